@@ -1,0 +1,27 @@
+# Grade-school maths on one GPU, through vLLM where it is installed.
+#
+# The data is GSM8K (Cobbe et al., 2021), as its authors publish it: train.jsonl of
+# https://github.com/openai/grade-school-math, under grade_school_math/data.
+#
+#   grpo train --config gsm8k data.train=path/to/train.jsonl
+model:
+  name: Qwen/Qwen2.5-0.5B-Instruct
+
+data:
+  train: gsm8k/train.jsonl    # `question` is the prompt; the gold value is what follows #### in `answer`
+  max_prompt_tokens: 384      # longer questions are skipped and counted, never cut
+
+rewards:
+  - use: math_answer          # 1 when math-verify finds the final answer equal to the gold value
+
+rollout:
+  group_size: 8
+  max_new_tokens: 384
+  max_staleness: 2            # generation runs up to two steps ahead of the learner
+  truncated: mask             # a reply that was cut counts in its group's baseline, but gets no loss
+
+learner:
+  steps: 300
+  groups_per_step: 16
+  lr: 1e-6
+  warmup_steps: 10

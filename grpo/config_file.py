@@ -1,0 +1,230 @@
+"""Reads a config from YAML and overrides, with errors that name the key and the cure."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from grpo.config import Config, RewardConfig, Section
+from grpo.errors import InputError, did_you_mean, shorten
+
+_MAX_BYTES = 1 << 20
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_SECTIONS: dict[str, Any] = {
+    name: RewardConfig if name == "rewards" else field.annotation
+    for name, field in Config.model_fields.items()
+}
+_EXAMPLES = {
+    "model.name": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
+    "data.train": "data: {train: train.jsonl}",
+    "rewards": "rewards: [{use: math_answer}]",
+    "use": "use: math_answer",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-6 as a number, leaves dates as text, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"{key.value} is given twice; keep one"
+                    raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text "1e-6", which `_Loader` would read back as a number."""
+
+
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver(  # type: ignore[no-untyped-call]
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+    """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
+    path = _find(Path(source))
+    tree = _read(path)
+    _anchor_inputs(tree, path.parent)
+    for override in overrides:
+        _apply(tree, override)
+    _anchor_inputs(tree, Path.cwd())
+    for section in ("model", "data", "run"):
+        tree.setdefault(section, {})
+    if isinstance(run := tree["run"], dict) and isinstance(run.setdefault("dir", f"runs/{path.stem}"), str):
+        run["dir"] = _absolute(run["dir"], Path.cwd()) if run["dir"] else ""
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        problems = [_explain(details, tree) for details in error.errors()]
+    else:
+        problems = list(_unusable_inputs(config))
+    if problems:
+        raise InputError(f"{path}: " + "".join(f"\n  {problem}" for problem in problems))
+    return config
+
+
+def dump_config(config: Config) -> str:
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _find(path: Path) -> Path:
+    bundled = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
+    if path.expanduser().is_file():
+        return path.expanduser().absolute()
+    if str(path) in bundled:
+        return bundled[str(path)]
+    problem = "is a folder" if path.is_dir() else "does not exist"
+    raise InputError(f"--config: {path} {problem}. Give a YAML file, or one of: {', '.join(bundled)}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"{path}: is over 1 MiB, too large for a config. Is it the data file?")
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: can't be read: {error.strerror}.") from None
+    if not data.startswith((b"\xff\xfe", b"\xfe\xff")):  # PyYAML reads UTF-16 itself
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            data = data.decode("cp1252", errors="replace").encode()
+    tree = _parse(data, str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path}: holds no settings. It needs at least model.name, data.train and rewards.")
+    # A section whose lines are all commented out reads as null.
+    return {key: value for key, value in tree.items() if value is not None or key not in _SECTIONS}
+
+
+def _parse(text: str | bytes, place: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tabs = "\\t" in str(error.problem)
+        cure = "Indent with spaces, not tabs." if tabs else "Check the indentation, brackets and quotes."
+        raise InputError(f"{place}{line}: not valid YAML: {error.problem}. {cure}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{place}: not valid YAML: {shorten(str(error), 200)}") from None
+
+
+def _rewards(tree: dict[str, Any]) -> list[Any]:
+    """The list of rewards, with `- math_answer` spelled out in place."""
+    if not isinstance(rewards := tree.get("rewards"), list):
+        return []
+    rewards[:] = [{"use": reward} if isinstance(reward, str) else reward for reward in rewards]
+    return rewards
+
+
+def _reward_name(reward: Any) -> str:
+    if not isinstance(reward, dict):
+        return ""
+    return str(reward.get("name") or str(reward.get("use", "")).rpartition(":")[2])
+
+
+def _apply(tree: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    parts = key.split(".")
+    if not equals or not all(parts):
+        raise InputError(f"{override!r} is not an override. Write section.key=value, as in learner.lr=1e-6.")
+    node = tree
+    if parts[0] == "rewards" and len(parts) > 1:
+        by_name = {name: reward for reward in _rewards(tree) if (name := _reward_name(reward))}
+        if parts[1] not in by_name:
+            raise InputError(f"{key}: no reward is named {parts[1]}. {did_you_mean(parts[1], by_name)}")
+        if len(parts) == 2:
+            raise InputError(f"{key}: name one of the reward's keys, as in {key}.weight=0.5.")
+        node, parts = by_name[parts[1]], parts[2:]
+    for part in parts[:-1]:
+        node = node.setdefault(part, {})
+        if not isinstance(node, dict):
+            raise InputError(f"{key}: {part} is a value, with no keys inside. Set {part} itself.")
+    node[parts[-1]] = _parse(text, key)
+
+
+def _absolute(name: str, base: Path) -> str:
+    return os.path.normpath(base / os.path.expanduser(name))  # noqa: PTH111 (Path raises on "~nobody")
+
+
+def _anchor_inputs(tree: dict[str, Any], base: Path) -> None:
+    """Makes the inputs' relative paths absolute."""
+    data, model = tree.get("data"), tree.get("model")
+    if isinstance(data, dict) and isinstance(train := data.get("train"), str) and train:
+        data["train"] = _absolute(train, base)
+    if isinstance(model, dict) and isinstance(name := model.get("name"), str) and name:
+        could_be_on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        if not could_be_on_hub or (base / name).exists():
+            model["name"] = _absolute(name, base)
+    for reward in _rewards(tree):
+        if isinstance(reward, dict) and isinstance(use := reward.get("use"), str):
+            file, _, function = use.rpartition(":")
+            if file.endswith(".py"):
+                reward["use"] = f"{_absolute(file, base)}:{function}"
+
+
+def _unusable_inputs(config: Config) -> Iterable[str]:
+    cure = "A relative path counts from the config's folder, or in an override from the working directory."
+    if not Path(config.data.train).is_file():
+        yield f"data.train: there is no file {config.data.train}. {cure}"
+    if (folder := Path(config.model.name)).is_absolute() and not (folder / "config.json").is_file():
+        yield f"model.name: there is no model (config.json) in {folder}. {cure}"
+    for reward in config.rewards:
+        file = reward.use.rpartition(":")[0]
+        if file.endswith(".py") and not Path(file).is_file():
+            yield f"rewards.{reward.name}.use: there is no file {file}. {cure}"
+
+
+def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
+    parts = [str(part) for part in error["loc"]]
+    if len(parts) > 1 and parts[0] == "rewards":
+        parts[1] = _reward_name(_rewards(tree)[int(parts[1])]) or parts[1]
+    key = ".".join(parts)
+    match error["type"]:
+        case "extra_forbidden":
+            return f"{key}: unknown key. {_hint_for_unknown(parts)}"
+        case "missing":
+            return f"{key}: is required. Add, for example, `{_EXAMPLES.get(key, _EXAMPLES['use'])}`."
+        case "value_error":
+            return f"{key}: {error['ctx']['error']}." if key else f"{error['ctx']['error']}."
+        case "model_type":
+            wanted = f"should hold keys ({', '.join(_SECTIONS[parts[0]].model_fields)})"
+        case "int_type":
+            wanted = "should be a whole number"
+        case "bool_type":
+            wanted = "should be true or false"
+        case "string_type":
+            wanted = "should be text (put it in quotes)"
+        case "list_type":
+            wanted = "should be a list, like [a, b]"
+        case _:
+            wanted = error["msg"].partition(" ")[2]
+    return f"{key}: {wanted}, but is {shorten(repr(error['input']), 80)}."
+
+
+def _hint_for_unknown(parts: list[str]) -> str:
+    name = parts[-1]
+    if name in ("top_p", "top_k", "min_p"):
+        return (
+            f"Training samples from the whole distribution: with {name} the learner's probability ratios "
+            "would be wrong. Remove it; rollout.temperature narrows the sampling."
+        )
+    if homes := [section for section, model in _SECTIONS.items() if name in model.model_fields]:
+        return f"Did you mean {homes[0]}.{name}?"
+    if name == "learning_rate":
+        return "Did you mean learner.lr?"
+    section: type[Section] = _SECTIONS[parts[0]] if len(parts) > 1 else Config
+    return did_you_mean(name, section.model_fields)

@@ -1,0 +1,84 @@
+"""The values that flow from the data, through the generator and the rewards, to the learner."""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+Chat = list[dict[str, Any]]
+FinishReason = Literal["stop", "length"]
+
+
+class Fate(StrEnum):
+    """What became of an episode. Any fate but STALE settles its prompt."""
+
+    TRAINED = "trained"
+    FLAT = "flat"
+    TRUNCATED = "truncated"
+    STALE = "stale"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, order=True)
+class Draw:
+    """One turn of one row: what has to be remembered of a prompt until it is settled."""
+
+    epoch: int
+    prompt_id: int
+    attempt: int = 0
+
+    def seed(self, run_seed: int) -> int:
+        """Hashed, since vLLM gives sample i the seed plus i: neighbouring seeds would share samples."""
+        text = f"{run_seed}/{self.epoch}/{self.prompt_id}/{self.attempt}"
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Chat
+    token_ids: list[int]
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Episode:
+    """One completion. `logprobs` and `mask` have an entry for each of `token_ids`."""
+
+    token_ids: list[int]
+    logprobs: list[float]  # of the distribution that was sampled
+    mask: list[bool]  # True where the model chose the token, so that it may get a loss
+    finish_reason: FinishReason
+    text: str = ""
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    reward: float | None = None  # None: unscored
+    advantage: float = 0.0
+    fate: Fate | None = None  # None: still bound for the learner
+
+
+@dataclass
+class Group:
+    """The completions of one prompt, whose rewards are compared with each other."""
+
+    id: int
+    draw: Draw
+    prompt: Prompt
+    policy_version: int  # optimizer steps behind the weights that sampled its oldest token
+    episodes: list[Episode]
+    generation_seconds: float = 0.0
+    reward_seconds: float = 0.0
+
+    @property
+    def trainable(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.fate in (None, Fate.TRAINED)]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the flow of prompts stands at a step's boundary: all that a resume needs of it."""
+
+    step: int = 0
+    drawn: int = 0  # rows taken from the data's order, over all epochs
+    unsettled: tuple[Draw, ...] = ()
+    next_group_id: int = 0
+    best_reward: float | None = None
+    worst_reward: float | None = None

@@ -1,0 +1,75 @@
+"""Who gets which GPU, and how much of its memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo.config import GeneratorConfig
+from grpo.errors import InputError
+
+Kind = Literal["embedded", "owned", "attached"]
+
+_ALONE = 0.9
+_BESIDE_LEARNER = 0.3
+_CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A place on the devices. With no GPUs it is the CPU."""
+
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES spells them, for a child process
+    device: str = "cpu"  # the first of them, as torch spells it in this process
+    memory: float = 1.0  # the share of each
+
+
+@dataclass(frozen=True)
+class Placement:
+    learner: Seat
+    generators: tuple[Seat, ...]
+    idle: tuple[str, ...] = ()
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        return any(set(seat.gpus) & set(self.learner.gpus) for seat in self.generators)
+
+
+def visible_gpus(cuda_visible_devices: str | None, count: int) -> list[str]:
+    """The names (indices or UUIDs) of the `count` GPUs that this process sees, in its order."""
+    if cuda_visible_devices is None:
+        return [str(index) for index in range(count)]
+    # CUDA stops reading at the first entry that is no device, so the visible ones are a prefix.
+    return [name.strip() for name in cuda_visible_devices.split(",")][:count]
+
+
+def place(gpus: list[str], config: GeneratorConfig, kind: Kind) -> Placement:
+    """The learner takes the first GPU and generators the next ones; one short, the first is shared."""
+    seats = {"embedded": 1, "owned": config.replicas, "attached": 0}[kind]
+    width = config.tensor_parallel
+    if not gpus:
+        if width > 1:
+            raise InputError(f"generator.tensor_parallel: is {width}, but no GPU is visible. Set it to 1.")
+        return Placement(Seat(), (Seat(),) * seats)
+    needed = seats * width
+    if needed > len(gpus):
+        raise InputError(
+            f"generator.replicas times generator.tensor_parallel needs {needed} GPUs, but only these are "
+            f"visible: {', '.join(gpus)}. Lower one of them, or widen CUDA_VISIBLE_DEVICES."
+        )
+    shared = needed == len(gpus)
+    start = 0 if shared else 1
+    generators = tuple(
+        Seat(
+            tuple(gpus[first : first + width]),
+            f"cuda:{first}",
+            config.gpu_memory or (_BESIDE_LEARNER if first == 0 else _ALONE),
+        )
+        for first in range(start, start + needed, width)
+    )
+    # An embedded generator draws on the learner's own allocator, so no cap divides them.
+    left = round(1 - generators[0].memory - _CUDA_CONTEXTS, 4) if shared and kind == "owned" else 1.0
+    if left < 0.1:
+        raise InputError(
+            f"generator.gpu_memory: {config.gpu_memory} leaves no room for the learner on GPU {gpus[0]}, "
+            f"which they share. Lower it ({_BESIDE_LEARNER} is the default), or add a GPU."
+        )
+    return Placement(Seat((gpus[0],), "cuda:0", left), generators, tuple(gpus[start + needed :]))
