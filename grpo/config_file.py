@@ -18,8 +18,7 @@ _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _SECTIONS: dict[str, Any] = {
-    name: RewardConfig if name == "rewards" else field.annotation
-    for name, field in Config.model_fields.items()
+    name: RewardConfig if name == "rewards" else field.annotation for name, field in Config.model_fields.items()
 }
 _EXAMPLES = {
     "model.name": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",

@@ -1,0 +1,122 @@
+"""Child processes and scratch folders that can't outlive the run: each has a keeper (see keeper.py)."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+log = logging.getLogger(__name__)
+
+_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
+_CLOSE_SECONDS = 4.5  # a little more than the keeper gives itself
+_TAIL_BYTES = 64_000
+
+
+class Child:
+    """A process in a session of its own. When it ends or is closed, all its descendants end too."""
+
+    def __init__(self, keeper_arguments: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None):
+        self.log_file = log_file
+        self.exit_code: int | None = None
+        self.on_exit: Callable[[], None] = lambda: None
+        self._arguments = keeper_arguments
+        self._env = env
+        self._channels: list[int] = []
+        self._exited = asyncio.Event()
+
+    @classmethod
+    def running(
+        cls, command: Sequence[str], log_file: Path, env: Mapping[str, str], channel: int | None = None
+    ) -> Self:
+        """`channel` is a file descriptor that the command inherits."""
+        child = cls(["run", *([] if channel is None else [f"--fd={channel}"]), *command], log_file, env)
+        child._channels = [] if channel is None else [channel]
+        return child
+
+    @classmethod
+    def removing(cls, folder: Path, log_file: Path) -> Self:
+        """Removes the folder when it is closed, or when this process dies."""
+        return cls(["remove", str(folder)], log_file)
+
+    @classmethod
+    def posting(cls, url: str, log_file: Path) -> Self:
+        """Sends an empty POST when it is closed, or when this process dies."""
+        return cls(["post", url], log_file)
+
+    async def __aenter__(self) -> Self:
+        self._start()
+        asyncio.get_running_loop().add_reader(self._lifeline, self._keeper_exited)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.release()
+        try:
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._exited.wait()
+        except TimeoutError:
+            log.warning("The process that writes %s did not end when told to; killing it.", self.log_file)
+            self._kill_session()
+            self._keeper_exited()
+        finally:
+            asyncio.get_running_loop().remove_reader(self._lifeline)
+            self._lifeline.close()
+
+    def release(self) -> None:
+        """Tells the keeper to clean up, without waiting for it."""
+        with contextlib.suppress(OSError):  # it has ended already
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    async def wait(self) -> None:
+        await self._exited.wait()
+
+    def how_it_ended(self) -> str:
+        code = self.exit_code or 0
+        if (number := -code if code < 0 else code - 128) in set(signal.Signals):
+            return f"was killed by {signal.Signals(number).name}"
+        return f"exited with code {code}"
+
+    def log_lines(self) -> list[str]:
+        """The last of what this process, and no earlier one, wrote to the log file."""
+        with self.log_file.open("rb") as file:
+            file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            return file.read().decode(errors="replace").splitlines()
+
+    def _start(self) -> None:
+        self._lifeline, theirs = socket.socketpair()
+        with contextlib.ExitStack() as on_error, theirs:
+            on_error.callback(self._lifeline.close)
+            with self.log_file.open("ab") as output:
+                self._log_start = output.tell()
+                self._keeper = subprocess.Popen(
+                    [*_KEEPER, *self._arguments],
+                    stdin=theirs.fileno(),
+                    stdout=output,
+                    stderr=output,
+                    env=self._env,
+                    pass_fds=self._channels,
+                    start_new_session=True,
+                )
+            on_error.pop_all()
+
+    def _keeper_exited(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._lifeline)
+        self.exit_code = self._keeper.wait(_CLOSE_SECONDS)  # it has closed its files: this is a moment
+        if self.exit_code < 0:  # the keeper itself was killed, and cleaned up nothing
+            self._kill_session()
+        self._exited.set()
+        self.on_exit()
+
+    def _kill_session(self) -> None:
+        for pid in psutil.pids():
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # gone, or not ours
+                if os.getsid(pid) == self._keeper.pid:
+                    os.kill(pid, signal.SIGKILL)

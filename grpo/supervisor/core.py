@@ -1,0 +1,193 @@
+"""Tasks, and the decision that a run ends: by its first failure, or by a request to stop."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from grpo.config import SupervisorConfig
+from grpo.errors import RunError
+from grpo.supervisor.sync import Changed
+from grpo.supervisor.watch import Watch
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_CANCEL_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    task: str
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class Stop:
+    reason: str
+    exit_code: int
+
+
+class Supervisor:
+    """`fail`, `request_stop` and `abort` may be called from any thread, and from a signal handler."""
+
+    def __init__(self, config: SupervisorConfig) -> None:
+        self.failure: Failure | None = None
+        self.stop: Stop | None = None
+        self.aborted = False  # the run ends without saving
+        self.give_up: Callable[[], None] = lambda: None  # the last resort, when closing overruns
+        self.watch = Watch(config.stall_timeout, self._stalled, self._closing_overran)
+        self._config = config
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._changed = Changed()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self.watch.__enter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self.cancel(*self._tasks)
+        finally:
+            self._loop = None
+            self.watch.__exit__()
+
+    @property
+    def ending(self) -> bool:
+        return bool(self.failure or self.stop)
+
+    def fail(self, task: str, error: BaseException) -> None:
+        """The first failure is the run's; later ones are mostly its echoes, and are logged."""
+        if self.failure is None:
+            self.failure = Failure(task, error)
+            self._wake()
+        elif error is not self.failure.error:
+            log.debug("The task %r failed too.", task, exc_info=error)
+
+    def request_stop(self, stop: Stop) -> None:
+        self.stop = self.stop or stop
+        self._wake()
+
+    def abort(self) -> None:
+        self.aborted = True
+        self._wake()
+
+    def starting(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.watch.phase(name, "supervisor.startup_timeout", self._config.startup_timeout)
+
+    def saving(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self.watch.phase(name, "supervisor.save_timeout", self._config.save_timeout)
+
+    def spawn(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Starts work that is meant to finish. An exception in it fails the run."""
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_done)
+        return task
+
+    @contextlib.asynccontextmanager
+    async def service(self, name: str, *works: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
+        """Runs work that must last as long as the block: returning early fails the run too."""
+
+        def ended(task: asyncio.Task[Any]) -> None:
+            # The check of `cancelling` catches a CancelledError that leaked out of something it awaited.
+            if not task.cancelling() and (task.cancelled() or not task.exception()):
+                self.fail(name, RuntimeError(f"the task {name!r} ended early, without an error"))
+
+        tasks = [self.spawn(name, work) for work in works]
+        for task in tasks:
+            task.add_done_callback(ended)
+        try:
+            yield
+        finally:
+            await self.cancel(*tasks)
+
+    async def run(self, name: str, work: Coroutine[Any, Any, T], *, while_ending: bool = False) -> T | None:
+        """The work's result, or None when the run began to end first (with `while_ending`, was aborted)."""
+        task = self.spawn(name, work)
+        try:
+            await self._changed.until(lambda: task.done() or (self.aborted if while_ending else self.ending))
+        finally:
+            await self.cancel(task)
+        if not task.done() or task.cancelled():
+            if not self.ending and not self.aborted:
+                self.fail(name, RuntimeError(f"the task {name!r} ended early, without an error"))
+            return None
+        if error := task.exception():
+            self.fail(name, error)
+            return None
+        return task.result()
+
+    async def stopping_on_cancel(self, run: Coroutine[Any, Any, None]) -> None:
+        """Cancelling the caller asks the run to save and stop, and waits for that. A second time aborts it."""
+        task = asyncio.create_task(run, name="run")
+        cancelled = None
+        while not task.done():  # bounded by the stall watch
+            try:
+                await asyncio.shield(task)
+            except asyncio.CancelledError as error:
+                self.abort() if cancelled else self.request_stop(Stop("cancellation", 0))
+                cancelled = error
+        if cancelled and not self.failure:
+            raise cancelled
+
+    async def cancel(self, *tasks: asyncio.Task[Any]) -> None:
+        if running := [task for task in tasks if task.cancel()]:
+            _, stuck = await asyncio.wait(running, timeout=_CANCEL_SECONDS)
+            for task in stuck:
+                log.warning("The task %r did not end when it was cancelled.", task.get_name())
+
+    def _task_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.fail(task.get_name(), error)
+        self._changed.notify()
+
+    def _stalled(self, error: RunError) -> None:
+        if self.ending:  # what overran is the saving that the ending waits for
+            self.abort()
+        self.fail("stall watch", error)
+
+    def _closing_overran(self) -> None:
+        self.abort()
+        self.give_up()
+
+    def _wake(self) -> None:
+        self.watch.ending()
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._changed.notify)
+
+
+class Lane:
+    """Work beside the learner's step, one piece at a time. Cancelling whoever waits leaves it running."""
+
+    def __init__(self, supervisor: Supervisor, name: str) -> None:
+        self._supervisor, self._name = supervisor, name
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        assert not self.busy, "await idle() first"
+        self._task = self._supervisor.spawn(self._name, work)
+
+    async def idle(self) -> None:
+        """Returns when the work has succeeded, so that nothing is ever built on work that failed."""
+        await self.over()
+        if self._task:
+            self._task.result()
+
+    async def over(self) -> None:
+        """Returns when the work is over, however it went: the supervisor has its failure."""
+        if self._task and self.busy:
+            await asyncio.wait([self._task])
+
+    async def cancel(self) -> None:
+        if self._task:
+            await self._supervisor.cancel(self._task)

@@ -1,0 +1,82 @@
+"""What concerns the whole process: signals, an event loop to run on, and the exit that can't hang."""
+
+import asyncio
+import contextlib
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
+
+import psutil
+
+from grpo.supervisor.core import Stop, Supervisor
+
+T = TypeVar("T")
+
+
+def age() -> float:
+    """Seconds since this process began. Its start is known to a second only, hence the clamp."""
+    return min(max(time.time() - psutil.Process().create_time(), 0), 60)
+
+
+def allow_many_connections() -> None:
+    """Each group in flight holds a connection, and the usual soft limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < 65536 and hard != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+
+
+@contextlib.contextmanager
+def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
+    """A signal asks for a checkpoint and a stop. Only a second SIGINT aborts: launchers repeat SIGTERM."""
+    interrupts = 0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        supervisor.request_stop(Stop(signal.Signals(number).name, 128 + number))
+        if interrupts > 1:
+            supervisor.abort()
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        numbers.append(signal.SIGHUP)
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                # None stands for a handler that was not set from Python, and could not be put back.
+                if signal.getsignal(number) is not None:
+                    stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield
+
+
+def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, on a thread of its own where this one already runs a loop, as in a notebook."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work)
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(asyncio.run(work))
+        except BaseException as error:  # noqa: BLE001 (raised again in the caller)
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="grpo event loop", daemon=True)
+    thread.start()
+    thread.join()  # bounded by the run's own stall watch
+    return outcome.result()
+
+
+def exit_hard(code: int, *last_words: Callable[[], None]) -> NoReturn:
+    """Exits within a second, whatever is stuck. The keepers then end the children."""
+    threads = [threading.Thread(target=say, name="grpo last words", daemon=True) for say in last_words]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(1 / len(threads))
+    os._exit(code)

@@ -1,0 +1,72 @@
+"""A thread that runs blocking calls for the event loop, one at a time and in order."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 1.0
+
+
+class Thread:
+    """A daemon, unlike ThreadPoolExecutor's threads, so that a stuck call can't hold the process."""
+
+    def __init__(self, name: str) -> None:
+        # Each caller awaits its call, so the queue is never longer than the number of tasks.
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"grpo {name}", daemon=True)
+
+    async def __aenter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._calls.put(None)
+        deadline = time.monotonic() + _JOIN_SECONDS
+        while self._thread.is_alive() and time.monotonic() < deadline:  # noqa: ASYNC110 (join would block)
+            await asyncio.sleep(0.002)
+        if self._thread.is_alive():
+            log.debug("The thread %r is still busy; it ends when its call returns.", self._thread.name)
+
+    async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Cancelling this ends the wait; a call that has begun runs to its end."""
+        future: Future[T] = Future()
+        self._calls.put((future, partial(function, *args, **kwargs)))
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            future.add_done_callback(_log_late_error)
+            raise
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            _settle(*call)
+            del call  # an idle thread must not keep the last call's tensors alive
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(function())
+    except BaseException as error:  # noqa: BLE001 (raised again in the caller)
+        if isinstance(error, StopIteration) or not isinstance(error, Exception):
+            # asyncio would hang on the first, and take the others for a request to exit.
+            wrapped = RuntimeError(f"a background call raised {type(error).__name__}")
+            wrapped.__cause__ = error
+            error = wrapped
+        future.set_exception(error)
+
+
+def _log_late_error(future: Future[Any]) -> None:
+    if not future.cancelled() and (error := future.exception()):
+        log.debug("A call failed after its caller had left.", exc_info=error)

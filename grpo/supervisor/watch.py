@@ -1,0 +1,190 @@
+"""The stall watch: a thread of its own, so that it works while the event loop is blocked."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from grpo.errors import RunError
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1
+_LONGEST_TICK = 2.0  # a longer one means that the whole job was suspended, which is no stall
+_CLOSING_SECONDS = 7.0
+_BLOCKED_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Wait:
+    """What a part waits for, as it should read if that is what stalls the run."""
+
+    sentence: str  # may hold {count}, the number of such waits, and {seconds}, the age of the oldest
+    cure: str
+
+
+@dataclass(eq=False)
+class _Phase:
+    name: str
+    setting: str
+    seconds: float
+    start: float
+
+
+class Watch:
+    """Ends a run in which no step finishes, or a phase overruns, and names the cause.
+
+    It reads what the loop's thread writes, without a lock: only single values, and copies taken in one call.
+    """
+
+    def __init__(self, stall_timeout: float, fail: Callable[[RunError], None], give_up: Callable[[], None]):
+        self.stacks_file: Path | None = None
+        self.explain_fates: Callable[[], str | None] = lambda: None
+        self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
+        self._clock = 0.0  # seconds in which this process was not suspended
+        self._progress_at = self._loop_answered_at = 0.0
+        self._warned = self._pinged = self._ending = False
+        self._phases: list[_Phase] = []
+        self._waits: dict[object, tuple[Wait, float]] = {}
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="grpo stall watch", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join(1)
+
+    def progress(self) -> None:
+        self._progress_at, self._warned = self._clock, False
+
+    def ending(self) -> None:
+        """From now on, what is timed is the closing."""
+        if not self._ending:
+            self.progress()
+            self._ending = True
+
+    @contextlib.contextmanager
+    def phase(self, name: str, setting: str, seconds: float) -> Iterator[None]:
+        """Slow but healthy work. It has a bound of its own, and the stall clock stands still meanwhile."""
+        self._phases.append(phase := _Phase(name, setting, seconds, self._clock))
+        try:
+            yield
+        finally:
+            self._phases.remove(phase)
+
+    @contextlib.contextmanager
+    def waiting(self, wait: Wait) -> Iterator[None]:
+        self._waits[key := object()] = (wait, self._clock)
+        try:
+            yield
+        finally:
+            del self._waits[key]
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while not self._closed.wait(_TICK):
+            elapsed, last = min(time.monotonic() - last, _LONGEST_TICK), time.monotonic()
+            self._clock += elapsed
+            try:
+                self._tick(elapsed)
+            except Exception as error:  # noqa: BLE001 (it ends the run)
+                self._fail(RunError(f"The stall watch failed:\n{''.join(traceback.format_exception(error))}"))
+
+    def _tick(self, elapsed: float) -> None:
+        if not self._pinged:
+            self._pinged = True
+            self._loop.call_soon_threadsafe(self._answer)
+        phases = [phase for phase in self._phases.copy() if phase.seconds > 0]
+        if phases:
+            self._progress_at = min(self._progress_at + elapsed, self._clock)
+        for phase in phases:
+            if self._clock - phase.start > phase.seconds:
+                cause = self._blocked(phase.seconds / 2) or self._longest_wait(phase.seconds / 4) or ""
+                overrun = f"{phase.name} took over {phase.seconds:g} s{': ' if cause else '.'}{cause}"
+                phase.seconds = 0
+                self._end(f"{overrun} If it is only slow, raise {phase.setting}.")
+        quiet = self._clock - self._progress_at
+        if self._ending:
+            if quiet > _CLOSING_SECONDS or (self._blocked(2 * _BLOCKED_SECONDS) and not phases):
+                self._ending_overran()
+        elif quiet > self._stall_timeout:
+            self._end(f"No step finished in {self._stall_timeout:g} s: {self._cause(quiet)}")
+        elif quiet > self._stall_timeout / 2 and not self._warned:
+            self._warned = True
+            message = f"No step has finished for {quiet:.0f} s, and at {self._stall_timeout:g} s the run ends"
+            self._aside(log.warning, f"{message}: {self._cause(quiet)}")
+
+    def _answer(self) -> None:
+        self._loop_answered_at, self._pinged = self._clock, False
+
+    def _end(self, message: str) -> None:
+        if self.stacks_file:
+            self._aside(self.stacks_file.write_text, _stacks(self._loop))
+            message += f" Every task's and thread's stack is in {self.stacks_file}."
+        self._fail(RunError(message))
+
+    def _ending_overran(self) -> None:
+        if self.stacks_file and not self._closed.is_set():
+            self._aside(self.stacks_file.with_stem("stacks-at-exit").write_text, _stacks(self._loop))
+        self._closed.set()
+        self._give_up()
+
+    def _aside(self, write: Callable[[str], Any], text: str) -> None:
+        """Writes from a thread of its own, since a stuck disk or terminal may be the very stall."""
+        thread = threading.Thread(target=write, args=(text,), name="grpo stall report", daemon=True)
+        thread.start()
+        thread.join(0.5)
+
+    def _cause(self, quiet: float) -> str:
+        return (
+            self._blocked(min(quiet / 2, _BLOCKED_SECONDS))
+            or self._longest_wait(quiet / 2)
+            or self.explain_fates()
+            or "every part is at work, but the step takes longer. Raise supervisor.stall_timeout."
+        )
+
+    def _blocked(self, at_least: float) -> str | None:
+        if (seconds := self._clock - self._loop_answered_at) < at_least:
+            return None
+        return (
+            f"the event loop has been blocked for {seconds:.0f} s. "
+            "Check that the run folder's disk answers, and that something reads this command's output."
+        )
+
+    def _longest_wait(self, at_least: float) -> str | None:
+        ages: dict[Wait, list[float]] = {}
+        for wait, start in self._waits.copy().values():
+            ages.setdefault(wait, []).append(self._clock - start)
+        if not (old := [wait for wait in ages if max(ages[wait]) >= at_least]):
+            return None
+        # Of the old waits the latest is the most specific: the earlier ones are queued behind it.
+        wait = min(reversed(old), key=lambda wait: max(ages[wait]))
+        sentence = wait.sentence.replace("{count}", str(len(ages[wait])))
+        return f"{sentence.replace('{seconds}', f'{max(ages[wait]):.0f}')}. {wait.cure}"
+
+
+def _stacks(loop: asyncio.AbstractEventLoop) -> str:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    parts = [
+        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+    ]
+    for task in asyncio.all_tasks(loop):
+        # Task.get_stack shows one frame; the chain of awaits says where it really waits.
+        frames, awaited = [], task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None):
+            frames.append((frame, frame.f_lineno))
+            awaited = getattr(awaited, "cr_await", None)
+        parts.append(f"Task {task.get_name()}:\n{''.join(traceback.StackSummary.extract(frames).format())}")
+    return "\n".join(parts)
