@@ -1,0 +1,1 @@
+"""From users' files to prompts, in a seeded order."""

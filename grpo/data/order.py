@@ -1,0 +1,24 @@
+"""The order in which rows are drawn: a pure function of the seed and the number drawn so far."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from grpo.episode import Draw
+
+
+class Order:
+    def __init__(self, prompt_ids: ArrayLike, seed: int, shuffle: bool) -> None:
+        self._prompt_ids = np.asarray(prompt_ids)
+        self._seed, self._shuffle = seed, shuffle
+        self._epoch, self._of_epoch = -1, self._prompt_ids
+
+    def __len__(self) -> int:
+        return len(self._prompt_ids)
+
+    def __call__(self, drawn: int) -> Draw:
+        epoch, index = divmod(drawn, len(self))
+        if self._shuffle and epoch != self._epoch:
+            # numpy keeps a bit generator's raw stream the same in every version, unlike `permutation`.
+            keys = np.random.PCG64([self._seed, epoch]).random_raw(len(self))
+            self._epoch, self._of_epoch = epoch, self._prompt_ids[np.argsort(keys, kind="stable")]
+        return Draw(epoch, int(self._of_epoch[index]))

@@ -1,0 +1,89 @@
+"""Rewards that compare a completion with the gold value: 1 or 0, and None for a row that has none."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from grpo.episode import Chat
+
+T = TypeVar("T")
+Completions = Sequence[str | Chat]
+
+# A sign counts only where it can't be a subtraction or a range, as in "7-3".
+_NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
+
+
+def text_of(completion: str | Chat) -> str:
+    return completion if isinstance(completion, str) else str(completion[-1]["content"])
+
+
+def exact_match(
+    completions: Completions, answer: Sequence[Any], ignore_case: bool = False, **_: Any
+) -> list[float | None]:
+    """The whole completion is the answer, apart from white space around it."""
+
+    def normal(text: str) -> str:
+        return text.strip().casefold() if ignore_case else text.strip()
+
+    return _compare(completions, answer, normal, lambda text, gold: normal(text) == gold)
+
+
+def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """The completion's last number equals the answer's, so that "1,000.0" is 1000."""
+    return _compare(completions, answer, _last_number, lambda text, gold: _last_number(text) == gold)
+
+
+def math_answer(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
+    """The completion's final answer is mathematically equal to the gold one, as math-verify judges."""
+    from math_verify import parse, verify  # it brings sympy, a second that the other rewards needn't pay
+
+    def matches(text: str, gold: list[Any]) -> bool:
+        marked = _marked_answer(text)
+        return bool(verify(gold, _parse_answer(marked) if marked else parse(text)))
+
+    return _compare(completions, answer, lambda gold: _parse_answer(_marked_answer(gold) or gold) or None, matches)
+
+
+def _compare(
+    completions: Completions,
+    answers: Sequence[Any],
+    read_gold: Callable[[str], T | None],
+    matches: Callable[[str, T], bool],
+) -> list[float | None]:
+    scores: list[float | None] = []
+    for completion, answer in zip(completions, answers, strict=True):
+        text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
+        gold = None if answer is None or not text.strip() else read_gold(text)
+        scores.append(None if gold is None else float(matches(text_of(completion), gold)))
+    return scores
+
+
+def _last_number(text: str) -> Decimal | None:
+    numbers = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return Decimal(numbers[-1].replace(",", "").replace("$", "")) if numbers else None
+
+
+def _marked_answer(text: str) -> str | None:
+    """What the last `\\boxed{}` holds, or else the number on the last `####` line, whatever follows."""
+    if (start := text.rfind("\\boxed{")) >= 0:
+        depth = 0
+        for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                return text[start + len("\\boxed{") : start + brace.start()]
+    # A digit must come first, and no word after "1.": Markdown's headings start with #### too.
+    marked = re.findall(r"(?<!#)####[ \t]*\$?(-?\$?\d[\d,]*(?:[./]\d+)?)(?![\d,]*(?:[.)] \S|\.\d))", text)
+    return marked[-1].replace("$", "").rstrip(",") if marked else None
+
+
+@lru_cache(maxsize=1024)
+def _parse_answer(answer: str) -> list[Any]:
+    from math_verify import parse
+
+    answer = answer.strip()
+    if _PLAIN_NUMBER.fullmatch(answer):
+        answer = answer.replace(",", "")  # in LaTeX, 1,000 could be a pair
+    return list(parse(f"\\boxed{{{answer}}}") if "$" not in answer.replace("\\$", "") else parse(answer))

@@ -1,0 +1,1 @@
+"""From prompts to scored groups, and the buffer that holds them for the learner."""

@@ -1,0 +1,45 @@
+"""From a group's rewards to each episode's advantage, or to the fate that keeps it from the learner."""
+
+import math
+from collections.abc import Sequence
+
+from grpo.config import RolloutConfig
+from grpo.episode import Episode, Fate
+
+
+def same_reward(a: float, b: float) -> bool:
+    """Equal but for rounding, in float32 too. Scaling would blow such a residue up to a full signal."""
+    return math.isclose(a, b, rel_tol=3e-7, abs_tol=1e-12)
+
+
+def advantages(rewards: Sequence[float]) -> list[float]:
+    """Each reward's distance from the group's mean, in (sample) standard deviations."""
+    if not rewards or same_reward(min(rewards), max(rewards)):
+        return [0.0] * len(rewards)
+    mean = math.fsum(rewards) / len(rewards)
+    deviation = math.hypot(*(reward - mean for reward in rewards)) / math.sqrt(len(rewards) - 1)
+    return [0.0 if same_reward(reward, mean) else (reward - mean) / deviation for reward in rewards]
+
+
+def judge(episodes: list[Episode], config: RolloutConfig) -> None:
+    """Sets each episode's advantage, and the fate of those that won't be trained."""
+    cut = [episode for episode in episodes if episode.finish_reason == "length"]
+    if config.truncated == "penalize":
+        for episode in cut:
+            episode.reward = config.truncated_reward
+    scored = [episode for episode in episodes if episode.reward is not None]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    for episode, advantage in zip(scored, advantages(rewards), strict=True):
+        episode.advantage = advantage
+
+    for episode in episodes:
+        if episode.reward is None:
+            episode.fate = Fate.FAILED
+        elif (config.truncated == "drop_group" and cut) or (
+            config.truncated == "mask" and episode.finish_reason == "length"
+        ):
+            episode.fate = Fate.TRUNCATED
+    left = [episode for episode in episodes if episode.fate is None]
+    if config.drop_flat_groups and not any(episode.advantage for episode in left):
+        for episode in left:
+            episode.fate = Fate.FLAT

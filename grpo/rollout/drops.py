@@ -1,0 +1,58 @@
+"""Explains a run whose groups were all dropped: the task is mastered, or a setting needs to change."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from grpo.config import Config
+from grpo.episode import Fate, Group
+from grpo.rollout.advantages import same_reward
+
+_MASTERED_SHARE = 0.75
+
+
+def mastered(groups: Sequence[Group], best: float | None, worst: float | None, config: Config) -> bool:
+    """Whether most groups were flat at the highest reward that the run has seen."""
+    if best is None or worst is None:
+        return False
+    # With nothing to compare with, only full marks from every reward count as the top.
+    full_marks = sum(max(reward.weight, 0) for reward in config.rewards)
+    if same_reward(best, worst) and not (full_marks and same_reward(best, full_marks)):
+        return False
+    at_the_top = 0
+    for group in groups:
+        flat = [episode for episode in group.episodes if episode.fate is Fate.FLAT]
+        at_the_top += len(flat) > 1 and same_reward(flat[0].reward or 0, best)
+    return at_the_top >= _MASTERED_SHARE * len(groups)
+
+
+def explain(groups: Sequence[Group], config: Config) -> str:
+    """A sentence on why these groups were dropped, then the cure and the counts by fate."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    fates = Counter(episode.fate for episode in episodes)
+    cut = sum(episode.finish_reason == "length" for episode in episodes)
+    commonest, count = fates.most_common(1)[0]
+    rollout = config.rollout
+
+    if commonest is Fate.FAILED:
+        cause = f"{count} of the last {len(episodes)} episodes got no score: their rewards gave None or failed"
+        cure = "Make at least one of `rewards` return a number for them."
+    elif commonest is Fate.STALE:
+        cause = f"{count} of the last {len(episodes)} episodes were too stale to train on"
+        cure = "Raise rollout.max_staleness, or set rollout.on_stale=wait."
+    elif commonest is Fate.TRUNCATED or (rollout.truncated == "penalize" and cut > len(episodes) / 2):
+        which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
+        cause = f"{which} cut at {rollout.max_new_tokens} tokens"
+        cure = "Raise rollout.max_new_tokens, or set rollout.truncated=keep."
+    else:
+        rewards = [episode.reward or 0 for episode in episodes if episode.fate is Fate.FLAT]
+        low, high = round(min(rewards), 4), round(max(rewards), 4)
+        level = f"reward {low}" if low == high else f"rewards from {low} to {high}"
+        share = "all" if count == len(episodes) else "most"
+        cause = f"{share} of the last {len(groups)} groups were flat, with {level}"
+        cure = (
+            "Completions of one prompt must differ in reward: check `rewards` against what the model wrote, "
+            "give partial credit, or raise rollout.temperature, rollout.group_size or "
+            "rollout.max_dropped_groups."
+        )
+    counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
+    return f"{cause}. {cure} Episodes by fate: {counts}."

@@ -1,0 +1,102 @@
+"""The rollout loop: a task for each group in flight, which samples it, scores it and puts it in the buffer.
+
+who                waits for                 until
+`run`              a free slot               `loaded` raises the version, or a group is dropped
+`take` (learner)   a batch that may start    a group's task puts its group in the buffer
+"""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING
+
+from grpo.config import Config
+from grpo.episode import Fate, Group
+from grpo.errors import RunError
+from grpo.generator.protocol import Generator, Request
+from grpo.rollout import drops
+from grpo.rollout.advantages import judge
+from grpo.rollout.buffer import Buffer, Ticket
+from grpo.supervisor import Changed, Supervisor
+
+if TYPE_CHECKING:
+    from grpo.data.prompts import Prompts
+    from grpo.rewards.scorer import Scorer
+
+
+class Rollout:
+    def __init__(
+        self,
+        config: Config,
+        supervisor: Supervisor,
+        buffer: Buffer,
+        prompts: "Prompts",
+        generator: Generator,
+        scorer: "Scorer",
+        in_waves: bool = False,
+    ) -> None:
+        """With `in_waves`, groups start only when none is in flight, so that timing decides nothing."""
+        self.buffer = buffer
+        self._config, self._supervisor, self._in_waves = config, supervisor, in_waves
+        self._prompts, self._generator, self._scorer = prompts, generator, scorer
+        self._changed = Changed()
+
+    async def run(self) -> None:
+        groups: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                await self._changed.until(self._may_admit)
+                while ticket := self.buffer.admit():
+                    groups.add(task := self._supervisor.spawn("rollout", self._roll_out(ticket)))
+                    task.add_done_callback(groups.discard)
+        finally:
+            await self._supervisor.cancel(*groups)
+
+    async def take(self) -> list[Group]:
+        """The next step's batch; an empty one when the model has mastered the task."""
+        buffer = self.buffer
+        await self._changed.until(lambda: buffer.next_batch() or buffer.exhausted)
+        if buffer.ready:
+            batch = buffer.take()
+            self._changed.notify()
+            return batch
+        dropped = [group for group in buffer.settled if group.episodes[0].fate is not Fate.STALE]
+        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self._config):
+            return []
+        raise RunError(f"Nothing is left to train on: {drops.explain(dropped, self._config)}")
+
+    def loaded(self, version: int) -> None:
+        """The generator has these weights, which frees the slots of the step that made them."""
+        self.buffer.version = version
+        self._changed.notify()
+
+    def explain_drops(self) -> str | None:
+        """For the stall watch, on its thread: the drops, if they are what keeps the next step waiting."""
+        dropped = self.buffer.settled.copy()
+        return drops.explain(dropped, self._config) if len(dropped) > self.buffer.ready else None
+
+    def _may_admit(self) -> bool:
+        return self.buffer.free_slots > 0 and not (self._in_waves and self.buffer.sampling)
+
+    async def _roll_out(self, ticket: Ticket) -> None:
+        settings = self._config.rollout
+        prompt = self._prompts[ticket.draw.prompt_id]
+        seed = ticket.draw.seed(self._config.run.seed)
+        request = Request(
+            prompt.token_ids,
+            settings.group_size,
+            settings.max_new_tokens,
+            settings.temperature,
+            self._prompts.stop_ids,
+            seed,
+        )
+        started = time.monotonic()
+        reply = await self._generator.generate(request)
+        sampled = time.monotonic()
+        for episode in reply.episodes:
+            episode.text = self._prompts.decode(episode.token_ids)
+        group = Group(ticket.group_id, ticket.draw, prompt, reply.version, reply.episodes)
+        await self._scorer.score(group, seed)
+        judge(group.episodes, settings)
+        group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled
+        self.buffer.put(group)
+        self._changed.notify()
