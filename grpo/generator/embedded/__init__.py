@@ -1,0 +1,1 @@
+"""The generator inside this process, on transformers."""

@@ -1,0 +1,56 @@
+"""A completion in the making, and the draw of its next token."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from grpo.episode import Episode
+from grpo.errors import RunError
+from grpo.generator.protocol import Request
+
+_BELOW_ONE = 1 - 2**-23  # in float32
+
+
+@dataclass(eq=False)
+class Completion:
+    request: Request
+    chance: random.Random  # its own, so that its draws don't depend on the rest of the batch
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    abandoned: bool = False
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.token_ids) and self.token_ids[-1] in self.request.stop_ids
+
+    @property
+    def over(self) -> bool:
+        return self.abandoned or self.stopped or len(self.token_ids) >= self.request.max_new_tokens
+
+    def episode(self) -> Episode:
+        mask = [True] * len(self.token_ids)
+        return Episode(self.token_ids, self.logprobs, mask, "stop" if self.stopped else "length")
+
+
+def extend(completions: Sequence[Completion], logits: Tensor) -> None:
+    """Draws each completion's next token from its row of logits, with one random number a row."""
+    draws = [(c.request.temperature, c.chance.random() * _BELOW_ONE) for c in completions]
+    temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
+    probabilities = (logits / temperatures).softmax(1)
+    cumulative = probabilities.cumsum(1)
+    # `right` steps over tokens of probability 0.
+    tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
+    tokens.clamp_(max=logits.shape[1] - 1)
+    logprobs = probabilities.gather(1, tokens).log()
+    for completion, (token,), (logprob,) in zip(completions, tokens.tolist(), logprobs.tolist(), strict=True):
+        if math.isnan(logprob):
+            raise RunError(
+                "The model's logits are not finite. If it has been trained, lower learner.lr; "
+                "if not, check model.name's weights, or set model.dtype=float32."
+            )
+        completion.token_ids.append(token)
+        completion.logprobs.append(logprob)

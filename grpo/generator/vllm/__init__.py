@@ -1,0 +1,1 @@
+"""The generator on vLLM servers, which the run either starts and owns, or attaches to."""

@@ -1,0 +1,197 @@
+"""One server's life: start it or wait for it, keep it on the newest weights, and see it through a death.
+
+down ──healthy──► loading ──proved──► serving ──new weights──► loading
+  ▲──────────── its process exits, or it fails a check after a failed request ───┘
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import aiohttp
+import tenacity
+
+from grpo.config import GeneratorConfig
+from grpo.episode import Episode
+from grpo.errors import InputError, RunError
+from grpo.generator.protocol import Request
+from grpo.generator.vllm.client import Client, Unavailable
+from grpo.generator.vllm.files import Published
+from grpo.generator.vllm.server import Serving, last_words
+from grpo.supervisor import Changed, Child, Supervisor, Wait
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Shared:
+    """What the pool and its replicas have in common."""
+
+    config: GeneratorConfig
+    serving: Serving
+    supervisor: Supervisor
+    session: aiohttp.ClientSession
+    newest: Published | None = None
+    changed: Changed = field(default_factory=Changed)
+
+    def retrying(self) -> tenacity.AsyncRetrying:
+        return tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(Unavailable),
+            stop=tenacity.stop_after_attempt(self.config.max_retries + 1),
+            wait=tenacity.wait_exponential(multiplier=0.25, max=30),
+            before_sleep=tenacity.before_sleep_log(log, logging.DEBUG),
+            reraise=True,
+        )
+
+
+class Replica:
+    def __init__(self, shared: Shared, launch: Callable[[], tuple[Child | None, str]]) -> None:
+        """`launch` gives a server to start, unless it is someone else's, and its URL."""
+        self.up = False
+        self.has_served = False
+        self.loaded: Published | None = None
+        self.open_requests = 0
+        self._shared, self._launch = shared, launch
+        self._server: Child | None = None
+        self._suspect = False
+        self._on_the_wire = 0
+        self._checking = asyncio.Lock()
+
+    @property
+    def serving(self) -> bool:
+        return self.loaded is not None and self.loaded is self._shared.newest and not self._suspect
+
+    async def keep_serving(self) -> None:
+        for deaths in itertools.count(1):
+            self._server, url = self._launch()
+            self._client = Client(self._shared.session, url)
+            async with self._server or contextlib.nullcontext():
+                try:
+                    await self._come_up()
+                    await self._follow_weights()
+                except Unavailable as error:
+                    cause = str(error)
+                finally:
+                    self.up, self.loaded, self._suspect = False, None, False
+                    self._shared.changed.notify()
+                self._account_for_death(deaths, cause)
+
+    async def complete(self, request: Request) -> tuple[list[Episode], int]:
+        """Call it only while `serving`. Returns the episodes, and the oldest version that they may have."""
+        client, weights = self._client, self.loaded
+        assert weights is not None
+        self.open_requests += 1
+        try:
+            async with self._checking:
+                # A restart breaks any open request. With none open, someone's server may have had one unseen.
+                if not self._server and not self._on_the_wire:
+                    await self._check_label(weights)
+                self._on_the_wire += 1
+            try:
+                return await client.complete(request, cache_salt=weights.label), weights.version
+            finally:
+                self._on_the_wire -= 1
+        except Unavailable as error:
+            if self.loaded and client is self._client:
+                self._suspect = True
+                self._shared.changed.notify()
+            raise Unavailable(f"{client.url}: {error}") from error
+        finally:
+            self.open_requests -= 1
+
+    async def _come_up(self) -> None:
+        client, server, supervisor = self._client, self._server, self._shared.supervisor
+        if server:
+            server.on_exit = self._shared.changed.notify
+            log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
+        cure = f"Look at {server.log_file}." if server else "Start it, or correct generator.urls."
+        wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", cure)
+        with supervisor.starting("Waiting for vLLM"), supervisor.watch.waiting(wait):
+            for attempt in itertools.count():
+                try:
+                    await client.check_health()
+                    break
+                except Unavailable as error:
+                    if server and server.exit_code is not None:
+                        raise RunError(f"vLLM {server.how_it_ended()} while starting. {last_words(server)}") from None
+                    if attempt == 0 and not server:
+                        log.warning("Waiting for the server at %s (%s).", client.url, error)
+                    await asyncio.sleep(0.2)
+            self._check_settings(await client.describe())
+        self.up = True
+
+    def _check_settings(self, found: dict[str, object]) -> None:
+        needed, problem = self._shared.serving, None
+        if found["logprobs_mode"] != "processed_logprobs":
+            problem = (
+                "reports log-probabilities before the temperature. Start it with --logprobs-mode processed_logprobs"
+            )
+        elif found["vocabulary"] != needed.vocabulary:
+            problem = f"serves another model: its vocabulary has {found['vocabulary']} tokens. Start it on model.name"
+        elif found["dtype"] != needed.dtype:
+            problem = (
+                f"computes in {found['dtype']}, and the learner in {needed.dtype}. Set its --dtype, or model.dtype"
+            )
+        elif int(str(found["context"])) < needed.context:
+            problem = f"has a context of {found['context']} tokens. Start it with --max-model-len {needed.context}"
+        if problem:
+            raise InputError(f"generator.urls: the server at {self._client.url} {problem}.")
+
+    async def _follow_weights(self) -> None:
+        """Ends only by raising."""
+        shared, server = self._shared, self._server
+        while True:
+            await shared.changed.until(
+                lambda: self.loaded is not shared.newest or self._suspect or (server and server.exit_code is not None)
+            )
+            if server and server.exit_code is not None:
+                raise Unavailable("its process ended")
+            if self._suspect and self.loaded:
+                await self._check_label(self.loaded)  # it asks the engine, so it is a test of life too
+                self._suspect = False
+            elif weights := shared.newest:
+                await self._deliver(weights)
+                self.loaded, self.has_served = weights, True
+            shared.changed.notify()
+
+    async def _check_label(self, weights: Published) -> None:
+        found = await self._patiently(self._client.label)
+        if found.partition("-")[0] != weights.label.partition("-")[0]:
+            raise Unavailable(f"it has other weights than this run's, labelled {found!r}")
+
+    async def _deliver(self, weights: Published) -> None:
+        async def deliver() -> None:
+            await self._client.pause()
+            await self._client.load(str(weights.folder), weights.checksum, weights.label)
+            await self._client.resume()
+
+        wait = Wait(f"the server at {self._client.url} has been loading weights for {{seconds}} s", "Look at its log.")
+        with self._shared.supervisor.watch.waiting(wait):
+            await self._patiently(deliver)
+
+    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Tries again, unless the server is plainly dead."""
+        retrying = self._shared.retrying()
+        retrying.retry = tenacity.retry_if_exception(
+            lambda error: (
+                isinstance(error, Unavailable) and not isinstance(error.__cause__, aiohttp.ClientConnectorError)
+            )
+        )
+        return await retrying(call)
+
+    def _account_for_death(self, deaths: int, cause: str) -> None:
+        server, allowed = self._server, self._shared.config.max_restarts
+        if server and server.exit_code is not None:
+            cause = f"it {server.how_it_ended()}"
+        lost = f"The server at {self._client.url} was lost ({cause})"
+        if deaths > allowed or not self.has_served:
+            limit = f", more often than generator.max_restarts ({allowed}) allows" if self.has_served else ""
+            raise RunError(f"{lost}{limit}. {last_words(server) if server else 'Look at its log.'}")
+        if not self._shared.supervisor.ending:
+            next_move = "Starting it again" if server else "It gets the weights when it is back"
+            log.warning("%s. %s (%d of %d).", lost, next_move, deaths, allowed)

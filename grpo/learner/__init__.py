@@ -1,0 +1,1 @@
+"""From a batch of groups to new weights, and to checkpoints."""

@@ -1,0 +1,144 @@
+"""Log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from grpo.learner.packing import MicroBatch
+
+log = logging.getLogger(__name__)
+
+# Logits held at once: what a CPU's cache takes, or enough to fill a GPU.
+_CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26}
+_MIN_CHUNK_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What becomes of the output layer's product: `cap * tanh(scale * product / cap) / temperature`."""
+
+    scale: float
+    cap: float | None
+    temperature: float
+
+    def __call__(self, product: Tensor) -> Tensor:
+        logits = product.float()
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
+    """The logits, a part of the vocabulary at a time: so the weight and its gradient are passed once."""
+    width = max(_CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64 * 64, _MIN_CHUNK_WIDTH)
+    for start in range(0, len(weight), width):
+        part = slice(start, start + width)
+        yield (
+            part,
+            scaling(torch.nn.functional.linear(hidden, weight[part], None if bias is None else bias[part])),
+        )
+
+
+def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's column in the chunk, and whether it is there at all. No shape depends on the data."""
+    offsets = targets - part.start
+    columns = offsets.clamp(0, logits.shape[1] - 1)
+    return columns[:, None], (columns == offsets)[:, None]
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Keeps only each token's normaliser, and computes the logits again for the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scaling: Scaling
+    ) -> tuple[Tensor, Tensor]:
+        # NaN, so that a target outside the vocabulary can't pass for a number.
+        chosen = torch.full((len(hidden), 1), torch.nan, device=hidden.device)
+        normalisers, means = [], []
+        for part, logits in _chunks(hidden, weight, bias, scaling):
+            columns, here = _targets_in(part, logits, targets)
+            chosen = torch.where(here, logits.gather(1, columns), chosen)
+            peak = logits.amax(1)
+            masses = logits.sub_(peak[:, None]).exp()
+            total = masses.sum(1)
+            normalisers.append(peak + total.log())
+            means.append(peak + masses.mul_(logits).sum(1) / total)
+        by_chunk = torch.stack(normalisers)
+        normaliser = by_chunk.logsumexp(0)
+        entropy = normaliser - (by_chunk.softmax(0) * torch.stack(means)).sum(0)
+        ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
+        ctx.scaling = scaling
+        ctx.mark_non_differentiable(entropy)
+        return chosen[:, 0] - normaliser, entropy
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, normaliser = ctx.saved_tensors
+        scaling: Scaling = ctx.scaling
+        factor = outer[0][:, None] * (scaling.scale / scaling.temperature)
+        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for part, logits in _chunks(hidden, weight, bias, scaling):
+            columns, here = _targets_in(part, logits, targets)
+            slope = 1 - (logits * (scaling.temperature / scaling.cap)).square_() if scaling.cap else None
+            # d logprob / d logit is 1 at the target, less each token's probability.
+            gradient = logits.sub_(normaliser[:, None]).exp_().scatter_add_(1, columns, -here.float()).mul_(-factor)
+            gradient = (gradient if slope is None else gradient.mul_(slope)).to(hidden.dtype)
+            for_hidden += gradient @ weight[part]
+            if for_weight is not None:
+                torch.mm(gradient.T, hidden, out=for_weight[part])
+            if for_bias is not None:
+                for_bias[part] = gradient.sum(0)
+        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None
+
+
+def chunked_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+    """For hidden states [tokens, size]: the targets' log-probabilities, and the entropies, in float32."""
+    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, scaling)  # type: ignore[no-any-return]
+
+
+class Logprobs:
+    """Scores micro-batches with a model, or with another of its kind, at the sampling temperature."""
+
+    def __init__(self, model: PreTrainedModel, temperature: float, probe: MicroBatch) -> None:
+        config = model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None), temperature)
+        self.chunked = self._gives_the_models_logits(model, probe)
+        if not self.chunked:
+            log.info("This model's output layer is of its own kind, so the learner holds its full logits.")
+
+    def __call__(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        if self.chunked:
+            return chunked_logprobs(_hidden(model, batch), model.get_output_embeddings(), batch.targets, self._scaling)
+        logprobs = self._own_logits(model, batch).log_softmax(1)
+        entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
+        return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
+
+    def _own_logits(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+        logits: Tensor = model(**batch.inputs, use_cache=False).logits
+        return logits.flatten(0, 1)[batch.predictors].float() / self._scaling.temperature
+
+    @torch.no_grad()
+    def _gives_the_models_logits(self, model: PreTrainedModel, probe: MicroBatch) -> bool:
+        head = model.get_output_embeddings()
+        if type(head) is not torch.nn.Linear or model.base_model is model:
+            return False
+        hidden, expected = _hidden(model, probe), self._own_logits(model, probe)
+        if (hidden.shape[1], expected.shape[1]) != (head.in_features, head.out_features):
+            return False
+        error = self._scaling(head(hidden.to(head.weight.dtype))) - expected
+        # Weights that are not finite are the first step's to report.
+        return not error.norm() > 2 * max(torch.finfo(model.dtype).eps, 1e-6) * expected.norm()
+
+
+def _hidden(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+    states: Tensor = model.base_model(**batch.inputs, use_cache=False)[0]
+    return states.flatten(0, 1).index_select(0, batch.predictors).to(model.dtype)

@@ -1,0 +1,1 @@
+"""What the learner and the embedded generator both need of a Hugging Face model."""

@@ -1,0 +1,94 @@
+"""The starting model: its tokenizer, its limits and its weights."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from grpo.config import Config
+from grpo.errors import InputError, shorten
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
+    stop_ids: frozenset[int]
+
+    @classmethod
+    def open(cls, name: str) -> "Source":
+        """Reads all but the weights."""
+        transformers.logging.disable_progress_bar()
+        with _as_input_error(name):
+            config = transformers.AutoConfig.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            named: list[Any] = [
+                tokenizer.eos_token_id,
+                getattr(config.get_text_config(), "eos_token_id", None),
+            ]
+            if transformers.utils.cached_file(
+                name, "generation_config.json", _raise_exceptions_for_missing_entries=False
+            ):
+                named.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
+        ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
+        return cls(name, config, tokenizer, frozenset(token for token in ids if token is not None))
+
+    def room_for_prompts(self, config: Config) -> int | None:
+        """The longest prompt that the model's context takes beside a whole completion."""
+        context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if not context:
+            return None
+        room = context - config.rollout.max_new_tokens
+        if room < (config.data.max_prompt_tokens or 1):
+            raise InputError(
+                f"rollout.max_new_tokens: {config.rollout.max_new_tokens} tokens and a prompt "
+                f"(data.max_prompt_tokens: {config.data.max_prompt_tokens}) don't fit the model's context "
+                f"of {context}. Lower one of them."
+            )
+        return room
+
+    def load(self, dtype: torch.dtype) -> PreTrainedModel:
+        """On the CPU, with dropout off: the learner must see the distribution that was sampled."""
+        # transformers' fast attention silently leaves out Gemma 2's cap on the scores.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
+        with _as_input_error(self.name):
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                self.name,
+                dtype=dtype,
+                attn_implementation="eager" if capped else None,
+                output_loading_info=True,
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"model.name: {self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which "
+                "would start out random. Name a whole causal language model."
+            )
+        # The run never uses the model's sampling defaults, but `save_pretrained` refuses inconsistent ones.
+        with contextlib.suppress(ValueError):
+            model.generation_config.validate(strict=True)
+            return model.eval()  # type: ignore[no-any-return]
+        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
+        return model.eval()  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _as_input_error(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub, the parsers and safetensors each have errors of their own
+        cause = shorten(" ".join(str(error).split()), 400)
+        raise InputError(
+            f"model.name: can't load {name}. Check the name, the network, and HF_TOKEN for a gated model. "
+            f"{type(error).__name__}: {cause}"
+        ) from error
