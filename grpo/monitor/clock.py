@@ -1,0 +1,26 @@
+"""Where a step's time goes."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+_PARTS = ("wait", "backward", "update", "sync", "sync_wait", "write_wait")
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys((f"{part}_seconds" for part in _PARTS), 0.0)
+        self._lap_began = time.monotonic()
+
+    @contextlib.contextmanager
+    def __call__(self, part: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._seconds[part] += time.monotonic() - began
+
+    def lap(self) -> dict[str, float]:
+        """The times since the last lap."""
+        now, seconds = time.monotonic(), self._seconds
+        step_seconds, self._lap_began, self._seconds = now - self._lap_began, now, dict.fromkeys(seconds, 0.0)
+        busy = (seconds["backward_seconds"] + seconds["update_seconds"]) / step_seconds
+        return {"step_seconds": step_seconds, **seconds, "learner_busy": busy}

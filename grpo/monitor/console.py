@@ -1,0 +1,150 @@
+"""The log, on the console and in logs/run.log, and on a terminal the progress display under it."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import rich.console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from grpo.episode import Fate, Group
+
+log = logging.getLogger("grpo")
+
+# Control characters and text-direction overrides, with which a completion could drive the terminal.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        return printable(super().format(record))
+
+
+class _LogFile(logging.FileHandler):
+    """On a full disk it says so once, in place of a traceback for every line."""
+
+    _reported = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not self._reported:
+            self._reported = True
+            print(f"Warning: can't write {self.baseFilename}: {sys.exception()}", file=sys.stderr)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError:
+            self.handleError(logging.makeLogRecord({}))
+
+
+class Console(logging.Handler):
+    """Shows the package's log while it is entered. A failure is the caller's to show."""
+
+    def __init__(self, steps: int) -> None:
+        super().__init__(logging.INFO)
+        self.setFormatter(_Printable("%(label)s%(message)s"))
+        self._terminal = rich.console.Console(force_jupyter=False)
+        self._live: Live | None = None
+        self._steps = steps
+        self._last: dict[str, Any] = {}
+        self._sample: tuple[str, str, float | None] | None = None
+        self._step_seconds: deque[float] = deque(maxlen=10)
+        self._step_ended = time.monotonic()
+
+    @contextlib.contextmanager
+    def showing_log(self) -> Iterator[None]:
+        level, propagate = log.level, log.propagate
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+        log.addHandler(self)
+        try:
+            yield
+        finally:
+            log.removeHandler(self)
+            log.setLevel(level)
+            log.propagate = propagate
+
+    @contextlib.contextmanager
+    def writing_log(self, path: Path) -> Iterator[None]:
+        with contextlib.closing(_LogFile(path, encoding="utf-8")) as handler:
+            handler.setFormatter(_Printable("%(asctime)s %(label)s%(message)s", "%Y-%m-%d %H:%M:%S"))
+            log.addHandler(handler)
+            try:
+                yield
+            finally:
+                log.removeHandler(handler)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            return
+        warning, line = record.levelno == logging.WARNING, self.format(record)
+        if self._live:
+            self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
+            return
+        stream = sys.stderr if warning else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(BrokenPipeError):  # the reader has left; the log file has every line
+            print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+    def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
+        self._last, self._step_ended = metrics, time.monotonic()
+        self._step_seconds.append(metrics["step_seconds"])
+        group = next(group for group in groups if group.trainable)
+        content, episode = group.prompt.content, group.trainable[0]
+        prompt = content if isinstance(content, str) else str(content[-1]["content"])
+        self._sample = prompt, episode.text, episode.reward
+        dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]
+        log.info(
+            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
+            f"length {metrics['completion_tokens']:.0f}  gap {metrics['logprob_gap']:.3f}  "
+            f"{metrics['tokens_per_second']:,.0f} tokens/s  {self._time_left()} left"
+            + (f"  dropped: {', '.join(dropped)}" if dropped else "")
+        )
+
+    async def show_progress(self) -> None:
+        """Runs until it is cancelled."""
+        if not self._terminal.is_interactive:
+            await asyncio.Event().wait()
+        try:
+            with Live(console=self._terminal, auto_refresh=False, transient=True) as self._live:
+                while True:
+                    self._live.update(self._display(), refresh=True)
+                    await asyncio.sleep(0.5)
+        finally:
+            self._live = None
+
+    def _time_left(self) -> timedelta:
+        seconds = (self._steps - self._last["step"]) * fmean(self._step_seconds)
+        return timedelta(seconds=round(max(seconds - (time.monotonic() - self._step_ended), 0)))
+
+    def _display(self) -> rich.console.RenderableType:
+        if not self._sample:
+            return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
+        last, (prompt, completion, reward) = self._last, self._sample
+        bar = Table.grid(padding=(0, 1))
+        figures = f"reward {last['reward']:.2f}  {last['tokens_per_second']:,.0f} tokens/s  {self._time_left()} left"
+        bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)
+        sample = Table.grid(padding=(0, 1))
+        sample.add_column(style="dim", no_wrap=True)
+        for label, text in (("prompt", prompt), (f"reply ({reward:.3g})", completion)):
+            line = Text(printable(" ".join(text.split())))
+            line.truncate(2 * max(self._terminal.width - 16, 20), overflow="ellipsis")
+            sample.add_row(label, line)
+        return rich.console.Group(Text(), bar, sample)

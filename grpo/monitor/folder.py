@@ -1,0 +1,158 @@
+"""The run folder: its lock, its status, and the record of each step."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from grpo import disk
+from grpo.episode import Group
+from grpo.errors import InputError
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_OURS = ("config.yaml", "metrics.jsonl", "episodes", "checkpoints", "model")
+_RESERVE_BYTES = 1 << 16
+
+
+class RunFolder:
+    """Entering takes the lock and reads the last status; it changes nothing that is there."""
+
+    def __init__(self, path: Path, save_tokens: bool) -> None:
+        self.path = path
+        self.logs, self.model, self.checkpoints = path / "logs", path / "model", path / "checkpoints"
+        self.previous_status: dict[str, Any] = {}
+        self.status: dict[str, Any] = {}
+        self._save_tokens = save_tokens
+        self._metrics, self._episodes = path / "metrics.jsonl", path / "episodes"
+        self._reserve = self.logs / ".reserve"
+        self._writing_status = threading.Lock()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            try:
+                self.previous_status = self._read_status()  # first, to leave a stranger's folder untouched
+                self.logs.mkdir(parents=True, exist_ok=True)
+                self._lock(stack)
+                self.previous_status = self._read_status()
+            except OSError as error:
+                raise InputError(f"run.dir: can't use {self.path}: {error.strerror}. Set another run.dir.") from None
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._reserve.unlink(missing_ok=True)
+        self._stack.close()
+
+    def begin(self, step: int, steps: int) -> None:
+        self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps}
+        self.status |= {"checkpoint_step": step or None, "stop_reason": None, "url": None}
+        self.update_status(host=socket.gethostname(), pid=os.getpid())
+        self._reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+
+    def update_status(self, **changes: Any) -> None:
+        with self._writing_status:
+            if self.status["state"] in ("finished", "stopped", "failed"):
+                return  # a write that was stuck must not undo the last word
+            self.status |= {**changes, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
+            if self.status["state"] not in ("starting", "running"):
+                self._reserve.unlink(missing_ok=True)  # so that even a full disk takes the last word
+            disk.replace_file(self.path / "status.json", json.dumps(self.status, indent=1) + "\n")
+
+    def rewind(self, step: int, config: str) -> None:
+        """Forgets the steps after this one, which the run will take again, and saves its config."""
+        disk.replace_file(self.path / "config.yaml", config)
+        self._episodes.mkdir(exist_ok=True)
+        for file in self._episodes.glob("step-*.jsonl"):
+            if (number := file.stem.removeprefix("step-")).isdecimal() and int(number) > step:
+                file.unlink()
+        with self._metrics.open("a+b") as metrics:
+            metrics.seek(0)
+            metrics.truncate(sum(len(line) for line in metrics if _is_of_step_up_to(line, step)))
+
+    def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
+        """Returns when it is on the disk, so that no checkpoint can be ahead of the record."""
+        self.write_episodes(self._episodes / f"step-{metrics['step']:06d}.jsonl", groups)
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+        disk.sync(self._metrics)
+        disk.sync(self._episodes)
+        self.update_status(step=metrics["step"])
+
+    def write_episodes(self, path: Path, groups: Iterable[Group]) -> None:
+        with path.open("w", encoding="utf-8") as file:
+            for line in self._episode_lines(groups):
+                file.write(json.dumps(line) + "\n")
+        disk.sync(path)
+
+    def _episode_lines(self, groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
+        for group in groups:
+            for episode in group.episodes:
+                line = {
+                    "prompt_id": group.draw.prompt_id,
+                    "epoch": group.draw.epoch,
+                    "group_id": group.id,
+                    "policy_version": group.policy_version,
+                    "fate": episode.fate,
+                    "reward": episode.reward,
+                    "rewards": episode.rewards,
+                    "advantage": episode.advantage,
+                    "finish_reason": episode.finish_reason,
+                    "prompt": group.prompt.content,
+                    "completion": episode.text,
+                }
+                if self._save_tokens:
+                    line["prompt_ids"] = group.prompt.token_ids
+                    line |= {"completion_ids": episode.token_ids, "logprobs": episode.logprobs}
+                yield line
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        lock = stack.enter_context((self.path / ".lock").open("a"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
+        except BlockingIOError:
+            status = self.previous_status
+            owner = f"process {status['pid']} on {status.get('host')}" if "pid" in status else "another process"
+            raise InputError(
+                f"run.dir: {self.path} is in use by {owner}. Stop that run, or set another run.dir."
+            ) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            log.warning("%s is on a file system without locks: see that no other run uses it.", self.path)
+
+    def _read_status(self) -> dict[str, Any]:
+        file = self.path / "status.json"
+        if not file.exists():
+            if found := [name for name in _OURS if (self.path / name).exists()]:
+                raise InputError(
+                    f"run.dir: {self.path} has no status.json, so it is no run's folder, and a run would "
+                    f"overwrite its {found[0]}. Set another run.dir."
+                )
+            return {}
+        try:
+            status: dict[str, Any] = json.loads(file.read_bytes())
+            later = status["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            raise InputError(
+                f'{file}: is not a run\'s status. Set another run.dir, or if this is a run, write {{"format": 1}} there.'
+            ) from None
+        if later:
+            raise InputError(f"{file}: has format {status['format']}, from a later grpo. Upgrade grpo.")
+        return status
+
+
+def _is_of_step_up_to(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
+    except ValueError:  # cut short by a kill or a full disk
+        return False

@@ -1,0 +1,72 @@
+"""Decides where a run starts: anew, from its newest checkpoint, or not at all."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from grpo import disk
+from grpo.config import Config
+from grpo.episode import Position
+from grpo.errors import InputError, shorten
+from grpo.learner.checkpoints import Checkpoints
+from grpo.monitor.folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# If one of these changes, a position in the data's order means other rows.
+_ORDER_KEYS = ("data.", "run.seed")
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: dict[str, Any]
+    position: Position = Position()  # noqa: RUF009 (frozen)
+    checkpoint: Path | None = None
+    finished: bool = False
+
+
+def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+    # The data counts by what it says, so that the file can move. JSON is how a checkpoint will keep it.
+    settings = {**config.result_settings(), "data.train": f"rows {fingerprint[:16]}"}
+    settings = json.loads(json.dumps(settings, default=repr))
+    for parent in (folder.path, folder.checkpoints):
+        disk.clear_leftovers(parent)
+    status = folder.previous_status
+    finished = status.get("state") == "finished" and folder.model.exists() and config.learner.steps <= status["steps"]
+
+    if not (checkpoint := checkpoints.newest()):
+        if not folder.model.exists() or not status.get("step"):
+            return Start(settings)
+        if finished:
+            return Start(settings, Position(status["step"]), finished=True)
+        raise InputError(
+            f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
+            f"Set another run.dir; to train that model further, also set model.name={folder.model}."
+        )
+    position = checkpoint.manifest.position
+    changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
+    if any(key.startswith(_ORDER_KEYS) for key in changed):
+        log.warning("The data or its order has changed, so it starts again from its first epoch.")
+        position = replace(position, drawn=0, unsettled=())
+    return Start(settings, position, checkpoint.folder, finished and not changed)
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any], allowed: list[str], checkpoint: Path) -> list[str]:
+    # A key that only one side has is a reward that came or went, or else a setting from another release.
+    keys = [key for key in then | now if (key in then and key in now) or key.endswith(".use")]
+    changed = {
+        key: f"{key}: was {shorten(repr(then.get(key)), 80)}, is {shorten(repr(now.get(key)), 80)}"
+        for key in keys
+        if then.get(key) != now.get(key)
+    }
+    if refused := [key for key in changed if not any(f"{key}.".startswith(f"{name}.") for name in allowed)]:
+        raise InputError(
+            f"The config differs from that of {checkpoint}:"
+            + "".join(f"\n  {changed[key]}" for key in refused)
+            + f"\nSet another run.dir to start anew, or resume with 'run.allow_changes=[{', '.join(refused)}]'."
+        )
+    for change in changed.values():
+        log.info("Allowed change: %s.", change)
+    return list(changed)

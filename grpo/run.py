@@ -1,0 +1,91 @@
+"""The algorithm. Beside `_learn`, the rollout loop keeps the buffer full (see rollout/loop.py).
+
+`_learn` waits for       until
+a batch                  the rollout loop has scored enough groups
+the gradient             the learner's thread has it
+publishing and writing   they have finished with the last step's weights, which the update will change
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from grpo.config import Config
+from grpo.generator.protocol import Generator
+from grpo.rollout.loop import Rollout
+from grpo.supervisor import Lane, Supervisor, Thread, Wait
+
+if TYPE_CHECKING:
+    from grpo.learner.learner import Learner
+    from grpo.recorder import Recorder
+
+
+@dataclass
+class Run:
+    config: Config
+    supervisor: Supervisor
+    rollout: Rollout
+    generator: Generator
+    learner: "Learner"
+    learner_thread: Thread
+    recorder: "Recorder"
+
+    def __post_init__(self) -> None:
+        # The end of a run cancels `_learn`, but not these: so a step is either whole or not taken.
+        self._updating = Lane(self.supervisor, "learner")
+        self._publishing = Lane(self.supervisor, "publishing weights")
+        self._writing = Lane(self.supervisor, "writing the run folder")
+        self._clock = self.recorder.clock
+
+    async def train(self) -> str | None:
+        """Says why the run finished. If it failed or was stopped, gives None, having saved what it could."""
+        async with self.supervisor.service("rollout", self.rollout.run()):
+            finish_reason = await self.supervisor.run("learner", self._learn())
+        self.learner.abandon()
+        await self._publishing.cancel()
+        await self.supervisor.run("saving", self._save(finish_reason is not None), while_ending=True)
+        return finish_reason if self.recorder.exported else None
+
+    async def _learn(self) -> str:
+        while self.learner.step < self.config.learner.steps:
+            with self._clock("wait_seconds"):
+                batch = await self.rollout.take()
+            if not batch:
+                return "mastered"
+            with self._clock("backward_seconds"), self._learner_at_work():
+                metrics: dict[str, Any] = await self.learner_thread.call(self.learner.backward, batch)
+            with self._clock("sync_wait_seconds"):
+                await self._publishing.idle()
+            with self._clock("write_wait_seconds"):
+                await self._writing.idle()
+            self._updating.start(self._update(metrics))
+            await self._updating.idle()
+        await self._publishing.idle()
+        return "steps"
+
+    async def _update(self, metrics: dict[str, Any]) -> None:
+        with self._clock("update_seconds"), self._learner_at_work():
+            metrics["lr"] = await self.learner_thread.call(self.learner.update)
+        groups, position = self.rollout.buffer.finish_step()
+        self.supervisor.watch.progress()
+        self._writing.start(self.recorder.record(metrics | self._clock.lap(), groups, position))
+        if not self.supervisor.ending:
+            self._publishing.start(self._publish(position.step))
+
+    async def _publish(self, version: int) -> None:
+        with self._clock("sync_seconds"):
+            await self.generator.load(self.learner.model, version)
+        self.rollout.loaded(version)
+
+    async def _save(self, finished: bool) -> None:
+        if self._updating.busy and not self.supervisor.failure:
+            with self.supervisor.saving("Finishing the step"):
+                await self._updating.over()
+        await self._writing.over()
+        await self.recorder.finish(self.rollout.buffer.settled, export=finished)
+
+    def _learner_at_work(self) -> Any:
+        wait = Wait(
+            f"the learner is stuck in step {self.rollout.buffer.step}, since {{seconds}} s",
+            "If it is only slow, raise supervisor.stall_timeout or lower learner.groups_per_step.",
+        )
+        return self.supervisor.watch.waiting(wait)
