@@ -1,6 +1,7 @@
 """Builds a run's parts, those that find bad input first. Each is entered on the run's one exit stack."""
 
 import logging
+import os
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -17,10 +18,11 @@ from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import Serving, generator_kind
 from grpo.learner.learner import Learner
 from grpo.model import hardware
+from grpo.model.cores import Cores
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.monitor.folder import RunFolder
-from grpo.placement import Kind, Placement, place
+from grpo.placement import Kind, Placement, place, visible_gpus
 from grpo.recorder import Recorder
 from grpo.resume import Start
 from grpo.rewards.scorer import Scorer
@@ -42,6 +44,7 @@ class Plan:
     source: Source
     prompts: Prompts
     context: int
+    cores: Cores
 
 
 async def build_run(
@@ -57,6 +60,7 @@ async def build_run(
 ) -> Run:
     thread = await stack.enter_async_context(Thread("learner"))
     plan = await thread.call(_plan, config, rows)
+    stack.callback(plan.cores.restore)
     await scorer.ready()
     # A server loads beside the learner, unless they share a GPU: it measures the free memory as it starts.
     if not plan.placement.shares_a_gpu:
@@ -73,17 +77,22 @@ async def build_run(
     reproducible = plan.kind == "embedded" and config.rollout.max_staleness == 0
     rollout = Rollout(config, supervisor, buffer, plan.prompts, generator, scorer, in_waves=reproducible)
     supervisor.watch.explain_fates = rollout.explain_drops
+    plan.cores.at_work = {"learner": lambda: buffer.training, "generator": lambda: buffer.sampling}
     recorder = Recorder(config, supervisor, disk_thread, folder, console, learner, scorer, start)
     return Run(config, supervisor, rollout, generator, learner, thread, recorder)
 
 
 def _plan(config: Config, rows: Rows) -> Plan:
     kind = generator_kind(config.generator)
-    placement = place(hardware.gpus(), config.generator, kind)
+    placement = place(
+        visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.gpu_count()), config.generator, kind
+    )
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
     source = Source.open(config.model.name)
     prompts = Prompts(rows, config.data, source.tokenizer, source.stop_ids, source.room_for_prompts(config))
     context = (config.data.max_prompt_tokens or prompts.longest) + config.rollout.max_new_tokens
+    # Without staleness the two sides take turns, and a fixed number of threads keeps the rounding fixed.
+    cores = Cores(shared=kind != "attached" and not placement.learner.gpus and config.rollout.max_staleness > 0)
 
     log.info("Learner: %s on %s, in %s.", source.name, placement.learner.device, hardware.dtype_name(dtype))
     seats = ", ".join(seat.device for seat in placement.generators)
@@ -96,14 +105,14 @@ def _plan(config: Config, rows: Rows) -> Plan:
     log.info("Generator: %s.", described[kind])
     if placement.idle and kind != "attached":
         log.warning("These GPUs stay idle: %s. With vLLM, generator.replicas uses more.", ", ".join(placement.idle))
-    return Plan(kind, placement, dtype, source, prompts, context)
+    return Plan(kind, placement, dtype, source, prompts, context, cores)
 
 
 def _load_learner(config: Config, plan: Plan, start: Start) -> Learner:
     seat = plan.placement.learner
     if seat.memory < 1:  # else its cache of freed memory could starve a server that restarts
         torch.cuda.set_per_process_memory_fraction(seat.memory, seat.device)
-    learner = Learner(plan.source, config, torch.device(seat.device), plan.dtype, plan.context)
+    learner = Learner(plan.source, config, torch.device(seat.device), plan.dtype, plan.context, plan.cores)
     if start.checkpoint:
         learner.restore(start.checkpoint, start.position.step)
     return learner
@@ -113,9 +122,9 @@ async def _open_generator(stack: AsyncExitStack, config: Config, supervisor: Sup
     seats = plan.placement.generators
     if plan.kind == "embedded":
         groups = (config.rollout.max_staleness + 1) * config.learner.groups_per_step
-        capacity = Capacity(plan.context, config.rollout.group_size, groups)
+        capacity = Capacity(plan.prompts.longest, config.rollout.max_new_tokens, config.rollout.group_size, groups)
         return await stack.enter_async_context(
-            EmbeddedGenerator.open(supervisor, plan.source, plan.dtype, seats[0], capacity)
+            EmbeddedGenerator.open(supervisor, plan.source, plan.dtype, seats[0], capacity, plan.cores)
         )
     serving = Serving(hardware.dtype_name(plan.dtype), plan.context, plan.source.config.get_text_config().vocab_size)
     return await stack.enter_async_context(VllmGenerator.open(supervisor, config, serving, seats))

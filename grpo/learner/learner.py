@@ -17,7 +17,8 @@ from grpo.errors import InputError, RunError
 from grpo.learner import objective, packing
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.weights import Weights
-from grpo.model.attention import use_packed_attention
+from grpo.model.cores import Cores
+from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
 
 log = logging.getLogger(__name__)
@@ -37,9 +38,11 @@ def learning_rate(step: int, config: LearnerConfig) -> float:
 
 
 class Learner:
-    def __init__(self, source: Source, config: Config, device: torch.device, dtype: torch.dtype, context: int):
+    def __init__(
+        self, source: Source, config: Config, device: torch.device, dtype: torch.dtype, context: int, cores: Cores
+    ):
         self.step = 0  # updates begun, so that a failed one matches no finished step
-        self._source, self._config, self._device = source, config.learner, device
+        self._source, self._config, self._cores = source, config.learner, cores
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self.weights = Weights(source.load(torch.float32), device, dtype, config.learner)
@@ -50,12 +53,16 @@ class Learner:
             self._lay_out = packing.padded
         self._reference = None
         if config.learner.kl_coef:
-            self._reference = source.load(dtype).to(device).requires_grad_(False)  # type: ignore[arg-type]
+            self._reference = source.load(dtype).to(device).requires_grad_(False)
             self._reference.set_attn_implementation(self.model.config._attn_implementation)
-        probe = self._lay_out([([3, 1, 4], [Episode([1, 5, 9], [0.0] * 3, [True] * 3, "stop")])], 8, device)
+        probe = self._lay_out([([3, 1, 4], [Episode([1, 5, 9], [0.0] * 3, [True] * 3, "stop")])], 8, self.model)
         self._logprobs = Logprobs(self.model, config.rollout.temperature, probe[0])
         if config.learner.activation_checkpointing:
             _recompute_activations(self.model)
+        if device.type == "cpu":  # at each layer, forwards and backwards, so that no core idles for long
+            for layer in _layers(self.model):
+                layer.register_forward_pre_hook(lambda *_: cores.take_share("learner"))
+                next(layer.parameters()).register_post_accumulate_grad_hook(lambda _: cores.take_share("learner"))
 
     @property
     def model(self) -> PreTrainedModel:
@@ -71,7 +78,7 @@ class Learner:
         ]
         if not any(episodes for _, episodes in families):
             families = [(groups[0].prompt.token_ids, groups[0].trainable)]
-        batches = self._lay_out(families, self._config.micro_batch_tokens, self._device)
+        batches = self._lay_out(families, self._config.micro_batch_tokens, self.model)
 
         sums: dict[str, Tensor] = {}
         for batch in batches:
@@ -96,6 +103,7 @@ class Learner:
     def update(self) -> float:
         """Applies the last `backward`. Returns the learning rate."""
         self.step += 1
+        self._cores.take_share("learner")
         lr, limit = learning_rate(self.step, self._config), self._config.max_grad_norm
         self.weights.update(lr, shrink=self._gradient_norm / limit if limit else 1)
         return lr
@@ -126,8 +134,12 @@ class Learner:
         return {name: values.detach() for name, values in {"loss": loss, **metrics}.items()}
 
 
+def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def _recompute_activations(model: PreTrainedModel) -> None:
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = _layers(model)
     if not layers or not model.supports_gradient_checkpointing:
         raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
     model.gradient_checkpointing_enable({"use_reentrant": False})

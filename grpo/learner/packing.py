@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from grpo.episode import Episode
 from grpo.model.attention import Blocks
@@ -25,7 +26,7 @@ class MicroBatch:
     advantages: Tensor
 
 
-def packed(families: Sequence[Family], limit: int, device: torch.device) -> list[MicroBatch]:
+def packed(families: Sequence[Family], limit: int, model: PreTrainedModel) -> list[MicroBatch]:
     """One row each, with no padding, and one copy of a prompt for all of its completions there."""
     packs: list[list[Family]] = []
     room: list[int] = []
@@ -38,13 +39,13 @@ def packed(families: Sequence[Family], limit: int, device: torch.device) -> list
             room.append(limit)
         packs[index].append(piece)
         room[index] -= size
-    return [_pack(pack, device) for pack in packs]
+    return [_pack(pack, model.device, model.dtype) for pack in packs]
 
 
-def padded(families: Sequence[Family], limit: int, device: torch.device) -> list[MicroBatch]:
+def padded(families: Sequence[Family], limit: int, model: PreTrainedModel) -> list[MicroBatch]:
     """A row for each episode. The padding is on the right, where no causal model sees it."""
     left = sorted(((prompt, [e]) for prompt, episodes in families for e in episodes), key=_size, reverse=True)
-    batches = []
+    batches, device = [], model.device
     while left:
         width = _size(left[0])
         rows, left = left[: max(limit // width, 1)], left[max(limit // width, 1) :]
@@ -78,7 +79,7 @@ def _pieces(family: Family, limit: int) -> Iterator[Family]:
         yield prompt, piece
 
 
-def _pack(families: list[Family], device: torch.device) -> MicroBatch:
+def _pack(families: list[Family], device: torch.device, dtype: torch.dtype) -> MicroBatch:
     input_ids: list[int] = []
     lengths: list[int] = []
     prefixes: list[int | None] = []
@@ -95,7 +96,7 @@ def _pack(families: list[Family], device: torch.device) -> MicroBatch:
                 input_ids += own
                 lengths.append(len(own))
                 prefixes.append(prompt_block)
-    blocks = Blocks(lengths, prefixes, device)
+    blocks = Blocks(lengths, prefixes, device, dtype)
     inputs = {
         "input_ids": torch.tensor([input_ids]).to(device),
         "position_ids": blocks.positions[None],

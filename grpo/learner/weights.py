@@ -20,7 +20,7 @@ from grpo.config import LearnerConfig
 class Weights:
     def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, config: LearnerConfig):
         """Takes over a model that was loaded in float32."""
-        self.model = model.to(device)  # type: ignore[arg-type]
+        self.model: PreTrainedModel = model.to(device)
         self.masters: dict[str, Tensor] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
         for name, parameter in self.model.named_parameters():

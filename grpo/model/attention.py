@@ -1,142 +1,134 @@
-"""Attention over a pack: one row of tokens, with no padding, in which completions share their prompt.
-
-transformers calls `_attend` in each layer, and passes on the `grpo_attention` argument of the model's
-call. That object knows the pack's layout, so no mask is built, and no pair of strangers is computed.
-"""
+"""Attention kernels for a pack: one row of tokens, with no padding, in which completions share their prompt."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, PreTrainedModel
 
-# Takes query, key and value as [batch, heads, tokens, size] and a scale; gives [batch, tokens, heads, size].
-Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-
-_NAME = "grpo_packed"
-_PROBE_TOKENS = 6
+# The most scores, for one head of one block, that plain matrix products may hold for the backward pass.
+_MAX_PLAIN_SCORES = 1100**2
+_MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
 
 
-def _attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    grpo_attention: Attention,
-    scaling: float | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    return grpo_attention(query, key, value, scaling), None
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+    """Query [batch, key heads, heads for each, queries, size]; key and value [batch, key heads, keys, size].
+
+    The mask is [batch, 1, 1, queries, keys], and is added to the scores.
+    """
+    shape = query.shape[:-1]
+    if query.is_cpu and query.dtype == torch.bfloat16 and mask[0].numel() <= _MAX_PLAIN_SCORES:
+        # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
+        scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
+        scores = torch.add(mask, scores, alpha=query.shape[-1] ** -0.5 if scale is None else scale)
+        return (scores.softmax(-1).flatten(2, 3) @ value).view(*shape, -1)
+    # Heads that share a key head stand in as more queries, so that keys are neither copied nor read twice.
+    mask = mask.expand(-1, -1, shape[2], -1, -1).flatten(2, 3)
+    return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scale).unflatten(2, shape[2:])
 
 
-AttentionInterface.register(_NAME, _attend)
+def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)[:, None, None]
+
+
+@dataclass(frozen=True)
+class _Bundle:
+    """Blocks of like size, padded to the largest by repeating their last token."""
+
+    queries: Tensor  # [blocks, queries]: places in the pack
+    keys: Tensor  # [blocks, keys]
+    mask: Tensor
 
 
 class Blocks:
-    """Each block of tokens attends to its prefix, if it has one, and causally to itself."""
+    """Each block of tokens attends to its prefix, if it has one, and causally to itself.
 
-    def __init__(self, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device) -> None:
+    A mask over the whole pack would compute every pair of strangers, and give the sharing's gain back.
+    """
+
+    def __init__(
+        self, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device, dtype: torch.dtype
+    ) -> None:
         """`prefixes` has, for each block, the index of the earlier block that it continues."""
-        self._lengths, self._prefixes = list(lengths), list(prefixes)
-        starts = [0, *itertools.accumulate(lengths)]
-        spans = [torch.arange(start, end) for start, end in itertools.pairwise(starts)]
-        seen = [
-            span if prefix is None else torch.cat([spans[prefix], span])
-            for span, prefix in zip(spans, prefixes, strict=True)
+        self._device, self._dtype = device, dtype
+        self._own = list(torch.arange(sum(lengths)).split(list(lengths)))
+        self._seen = [
+            own if prefix is None else torch.cat([self._own[prefix], own])
+            for own, prefix in zip(self._own, prefixes, strict=True)
         ]
-        self._seen_lengths = [len(keys) for keys in seen]
-        positions = [torch.arange(n - own, n) for n, own in zip(self._seen_lengths, lengths, strict=True)]
+        positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
         self.positions = torch.cat(positions).to(device)
-        self._seen = torch.cat(seen).to(device)
-        self._query_starts = torch.tensor(starts, dtype=torch.int32).to(device)
-        self._key_starts = torch.tensor([0, *itertools.accumulate(self._seen_lengths)], dtype=torch.int32).to(device)
+        self._flash = device.type == "cuda" and dtype == torch.bfloat16
+        # Made now: a copy to the device in the middle of a forward pass would wait for the device.
+        _ = self._flash_layout if self._flash else self._bundles
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))  # [tokens, heads, size]
-        key, value = key.index_select(0, self._seen), value.index_select(0, self._seen)
-        if query.is_cuda and query.dtype == torch.bfloat16:
-            return self._flash(query, key, value, scale)[None]
-        blocks = zip(
-            query.split(self._lengths),
-            key.split(self._seen_lengths),
-            value.split(self._seen_lengths),
-            strict=True,
-        )
-        return torch.cat([_attend_in_block(*block, scale) for block in blocks])[None]
+        """From [1, heads, tokens, size] to [1, tokens, heads, size], as transformers has them."""
+        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+        return (self._by_flash if self._flash else self._by_bundles)(query, key, value, scale)[None]
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        seen, *layout = self._flash_layout
+        key, value = (part[seen].repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
         # Flash attention aligns its causal mask to the end of the keys, which is what a prefix needs.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        layout = self._query_starts, self._key_starts, max(self._lengths), max(self._seen_lengths)
-        output = varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))
-        assert isinstance(output, Tensor)
-        return output
+        return varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))  # type: ignore[arg-type,return-value]
+
+    def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        bundles, places = self._bundles
+        queries = _gather(query.unflatten(1, (key.shape[1], -1)), [bundle.queries for bundle in bundles])
+        keys, values = (_gather(part, [bundle.keys for bundle in bundles]) for part in (key, value))
+        outputs = [
+            attend(*parts, bundle.mask, scale).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
+            for bundle, *parts in zip(bundles, queries, keys, values, strict=True)
+        ]
+        return torch.cat(outputs).index_select(0, places)
+
+    @cached_property
+    def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        own, seen = ([len(block) for block in blocks] for blocks in (self._own, self._seen))
+        starts = (torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device) for n in (own, seen))
+        return torch.cat(self._seen).to(self._device), next(starts), next(starts), max(own), max(seen)
+
+    @cached_property
+    def _bundles(self) -> tuple[list[_Bundle], Tensor]:
+        """The bundles, and where each token of the pack is among their outputs."""
+        bundles, places, offset = [], torch.empty(len(self.positions), dtype=torch.int64), 0
+        for members in _alike([(len(own), len(seen)) for own, seen in zip(self._own, self._seen, strict=True)]):
+            queries, keys = (_padded([blocks[index] for index in members]) for blocks in (self._own, self._seen))
+            for index in members:
+                places[self._own[index]] = offset + torch.arange(len(self._own[index]))
+                offset += queries.shape[1]
+            queries, keys = queries.to(self._device), keys.to(self._device)
+            allowed = torch.arange(keys.shape[1], device=self._device) <= self.positions[queries][:, :, None]
+            bundles.append(_Bundle(queries, keys, additive_mask(allowed, self._dtype)))
+        return bundles, places.to(self._device)
 
 
-def _attend_in_block(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    own, seen = len(query), len(key)
-    mask = None
-    if seen > own:
-        mask = torch.ones(own, seen, dtype=torch.bool, device=query.device).tril(seen - own)
-    query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return output[0].transpose(0, 1)
+def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:
+    """For each index [blocks, n], [blocks, heads..., n, size]. In one gather, since each has a backward of full size."""
+    gathered = tokens.index_select(0, torch.cat([index.flatten() for index in indices]))
+    parts = gathered.split([index.numel() for index in indices])
+    return [part.unflatten(0, index.shape).movedim(1, -2) for part, index in zip(parts, indices, strict=True)]
 
 
-def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
-    """Switches the model to packs, or leaves it as it is and says why packs would get it wrong."""
-    config = model.config.get_text_config()
-    for name in ("sliding_window", "attention_chunk_size"):
-        if (window := getattr(config, name, None)) and window < context:
-            return f"its attention has a window of {window} tokens"
-    if getattr(config, "attn_logit_softcapping", None):
-        return "it caps its attention scores"
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if other := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
-        return f"it has {min(other)} layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and context > rope.get("original_max_position_embeddings", 0):
-        return "its position encoding depends on a batch's longest sequence"
-    if not model.is_backend_compatible() or not model._supports_sdpa:
-        return "its attention is of its own kind"
-    return _switch_if_equal(model)
+def _padded(blocks: list[Tensor]) -> Tensor:
+    steps = torch.arange(max(map(len, blocks)))
+    return torch.stack([block[steps.clamp(max=len(block) - 1)] for block in blocks])
 
 
-@torch.no_grad()
-def _switch_if_equal(model: PreTrainedModel) -> str | None:
-    """No list of model kinds stays complete, so a small pack is held against the model's own attention."""
-    n, plain = _PROBE_TOKENS, model.config._attn_implementation
-    vocabulary = model.config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (4, n), generator=torch.Generator().manual_seed(0)).to(model.device)
-    prompt, own, neighbour, other_neighbour = ids
-    expected = model(torch.cat([prompt, own])[None], use_cache=False).logits[0, n:].float()
-
-    blocks = Blocks([n, n, n], [None, 0, 0], model.device)
-    model.set_attn_implementation(_NAME)
-    try:
-        packed, repacked = (
-            model(
-                torch.cat([prompt, between, own])[None],
-                position_ids=blocks.positions[None],
-                use_cache=False,
-                grpo_attention=blocks,
-            )
-            .logits[0, 2 * n :]
-            .float()
-            for between in (neighbour, other_neighbour)
-        )
-    except (TypeError, ValueError, RuntimeError) as error:
-        reason = f"a trial pack raised {type(error).__name__}: {error}"
-    else:
-        rounding = 16 * max(torch.finfo(model.dtype).eps, 1e-5) * expected.norm()
-        if (packed - expected).norm() <= rounding and (packed - repacked).norm() <= rounding / 16:
-            return None
-        reason = "a trial pack gave other logits than its own attention"
-    model.set_attn_implementation(plain)
-    return reason
+def _alike(sizes: list[tuple[int, int]]) -> list[list[int]]:
+    """Sorts blocks, given as (queries, keys), into few groups that need little padding."""
+    groups: list[list[int]] = []
+    queries = keys = needed = 0
+    for index in sorted(range(len(sizes)), key=lambda index: sizes[index][0] * sizes[index][1], reverse=True):
+        own, seen = sizes[index]
+        queries, keys, needed = max(queries, own), max(keys, seen), needed + own * seen
+        if not groups or (len(groups[-1]) + 1) * queries * keys > _MAX_PADDING * needed:
+            groups.append([])
+            queries, keys, needed = own, seen, own * seen
+        groups[-1].append(index)
+    return groups

@@ -1,15 +1,10 @@
 """What the device decides, in one place."""
 
-import os
-
 import torch
 
-from grpo.placement import visible_gpus
 
-
-def gpus() -> list[str]:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), count)
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:

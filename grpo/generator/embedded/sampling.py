@@ -40,7 +40,7 @@ def extend(completions: Sequence[Completion], logits: Tensor) -> None:
     """Draws each completion's next token from its row of logits, with one random number a row."""
     draws = [(c.request.temperature, c.chance.random() * _BELOW_ONE) for c in completions]
     temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
-    probabilities = (logits / temperatures).softmax(1)
+    probabilities = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal()).softmax(1)
     cumulative = probabilities.cumsum(1)
     # `right` steps over tokens of probability 0.
     tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)

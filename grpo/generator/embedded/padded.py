@@ -1,0 +1,55 @@
+"""The batch that suits every model, on the model's own attention and cache."""
+
+import itertools
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from grpo.generator.embedded.sampling import Completion, extend
+
+
+class PaddedBatch:
+    """Groups start together, padded on the left, and stay until all are over."""
+
+    def __init__(self, model: PreTrainedModel, slots: int) -> None:
+        self._rows: list[Completion] = []
+        self._model, self._slots = model, slots
+        self._cache: dict[str, Any] = {}
+        self._mask = torch.empty(0)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._rows)
+
+    @property
+    def room(self) -> int:
+        return 0 if self._rows else self._slots
+
+    def advance(self, joining: list[list[Completion]]) -> None:
+        if joining:
+            self._rows = list(itertools.chain(*joining))
+            prompts = [row.request.prompt_ids for row in self._rows]
+            width = max(map(len, prompts))
+            tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+            self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        else:
+            tokens = torch.tensor([row.token_ids[-1:] for row in self._rows])
+            self._mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
+        mask = self._mask.to(self._model.device)
+        output = self._model(
+            tokens.to(mask.device),
+            # A purely recurrent model has a state in place of a past, and nothing there to mask.
+            attention_mask=None if "cache_params" in self._cache else mask,
+            position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+            use_cache=True,
+            logits_to_keep=1,
+            **self._cache,
+        )
+        self._cache = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
+        if not self._cache:
+            raise NotImplementedError("this model keeps no cache that is known here; use generator.backend=vllm")
+        if going := [index for index, row in enumerate(self._rows) if not row.over]:
+            extend([self._rows[index] for index in going], output.logits[going, -1])
+        if all(row.over for row in self._rows):
+            self._rows, self._cache = [], {}

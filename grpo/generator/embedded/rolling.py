@@ -1,0 +1,127 @@
+"""The fast batch. Groups join at any time, and a finished completion leaves at once.
+
+A group has one slot of the cache: its prompt, once, and then its completions' tokens as they come, each
+marked with its owner. Its completions attend to the slot together, under a mask. That computes scores
+that the mask discards, but decoding is bound by reading the cache, and this reads each entry once.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from grpo.generator.embedded.sampling import Completion, extend
+from grpo.model.attention import Blocks, additive_mask, attend
+
+_PROMPT, _EMPTY = -1, -2  # owners, beside a completion's index in its group
+_SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
+
+
+@dataclass
+class _Slot:
+    completions: list[Completion]
+    used: int
+
+
+class RollingBatch:
+    def __init__(self, model: PreTrainedModel, slots: int, width: int, length: int) -> None:
+        """Room for `slots` groups of `width` completions, with `length` tokens in a group."""
+        self._model, self._width = model, width
+        self._slots: list[_Slot] = []
+        self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
+        # Each layer's keys and values, as [slots, heads, length, size], made at the first prefill.
+        self._cache: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._slots)
+
+    @property
+    def room(self) -> int:
+        return len(self._owners) - len(self._slots)
+
+    def advance(self, joining: list[list[Completion]]) -> None:
+        self._close_gaps()  # of groups that were abandoned meanwhile
+        if joining:
+            self._prefill(joining)
+        elif self._slots:
+            self._decode()
+        self._close_gaps()
+
+    def _prefill(self, groups: list[list[Completion]]) -> None:
+        prompts = [group[0].request.prompt_ids for group in groups]
+        lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
+        blocks, layers = Blocks(lengths, [None] * len(groups), device, self._model.dtype), itertools.count()
+        slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
+        self._owners[first:] = _EMPTY
+        self._owners[slots, blocks.positions] = _PROMPT
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            if (layer := next(layers)) == len(self._cache):
+                self._cache.append((self._allocate(key), self._allocate(value)))
+            for cache, new in zip(self._cache[layer], (key, value), strict=True):
+                cache[slots, :, blocks.positions] = new[0].transpose(0, 1)
+            return blocks(query, key, value, scale)
+
+        logits = self._model(
+            torch.tensor([list(itertools.chain(*prompts))]).to(device),
+            position_ids=blocks.positions[None],
+            logits_to_keep=(torch.tensor(lengths).cumsum(0) - 1).to(device),
+            use_cache=False,
+            grpo_attention=attention,
+        ).logits[0]
+        extend(list(itertools.chain(*groups)), logits[[index for index, group in enumerate(groups) for _ in group]])
+        self._slots += map(_Slot, groups, lengths)
+
+    def _decode(self) -> None:
+        going, table = [], []
+        for number, slot in enumerate(self._slots):
+            for owner, completion in enumerate(slot.completions):
+                if not completion.over:
+                    position = len(completion.request.prompt_ids) + len(completion.token_ids) - 1
+                    going.append(completion)
+                    table.append((completion.token_ids[-1], position, number, owner, slot.used))
+                    slot.used += 1
+        if not going:
+            return
+        tokens, positions, slots, owners, columns = torch.tensor(table).to(self._model.device).T
+        count, span = len(self._slots), -(-max(slot.used for slot in self._slots) // _SPAN_STEP) * _SPAN_STEP
+        self._owners[slots, columns] = owners
+        marks, everyone = self._owners[:count, None, :span], torch.arange(self._width, device=owners.device)
+        mask = additive_mask((marks == _PROMPT) | (marks == everyone[:, None]), self._model.dtype)
+        layers, seats = iter(self._cache), slots * self._width + owners
+        full = len(going) == count * self._width
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            keys, values = next(layers)
+            keys[slots, :, columns], values[slots, :, columns] = key[:, :, 0], value[:, :, 0]
+            if not full:
+                query = query.new_zeros(count * self._width, *query.shape[1:]).index_copy_(0, seats, query)
+            by_slot = query.reshape(count, self._width, key.shape[1], -1, query.shape[3]).movedim(1, 3)
+            output = attend(by_slot, keys[:count, :, :span], values[:count, :, :span], mask, scale)
+            output = output.movedim(3, 1).reshape(count * self._width, 1, query.shape[1], -1)
+            return output if full else output.index_select(0, seats)
+
+        output = self._model(
+            tokens[:, None], position_ids=positions[:, None], use_cache=False, grpo_attention=attention
+        )
+        extend(going, output.logits[:, 0])
+
+    def _allocate(self, like: Tensor) -> Tensor:
+        # Zeros, since a mask does not hide a NaN that stray memory may hold.
+        return like.new_zeros(len(self._owners), like.shape[1], self._owners.shape[1], like.shape[3])
+
+    def _close_gaps(self) -> None:
+        """Moves the last groups into the slots of those that are over."""
+        over = [all(completion.over for completion in slot.completions) for slot in self._slots]
+        count = over.count(False)
+        gaps = [index for index in range(count) if over[index]]
+        movers = [index for index in range(count, len(over)) if not over[index]]
+        for gap, mover in zip(gaps, movers, strict=True):
+            slot = self._slots[gap] = self._slots[mover]
+            self._owners[gap] = self._owners[mover]
+            for cache in itertools.chain(*self._cache):
+                cache[gap, :, : slot.used] = cache[mover, :, : slot.used]
+        del self._slots[count:]
