@@ -1,0 +1,60 @@
+import contextlib
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
+
+import huggingface_hub
+import hypothesis
+import psutil
+import pytest
+import torch
+import transformers
+
+from grpo.config import SupervisorConfig
+from grpo.supervisor import Supervisor
+from tests.support import real_vllm, tiny
+from tests.support.project import Project, leave_out
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not real_vllm.PROGRAM:
+        leave_out("no vLLM: run scripts/install-test-vllm (Linux, x86-64, libnuma), or set GRPO_TEST_VLLM")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no GPU: run the tests on a machine that has one")
+
+
+@pytest.fixture(scope="session")
+def smol_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        leave_out(f"can't download {name}: connect to the Hub ({type(error).__name__})")
+    return name
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    project = Project(tmp_path, tiny_model)
+    yield project
+    for process in project.survivors():  # of a test that failed
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    if project.process:
+        project.process.wait(10)
+
+
+@pytest.fixture
+async def supervisor():
+    async with Supervisor(SupervisorConfig()) as supervisor:
+        yield supervisor

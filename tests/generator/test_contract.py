@@ -1,0 +1,143 @@
+"""What every generator must do: the embedded one on both of its paths, real vLLM, and the scripted server."""
+
+import asyncio
+import math
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from grpo.episode import Draw
+from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
+from grpo.generator.protocol import Request
+from grpo.model.cores import Cores
+from grpo.model.source import Source
+from grpo.placement import Seat
+from tests.support import naive, tiny
+
+REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
+ROUNDING = 2e-3
+REAL = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]
+
+
+@pytest.fixture
+def real_url(request):
+    return request.getfixturevalue("real_server") if request.node.get_closest_marker("vllm") else None
+
+
+@pytest.fixture(
+    params=[
+        "rolling",
+        "padded",
+        "scripted",
+        pytest.param("vllm", marks=REAL),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
+)
+async def served(request, supervisor, attach, scripted, real_url, tiny_model, tmp_path):
+    """A generator that has loaded version 0 of a model, and that model."""
+    folder = tiny.save(tmp_path / "windowed", "mistral", sliding_window=8) if request.param == "padded" else tiny_model
+    model = naive.load(folder)
+    if request.param in ("scripted", "vllm"):
+        generator = await attach(real_url or scripted.url)
+        await generator.load(model, 0)
+        yield generator, model
+    else:
+        seat = Seat(("0",), "cuda:0", 0.3) if request.param == "cuda" else Seat()
+        setting = Source.open(str(folder)), torch.float32, seat, Capacity(100, 400, 8, 3), Cores(shared=False)
+        async with EmbeddedGenerator.open(supervisor, *setting) as generator:
+            await generator.load(model, 0)
+            yield generator, model
+    assert supervisor.failure is None
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+async def test_logprobs_are_those_of_the_sampled_distribution(served, temperature):
+    generator, model = served
+    reply = await generator.generate(replace(REQUEST, temperature=temperature))
+    assert [(len(e.token_ids), e.mask, e.finish_reason) for e in reply.episodes] == [(12, [True] * 12, "length")] * 4
+    assert naive.gap(model, REQUEST.prompt_ids, reply.episodes, temperature) < ROUNDING
+    assert reply.version == 0
+
+
+async def test_tokens_follow_the_runs_distribution_not_the_models_defaults(served):
+    generator, model = served
+    reply = await generator.generate(replace(REQUEST, samples=300, max_new_tokens=1, temperature=0.4))
+    counts = Counter(episode.token_ids[0] for episode in reply.episodes)
+    probabilities = naive.distributions(model, REQUEST.prompt_ids, [0], 0.4)[0].exp()
+    order = probabilities.argsort(descending=True)
+    for part in (order[:2], order[2:10], order[10:50], order[50:]):
+        share = probabilities[part].sum().item()
+        drawn = sum(counts[token] for token in part.tolist())
+        assert abs(drawn - 300 * share) < 4 * math.sqrt(300 * share * (1 - share))
+
+
+async def test_every_stop_id_stops_and_is_kept(served):
+    generator, model = served
+    stops = frozenset(range(0, tiny.VOCABULARY, 3))
+    episodes = (await generator.generate(replace(REQUEST, samples=40, max_new_tokens=3, stop_ids=stops))).episodes
+    for episode in episodes:
+        assert stops.isdisjoint(episode.token_ids[:-1])
+        assert episode.finish_reason == ("stop" if episode.token_ids[-1] in stops else "length")
+    assert {(len(e.token_ids), e.finish_reason) for e in episodes} == {
+        (1, "stop"),
+        (2, "stop"),
+        (3, "stop"),
+        (3, "length"),
+    }
+    assert naive.gap(model, REQUEST.prompt_ids, episodes) < ROUNDING
+
+
+async def test_samples_repeat_with_their_seed_and_differ_between_neighbouring_draws(served):
+    generator, _ = served
+    draws = [Draw(0, 0), Draw(0, 1), Draw(1, 0), Draw(0, 0, attempt=1)]
+    seeds = [draw.seed(0) for draw in draws] + [Draw(0, 0).seed(1), Draw(0, 0).seed(0)]
+    replies = await asyncio.gather(*(generator.generate(replace(REQUEST, seed=seed)) for seed in seeds))
+    samples = [[tuple(episode.token_ids) for episode in reply.episodes] for reply in replies]
+    assert samples[-1] == samples[0]
+    assert len({sample for group in samples[:-1] for sample in group}) == 5 * 4
+
+
+async def test_groups_that_come_and_go_do_not_disturb_each_other(served):
+    generator, model = served
+    stops = frozenset(range(20))
+    requests = [
+        Request(list(range(30, 31 + index * 11 % 70)), 2 + index % 7, 40 - 4 * index, 1.0, stops, index * 100)
+        for index in range(9)
+    ]
+    for request, reply in zip(requests, await asyncio.gather(*map(generator.generate, requests)), strict=True):
+        assert len(reply.episodes) == request.samples
+        assert naive.gap(model, request.prompt_ids, reply.episodes) < ROUNDING
+
+
+async def test_new_weights_reach_every_layer_and_no_cached_prompt_outlives_its_own(served):
+    generator, model = served
+    request = replace(REQUEST, prompt_ids=list(range(10, 106)))  # long enough to be cached
+    before = await generator.generate(request)
+    model.load_state_dict(tiny.model(seed=1).state_dict())
+    # What follows would fail if loading did nothing:
+    assert naive.gap(model, request.prompt_ids, before.episodes) > 0.3
+    await generator.load(model, 1)
+    after = await generator.generate(request)
+    assert after.version == 1
+    assert naive.gap(model, request.prompt_ids, after.episodes) < ROUNDING
+
+
+async def test_a_request_in_flight_goes_on_through_a_load(served):
+    generator, model = served
+    flying = asyncio.ensure_future(generator.generate(replace(REQUEST, max_new_tokens=400)))
+    await generator.generate(replace(REQUEST, max_new_tokens=1))
+    await generator.load(model, 1)
+    reply = await flying
+    assert reply.version == 0
+    assert [len(episode.token_ids) for episode in reply.episodes] == [400] * 4
+    assert naive.gap(model, REQUEST.prompt_ids, reply.episodes) < ROUNDING
+
+
+async def test_a_cancelled_request_leaves_it_working(served):
+    generator, model = served
+    flying = asyncio.ensure_future(generator.generate(replace(REQUEST, max_new_tokens=400)))
+    await asyncio.sleep(0.02)
+    flying.cancel()
+    assert naive.gap(model, REQUEST.prompt_ids, (await generator.generate(REQUEST)).episodes) < ROUNDING

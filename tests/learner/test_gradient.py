@@ -1,0 +1,219 @@
+"""The learner's gradient, against the naive reference."""
+
+import random
+
+import pytest
+import torch
+
+from grpo.config import Config
+from grpo.episode import Draw, Episode, Fate, Group, Prompt
+from grpo.errors import RunError
+from grpo.learner import logprobs
+from grpo.learner.learner import Abandoned, Learner, learning_rate
+from grpo.model.cores import Cores
+from grpo.model.source import Source
+from tests.support import naive, tiny
+
+TEMPERATURE = 0.7
+
+
+def make_learner(folder, dtype=torch.float32, device="cpu", **settings):
+    config = Config(
+        model={"name": str(folder)},
+        data={"train": "unused"},
+        rewards=["exact_match"],
+        rollout={"temperature": TEMPERATURE},
+        learner=settings,
+    )
+    return Learner(Source.open(str(folder)), config, torch.device(device), dtype, 64, Cores(shared=False))
+
+
+def make_groups(model, noise=0.3):
+    """Uneven lengths, a lone token, masked tokens, an advantage of 0, and ratios on both sides of the clip."""
+    chance, groups = random.Random(0), []
+    for prompt_length, lengths in [(9, [12, 1, 5, 30]), (1, [3, 3]), (20, [2, 17, 8])]:
+        prompt, episodes = [chance.randrange(tiny.VOCABULARY) for _ in range(prompt_length)], []
+        for length in lengths:
+            tokens = [chance.randrange(tiny.VOCABULARY) for _ in range(length - 1)] + [tiny.EOS]
+            sampled = [p + chance.gauss(0, noise) for p in naive.logprobs(model, prompt, tokens, TEMPERATURE).tolist()]
+            mask = [not 4 <= index < 7 for index in range(length)]
+            episodes.append(Episode(tokens, sampled, mask, "stop", advantage=chance.gauss(0, 1)))
+        groups.append(Group(len(groups), Draw(0, 0), Prompt("", prompt), 0, episodes))
+    groups[0].episodes[2].advantage = 0.0
+    groups[2].episodes[2].fate = Fate.TRUNCATED
+    return groups
+
+
+def assert_same_gradient(learner, model, tolerance=2e-5):
+    ours = torch.cat([master.grad.flatten().cpu() for master in learner.weights.masters.values()])
+    theirs = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    assert theirs.norm() > 0.01
+    assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 25, 60, 4096])
+@pytest.mark.parametrize("activation_checkpointing", [False, True])
+def test_gradient_is_the_naive_one_whatever_the_micro_batches(tiny_model, micro_batch_tokens, activation_checkpointing):
+    model = naive.load(tiny_model)
+    groups = make_groups(model)
+    learner = make_learner(
+        tiny_model, micro_batch_tokens=micro_batch_tokens, activation_checkpointing=activation_checkpointing
+    )
+    metrics = learner.backward(groups)
+    (loss := naive.dapo_loss(model, groups, TEMPERATURE)).backward()
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert 0.05 < metrics["clip_share"] < 0.5
+    assert_same_gradient(learner, model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "why_plain"),
+    [
+        ("llama", {"tie_word_embeddings": False, "attention_dropout": 0.5}, None),
+        ("qwen2", {}, None),
+        ("qwen3", {"num_attention_heads": 4, "num_key_value_heads": 2}, None),
+        ("gemma", {}, None),
+        ("gemma3_text", {}, None),
+        ("mistral", {"sliding_window": 64}, None),
+        ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.3}, None),
+        ("cohere", {"logit_scale": 0.25}, None),
+        ("phi", {"tie_word_embeddings": False}, None),
+        ("gpt2", {}, None),
+        ("mixtral", {"num_local_experts": 2}, None),
+        ("mistral", {"sliding_window": 8}, "window of 8"),
+        ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, "caps its attention"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("bloom", {}, "of its own kind"),
+    ],
+)
+@pytest.mark.parametrize("micro_batch_tokens", [60, 4096])
+def test_gradient_of_other_architectures(tmp_path, caplog, kind, changes, why_plain, micro_batch_tokens):
+    caplog.set_level("INFO")
+    model = naive.load(tiny.save(tmp_path, kind, **changes))
+    groups = make_groups(model)
+    learner = make_learner(tmp_path, micro_batch_tokens=micro_batch_tokens)
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model)
+    assert why_plain in caplog.text if why_plain else "slower" not in caplog.text
+    assert "full logits" not in caplog.text
+
+
+def test_an_unknown_output_layer_is_noticed_and_still_right(tmp_path, caplog):
+    caplog.set_level("INFO")
+    model = naive.load(tiny.save(tmp_path, "opt", word_embed_proj_dim=64, ffn_dim=96, logit_scale=3.0))
+    groups, learner = make_groups(model), make_learner(tmp_path)  # OPT ignores the logit_scale that it is given
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert "full logits" in caplog.text
+    assert_same_gradient(learner, model)
+
+
+def test_kl_term_is_against_the_starting_model(tiny_model):
+    model, reference = naive.load(tiny_model), naive.load(tiny_model).requires_grad_(False)
+    learner = make_learner(tiny_model, kl_coef=0.5, lr=0.003)
+    learner.backward(make_groups(model))
+    learner.update()
+    model.load_state_dict(learner.model.state_dict())
+    metrics = learner.backward(groups := make_groups(model))
+    naive.dapo_loss(model, groups, TEMPERATURE, reference, kl_coef=0.5).backward()
+    assert metrics["kl"] > 0.01
+    assert_same_gradient(learner, model)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
+def test_gradient_in_each_compute_type(tiny_model, caplog, device, dtype, tolerance):
+    caplog.set_level("INFO")
+    model = naive.load(tiny_model)
+    groups, learner = make_groups(model, noise=0), make_learner(tiny_model, dtype, device, micro_batch_tokens=60)
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model, tolerance)
+    assert "slower" not in caplog.text
+
+
+@pytest.mark.parametrize("scaling", [logprobs.Scaling(1, None, 1), logprobs.Scaling(0.5, 1.5, 0.7)])
+def test_chunked_logprobs_equal_a_plain_softmax(scaling):
+    torch.manual_seed(0)
+    head, hidden = torch.nn.Linear(8, 5000), torch.randn(700, 8, requires_grad=True)  # four chunks, the last short
+    targets, outer = torch.randint(5000, (700,)), torch.randn(700)
+    targets[:2] = torch.tensor([0, 4999])
+    ours, entropy = logprobs.chunked_logprobs(hidden, head, targets, scaling)
+    logits = head(hidden) * scaling.scale
+    logits = scaling.cap * torch.tanh(logits / scaling.cap) if scaling.cap else logits
+    plain = torch.distributions.Categorical(logits=logits / scaling.temperature)
+    torch.testing.assert_close((ours, entropy), (plain.log_prob(targets), plain.entropy()), atol=1e-4, rtol=1e-5)
+    inputs = hidden, head.weight, head.bias
+    expected = torch.autograd.grad(plain.log_prob(targets), inputs, outer)
+    torch.testing.assert_close(torch.autograd.grad(ours, inputs, outer), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_steps_equal_plain_adamw_with_clipping(tiny_model):
+    model = naive.load(tiny_model)
+    learner = make_learner(tiny_model, lr=1e-3, max_grad_norm=0.5, weight_decay=0.1, warmup_steps=2)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, foreach=False)
+    groups = make_groups(model)
+    for lr in (5e-4, 1e-3, 1e-3):
+        metrics = learner.backward(groups)
+        assert learner.update() == lr
+        naive.dapo_loss(model, groups, TEMPERATURE).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        assert 0.5 < metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), atol=5e-5, rtol=0)
+
+
+def test_a_small_learning_rate_is_not_rounded_away(tiny_model):
+    learner, start = make_learner(tiny_model, torch.bfloat16, lr=1e-6), naive.load(tiny_model)
+    learner.backward(make_groups(start))
+    learner.update()
+    moved = (learner.weights.masters["model.norm.weight"] - start.model.norm.weight).abs()
+    assert moved.median().item() == pytest.approx(1e-6, rel=0.1)
+    assert learner.model.dtype == torch.bfloat16
+    assert learner.model.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
+    model, learner = naive.load(tiny_model), make_learner(tiny_model, lr=1e-3)
+    assert model.config.pad_token_id == tiny.EOS
+    before = naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE).item()
+    learner.backward(
+        [Group(0, Draw(0, 0), Prompt("", [5, 6]), 0, [Episode([tiny.EOS], [before], [True], "stop", advantage=1)])]
+    )
+    learner.update()
+    model.load_state_dict(learner.model.state_dict())
+    assert naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE) > before + 0.1
+
+
+@pytest.mark.parametrize(("advantage", "finite"), [(1.0, True), (-1.0, False)])
+def test_an_overflowing_ratio_is_clipped_or_refused(tiny_model, advantage, finite):
+    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
+    groups[0].episodes[0].logprobs[0], groups[0].episodes[0].advantage = -500.0, advantage
+    if finite:
+        assert learner.backward(groups)["grad_norm"] < 100
+    else:
+        with pytest.raises(RunError, match="step 1 is not finite"):
+            learner.backward(groups)
+
+
+def test_an_abandoned_step_ends_early(tiny_model):
+    learner = make_learner(tiny_model)
+    learner.abandon()
+    with pytest.raises(Abandoned):
+        learner.backward(make_groups(naive.load(tiny_model)))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
+    ],
+)
+def test_schedules(project, schedule, expected):
+    config = project.config({"learner.lr": 1, "learner.warmup_steps": 2, "learner.schedule": schedule}).learner
+    assert [learning_rate(step, config) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from grpo import InputError
+from grpo.model.source import Source
+from tests.support import tiny
+
+
+def test_stop_ids_come_from_the_tokenizer_and_both_configs(tmp_path):
+    assert Source.open(str(tiny.save(tmp_path, eos_token_id=[7, 8]))).stop_ids == {tiny.EOS, tiny.END_OF_TURN, 7, 8}
+
+
+def test_inconsistent_sampling_defaults_do_not_keep_a_model_from_being_saved(tmp_path):
+    (tiny.save(tmp_path) / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "eos_token_id": 9}))
+    Source.open(str(tmp_path)).load(torch.float32).save_pretrained(tmp_path / "out")
+    assert 9 in transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", "cut", "can't load"),
+        ("config.json", '{"model_type": "t5"}', "Name a causal language model"),
+        ("config.json", {"num_hidden_layers": 3}, "lacks 9 of its weights"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+    ],
+)
+def test_a_model_that_cannot_be_trained_is_refused(tmp_path, file, content, message):
+    path = tiny.save(tmp_path) / file
+    path.write_text(content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content))
+    with pytest.raises(InputError, match=f"model.name: .*{message}"):
+        Source.open(str(tmp_path)).load(torch.float32)
+
+
+def test_completions_must_fit_the_context(project, tiny_model):
+    with pytest.raises(InputError, match="context of 512"):
+        Source.open(str(tiny_model)).room_for_prompts(project.config({"rollout.max_new_tokens": 512}))

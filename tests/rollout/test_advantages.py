@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.config import RolloutConfig
+from grpo.episode import Draw, Episode, Fate, Group, Prompt
+from grpo.rollout import drops
+from grpo.rollout.advantages import advantages, judge
+
+
+@given(
+    st.lists(st.integers(-1000, 1000), min_size=2, max_size=16).filter(lambda r: len(set(r)) > 1),
+    st.sampled_from([1e-6, 1, 1e9]),
+)
+def test_advantages_are_the_standard_scores(rewards, scale):
+    rewards = np.array(rewards) * scale
+    assert advantages(rewards.tolist()) == pytest.approx((rewards - rewards.mean()) / rewards.std(ddof=1), abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    "rewards", [[0.1 + 0.2, 0.3], [0.1 + 0.2 - 0.3, 0], [float(np.float32(0.3)), 0.3], [0.1] * 7, [5.0], []]
+)
+def test_rounding_residue_gives_no_advantage(rewards):
+    assert advantages(rewards) == [0] * len(rewards)
+
+
+def judged(rewards, cut=(), **settings):
+    episodes = [Episode([0], [0.0], [True], "length" if n in cut else "stop", reward=r) for n, r in enumerate(rewards)]
+    judge(episodes, RolloutConfig(**settings))
+    return episodes
+
+
+@pytest.mark.parametrize(
+    ("settings", "fates", "signs"),
+    [
+        ({"truncated": "keep"}, [None] * 3, [-1, -1, 1]),
+        ({"truncated": "penalize", "truncated_reward": -9}, [None] * 3, [1, 1, -1]),
+        ({"truncated": "mask"}, [None, None, Fate.TRUNCATED], [-1, -1, 1]),  # the cut one is in the baseline
+        ({"truncated": "drop_group"}, [Fate.TRUNCATED] * 3, [-1, -1, 1]),
+    ],
+)
+def test_truncation_policies(settings, fates, signs):
+    episodes = judged([0, 1, 5], cut=[2], **settings)
+    assert [episode.fate for episode in episodes] == fates
+    assert [np.sign(episode.advantage) for episode in episodes] == signs
+
+
+def test_an_unscored_episode_is_no_zero():
+    assert [episode.fate for episode in judged([1, None, 1])] == [Fate.FLAT, Fate.FAILED, Fate.FLAT]
+
+
+def test_flat_groups_can_be_kept():
+    assert [(episode.fate, episode.advantage) for episode in judged([1, 1], drop_flat_groups=False)] == [(None, 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("levels", "best", "worst", "expected"),
+    [
+        ([1] * 7 + [0], 1, 0, True),
+        ([-2] * 8, -2, -9, True),
+        ([1] * 8, 1, 1, True),
+        ([0] * 8, 0, 0, False),
+        ([0.2] * 8, 0.2, 0.2, False),
+        ([0] * 8, 1, 0, False),
+        ([0, 1] * 4, 1, 0, False),
+    ],
+)
+def test_mastery_is_told_from_failure(project, levels, best, worst, expected):
+    groups = [Group(0, Draw(0, 0), Prompt("", []), 0, judged([level] * 4)) for level in levels]
+    assert drops.mastered(groups, best, worst, project.config()) == expected

@@ -1,0 +1,79 @@
+import asyncio
+import os
+import time
+
+import psutil
+import pytest
+
+from grpo.config import SupervisorConfig
+from grpo.supervisor import Child, Supervisor, Thread, Wait
+from tests.support.project import wait_until
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def test_the_first_exception_ends_the_rest(supervisor):
+    async def crash(error):
+        raise error
+
+    first = ValueError("first")
+    async with supervisor.service("one", crash(first)), supervisor.service("two", crash(KeyError())):
+        assert await supervisor.run("main", forever()) is None
+    assert (supervisor.failure.task, supervisor.failure.error) == ("one", first)
+
+
+@pytest.mark.parametrize("way", ["returns", "leaks a cancellation"])
+async def test_a_service_that_ends_early_is_a_failure(supervisor, way):
+    async def leave():
+        if way != "returns":
+            raise asyncio.CancelledError
+
+    async with supervisor.service("producer", leave()):
+        await supervisor.run("main", forever())
+    assert "'producer' ended early" in str(supervisor.failure.error)
+
+
+@pytest.mark.parametrize("error", [StopIteration, SystemExit])
+async def test_a_thread_hands_over_even_what_asyncio_would_choke_on(error):
+    def fail():
+        raise error
+
+    async with Thread("test") as thread:
+        with pytest.raises(RuntimeError) as caught:
+            await thread.call(fail)
+    assert isinstance(caught.value.__cause__, error)
+
+
+async def test_a_slow_phase_is_no_stall_but_the_clock_runs_again_after_it():
+    async with Supervisor(SupervisorConfig(stall_timeout=1)) as supervisor:
+        with supervisor.saving("Saving"):
+            await asyncio.sleep(2)
+        assert supervisor.failure is None
+        with supervisor.watch.waiting(Wait("{count} thing has been awaited", "Hurry.")):
+            await supervisor.run("main", forever())
+    assert str(supervisor.failure.error) == "No step finished in 1 s: 1 thing has been awaited. Hurry."
+
+
+async def test_the_watch_works_while_the_loop_is_blocked():
+    async with Supervisor(SupervisorConfig(stall_timeout=1)) as supervisor:
+        wait_until(lambda: supervisor.failure, 20)
+    assert "the event loop has been blocked" in str(supervisor.failure.error)
+
+
+@pytest.mark.parametrize("victim", [None, "child", "keeper"])
+async def test_no_descendant_outlives_a_child(tmp_path, victim):
+    detach = "" if victim == "keeper" else "setsid"  # only the keeper can know of those
+    script = f"trap '' TERM; ({detach} sleep 600 & echo $!); echo $$; echo $PPID; exec sleep 600"
+    async with Child.running(["sh", "-c", script], tmp_path / "log", os.environ) as child:
+        wait_until(lambda: len(child.log_lines()) == 3)
+        orphan, shell, keeper = processes = [psutil.Process(int(line)) for line in child.log_lines()]
+        assert os.getsid(shell.pid) != os.getsid(0)
+        assert orphan.is_running()
+        if victim:
+            (keeper if victim == "keeper" else shell).kill()
+            await child.wait()
+            assert child.how_it_ended() == "was killed by SIGKILL"
+    time.sleep(0.2 * (victim == "keeper"))
+    assert not any(process.is_running() and process.status() != "zombie" for process in processes)

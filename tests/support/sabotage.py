@@ -1,0 +1,54 @@
+"""Runs the real command with a library under it broken: `sabotage.py HOW FROM_CALL ARGUMENTS...`."""
+
+import itertools
+import os
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+HOW, FROM_CALL = sys.argv.pop(1), int(sys.argv.pop(1))
+
+
+def before(owner, name, act, when=lambda *_: True):
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def patched(*args, **kwargs):
+        if when(*args) and next(calls) >= FROM_CALL:
+            act()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def fail():
+    raise torch.OutOfMemoryError("sabotaged")
+
+
+def hold():
+    """Says that it has been reached, and waits for the test to let go."""
+    Path("held").touch()
+    while not Path("released").exists():
+        time.sleep(0.02)
+
+
+def saving(descriptor):
+    return os.readlink(f"/proc/self/fd/{descriptor}").endswith("checkpoint.json")  # noqa: PTH115
+
+
+match HOW:
+    case "backward raises":
+        before(torch.Tensor, "backward", fail)
+    case "backward holds":
+        before(torch.Tensor, "backward", hold)
+    case "update raises":
+        before(torch, "_fused_adamw_", fail)
+    case "sampling raises":
+        before(torch, "searchsorted", fail)
+    case "save holds":
+        before(os, "fsync", hold, when=saving)
+    case "start-up holds":
+        before(torch.optim.AdamW, "__init__", hold)
+runpy.run_module("grpo.main", run_name="__main__")

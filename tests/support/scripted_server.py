@@ -1,0 +1,182 @@
+"""A stand-in for `vllm serve` that misbehaves on cue. It samples from the real model, so that it can be held
+to the same contract as the real server. Run as a script, it takes vLLM's command line."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from aiohttp import web
+from safetensors.torch import load_file
+
+from grpo.generator.vllm.plugin.grpo_vllm import Checksum
+
+COMPLETE, LOAD = "/v1/completions", "grpo_load"
+
+
+@dataclass
+class Fault:
+    """Does `action` to the calls of a route or worker method, from the one numbered `first`, `times` times."""
+
+    call: str
+    action: str
+    first: int = 1
+    times: int = 10**9
+
+
+class ScriptedServer:
+    def __init__(self, folder, faults=(), context=512):
+        self.faults, self.calls, self.requests = list(faults), Counter(), []
+        self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
+        self.port, self._folder = 0, folder
+        self.forget()
+
+    def forget(self):
+        """The state of a server that has just started."""
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+        self.description["vocabulary"] = self.model.config.vocab_size
+        self.label, self.paused = "default", False
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @contextlib.contextmanager
+    def running(self):
+        loop = asyncio.new_event_loop()
+        app = web.Application(client_max_size=1 << 24)
+        app.router.add_route("*", "/{route:.*}", self._handle)
+        runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, keepalive_timeout=5)
+        loop.run_until_complete(runner.setup())
+        loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096).start())
+        self.port = runner.addresses[0][1]
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        try:
+            yield self
+        finally:
+            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result(10)
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join(10)
+            loop.close()
+
+    async def _handle(self, request):
+        body = await request.json() if request.can_read_body else {}
+        call = body.get("method", request.path)
+        self.calls[call] += 1
+        number = self.calls[call]
+        action = next((f.action for f in self.faults if f.call == call and 0 <= number - f.first < f.times), "")
+        if action.isdigit():
+            return web.json_response({"error": {"message": "scripted refusal"}}, status=int(action))
+        match action:
+            case "hang":
+                await asyncio.sleep(3600)
+            case "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "disconnect":
+                request.transport.abort()
+                return web.Response()
+            case "html":
+                return web.Response(text="<html>Gateway</html>")
+        reply = await self._reply(call, body, action)
+        if call == COMPLETE and action:
+            _spoil(reply["choices"], action)
+        return web.json_response(reply)
+
+    async def _reply(self, call, body, action):
+        match call:
+            case "/v1/completions":
+                self.requests.append(body | {"label": self.label})
+                return {"choices": await self.sample(body)}
+            case "/pause" | "/resume":
+                self.paused = call == "/pause"
+            case "/weight_info":
+                return {"weight_version": self.label}
+            case "/update_weight_version":
+                self.label = body["new_version"]
+            case "grpo_describe":
+                return {"results": [self.description]}
+            case "grpo_load":
+                tensors, checksum = load_file(Path(body["kwargs"]["folder"]) / "model.safetensors"), Checksum()
+                if action == "corrupt":
+                    next(iter(tensors.values())).view(-1)[0] += 1
+                tensors = dict(checksum.passing(tensors.items()))
+                if action != "pretend":
+                    self.model.load_state_dict(tensors, strict=False)
+                return {"results": [{"checksum": str(checksum)}]}
+        return {}
+
+    async def sample(self, body):
+        chances = [torch.Generator().manual_seed(body["seed"] + index) for index in range(body["n"])]
+        choices = [
+            {"token_ids": [], "logprobs": {"token_logprobs": []}, "finish_reason": "length"} for _ in range(body["n"])
+        ]
+        tokens, cache = torch.tensor([body["prompt"]] * body["n"]), None
+        for _ in range(body["max_tokens"]):
+            await asyncio.sleep(0)
+            while self.paused:
+                await asyncio.sleep(0.002)
+            with torch.no_grad():
+                output = self.model(tokens, past_key_values=cache, use_cache=True)
+            logprobs, cache = (output.logits[:, -1] / body["temperature"]).log_softmax(-1), output.past_key_values
+            tokens = torch.stack(
+                [torch.multinomial(p.exp(), 1, generator=c) for p, c in zip(logprobs, chances, strict=True)]
+            )
+            for choice, (token,), row in zip(choices, tokens.tolist(), logprobs, strict=True):
+                if choice["finish_reason"] == "length":
+                    choice["token_ids"].append(token)
+                    choice["logprobs"]["token_logprobs"].append(row[token].item())
+                    choice["finish_reason"] = "stop" if token in body["stop_token_ids"] else "length"
+        return choices
+
+
+def _spoil(choices, action):
+    tokens, logprobs = choices[0]["token_ids"], choices[0]["logprobs"]["token_logprobs"]
+    match action:
+        case "null logprob":
+            logprobs[0] = None
+        case "no ids":
+            del choices[0]["token_ids"]
+        case "too few":
+            choices.pop()
+        case "abort":
+            choices[0]["finish_reason"] = "abort"
+        case "huge id":
+            tokens[0] = 2**70
+        case "vanishing logprobs":
+            for choice in choices:
+                choice["logprobs"]["token_logprobs"][0] = -1e30
+
+
+def command(*faults, only_once=None):
+    """For generator.command. With `only_once`, a file, a restarted server has no faults."""
+    flags = ["--faults", json.dumps([vars(fault) for fault in faults])]
+    return [sys.executable, __file__, *flags, *(["--only-once", str(only_once)] if only_once else [])]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--faults", type=json.loads)
+    parser.add_argument("--only-once", type=Path)
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int)
+    options, _ = parser.parse_known_args()
+    if options.only_once:
+        options.faults = [] if options.only_once.exists() else options.faults
+        options.only_once.touch()
+    if os.fork() == 0:  # like vLLM's engine, it outlives a killed server
+        os.setsid()
+        os.execvp("sleep", ["sleep", "600"])
+    server = ScriptedServer(options.model, [Fault(**fault) for fault in options.faults])
+    server.port = options.port
+    with server.running():
+        threading.Event().wait(600)

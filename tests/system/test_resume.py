@@ -1,0 +1,142 @@
+"""Checkpoints, and the same command run again."""
+
+import json
+import random
+import shutil
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+import grpo
+from tests.support.project import reward
+
+SYNCHRONOUS = {
+    "rollout.max_staleness": 0,
+    "rewards": [reward("flat_for_some", workers=2)],
+    "learner.kl_coef": 0.1,
+    "learner.schedule": "cosine",
+    "learner.warmup_steps": 3,
+    "learner.steps": 20,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_interrupted_run_ends_with_the_same_weights(project, dtype):
+    project.train(SYNCHRONOUS | {"model.dtype": dtype})
+    whole = project.weights(), project.episodes, [line["kl"] for line in project.metrics]
+    shutil.rmtree(project.run_dir)
+    process = project.start({"checkpoint.every": 4}, ("backward holds", 7))
+    project.wait_for((project.folder / "held").exists)
+    process.send_signal(number := signal.SIGKILL if dtype == "float32" else signal.SIGTERM)
+    project.expect(-number if number == signal.SIGKILL else 143)
+    assert project.checkpoints[-1] == ("step-000004" if number == signal.SIGKILL else "step-000006")
+    project.train()
+    assert (project.weights(), project.episodes, [line["kl"] for line in project.metrics]) == whole
+
+
+@pytest.mark.timeout(900)
+def test_twenty_kills_lose_no_prompt_and_repeat_none(project):
+    rows, chance = 120, random.Random(0)
+    (project.folder / "train.jsonl").write_text(
+        "\n".join(json.dumps({"prompt": "Go.", "answer": n}) for n in range(rows))
+    )
+    slow = reward("slow_for_some", args={"seconds": 0.1}, weight=0)
+    settings = {"rewards": [reward("flat_for_some"), slow], "checkpoint.every": 2, "checkpoint.keep": 1}
+    settings |= {"learner.steps": 135, "learner.lr": 1e-5}
+    for kill in range(20):
+        process = project.start(settings)
+        if kill % 5:
+            project.wait_for(lambda: "\nstep " in project.output)
+        time.sleep(chance.uniform(0, 0.2 if kill % 5 else 4))
+        process.kill()
+        project.expect(-signal.SIGKILL)
+    assert project.status["checkpoint_step"] > 2
+    project.train()
+    assert [line["step"] for line in project.metrics] == list(range(1, 136))
+    settled = Counter((episode["epoch"], episode["prompt_id"]) for episode in project.episodes)
+    assert {settled[epoch, row] for epoch in range(3) for row in range(rows)} == set(settled.values()) == {4}
+    assert set(Counter(episode["group_id"] for episode in project.episodes).values()) == {4}
+    assert 0 <= min(project.staleness()) <= max(project.staleness()) <= 2
+    assert project.checkpoints == ["step-000135"]
+
+
+def test_a_finished_run_says_so_and_more_steps_continue_it(project, capsys):
+    project.train()
+    weights, status = project.weights(), project.status
+    assert project.train().step == 6
+    assert "has finished already" in capsys.readouterr().out
+    assert project.status == status
+    assert grpo.train(project.run_dir / "config.yaml", ["learner.steps=8"]).step == 8
+    assert [line["step"] for line in project.metrics] == list(range(1, 9))
+    assert project.weights() != weights
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [("__0_0.distcp", flip_a_bit), ("checkpoint.json", flip_a_bit), (".metadata", lambda path: path.unlink())],
+)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(project, capsys, file, damage):
+    project.train({"checkpoint.every": 3})
+    damage(project.run_dir / "checkpoints" / "step-000006" / file)
+    project.train({"learner.steps": 7})
+    output = capsys.readouterr()
+    assert "step-000006 is damaged" in output.err
+    assert f"Resuming from {project.run_dir}/checkpoints/step-000003" in output.out
+    assert [line["step"] for line in project.metrics] == list(range(1, 8))
+
+
+def test_with_no_whole_checkpoint_nothing_is_overwritten(project):
+    project.train()
+    flip_a_bit(project.run_dir / "checkpoints" / "step-000006" / "__0_0.distcp")
+    with pytest.raises(grpo.InputError, match=r"Every checkpoint .* is damaged"):
+        project.train({"learner.steps": 7})
+    shutil.rmtree(project.run_dir / "checkpoints")
+    with pytest.raises(grpo.InputError, match="no checkpoint to continue from"):
+        project.train()
+    assert (len(project.metrics), project.status["state"]) == (6, "finished")
+
+
+def test_changes_are_refused_by_name_unless_allowed(project, tmp_path, tiny_model):
+    project.train()
+    saved = (project.run_dir / "config.yaml").read_text()
+    data = project.folder / "train.jsonl"
+    data.write_text("\n".join(data.read_text().splitlines()[:5]))
+    changes = {"learner.lr": 0.002, "rewards": [reward("low_ids", weight=2)], "learner.steps": 8}
+    with pytest.raises(grpo.InputError) as refusal:
+        project.train(changes | {"model.name": str(shutil.copytree(tiny_model, tmp_path / "other"))})
+    assert "learner.lr: was 0.001, is 0.002" in str(refusal.value)
+    assert "run.allow_changes=[model.name, data.train, learner.lr, rewards.low_ids.weight]" in str(refusal.value)
+    assert ((project.run_dir / "config.yaml").read_text(), project.status["state"]) == (saved, "finished")
+    project.train({"run.allow_changes": ["model.name", "data", "learner.lr", "rewards"]})
+    assert project.metrics[-1]["lr"] == 0.002
+    assert all(episode["prompt_id"] < 5 for episode in project.episodes if episode["step"] > 6)
+
+
+def test_what_does_not_decide_the_result_may_change(project):
+    project.train()
+    data = project.folder / "train.jsonl"
+    (project.folder / "moved.jsonl").write_text(data.read_text(), encoding="utf-16", newline="\r\n")
+    free = {"data.train": "moved.jsonl", "learner.micro_batch_tokens": 9, "rewards": [reward("low_ids", timeout=9)]}
+    assert project.train(free | {"learner.steps": 7}).step == 7
+
+
+def test_a_folder_that_is_no_run_is_left_alone(project):
+    (project.run_dir / "model").mkdir(parents=True)
+    with pytest.raises(grpo.InputError, match="no run's folder"):
+        project.train()
+    assert [path.name for path in project.run_dir.iterdir()] == ["model"]
+
+
+def test_a_later_format_is_refused(project):
+    project.run_dir.mkdir(parents=True)
+    (project.run_dir / "status.json").write_text('{"format": 2}')
+    with pytest.raises(grpo.InputError, match="Upgrade grpo"):
+        project.train()

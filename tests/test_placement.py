@@ -1,0 +1,54 @@
+import pytest
+
+from grpo import InputError
+from grpo.config import GeneratorConfig
+from grpo.placement import Placement, Seat, place, visible_gpus
+
+A, B, C, D, E = GPUS = ["GPU-8932f937", "MIG-1b2c", "7", "2", "5"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "count", "expected"),
+    [(None, 2, ["0", "1"]), ("", 0, []), (f"{A}, {B}", 2, [A, B]), ("3,1,-1,2", 2, ["3", "1"])],
+)
+def test_visible_gpus(variable, count, expected):
+    assert visible_gpus(variable, count) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "kind", "settings", "learner_memory", "generators", "idle"),
+    [
+        (1, "owned", {}, 0.65, [Seat((A,), "cuda:0", 0.3)], ()),
+        (1, "owned", {"gpu_memory": 0.5}, 0.45, [Seat((A,), "cuda:0", 0.5)], ()),
+        (1, "embedded", {}, 1, [Seat((A,), "cuda:0", 0.3)], ()),
+        (2, "embedded", {}, 1, [Seat((B,), "cuda:1", 0.9)], ()),
+        (2, "attached", {}, 1, [], (B,)),
+        (3, "owned", {}, 1, [Seat((B,), "cuda:1", 0.9)], (C,)),
+        (2, "owned", {"replicas": 2}, 0.65, [Seat((A,), "cuda:0", 0.3), Seat((B,), "cuda:1", 0.9)], ()),
+        (
+            5,
+            "owned",
+            {"replicas": 2, "tensor_parallel": 2},
+            1,
+            [Seat((B, C), "cuda:1", 0.9), Seat((D, E), "cuda:3", 0.9)],
+            (),
+        ),
+    ],
+)
+def test_places(gpus, kind, settings, learner_memory, generators, idle):
+    placement = place(GPUS[:gpus], GeneratorConfig(**settings), kind)
+    assert placement == Placement(Seat((A,), "cuda:0", learner_memory), tuple(generators), idle)
+    assert placement.shares_a_gpu == any(A in seat.gpus for seat in generators)
+
+
+def test_without_gpus_all_is_on_the_cpu():
+    assert place([], GeneratorConfig(replicas=2), "owned") == Placement(Seat(), (Seat(), Seat()))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "message"),
+    [(2, {"replicas": 3}, "needs 3 GPUs"), (1, {"gpu_memory": 0.9}, "no room"), (0, {"tensor_parallel": 2}, "no GPU")],
+)
+def test_impossible_places(gpus, settings, message):
+    with pytest.raises(InputError, match=message):
+        place(GPUS[:gpus], GeneratorConfig(**settings), "owned")
