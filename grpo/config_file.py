@@ -47,10 +47,10 @@ class _Dumper(yaml.SafeDumper):
 
 
 for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    _dialect.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
     )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:

@@ -101,7 +101,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 def chunked_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """For hidden states [tokens, size]: the targets' log-probabilities, and the entropies, in float32."""
-    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, scaling)  # type: ignore[no-any-return]
+    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, scaling)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class Logprobs:

@@ -1,6 +1,7 @@
 """The starting model: its tokenizer, its limits and its weights."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from grpo.config import Config
 from grpo.errors import InputError, shorten
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Source:
                 tokenizer.eos_token_id,
                 getattr(config.get_text_config(), "eos_token_id", None),
             ]
-            if transformers.utils.cached_file(
+            if transformers.utils.hub.cached_file(
                 name, "generation_config.json", _raise_exceptions_for_missing_entries=False
             ):
                 named.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
@@ -63,23 +66,25 @@ class Source:
         # transformers' fast attention silently leaves out Gemma 2's cap on the scores.
         capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
         with _as_input_error(self.name):
-            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 self.name,
                 dtype=dtype,
                 attn_implementation="eager" if capped else None,
                 output_loading_info=True,
             )
-        if missing := sorted(report["missing_keys"]):
+        model: PreTrainedModel = loaded[0].eval()
+        if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(
                 f"model.name: {self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which "
                 "would start out random. Name a whole causal language model."
             )
         # The run never uses the model's sampling defaults, but `save_pretrained` refuses inconsistent ones.
-        with contextlib.suppress(ValueError):
+        try:
             model.generation_config.validate(strict=True)
-            return model.eval()  # type: ignore[no-any-return]
-        model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
-        return model.eval()  # type: ignore[no-any-return]
+        except ValueError:
+            log.debug("Leaving out the model's sampling defaults.", exc_info=True)
+            model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
+        return model
 
 
 @contextlib.contextmanager

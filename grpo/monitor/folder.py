@@ -97,7 +97,7 @@ class RunFolder:
     def _episode_lines(self, groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
         for group in groups:
             for episode in group.episodes:
-                line = {
+                line: dict[str, Any] = {
                     "prompt_id": group.draw.prompt_id,
                     "epoch": group.draw.epoch,
                     "group_id": group.id,

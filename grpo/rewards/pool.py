@@ -58,11 +58,11 @@ class _Worker:
         assert self._process is not None
         child, writer = self._process
         call_id, self._idle_deaths = next(self._call_ids), 0
-        future = self._open_calls[call_id] = asyncio.get_running_loop().create_future()
+        self._open_calls[call_id] = asyncio.get_running_loop().create_future()
         try:
             send(writer, (call_id, inputs, seed))
             async with asyncio.timeout(self._config.timeout + self.is_async * _ASYNC_GRACE):
-                return await future
+                return await self._open_calls[call_id]
         except TimeoutError:
             if self._process and self._process[0] is child:
                 self._process = None

@@ -182,7 +182,8 @@ def _stacks(loop: asyncio.AbstractEventLoop) -> str:
     ]
     for task in asyncio.all_tasks(loop):
         # Task.get_stack shows one frame; the chain of awaits says where it really waits.
-        frames, awaited = [], task.get_coro()
+        frames = []
+        awaited: object = task.get_coro()
         while frame := getattr(awaited, "cr_frame", None):
             frames.append((frame, frame.f_lineno))
             awaited = getattr(awaited, "cr_await", None)
