@@ -93,7 +93,7 @@ class RewardConfig(Section):
     on_timeout: float | None = None
     """The score of a call that overruns; when null, its episodes fail."""
     max_failure_share: Share = 0.1
-    """End the run when more than this share of the last 100 calls failed."""
+    """End the run when it failed on more than this share of the last 100 groups."""
     workers: Count | None = None
     """Processes that run it; when null, a quarter of the cores, from 2 to 8."""
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _PARTIAL, _OLD = ".grpo-partial", ".grpo-old"
@@ -26,14 +26,15 @@ def replace_file(path: Path, text: str, durable: bool = True) -> None:
 
 
 @contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """Gives an empty folder to fill, which takes the path's place once it is whole and on the disk."""
+def replacing_folder(path: Path, check: Callable[[], None]) -> Iterator[Path]:
+    """Gives an empty folder to fill, which takes the path's place once it is on the disk and `check` agrees."""
     partial = _hidden(path, _PARTIAL)
     partial.mkdir()
     try:
         yield partial
         for entry in [*partial.rglob("*"), partial]:
             sync(entry)
+        check()
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)  # on a full disk, this frees what the error report needs
         raise

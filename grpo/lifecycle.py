@@ -167,7 +167,7 @@ class Session:
         with supervisor.starting("Start-up"):
             thread = await stack.enter_async_context(Thread("disk"))
             rows = await thread.call(read_rows, config.data)
-            checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+            checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, folder.check_still_ours)
             start = await thread.call(find_start, config, rows.fingerprint, folder, checkpoints)
             if start.finished:
                 self._finish_reason = folder.previous_status["stop_reason"]

@@ -42,7 +42,6 @@ def run_and_exit() -> NoReturn:
     from grpo.supervisor import process
 
     def report(problem: str) -> None:
-        sys.stdout.flush()
         if problem:
             print(f"Error: {printable(problem)}", file=sys.stderr, flush=True)
 
@@ -56,6 +55,7 @@ def run_and_exit() -> NoReturn:
         process.exit_hard(session.exit_code, session.write_last_status, lambda: report(session.failure_report()))
 
     process.allow_many_connections()
+    process.keep_freed_memory()
     session = Session(config, process.age())
     session.supervisor.give_up = leave
     with process.stopping_on_signals(session.supervisor):

@@ -41,7 +41,7 @@ class Recorder:
         self.exported = False
         self._config, self._supervisor, self._thread = config, supervisor, thread
         self._folder, self._console, self._learner, self._scorer = folder, console, learner, scorer
-        self._checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep)
+        self._checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, folder.check_still_ours)
         self._settings, self._alarms = start.settings, step_metrics.Alarms()
         self._position = start.position  # of the last step whose record is on the disk
         self._saved_step, self._saved_at = start.position.step, time.monotonic()
@@ -67,6 +67,7 @@ class Recorder:
     async def finish(self, unfinished: list[Group], export: bool) -> None:
         """Saves the last step, unless the weights and the record disagree on which it is."""
         if self._learner.step != self._position.step:
+            log.warning("Step %d did not finish whole, so it can't be saved.", self._learner.step)
             return
         if self._position.step > self._saved_step:
             await self._checkpoint()
@@ -97,5 +98,5 @@ class Recorder:
         log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), self._saved_at - began)
 
     def _export(self) -> None:
-        with disk.replacing_folder(self._folder.model) as partial:
+        with disk.replacing_folder(self._folder.model, self._folder.check_still_ours) as partial:
             self._learner.export(partial)

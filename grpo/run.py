@@ -6,13 +6,14 @@ the gradient             the learner's thread has it
 publishing and writing   they have finished with the last step's weights, which the update will change
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from grpo.config import Config
 from grpo.generator.protocol import Generator
 from grpo.rollout.loop import Rollout
-from grpo.supervisor import Lane, Supervisor, Thread, Wait
+from grpo.supervisor import Gate, Lane, Supervisor, Thread, Wait
 
 if TYPE_CHECKING:
     from grpo.learner.learner import Learner
@@ -28,6 +29,7 @@ class Run:
     learner: "Learner"
     learner_thread: Thread
     recorder: "Recorder"
+    generators_turn: Gate
 
     def __post_init__(self) -> None:
         # The end of a run cancels `_learn`, but not these: so a step is either whole or not taken.
@@ -47,7 +49,7 @@ class Run:
 
     async def _learn(self) -> str:
         while self.learner.step < self.config.learner.steps:
-            with self._clock("wait_seconds"):
+            with self._clock("wait_seconds"), self.generators_turn.opened():
                 batch = await self.rollout.take()
             if not batch:
                 return "mastered"
@@ -59,7 +61,6 @@ class Run:
                 await self._writing.idle()
             self._updating.start(self._update(metrics))
             await self._updating.idle()
-        await self._publishing.idle()
         return "steps"
 
     async def _update(self, metrics: dict[str, Any]) -> None:
@@ -68,7 +69,7 @@ class Run:
         groups, position = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
         self._writing.start(self.recorder.record(metrics | self._clock.lap(), groups, position))
-        if not self.supervisor.ending:
+        if position.step < self.config.learner.steps and not self.supervisor.ending:
             self._publishing.start(self._publish(position.step))
 
     async def _publish(self, version: int) -> None:
@@ -77,13 +78,14 @@ class Run:
         self.rollout.loaded(version)
 
     async def _save(self, finished: bool) -> None:
-        if self._updating.busy and not self.supervisor.failure:
-            with self.supervisor.saving("Finishing the step"):
-                await self._updating.over()
-        await self._writing.over()
+        if self.supervisor.stalled and self._updating.busy:
+            return  # the update is what is stuck, so the weights may be half changed
+        with self.supervisor.saving("Finishing the last step"):
+            await self._updating.over()
+            await self._writing.over()
         await self.recorder.finish(self.rollout.buffer.settled, export=finished)
 
-    def _learner_at_work(self) -> Any:
+    def _learner_at_work(self) -> AbstractContextManager[None]:
         wait = Wait(
             f"the learner is stuck in step {self.rollout.buffer.step}, since {{seconds}} s",
             "If it is only slow, raise supervisor.stall_timeout or lower learner.groups_per_step.",

@@ -12,13 +12,13 @@ from grpo.config_file import dump_config
 from grpo.data.order import Order
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Rows
+from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import Serving, generator_kind
 from grpo.learner.learner import Learner
 from grpo.model import hardware
-from grpo.model.cores import Cores
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.monitor.folder import RunFolder
@@ -29,7 +29,7 @@ from grpo.rewards.scorer import Scorer
 from grpo.rollout.buffer import Buffer
 from grpo.rollout.loop import Rollout
 from grpo.run import Run
-from grpo.supervisor import Supervisor, Thread
+from grpo.supervisor import Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,6 @@ class Plan:
     source: Source
     prompts: Prompts
     context: int
-    cores: Cores
 
 
 async def build_run(
@@ -60,14 +59,16 @@ async def build_run(
 ) -> Run:
     thread = await stack.enter_async_context(Thread("learner"))
     plan = await thread.call(_plan, config, rows)
-    stack.callback(plan.cores.restore)
     await scorer.ready()
+    # On a CPU the embedded generator runs only while the learner waits. Each then has all of the cores, and
+    # several steps' groups are sampled in one batch.
+    turn = Gate(is_open=bool(plan.placement.learner.gpus))
     # A server loads beside the learner, unless they share a GPU: it measures the free memory as it starts.
     if not plan.placement.shares_a_gpu:
-        generator = await _open_generator(stack, config, supervisor, plan)
+        generator = await _open_generator(stack, config, supervisor, plan, thread, turn)
     learner = await thread.call(_load_learner, config, plan, start)
     if plan.placement.shares_a_gpu:
-        generator = await _open_generator(stack, config, supervisor, plan)
+        generator = await _open_generator(stack, config, supervisor, plan, thread, turn)
     await generator.load(learner.model, learner.step)
 
     await disk_thread.call(folder.rewind, learner.step, dump_config(config))
@@ -77,9 +78,8 @@ async def build_run(
     reproducible = plan.kind == "embedded" and config.rollout.max_staleness == 0
     rollout = Rollout(config, supervisor, buffer, plan.prompts, generator, scorer, in_waves=reproducible)
     supervisor.watch.explain_fates = rollout.explain_drops
-    plan.cores.at_work = {"learner": lambda: buffer.training, "generator": lambda: buffer.sampling}
     recorder = Recorder(config, supervisor, disk_thread, folder, console, learner, scorer, start)
-    return Run(config, supervisor, rollout, generator, learner, thread, recorder)
+    return Run(config, supervisor, rollout, generator, learner, thread, recorder, turn)
 
 
 def _plan(config: Config, rows: Rows) -> Plan:
@@ -89,10 +89,13 @@ def _plan(config: Config, rows: Rows) -> Plan:
     )
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
     source = Source.open(config.model.name)
+    if kind != "embedded" and source.loads_in_part:
+        raise InputError(
+            f"model.name: only the text part of {source.name} can be trained, while vLLM would serve all of it. "
+            "Set generator.backend=transformers, or name a text-only model."
+        )
     prompts = Prompts(rows, config.data, source.tokenizer, source.stop_ids, source.room_for_prompts(config))
     context = (config.data.max_prompt_tokens or prompts.longest) + config.rollout.max_new_tokens
-    # Without staleness the two sides take turns, and a fixed number of threads keeps the rounding fixed.
-    cores = Cores(shared=kind != "attached" and not placement.learner.gpus and config.rollout.max_staleness > 0)
 
     log.info("Learner: %s on %s, in %s.", source.name, placement.learner.device, hardware.dtype_name(dtype))
     seats = ", ".join(seat.device for seat in placement.generators)
@@ -105,26 +108,32 @@ def _plan(config: Config, rows: Rows) -> Plan:
     log.info("Generator: %s.", described[kind])
     if placement.idle and kind != "attached":
         log.warning("These GPUs stay idle: %s. With vLLM, generator.replicas uses more.", ", ".join(placement.idle))
-    return Plan(kind, placement, dtype, source, prompts, context, cores)
+    return Plan(kind, placement, dtype, source, prompts, context)
 
 
 def _load_learner(config: Config, plan: Plan, start: Start) -> Learner:
     seat = plan.placement.learner
     if seat.memory < 1:  # else its cache of freed memory could starve a server that restarts
         torch.cuda.set_per_process_memory_fraction(seat.memory, seat.device)
-    learner = Learner(plan.source, config, torch.device(seat.device), plan.dtype, plan.context, plan.cores)
+    learner = Learner(plan.source, config, torch.device(seat.device), plan.dtype, plan.context)
     if start.checkpoint:
         learner.restore(start.checkpoint, start.position.step)
     return learner
 
 
-async def _open_generator(stack: AsyncExitStack, config: Config, supervisor: Supervisor, plan: Plan) -> Generator:
+async def _open_generator(
+    stack: AsyncExitStack, config: Config, supervisor: Supervisor, plan: Plan, learner_thread: Thread, turn: Gate
+) -> Generator:
     seats = plan.placement.generators
-    if plan.kind == "embedded":
-        groups = (config.rollout.max_staleness + 1) * config.learner.groups_per_step
-        capacity = Capacity(plan.prompts.longest, config.rollout.max_new_tokens, config.rollout.group_size, groups)
-        return await stack.enter_async_context(
-            EmbeddedGenerator.open(supervisor, plan.source, plan.dtype, seats[0], capacity, plan.cores)
-        )
-    serving = Serving(hardware.dtype_name(plan.dtype), plan.context, plan.source.config.get_text_config().vocab_size)
-    return await stack.enter_async_context(VllmGenerator.open(supervisor, config, serving, seats))
+    if plan.kind != "embedded":
+        vocabulary = plan.source.config.get_text_config().vocab_size
+        serving = Serving(hardware.dtype_name(plan.dtype), plan.context, vocabulary)
+        return await stack.enter_async_context(VllmGenerator.open(supervisor, config, serving, seats))
+    # On a CPU, a second thread would bring a second OpenMP team. With more of its threads than cores,
+    # OpenMP sleeps between operations where it would spin, and everything takes half as long again.
+    thread = await stack.enter_async_context(Thread("generator")) if seats[0].gpus else learner_thread
+    groups = (config.rollout.max_staleness + 1) * config.learner.groups_per_step
+    capacity = Capacity(plan.prompts.longest, config.rollout.max_new_tokens, config.rollout.group_size, groups)
+    return await stack.enter_async_context(
+        EmbeddedGenerator.open(supervisor, thread, turn, plan.source, plan.dtype, seats[0], capacity)
+    )

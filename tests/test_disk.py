@@ -18,7 +18,7 @@ def test_a_crash_while_a_folder_is_replaced_leaves_the_old_one(tmp_path, monkeyp
         return rename(path, target)
 
     monkeypatch.setattr(Path, "rename", crashing)
-    with pytest.raises(SystemExit), disk.replacing_folder(folder) as partial:
+    with pytest.raises(SystemExit), disk.replacing_folder(folder, lambda: None) as partial:
         (partial / "weights").write_text("new")
     disk.clear_leftovers(tmp_path)
     assert list(tmp_path.iterdir()) == [folder]

@@ -36,8 +36,9 @@ class Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, root: Path, keep: int) -> None:
-        self._root, self._keep = root, keep
+    def __init__(self, root: Path, keep: int, check: Callable[[], None]) -> None:
+        """`check` raises if a checkpoint that has been written must no longer take its place."""
+        self._root, self._keep, self._check = root, keep, check
 
     def newest(self) -> Checkpoint | None:
         """The newest whole one. Damaged ones after it are set aside; if all are damaged, it refuses."""
@@ -64,7 +65,7 @@ class Checkpoints:
     def write(self, position: Position, settings: dict[str, Any], save_weights: Callable[[Path], None]) -> Path:
         self._root.mkdir(exist_ok=True)
         folder = self._root / f"step-{position.step:06d}"
-        with disk.replacing_folder(folder) as partial:
+        with disk.replacing_folder(folder, self._check) as partial:
             save_weights(partial)
             files = {file.name: _crc(file) for file in sorted(partial.iterdir())}
             content = Manifest(position=position, settings=settings, files=files).model_dump(mode="json")

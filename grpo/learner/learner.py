@@ -17,7 +17,6 @@ from grpo.errors import InputError, RunError
 from grpo.learner import objective, packing
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.weights import Weights
-from grpo.model.cores import Cores
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
 
@@ -38,11 +37,9 @@ def learning_rate(step: int, config: LearnerConfig) -> float:
 
 
 class Learner:
-    def __init__(
-        self, source: Source, config: Config, device: torch.device, dtype: torch.dtype, context: int, cores: Cores
-    ):
+    def __init__(self, source: Source, config: Config, device: torch.device, dtype: torch.dtype, context: int):
         self.step = 0  # updates begun, so that a failed one matches no finished step
-        self._source, self._config, self._cores = source, config.learner, cores
+        self._source, self._config = source, config.learner
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self.weights = Weights(source.load(torch.float32), device, dtype, config.learner)
@@ -59,10 +56,6 @@ class Learner:
         self._logprobs = Logprobs(self.model, config.rollout.temperature, probe[0])
         if config.learner.activation_checkpointing:
             _recompute_activations(self.model)
-        if device.type == "cpu":  # at each layer, forwards and backwards, so that no core idles for long
-            for layer in _layers(self.model):
-                layer.register_forward_pre_hook(lambda *_: cores.take_share("learner"))
-                next(layer.parameters()).register_post_accumulate_grad_hook(lambda _: cores.take_share("learner"))
 
     @property
     def model(self) -> PreTrainedModel:
@@ -103,7 +96,6 @@ class Learner:
     def update(self) -> float:
         """Applies the last `backward`. Returns the learning rate."""
         self.step += 1
-        self._cores.take_share("learner")
         lr, limit = learning_rate(self.step, self._config), self._config.max_grad_norm
         self.weights.update(lr, shrink=self._gradient_norm / limit if limit else 1)
         return lr

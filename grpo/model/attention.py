@@ -109,7 +109,7 @@ class Blocks:
 
 
 def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:
-    """For each index [blocks, n], [blocks, heads..., n, size]. In one gather, since each has a backward of full size."""
+    """For each index [blocks, n], [blocks, heads..., n, size]. In one gather: each has a full-size backward."""
     gathered = tokens.index_select(0, torch.cat([index.flatten() for index in indices]))
     parts = gathered.split([index.numel() for index in indices])
     return [part.unflatten(0, index.shape).movedim(1, -2) for part, index in zip(parts, indices, strict=True)]

@@ -47,6 +47,12 @@ class Source:
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
         return cls(name, config, tokenizer, frozenset(token for token in ids if token is not None))
 
+    @property
+    def loads_in_part(self) -> bool:
+        """Whether it has parts beside its language model, which loading leaves out."""
+        loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__
+        return self.config.get_text_config() is not self.config and loaded not in (self.config.architectures or [])
+
     def room_for_prompts(self, config: Config) -> int | None:
         """The longest prompt that the model's context takes beside a whole completion."""
         context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)

@@ -95,13 +95,13 @@ class Console(logging.Handler):
         if record.levelno >= logging.ERROR:
             return
         warning, line = record.levelno == logging.WARNING, self.format(record)
-        if self._live:
-            self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
-            return
         stream = sys.stderr if warning else sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        with contextlib.suppress(BrokenPipeError):  # the reader has left; the log file has every line
-            print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        with contextlib.suppress(OSError):  # the reader or the terminal has gone; the log file has every line
+            if self._live:
+                self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
+            else:
+                print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
     def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         self._last, self._step_ended = metrics, time.monotonic()
@@ -120,15 +120,18 @@ class Console(logging.Handler):
 
     async def show_progress(self) -> None:
         """Runs until it is cancelled."""
-        if not self._terminal.is_interactive:
-            await asyncio.Event().wait()
         try:
-            with Live(console=self._terminal, auto_refresh=False, transient=True) as self._live:
-                while True:
-                    self._live.update(self._display(), refresh=True)
-                    await asyncio.sleep(0.5)
+            if self._terminal.is_interactive:
+                with Live(console=self._terminal, auto_refresh=False, transient=True) as self._live:
+                    while True:
+                        self._live.update(self._display(), refresh=True)
+                        await asyncio.sleep(0.5)
+        except OSError as error:
+            log.debug("The terminal has gone: %s", error)
         finally:
             self._live = None
+        if not (task := asyncio.current_task()) or not task.cancelling():
+            await asyncio.Event().wait()
 
     def _time_left(self) -> timedelta:
         seconds = (self._steps - self._last["step"]) * fmean(self._step_seconds)

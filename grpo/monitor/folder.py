@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from grpo import disk
 from grpo.episode import Group
-from grpo.errors import InputError
+from grpo.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class RunFolder:
         self._save_tokens = save_tokens
         self._metrics, self._episodes = path / "metrics.jsonl", path / "episodes"
         self._reserve = self.logs / ".reserve"
+        self._released = False
         self._writing_status = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -50,8 +51,14 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._reserve.unlink(missing_ok=True)
-        self._stack.close()
+        self._released = True
+        with self._stack:
+            self._reserve.unlink(missing_ok=True)
+
+    def check_still_ours(self) -> None:
+        """After an abort in a notebook, a write can outlast the lock, and meet the next run."""
+        if self._released:
+            raise RunError(f"The run has let go of {self.path}.")
 
     def begin(self, step: int, steps: int) -> None:
         self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps}
@@ -144,7 +151,7 @@ class RunFolder:
             later = status["format"] > FORMAT
         except (ValueError, KeyError, TypeError):
             raise InputError(
-                f'{file}: is not a run\'s status. Set another run.dir, or if this is a run, write {{"format": 1}} there.'
+                f'{file}: is no run\'s status. Set another run.dir, or if this is a run, write {{"format": 1}} there.'
             ) from None
         if later:
             raise InputError(f"{file}: has format {status['format']}, from a later grpo. Upgrade grpo.")

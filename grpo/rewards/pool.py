@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 _ASYNC_CALLS = 64  # at once, in each worker
 _ASYNC_GRACE = 1.0  # an async call cancels itself at its time-out, unless it blocks its loop
 _MAX_IDLE_DEATHS = 3
+# A checkout that is not installed is on no path that the worker knows.
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
+_START = "import sys; sys.path.append(sys.argv[1]); from grpo.rewards.worker import main; main(int(sys.argv[2]))"
 
 
 class _Worker:
@@ -79,7 +82,7 @@ class _Worker:
             stack.enter_context(ours)
             with theirs:
                 # -P: a math.py in the working directory must not stand in for the real one.
-                command = [sys.executable, "-P", "-u", "-m", "grpo.rewards.worker", str(theirs.fileno())]
+                command = [sys.executable, "-P", "-u", "-c", _START, _PACKAGE_PARENT, str(theirs.fileno())]
                 environment = {"OMP_NUM_THREADS": "1", **os.environ}
                 child = Child.running(command, self._log_file, environment, theirs.fileno())
                 await stack.enter_async_context(child)

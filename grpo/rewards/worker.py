@@ -52,14 +52,14 @@ async def _serve_async(reward: Reward, seconds: float, reader: Any, writer: Any)
             calls.create_task(answer(*call))
 
 
-def main(channel: socket.socket) -> None:
+def main(channel: int) -> None:
     faulthandler.enable()  # a segfault leaves its stack in the log
     # Slurm signals every process of a job; when to stop is the run's decision.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     # The loop runs only between calls of a plain reward, which is thus free to run a loop of its own.
     loop = asyncio.new_event_loop()
-    reader, writer = loop.run_until_complete(asyncio.open_connection(sock=channel))
+    reader, writer = loop.run_until_complete(asyncio.open_connection(sock=socket.socket(fileno=channel)))
     if (setup := loop.run_until_complete(receive(reader))) is None:
         return
     use, args, columns, seconds, sys.path[:] = setup
@@ -79,7 +79,3 @@ def main(channel: socket.socket) -> None:
         outcome = _call(reward, inputs, seed)
         faulthandler.cancel_dump_traceback_later()
         send(writer, (call_id, outcome))
-
-
-if __name__ == "__main__":
-    main(socket.socket(fileno=int(sys.argv[1])))

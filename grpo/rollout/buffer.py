@@ -46,10 +46,6 @@ class Buffer:
         return len(self._ready)
 
     @property
-    def training(self) -> int:
-        return len(self._batch)
-
-    @property
     def free_slots(self) -> int:
         if self._dropped >= self._config.max_dropped_groups:
             return 0

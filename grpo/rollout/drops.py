@@ -8,6 +8,10 @@ from grpo.episode import Fate, Group
 from grpo.rollout.advantages import same_reward
 
 _MASTERED_SHARE = 0.75
+_FLAT_CURE = (
+    "Completions of one prompt must differ in reward: check `rewards` against what the model wrote, give partial "
+    "credit, or raise rollout.temperature, rollout.group_size or rollout.max_dropped_groups."
+)
 
 
 def mastered(groups: Sequence[Group], best: float | None, worst: float | None, config: Config) -> bool:
@@ -18,9 +22,11 @@ def mastered(groups: Sequence[Group], best: float | None, worst: float | None, c
     full_marks = sum(max(reward.weight, 0) for reward in config.rewards)
     if same_reward(best, worst) and not (full_marks and same_reward(best, full_marks)):
         return False
+    # A reward that gives nothing has not been mastered, whatever the others add up to.
+    wanted = [reward.name for reward in config.rewards if reward.weight > 0]
     at_the_top = 0
     for group in groups:
-        flat = [episode for episode in group.episodes if episode.fate is Fate.FLAT]
+        flat = [e for e in group.episodes if e.fate is Fate.FLAT and all(e.rewards[name] != 0 for name in wanted)]
         at_the_top += len(flat) > 1 and same_reward(flat[0].reward or 0, best)
     return at_the_top >= _MASTERED_SHARE * len(groups)
 
@@ -39,20 +45,24 @@ def explain(groups: Sequence[Group], config: Config) -> str:
     elif commonest is Fate.STALE:
         cause = f"{count} of the last {len(episodes)} episodes were too stale to train on"
         cure = "Raise rollout.max_staleness, or set rollout.on_stale=wait."
-    elif commonest is Fate.TRUNCATED or (rollout.truncated == "penalize" and cut > len(episodes) / 2):
+    elif commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
         which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
         cause = f"{which} cut at {rollout.max_new_tokens} tokens"
         cure = "Raise rollout.max_new_tokens, or set rollout.truncated=keep."
+        if rollout.truncated == "keep":
+            cause = f"{_flat(groups)}, and {cause}"
+            cure = f"Raise rollout.max_new_tokens. {_FLAT_CURE}"
     else:
-        rewards = [episode.reward or 0 for episode in episodes if episode.fate is Fate.FLAT]
-        low, high = round(min(rewards), 4), round(max(rewards), 4)
-        level = f"reward {low}" if low == high else f"rewards from {low} to {high}"
-        share = "all" if count == len(episodes) else "most"
-        cause = f"{share} of the last {len(groups)} groups were flat, with {level}"
-        cure = (
-            "Completions of one prompt must differ in reward: check `rewards` against what the model wrote, "
-            "give partial credit, or raise rollout.temperature, rollout.group_size or "
-            "rollout.max_dropped_groups."
-        )
+        cause, cure = _flat(groups), _FLAT_CURE
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
     return f"{cause}. {cure} Episodes by fate: {counts}."
+
+
+def _flat(groups: Sequence[Group]) -> str:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [episode.reward or 0.0 for episode in episodes if episode.fate is Fate.FLAT]
+    low, high = round(min(rewards), 4), round(max(rewards), 4)
+    level = f"reward {low}" if low == high else f"rewards from {low} to {high}"
+    return (
+        f"{'all' if len(rewards) == len(episodes) else 'most'} of the last {len(groups)} groups were flat, with {level}"
+    )

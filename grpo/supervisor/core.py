@@ -16,6 +16,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _CANCEL_SECONDS = 5.0
+_WATCH = "stall watch"
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Supervisor:
     @property
     def ending(self) -> bool:
         return bool(self.failure or self.stop)
+
+    @property
+    def stalled(self) -> bool:
+        return self.failure is not None and self.failure.task == _WATCH
 
     def fail(self, task: str, error: BaseException) -> None:
         """The first failure is the run's; later ones are mostly its echoes, and are logged."""
@@ -150,9 +155,11 @@ class Supervisor:
     def _stalled(self, error: RunError) -> None:
         if self.ending:  # what overran is the saving that the ending waits for
             self.abort()
-        self.fail("stall watch", error)
+        self.fail(_WATCH, error)
 
     def _closing_overran(self) -> None:
+        if not self.aborted:
+            self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
         self.abort()
         self.give_up()
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
+import platform
 import resource
 import signal
 import threading
@@ -17,6 +19,8 @@ from grpo.supervisor.core import Stop, Supervisor
 
 T = TypeVar("T")
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
 
 def age() -> float:
     """Seconds since this process began. Its start is known to a second only, hence the clamp."""
@@ -28,6 +32,13 @@ def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < 65536 and hard != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
+
+
+def keep_freed_memory() -> None:
+    """glibc gives each large tensor back to the kernel, and on a CPU the next one pays for its pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 @contextlib.contextmanager

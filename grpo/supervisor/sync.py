@@ -1,7 +1,8 @@
 """Waiting for a condition on state that only the event loop changes."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 
 class Changed:
@@ -20,3 +21,22 @@ class Changed:
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._event.wait()
+
+
+class Gate:
+    """Unlike an event, one that is opened and shut with no await between lets nobody through."""
+
+    def __init__(self, is_open: bool) -> None:
+        self._is_open, self._changed = is_open, Changed()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        before, self._is_open = self._is_open, True
+        self._changed.notify()
+        try:
+            yield
+        finally:
+            self._is_open = before
+
+    async def passed(self) -> None:
+        await self._changed.until(lambda: self._is_open)

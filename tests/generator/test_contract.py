@@ -11,9 +11,9 @@ import torch
 from grpo.episode import Draw
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
-from grpo.model.cores import Cores
 from grpo.model.source import Source
 from grpo.placement import Seat
+from grpo.supervisor import Gate, Thread
 from tests.support import naive, tiny
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
@@ -45,8 +45,11 @@ async def served(request, supervisor, attach, scripted, real_url, tiny_model, tm
         yield generator, model
     else:
         seat = Seat(("0",), "cuda:0", 0.3) if request.param == "cuda" else Seat()
-        setting = Source.open(str(folder)), torch.float32, seat, Capacity(100, 400, 8, 3), Cores(shared=False)
-        async with EmbeddedGenerator.open(supervisor, *setting) as generator:
+        setting = Source.open(str(folder)), torch.float32, seat, Capacity(100, 400, 8, 3)
+        async with (
+            Thread("generator") as thread,
+            EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), *setting) as generator,
+        ):
             await generator.load(model, 0)
             yield generator, model
     assert supervisor.failure is None

@@ -131,15 +131,19 @@ async def test_a_connection_that_has_been_idle_is_not_reused(real_server):
 
 @real
 @pytest.mark.parametrize(
-    ("flaw", "message"), [("checksum", "not wrong"), ("gone", "no weights"), ("part", "no new value")]
+    ("flaw", "message"),
+    [("checksum", "not wrong"), ("gone", "no weights"), ("part", "no new value"), ("alien", "loading raised")],
 )
 async def test_a_reload_that_answers_200_is_not_trusted(real_server, tmp_path, flaw, message):
     model = tiny.model()
     weights = {name: tensor for name, tensor in model.state_dict().items() if flaw != "part" or "o_proj" not in name}
-    model.save_pretrained(tmp_path, state_dict=weights)
+    model.save_pretrained(
+        tmp_path, state_dict=weights | ({"model.layers.1.alien": torch.ones(2)} if flaw == "alien" else {})
+    )
     async with new_session() as session:
         client = Client(session, real_server)
         label = await client.label()
         with pytest.raises(RunError, match=message):
             await client.load(str(tmp_path / "gone" if flaw == "gone" else tmp_path), "wrong", "new")
         assert await client.label() == label
+        assert len(await client.complete(REQUEST, flaw)) == 4

@@ -10,7 +10,6 @@ from grpo.episode import Draw, Episode, Fate, Group, Prompt
 from grpo.errors import RunError
 from grpo.learner import logprobs
 from grpo.learner.learner import Abandoned, Learner, learning_rate
-from grpo.model.cores import Cores
 from grpo.model.source import Source
 from tests.support import naive, tiny
 
@@ -25,7 +24,7 @@ def make_learner(folder, dtype=torch.float32, device="cpu", **settings):
         rollout={"temperature": TEMPERATURE},
         learner=settings,
     )
-    return Learner(Source.open(str(folder)), config, torch.device(device), dtype, 64, Cores(shared=False))
+    return Learner(Source.open(str(folder)), config, torch.device(device), dtype, 64)
 
 
 def make_groups(model, noise=0.3):

@@ -124,11 +124,17 @@ async def test_a_bystander_of_a_blocked_async_worker_is_tried_again(scorer):
     assert await asyncio.gather(culprit, scored(touchy, "ok")) == [[None], [1]]
 
 
+async def test_quick_failures_do_not_pass_for_the_first_calls(scorer):
+    touchy = await scorer({"use": "FILE:touchy_async", "per": "episode"}, code=TOUCHY)
+    results = await asyncio.gather(*(scored(touchy, *[text] * 4) for text in ["ok"] + ["raise"] * 5))
+    assert results == [[1] * 4] + [[None] * 4] * 5
+
+
 async def test_the_error_budget(scorer):
     touchy = await scorer({"use": "FILE:touchy", "max_failure_share": 0.02}, code=TOUCHY)
     for text in ["raise"] * 2 + ["ok"] * 100 + ["raise"] * 2:
         await scored(touchy, text)
-    with pytest.raises(RunError, match="failed in 3 of its last 100 calls"):
+    with pytest.raises(RunError, match="failed on 3 of its last 100 groups"):
         await scored(touchy, "raise")
 
 

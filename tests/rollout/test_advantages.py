@@ -26,7 +26,10 @@ def test_rounding_residue_gives_no_advantage(rewards):
 
 
 def judged(rewards, cut=(), **settings):
-    episodes = [Episode([0], [0.0], [True], "length" if n in cut else "stop", reward=r) for n, r in enumerate(rewards)]
+    episodes = [
+        Episode([0], [0.0], [True], "length" if n in cut else "stop", reward=r, rewards={"low_ids": r})
+        for n, r in enumerate(rewards)
+    ]
     judge(episodes, RolloutConfig(**settings))
     return episodes
 
@@ -63,6 +66,7 @@ def test_flat_groups_can_be_kept():
         ([0] * 8, 0, 0, False),
         ([0.2] * 8, 0.2, 0.2, False),
         ([0] * 8, 1, 0, False),
+        ([0] * 8, 0, -1, False),  # it has only learned to avoid a penalty
         ([0, 1] * 4, 1, 0, False),
     ],
 )

@@ -99,12 +99,12 @@ class Project:
     def wait_for_step(self, step, seconds=120):
         self.wait_for(lambda: len(self.metrics) >= step, seconds)
 
-    def expect(self, code, *phrases, seconds=120):
+    def expect(self, code, *phrases, seconds=120, hard_exit=False):
         """Waits for the end. Then checks the exit code and the output, and that nothing is left behind."""
         assert self.process.wait(seconds) == code, self.output
         for phrase in phrases:
             assert phrase in self.output, self.output
-        if code < 0:  # the keepers clean up after a kill; otherwise the command waited for them
+        if code < 0 or hard_exit:  # then the keepers clean up afterwards; otherwise the command waited for them
             wait_until(lambda: not self.survivors(), 10)
         assert [process.cmdline() for process in self.survivors()] == []
         assert list(self.run_dir.glob("grpo-weights-*")) == []

@@ -56,11 +56,12 @@ class ScriptedServer:
         app = web.Application(client_max_size=1 << 24)
         app.router.add_route("*", "/{route:.*}", self._handle)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, keepalive_timeout=5)
-        loop.run_until_complete(runner.setup())
-        loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096).start())
-        self.port = runner.addresses[0][1]
         thread = threading.Thread(target=loop.run_forever, daemon=True)
         thread.start()
+        asyncio.run_coroutine_threadsafe(runner.setup(), loop).result(10)
+        site = web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096)
+        asyncio.run_coroutine_threadsafe(site.start(), loop).result(10)
+        self.port = runner.addresses[0][1]
         try:
             yield self
         finally:

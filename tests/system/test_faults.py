@@ -45,13 +45,13 @@ def constant(value):
 CASES = {
     "a reward raises": Case(
         1,
-        ["first 4 calls", 'task.py", line', "1 / 0", "ZeroDivisionError", "Its input was row", "completions: ["],
+        ["first 4 groups", 'task.py", line', "1 / 0", "ZeroDivisionError", "Its input was row", "completions: ["],
         misbehaving("raise"),
         task="reward misbehaving",
     ),
     "a reward starts raising": Case(
         1,
-        ["failed in 11 of its last", "ZeroDivisionError", "resumes from step 2"],
+        ["failed on 11 of its last", "ZeroDivisionError", "resumes from step 2"],
         misbehaving("raise", from_row=4) | {"data.shuffle": False, "rollout.max_staleness": 0},
         saved=2,
     ),
@@ -113,7 +113,7 @@ CASES = {
         saved=2,
     ),
     "a save sticks": Case(
-        1, ["Saving step 6 took over 2 s", "save_timeout"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 1)
+        1, ["took over 2 s", "save_timeout"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 1)
     ),
     "a server always answers 500": Case(
         1, ["failed 3 times", "answered 500"], {"generator.max_retries": 2}, server=Fault(COMPLETE, "500")
@@ -264,7 +264,7 @@ def test_a_blocked_event_loop_still_ends(project):
     unread, output = os.pipe()
     fcntl.fcntl(output, fcntl.F_SETPIPE_SZ, 4096)
     project.start(ENDLESS | STALL, stdout=output)
-    project.expect(1, "the event loop has been blocked")
+    project.expect(1, "the event loop has been blocked", hard_exit=True)
     assert project.status["error"]["task"] == "stall watch"
     assert "in emit" in (project.run_dir / "logs" / "stacks.txt").read_text()
     os.close(unread)

@@ -18,7 +18,7 @@ from tests.support import naive, tiny
 from tests.support.project import reward
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
-LEARNING = {"learner.steps": 25, "learner.lr": 0.003, "rollout.group_size": 8}
+LEARNING = {"learner.steps": 45, "learner.lr": 0.002, "rollout.group_size": 8}
 
 
 def assert_learned(metrics):
@@ -30,7 +30,7 @@ def assert_learned(metrics):
 @pytest.mark.parametrize("max_staleness", [0, 1, 4])
 def test_it_learns_within_the_staleness_bound(project, max_staleness):
     result = project.train(LEARNING | {"rollout.max_staleness": max_staleness, "rollout.temperature": 0.8})
-    assert (result.state, result.step, result.model_dir) == ("finished", 25, project.run_dir / "model")
+    assert (result.state, result.step, result.model_dir) == ("finished", 45, project.run_dir / "model")
     assert_learned(project.metrics)
     assert max(project.staleness()) == max(line["staleness_max"] for line in project.metrics) == max_staleness
     assert all(line["logprob_gap"] < 1e-3 for line in project.metrics if not line["staleness_max"])
@@ -172,6 +172,17 @@ def test_a_terminal_shows_progress_and_a_sample_as_plain_text(project):
     assert rb"[red]\x1b]0;owned\x07 hello" in seen
     assert b"\x1b]0;" not in seen
     assert re.search(rb"reward \d\.\d\d .* tokens/s .* left", seen)
+
+
+def test_a_terminal_that_closes_does_not_end_the_run(project):
+    screen, terminal = pty.openpty()
+    process = project.start({"learner.steps": 100_000}, stdout=terminal, env={"TERM": "xterm"})
+    os.close(terminal)
+    project.wait_for_step(1)
+    os.close(screen)
+    project.wait_for_step(len(project.metrics) + 100)
+    process.terminate()
+    project.expect(143)
 
 
 def test_help_and_config_errors_answer_without_torch(project):

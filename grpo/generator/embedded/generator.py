@@ -1,4 +1,4 @@
-"""Serves requests from one batch, which its own thread advances a token at a time."""
+"""Serves requests from one batch, which a thread advances a token at a time."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,10 @@ from grpo.generator.embedded.padded import PaddedBatch
 from grpo.generator.embedded.rolling import RollingBatch
 from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
-from grpo.model.cores import Cores
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
 from grpo.placement import Seat
-from grpo.supervisor import Changed, Supervisor, Thread
+from grpo.supervisor import Changed, Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +65,9 @@ class _Job:
 
 class EmbeddedGenerator:
     def __init__(
-        self, supervisor: Supervisor, thread: Thread, cores: Cores, width: int, model: PreTrainedModel, batch: Batch
+        self, supervisor: Supervisor, thread: Thread, turn: Gate, width: int, model: PreTrainedModel, batch: Batch
     ) -> None:
-        self._supervisor, self._thread, self._cores = supervisor, thread, cores
+        self._supervisor, self._thread, self._turn = supervisor, thread, turn
         self._width, self._model, self._batch = width, model, batch
         self._version = -1  # only the thread touches it
         self._waiting: deque[_Job] = deque()
@@ -78,13 +77,20 @@ class EmbeddedGenerator:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls, supervisor: Supervisor, source: Source, dtype: torch.dtype, seat: Seat, capacity: Capacity, cores: Cores
+        cls,
+        supervisor: Supervisor,
+        thread: Thread,
+        turn: Gate,
+        source: Source,
+        dtype: torch.dtype,
+        seat: Seat,
+        capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
-        async with Thread("generator") as thread:
-            prepared = await thread.call(_prepare, source, dtype, seat, capacity)
-            generator = cls(supervisor, thread, cores, capacity.width, *prepared)
-            async with supervisor.service("generator", generator._serve()):
-                yield generator
+        """It samples on `thread`, and only while `turn` is open."""
+        prepared = await thread.call(_prepare, source, dtype, seat, capacity)
+        generator = cls(supervisor, thread, turn, capacity.width, *prepared)
+        async with supervisor.service("generator", generator._serve()):
+            yield generator
 
     async def load(self, model: PreTrainedModel, version: int) -> None:
         await self._thread.call(self._copy, model, version)
@@ -108,6 +114,7 @@ class EmbeddedGenerator:
     async def _serve(self) -> None:
         while True:
             await self._changed.until(lambda: self._waiting or self._batch.busy)
+            await self._turn.passed()
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)
@@ -126,13 +133,11 @@ class EmbeddedGenerator:
 
     @torch.inference_mode()
     def _advance(self, joining: list[_Job]) -> None:
-        self._cores.take_share("generator")
         for job in joining:
             job.version = self._version
         self._batch.advance([job.completions for job in joining])
 
     def _copy(self, model: PreTrainedModel, version: int) -> None:
-        self._cores.take_share("generator")
         copy_weights(model, self._model)
         self._version = version
 

@@ -79,7 +79,7 @@ class Replica:
                 finally:
                     self.up, self.loaded, self._suspect = False, None, False
                     self._shared.changed.notify()
-                self._account_for_death(deaths, cause)
+                await self._account_for_death(deaths, cause)
 
     async def complete(self, request: Request) -> tuple[list[Episode], int]:
         """Call it only while `serving`. Returns the episodes, and the oldest version that they may have."""
@@ -111,7 +111,13 @@ class Replica:
             log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
         cure = f"Look at {server.log_file}." if server else "Start it, or correct generator.urls."
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", cure)
-        with supervisor.starting("Waiting for vLLM"), supervisor.watch.waiting(wait):
+        # While other servers carry the run, one that stays away must neither end it nor hide a stall.
+        config = self._shared.config
+        needed = not self.has_served or max(config.replicas, len(config.urls)) == 1
+        with (
+            supervisor.starting("Waiting for vLLM") if needed else contextlib.nullcontext(),
+            supervisor.watch.waiting(wait),
+        ):
             for attempt in itertools.count():
                 try:
                     await client.check_health()
@@ -184,8 +190,11 @@ class Replica:
         )
         return await retrying(call)
 
-    def _account_for_death(self, deaths: int, cause: str) -> None:
+    async def _account_for_death(self, deaths: int, cause: str) -> None:
         server, allowed = self._server, self._shared.config.max_restarts
+        if server:
+            with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
+                await asyncio.wait_for(server.wait(), 2)
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"
         lost = f"The server at {self._client.url} was lost ({cause})"

@@ -80,6 +80,8 @@ def new_server(config: Config, serving: Serving, seat: Seat, scratch: Path, log_
     else:
         # Left alone, it would take most of the memory, and pin itself to cores that the learner needs too.
         defaults |= {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        if config.rollout.max_staleness:  # then it works beside the learner; with all cores each, both would spin
+            defaults["OMP_NUM_THREADS"] = str(max(len(os.sched_getaffinity(0)) // 2 // settings.replicas, 1))
     command = [
         find_program(settings) or settings.command[0],
         *settings.command[1:],

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,7 @@ class Worker:
 
 def _reload(worker: Any, files: list[str]) -> dict[str, Any]:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+    from vllm.model_executor.model_loader.reload import finalize_layerwise_reload
     from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
 
     model, checksum = worker.get_model(), Checksum()
@@ -73,6 +75,10 @@ def _reload(worker: Any, files: list[str]) -> dict[str, Any]:
     model.load_weights = load_and_note  # of a weight that it missed, `reload_weights` only warns
     try:
         worker.reload_weights(weights_iterator=checksum.passing(safetensors_weights_iterator(files, False)))
+    except Exception as error:  # noqa: BLE001 (reported to the run)
+        traceback.print_exc()
+        finalize_layerwise_reload(model, worker.model_config)  # else its layers stay without storage
+        return {"error": f"loading raised {type(error).__name__}: {str(error)[:300]}"}
     finally:
         del model.load_weights
     # On a CPU, an output layer that is tied to the embeddings keeps a packed copy of the old ones.
