@@ -215,6 +215,8 @@ class LearnerConfig(Section):
     """Tokens in one forward pass: memory only, never the result. A longer episode runs alone."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
+    compile: bool = False
+    """Run each layer through torch.compile; the first steps then take a minute or more."""
 
 
 class CheckpointConfig(Section):
@@ -246,6 +248,8 @@ class RunConfig(Section):
     """Save and exit with code 75 before this much time has passed."""
     allow_changes: list[str] = []
     """Keys or sections that may differ from the checkpoint's on resume."""
+    profile_step: Count | None = None
+    """Write a torch profiler trace of this step's forward and backward passes to logs/."""
 
 
 class Config(Section):
@@ -301,4 +305,5 @@ _FREE_ON_RESUME = {
     "learner.steps",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
+    "learner.compile",
 }

@@ -202,6 +202,8 @@ class Session:
                 log.info("%s", resumes)
             return
         result = self.result()
+        if self._run and (summary := self._run.recorder.totals.summary(self._config, self._run.uses_vllm)):
+            log.info("%s", summary)
         if result.state == "stopped":
             why = "for run.time_limit" if self._stop is _TIME_LIMIT else f"by {result.stop_reason}"
             log.info(

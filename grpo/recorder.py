@@ -9,6 +9,7 @@ from grpo.config import Config
 from grpo.episode import Group, Position
 from grpo.learner.checkpoints import Checkpoints
 from grpo.monitor import metrics as step_metrics
+from grpo.monitor.bottleneck import Totals
 from grpo.monitor.clock import Clock
 from grpo.monitor.console import Console
 from grpo.monitor.folder import RunFolder
@@ -38,6 +39,7 @@ class Recorder:
         start: Start,
     ) -> None:
         self.clock = Clock()
+        self.totals = Totals()
         self.exported = False
         self._config, self._supervisor, self._thread = config, supervisor, thread
         self._folder, self._console, self._learner, self._scorer = folder, console, learner, scorer
@@ -55,11 +57,14 @@ class Recorder:
     async def record(self, measured: dict[str, Any], groups: list[Group], position: Position) -> None:
         measured |= self._scorer.take_counts()
         measured["tokens_per_second"] = measured["trained_tokens"] / measured["step_seconds"]
+        flops, peak = measured.pop("flops"), self._learner.peak_flops
+        measured["mfu"] = flops / measured["step_seconds"] / peak if peak else None
         with self._supervisor.watch.waiting(_WRITING):
             metrics = await self._thread.call(self._write_step, position.step, measured, groups)
         self._position = position
         self._console.show_step(metrics, groups)
         self._alarms.check(metrics)
+        self.totals.add(metrics)
         every, minutes = self._config.checkpoint.every, self._config.checkpoint.every_minutes
         if (every and position.step % every == 0) or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
             await self._checkpoint()

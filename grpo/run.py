@@ -30,6 +30,7 @@ class Run:
     learner_thread: Thread
     recorder: "Recorder"
     generators_turn: Gate
+    uses_vllm: bool
 
     def __post_init__(self) -> None:
         # The end of a run cancels `_learn`, but not these: so a step is either whole or not taken.
@@ -87,7 +88,8 @@ class Run:
 
     def _learner_at_work(self) -> AbstractContextManager[None]:
         wait = Wait(
-            f"the learner is stuck in step {self.rollout.buffer.step}, since {{seconds}} s",
+            f"the learner is stuck in step {self.rollout.buffer.step}, {{seconds}} s into it",
             "If it is only slow, raise supervisor.stall_timeout or lower learner.groups_per_step.",
+            on_nobody=True,
         )
         return self.supervisor.watch.waiting(wait)

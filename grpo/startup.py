@@ -66,6 +66,10 @@ async def build_run(
     # A server loads beside the learner, unless they share a GPU: it measures the free memory as it starts.
     if not plan.placement.shares_a_gpu:
         generator = await _open_generator(stack, config, supervisor, plan, thread, turn)
+    if plan.kind == "owned" and not plan.placement.learner.gpus and config.rollout.max_staleness:
+        # The other half of the cores is the server's (see new_server).
+        stack.callback(torch.set_num_threads, cores := await thread.call(torch.get_num_threads))
+        await thread.call(torch.set_num_threads, (cores + 1) // 2)
     learner = await thread.call(_load_learner, config, plan, start)
     if plan.placement.shares_a_gpu:
         generator = await _open_generator(stack, config, supervisor, plan, thread, turn)
@@ -79,7 +83,7 @@ async def build_run(
     rollout = Rollout(config, supervisor, buffer, plan.prompts, generator, scorer, in_waves=reproducible)
     supervisor.watch.explain_fates = rollout.explain_drops
     recorder = Recorder(config, supervisor, disk_thread, folder, console, learner, scorer, start)
-    return Run(config, supervisor, rollout, generator, learner, thread, recorder, turn)
+    return Run(config, supervisor, rollout, generator, learner, thread, recorder, turn, plan.kind != "embedded")
 
 
 def _plan(config: Config, rows: Rows) -> Plan:

@@ -1,24 +1,30 @@
 """One optimizer step, in two calls. `backward` only reads the weights: it may be abandoned, and it may
 run while they are published or saved. `update` alone changes them."""
 
+import contextlib
 import logging
 import math
 import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo.config import Config, LearnerConfig
 from grpo.episode import Episode, Group
 from grpo.errors import InputError, RunError
 from grpo.learner import objective, packing
+from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.weights import Weights
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
+
+if TYPE_CHECKING:
+    from grpo.config import Config, LearnerConfig
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +33,7 @@ class Abandoned(Exception):
     """The run is ending, and does not wait for the rest of this step."""
 
 
-def learning_rate(step: int, config: LearnerConfig) -> float:
+def learning_rate(step: int, config: "LearnerConfig") -> float:
     """For a step counted from 1. It is never 0, so that no step is wasted."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
@@ -37,9 +43,9 @@ def learning_rate(step: int, config: LearnerConfig) -> float:
 
 
 class Learner:
-    def __init__(self, source: Source, config: Config, device: torch.device, dtype: torch.dtype, context: int):
+    def __init__(self, source: Source, config: "Config", device: torch.device, dtype: torch.dtype, context: int):
         self.step = 0  # updates begun, so that a failed one matches no finished step
-        self._source, self._config = source, config.learner
+        self._source, self._config, self._run = source, config.learner, config.run
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self.weights = Weights(source.load(torch.float32), device, dtype, config.learner)
@@ -53,9 +59,13 @@ class Learner:
             self._reference = source.load(dtype).to(device).requires_grad_(False)
             self._reference.set_attn_implementation(self.model.config._attn_implementation)
         probe = self._lay_out([([3, 1, 4], [Episode([1, 5, 9], [0.0] * 3, [True] * 3, "stop")])], 8, self.model)
-        self._logprobs = Logprobs(self.model, config.rollout.temperature, probe[0])
+        self._logprobs = Logprobs(self.model, config.rollout.temperature, next(probe))
         if config.learner.activation_checkpointing:
             _recompute_activations(self.model)
+        if config.learner.compile:
+            _compile(self.model)
+        self._flops = FlopCount(self.model)
+        self.peak_flops = peak_flops(device, dtype) if self._flops.is_exact else None
 
     @property
     def model(self) -> PreTrainedModel:
@@ -71,17 +81,17 @@ class Learner:
         ]
         if not any(episodes for _, episodes in families):
             families = [(groups[0].prompt.token_ids, groups[0].trainable)]
-        batches = self._lay_out(families, self._config.micro_batch_tokens, self.model)
-
         sums: dict[str, Tensor] = {}
-        for batch in batches:
-            if self._abandoned.is_set():
-                raise Abandoned
-            for name, values in self._backward(batch, tokens).items():
-                sums[name] = values.sum() + sums.get(name, 0)
-        # The step's one wait for the device.
-        *totals, self._gradient_norm = torch.stack([*sums.values(), self.weights.gradient_norm()]).tolist()
-        computed = sum(len(batch.targets) for batch in batches)
+        computed, flops = 0, 0.0
+        with self._tracing():
+            for batch in self._lay_out(families, self._config.micro_batch_tokens, self.model):
+                if self._abandoned.is_set():
+                    raise Abandoned
+                for name, values in self._backward(batch, tokens).items():
+                    sums[name] = values.sum() + sums.get(name, 0)
+                computed, flops = computed + len(batch.targets), flops + self._flops(batch)
+            # The step's one wait for the device.
+            *totals, self._gradient_norm = torch.stack([*sums.values(), self.weights.gradient_norm()]).tolist()
         metrics = {
             name: total / (tokens if name == "loss" else computed) for name, total in zip(sums, totals, strict=True)
         }
@@ -91,7 +101,7 @@ class Learner:
                 f"{self.step + 1} is not finite; the weights are untouched. The log-probability gap was "
                 f"{metrics['logprob_gap']:.3g}. Lower learner.lr or rollout.max_staleness, or set model.dtype=float32."
             )
-        return {**metrics, "grad_norm": self._gradient_norm, "trained_tokens": tokens}
+        return {**metrics, "grad_norm": self._gradient_norm, "trained_tokens": tokens, "flops": flops}
 
     def update(self) -> float:
         """Applies the last `backward`. Returns the learning rate."""
@@ -113,6 +123,16 @@ class Learner:
         self.model.save_pretrained(folder)
         self._source.tokenizer.save_pretrained(folder)
 
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        if self.step + 1 != self._run.profile_step:
+            yield
+            return
+        with torch.profiler.profile() as profile:
+            yield
+        profile.export_chrome_trace(path := f"{self._run.dir}/logs/trace-step-{self.step + 1:06d}.json")
+        log.info("The profiler's trace is in %s.", path)
+
     def _backward(self, batch: packing.MicroBatch, step_tokens: int) -> dict[str, Tensor]:
         reference = self._logprobs(self._reference, batch)[0] if self._reference else None
         logprobs, entropy = self._logprobs(self.model, batch)
@@ -128,6 +148,13 @@ class Learner:
 
 def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def _compile(model: PreTrainedModel) -> None:
+    """Layer by layer: they share one compiled graph, where a whole model's would take many minutes."""
+    for layer in _layers(model):
+        # One compile thread, since more would be a pool of processes that the supervisor does not own.
+        layer.compile(dynamic=True, options={"compile_threads": 1})
 
 
 def _recompute_activations(model: PreTrainedModel) -> None:

@@ -1,12 +1,15 @@
 """The loss of each token. Every tensor here has an entry for each trained token of a micro-batch."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
-from grpo.config import LearnerConfig
+if TYPE_CHECKING:
+    from grpo.config import LearnerConfig
 
 
-def clipped(logprobs: Tensor, sampled: Tensor, advantages: Tensor, config: LearnerConfig) -> tuple[Tensor, Tensor]:
+def clipped(logprobs: Tensor, sampled: Tensor, advantages: Tensor, config: "LearnerConfig") -> tuple[Tensor, Tensor]:
     """PPO's clipped objective with DAPO's wider upper bound, as a loss, and where the clip held."""
     log_ratio = logprobs - sampled
     ratio = log_ratio.detach().exp()

@@ -7,18 +7,19 @@ computes wholly in the compute type. The model here is the very one that the gen
 import warnings
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.config import LearnerConfig
+if TYPE_CHECKING:
+    from grpo.config import LearnerConfig
 
 
 class Weights:
-    def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, config: LearnerConfig):
+    def __init__(self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, config: "LearnerConfig"):
         """Takes over a model that was loaded in float32."""
         self.model: PreTrainedModel = model.to(device)
         self.masters: dict[str, Tensor] = {}

@@ -28,7 +28,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
         return (scores.softmax(-1).flatten(2, 3) @ value).view(*shape, -1)
     # Heads that share a key head stand in as more queries, so that keys are neither copied nor read twice.
     mask = mask.expand(-1, -1, shape[2], -1, -1).flatten(2, 3)
-    return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scale).unflatten(2, shape[2:])
+    return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scale).reshape(*shape, -1)
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -61,9 +61,9 @@ class Blocks:
             for own, prefix in zip(self._own, prefixes, strict=True)
         ]
         positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
-        self.positions = torch.cat(positions).to(device)
+        self.positions = torch.cat(positions).to(device, non_blocking=True)
         self._flash = device.type == "cuda" and dtype == torch.bfloat16
-        # Made now: a copy to the device in the middle of a forward pass would wait for the device.
+        # Made now, outside of any pass that is compiled or recomputed.
         _ = self._flash_layout if self._flash else self._bundles
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -82,16 +82,25 @@ class Blocks:
         queries = _gather(query.unflatten(1, (key.shape[1], -1)), [bundle.queries for bundle in bundles])
         keys, values = (_gather(part, [bundle.keys for bundle in bundles]) for part in (key, value))
         outputs = [
-            attend(*parts, bundle.mask, scale).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
-            for bundle, *parts in zip(bundles, queries, keys, values, strict=True)
+            attend(q, k, v, bundle.mask, scale).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
+            for bundle, q, k, v in zip(bundles, queries, keys, values, strict=True)
         ]
         return torch.cat(outputs).index_select(0, places)
 
     @cached_property
     def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
         own, seen = ([len(block) for block in blocks] for blocks in (self._own, self._seen))
-        starts = (torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device) for n in (own, seen))
-        return torch.cat(self._seen).to(self._device), next(starts), next(starts), max(own), max(seen)
+        starts = (
+            torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device, non_blocking=True)
+            for n in (own, seen)
+        )
+        return (
+            torch.cat(self._seen).to(self._device, non_blocking=True),
+            next(starts),
+            next(starts),
+            max(own),
+            max(seen),
+        )
 
     @cached_property
     def _bundles(self) -> tuple[list[_Bundle], Tensor]:
@@ -102,10 +111,10 @@ class Blocks:
             for index in members:
                 places[self._own[index]] = offset + torch.arange(len(self._own[index]))
                 offset += queries.shape[1]
-            queries, keys = queries.to(self._device), keys.to(self._device)
+            queries, keys = queries.to(self._device, non_blocking=True), keys.to(self._device, non_blocking=True)
             allowed = torch.arange(keys.shape[1], device=self._device) <= self.positions[queries][:, :, None]
             bundles.append(_Bundle(queries, keys, additive_mask(allowed, self._dtype)))
-        return bundles, places.to(self._device)
+        return bundles, places.to(self._device, non_blocking=True)
 
 
 def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:

@@ -20,6 +20,7 @@ _NAME = "grpo_packed"
 _PROBE_TOKENS = 6
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # each pack has shapes of its own
 def _attend(
     module: torch.nn.Module,
     query: Tensor,

@@ -4,14 +4,16 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo.config import Config
 from grpo.errors import InputError, shorten
+
+if TYPE_CHECKING:
+    from grpo.config import Config
 
 log = logging.getLogger(__name__)
 
@@ -50,10 +52,11 @@ class Source:
     @property
     def loads_in_part(self) -> bool:
         """Whether it has parts beside its language model, which loading leaves out."""
-        loaded = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)].__name__
-        return self.config.get_text_config() is not self.config and loaded not in (self.config.architectures or [])
+        loaded: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        whole = self.config.architectures or []
+        return self.config.get_text_config() is not self.config and loaded.__name__ not in whole
 
-    def room_for_prompts(self, config: Config) -> int | None:
+    def room_for_prompts(self, config: "Config") -> int | None:
         """The longest prompt that the model's context takes beside a whole completion."""
         context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         if not context:

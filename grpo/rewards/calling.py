@@ -45,7 +45,8 @@ def scores(result: Any, count: int) -> list[float | None]:
 def _score(value: Any) -> float | None:
     if value is None:
         return None
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__") or getattr(value, "shape", ()):
+    is_array = bool(getattr(value, "shape", None))
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__") or is_array:
         raise BadResult(f"returned {shorten(repr(value), 80)} as a score")
     if math.isinf(number := float(value)):
         raise BadResult(f"returned {number} as a score")

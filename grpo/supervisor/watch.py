@@ -28,6 +28,7 @@ class Wait:
 
     sentence: str  # may hold {count}, the number of such waits, and {seconds}, the age of the oldest
     cure: str
+    on_nobody: bool = False  # it is no queue behind another wait, so if it is old, it is the cause
 
 
 @dataclass(eq=False)
@@ -169,7 +170,7 @@ class Watch:
         if not (old := [wait for wait in ages if max(ages[wait]) >= at_least]):
             return None
         # Of the old waits the latest is the most specific: the earlier ones are queued behind it.
-        wait = min(reversed(old), key=lambda wait: max(ages[wait]))
+        wait = min(reversed(old), key=lambda wait: (not wait.on_nobody, max(ages[wait])))
         sentence = wait.sentence.replace("{count}", str(len(ages[wait])))
         return f"{sentence.replace('{seconds}', f'{max(ages[wait]):.0f}')}. {wait.cure}"
 

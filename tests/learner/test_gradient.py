@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import Config
 from grpo.episode import Draw, Episode, Fate, Group, Prompt
@@ -106,6 +107,37 @@ def test_an_unknown_output_layer_is_noticed_and_still_right(tmp_path, caplog):
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert "full logits" in caplog.text
     assert_same_gradient(learner, model)
+
+
+@pytest.mark.timeout(600)
+def test_compiling_leaves_the_gradient_as_it_is(tiny_model):
+    model = naive.load(tiny_model)
+    groups, learner = make_groups(model), make_learner(tiny_model, compile=True, micro_batch_tokens=60)
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+
+
+def test_no_micro_batch_reads_a_value_back_from_the_device(tiny_model):
+    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model, micro_batch_tokens=25, kl_coef=0.1)
+    with torch.profiler.profile() as profile:
+        learner.backward(groups)
+    operations = {event.name for event in profile.events()}
+    assert "aten::mm" in operations
+    assert not operations & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select"}
+
+
+def test_the_flop_count_is_torchs_own(tiny_model):
+    model, prompt, tokens = naive.load(tiny_model), [5], list(range(10, 70))
+    episode = Episode(tokens, [0.0] * 60, [True] * 60, "stop", advantage=1)
+    metrics = make_learner(tiny_model).backward([Group(0, Draw(0, 0), Prompt("", prompt), 0, [episode])])
+    with FlopCounterMode(display=False) as counter:
+        model(torch.tensor([prompt + tokens[:-1]])).logits.sum().backward()
+    by_operation = counter.get_flop_counts()["Global"]
+    # Plain attention also computes the half of the pairs that its mask discards.
+    expected = by_operation[torch.ops.aten.mm] + by_operation[torch.ops.aten.bmm] / 2
+    assert metrics["flops"] == pytest.approx(expected, rel=0.01)
 
 
 def test_kl_term_is_against_the_starting_model(tiny_model):

@@ -31,7 +31,7 @@ class VllmGenerator:
         cls, supervisor: Supervisor, config: Config, serving: Serving, seats: Sequence[Seat]
     ) -> AsyncIterator["VllmGenerator"]:
         """Starts a server on each seat, or attaches. It is the first `load` that waits for them."""
-        run_dir = Path(config.run.dir).resolve()
+        run_dir = Path.cwd() / config.run.dir
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_async_context
             shared = Shared(config.generator, serving, supervisor, await enter(new_session()))

@@ -1,0 +1,36 @@
+"""The arithmetic that a micro-batch needs, and what a GPU can do, for model FLOPs utilisation (MFU)."""
+
+import torch
+from transformers import PreTrainedModel
+
+from grpo.learner.packing import MicroBatch
+
+# Dense bfloat16 TFLOP/s, by a part of the device's name. The first match counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((peak * 1e12 for part, peak in _PEAKS.items() if part in name), None)
+
+
+class FlopCount:
+    """Forward and backward, with a shared prompt counted once. Padding and recomputation don't count."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        config = model.config.get_text_config()
+        ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
+        body = [parameter for parameter in model.parameters() if parameter not in ends]
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+        self._per_token = 6 * sum(parameter.numel() for parameter in body if parameter.ndim > 1)
+        self._per_target = 6 * config.vocab_size * config.hidden_size
+        self._per_pair = 12 * config.num_hidden_layers * width
+        self.is_exact = all(parameter.ndim < 3 for parameter in body)  # of stacked experts, a token uses few
+
+    def __call__(self, batch: MicroBatch) -> float:
+        return float(
+            self._per_token * batch.tokens + self._per_target * len(batch.targets) + self._per_pair * batch.pairs
+        )

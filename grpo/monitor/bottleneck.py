@@ -1,0 +1,51 @@
+"""The closing summary: where the time went, and the setting that helps."""
+
+from collections import Counter
+from typing import Any
+
+from grpo.config import Config
+
+_SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward")
+
+
+class Totals:
+    def __init__(self) -> None:
+        self._sums: Counter[str] = Counter()
+
+    def add(self, metrics: dict[str, Any]) -> None:
+        self._sums.update({part: metrics[f"{part}_seconds"] for part in _SUMMED})
+        self._sums.update(trained=metrics["trained_tokens"], sampled=metrics["sampled_tokens"])
+        # With no staleness the learner's wait for episodes begins with a wait for its own weights.
+        self._sums["sync"] += min(metrics["sync_seconds"], metrics["wait_seconds"])
+
+    def summary(self, config: Config, uses_vllm: bool) -> str | None:
+        if not (sums := self._sums):
+            return None
+        for_episodes = max(sums["wait"] - sums["sync"], 0)
+        scoring = sums["reward"] / (sums["reward"] + sums["generation"])
+        seconds = {
+            "the learner": sums["backward"] + sums["update"],
+            "generation": for_episodes * (1 - scoring),
+            "rewards": for_episodes * scoring,
+            "syncing": sums["sync_wait"] + sums["sync"],
+            "writing": sums["write_wait"],
+        }
+        if sums["trained"] < sums["sampled"] / 2:
+            generation = "most sampled tokens were dropped, so see rollout.drop_flat_groups and rollout.truncated"
+        elif not config.rollout.max_staleness:
+            generation = "raise rollout.max_staleness"
+        else:
+            generation = "raise generator.replicas or rollout.max_staleness" if uses_vllm else "use vLLM, on a GPU"
+        cures = {
+            "the learner": "raise learner.micro_batch_tokens, or try learner.compile=true",
+            "generation": generation,
+            "rewards": "raise the slow reward's `workers`, or rollout.max_staleness",
+            "syncing": "raise learner.groups_per_step, for fewer and larger steps",
+            "writing": "raise checkpoint.every, or put run.dir on a faster disk",
+        }
+        shares = ", ".join(f"{part} {time / sums['step']:.0%}" for part, time in seconds.items())
+        worst = max(seconds, key=seconds.__getitem__)
+        return (
+            f"It trained {sums['trained'] / sums['step']:,.0f} tokens a second. The time went to {shares}.\n"
+            f"The bottleneck is {worst}: {cures[worst]}."
+        )
