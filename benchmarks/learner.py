@@ -1,0 +1,95 @@
+"""The learner's step alone, on a random model. It needs only torch and transformers, and uses any GPU."""
+
+import argparse
+import random
+import resource
+import time
+from statistics import median
+from types import SimpleNamespace
+
+import torch
+import transformers
+
+from grpo.episode import Draw, Episode, Group, Prompt
+from grpo.learner.learner import Learner
+from grpo.model.hardware import compute_dtype
+
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SHAPES = {
+    "qwen3-0.6b": ("qwen3", (151936, 1024, 3072, 28, 16), {"num_key_value_heads": 8, "head_dim": 128}),
+    "smollm2-135m": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
+}
+
+
+def make_learner(options, device):
+    kind, sizes, more = SHAPES[options.shape]
+    shape = transformers.AutoConfig.for_model(
+        kind, **dict(zip(SIZES, sizes, strict=True)), **more, tie_word_embeddings=True
+    )
+    source = SimpleNamespace(
+        load=lambda dtype: transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype).eval()
+    )
+    settings = SimpleNamespace(
+        **{"steps": 100, "lr": 1e-6, "warmup_steps": 0, "schedule": "constant", "betas": (0.9, 0.999)},
+        **{"weight_decay": 0, "max_grad_norm": 1, "clip_low": 0.2, "clip_high": 0.28, "kl_coef": 0},
+        micro_batch_tokens=options.micro_batch_tokens,
+        activation_checkpointing=False,
+        compile=options.compile,
+    )
+    config = SimpleNamespace(
+        learner=settings, rollout=SimpleNamespace(temperature=1), run=SimpleNamespace(profile_step=None)
+    )
+    return Learner(source, config, device, compute_dtype("auto", device), options.prompt + options.completion)
+
+
+def make_groups(options):
+    chance, length = random.Random(0), options.completion
+
+    def episode():
+        tokens = chance.choices(range(40000), k=length)
+        return Episode(tokens, [-11.0] * length, [True] * length, "length", advantage=chance.gauss(0, 1))
+
+    prompts = [Prompt("", chance.choices(range(40000), k=options.prompt)) for _ in range(options.groups)]
+    return [Group(0, Draw(0, 0), prompt, 0, [episode() for _ in range(8)]) for prompt in prompts]
+
+
+def measure(name, learner, groups, steps):
+    times = []
+    for _ in range(1 + steps):
+        began = time.perf_counter()
+        metrics = learner.backward(groups)
+        learner.update()
+        if learner.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - began)
+    seconds = median(times[1:])
+    rate = metrics["flops"] / seconds
+    mfu = f"MFU {rate / learner.peak_flops:.1%}" if learner.peak_flops else "MFU unknown for this device"
+    print(f"{name}: {seconds:.2f} s a step, {metrics['trained_tokens'] / seconds:,.0f} trained tokens/s, ", end="")
+    print(f"{rate / 1e12:.2f} TFLOP/s, {mfu}")
+    return seconds
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-0.6b")
+    for flag, default in {
+        "groups": 8,
+        "prompt": 512,
+        "completion": 1024,
+        "micro-batch-tokens": 17500,
+        "steps": 3,
+    }.items():
+        parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
+    options = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    learner, groups = make_learner(options, torch.device("cuda" if on_gpu else "cpu")), make_groups(options)
+    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.model.dtype)
+    shared = measure("shared prompts", learner, groups, options.steps)
+    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"peak memory {peak / 1e9:.1f} GB")
+    if options.unshared:
+        alone = [Group(0, group.draw, group.prompt, 0, [episode]) for group in groups for episode in group.episodes]
+        print(f"sharing is {measure('unshared', learner, alone, options.steps) / shared:.1f} times as fast")
