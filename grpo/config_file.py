@@ -20,6 +20,7 @@ _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 _SECTIONS: dict[str, Any] = {
     name: RewardConfig if name == "rewards" else field.annotation for name, field in Config.model_fields.items()
 }
+_NOT_YET = {"model.lora", "data.eval", "environment", "eval", "checkpoint.keep_best", "service"}
 _EXAMPLES = {
     "model.name": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "data.train": "data: {train: train.jsonl}",
@@ -72,7 +73,7 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     else:
         problems = list(_unusable_inputs(config))
     if problems:
-        raise InputError(f"{path}: " + "".join(f"\n  {problem}" for problem in problems))
+        raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in problems))
     return config
 
 
@@ -221,6 +222,8 @@ def _hint_for_unknown(parts: list[str]) -> str:
             f"Training samples from the whole distribution: with {name} the learner's probability ratios "
             "would be wrong. Remove it; rollout.temperature narrows the sampling."
         )
+    if ".".join(parts) in _NOT_YET:
+        return "This version does not have that feature. Remove it."
     if homes := [section for section, model in _SECTIONS.items() if name in model.model_fields]:
         return f"Did you mean {homes[0]}.{name}?"
     if name == "learning_rate":

@@ -30,6 +30,7 @@ from grpo.rollout.buffer import Buffer
 from grpo.rollout.loop import Rollout
 from grpo.run import Run
 from grpo.supervisor import Gate, Supervisor, Thread
+from grpo.supervisor.process import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +123,8 @@ def _load_learner(config: Config, plan: Plan, start: Start) -> Learner:
     learner = Learner(plan.source, config, torch.device(seat.device), plan.dtype, plan.context)
     if start.checkpoint:
         learner.restore(start.checkpoint, start.position.step)
+    if seat.gpus:  # the weights passed through the host's memory, which they won't need again
+        release_freed_memory()
     return learner
 
 

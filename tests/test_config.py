@@ -61,6 +61,7 @@ def test_a_file_saved_on_windows(file, encoding):
         ("learner.group_size=3", "Did you mean rollout.group_size?"),
         ("rollout.top_p=0.9", "probability ratios would be wrong"),
         ("rollout.top_k=50", "probability ratios would be wrong"),
+        ("model.lora={rank: 16}", "does not have that feature"),
         ("learner.steps=many", "learner.steps: should be a whole number, but is 'many'"),
         ("learner.steps=true", "learner.steps: should be a whole number"),
         ("learner.lr=.nan", "learner.lr: should be"),

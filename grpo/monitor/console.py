@@ -65,7 +65,7 @@ class Console(logging.Handler):
         self._steps = steps
         self._last: dict[str, Any] = {}
         self._sample: tuple[str, str, float | None] | None = None
-        self._step_seconds: deque[float] = deque(maxlen=10)
+        self._recent: deque[dict[str, Any]] = deque(maxlen=12)  # steps differ, so rates are over several
         self._step_ended = time.monotonic()
 
     @contextlib.contextmanager
@@ -105,7 +105,7 @@ class Console(logging.Handler):
 
     def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         self._last, self._step_ended = metrics, time.monotonic()
-        self._step_seconds.append(metrics["step_seconds"])
+        self._recent.append(metrics)
         group = next(group for group in groups if group.trainable)
         content, episode = group.prompt.content, group.trainable[0]
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
@@ -114,7 +114,7 @@ class Console(logging.Handler):
         log.info(
             f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
             f"length {metrics['completion_tokens']:.0f}  gap {metrics['logprob_gap']:.3f}  "
-            f"{metrics['tokens_per_second']:,.0f} tokens/s  {self._time_left()} left"
+            f"{self._rate():,.0f} tokens/s  {self._time_left()} left"
             + (f"  dropped: {', '.join(dropped)}" if dropped else "")
         )
 
@@ -133,8 +133,14 @@ class Console(logging.Handler):
         if not (task := asyncio.current_task()) or not task.cancelling():
             await asyncio.Event().wait()
 
+    def _mean(self, metric: str) -> float:
+        return fmean(metrics[metric] for metrics in self._recent)
+
+    def _rate(self) -> float:
+        return self._mean("trained_tokens") / self._mean("step_seconds")
+
     def _time_left(self) -> timedelta:
-        seconds = (self._steps - self._last["step"]) * fmean(self._step_seconds)
+        seconds = (self._steps - self._last["step"]) * self._mean("step_seconds")
         return timedelta(seconds=round(max(seconds - (time.monotonic() - self._step_ended), 0)))
 
     def _display(self) -> rich.console.RenderableType:
@@ -142,7 +148,7 @@ class Console(logging.Handler):
             return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
         last, (prompt, completion, reward) = self._last, self._sample
         bar = Table.grid(padding=(0, 1))
-        figures = f"reward {last['reward']:.2f}  {last['tokens_per_second']:,.0f} tokens/s  {self._time_left()} left"
+        figures = f"reward {last['reward']:.2f}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
         bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)
         sample = Table.grid(padding=(0, 1))
         sample.add_column(style="dim", no_wrap=True)

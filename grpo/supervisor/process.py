@@ -41,6 +41,11 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @contextlib.contextmanager
 def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
     """A signal asks for a checkpoint and a stop. Only a second SIGINT aborts: launchers repeat SIGTERM."""
