@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes.util
 import json
 import os
 import subprocess
@@ -100,7 +101,11 @@ if __name__ == "__main__":
     parser.add_argument("--trl-python", required=True, help="the Python of an environment that has TRL")
     parser.add_argument("--gsm8k", type=Path, help="a JSONL file of GSM8K, for the reference work")
     parser.add_argument("--variants", nargs="+", default=["bfloat16:8", "autocast:8", "float32:8"], help="of TRL")
+    parser.add_argument("--tcmalloc", action="store_true", help="preload it for both, in place of tuned glibc")
     options = parser.parse_args()
+    if options.tcmalloc:
+        library = ctypes.util.find_library("tcmalloc_minimal") or parser.error("install libtcmalloc-minimal4")
+        ALLOCATOR = {"LD_PRELOAD": library, "TCMALLOC_RELEASE_RATE": "0"}
     if options.work == "reference" and not options.gsm8k:
         parser.error("the reference work needs --gsm8k")
     info = dict(line.partition(":")[::2] for line in Path("/proc/cpuinfo").read_text().replace("\t", "").splitlines())

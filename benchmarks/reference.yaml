@@ -3,4 +3,4 @@ model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 rewards: [{use: "dense_reward.py:dense"}]
 rollout: {group_size: 8, max_new_tokens: 64}
 generator: {backend: transformers}
-learner: {groups_per_step: 4}
+learner: {groups_per_step: 4, micro_batch_tokens: 800}  # a group at a time, as TRL takes 8 completions
