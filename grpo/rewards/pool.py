@@ -70,6 +70,9 @@ class _Worker:
             if self._process and self._process[0] is child:
                 self._process = None
                 child.release()
+                for bystander in self._open_calls.values():
+                    if not bystander.done():
+                        bystander.set_result(None)
             return Outcome("timed out", detail=_last_words(child))
         finally:
             del self._open_calls[call_id]
@@ -103,7 +106,7 @@ class _Worker:
         death = Outcome("died", detail=f"Its worker {child.how_it_ended()}.\n{_last_words(child)}")
         waiting = [future for future in self._open_calls.values() if not future.done()]
         for future in waiting:
-            future.set_result(death if len(waiting) == 1 and not killed_by_us else None)
+            future.set_result(death if len(waiting) == 1 else None)
         if not waiting and not killed_by_us:
             self._idle_deaths += 1
             if self._idle_deaths > _MAX_IDLE_DEATHS:

@@ -89,23 +89,12 @@ class Supervisor:
 
     def spawn(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts work that is meant to finish. An exception in it fails the run."""
-        task = asyncio.create_task(work, name=name)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_done)
-        return task
+        return self._start(name, work, self._task_done)
 
     @contextlib.asynccontextmanager
     async def service(self, name: str, *works: Coroutine[Any, Any, Any]) -> AsyncIterator[None]:
         """Runs work that must last as long as the block: returning early fails the run too."""
-
-        def ended(task: asyncio.Task[Any]) -> None:
-            # The check of `cancelling` catches a CancelledError that leaked out of something it awaited.
-            if not task.cancelling() and (task.cancelled() or not task.exception()):
-                self.fail(name, RuntimeError(f"the task {name!r} ended early, without an error"))
-
-        tasks = [self.spawn(name, work) for work in works]
-        for task in tasks:
-            task.add_done_callback(ended)
+        tasks = [self._start(name, work, self._service_done) for work in works]
         try:
             yield
         finally:
@@ -114,6 +103,7 @@ class Supervisor:
     async def run(self, name: str, work: Coroutine[Any, Any, T], *, while_ending: bool = False) -> T | None:
         """The work's result, or None when the run began to end first (with `while_ending`, was aborted)."""
         task = self.spawn(name, work)
+        task.add_done_callback(lambda _: self._changed.notify())
         try:
             await self._changed.until(lambda: task.done() or (self.aborted if while_ending else self.ending))
         finally:
@@ -146,11 +136,24 @@ class Supervisor:
             for task in stuck:
                 log.warning("The task %r did not end when it was cancelled.", task.get_name())
 
+    def _start(
+        self, name: str, work: Coroutine[Any, Any, T], done: Callable[[asyncio.Task[T]], None]
+    ) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work, name=name))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(done)
+        return task
+
     def _task_done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             self.fail(task.get_name(), error)
-        self._changed.notify()
+
+    def _service_done(self, task: asyncio.Task[Any]) -> None:
+        name, error = task.get_name(), None if task.cancelled() else task.exception()
+        if error and self.stop:  # Slurm signals the children too, and saving needs no service
+            log.debug("The task %r failed while the run was stopping.", name, exc_info=error)
+        elif error or not task.cancelling():  # also a CancelledError that leaked out of something it awaited
+            self.fail(name, error or RuntimeError(f"the task {name!r} ended early, without an error"))
 
     def _stalled(self, error: RunError) -> None:
         if self.ending:  # what overran is the saving that the ending waits for

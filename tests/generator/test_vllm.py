@@ -13,15 +13,9 @@ from grpo.generator.vllm.plugin.grpo_vllm import Checksum
 from grpo.generator.vllm.server import generator_kind, new_server
 from grpo.placement import Seat
 from tests.generator.conftest import SERVING
-from tests.generator.test_contract import REAL, REQUEST, ROUNDING
+from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, tiny
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
-
-
-def real(test):
-    for mark in REAL:
-        test = mark(test)
-    return test
 
 
 @pytest.mark.parametrize("action", ["429", "503", "disconnect", "abort"])
@@ -120,16 +114,19 @@ def test_the_checksum_sees_one_bit_and_swapped_tensors():
     assert len({checksum(a=a, b=b), checksum(a=nudged, b=b), checksum(a=b, b=a), checksum(a=a)}) == 4
 
 
-@real
-async def test_a_connection_that_has_been_idle_is_not_reused(real_server):
+async def test_a_connection_is_not_reused_when_vllm_is_about_to_close_it(scripted):
     async with new_session() as session:
-        client = Client(session, real_server)
-        await client.complete(REQUEST, "salt")
-        await asyncio.sleep(4.99)  # vLLM closes it at 5 s; the client has no retries
-        assert len(await client.complete(REQUEST, "salt")) == 4
+        client = Client(session, scripted.url)
+        for pause in (0, 0, 4):  # vLLM closes it after 5 s
+            await asyncio.sleep(pause)
+            await client.check_health()
+    first, second, third = scripted.peers
+    assert first == second != third
 
 
-@real
+@pytest.mark.vllm
+@pytest.mark.xdist_group("vllm")
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("flaw", "message"),
     [("checksum", "not wrong"), ("gone", "no weights"), ("part", "no new value"), ("alien", "loading raised")],

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from grpo.config import SupervisorConfig
-from grpo.supervisor import Child, Supervisor, Thread, Wait
+from grpo.supervisor import Child, Stop, Supervisor, Thread, Wait
 from tests.support.project import wait_until
 
 
@@ -22,6 +22,16 @@ async def test_the_first_exception_ends_the_rest(supervisor):
     async with supervisor.service("one", crash(first)), supervisor.service("two", crash(KeyError())):
         assert await supervisor.run("main", forever()) is None
     assert (supervisor.failure.task, supervisor.failure.error) == ("one", first)
+
+
+async def test_a_service_that_dies_of_the_same_signal_does_not_turn_a_stop_into_a_failure(supervisor):
+    async def server():
+        raise ConnectionError
+
+    supervisor.request_stop(Stop("SIGTERM", 143))
+    async with supervisor.service("server", server()):
+        await asyncio.sleep(0.01)
+    assert supervisor.failure is None
 
 
 @pytest.mark.parametrize("way", ["returns", "leaks a cancellation"])

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +35,7 @@ class Fault:
 
 class ScriptedServer:
     def __init__(self, folder, faults=(), context=512):
-        self.faults, self.calls, self.requests = list(faults), Counter(), []
+        self.faults, self.calls, self.requests, self.peers = list(faults), Counter(), [], deque(maxlen=10)
         self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
         self.port, self._folder = 0, folder
         self.forget()
@@ -74,6 +74,7 @@ class ScriptedServer:
         body = await request.json() if request.can_read_body else {}
         call = body.get("method", request.path)
         self.calls[call] += 1
+        self.peers.append(request.get_extra_info("peername"))
         number = self.calls[call]
         action = next((f.action for f in self.faults if f.call == call and 0 <= number - f.first < f.times), "")
         if action.isdigit():

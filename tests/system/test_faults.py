@@ -207,7 +207,8 @@ def test_sigterm_to_every_process_as_slurm_sends_it(project):
     project.start({"generator.command": scripted_server.command()} | ENDLESS)
     project.wait_for_step(2)
     for process in sorted(project.survivors(), key=lambda process: -process.pid):
-        process.terminate()
+        with contextlib.suppress(psutil.NoSuchProcess):  # it followed one that got the signal earlier
+            process.terminate()
     project.expect(143, "The same command resumes")
     assert project.status["checkpoint_step"] == len(project.metrics)
 

@@ -149,7 +149,7 @@ def test_each_truncation_policy(project, tmp_path, policy, fates):
 
 @pytest.mark.parametrize("on_stale", ["wait", "drop"])
 def test_slow_groups_are_waited_for_or_sampled_again(project, on_stale):
-    slow = reward("slow_for_some", args={"seconds": 1.5}, workers=4)
+    slow = reward("slow_for_some", args={"seconds": 3 if on_stale == "drop" else 0.5}, workers=4)
     settings = {"rewards": [slow], "rollout.max_staleness": 1, "rollout.on_stale": on_stale, "data.shuffle": False}
     project.train(settings | {"learner.steps": 8})
     fates = [episode["fate"] for episode in project.episodes if (episode["prompt_id"], episode["epoch"]) == (0, 0)]

@@ -198,9 +198,10 @@ class Replica:
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"
         lost = f"The server at {self._client.url} was lost ({cause})"
+        if self._shared.supervisor.ending:
+            raise RunError(f"{lost} as the run was ending.")
         if deaths > allowed or not self.has_served:
             limit = f", more often than generator.max_restarts ({allowed}) allows" if self.has_served else ""
             raise RunError(f"{lost}{limit}. {last_words(server) if server else 'Look at its log.'}")
-        if not self._shared.supervisor.ending:
-            next_move = "Starting it again" if server else "It gets the weights when it is back"
-            log.warning("%s. %s (%d of %d).", lost, next_move, deaths, allowed)
+        next_move = "Starting it again" if server else "It gets the weights when it is back"
+        log.warning("%s. %s (%d of %d).", lost, next_move, deaths, allowed)
