@@ -114,6 +114,13 @@ async def test_groups_that_come_and_go_do_not_disturb_each_other(served):
         assert naive.gap(model, request.prompt_ids, reply.episodes) < ROUNDING
 
 
+async def test_more_prompt_tokens_than_one_prefill_takes(served):
+    generator, model = served
+    requests = [replace(REQUEST, prompt_ids=[n + 4] * 97, samples=2, max_new_tokens=2) for n in range(80)]
+    replies = await asyncio.gather(*map(generator.generate, requests))
+    assert naive.gap(model, requests[-1].prompt_ids, replies[-1].episodes) < ROUNDING
+
+
 async def test_new_weights_reach_every_layer_and_no_cached_prompt_outlives_its_own(served):
     generator, model = served
     request = replace(REQUEST, prompt_ids=list(range(10, 106)))  # long enough to be cached

@@ -14,6 +14,8 @@ from grpo.placement import Kind, Seat
 from grpo.supervisor import Child
 
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
+# On a CPU, a seeded request whose prompt is split into chunks kills the engine.
+_CPU_FLAGS = ["--enforce-eager", "--no-enable-chunked-prefill"]
 # torchrun's variables would make the server's own ranks join the learner's group.
 _LAUNCHER_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
@@ -88,7 +90,7 @@ def new_server(config: Config, serving: Serving, seat: Seat, scratch: Path, log_
         config.model.name,
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
-        *([] if seat.gpus else ["--enforce-eager"]),
+        *([] if seat.gpus else _CPU_FLAGS),
         *settings.args,
     ]
     return Child.running(command, log_file, defaults | environment), f"http://127.0.0.1:{port}"
