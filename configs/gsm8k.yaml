@@ -18,10 +18,11 @@ rollout:
   group_size: 8
   max_new_tokens: 384
   max_staleness: 2            # generation runs up to two steps ahead of the learner
+  drop_flat_groups: false     # they cost the learner nothing, and a weak model would search long for others
   truncated: mask             # a reply that was cut counts in its group's baseline, but gets no loss
 
 learner:
   steps: 300
-  groups_per_step: 16
+  groups_per_step: 8
   lr: 1e-6
   warmup_steps: 10
