@@ -6,9 +6,12 @@ import json
 import multiprocessing
 import random
 
+import transformers
 from aiohttp import web
 
 from tests.support.scripted_server import COMPLETE, ScriptedServer
+
+transformers.logging.disable_progress_bar()
 
 
 class CannedServer(ScriptedServer):

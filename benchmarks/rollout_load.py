@@ -11,6 +11,7 @@ from grpo.data.order import Order
 from grpo.data.prompts import Prompts
 from grpo.data.rows import read_rows
 from grpo.episode import Position
+from grpo.generator.protocol import Reply
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import Serving
 from grpo.model.source import Source
@@ -22,6 +23,17 @@ from tests.support import tiny
 from tests.support.project import Project, reward
 
 TOKENIZER, VOCABULARY, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 256, 10
+
+
+class Unsynced:
+    """Publishing weights is no part of the loop, so replies count as of the current version without it."""
+
+    def __init__(self, generator, buffer):
+        self._generator, self._buffer = generator, buffer
+
+    async def generate(self, request):
+        version = self._buffer.version
+        return Reply((await self._generator.generate(request)).episodes, version)
 
 
 async def drain(rollout, seconds):
@@ -45,7 +57,7 @@ async def measure(project, url, groups):
         opening = VllmGenerator.open(supervisor, config, Serving("float32", 512, VOCABULARY), [])
         await (generator := await stack.enter_async_context(opening)).load(tiny.model(vocab_size=VOCABULARY), 0)
         buffer = Buffer(config, Order(prompts.usable_ids, 0, True), Position())
-        rollout = Rollout(config, supervisor, buffer, prompts, generator, scorer)
+        rollout = Rollout(config, supervisor, buffer, prompts, Unsynced(generator, buffer), scorer)
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
         await supervisor.run("warm-up", drain(rollout, 3))
         result = await supervisor.run("measure", drain(rollout, SECONDS))

@@ -29,6 +29,8 @@ class Prompts:
         """`room` is the longest prompt that the model's context takes beside a whole completion."""
         self.stop_ids = stop_ids
         self._rows, self._config, self._tokenizer = rows.rows, config, tokenizer
+        # The wrapper looks at each id in Python, and may tidy the spaces that the model wrote.
+        self._decoder = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._bos = tokenizer.bos_token_id
         self._wants_bos = tokenizer.encode("a")[0] == self._bos
         self._reply_header = self._find_reply_header()
@@ -58,7 +60,7 @@ class Prompts:
     def decode(self, token_ids: list[int]) -> str:
         if token_ids[-1] in self.stop_ids:  # not every stop token is marked as special
             token_ids = token_ids[:-1]
-        return str(self._tokenizer.decode(token_ids, skip_special_tokens=True))
+        return str(self._decoder.decode(token_ids, skip_special_tokens=True))
 
     def _content(self, row: Row) -> str | Chat:
         if not isinstance(row.content, str) or not self._config.use_chat_template:

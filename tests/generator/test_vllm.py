@@ -29,7 +29,12 @@ async def test_passing_faults_are_tried_again(attach, scripted, action):
 
 @pytest.mark.parametrize(
     ("action", "message"),
-    [("html", "not JSON"), ("no ids", "no 'token_ids'"), ("too few", "3 completions"), ("404", "docs/vllm.md")],
+    [
+        ("html", "JSON is malformed"),
+        ("no ids", "missing required field `token_ids`"),
+        ("too few", "3 completions"),
+        ("404", "docs/vllm.md"),
+    ],
 )
 async def test_a_bad_reply_is_an_error_at_once(attach, scripted, action, message):
     scripted.faults.append(Fault(COMPLETE, action))

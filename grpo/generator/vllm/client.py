@@ -1,14 +1,15 @@
 """vLLM's HTTP protocol, for one server. No reply is trusted until it has been checked."""
 
-import json
-import math
-from typing import Any
+from typing import Annotated, Any, TypeVar, cast
 
 import aiohttp
+import msgspec
 
 from grpo.episode import Episode
 from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
+
+T = TypeVar("T")
 
 _QUICK = aiohttp.ClientTimeout(total=5)
 _SET_UP = "docs/vllm.md has the command that starts a server to attach to."
@@ -16,6 +17,29 @@ _SET_UP = "docs/vllm.md has the command that starts a server to attach to."
 
 class Unavailable(Exception):
     """A dropped connection, a 429 or a 5xx: trying again may help."""
+
+
+# Decoding into these checks the types, and skips the rest of a reply, which is most of it.
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+
+
+class _Choice(msgspec.Struct):
+    token_ids: list[int]
+    logprobs: _Logprobs
+    finish_reason: str
+
+
+class _Completions(msgspec.Struct):
+    choices: list[_Choice]
+
+
+class _Label(msgspec.Struct):
+    weight_version: str
+
+
+class _Reports(msgspec.Struct):
+    results: Annotated[list[dict[str, Any]], msgspec.Meta(min_length=1)]
 
 
 def new_session() -> aiohttp.ClientSession:
@@ -34,7 +58,7 @@ class Client:
         await self._call("GET", "/health", timeout=_QUICK)
 
     async def label(self) -> str:
-        return str(self._field(await self._call("GET", "/weight_info"), "weight_version"))
+        return self._decode(await self._call("GET", "/weight_info"), _Label).weight_version
 
     async def describe(self) -> dict[str, Any]:
         try:
@@ -83,22 +107,19 @@ class Client:
             "cache_salt": cache_salt,
         }
         reply = await self._call("POST", "/v1/completions", json=body)
+        choices = self._decode(reply, _Completions).choices
         try:
-            episodes = [_episode(choice, request) for choice in reply["choices"]]
-            if len(episodes) != request.samples:
-                raise ValueError(f"{len(episodes)} completions, for a request of {request.samples}")
-        except (KeyError, TypeError, ValueError) as error:
-            raise self._malformed(f"no {error}" if isinstance(error, KeyError) else str(error), reply) from error
-        return episodes
+            if len(choices) != request.samples:
+                raise ValueError(f"{len(choices)} completions, for a request of {request.samples}")
+            return [_episode(choice, request) for choice in choices]
+        except ValueError as error:
+            raise self._malformed(error, reply) from error
 
     async def _in_workers(self, method: str, **kwargs: str) -> list[dict[str, Any]]:
         reply = await self._call("POST", "/collective_rpc", json={"method": method, "kwargs": kwargs})
-        results = self._field(reply, "results")
-        if not isinstance(results, list) or not results or not all(isinstance(r, dict) for r in results):
-            raise self._malformed("no report from its workers", reply)
-        return results
+        return self._decode(reply, _Reports).results
 
-    async def _call(self, method: str, route: str, **options: Any) -> Any:
+    async def _call(self, method: str, route: str, **options: Any) -> bytes:
         try:
             async with self._session.request(method, self.url + route, allow_redirects=False, **options) as reply:
                 status, body = reply.status, await reply.read()
@@ -110,32 +131,28 @@ class Client:
                 raise Unavailable(problem)
             cure = _SET_UP if status in (401, 403, 404) else "Check its flags against the run's settings."
             raise RunError(f"The server at {self.url} refused a request: {problem}. {cure}")
+        return body
+
+    def _decode(self, reply: bytes, shape: type[T]) -> T:
         try:
-            return json.loads(body) if body and route != "/health" else None
-        except ValueError as error:
-            raise self._malformed("not JSON", body) from error
+            return msgspec.json.decode(reply, type=shape)
+        except msgspec.DecodeError as error:
+            raise self._malformed(error, reply) from error
 
-    def _field(self, reply: Any, name: str) -> Any:
-        if not isinstance(reply, dict) or name not in reply:
-            raise self._malformed(f"no {name!r}", reply)
-        return reply[name]
-
-    def _malformed(self, cause: str, reply: Any) -> RunError:
+    def _malformed(self, cause: Exception, reply: bytes) -> RunError:
         return RunError(
             f"The server at {self.url} sent a malformed reply: {cause}. Check that it is vLLM 0.31 or later, "
-            f"with no proxy that rewrites replies. It began: {shorten(repr(reply), 300)}"
+            f"with no proxy that rewrites replies. It began: {reply[:300].decode(errors='replace')}"
         )
 
 
-def _episode(choice: dict[str, Any], request: Request) -> Episode:
-    token_ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-    if choice["finish_reason"] in ("abort", "error"):
-        raise Unavailable(f"the server ended a request with {choice['finish_reason']!r}")
+def _episode(choice: _Choice, request: Request) -> Episode:
+    token_ids, logprobs = choice.token_ids, cast(list[float], choice.logprobs.token_logprobs)
+    if choice.finish_reason in ("abort", "error"):
+        raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
     if not 0 < len(token_ids) == len(logprobs) <= request.max_new_tokens:
         raise ValueError(f"{len(token_ids)} tokens with {len(logprobs)} log-probabilities")
-    if set(map(type, token_ids)) != {int}:
-        raise ValueError("a token id that is no whole number")
-    if None in logprobs or not math.isfinite(sum(logprobs)):
+    if None in choice.logprobs.token_logprobs:  # JSON has no other way to say NaN
         raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
     stopped = token_ids[-1] in request.stop_ids
     if not stopped and len(token_ids) < request.max_new_tokens:
