@@ -79,8 +79,8 @@ class Run:
         self.rollout.loaded(version)
 
     async def _save(self, finished: bool) -> None:
-        if self.supervisor.stalled and self._updating.busy:
-            return  # the update is what is stuck, so the weights may be half changed
+        if self.supervisor.stalled and (self._updating.busy or self._writing.busy):
+            return  # what is stuck is the update, with the weights half changed, or else the disk
         with self.supervisor.saving("Finishing the last step"):
             await self._updating.over()
             await self._writing.over()
