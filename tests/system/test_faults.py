@@ -113,7 +113,10 @@ CASES = {
         saved=2,
     ),
     "a save sticks": Case(
-        1, ["Saving step 2 took over 2 s", "save_timeout"], {"supervisor.save_timeout": 2, "checkpoint.every": 2}, sabotage=("save holds", 1)
+        1,
+        ["Saving step 2 took over 2 s", "save_timeout"],
+        {"supervisor.save_timeout": 2, "checkpoint.every": 2},
+        sabotage=("save holds", 1),
     ),
     "a server always answers 500": Case(
         1, ["failed 3 times", "answered 500"], {"generator.max_retries": 2}, server=Fault(COMPLETE, "500")

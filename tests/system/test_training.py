@@ -18,7 +18,7 @@ from tests.support import naive, tiny
 from tests.support.project import reward
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
-LEARNING = {"learner.steps": 45, "learner.lr": 0.002, "rollout.group_size": 8}
+LEARNING = {"learner.steps": 45, "learner.lr": 0.002, "rollout.group_size": 8, "rollout.drop_flat_groups": False}
 
 
 def assert_learned(metrics):
