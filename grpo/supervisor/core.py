@@ -42,6 +42,7 @@ class Supervisor:
         self.watch = Watch(config.stall_timeout, self._stalled, self._closing_overran)
         self._config = config
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._last_work = False
         self._changed = Changed()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -104,6 +105,7 @@ class Supervisor:
         """The work's result, or None when the run began to end first (with `while_ending`, was aborted)."""
         task = self.spawn(name, work)
         task.add_done_callback(lambda _: self._changed.notify())
+        self._last_work = while_ending
         try:
             await self._changed.until(lambda: task.done() or (self.aborted if while_ending else self.ending))
         finally:
@@ -156,7 +158,7 @@ class Supervisor:
             self.fail(name, error or RuntimeError(f"the task {name!r} ended early, without an error"))
 
     def _stalled(self, error: RunError) -> None:
-        if self.ending:  # what overran is the saving that the ending waits for
+        if self.ending or self._last_work:  # what overran is the saving that the ending waits for
             self.abort()
         self.fail(_WATCH, error)
 

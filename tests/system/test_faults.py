@@ -118,6 +118,9 @@ CASES = {
         {"supervisor.save_timeout": 2, "checkpoint.every": 2},
         sabotage=("save holds", 1),
     ),
+    "the last save sticks": Case(
+        1, ["Saving step 6 took over 2 s"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 1)
+    ),
     "a server always answers 500": Case(
         1, ["failed 3 times", "answered 500"], {"generator.max_retries": 2}, server=Fault(COMPLETE, "500")
     ),
