@@ -102,8 +102,8 @@ class Session:
         failure = self.supervisor.failure
         if failure and _disk_is_full(failure.error):
             error = RunError(
-                f"The disk is full, in the task {failure.task!r}: {failure.error}. Free space in "
-                f"{self._folder.path}, or lower checkpoint.keep; then the same command resumes."
+                f"The disk is full. Free space for {self._folder.path}, or lower checkpoint.keep; "
+                "then the same command resumes."
             )
             error.__cause__ = failure.error
             return Failure(failure.task, error)

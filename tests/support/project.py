@@ -14,6 +14,8 @@ import yaml
 import grpo
 
 SUPPORT = Path(__file__).parent
+# Flat groups are kept, or the run would end by mastering its task.
+ENDLESS = {"learner.steps": 100_000, "rollout.drop_flat_groups": False}
 
 
 def leave_out(reason):

@@ -16,11 +16,10 @@ import psutil
 import pytest
 
 from tests.support import scripted_server
-from tests.support.project import leave_out, read_lines, reward, wait_until
+from tests.support.project import ENDLESS, leave_out, read_lines, reward, wait_until
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
 STALL = {"supervisor.stall_timeout": 4}
-ENDLESS = {"learner.steps": 100_000}
 
 
 @dataclass

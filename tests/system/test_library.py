@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import grpo
-from tests.support.project import reward, wait_until
+from tests.support.project import ENDLESS, reward, wait_until
 from tests.support.scripted_server import COMPLETE, Fault, ScriptedServer
 
 
@@ -43,7 +43,7 @@ async def test_in_a_notebook_an_interrupt_saves_and_returns(project):
 
     before = handlers()
     (thread := threading.Thread(target=interrupt)).start()
-    result = project.train({"learner.steps": 100_000})
+    result = project.train(ENDLESS)
     thread.join()
     assert (result.state, result.stop_reason, result.model_dir) == ("stopped", "SIGINT", None)
     assert project.checkpoints[-1] == f"step-{result.step:06d}"
@@ -51,7 +51,7 @@ async def test_in_a_notebook_an_interrupt_saves_and_returns(project):
 
 
 async def test_cancelling_the_async_form_saves_first(project):
-    run = asyncio.ensure_future(grpo.train_async(project.config({"learner.steps": 100_000})))
+    run = asyncio.ensure_future(grpo.train_async(project.config(ENDLESS)))
     await asyncio.to_thread(wait_until, lambda: project.metrics)
     run.cancel()
     with pytest.raises(asyncio.CancelledError):

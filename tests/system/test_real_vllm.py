@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import real_vllm
+from tests.support.project import ENDLESS
 from tests.system.test_training import LEARNING, assert_learned
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -33,7 +34,7 @@ def test_it_learns_through_vllm_and_survives_the_servers_death(project):
 
 
 def test_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):
-    process = project.start(OWNED | {"learner.steps": 100_000}, env=real_vllm.ENVIRONMENT)
+    process = project.start(OWNED | ENDLESS, env=real_vllm.ENVIRONMENT)
     project.wait_for_step(5, PATIENCE)
     server = api_server(project)
     maps = [entry.path for member in server.children(recursive=True) for entry in member.memory_maps()]

@@ -15,7 +15,7 @@ import transformers
 
 import grpo
 from tests.support import naive, tiny
-from tests.support.project import reward
+from tests.support.project import ENDLESS, reward
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
 LEARNING = {"learner.steps": 45, "learner.lr": 0.002, "rollout.group_size": 8, "rollout.drop_flat_groups": False}
@@ -161,7 +161,7 @@ def test_slow_groups_are_waited_for_or_sampled_again(project, on_stale):
 def test_a_terminal_shows_progress_and_a_sample_as_plain_text(project):
     (project.folder / "train.jsonl").write_text(json.dumps({"prompt": "[red]\x1b]0;owned\x07 hello"}))
     screen, terminal = pty.openpty()
-    project.start({"learner.steps": 100_000}, stdout=terminal, env={"TERM": "xterm", "COLUMNS": "120"})
+    project.start(ENDLESS, stdout=terminal, env={"TERM": "xterm", "COLUMNS": "120"})
     os.close(terminal)
     seen = bytearray()
 
@@ -184,7 +184,7 @@ def test_a_terminal_shows_progress_and_a_sample_as_plain_text(project):
 
 def test_a_terminal_that_closes_does_not_end_the_run(project):
     screen, terminal = pty.openpty()
-    process = project.start({"learner.steps": 100_000}, stdout=terminal, env={"TERM": "xterm"})
+    process = project.start(ENDLESS, stdout=terminal, env={"TERM": "xterm"})
     os.close(terminal)
     project.wait_for_step(1)
     os.close(screen)
