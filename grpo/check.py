@@ -28,10 +28,11 @@ from grpo.model import hardware
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.placement import Seat
-from grpo.plan import find_placement, read_prompts, serve_starting_model
+from grpo.plan import check_servable, find_placement, read_prompts, serve_starting_model
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.advantages import judge
 from grpo.rollout.turns import Turns
+from grpo.service.sinks import require_extras
 from grpo.supervisor import Supervisor, Thread
 
 T = TypeVar("T")
@@ -80,8 +81,10 @@ class _Trial:
                 if prompts and source and not inner.failure:
                     await run(partial(_try_reward, reward, scorer, prompts, source))
         await self._attempt(objective.find, config.learner.loss)
+        await self._attempt(require_extras, config.service)
         seat = await self._attempt(self._learners_seat)
         if source:
+            await self._attempt(check_servable, source, config)
             context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
             await self._attempt(_show_memory, config, source, context, seat or Seat())
         return data
@@ -142,7 +145,7 @@ class _Trial:
         lengths = [len(prompts[row].token_ids) for row in _some_rows(prompts, _ROWS_MEASURED)]
         log.info(
             f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f}). "
-            f"{learner.steps:,} steps train on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
+            f"The run trains on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
         )
 
     def _learners_seat(self) -> Seat:

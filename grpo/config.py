@@ -1,10 +1,10 @@
 """Every setting, typed, with its default and one line of help."""
 
 import re
-from pathlib import PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from grpo.errors import did_you_mean
 
@@ -64,6 +64,12 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+
+def section_in(field: FieldInfo) -> type[Section] | None:
+    """The section that the field holds, be it one, or a list or a dict of them."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
 class LoraConfig(Section):
@@ -464,37 +470,3 @@ class Config(Section):
         """For a command that must touch neither the run's folder nor its generator nodes."""
         run, generator = self.run.model_copy(update={"dir": folder}), self.generator.model_copy(update={"nodes": 0})
         return self.model_copy(update={"run": run, "generator": generator})
-
-    def result_settings(self) -> dict[str, Any]:
-        """By dotted key, the settings that decide what is learned, which a resume must not change."""
-        settings = {
-            f"{section}.{key}": value
-            for section in ("model", "data", "rollout", "learner")
-            for key, value in getattr(self, section).model_dump().items()
-        }
-        for reward in self.rewards:
-            # Only the file's name counts, so that a project's folder can move.
-            settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
-            for key in ("weight", "args", "on_timeout"):
-                settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
-        settings["environment"] = self.environment and {
-            "code": [PurePath(use).name for use in self.environment.tools or [self.environment.use or ""]],
-            **self.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
-        }
-        settings["learner.loss"] = PurePath(self.learner.loss).name
-        settings["run.seed"] = self.run.seed
-        return {key: value for key, value in settings.items() if key not in _FREE_ON_RESUME}
-
-
-_FREE_ON_RESUME = {
-    "model.dtype",
-    "data.eval",
-    "data.subset",  # the rows count by what they say
-    "data.split",
-    "rollout.max_dropped_groups",
-    "learner.steps",
-    "learner.micro_batch_tokens",
-    "learner.activation_checkpointing",
-    "learner.compile",
-    "learner.sharding",
-}

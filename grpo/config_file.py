@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config import Config, EvalSet, Section, named_sets
+from grpo.config import Config, EvalSet, Section, named_sets, section_in
 from grpo.errors import InputError, did_you_mean, shorten
 
 _MAX_BYTES = 1 << 20
@@ -265,6 +265,5 @@ def _section_at(parts: list[str]) -> type[Section]:
     section: type[Section] = Config
     for part in parts:
         if field := section.model_fields.get(part):
-            kinds = (field.annotation, *get_args(field.annotation))
-            section = next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), section)
+            section = section_in(field) or section
     return section

@@ -42,7 +42,4 @@ def run_and_exit(
             process.exit_hard(failure.exit_code, lambda: report(failure.report()))
         process.exit_hard(supervisor.stop.exit_code if supervisor.stop and not done else 0)
 
-    supervisor.give_up = leave
-    with process.stopping_on_signals(supervisor):
-        process.run_to_completion(supervise())
-        leave()
+    process.run_and_leave(supervisor, supervise(), leave)

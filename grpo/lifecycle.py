@@ -24,6 +24,7 @@ from grpo.resume import find_start
 from grpo.rewards.scorer import Scorer
 from grpo.run import Run
 from grpo.service.server import serving
+from grpo.service.sinks import require_extras
 from grpo.steering import Steering
 from grpo.supervisor import Failure, Stop, Supervisor, Thread
 from grpo.supervisor.process import run_to_completion, stopping_on_signals, torchrun_rank
@@ -166,6 +167,7 @@ class Session:
             if torchrun_rank() is not None:  # first, so that the others hear of any end
                 team: Any = await thread.call(importlib.import_module, "grpo.team")
                 ranks = await enter(team.leading(config, supervisor))
+            await thread.call(require_extras, config.service)
             data = await thread.call(read_data, config.data)
             checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, folder.check_still_ours)
             start = await thread.call(find_start, config, data.train.fingerprint, folder, checkpoints)
@@ -228,12 +230,14 @@ class Session:
         elif result.stop_reason == "mastered":
             best = self._run.rollout.buffer.best_reward
             log.info(
-                "Finished after %d steps: nearly every group now gets %g throughout, the best reward seen, so "
+                "Finished at step %d: nearly every group now gets %g throughout, the best reward seen, so "
                 "the task is mastered. If that is too good to be true, check the rewards.",
                 *(result.step, best),
             )
         else:
-            log.info("Finished %d steps in %.0f s.", result.step, time.monotonic() - self._began)
+            log.info(
+                "Finished %d step%s in %.0f s.", result.step, "s" * (result.step > 1), time.monotonic() - self._began
+            )
         if (best := folder.status.get("best_step")) and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)
         log.info("The model is in %s", folder.model)

@@ -92,10 +92,7 @@ def _train(config: "Config") -> NoReturn:
         process.exit_hard(session.exit_code, session.write_last_status, lambda: _report(session.failure_report()))
 
     session = Session(config, process.age())
-    session.supervisor.give_up = leave
-    with process.stopping_on_signals(session.supervisor):
-        process.run_to_completion(session.run())
-        leave()
+    process.run_and_leave(session.supervisor, session.run(), leave)
 
 
 def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:

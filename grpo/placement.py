@@ -48,7 +48,7 @@ def place(
 ) -> Placement:
     """The learner's ranks take the first GPUs and generators the next ones; if too few are left, they share.
 
-    `cores` are those of a CPU on which servers work beside the learner: with all of them each, both would spin.
+    `cores` are those of a CPU on which servers and the learner work at once: with all of them each, all would spin.
     """
     seats = {"embedded": 1, "owned": config.replicas, "attached": 0}[kind]
     width = config.tensor_parallel
@@ -57,8 +57,9 @@ def place(
             raise InputError(f"generator.tensor_parallel: is {width}, but no GPU is visible. Set it to 1.")
         if kind != "owned" or not cores:
             return Placement(Seat(), (Seat(),) * seats)
-        own, theirs = max((cores + 1) // 2 // learners, 1), max(cores // 2 // seats, 1)
-        return Placement(Seat(threads=own), (Seat(threads=theirs),) * seats)
+        theirs = cores // 2 if learners else cores
+        own = Seat(threads=max((cores - theirs) // learners, 1)) if learners else Seat()
+        return Placement(own, (Seat(threads=max(theirs // seats, 1)),) * seats)
     if learners > len(gpus):
         raise InputError(
             f"torchrun started {learners} ranks on this node, but only these GPUs are visible: {', '.join(gpus)}. "

@@ -16,6 +16,7 @@ from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
+from grpo.generator.vllm.scratch import SHARED_MEMORY
 from grpo.generator.vllm.server import Serving, generator_kind
 from grpo.model import hardware
 from grpo.model.source import Source
@@ -27,8 +28,6 @@ from grpo.rollout.turns import Turns, with_tools
 from grpo.supervisor import Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)
-
-_SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -85,12 +84,7 @@ def make_plan(config: Config, supervisor: Supervisor, data: Data, scorer: Scorer
     kind = generator_kind(config.generator)
     placement = find_placement(config, kind, learners)
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
-    source = Source.open(config.model.name)
-    if kind != "embedded" and source.loads_in_part:
-        raise InputError(
-            f"model.name: only the text part of {source.name} can be trained, while vLLM would serve all of it. "
-            "Set generator.backend=transformers, or name a text-only model."
-        )
+    check_servable(source := Source.open(config.model.name), config)
     turns = Turns(config, scorer, source.tokenizer, source.stop_ids, supervisor) if config.environment else None
     prompts = read_prompts(config, source, scorer, data.train)
     evals = {name: read_prompts(config, source, scorer, rows) for name, rows in data.evals.items()}
@@ -99,11 +93,21 @@ def make_plan(config: Config, supervisor: Supervisor, data: Data, scorer: Scorer
 
 def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
     gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.gpu_count())
-    cores = len(os.sched_getaffinity(0)) if learners and config.rollout.max_staleness else None
+    cores = len(os.sched_getaffinity(0)) if config.rollout.max_staleness or not learners else None
     placement = place(gpus, config.generator, kind, learners, cores)
-    if _SHARED_MEMORY.exists():
-        check_shared_memory(placement, kind, shutil.disk_usage(_SHARED_MEMORY).total)
+    if SHARED_MEMORY.exists():
+        check_shared_memory(placement, kind, shutil.disk_usage(SHARED_MEMORY).total)
+    if placement.idle and kind != "attached":
+        log.warning("These GPUs stay idle: %s. With vLLM, generator.replicas uses more.", ", ".join(placement.idle))
     return placement
+
+
+def check_servable(source: Source, config: Config) -> None:
+    if source.loads_in_part and generator_kind(config.generator) != "embedded":
+        raise InputError(
+            f"model.name: only the text part of {source.name} can be trained, while vLLM would serve all of it. "
+            "Set generator.backend=transformers, or name a text-only model."
+        )
 
 
 def read_prompts(config: Config, source: Source, scorer: Scorer, rows: Rows) -> Prompts:
@@ -127,8 +131,7 @@ async def serve_starting_model(
 
 
 def log_generator(plan: Plan) -> None:
-    settings, placement = plan.config.generator, plan.placement
-    seats = ", ".join(seat.device for seat in placement.generators)
+    settings, seats = plan.config.generator, ", ".join(seat.device for seat in plan.placement.generators)
     why = " (vLLM is not installed)" if settings.backend == "auto" else ""
     described = {
         "embedded": f"transformers on {seats}{why}",
@@ -136,5 +139,3 @@ def log_generator(plan: Plan) -> None:
         "attached": f"vLLM at {', '.join(settings.urls)}" if settings.urls else "vLLM, from `grpo generator`",
     }
     log.info("Generator: %s.", described[plan.kind])
-    if placement.idle and plan.kind != "attached":
-        log.warning("These GPUs stay idle: %s. With vLLM, generator.replicas uses more.", ", ".join(placement.idle))

@@ -3,7 +3,7 @@
 import json
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from grpo import disk
@@ -17,6 +17,18 @@ log = logging.getLogger(__name__)
 
 # If one of these changes, a position in the data's order means other rows.
 _ORDER_KEYS = ("data.", "run.seed")
+_FREE_TO_CHANGE = {
+    "model.dtype",
+    "data.eval",
+    "data.subset",  # the rows count by what they say
+    "data.split",
+    "rollout.max_dropped_groups",
+    "learner.steps",
+    "learner.micro_batch_tokens",
+    "learner.activation_checkpointing",
+    "learner.compile",
+    "learner.sharding",
+}
 
 
 @dataclass(frozen=True)
@@ -28,9 +40,8 @@ class Start:
 
 
 def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
-    # The data counts by what it says, so that the file can move. JSON is how a checkpoint will keep it.
-    settings = {**config.result_settings(), "data.train": f"rows {fingerprint[:16]}"}
-    settings = json.loads(json.dumps(settings, default=repr))
+    # JSON is how a checkpoint will keep them.
+    settings = json.loads(json.dumps(_result_settings(config, fingerprint), default=repr))
     for parent in (folder.path, folder.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
@@ -51,6 +62,27 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
         log.warning("The data or its order has changed, so it starts again from its first epoch.")
         position = replace(position, drawn=0, unsettled=())
     return Start(settings, position, checkpoint.folder, finished and not changed)
+
+
+def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
+    """By dotted key, what decides what is learned. Data counts by its rows and code by its name, so both can move."""
+    settings = {
+        f"{section}.{key}": value
+        for section in ("model", "data", "rollout", "learner")
+        for key, value in getattr(config, section).model_dump().items()
+    }
+    for reward in config.rewards:
+        settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
+        for key in ("weight", "args", "on_timeout"):
+            settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
+    settings["environment"] = config.environment and {
+        "code": [PurePath(use).name for use in config.environment.tools or [config.environment.use or ""]],
+        **config.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
+    }
+    settings["data.train"] = f"rows {fingerprint[:16]}"
+    settings["learner.loss"] = PurePath(config.learner.loss).name
+    settings["run.seed"] = config.run.seed
+    return {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], allowed: list[str], checkpoint: Path) -> list[str]:

@@ -1,12 +1,9 @@
 """`grpo generator`: vLLM servers on a node of their own, for as long as the run has a learner."""
 
 import asyncio
-import importlib
 import itertools
 import logging
-import os
 import secrets
-import shutil
 import socket
 import time
 from contextlib import AsyncExitStack
@@ -14,21 +11,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from grpo.config import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, Unavailable, is_loopback
-from grpo.generator.vllm.scratch import SHARED_MEMORY, Scratch, local_scratch
+from grpo.generator.vllm.scratch import Scratch, local_scratch
 from grpo.generator.vllm.server import Serving, find_program, last_words, new_server
+from grpo.model import hardware
 from grpo.monitor.console import Console
 from grpo.monitor.folder import is_alive, read_status
-from grpo.placement import Placement, Seat, check_shared_memory, visible_gpus
+from grpo.placement import Seat
+from grpo.plan import find_placement
 from grpo.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
-
-_GPU_MEMORY = 0.9
 
 
 async def serve(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
@@ -164,25 +163,7 @@ class _Node:
         )
 
 
-def _plan(config: Config) -> tuple[Serving, list[Seat]]:
-    """All of this node's GPUs are the servers'."""
-    torch, hardware = importlib.import_module("torch"), importlib.import_module("grpo.model.hardware")  # seconds
-    settings, width = config.generator, config.generator.tensor_parallel
-    gpus, needed = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.gpu_count()), settings.replicas * width
-    if not gpus and width == 1:
-        seats = [Seat(threads=max(len(os.sched_getaffinity(0)) // needed, 1))] * needed
-    elif needed > len(gpus):
-        raise InputError(
-            f"generator.replicas times generator.tensor_parallel needs {needed} GPUs on this node, but it has "
-            f"{len(gpus)}. Lower one of them, or widen CUDA_VISIBLE_DEVICES."
-        )
-    else:
-        memory = settings.gpu_memory or _GPU_MEMORY
-        seats = [Seat(tuple(gpus[first : first + width]), f"cuda:{first}", memory) for first in range(0, needed, width)]
-    if idle := gpus[needed:]:
-        log.warning("These GPUs stay idle: %s. generator.replicas uses more.", ", ".join(idle))
-    if SHARED_MEMORY.exists():
-        check_shared_memory(Placement(Seat(), tuple(seats)), "owned", shutil.disk_usage(SHARED_MEMORY).total)
+def _plan(config: Config) -> tuple[Serving, tuple[Seat, ...]]:
+    seats, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
     dtype = hardware.dtype_name(hardware.compute_dtype(config.model.dtype, torch.device(seats[0].device)))
-    longest = config.data.max_prompt_tokens
     return Serving(dtype, longest + config.max_episode_tokens if longest else 0), seats

@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AsyncExitStack
-from functools import partial, update_wrapper
+from functools import partial
 
 import torch
 
@@ -40,8 +40,8 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     if not plan.placement.shares_a_gpu:
         generator = await plan.open_generator(stack, thread, turn)
     stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-    load = update_wrapper(partial(load_learner, ranks=ranks), load_learner)  # the other ranks are told its name
-    learner = await thread.call(ranks.all, load, config, plan.placement.learner, plan.dtype, plan.context)
+    setting = (plan.source, config, plan.placement.learner, plan.dtype, plan.context)
+    learner = await thread.call(ranks.all, partial(load_learner, ranks), *setting)
     if ground.start.checkpoint:
         await thread.call(learner.restore, ground.start.checkpoint, ground.start.position.step)
     if plan.placement.shares_a_gpu:
@@ -71,14 +71,14 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     )
 
 
-def load_learner(config: Config, seat: Seat, dtype: torch.dtype, context: int, *, ranks: Ranks) -> Learner:
+def load_learner(ranks: Ranks, source: Source, config: Config, seat: Seat, dtype: torch.dtype, context: int) -> Learner:
     """On each rank's own thread and GPU. The seat is rank 0's, and the others' are like it."""
     device = torch.device("cuda", torch.cuda.current_device()) if seat.gpus else torch.device("cpu")
     if seat.memory < 1:  # else its cache of freed memory could starve a server that restarts
         torch.cuda.set_per_process_memory_fraction(seat.memory, device)
     if seat.threads:
         torch.set_num_threads(min(seat.threads, torch.get_num_threads()))
-    learner = Learner(Source.open(config.model.name), config, device, dtype, context, ranks)
+    learner = Learner(source, config, device, dtype, context, ranks)
     if seat.gpus:  # the weights passed through the host's memory, which they won't need again
         release_freed_memory()
     return learner

@@ -3,7 +3,7 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from grpo.config import Config, Section
+from grpo.config import Config, section_in
 
 HEAD = """\
 # Settings
@@ -15,11 +15,6 @@ Only `model.name`, `data.train`, and `rewards` or `environment` are required. On
 A relative input path counts from the config file's folder; one on the command line, and `run.dir`, from the working
 directory. Lengths of time are seconds, or `90m`, `4h`, `04:00:00`.
 """
-
-
-def section_in(field):
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
 
 def rows(section, prefix=""):

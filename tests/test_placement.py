@@ -73,6 +73,13 @@ def test_servers_beside_the_learner_split_a_cpus_cores():
     assert [seat.threads for seat in (placement.learner, *placement.generators)] == [4, 2, 2]
 
 
+def test_without_a_learner_servers_get_all_of_a_node():
+    two = GeneratorConfig(replicas=2)
+    assert place([], two, "owned", learners=0, cores=8).generators == (Seat(threads=4),) * 2
+    placement = place(GPUS[:3], two, "owned", learners=0)
+    assert (placement.generators, placement.idle) == ((Seat((A,), "cuda:0", 0.9), Seat((B,), "cuda:1", 0.9)), (C,))
+
+
 @pytest.mark.parametrize(
     ("gpus", "kind", "needs"), [(0, "owned", "vLLM"), (2, "owned", "NCCL"), (1, "owned", None), (0, "embedded", None)]
 )

@@ -5,7 +5,6 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import get_args
 from unittest.mock import Mock
 
 import pytest
@@ -14,7 +13,7 @@ import torch
 import grpo
 import grpo.rewards
 from grpo import main
-from grpo.config import Section
+from grpo.config import section_in
 from grpo.export import export
 from grpo.service.live import Live
 from grpo.service.report import write_report
@@ -27,8 +26,7 @@ HERE = Path(__file__).parent
 
 def config_keys(section=grpo.Config, prefix=""):
     for name, field in section.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        if inner := next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None):
+        if inner := section_in(field):
             yield from config_keys(inner, f"{prefix}{name}.")
         else:
             yield prefix + name

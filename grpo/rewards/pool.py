@@ -139,7 +139,7 @@ def _last_words(child: Child) -> str:
 
 class Pool:
     def __init__(self, job: Job, supervisor: Supervisor, logs: Path) -> None:
-        count = job.config.workers or min(max((os.cpu_count() or 1) // 4, 2), 8)
+        count = job.config.workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
         stem = re.sub(r"[^\w-]", "_", job.title.replace(" ", "-", 1))
         self._job, self._supervisor = job, supervisor
         self._workers = [Worker(job, logs / f"{stem}-{n}.log") for n in range(count)]

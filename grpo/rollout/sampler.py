@@ -20,7 +20,7 @@ class Sampler:
     ) -> None:
         assert bool(turns) == bool(config.environment)
         self.prompts = prompts
-        self.generating = self.scoring = 0  # groups
+        self.scoring = 0  # groups
         self._config, self._generator, self._scorer, self._turns = config, generator, scorer, turns
 
     async def sample(self, group_id: int, draw: Draw, samples: int, temperature: float) -> Group:
@@ -28,11 +28,7 @@ class Sampler:
         max_new_tokens = self._config.rollout.max_new_tokens
         request = Request(prompt.token_ids, samples, max_new_tokens, temperature, self.prompts.stop_ids, seed)
         group, started = Group(group_id, draw, prompt, 0, []), time.monotonic()
-        self.generating += 1
-        try:
-            whole = await self._generate(group, request)
-        finally:
-            self.generating -= 1
+        whole = await self._generate(group, request)
         sampled = time.monotonic()
         self.scoring += 1
         try:

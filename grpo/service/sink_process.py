@@ -1,7 +1,6 @@
 """A sink's process: it follows the run folder's files, from where the last start's sink had got to."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import secrets
@@ -99,7 +98,5 @@ def _follow(orders: dict[str, Any], channel: socket.socket) -> None:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the run says when to finish
     orders = json.loads(sys.argv[1])
-    if not importlib.util.find_spec(name := orders["sink"]):
-        sys.exit(f"{name} is not installed. Install it with: pip install {name}")
     with socket.socket(fileno=int(sys.argv[2])) as channel:
         _follow(orders, channel)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import importlib.util
 import json
 import logging
 import os
@@ -10,8 +11,8 @@ import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from grpo.config import Config
-from grpo.errors import shorten
+from grpo.config import Config, ServiceConfig
+from grpo.errors import InputError, shorten
 from grpo.monitor.folder import RunFolder
 from grpo.service.summary import telling_settings
 from grpo.supervisor import Child, Supervisor
@@ -27,16 +28,25 @@ _START = (
 _CATCHES_UP = "The run's own files have everything, and a later start sends what is missing."
 
 
+def require_extras(config: ServiceConfig) -> None:
+    for name in _wanted(config):
+        # A run's own folder of that name, in the working directory, is found too, but has no origin.
+        if not (found := importlib.util.find_spec(name)) or not found.origin:
+            raise InputError(f"service.{name}: {name} is not installed. Run `pip install {name}`, or remove the key.")
+
+
+def _wanted(config: ServiceConfig) -> list[str]:
+    return [name for name in ("tensorboard", "wandb") if getattr(config, name)]
+
+
 @contextlib.asynccontextmanager
 async def feeding_sinks(config: Config, supervisor: Supervisor, folder: RunFolder) -> AsyncIterator[None]:
-    wanted = {"tensorboard": config.service.tensorboard, "wandb": config.service.wandb}
     orders = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.service.wandb}
     orders["settings"] = telling_settings(config.model_dump(mode="json"))
     ending = asyncio.Event()
     feeds = {
         supervisor.spawn(name, _feed(name, json.dumps(orders | {"sink": name}), folder.logs, ending)): name
-        for name in wanted
-        if wanted[name]
+        for name in _wanted(config.service)
     }
     try:
         yield

@@ -93,6 +93,14 @@ def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
     return outcome.result()
 
 
+def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:
+    """A command's life. If closing overruns, the stall watch calls `leave` without waiting for the work."""
+    supervisor.give_up = leave
+    with stopping_on_signals(supervisor):
+        run_to_completion(work)
+        leave()
+
+
 def exit_hard(code: int, *last_words: Callable[[], None]) -> NoReturn:
     """Exits within a second, whatever is stuck. The keepers then end the children."""
     threads = [threading.Thread(target=say, name="grpo last words", daemon=True) for say in last_words]

@@ -147,7 +147,7 @@ async def test_only_the_models_tokens_get_a_loss(world, instances):
     assert [request.samples for request in played.requests] == [3, 2, 1, 1]
     assert len({request.seed + i for request in played.requests for i in range(request.samples)}) == 7
     assert group.prompt.token_ids + first.token_ids[:-4] in [request.prompt_ids for request in played.requests]
-    assert (instances(), played.sampler.generating, played.sampler.scoring) == ([], 0, 0)
+    assert (instances(), played.sampler.scoring) == ([], 0)
 
 
 async def test_the_tokens_between_turns(world):

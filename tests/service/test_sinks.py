@@ -1,9 +1,11 @@
 import asyncio
+import sys
 
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from grpo import InputError
 from grpo.service import sinks
 from tests.service.staged import Staged, until
 
@@ -83,3 +85,12 @@ async def test_a_sink_that_fails_and_one_that_hangs_are_warnings(tmp_path, monke
     assert "wandb did not finish in time" in caplog.text
     assert run.supervisor.failure is None
     assert psutil.Process().children(recursive=True) == before
+
+
+@pytest.mark.parametrize(("name", "value"), [("tensorboard", True), ("wandb", "trial")])
+def test_a_missing_extra_is_refused_with_what_to_install(project, monkeypatch, name, value):
+    (project.folder / name).mkdir()  # as an earlier run leaves it
+    monkeypatch.setattr(sys, "path", [str(project.folder)])
+    monkeypatch.delitem(sys.modules, name, raising=False)
+    with pytest.raises(InputError, match=f"service.{name}: .* Run `pip install {name}`"):
+        project.train({f"service.{name}": value})

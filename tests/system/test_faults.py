@@ -139,6 +139,12 @@ CASES = {
         {"generator.command": [sys.executable, "-c", "raise SystemExit('no such kernel')"]},
         task="generator",
     ),
+    "a server is too old for a flag": Case(
+        1,
+        ["unrecognized arguments", "that it is vLLM 0.31 to"],
+        {"generator.command": [sys.executable, "-c", "import argparse; argparse.ArgumentParser().parse_args()"]},
+        task="generator",
+    ),
     "a server never starts": Case(
         1,
         ["Start-up took over 8 s", "has not been healthy", "vllm-0.log"],

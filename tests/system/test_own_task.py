@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import transformers
 
 import grpo
 from grpo.export import export
@@ -150,6 +151,19 @@ def test_check_reports_every_problem(project):
     (project.folder / "train.jsonl").write_text('{"prompt": "cut')
     project.grpo("check", "--config", "tiny.yaml")
     project.expect(2, "5 problems", "train.jsonl, line 1", *found[1:])
+
+
+def test_check_refuses_a_model_with_a_vision_part_for_vllm(project, tmp_path):
+    folder = shutil.copytree(project.settings["model.name"], tmp_path / "seeing")
+    transformers.AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(
+        folder
+    )
+    project.grpo(
+        "check",
+        "--config",
+        project.configure({"model.name": str(folder), "generator.nodes": 1, "generator.backend": "vllm"}),
+    )
+    project.expect(2, "1 problem", "only the text part")
 
 
 def test_check_warns_of_a_model_that_does_not_fit(project, tmp_path):

@@ -16,7 +16,7 @@ Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
 _QUICK = aiohttp.ClientTimeout(total=5)
 SET_UP = "docs/vllm.md has the command that starts a server to attach to."
-_VERSIONS = "vLLM 0.31 to 0.35"
+VERSIONS = "vLLM 0.31 to 0.35"
 _ROUTES = ("/v1/completions", "/collective_rpc", "/pause", "/resume", "/weight_info", "/update_weight_version")
 
 
@@ -102,7 +102,7 @@ class Client:
         if missing := [route for route in _ROUTES if (await self._send("GET", route))[0] == 404]:
             raise RunError(
                 f"The server at {self.url} lacks {', '.join(missing)}. "
-                f"It must be {_VERSIONS}, started with VLLM_SERVER_DEV_MODE=1. {SET_UP}"
+                f"It must be {VERSIONS}, started with VLLM_SERVER_DEV_MODE=1. {SET_UP}"
             )
 
     async def describe(self) -> Report:
@@ -200,7 +200,7 @@ class Client:
 
     def _malformed(self, cause: Exception, reply: bytes) -> RunError:
         return RunError(
-            f"The server at {self.url} sent a malformed reply: {cause}. Check that it is {_VERSIONS}, "
+            f"The server at {self.url} sent a malformed reply: {cause}. Check that it is {VERSIONS}, "
             f"with no proxy that rewrites replies. It began: {reply[:300].decode(errors='replace')}"
         )
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import re
 import time
 
 from grpo.errors import RunError
-from grpo.generator.vllm.client import Client, Unavailable
+from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
 from grpo.generator.vllm.server import last_words
 from grpo.supervisor import Child
 
@@ -17,7 +18,10 @@ async def started(client: Client, server: Child) -> None:
     log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
     while await client.ailment():
         if server.exit_code is not None:
-            raise RunError(f"vLLM {server.how_it_ended()} while starting. {last_words(server)}")
+            words = last_words(server)
+            refused = re.search("unrecognized arguments|invalid choice", words)
+            cure = f" It refused a flag: check generator.args, and that it is {VERSIONS}." if refused else ""
+            raise RunError(f"vLLM {server.how_it_ended()} while starting.{cure} {words}")
         await asyncio.sleep(0.2)
 
 
