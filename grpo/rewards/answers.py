@@ -14,6 +14,10 @@ Completions = Sequence[str | Chat]
 # A sign counts only where it can't be a subtraction or a range, as in "7-3".
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
+_FORMULA = re.compile(r"\\(?!boxed|text)[a-z]|[\^√π]")
+_HASHED = re.compile(r"(?<!#)####[ \t]*((?:-?\$?-?\.?\d|[$-]*[\\(\[]).*)")
+_NUMBERED_HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.)] \S| [A-Z*])")
+_PROSE = re.compile(r"[.,]?\s+\(?[^\W\d]{2}.*|[.,\s]+$")
 
 
 def text_of(completion: str | Chat) -> str:
@@ -23,17 +27,30 @@ def text_of(completion: str | Chat) -> str:
 def exact_match(
     completions: Completions, answer: Sequence[Any], ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
-    """The whole completion is the answer, apart from white space around it."""
+    """The whole completion is the answer, or one of a list of answers, apart from white space around it."""
 
     def normal(text: str) -> str:
         return text.strip().casefold() if ignore_case else text.strip()
 
-    return _compare(completions, answer, normal, lambda text, gold: normal(text) == gold)
+    scores: list[float | None] = []
+    for completion, given in zip(completions, answer, strict=True):
+        golds = given if isinstance(given, list) else [given]
+        # pandas turns a column of whole numbers into floats when one is missing.
+        golds = [*golds, *(int(gold) for gold in golds if isinstance(gold, float) and gold.is_integer())]
+        texts = {normal(_as_text(gold)) for gold in golds} - {""}
+        scores.append(float(normal(text_of(completion)) in texts) if texts else None)
+    return scores
 
 
 def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """The completion's last number equals the answer's, so that "1,000.0" is 1000."""
-    return _compare(completions, answer, _last_number, lambda text, gold: _last_number(text) == gold)
+    """The completion's last number equals the answer's only one, so that "1,000.0" is 1000."""
+
+    def read_gold(text: str) -> Decimal | None:
+        text = text.rpartition("####")[2]
+        is_plain = len(_NUMBER.findall(text)) == 1 and not _FORMULA.search(text)
+        return _last_number(text) if is_plain else None
+
+    return _compare(completions, answer, read_gold, lambda text, gold: _last_number(text) == gold)
 
 
 def math_answer(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -41,7 +58,7 @@ def math_answer(completions: Completions, answer: Sequence[Any], **_: Any) -> li
     from math_verify import parse, verify  # it brings sympy, a second that the other rewards needn't pay
 
     def matches(text: str, gold: list[Any]) -> bool:
-        marked = _marked_answer(text)
+        marked = _marked_answer(text := text.rpartition("</think>")[2])
         return bool(verify(gold, _parse_answer(marked) if marked else parse(text)))
 
     return _compare(completions, answer, lambda gold: _parse_answer(_marked_answer(gold) or gold) or None, matches)
@@ -55,10 +72,15 @@ def _compare(
 ) -> list[float | None]:
     scores: list[float | None] = []
     for completion, answer in zip(completions, answers, strict=True):
-        text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
-        gold = None if answer is None or not text.strip() else read_gold(text)
+        gold = read_gold(text) if (text := _as_text(answer)).strip() else None
         scores.append(None if gold is None else float(matches(text_of(completion), gold)))
     return scores
+
+
+def _as_text(answer: Any) -> str:
+    if answer is None:
+        return ""
+    return format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer)
 
 
 def _last_number(text: str) -> Decimal | None:
@@ -67,16 +89,18 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def _marked_answer(text: str) -> str | None:
-    """What the last `\\boxed{}` holds, or else the number on the last `####` line, whatever follows."""
+    """What the last `\\boxed{}` holds, or else the last `####` line up to its first word, whatever follows."""
     if (start := text.rfind("\\boxed{")) >= 0:
         depth = 0
         for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
             depth += 1 if brace[0] == "{" else -1
             if depth == 0:
                 return text[start + len("\\boxed{") : start + brace.start()]
-    # A digit must come first, and no word after "1.": Markdown's headings start with #### too.
-    marked = re.findall(r"(?<!#)####[ \t]*\$?(-?\$?\d[\d,]*(?:[./]\d+)?)(?![\d,]*(?:[.)] \S|\.\d))", text)
-    return marked[-1].replace("$", "").rstrip(",") if marked else None
+    for line in reversed(list(_HASHED.finditer(text))):
+        # Markdown's headings start with #### too.
+        if not (_NUMBERED_HEADING.match(line[1]) and text[line.end() :].strip()):
+            return _PROSE.sub("", line[1], count=1).replace("\\$", "").replace("$", "")
+    return None
 
 
 @lru_cache(maxsize=1024)

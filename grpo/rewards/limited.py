@@ -56,9 +56,20 @@ def _run(program: str, tests: str) -> None:
         if test is before.get(name) or getattr(test, "__module__", None) != "solution":
             continue
         if isinstance(test, types.FunctionType) and name.startswith("test"):
-            test()
+            _call(test)
         elif isinstance(test, type) and (unit := sys.modules.get("unittest")) and issubclass(test, unit.TestCase):
             assert unit.defaultTestLoader.loadTestsFromTestCase(test).run(unit.TestResult()).wasSuccessful()
+        elif isinstance(test, type) and name.startswith("Test"):  # as pytest has them
+            for method in (method for method in dir(test) if method.startswith("test")):
+                getattr(instance := test(), "setup_method", lambda: None)()
+                _call(getattr(instance, method))
+
+
+def _call(test: Any) -> None:
+    if isinstance(result := test(), types.CoroutineType):
+        import asyncio  # it would double the time of every other program
+
+        asyncio.run(result)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ _VARIABLES = {"LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS
 _BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
 # The limit is on the processor's time, so that a busy machine fails no program. This one is for those that wait.
 _WALL_FACTOR = 4
+# Any name can be imported from it, so that an import alone can't pass for a test.
+_NO_PROGRAM = "def __getattr__(name):\n    if name.startswith('__'): raise AttributeError(name)"
 _PROBE = """
 import fractions, os, sys
 assert all(os.listdir(folder) is not None for folder in sys.path if os.path.exists(folder))
@@ -64,7 +67,7 @@ def python_tests(
     for completion, given, entry_point in zip(completions, columns[column], entry_points, strict=True):
         if not (tests := _source(given, entry_point)):
             scores.append(None)
-        elif passes("", tests):
+        elif passes(_NO_PROGRAM, tests):
             raise ValueError("the tests pass without any program, so they check nothing")
         else:
             scores.append(float(passes(_program(text_of(completion)), tests)))
@@ -83,7 +86,7 @@ def _program(text: str) -> str:
     text = text.rpartition("</think>")[2]
     blocks = _BLOCK.findall(text)
     python = [code for language, code in blocks if language.lower() in ("python", "python3", "py")]
-    return str((python or [code for language, code in blocks if not language] or [text])[-1])
+    return textwrap.dedent((python or [code for language, code in blocks if not language] or [text])[-1])
 
 
 @functools.cache

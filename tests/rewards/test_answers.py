@@ -21,6 +21,9 @@ pytestmark = pytest.mark.timeout(180, method="thread")
         ("seven", "7", 0),
         ("7", None, None),
         ("7", "unknown", None),
+        ("2", "1/2", None),
+        ("3", "\\sqrt{3}", None),
+        ("7", "3 + 4 = 7\n#### $7", 1),
     ],
 )
 def test_last_number(text, answer, expected):
@@ -41,6 +44,15 @@ def test_last_number(text, answer, expected):
         ("#### -5", "5", 0),
         ("#### 18\n" + "Next, 3 + 4 = 7. " * 2000, "18", 1),
         ("#### 1. Add them\nThe answer is 9", "9", 1),
+        ("#### 1.1 Setup\nThe answer is 7", "7", 1),
+        ("#### 2\\sqrt{3}", "\\sqrt{12}", 1),
+        ("#### 2\\sqrt{3}", "2", 0),
+        ("#### $2^{10}$\nThat took 3 steps.", "1024", 1),
+        ("#### 1/2. Done", "0.5", 1),
+        ("#### 1/2. Done", "1", 0),
+        ("#### $18 for 2 days", "18", 1),
+        ("#### 18.", "18", 1),
+        ("<think>maybe \\boxed{5}</think> #### 7", "7", 1),
         ("I don't know", "9", 0),
         ("9", " ", None),
     ],
@@ -54,3 +66,4 @@ def test_exact_match():
     completions, answer = [" Paris\n", "paris", "Paris."], ["Paris"] * 3
     assert exact_match(completions, answer) == [1, 0, 0]
     assert exact_match(completions, answer, ignore_case=True) == [1, 1, 0]
+    assert exact_match(["4", "4.0", "b", "[]", ""], [4.0, 4.0, ["a", "b"], [], None]) == [1, 1, 1, None, None]

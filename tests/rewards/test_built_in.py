@@ -89,8 +89,9 @@ def test_the_last_block_of_python_is_the_program():
         f"{RIGHT}if __name__ == '__main__':\n    input()",
         f"```\n{WRONG}```",
         "I can't.",
+        "1. In a list:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
     ]
-    assert passing(*completions) == [1, 1, 0, 0]
+    assert passing(*completions) == [1, 1, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +101,10 @@ def test_the_last_block_of_python_is_the_program():
         "def test_add():\n    assert add(1, 2) == 3",
         "def check(candidate):\n    assert candidate(1, 2) == 3",
         "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)",
+        "from solution import add\nclass TestAdd:\n    def test(self): assert add(1, 2) == 3",
+        "async def test_add():\n    assert add(1, 2) == 3",
     ],
-    ids=["asserts", "functions", "HumanEval", "unittest"],
+    ids=["asserts", "functions", "HumanEval", "unittest", "pytest's classes", "async"],
 )
 def test_the_layouts_of_tests(tests):
     assert passing(RIGHT, WRONG, tests=tests, entry_point=["add"] * 2) == [1, 0]
@@ -110,7 +113,7 @@ def test_the_layouts_of_tests(tests):
 def test_tests_that_cannot_tell_give_no_score():
     assert passing(RIGHT, tests=None) == [None]
     with pytest.raises(ValueError, match="check nothing"):
-        passing(RIGHT, tests="def check(candidate):\n    assert False")
+        passing(RIGHT, tests="from solution import add\ndef check(candidate):\n    assert False")
     with pytest.raises(SyntaxError):
         passing(RIGHT, tests="assert (")
     with pytest.raises(InputError, match="a trivial program fails"):
