@@ -108,6 +108,12 @@ def read_data(config: DataConfig) -> Data:
         log.info("Holding out %s prompts, which leaves %s rows for training.", f"{len(held):,}", f"{len(ids):,}")
     for name, one in zip(config.eval, others, strict=True):
         rows = evals[name]
+        if one.has_answers and not training.has_answers:
+            log.warning(
+                "data.eval.%s has gold values, but %s has none: rewards that need one will give None in training. "
+                "If it has them, set data.answer to one of: %s.",
+                *(name, training.name, ", ".join(training.table.names)),
+            )
         if len(shared := rows.ids[np.isin(one.hashes[rows.ids], training.hashes[ids])]):
             log.warning(
                 "%s of the %s prompts of data.eval.%s are also trained on (the first: %s), so its score overstates "

@@ -83,6 +83,7 @@ class Alarms:
             "entropy": self._collapsing_entropy(),
             "truncation": self._rising_truncation(),
             "flat_groups": self._flat_groups(),
+            "silent_reward": self._silent_reward(),
             "evaluation": next(iter(self._falling.values()), None),
         }
         active = {name: message for name, message in found.items() if message}
@@ -155,6 +156,15 @@ class Alarms:
         return (
             f"{share:.0%} of the groups are flat: their completions all get one reward, and teach nothing. If it is "
             "high, use harder prompts; if low, easier ones, partial credit, or a larger rollout.group_size."
+        )
+
+    def _silent_reward(self) -> str | None:
+        scored = {name for line in self._recent for name, score in line["rewards"].items() if score is not None}
+        if len(self._recent) < _FIRST_STEPS or not (silent := self._recent[-1]["rewards"].keys() - scored):
+            return None
+        return (
+            f"The reward {min(silent)} has given only None for {len(self._recent)} steps, so the others alone are "
+            "trained on. Check that the rows have what it needs, such as a gold value that it can read (data.answer)."
         )
 
     def _compare(self, lines: list[Line]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config import EnvironmentConfig, RewardConfig
-from grpo.episode import EVALUATION_EPOCH, Chat, Episode, Group
+from grpo.episode import EVALUATION_EPOCH, Chat, Episode, Fate, Group
 from grpo.errors import RunError
 from grpo.rewards.budget import Budget, describe_input
 from grpo.rewards.calling import Reward, Scored, TrainerState
@@ -72,7 +72,7 @@ class Scorer:
         number, spawn = next(self._group_numbers), self._supervisor.spawn
         state = TrainerState(group.policy_version, max_steps, float(group.draw.epoch))
         tasks = [spawn(f"reward {c.name}", self._score_with(c, group, number, seed, state)) for c in self._configs]
-        failed = {id(episode) for episodes in await asyncio.gather(*tasks) for episode in episodes}
+        await asyncio.gather(*tasks)
         for episode in group.episodes:
             # In the config's order, whichever answered first.
             episode.rewards = {name: episode.rewards.get(name) for name in self._weights}
@@ -81,12 +81,11 @@ class Scorer:
                 for name, weight in self._weights.items()
                 if weight and (score := episode.rewards[name]) is not None
             ]
-            episode.reward = math.fsum(terms) if terms and id(episode) not in failed else None
+            episode.reward = math.fsum(terms) if terms and episode.fate is not Fate.FAILED else None
 
     async def _score_with(
         self, config: RewardConfig, group: Group, number: int, seed: int, state: TrainerState
-    ) -> list[Episode]:
-        """Returns the episodes that a failure of this reward leaves unscored."""
+    ) -> None:
         parts = [group.episodes] if config.per == "group" else [[episode] for episode in group.episodes]
         pool = self._pools[config.name]
         calls = [pool.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
@@ -107,7 +106,8 @@ class Scorer:
             self._counts["reward_failures"] += in_training and score is None
             self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
         self._budgets[config.name].spend(number, len(failed) / len(group.episodes), mishap)
-        return failed if config.weight else []
+        for episode in failed if config.weight else []:
+            episode.fate = Fate.FAILED
 
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
         for episode, score in zip(episodes, scored.scores, strict=True):

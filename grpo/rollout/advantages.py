@@ -22,8 +22,9 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
 
 
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
+    """Not where a call has failed: the others of that call have no score, and the mean would lean towards the cut."""
     for episode in episodes:
-        if config.truncated == "penalize" and episode.finish_reason == "length":
+        if config.truncated == "penalize" and episode.finish_reason == "length" and episode.fate is not Fate.FAILED:
             episode.reward = config.truncated_reward
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from grpo.config import Config
-from grpo.episode import Fate, Group
+from grpo.episode import Episode, Fate, Group
 from grpo.rollout.advantages import same_reward
 
 _MASTERED_SHARE = 0.75
@@ -19,16 +19,26 @@ def mastered(groups: Sequence[Group], best: float | None, worst: float | None, c
     if best is None or worst is None:
         return False
     # With nothing to compare with, only full marks from every reward count as the top.
-    full_marks = sum(max(weight, 0) for weight in config.reward_weights.values())
+    full_marks = sum(_earning(config).values())
     if same_reward(best, worst) and not (full_marks and same_reward(best, full_marks)):
         return False
-    # A reward that gives nothing has not been mastered, whatever the others add up to.
-    wanted = [name for name, weight in config.reward_weights.items() if weight > 0]
     at_the_top = 0
     for group in groups:
-        flat = [e for e in group.episodes if e.fate is Fate.FLAT and all(e.rewards[name] != 0 for name in wanted)]
+        flat = [e for e in group.episodes if e.fate is Fate.FLAT and _looks_solved(e, config)]
         at_the_top += len(flat) > 1 and same_reward(flat[0].reward or 0, best)
     return at_the_top >= _MASTERED_SHARE * len(groups)
+
+
+def _looks_solved(episode: Episode, config: Config) -> bool:
+    """The best seen may be a score for the form alone. So one reward must give full marks, and none nothing."""
+    scores = [score for name in _earning(config) if (score := episode.rewards[name]) is not None]
+    return all(scores) and max(scores, default=0) > 1 - 1e-6
+
+
+def _earning(config: Config) -> dict[str, float]:
+    """The weights of the rewards whose best is above 0."""
+    penalties = {reward.name for reward in config.rewards if reward.use == "length_penalty"}
+    return {name: weight for name, weight in config.reward_weights.items() if weight > 0 and name not in penalties}
 
 
 def explain(groups: Sequence[Group], config: Config) -> str:
@@ -55,7 +65,7 @@ def explain(groups: Sequence[Group], config: Config) -> str:
             cause = f"{_flat(groups)}, and {cause}"
             cure = f"Raise {bound}. {_FLAT_CURE}"
     else:
-        cause, cure = _flat(groups), _FLAT_CURE
+        cause, cure = _flat(groups), f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
     return f"{cause}. {cure} Episodes by fate: {counts}."
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from grpo.config import Config, DataConfig
-from grpo.episode import Chat, Episode, Group, Prompt
+from grpo.episode import Chat, Episode, Fate, Group, Prompt
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.rewards.environment import Session
@@ -216,7 +216,7 @@ class Turns:
             episode = play.episode
             del episode.token_ids[:shared], episode.logprobs[:shared], episode.mask[:shared]
             if play.session.failure:
-                episode.rewards = dict.fromkeys(self._config.reward_weights)
+                episode.rewards, episode.fate = dict.fromkeys(self._config.reward_weights), Fate.FAILED
             elif not self._calls:
                 episode.rewards["environment"] = math.fsum(step.reward for step in play.session.steps)
 

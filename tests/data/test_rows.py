@@ -109,6 +109,11 @@ def test_rows_without_an_answer_are_counted(read, caplog):
     assert "a.csv, line 3" in caplog.text
 
 
+def test_gold_values_in_the_evaluation_set_alone_are_warned_of(read, caplog, tmp_path):
+    read([{"prompt": "a", "label": 1}], eval=save(tmp_path / "test.jsonl", [{"prompt": "b", "answer": 2}]))
+    assert "set data.answer to one of: prompt, label" in caplog.text
+
+
 def test_unusual_spaces_are_kept_and_counted(read, caplog):
     caplog.set_level(logging.INFO, "grpo")
     texts = ["a b", " a", "a ", "a\xa0b"]

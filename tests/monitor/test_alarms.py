@@ -6,13 +6,13 @@ import pytest
 from grpo.monitor.alarms import Alarms
 
 
-def steps(first, last, **changes):
+def steps(first, last, right=0.3, **changes):
     """Healthy steps, as noisy as real ones, but for the changes."""
     noise = random.Random(first)
     for step in range(first, last + 1):
         healthy = {"reward": 0.3, "entropy": 1.2, "logprob_gap": 0.03, "truncated_share": 0.1, "flat_share": 0.4}
         figures = {name: value * noise.uniform(0.7, 1.3) for name, value in (healthy | changes).items()}
-        yield {"step": step, "staleness_max": 1, "grad_norm": 1.0} | figures
+        yield {"step": step, "staleness_max": 1, "grad_norm": 1.0, "rewards": {"right": right, "form": 1}} | figures
 
 
 def evaluation(step, reward, name="test"):
@@ -38,6 +38,7 @@ def test_a_healthy_run_gets_no_warning(caplog):
         ({"entropy": 0.05}, "entropy", "learner.clip_high"),
         ({"truncated_share": 0.6}, "truncation", "rollout.max_new_tokens"),
         ({"flat_share": 0.9}, "flat_groups", "rollout.group_size"),
+        ({"right": None}, "silent_reward", "The reward right has given only None"),
         ({"grad_norm": 0}, "flat_groups", "no gradient"),
         ({"logprob_gap": 0.2}, "logprob_gap", "has grown"),
         ({"logprob_gap": 0.2, "staleness_max": 0}, "logprob_gap", "on the same weights"),

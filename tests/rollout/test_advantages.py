@@ -53,6 +53,12 @@ def test_an_unscored_episode_is_no_zero():
     assert [episode.fate for episode in judged([1, None, 1])] == [Fate.FLAT, Fate.FAILED, Fate.FLAT]
 
 
+def test_a_cut_episode_is_penalized_without_a_score_but_not_after_a_failure():
+    episodes = [Episode([0], [0.0], [True], "length", fate=fate) for fate in (None, Fate.FAILED)]
+    judge(episodes, RolloutConfig(truncated="penalize", truncated_reward=-1))
+    assert [episode.reward for episode in episodes] == [-1, None]
+
+
 def test_flat_groups_can_be_kept():
     assert [(episode.fate, episode.advantage) for episode in judged([1, 1], drop_flat_groups=False)] == [(None, 0)] * 2
 
@@ -61,7 +67,9 @@ def test_flat_groups_can_be_kept():
     ("levels", "best", "worst", "expected"),
     [
         ([1] * 7 + [0], 1, 0, True),
-        ([-2] * 8, -2, -9, True),
+        ([5] * 8, 5, -9, True),
+        ([0.1] * 8, 0.1, 0, False),  # it has only learned the form
+        ([-2] * 8, -2, -9, False),
         ([1] * 8, 1, 1, True),
         ([0] * 8, 0, 0, False),
         ([0.2] * 8, 0.2, 0.2, False),
@@ -73,3 +81,12 @@ def test_flat_groups_can_be_kept():
 def test_mastery_is_told_from_failure(project, levels, best, worst, expected):
     groups = [Group(0, Draw(0, 0), Prompt("", []), 0, judged([level] * 4)) for level in levels]
     assert drops.mastered(groups, best, worst, project.config()) == expected
+
+
+@pytest.mark.parametrize(("second", "expected"), [("length_penalty", True), ("math_answer", False)])
+def test_only_a_penalty_is_at_its_best_at_0(project, second, expected):
+    groups = [Group(0, Draw(0, 0), Prompt("", []), 0, judged([1] * 4))]
+    for episode in groups[0].episodes:
+        episode.rewards[second] = 0
+    config = project.config({"rewards": [*project.settings["rewards"], second]})
+    assert drops.mastered(groups, 1, 0, config) == drops.mastered(groups, 1, 1, config) == expected
