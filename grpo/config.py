@@ -347,6 +347,11 @@ class LearnerConfig(Section):
         return loss
 
 
+def objective_defaults(loss: str) -> dict[str, Any]:
+    keys = {key for changes in _OBJECTIVES.values() for key in changes}
+    return {key: LearnerConfig.model_fields[key].default for key in keys} | _OBJECTIVES.get(loss, {})
+
+
 class EvalConfig(Section):
     every: Count | None = None
     """Steps between evaluations; there is always one before training and one at the end."""

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config import Config, EvalSet, Section, named_sets, section_in
+from grpo.config import Config, EvalSet, Section, named_sets, objective_defaults, section_in
 from grpo.errors import InputError, did_you_mean, shorten
 
 _MAX_BYTES = 1 << 20
@@ -60,9 +60,11 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     path = _find(Path(source))
     tree = _read(path)
     _anchor_inputs(tree, path.parent)
+    if any(override.startswith("learner.loss=") for override in overrides):
+        _forget_the_objectives_defaults(tree.get("learner"))
     for override in overrides:
         _apply(tree, override)
-    _anchor_inputs(tree, Path.cwd())
+        _anchor_inputs(tree, Path.cwd())
     for section in ("model", "data", "run"):
         tree.setdefault(section, {})
     if isinstance(run := tree["run"], dict) and isinstance(run.setdefault("dir", f"runs/{path.stem}"), str):
@@ -166,7 +168,17 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         node = node[part]
         if not isinstance(node, dict):
             raise InputError(f"{key}: {part} is a value, with no keys inside. Set {part} itself.")
-    node[parts[-1]] = _parse(text, key)
+    # YAML would drop the end of `Answer after ####` as a comment.
+    is_prose = re.search(r"(^|\s)#", text) and not text.lstrip().startswith(("'", '"', "[", "{"))
+    node[parts[-1]] = text if is_prose else _parse(text, key)
+
+
+def _forget_the_objectives_defaults(learner: Any) -> None:
+    """A run's saved config spells them out, and they would outlast a change of the objective."""
+    if isinstance(learner, dict):
+        for key, value in objective_defaults(str(learner.get("loss"))).items():
+            if learner.get(key) == value:
+                del learner[key]
 
 
 def _absolute(name: str, base: Path) -> str:
@@ -174,7 +186,10 @@ def _absolute(name: str, base: Path) -> str:
 
 
 def _inputs(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
-    """Each setting that may name a file: its kind, its key, and the container and index that hold it."""
+    """Each setting that may name a file: its kind, its key, and the container and index that hold it.
+
+    The short forms of rewards and evaluation sets are spelled out in place, so that each path has a container.
+    """
 
     def section(name: str) -> dict[str, Any]:
         return found if isinstance(found := tree.get(name), dict) else {}

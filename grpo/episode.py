@@ -100,3 +100,4 @@ class Position:
     next_group_id: int = 0
     best_reward: float | None = None
     worst_reward: float | None = None
+    epoch_size: int | None = None  # the rows that fit the context, which `drawn` counts in

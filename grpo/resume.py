@@ -59,9 +59,20 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
     position = checkpoint.manifest.position
     changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
     if any(key.startswith(_ORDER_KEYS) for key in changed):
-        log.warning("The data or its order has changed, so it starts again from its first epoch.")
-        position = replace(position, drawn=0, unsettled=())
+        position = _from_the_first_epoch(position, "The data or its order has changed")
     return Start(settings, position, checkpoint.folder, finished and not changed)
+
+
+def in_epochs_of(size: int, position: Position) -> Position:
+    """A longer completion, or another model, may leave room for other prompts."""
+    if position.drawn and position.epoch_size not in (None, size):
+        position = _from_the_first_epoch(position, f"{size:,} prompts now fit the context, not {position.epoch_size:,}")
+    return replace(position, epoch_size=size)
+
+
+def _from_the_first_epoch(position: Position, why: str) -> Position:
+    log.warning("%s, so the data starts again from its first epoch.", why)
+    return replace(position, drawn=0, unsettled=())
 
 
 def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:

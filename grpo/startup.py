@@ -17,6 +17,7 @@ from grpo.model.source import Source
 from grpo.placement import Seat
 from grpo.plan import Plan, log_generator, make_plan
 from grpo.recorder import Recorder
+from grpo.resume import in_epochs_of
 from grpo.rollout.buffer import Buffer
 from grpo.rollout.loop import Rollout
 from grpo.run import Run
@@ -54,7 +55,8 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
     reproducible = plan.kind == "embedded" and config.rollout.max_staleness == 0 and not config.environment
     sampler = plan.sampler(plan.prompts, generator)
-    rollout = Rollout(config, supervisor, Buffer(config, order, ground.start.position), sampler, in_waves=reproducible)
+    buffer = Buffer(config, order, in_epochs_of(len(order), ground.start.position))
+    rollout = Rollout(config, supervisor, buffer, sampler, in_waves=reproducible)
     supervisor.watch.explain_fates, ground.steering.pipeline = rollout.explain_drops, rollout.stages
     return Run(
         config=config,

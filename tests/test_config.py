@@ -41,6 +41,22 @@ def test_an_override_reaches_a_set_that_has_no_name(file):
     assert (only.path, only.limit) == (str(file.parent / "train.jsonl"), 3)
 
 
+def test_an_override_reaches_a_set_that_another_gave(file):
+    assert load_config(file, ["data.eval=project/train.jsonl", "data.eval.limit=3"]).data.eval["eval"].limit == 3
+
+
+@pytest.mark.parametrize("text", ["Put the answer after #### at the end", "#1 rule: be brief"])
+def test_an_override_has_no_comment(file, text):
+    for written in (text, f"'{text}'"):
+        assert load_config(file, [f"data.system_prompt={written}"]).data.system_prompt == text
+
+
+def test_another_objective_on_a_saved_config_brings_its_own_defaults(file, tmp_path):
+    (saved := tmp_path / "config.yaml").write_text(dump_config(load_config(file, ["learner.clip_low=0.1"])))
+    learner = load_config(saved, ["learner.loss=gspo"]).learner
+    assert (learner.clip_low, learner.clip_high, learner.normalization) == (0.1, 4e-4, "episode")
+
+
 def test_an_objective_and_lora_bring_defaults_that_can_be_overridden(file):
     learner = load_config(file, ["learner.loss=dr_grpo", "learner.clip_high=0.3", "model.lora.rank=4"]).learner
     assert (learner.advantage_scaling, learner.normalization, learner.clip_high) == ("none", "constant", 0.3)

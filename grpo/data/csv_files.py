@@ -47,6 +47,9 @@ def _find_header(first_lines: Iterable[str], expected: Collection[str]) -> tuple
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             names = {folded(cell) for cell in cells} - {""}
+            # Under a known name there are rows, unless that was a title and this is nothing but names.
+            if best[0] and above > found[0] and (best[1] or any(" " in name for name in names.difference(expected))):
+                continue
             fit = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
             if names and (fit > best or not any(best)):
                 best, found = fit, (above, separator)

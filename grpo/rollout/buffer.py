@@ -31,7 +31,7 @@ class Buffer:
         self.best_reward, self.worst_reward = position.best_reward, position.worst_reward
         self._config, self._order = config, order
         self._drawn, self._next_group_id = position.drawn, position.next_group_id
-        self._again = deque(position.unsettled)
+        self._again, self._epoch_size = deque(position.unsettled), position.epoch_size
         self._sampling: dict[int, Ticket] = {}
         self._ready: list[Group] = []
         self._batch: list[Group] = []
@@ -119,7 +119,13 @@ class Buffer:
         open_groups += [(ticket.group_id, ticket.draw) for ticket in self._sampling.values()]
         unsettled = (*(draw for _, draw in sorted(open_groups)), *self._again)
         return settled, Position(
-            self.step, self._drawn, unsettled, self._next_group_id, self.best_reward, self.worst_reward
+            self.step,
+            self._drawn,
+            unsettled,
+            self._next_group_id,
+            self.best_reward,
+            self.worst_reward,
+            self._epoch_size,
         )
 
     def _due(self, version: int) -> int:

@@ -82,6 +82,14 @@ def test_commas_and_quotes_are_text_where_they_cannot_be_anything_else(read):
     assert pairs(read('prompt,answer\n"  if a:\n    b ",c', "a.csv")) == [("  if a:\n    b ", "c")]
 
 
+def test_a_row_that_holds_a_columns_name_is_no_header(read):
+    prompts = ["first", "Define: question, problem", "Read it, answer, then stop"]
+    assert [row.content for row in read("\n".join(["prompt", *prompts]), "a.csv")] == prompts
+    assert pairs(read('problem,label\n"Parse:\nquestion,answer\nnow",1', "a.csv")) == [
+        ("Parse:\nquestion,answer\nnow", None)
+    ]
+
+
 def test_json_values_keep_their_types(read):
     columns = {"answer": 10**30, "tests": [{"in": [1.5, None, True]}]}
     assert read([{"prompt": "a", **columns}])[0].columns == columns

@@ -95,12 +95,14 @@ def test_an_evaluation_is_no_part_of_a_steps_metrics_and_other_rows_are_scored_a
         "    return [sum(ids) / 1e3 + answer[0] for ids in completion_ids]\n"
     )
     for steps, answer in [(2, -1), (3, -100)]:
-        (project.folder / "test.jsonl").write_text(json.dumps({"prompt": "Other.", "answer": answer}))
+        (project.folder / "test.jsonl").write_text(json.dumps({"prompt": "Other.", "answer": answer, "gold": -999}))
         project.train(
             {"rewards": [{"use": "logs.py:f", "workers": 1}], "data.eval": "test.jsonl", "learner.steps": steps}
         )
     assert project.metrics[0]["logged"] == {"held_out": 0}
     assert project.status["best_step"] == 3  # though step 2 has the higher score
+    project.train({"data.eval": {"path": "test.jsonl", "answer": "gold"}, "learner.steps": 4})
+    assert project.status["best_step"] == 4
 
 
 def test_evaluating_changes_nothing_that_is_learned_and_a_resume_takes_it_again(project):

@@ -141,3 +141,11 @@ def test_a_later_format_is_refused(project):
     (project.run_dir / "status.json").write_text('{"format": 2}')
     with pytest.raises(grpo.InputError, match="Upgrade grpo"):
         project.train()
+
+
+def test_a_change_that_leaves_room_for_fewer_prompts_starts_the_data_again(project, capsys):
+    project.train({"learner.steps": 2, "data.shuffle": False, "rollout.max_staleness": 0})
+    longer = {"rollout.max_new_tokens": 496, "rollout.group_size": 2, "run.allow_changes": ["rollout"]}
+    project.train(longer | {"learner.steps": 3})
+    assert "6 prompts now fit the context, not 24" in capsys.readouterr().out
+    assert {e["prompt_id"] for e in project.episodes if e["step"] == 3} == {0, 4}
