@@ -380,7 +380,7 @@ class SupervisorConfig(Section):
     stall_timeout: Seconds = 900
     """End the run when no step has finished for this long."""
     startup_timeout: Seconds = 1800
-    """The longest that start-up, or the restart of a server, may take."""
+    """The longest that start-up, or the restart of the only server, may take."""
     save_timeout: Seconds = 900
     """The longest that writing a checkpoint or the model may take."""
 

@@ -9,7 +9,7 @@ from grpo.config import Config
 from grpo.supervisor import Supervisor, Thread, process
 
 
-def run_and_exit(
+def run_errand(
     module: str,
     function: str,
     config: Config,
@@ -33,7 +33,7 @@ def run_and_exit(
         try:
             async with supervisor, AsyncExitStack() as stack:
                 await supervisor.run(function, work(stack), while_ending=outlasts_signals)
-                supervisor.watch.ending()
+                supervisor.only_closing_is_left()
         except Exception as error:  # noqa: BLE001 (`leave` reports it)
             supervisor.fail("closing", error)
 

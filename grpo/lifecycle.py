@@ -156,7 +156,7 @@ class Session:
                 if self._run:
                     await stack.enter_async_context(supervisor.service("console", self._console.show_progress()))
                     self._finish_reason = await self._run.train()
-                supervisor.watch.ending()
+                supervisor.only_closing_is_left()
         except Exception as error:  # noqa: BLE001 (`result` raises it)
             supervisor.fail("closing", error)
 

@@ -102,18 +102,18 @@ def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:
     config = load_config(options.config, options.overrides)
     process.allow_many_connections()
     process.keep_freed_memory()
-    if command == "train" and not process.torchrun_rank():
+    if command == "train" and process.torchrun_rank() in (None, 0):
         _train(config)
-    from grpo.errand import run_and_exit
+    from grpo.errand import run_errand
 
     if command == "check":
-        run_and_exit("grpo.check", "check", config, _report, sample=options.sample)
+        run_errand("grpo.check", "check", config, _report, sample=options.sample)
     if command == "generator":
-        run_and_exit("grpo.serve", "serve", config, _report)
+        run_errand("grpo.serve", "serve", config, _report)
     if command == "eval":
-        run_and_exit("grpo.score", "score", config, _report)
+        run_errand("grpo.score", "score", config, _report)
     # Rank 0 decides when to stop, and needs the others for the last checkpoint.
-    run_and_exit("grpo.team", "follow", config, _report, outlasts_signals=True)
+    run_errand("grpo.team", "follow", config, _report, outlasts_signals=True)
 
 
 def _on_a_run(command: str, options: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, Unavailable, is_loopback
 from grpo.generator.vllm.scratch import Scratch, local_scratch
-from grpo.generator.vllm.server import Serving, find_program, last_words, new_server
+from grpo.generator.vllm.server import Serving, find_program, last_words, new_server, no_program
 from grpo.model import hardware
 from grpo.monitor.console import Console
 from grpo.monitor.folder import is_alive, read_status
@@ -65,10 +65,7 @@ class _Node:
                 "Set it, for the learner too, to the number of `grpo generator` commands."
             )
         if not find_program(settings):
-            raise InputError(
-                f"generator.command: there is no program {settings.command[0]}. "
-                "Install grpo's `vllm` extra, or set generator.command to where vLLM is."
-            )
+            raise no_program(settings, "command")
         try:
             status = read_status(self._run_dir)
             for folder in (self._logs, self._folder.parent):
@@ -126,12 +123,12 @@ class _Node:
     async def _until_lost(self, server: Child, client: Client) -> str:
         spawn = partial(self._supervisor.spawn, "generator")
         exited = spawn(server.wait())
-        silent = spawn(health.fallen_silent(client, self._config.supervisor.stall_timeout))
+        watches = [spawn(watch(client, self._config.supervisor.stall_timeout)) for watch in health.WATCHES]
         try:
-            await asyncio.wait([exited, silent], return_when=asyncio.FIRST_COMPLETED)
-            return f"it {server.how_it_ended()}" if exited.done() else str(silent.result())
+            done, _ = await asyncio.wait([exited, *watches], return_when=asyncio.FIRST_COMPLETED)
+            return f"it {server.how_it_ended()}" if exited.done() else str(done.pop().result())
         finally:
-            await self._supervisor.cancel(exited, silent)
+            await self._supervisor.cancel(exited, *watches)
 
     async def _outlast_learner(self, status: dict[str, Any], thread: Thread) -> str:
         """What the status said at the start may be of an earlier job: only a change shows a learner."""

@@ -20,6 +20,7 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      enableServiceLinks: false             # a Service called grpo would overwrite GRPO_PORT
       terminationGracePeriodSeconds: 960    # supervisor.save_timeout, and a minute to close
       securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch}
       containers:

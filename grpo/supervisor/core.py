@@ -61,7 +61,7 @@ class Supervisor:
         self.watch = Watch(config.stall_timeout, self._stalled, self._closing_overran)
         self._config = config
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._last_work = False
+        self._last_work = self._work_is_over = False
         self._changed = Changed()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -101,6 +101,12 @@ class Supervisor:
         self.aborted = True
         self._wake()
 
+    def only_closing_is_left(self) -> None:
+        """All is saved. From here on a close that overruns is cut short, and changes no outcome."""
+        self._work_is_over = True
+        self.watch.ending()
+        self.watch.progress()
+
     def starting(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.watch.phase(name, "supervisor.startup_timeout", self._config.startup_timeout)
 
@@ -121,7 +127,10 @@ class Supervisor:
             await self.cancel(*tasks)
 
     async def run(self, name: str, work: Coroutine[Any, Any, T], *, while_ending: bool = False) -> T | None:
-        """The work's result, or None when the run began to end first (with `while_ending`, was aborted)."""
+        """The work's result, or None when the run began to end first.
+
+        Work `while_ending` is the last: only an abort cuts it short, and a stall in it is one.
+        """
         task = self.spawn(name, work)
         task.add_done_callback(lambda _: self._changed.notify())
         self._last_work = while_ending
@@ -182,9 +191,10 @@ class Supervisor:
         self.fail(_WATCH, error)
 
     def _closing_overran(self) -> None:
-        if not self.aborted:
-            self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
-        self.abort()
+        if not self._work_is_over:
+            if not self.aborted:
+                self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
+            self.abort()
         self.give_up()
 
     def _wake(self) -> None:

@@ -143,6 +143,7 @@ class Watch:
     def _ending_overran(self) -> None:
         if self.stacks_file and not self._closed.is_set():
             self._aside(self.stacks_file.with_stem("stacks-at-exit").write_text, _stacks(self._loop))
+            self._aside(log.warning, "Closing takes too long; logs/stacks-at-exit.txt shows where it stands.")
         self._closed.set()
         self._give_up()
 

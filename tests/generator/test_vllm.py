@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import aiohttp
 import pytest
@@ -120,7 +121,13 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
     assert flags.endswith("--seed 3 ")
     assert {"CUDA_VISIBLE_DEVICES=GPU-a,3", "VLLM_NO_USAGE_STATS=1", "GLOO_SOCKET_IFNAME=lo"} <= set(environment)
     assert {"RANK=1", "VLLM_ALLOW_INSECURE_SERIALIZATION=1"}.isdisjoint(environment)
+    assert any(line.startswith(f"PATH={Path(sys.executable).parent}:") for line in environment)
     assert token not in server.log_file.read_text()
+
+
+def test_servers_that_start_together_get_different_ports(project, tmp_path):
+    setting = project.config(), SERVING, Seat(), Scratch(tmp_path, tmp_path), tmp_path / "log"
+    assert len({new_server(*setting)[1] for _ in range(256)}) == 256
 
 
 def test_asking_for_a_vllm_that_is_not_there(project):
@@ -163,6 +170,19 @@ async def test_a_server_that_falls_silent_leaves_the_pool_and_its_groups_go_else
         await generator.load(tiny.model(), 1)
         assert f"{frozen.url} was lost (it has not been healthy" in caplog.text
         assert (frozen.label[-2:], scripted.label[-2:]) == ("-0", "-1")
+
+
+async def test_a_server_whose_engine_is_stuck_leaves_the_pool_though_it_says_it_is_healthy(
+    attach, project, scripted, tiny_model, caplog
+):
+    project.configure({"supervisor.stall_timeout": 8})
+    with ScriptedServer(tiny_model).running() as stuck:
+        generator = await attach(stuck.url, scripted.url)
+        await generator.load(tiny.model(), 0)
+        stuck.faults += [Fault(call, "hang") for call in (COMPLETE, "/weight_info", "grpo_describe")]
+        assert len((await generator.generate(REQUEST)).episodes) == 4
+        await generator.load(tiny.model(), 1)
+        assert f"{stuck.url} was lost (its engine has not answered" in caplog.text
 
 
 async def test_a_server_with_another_runs_token_is_refused(attach, supervisor, tiny_model):

@@ -49,6 +49,8 @@ match HOW:
         before(torch, "searchsorted", fail)
     case "save holds":
         before(os, "fsync", hold, when=saving)
+    case "closing holds":
+        before(torch, "set_num_threads", hold)
     case "start-up holds":
         before(torch.optim.AdamW, "__init__", hold)
 runpy.run_module("grpo.main", run_name="__main__")

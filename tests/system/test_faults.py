@@ -189,6 +189,13 @@ def test_an_owned_server_is_killed_and_comes_back_with_the_weights(project, faul
     assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
 
 
+def test_a_restart_that_fails_is_tried_again(project):
+    command = scripted_server.command(Fault(COMPLETE, "die", 5), only_once=project.folder / "died")
+    second_start_fails = 'echo >>starts; [ "$(wc -l <starts)" != 2 ] && exec "$@"'
+    project.start({"generator.command": ["sh", "-c", second_start_fails, "-", *command]})
+    project.expect(0, "(it exited with code 1). Starting it again (2 of 3)")
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 @pytest.mark.parametrize("moment", ["start-up", "step", "save"])
 def test_a_signal_saves_and_stops(project, number, moment):
@@ -233,6 +240,12 @@ def test_the_time_limit_saves_and_exits_75(project):
     project.expect(75, "Stopped for run.time_limit")
     assert project.status["stop_reason"] == "time_limit"
     assert (project.status["checkpoint_step"] or 0) == len(project.metrics)
+
+
+def test_a_close_that_sticks_does_not_undo_a_finished_run(project):
+    project.start({}, ("closing holds", 1))
+    project.expect(0, "Closing takes too long", hard_exit=True)
+    assert (project.status["state"], project.status["checkpoint_step"]) == ("finished", 6)
 
 
 def test_sigkill_leaves_no_process_port_or_weight_file(project):

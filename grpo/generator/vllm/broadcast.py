@@ -24,11 +24,12 @@ from grpo.errors import RunError
 from grpo.generator.vllm.client import Client, Report, Unavailable
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
 from grpo.generator.vllm.transfer import Published
-from grpo.supervisor import Changed, Supervisor, Thread
+from grpo.supervisor import Changed, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
 CURE = "Check that the servers can connect to the learner's machine, or set generator.weight_sync=files."
+CONNECTING = Wait("a broadcast has been connecting for {seconds} s", f"{CURE} NCCL may need NCCL_SOCKET_IFNAME.")
 _TRIES = 3  # of rounds that fail though no server was lost
 
 
@@ -159,6 +160,7 @@ class Broadcast:
         assert group
 
         async def call_off(cause: str) -> None:
+            log.debug("Calling off %s: %s", method, cause)  # now, as NCCL may never return from connecting
             causes.append(cause)
             group.abandoned.set()
             await self._thread.call(group.close)

@@ -123,7 +123,9 @@ class VllmGenerator:
             return None
         transfer = broadcast.Broadcast(self._thread, shared.changed, self._lagging, device, nccl)
         await self._serving.enter_async_context(transfer.running(shared.supervisor))
-        if not (failure := await transfer.try_out(clients)):
+        with shared.supervisor.watch.waiting(broadcast.CONNECTING):
+            failure = await transfer.try_out(clients)
+        if not failure:
             log.info("Weights go to vLLM by broadcast, over %s.", "NCCL" if nccl else "gloo")
             return transfer
         if wanted == "broadcast":

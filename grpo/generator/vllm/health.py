@@ -35,3 +35,21 @@ async def fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
             well, failures = time.monotonic(), 0
         elif (failures := failures + 1) > 1 and (seconds := time.monotonic() - well) > patience:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {ailment}")
+
+
+async def stuck(client: Client, stall_timeout: float) -> Unavailable:
+    """Returns when its engine has long not answered, which /health does not show. A load or a long step delays it."""
+    patience, misses = stall_timeout / 4, 0
+    while misses < 2:  # one may be a job that was suspended
+        await asyncio.sleep(min(patience / 4, 5))
+        try:
+            await asyncio.wait_for(client.label(), patience)
+            misses = 0
+        except TimeoutError:
+            misses += 1
+        except Unavailable as error:  # `fallen_silent` judges that
+            log.debug("%s did not tell its weights: %s", client.url, error)
+    return Unavailable(f"its engine has not answered for {2 * patience:.0f} s")
+
+
+WATCHES = (fallen_silent, stuck)

@@ -2,6 +2,11 @@
 
 down ──healthy──► loading ──proved──► serving ──new weights──► loading
   ▲──────────── its process exits, it falls silent, or it fails a check ─────────┘
+
+who                       waits for                             until
+`Replica`                 weights that it has not loaded        `VllmGenerator.load` sets `Shared.newest`
+`Broadcast`               every lagging replica to ask          each has paused its server
+`VllmGenerator.load`      every replica to serve, or be down    each has proved the weights, and resumed
 """
 
 import asyncio
@@ -78,7 +83,7 @@ class Replica:
                 try:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
-                        async with self._shared.supervisor.service("generator", self._watch_health()):
+                        async with self._shared.supervisor.service("generator", *map(self._watch, health.WATCHES)):
                             await self._follow_weights()
                 except Unavailable as error:
                     cause = str(error)
@@ -123,7 +128,13 @@ class Replica:
         ):
             if server:
                 server.on_exit = self._shared.changed.notify
-                await health.started(client, server)
+                try:
+                    await health.started(client, server)
+                except RunError as error:
+                    if not self.has_served:
+                        raise
+                    # It measures the free memory as it starts, which a learner on its GPU may upset.
+                    raise Unavailable("it did not start again") from error
             else:
                 await self._wait_for_someones_server()
             await client.check_routes()
@@ -145,8 +156,8 @@ class Replica:
             self.client.url = self._launch()[1]  # `grpo generator` may have started another in its place
             ailment = await self.client.ailment()
 
-    async def _watch_health(self) -> None:
-        error = await health.fallen_silent(self.client, self._shared.config.supervisor.stall_timeout)
+    async def _watch(self, until_ill: Callable[[Client, float], Awaitable[Unavailable]]) -> None:
+        error = await until_ill(self.client, self._shared.config.supervisor.stall_timeout)
         await self.client.give_up(str(error))
         self._shared.changed.notify()
         await self._shared.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
