@@ -27,7 +27,7 @@ from grpo.learner.policy import Root, adapted
 from grpo.model import hardware
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.placement import Seat
+from grpo.placement import Kind, Seat
 from grpo.plan import check_servable, find_placement, read_prompts, serve_starting_model
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.advantages import judge
@@ -82,11 +82,11 @@ class _Trial:
                     await run(partial(_try_reward, reward, scorer, prompts, source))
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
-        seat = await self._attempt(self._learners_seat)
+        kind, seat = await self._attempt(self._generator_and_seat) or ("embedded", Seat())
         if source:
-            await self._attempt(check_servable, source, config)
+            await self._attempt(check_servable, source, kind)
             context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
-            await self._attempt(_show_memory, config, source, context, seat or Seat())
+            await self._attempt(_show_memory, config, source, context, seat)
         return data
 
     async def sample(self, stack: AsyncExitStack, data: Data) -> None:
@@ -148,14 +148,15 @@ class _Trial:
             f"The run trains on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
         )
 
-    def _learners_seat(self) -> Seat:
+    def _generator_and_seat(self) -> tuple[Kind, Seat]:
         try:
-            return find_placement(self._config, generator_kind(self._config.generator), learners=1).learner
+            kind = generator_kind(self._config.generator)
+            return kind, find_placement(self._config, kind, learners=1).learner
         except InputError as error:
             if hardware.gpu_count():
                 raise
             log.warning("It could not train on this machine, which has no GPU. %s", error)
-            return Seat()
+            return "owned", Seat()  # only vLLM can be missing, or lack a place
 
 
 async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:

@@ -84,7 +84,7 @@ def make_plan(config: Config, supervisor: Supervisor, data: Data, scorer: Scorer
     kind = generator_kind(config.generator)
     placement = find_placement(config, kind, learners)
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
-    check_servable(source := Source.open(config.model.name), config)
+    check_servable(source := Source.open(config.model.name), kind)
     turns = Turns(config, scorer, source.tokenizer, source.stop_ids, supervisor) if config.environment else None
     prompts = read_prompts(config, source, scorer, data.train)
     evals = {name: read_prompts(config, source, scorer, rows) for name, rows in data.evals.items()}
@@ -102,8 +102,8 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
     return placement
 
 
-def check_servable(source: Source, config: Config) -> None:
-    if source.loads_in_part and generator_kind(config.generator) != "embedded":
+def check_servable(source: Source, kind: Kind) -> None:
+    if source.loads_in_part and kind != "embedded":
         raise InputError(
             f"model.name: only the text part of {source.name} can be trained, while vLLM would serve all of it. "
             "Set generator.backend=transformers, or name a text-only model."

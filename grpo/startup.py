@@ -41,8 +41,8 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     if not plan.placement.shares_a_gpu:
         generator = await plan.open_generator(stack, thread, turn)
     stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-    setting = (plan.source, config, plan.placement.learner, plan.dtype, plan.context)
-    learner = await thread.call(ranks.all, partial(load_learner, ranks), *setting)
+    load, seat = partial(load_learner, ranks), plan.placement.learner
+    learner = await thread.call(ranks.all, load, plan.source, config, seat, plan.dtype, plan.context)
     if ground.start.checkpoint:
         await thread.call(learner.restore, ground.start.checkpoint, ground.start.position.step)
     if plan.placement.shares_a_gpu:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 # The most scores, for one head of one block, that plain matrix products may hold for the backward pass.
 _MAX_PLAIN_SCORES = 1100**2
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
+_MAX_KEPT_KEYS = 2  # for each token of a pack
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -74,9 +76,16 @@ class Blocks:
 
     def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         seen, *layout = self._flash_layout
-        key, value = (part[seen].repeat_interleave(query.shape[1] // part.shape[1], dim=1) for part in (key, value))
-        # Flash attention aligns its causal mask to the end of the keys, which is what a prefix needs.
-        return varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))  # type: ignore[arg-type,return-value]
+
+        def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            key, value = (part[seen].repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+            # Flash attention aligns its causal mask to the end of the keys, which is what a prefix needs.
+            return varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))  # type: ignore[arg-type,return-value]
+
+        if len(seen) <= _MAX_KEPT_KEYS * len(query):
+            return flash(query, key, value)
+        # The kernel would keep each completion's copy of a long prompt for the backward pass, in every layer.
+        return checkpoint(flash, query, key, value, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
 
     def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         bundles, places = self._bundles

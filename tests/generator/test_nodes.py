@@ -117,7 +117,7 @@ def test_all_of_a_nodes_gpus_are_the_servers(project, monkeypatch):
     monkeypatch.setattr("grpo.model.hardware.gpu_count", lambda: 4)
     settings = {"generator.backend": "vllm", "generator.replicas": 2, "generator.tensor_parallel": 2}
     seats = [Seat(("4", "5"), "cuda:0", 0.9), Seat(("6", "7"), "cuda:2", 0.9)]
-    assert _plan(project.config(settings)) == (Serving("float32", 0), seats)
+    assert _plan(project.config(settings)) == (Serving("float32", 0), tuple(seats))
     assert _plan(project.config({"data.max_prompt_tokens": 100}))[0].context == 106
 
 

@@ -29,3 +29,15 @@ def test_the_flash_layout_gives_what_the_bundles_give(monkeypatch):
     torch.manual_seed(0)
     parts = torch.randn(51, 6, 8), torch.randn(51, 2, 8), torch.randn(51, 2, 8)
     torch.testing.assert_close(blocks._by_flash(*parts, 0.3), blocks._by_bundles(*parts, 0.3))
+
+
+def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass(monkeypatch):
+    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    blocks = attention.Blocks([40, *[2] * 8], [None, *[0] * 8], torch.device("cpu"), torch.float32)
+    torch.manual_seed(0)
+    parts, kept = [torch.randn(56, heads, 8, requires_grad=True) for heads in (6, 2, 2)], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        output = blocks._by_flash(*parts, 0.3)
+    assert sum(tensor.numel() for tensor in kept) == sum(part.numel() for part in parts)
+    ours, theirs = (torch.autograd.grad(y.square().sum(), parts) for y in (output, blocks._by_bundles(*parts, 0.3)))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
