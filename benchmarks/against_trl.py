@@ -100,7 +100,9 @@ if __name__ == "__main__":
     parser.add_argument("work", choices=["reference", "quickstart"])
     parser.add_argument("--trl-python", required=True, help="the Python of an environment that has TRL")
     parser.add_argument("--gsm8k", type=Path, help="a JSONL file of GSM8K, for the reference work")
-    parser.add_argument("--variants", nargs="+", default=["bfloat16:8", "autocast:8", "float32:8"], help="of TRL")
+    parser.add_argument(
+        "--variants", nargs="+", help="of TRL, as DTYPE:MICRO_BATCH; the default is its best on this CPU"
+    )
     parser.add_argument("--tcmalloc", action="store_true", help="preload it for both, in place of tuned glibc")
     options = parser.parse_args()
     if options.tcmalloc:
@@ -110,5 +112,7 @@ if __name__ == "__main__":
         parser.error("the reference work needs --gsm8k")
     info = dict(line.partition(":")[::2] for line in Path("/proc/cpuinfo").read_text().replace("\t", "").splitlines())
     bfloat16 = "with" if "avx512_bf16" in info["flags"] else "without"
+    # Emulated, TRL's bfloat16 is several times slower than its float32.
+    options.variants = options.variants or ["bfloat16:8" if bfloat16 == "with" else "float32:8"]
     print(f"{info['model name'].strip()}, {len(os.sched_getaffinity(0))} cores, {bfloat16} bfloat16 instructions")
     {"reference": reference, "quickstart": quickstart}[options.work](options)

@@ -32,6 +32,8 @@ def prepack(model: PreTrainedModel) -> None:
     for name, module in list(model.named_modules()):
         if type(module) is torch.nn.Linear and name.rpartition(".")[2] in usual:
             model.set_submodule(name, _PrepackedLinear(module))
+    for parameter in model.parameters():  # any that is left in the mapped file keeps all of that in memory
+        parameter.data = parameter.data.clone()
 
 
 @torch.no_grad()
