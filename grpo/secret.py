@@ -1,6 +1,7 @@
-"""The run's token, which guards its API and its servers."""
+"""The run's token, which guards its API and its servers, and the addresses that only this machine reaches."""
 
 import contextlib
+import ipaddress
 import os
 import secrets
 import tempfile
@@ -26,3 +27,10 @@ def run_token(run_dir: Path) -> str:
     if len(token) < 16:
         raise InputError(f"{path}: is too short to be a secret. Remove it, and a new one is made.")
     return token
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:  # a name
+        return host == "localhost"

@@ -16,7 +16,7 @@ import torch
 from grpo.config import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
-from grpo.generator.vllm.client import Client, Unavailable, is_loopback
+from grpo.generator.vllm.client import Client, Unavailable, on_loopback
 from grpo.generator.vllm.scratch import Scratch, local_scratch
 from grpo.generator.vllm.server import Serving, find_program, last_words, new_server, no_program
 from grpo.model import hardware
@@ -110,7 +110,7 @@ class _Node:
         with self._supervisor.starting("Waiting for vLLM"), self._supervisor.watch.waiting(wait):
             await health.started(client, server)
             try:
-                unguarded = not is_loopback(client.url) and await client.admits_strangers()
+                unguarded = not on_loopback(client.url) and await client.admits_strangers()
             except Unavailable as error:
                 raise RunError(f"vLLM was lost as it started ({error}). {last_words(server)}") from error
         if unguarded:

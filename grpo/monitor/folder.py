@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _OURS = ("config.yaml", "metrics.jsonl", "episodes", "checkpoints", "model", "adapter")
 _RESERVE_BYTES = 1 << 16
-_LIVE = ("starting", "running", "paused")
+LIVE = ("starting", "running", "paused")
 HEARTBEAT_SECONDS = 5
 _SILENT_SECONDS = 60  # a shared file system may show a write half a minute late
 
@@ -78,10 +78,10 @@ class RunFolder:
 
     def update_status(self, **changes: Any) -> None:
         with self._writing_status:
-            if self.status["state"] not in _LIVE:
+            if self.status["state"] not in LIVE:
                 return  # a write that was stuck must not undo the last word
             self.status |= {**changes, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
-            if self.status["state"] not in _LIVE:
+            if self.status["state"] not in LIVE:
                 self._reserve.unlink(missing_ok=True)  # so that even a full disk takes the last word
             disk.replace_file(self.path / "status.json", json.dumps(self.status, indent=1) + "\n")
 
@@ -197,7 +197,7 @@ def read_status(run_dir: Path) -> dict[str, Any]:
 
 def is_alive(status: dict[str, Any]) -> bool:
     """A run that was killed leaves a live state behind, but no process and no heartbeat."""
-    if status.get("state") not in _LIVE:
+    if status.get("state") not in LIVE:
         return False
     if status.get("process_space") == _process_space() and not psutil.pid_exists(status["pid"]):
         return False

@@ -2,13 +2,13 @@
 
 import asyncio
 import hmac
-import ipaddress
 import logging
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from grpo.secret import is_loopback
 from grpo.service import page
 
 log = logging.getLogger(__name__)
@@ -28,13 +28,6 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def guard(token: str, own_host: str, on_loopback: bool) -> Middleware:

@@ -8,6 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from grpo.monitor.folder import LIVE
 from grpo.service.history import Line, columns
 
 _GAUGES = {
@@ -28,7 +29,6 @@ _GAUGES = {
     "step_seconds": ("step_duration_seconds", "Wall time of the last step"),
 }
 _LEARNER_PARTS = ("wait", "backward", "update", "sync_wait", "write_wait", "eval", "pause")
-_STATES = ("starting", "running", "paused")
 
 
 class Exporter(Collector):
@@ -54,7 +54,7 @@ class Exporter(Collector):
         yield _gauge("checkpoint_step", "Step of the newest checkpoint", status["checkpoint_step"] or 0)
         yield _gauge("remaining_seconds", "Estimate of the time left", status["seconds_left"])
         yield _gauge("quiet_seconds", "Time without progress; it stands still in a pause", status["quiet_seconds"])
-        yield _gauge("state", "1 for the run's state", {state: state == status["state"] for state in _STATES}, "state")
+        yield _gauge("state", "1 for the run's state", {state: state == status["state"] for state in LIVE}, "state")
         yield _gauge("warning", "1 for each active warning", {each["name"]: 1 for each in status["warnings"]}, "name")
         yield _gauge("pipeline_groups", "Groups in each stage", status["pipeline"], "stage")
         for key, (name, meaning) in _GAUGES.items():

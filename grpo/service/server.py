@@ -13,9 +13,9 @@ from aiohttp import web
 from grpo.config import Config, ServiceConfig
 from grpo.errors import InputError
 from grpo.monitor.folder import RunFolder
-from grpo.secret import run_token
+from grpo.secret import is_loopback, run_token
 from grpo.service import page
-from grpo.service.guard import BODY_BYTES, guard, is_loopback
+from grpo.service.guard import BODY_BYTES, guard
 from grpo.service.live import Live
 from grpo.service.mailbox import POLL_SECONDS, Mailbox
 from grpo.service.routes import Routes

@@ -1,6 +1,5 @@
 """vLLM's HTTP protocol, for one server. No reply is trusted until it has been checked."""
 
-import ipaddress
 from typing import Annotated, Any, Self, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -10,6 +9,7 @@ import msgspec
 from grpo.episode import Episode
 from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
+from grpo.secret import is_loopback
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
@@ -47,12 +47,8 @@ class _Reports(msgspec.Struct):
     results: Annotated[list[Report], msgspec.Meta(min_length=1)]
 
 
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:  # a name
-        return host == "localhost"
+def on_loopback(url: str) -> bool:
+    return is_loopback(urlsplit(url).hostname or "")
 
 
 class Client:

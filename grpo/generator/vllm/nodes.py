@@ -17,7 +17,7 @@ import msgspec
 
 from grpo import disk
 from grpo.errors import InputError, RunError
-from grpo.generator.vllm.client import is_loopback
+from grpo.generator.vllm.client import on_loopback
 from grpo.supervisor import Changed, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class Nodes:
         with supervisor.starting("Waiting for generators"), supervisor.watch.waiting(wait):
             await self._changed.until(lambda: len(self._live()) >= self._wanted)
         for announcement in self._live():
-            if announcement.host != socket.gethostname() and any(map(is_loopback, announcement.urls)):
+            if announcement.host != socket.gethostname() and any(map(on_loopback, announcement.urls)):
                 raise InputError(
                     f"generator.host: the servers on {announcement.host} listen on loopback, out of this machine's "
                     "reach. Start `grpo generator` with generator.host=0.0.0.0."

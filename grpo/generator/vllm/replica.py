@@ -25,7 +25,7 @@ from grpo.episode import Episode
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
-from grpo.generator.vllm.client import Client, Unavailable, is_loopback
+from grpo.generator.vllm.client import Client, Unavailable, on_loopback
 from grpo.generator.vllm.server import Serving, last_words
 from grpo.generator.vllm.transfer import Published, Transfer
 from grpo.supervisor import Changed, Child, Supervisor, Wait
@@ -140,7 +140,7 @@ class Replica:
             await client.check_routes()
             self._check_settings(await client.describe())
             self.first_label = await client.label()
-            if not is_loopback(client.url) and await client.admits_strangers():
+            if not on_loopback(client.url) and await client.admits_strangers():
                 log.warning(
                     "Whoever reaches %s can replace its weights. docs/vllm.md says how to guard it.", client.url
                 )
