@@ -1,4 +1,4 @@
-"""Peak memory of the log-probabilities, forward and backward, in chunks and with full logits. Takes 16 GB."""
+"""Peak memory of the log-probabilities, forward and backward, in chunks and with full logits. Takes 18 GB."""
 
 import resource
 

@@ -1,7 +1,6 @@
 """Log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,15 +32,14 @@ class Scaling:
         return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, scaling: Scaling) -> Iterator[tuple[slice, Tensor]]:
-    """The logits, a part of the vocabulary at a time: so the weight and its gradient are passed once."""
+def _parts(hidden: Tensor, weight: Tensor) -> list[slice]:
+    """Of the vocabulary, and not of the tokens: so the weight and its gradient are passed once."""
     width = max(_CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64 * 64, _MIN_CHUNK_WIDTH)
-    for start in range(0, len(weight), width):
-        part = slice(start, start + width)
-        yield (
-            part,
-            scaling(torch.nn.functional.linear(hidden, weight[part], None if bias is None else bias[part])),
-        )
+    return [slice(start, start + width) for start in range(0, len(weight), width)]
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:
+    return torch.nn.functional.linear(hidden, weight[part], None if bias is None else bias[part])
 
 
 def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,18 +58,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         # NaN, so that a target outside the vocabulary can't pass for a number.
         chosen = torch.full((len(hidden), 1), torch.nan, device=hidden.device)
-        normalisers, means = [], []
-        for part, logits in _chunks(hidden, weight, bias, scaling):
+        parts = _parts(hidden, weight)
+        # Made at once: small results that outlive their chunks would keep the heap from reusing those.
+        normalisers, means = torch.empty(2, len(parts), len(hidden), device=hidden.device)
+        for index, part in enumerate(parts):
+            logits = scaling(_product(hidden, weight, bias, part))
             columns, here = _targets_in(part, logits, targets)
             chosen = torch.where(here, logits.gather(1, columns), chosen)
             peak = logits.amax(1)
             masses = logits.sub_(peak[:, None]).exp()
             total = masses.sum(1)
-            normalisers.append(peak + total.log())
-            means.append(peak + masses.mul_(logits).sum(1) / total)
-        by_chunk = torch.stack(normalisers)
-        normaliser = by_chunk.logsumexp(0)
-        entropy = normaliser - (by_chunk.softmax(0) * torch.stack(means)).sum(0)
+            normalisers[index], means[index] = peak + total.log(), peak + masses.mul_(logits).sum(1) / total
+        normaliser = normalisers.logsumexp(0)
+        entropy = normaliser - (normalisers.softmax(0) * means).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
         ctx.scaling = scaling
         ctx.mark_non_differentiable(entropy)
@@ -85,7 +84,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for part, logits in _chunks(hidden, weight, bias, scaling):
+        for part in _parts(hidden, weight):
+            logits = scaling(_product(hidden, weight, bias, part))
             columns, here = _targets_in(part, logits, targets)
             slope = 1 - (logits * (scaling.temperature / scaling.cap)).square_() if scaling.cap else None
             # d logprob / d logit is 1 at the target, less each token's probability.
