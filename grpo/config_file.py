@@ -169,15 +169,16 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         if not isinstance(node, dict):
             raise InputError(f"{key}: {part} is a value, with no keys inside. Set {part} itself.")
     # YAML would drop the end of `Answer after ####` as a comment.
-    is_prose = re.search(r"(^|\s)#", text) and not text.lstrip().startswith(("'", '"', "[", "{"))
+    is_prose = re.search(r"(^|\s)#", text) and not re.fullmatch(r"""(?s)".*"|'.*'|\[.*]|\{.*}""", text.strip())
     node[parts[-1]] = text if is_prose else _parse(text, key)
 
 
 def _forget_the_objectives_defaults(learner: Any) -> None:
-    """A run's saved config spells them out, and they would outlast a change of the objective."""
-    if isinstance(learner, dict):
-        for key, value in objective_defaults(str(learner.get("loss"))).items():
-            if learner.get(key) == value:
+    """A run's saved config spells them all out, and they would outlast a change of the objective."""
+    if isinstance(learner, dict) and "loss" in learner:
+        defaults = objective_defaults(str(learner["loss"]))
+        for key in defaults if learner.keys() >= defaults.keys() else ():
+            if learner[key] == defaults[key]:
                 del learner[key]
 
 

@@ -45,7 +45,7 @@ def test_an_override_reaches_a_set_that_another_gave(file):
     assert load_config(file, ["data.eval=project/train.jsonl", "data.eval.limit=3"]).data.eval["eval"].limit == 3
 
 
-@pytest.mark.parametrize("text", ["Put the answer after #### at the end", "#1 rule: be brief"])
+@pytest.mark.parametrize("text", ["Put the answer after #### at the end", "#1 rule: be brief", "{a} ####", '"Hi" ####'])
 def test_an_override_has_no_comment(file, text):
     for written in (text, f"'{text}'"):
         assert load_config(file, [f"data.system_prompt={written}"]).data.system_prompt == text
@@ -55,6 +55,8 @@ def test_another_objective_on_a_saved_config_brings_its_own_defaults(file, tmp_p
     (saved := tmp_path / "config.yaml").write_text(dump_config(load_config(file, ["learner.clip_low=0.1"])))
     learner = load_config(saved, ["learner.loss=gspo"]).learner
     assert (learner.clip_low, learner.clip_high, learner.normalization) == (0.1, 4e-4, "episode")
+    file.write_text(f"{MINIMAL}learner: {{loss: dapo, clip_high: 0.28}}")
+    assert load_config(file, ["learner.loss=grpo"]).learner.clip_high == 0.28
 
 
 def test_an_objective_and_lora_bring_defaults_that_can_be_overridden(file):

@@ -42,15 +42,16 @@ def records(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record
 
 def _find_header(first_lines: Iterable[str], expected: Collection[str]) -> tuple[int, str]:
     """How many lines are above it, and its separator: those that show the most expected names, or else a table."""
-    best, found = (0, False, 0, 0), (0, ",")
+    best, found, quotes = (0, False, 0, 0), (0, ","), 0
     for above, line in enumerate(first_lines):
+        in_a_cell, quotes = quotes % 2, quotes + line.count('"')
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             names = {folded(cell) for cell in cells} - {""}
-            # Under a known name there are rows, unless that was a title and this is nothing but names.
-            if best[0] and above > found[0] and (best[1] or any(" " in name for name in names.difference(expected))):
-                continue
             fit = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
+            # A known name above may be a title. But not above prose that has another between its commas.
+            if best[0] and above > found[0] and (in_a_cell or (fit[0] == 1 and " " in cells[0].strip())):
+                continue
             if names and (fit > best or not any(best)):
                 best, found = fit, (above, separator)
     return found

@@ -14,10 +14,8 @@ Completions = Sequence[str | Chat]
 # A sign counts only where it can't be a subtraction or a range, as in "7-3".
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _PLAIN_NUMBER = re.compile(r"-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?")
-_FORMULA = re.compile(r"\\(?!boxed|text)[a-z]|[\^√π]")
-_HASHED = re.compile(r"(?<!#)####[ \t]*((?:-?\$?-?\.?\d|[$-]*[\\(\[]).*)")
-_NUMBERED_HEADING = re.compile(r"\d+(?:\.\d+)*(?:[.)] \S| [A-Z*])")
-_PROSE = re.compile(r"[.,]?\s+\(?[^\W\d]{2}.*|[.,\s]+$")
+_FORMULA = re.compile(r"\\(?:sqrt|pi|[dt]?frac|cdot|times)|[\^√π]")
+_HASHED = re.compile(r"(?<!#)####[ \t]*\$?(-?\$?\d[\d,]*(?:[./]\d+)?)(.{0,200})")
 
 
 def text_of(completion: str | Chat) -> str:
@@ -43,12 +41,11 @@ def exact_match(
 
 
 def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """The completion's last number equals the answer's only one, so that "1,000.0" is 1000."""
+    """The completion's last number equals the answer's, so that "1,000.0" is 1000."""
 
     def read_gold(text: str) -> Decimal | None:
-        text = text.rpartition("####")[2]
-        is_plain = len(_NUMBER.findall(text)) == 1 and not _FORMULA.search(text)
-        return _last_number(text) if is_plain else None
+        word = next((word for word in reversed(text.split()) if _NUMBER.search(word)), "")
+        return _last_number(word) if len(_NUMBER.findall(word)) == 1 and not _FORMULA.search(word) else None
 
     return _compare(completions, answer, read_gold, lambda text, gold: _last_number(text) == gold)
 
@@ -89,7 +86,7 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def _marked_answer(text: str) -> str | None:
-    """What the last `\\boxed{}` holds, or else the last `####` line up to its first word, whatever follows."""
+    """What the last `\\boxed{}` holds, or else the number or formula on the last `####` line, whatever follows."""
     if (start := text.rfind("\\boxed{")) >= 0:
         depth = 0
         for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):
@@ -97,9 +94,13 @@ def _marked_answer(text: str) -> str | None:
             if depth == 0:
                 return text[start + len("\\boxed{") : start + brace.start()]
     for line in reversed(list(_HASHED.finditer(text))):
-        # Markdown's headings start with #### too.
-        if not (_NUMBERED_HEADING.match(line[1]) and text[line.end() :].strip()):
-            return _PROSE.sub("", line[1], count=1).replace("\\$", "").replace("$", "")
+        number, rest = line[1].replace("$", "").rstrip(","), line[2]
+        if _FORMULA.match(rest.lstrip()):
+            return number + re.split(r"[$<]|\*\*|[.,]? [^\W\d]{2}", rest)[0].rstrip(". ")
+        # Markdown's headings start with #### too, as in "1. Add" and "1.1 Setup".
+        is_section = "." in number and re.match(" [A-Z]", rest) and text[line.end() :].strip()
+        if "/" in number or not (is_section or re.match(r"[.)] \S|\.\d", rest)):
+            return number
     return None
 
 

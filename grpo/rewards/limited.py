@@ -60,9 +60,17 @@ def _run(program: str, tests: str) -> None:
         elif isinstance(test, type) and (unit := sys.modules.get("unittest")) and issubclass(test, unit.TestCase):
             assert unit.defaultTestLoader.loadTestsFromTestCase(test).run(unit.TestResult()).wasSuccessful()
         elif isinstance(test, type) and name.startswith("Test"):  # as pytest has them
-            for method in (method for method in dir(test) if method.startswith("test")):
-                getattr(instance := test(), "setup_method", lambda: None)()
-                _call(getattr(instance, method))
+            _run_class(test)
+
+
+def _run_class(tests: Any) -> None:
+    if set_up := getattr(tests, "setup_class", None):
+        set_up(*[tests] * isinstance(set_up, types.FunctionType))  # it need not be a classmethod
+    for name in dir(tests):
+        if name.startswith("test") and callable(test := getattr(instance := tests(), name)):
+            if set_up := getattr(instance, "setup_method", None):
+                set_up(*[test] * (set_up.__code__.co_argcount - 1))  # the argument is optional
+            _call(test)
 
 
 def _call(test: Any) -> None:

@@ -23,7 +23,12 @@ _BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MUL
 # The limit is on the processor's time, so that a busy machine fails no program. This one is for those that wait.
 _WALL_FACTOR = 4
 # Any name can be imported from it, so that an import alone can't pass for a test.
-_NO_PROGRAM = "def __getattr__(name):\n    if name.startswith('__'): raise AttributeError(name)"
+_NO_PROGRAM = """
+def __getattr__(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return lambda *_, **__: None
+"""
 _PROBE = """
 import fractions, os, sys
 assert all(os.listdir(folder) is not None for folder in sys.path if os.path.exists(folder))

@@ -56,6 +56,7 @@ def test_a_code_page_is_read_and_named_even_after_much_plain_text(read, caplog, 
     ("name", "text"),
     [
         ("a.csv", 'Problem\nExported, 2 rows,,\n\n PROMPT ,Answer ,\n"Café, or not?",007,\n,,\n  \n"a\nb", NA ,\n'),
+        ("a.csv", f"Problem,Arithmetic\n{CSV}"),
         ("a.csv", 'sep=;\nprompt;answer\nCafe\u0301, or not?;007\n"a\nb";NA'),
         ("a.csv", '```csv\nanswer|prompt\n007|Café, or not?\nNA| "a\nb"\n```'),
         ("a.csv", ',prompt,answer\n0,"Café, or not?",007\n1,"a\nb",NA\n'),

@@ -97,7 +97,7 @@ def test_a_server_is_restarted_within_its_budget_and_then_the_learner_is_told(pr
 
 def test_an_unguarded_server_beyond_loopback_is_ended(project, command):
     (script := project.folder / "no_loopback.py").write_text(
-        "import grpo.main, grpo.serve\ngrpo.serve.is_loopback = lambda _: False\ngrpo.main.run_and_exit()"
+        "import grpo.main, grpo.serve\ngrpo.serve.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
     )
     code, said = command({}, program=[script])
     assert (code, "answers without the run's token" in said) == (1, True)

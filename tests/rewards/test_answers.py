@@ -51,7 +51,12 @@ def test_last_number(text, answer, expected):
         ("#### 1/2. Done", "0.5", 1),
         ("#### 1/2. Done", "1", 0),
         ("#### $18 for 2 days", "18", 1),
-        ("#### 18.", "18", 1),
+        *(
+            (f"1 + 2\n**#### 72{rest}", "72", 1)
+            for rest in (".", "**", "</answer>", " (3 x 24)", " \\text{ m}", " a day")
+        ),
+        ("#### 72\n\n#### [Explanation]\nIt is 3 times 24", "72", 1),
+        ("#### 1" + " " * 10**5 + "x", "1", 1),
         ("<think>maybe \\boxed{5}</think> #### 7", "7", 1),
         ("I don't know", "9", 0),
         ("9", " ", None),

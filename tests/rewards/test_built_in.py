@@ -101,7 +101,8 @@ def test_the_last_block_of_python_is_the_program():
         "def test_add():\n    assert add(1, 2) == 3",
         "def check(candidate):\n    assert candidate(1, 2) == 3",
         "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(add(1, 2), 3)",
-        "from solution import add\nclass TestAdd:\n    def test(self): assert add(1, 2) == 3",
+        "from solution import add\nclass TestAdd:\n    test_sum = 3\n    def setup_class(cls): cls.a = 1\n"
+        "    def setup_method(self, method): self.b = 2\n    def test(self): assert add(self.a, self.b) == 3",
         "async def test_add():\n    assert add(1, 2) == 3",
     ],
     ids=["asserts", "functions", "HumanEval", "unittest", "pytest's classes", "async"],

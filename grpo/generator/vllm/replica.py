@@ -157,6 +157,8 @@ class Replica:
             ailment = await self.client.ailment()
 
     async def _watch(self, until_ill: Callable[[Client, float], Awaitable[Unavailable]]) -> None:
+        if until_ill is health.stuck:  # connecting and the first load hold the engine, and have a bound of their own
+            await self._shared.changed.until(lambda: self.loaded)
         error = await until_ill(self.client, self._shared.config.supervisor.stall_timeout)
         await self.client.give_up(str(error))
         self._shared.changed.notify()
