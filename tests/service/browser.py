@@ -34,14 +34,16 @@ async def opened(browser, url, **options):
         yield page
     finally:
         await page.close()
-        assert problems == []
+        assert problems == [], problems
 
 
 async def drawn(page, title="Reward"):
     """The last step in a chart's legend, and how many of its canvas's pixels have the first curve's colour."""
     chart = page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
     pixels = await chart.locator("canvas").evaluate("""canvas => {
-        const {data} = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+        copy.drawImage(canvas, 0, 0);  // reading one canvas twice draws a warning in the console
+        const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
         return data.filter((red, i) => i % 4 == 0 && data[i + 3] > 200 && data[i + 2] > red + 100).length;
     }""")
     return int((await chart.locator(".line .dim").inner_text()).removeprefix("step ").replace(",", "")), pixels
