@@ -43,7 +43,8 @@ async def stuck(client: Client, stall_timeout: float) -> Unavailable:
     while misses < 2:  # one may be a job that was suspended
         await asyncio.sleep(min(patience / 4, 5))
         try:
-            await asyncio.wait_for(client.label(), patience)
+            async with asyncio.timeout(patience):  # wait_for can lose a cancellation that comes as the call fails
+                await client.label()
             misses = 0
         except TimeoutError:
             misses += 1
