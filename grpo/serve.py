@@ -40,6 +40,7 @@ class _Node:
         self._name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
         self._logs, self._folder = self._run_dir / "logs", self._run_dir / nodes.FOLDER / self._name
         self._urls: dict[int, str] = {}
+        self._learner_is_starting = False
 
     async def run(self, stack: AsyncExitStack) -> None:
         supervisor, console = self._supervisor, Console(self._config.learner.steps)
@@ -96,8 +97,13 @@ class _Node:
         for deaths in itertools.count(1):
             server, self._urls[index] = new_server(self._config, serving, seat, scratch, log_file, settings.host)
             async with server, Client(self._urls[index], self._token) as client:
-                await self._come_up(server, client)
-                cause = await self._until_lost(server, client)
+                try:
+                    await self._come_up(server, client, again=deaths > 1)
+                    cause = await self._until_lost(server, client)
+                except Unavailable as error:
+                    if deaths == 1:
+                        raise RunError(f"vLLM was lost as it started ({error}). {last_words(server)}") from error
+                    cause = str(error)
                 await asyncio.sleep(0.5)  # a signal to the whole job may have reached it first
                 lost = f"The server at {client.url} was lost ({cause})"
                 if deaths > settings.max_restarts:
@@ -105,14 +111,11 @@ class _Node:
                     raise RunError(f"{lost}, {limit}. {last_words(server)}")
                 log.warning("%s. Starting it again (%d of %d).", lost, deaths, settings.max_restarts)
 
-    async def _come_up(self, server: Child, client: Client) -> None:
+    async def _come_up(self, server: Child, client: Client, again: bool) -> None:
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", f"Look at {server.log_file}.")
         with self._supervisor.starting("Waiting for vLLM"), self._supervisor.watch.waiting(wait):
-            await health.started(client, server)
-            try:
-                unguarded = not on_loopback(client.url) and await client.admits_strangers()
-            except Unavailable as error:
-                raise RunError(f"vLLM was lost as it started ({error}). {last_words(server)}") from error
+            await health.started(client, server, again)
+            unguarded = not on_loopback(client.url) and await client.admits_strangers()
         if unguarded:
             raise RunError(
                 f"The server at {client.url} answers without the run's token. "
@@ -123,7 +126,8 @@ class _Node:
     async def _until_lost(self, server: Child, client: Client) -> str:
         spawn = partial(self._supervisor.spawn, "generator")
         exited = spawn(server.wait())
-        watches = [spawn(watch(client, self._config.supervisor.stall_timeout)) for watch in health.WATCHES]
+        stall_timeout = self._config.supervisor.stall_timeout
+        watches = [spawn(watch()) for watch in health.watches(client, stall_timeout, lambda: self._learner_is_starting)]
         try:
             done, _ = await asyncio.wait([exited, *watches], return_when=asyncio.FIRST_COMPLETED)
             return f"it {server.how_it_ended()}" if exited.done() else str(done.pop().result())
@@ -146,6 +150,7 @@ class _Node:
             if came and status.get("state") == "finished":
                 return "The run has finished."
             was_present, present = present, came and is_alive(status)
+            self._learner_is_starting = present and status["state"] == "starting"
             if present or status != last:
                 seen = time.monotonic()
             if present and not was_present:

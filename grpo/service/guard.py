@@ -83,7 +83,8 @@ async def _check_body(request: web.Request) -> None:
     if (request.content_length or 0) > BODY_BYTES:
         raise Refusal(413, f"A request's body may have {BODY_BYTES} bytes at most.")
     try:
-        body = await asyncio.wait_for(request.read(), _BODY_SECONDS)
+        async with asyncio.timeout(_BODY_SECONDS):
+            body = await request.read()
     except (OSError, web.RequestPayloadError):  # a time-out is an OSError too
         raise Refusal(400, "The request's body did not arrive whole.") from None
     if body.strip() not in (b"", b"{}"):

@@ -93,7 +93,8 @@ class Live:
             return {"training": training, "evaluation": evaluation}
 
         with contextlib.suppress(TimeoutError):  # then the page gets the first steps, and the rest later
-            await asyncio.wait_for(self._caught_up.wait(), _CATCH_UP_SECONDS)
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                await self._caught_up.wait()
         data = self._config.data
         run = {"name": self.folder.path.name, "model": self._config.model.name}
         return (

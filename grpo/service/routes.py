@@ -83,7 +83,8 @@ class Routes:
         )
         if known.get("wait"):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._live.closed.wait(), _WAIT_SECONDS)
+                async with asyncio.timeout(_WAIT_SECONDS):
+                    await self._live.closed.wait()
         return web.json_response(await self._live.view(known))
 
     async def _command(self, request: web.Request) -> web.Response:

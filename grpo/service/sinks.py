@@ -78,7 +78,8 @@ async def _feed(name: str, orders: str, logs: Path, ending: asyncio.Event) -> No
             heard_at, warned = loop.time(), False
             while child.exit_code is None and not ending.is_set():
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(ending.wait(), 0.5)
+                    async with asyncio.timeout(0.5):
+                        await ending.wait()
                 with contextlib.suppress(BlockingIOError):  # nothing has come
                     heard_at, warned = (loop.time(), False) if ours.recv(4096) else (heard_at, warned)
                 if loop.time() - heard_at > _SILENT_SECONDS and not warned:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import sys
+import time
 
 import pytest
 
@@ -22,12 +23,19 @@ from tests.support.scripted_server import ScriptedServer
 
 # All that the command itself asks of a server, without the seconds that torch takes.
 HEALTHY = """
-import http.server, sys
+import http.server, os, sys, threading
+if os.path.exists("fails-to-start"):
+    os.remove("fails-to-start")
+    sys.exit(1)
 class Healthy(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.path == "/weight_info" and os.path.exists("engine-is-held"):
+            threading.Event().wait(60)
         self.send_response(200)
         self.end_headers()
-http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])), Healthy).serve_forever()
+        self.wfile.write(b'{"weight_version": "default"}')
+port = int(sys.argv[sys.argv.index("--port") + 1])
+http.server.ThreadingHTTPServer(("127.0.0.1", port), Healthy).serve_forever()
 """
 
 
@@ -53,6 +61,10 @@ def command(project):
 
 def ready(project):
     return sum(file.read_text().count("is ready") for file in project.run_dir.glob("logs/generator-*.log"))
+
+
+def kill_the_server(project):
+    next(process for process in project.survivors() if process.cmdline()[1:3] == ["-c", HEALTHY]).kill()
 
 
 def learner(project, state, steps=6):
@@ -88,11 +100,36 @@ def test_a_server_is_restarted_within_its_budget_and_then_the_learner_is_told(pr
     def kill_twice():
         for life in (1, 2):
             wait_until(lambda life=life: ready(project) == life, 30)
-            next(process for process in project.survivors() if process.cmdline()[1:3] == ["-c", HEALTHY]).kill()
+            kill_the_server(project)
 
     code, said = command({"generator.max_restarts": 1}, kill_twice)
     assert (code, "Starting it again (1 of 1)" in said) == (1, True)
     assert "killed by SIGKILL), more often" in (project.run_dir / "generators" / "failure.txt").read_text()
+
+
+def test_a_restart_that_fails_is_one_more_loss(project, command):
+    def kill_and_spoil_a_start():
+        (project.folder / "fails-to-start").touch()
+        kill_the_server(project)
+        project.wait_for(lambda: ready(project) == 2)
+        project.process.terminate()
+
+    code, said = command({}, kill_and_spoil_a_start)
+    assert (code, "(it did not start again). Starting it again (2 of 3)" in said) == (143, True)
+
+
+def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, command):
+    def hold_it_through_a_first_load():
+        with RunFolder(project.run_dir, False) as folder:
+            folder.begin(0, 6)
+            project.wait_for(lambda: "Serving the learner" in project.output)
+            (project.folder / "engine-is-held").touch()
+            time.sleep(4)  # twice as long as a running learner's engine may be held
+            assert "was lost" not in project.output
+            folder.update_status(state="running")
+
+    code, said = command({"supervisor.stall_timeout": 4, "generator.max_restarts": 0}, hold_it_through_a_first_load)
+    assert (code, "its engine has not answered" in said) == (1, True)
 
 
 def test_an_unguarded_server_beyond_loopback_is_ended(project, command):

@@ -79,7 +79,8 @@ class Broadcast:
             if self._group:
                 self._group.abandoned.set()
                 with contextlib.suppress(TimeoutError):  # a sending that is stuck closes it in the end
-                    await asyncio.wait_for(self._thread.call(self._group.close), 1)
+                    async with asyncio.timeout(1):
+                        await self._thread.call(self._group.close)
 
     async def try_out(self, clients: list[Client]) -> str | None:
         """Forms the group, which touches no weights. Says why that failed, if it did."""

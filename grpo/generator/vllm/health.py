@@ -4,6 +4,9 @@ import asyncio
 import logging
 import re
 import time
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 
 from grpo.errors import RunError
 from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
@@ -12,12 +15,16 @@ from grpo.supervisor import Child
 
 log = logging.getLogger(__name__)
 
+UntilIll = Callable[[], Coroutine[Any, Any, Unavailable]]
 
-async def started(client: Client, server: Child) -> None:
+
+async def started(client: Client, server: Child, again: bool) -> None:
     """Waits for a server of our own; the caller bounds that."""
     log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
     while await client.ailment():
         if server.exit_code is not None:
+            if again:  # worth another try: it measures the free memory as it starts, which a learner may upset
+                raise Unavailable("it did not start again")
             words = last_words(server)
             refused = re.search("unrecognized arguments|invalid choice", words)
             cure = f" It refused a flag: check generator.args, and that it is {VERSIONS}." if refused else ""
@@ -25,7 +32,12 @@ async def started(client: Client, server: Child) -> None:
         await asyncio.sleep(0.2)
 
 
-async def fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
+def watches(client: Client, stall_timeout: float, starting: Callable[[], bool]) -> list[UntilIll]:
+    """To run side by side. `starting` is true while connecting and a first load may hold the engine."""
+    return [partial(_fallen_silent, client, stall_timeout), partial(_stuck, client, stall_timeout, starting)]
+
+
+async def _fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
     """Returns when it has long failed its health check. A frozen process or a lost machine breaks no connection."""
     patience, well = min(stall_timeout / 4, 60), time.monotonic()
     failures = 0
@@ -37,20 +49,18 @@ async def fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {ailment}")
 
 
-async def stuck(client: Client, stall_timeout: float) -> Unavailable:
+async def _stuck(client: Client, stall_timeout: float, starting: Callable[[], bool]) -> Unavailable:
     """Returns when its engine has long not answered, which /health does not show. A load or a long step delays it."""
     patience, misses = stall_timeout / 4, 0
     while misses < 2:  # one may be a job that was suspended
         await asyncio.sleep(min(patience / 4, 5))
         try:
-            async with asyncio.timeout(patience):  # wait_for can lose a cancellation that comes as the call fails
-                await client.label()
+            if not starting():  # which has a bound of its own
+                async with asyncio.timeout(patience):
+                    await client.label()
             misses = 0
         except TimeoutError:
             misses += 1
-        except Unavailable as error:  # `fallen_silent` judges that
+        except Unavailable as error:  # `_fallen_silent` judges that
             log.debug("%s did not tell its weights: %s", client.url, error)
     return Unavailable(f"its engine has not answered for {2 * patience:.0f} s")
-
-
-WATCHES = (fallen_silent, stuck)

@@ -76,6 +76,7 @@ class Replica:
         return self.loaded is not None and self.loaded is self._shared.newest and not self._suspect
 
     async def keep_serving(self) -> None:
+        stall_timeout = self._shared.config.supervisor.stall_timeout
         for deaths in itertools.count(1):
             self._server, url = self._launch()
             self.client = Client(url, self._shared.token)
@@ -83,7 +84,8 @@ class Replica:
                 try:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
-                        async with self._shared.supervisor.service("generator", *map(self._watch, health.WATCHES)):
+                        watches = health.watches(self.client, stall_timeout, starting=lambda: not self.loaded)
+                        async with self._shared.supervisor.service("generator", *map(self._watch, watches)):
                             await self._follow_weights()
                 except Unavailable as error:
                     cause = str(error)
@@ -128,13 +130,7 @@ class Replica:
         ):
             if server:
                 server.on_exit = self._shared.changed.notify
-                try:
-                    await health.started(client, server)
-                except RunError as error:
-                    if not self.has_served:
-                        raise
-                    # It measures the free memory as it starts, which a learner on its GPU may upset.
-                    raise Unavailable("it did not start again") from error
+                await health.started(client, server, again=self.has_served)
             else:
                 await self._wait_for_someones_server()
             await client.check_routes()
@@ -156,11 +152,8 @@ class Replica:
             self.client.url = self._launch()[1]  # `grpo generator` may have started another in its place
             ailment = await self.client.ailment()
 
-    async def _watch(self, until_ill: Callable[[Client, float], Awaitable[Unavailable]]) -> None:
-        if until_ill is health.stuck:  # connecting and the first load hold the engine, and have a bound of their own
-            await self._shared.changed.until(lambda: self.loaded)
-        error = await until_ill(self.client, self._shared.config.supervisor.stall_timeout)
-        await self.client.give_up(str(error))
+    async def _watch(self, until_ill: health.UntilIll) -> None:
+        await self.client.give_up(str(await until_ill()))
         self._shared.changed.notify()
         await self._shared.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 
@@ -240,7 +233,8 @@ class Replica:
         server, allowed = self._server, self._shared.config.generator.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
-                await asyncio.wait_for(server.wait(), 2)
+                async with asyncio.timeout(2):
+                    await server.wait()
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"
         lost = f"The server at {self.client.url} was lost ({cause})"
