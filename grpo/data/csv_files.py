@@ -18,7 +18,7 @@ _HEADER_WITHIN = 50  # lines
 def records(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_SIZE))
     with open_text(path) as file:
-        above, separator = _find_header(itertools.islice(lines(file, path), _HEADER_WITHIN), expected)
+        above, separator = _find_header(list(itertools.islice(lines(file, path), _HEADER_WITHIN)), expected)
 
         def table() -> Iterator[str]:
             file.seek(0)
@@ -40,17 +40,19 @@ def records(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record
             yield number, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(first_lines: Iterable[str], expected: Collection[str]) -> tuple[int, str]:
+def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int, str]:
     """How many lines are above it, and its separator: those that show the most expected names, or else a table."""
     best, found, quotes = (0, False, 0, 0), (0, ","), 0
     for above, line in enumerate(first_lines):
         in_a_cell, quotes = quotes % 2, quotes + line.count('"')
+        below = next(filter(str.strip, first_lines[above + 1 :]), "")
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             names = {folded(cell) for cell in cells} - {""}
             fit = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
-            # A known name above may be a title. But not above prose that has another between its commas.
-            if best[0] and above > found[0] and (in_a_cell or (fit[0] == 1 and " " in cells[0].strip())):
+            # A known name above may be a title. But not above a row that has another between its commas.
+            is_a_row = fit[0] == 1 and (" " in cells[0].strip() or separator not in below)
+            if best[0] and above > found[0] and (in_a_cell or is_a_row):
                 continue
             if names and (fit > best or not any(best)):
                 best, found = fit, (above, separator)

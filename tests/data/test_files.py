@@ -84,7 +84,7 @@ def test_commas_and_quotes_are_text_where_they_cannot_be_anything_else(read):
 
 
 def test_a_row_that_holds_a_columns_name_is_no_header(read):
-    prompts = ["first", "Define: question, problem", "Read it, answer, then stop"]
+    prompts = ["first", "Define: question, problem", "Read it, answer, then stop", "yes,no,answer", "last"]
     assert [row.content for row in read("\n".join(["prompt", *prompts]), "a.csv")] == prompts
     assert pairs(read('problem,label\n"Parse:\nquestion,answer\nnow",1', "a.csv")) == [
         ("Parse:\nquestion,answer\nnow", None)
