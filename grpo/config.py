@@ -457,8 +457,7 @@ class Config(Section):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        own = {"environment": self.environment.weight} if self.environment and self.environment.use else {}
-        return {reward.name: reward.weight for reward in self.rewards} | own
+        return weights_by_name(self.rewards, self.environment)
 
     @property
     def max_episode_tokens(self) -> int:
@@ -475,3 +474,8 @@ class Config(Section):
         """For a command that must touch neither the run's folder nor its generator nodes."""
         run, generator = self.run.model_copy(update={"dir": folder}), self.generator.model_copy(update={"nodes": 0})
         return self.model_copy(update={"run": run, "generator": generator})
+
+
+def weights_by_name(rewards: list[RewardConfig], environment: EnvironmentConfig | None) -> dict[str, float]:
+    own = {"environment": environment.weight} if environment and environment.use else {}
+    return {reward.name: reward.weight for reward in rewards} | own

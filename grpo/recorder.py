@@ -37,9 +37,6 @@ class Recorder:
         self._saved_step, self._saved_at = self._position.step, time.monotonic()
         self._save_seconds = 0.0
         self._fingerprints = {name: rows.fingerprint[:16] for name, rows in ground.data.evals.items()}
-        for name, given in self._config.data.eval.items():
-            if given.prompt or given.answer:  # the same rows, read another way, are another set
-                self._fingerprints[name] += f" {given.prompt} {given.answer}"
         self._evaluations: list[dict[str, Any]] = []
 
     @property

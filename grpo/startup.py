@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import partial, update_wrapper
 
 import torch
 
@@ -41,7 +41,7 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     if not plan.placement.shares_a_gpu:
         generator = await plan.open_generator(stack, thread, turn)
     stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-    load, seat = partial(load_learner, ranks), plan.placement.learner
+    load, seat = update_wrapper(partial(load_learner, ranks), load_learner), plan.placement.learner
     learner = await thread.call(ranks.all, load, plan.source, config, seat, plan.dtype, plan.context)
     if ground.start.checkpoint:
         await thread.call(learner.restore, ground.start.checkpoint, ground.start.position.step)

@@ -158,10 +158,10 @@ class _Follower:
                 name, arguments = ranks.next_command(channel)
                 if torch.cuda.is_available():  # not earlier: it is rank 0 that explains a lack of GPUs
                     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-                if self._learner:
-                    getattr(self._learner, name)(*arguments)
-                else:
+                if name == load_learner.__name__:
                     self._learner = load_learner(ranks, *arguments)
+                else:
+                    getattr(self._learner, name)(*arguments)
         except Exception:  # noqa: BLE001 (reported to rank 0)
             self._pulses.own["error"] = traceback.format_exc().rstrip()[-8000:]
 

@@ -163,6 +163,8 @@ def _read_set(source: Source, wanted: Wanted, limit: int | None) -> _Set:
     if rows := scan.oddly_spaced:
         message = "%s of %s prompts have a no-break space, or a space at either end (the first: %s). These are kept."
         log.info(message, f"{len(rows):,}", f"{count:,}", table.place(rows[0]))
+    if not source.is_training and (wanted.prompt or wanted.answer):  # the same rows, read another way, are another set
+        scan.digest += _encode([wanted.prompt, wanted.answer])
     hashes, spellings = np.frombuffer(scan.hashes, "<u8"), _spellings(table.names, layout, has_answers)
     return _Set(name, table, layout, scan.contents, hashes, spellings, has_answers, scan.digest)
 

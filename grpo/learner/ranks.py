@@ -48,16 +48,13 @@ class Ranks:
         return ranks, shared.clone()
 
     def each(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], channel: Channel = "learner") -> T:
-        """Has each rank call its learner's method of that name, with its own arguments. Gives rank 0's result.
-
-        The first command builds the learner, and needs no name.
-        """
+        """Has each rank call its method of that name, with its own arguments. Gives rank 0's result."""
         if self.size == 1:
             return method(*arguments[0])
         with self.guard():
             self.at_work.add(channel)
             for rank in range(1, self.size):
-                self._stores[channel].queue_push(f"{channel}/{rank}", getattr(method, "__name__", "first"))
+                self._stores[channel].queue_push(f"{channel}/{rank}", method.__name__)
             result = method(*self._scatter(list(arguments), channel))
             self.at_work.remove(channel)
             return result

@@ -30,21 +30,20 @@ def exact_match(
     def normal(text: str) -> str:
         return text.strip().casefold() if ignore_case else text.strip()
 
-    scores: list[float | None] = []
-    for completion, given in zip(completions, answer, strict=True):
+    def read_gold(given: Any) -> set[str] | None:
         golds = given if isinstance(given, list) else [given]
         # pandas turns a column of whole numbers into floats when one is missing.
         golds = [*golds, *(int(gold) for gold in golds if isinstance(gold, float) and gold.is_integer())]
-        texts = {normal(_as_text(gold)) for gold in golds} - {""}
-        scores.append(float(normal(text_of(completion)) in texts) if texts else None)
-    return scores
+        return {normal(_as_text(gold)) for gold in golds} - {""} or None
+
+    return _compare(completions, answer, read_gold, lambda text, golds: normal(text) in golds)
 
 
 def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
     """The completion's last number equals the answer's, so that "1,000.0" is 1000."""
 
-    def read_gold(text: str) -> Decimal | None:
-        word = next((word for word in reversed(text.split()) if _NUMBER.search(word)), "")
+    def read_gold(given: Any) -> Decimal | None:
+        word = next((word for word in reversed(_as_text(given).split()) if _NUMBER.search(word)), "")
         return _last_number(word) if len(_NUMBER.findall(word)) == 1 and not _FORMULA.search(word) else None
 
     return _compare(completions, answer, read_gold, lambda text, gold: _last_number(text) == gold)
@@ -54,22 +53,26 @@ def math_answer(completions: Completions, answer: Sequence[Any], **_: Any) -> li
     """The completion's final answer is mathematically equal to the gold one, as math-verify judges."""
     from math_verify import parse, verify  # it brings sympy, a second that the other rewards needn't pay
 
+    def read_gold(given: Any) -> list[Any] | None:
+        text = _as_text(given)
+        return (_parse_answer(_marked_answer(text) or text) or None) if text.strip() else None
+
     def matches(text: str, gold: list[Any]) -> bool:
         marked = _marked_answer(text := text.rpartition("</think>")[2])
         return bool(verify(gold, _parse_answer(marked) if marked else parse(text)))
 
-    return _compare(completions, answer, lambda gold: _parse_answer(_marked_answer(gold) or gold) or None, matches)
+    return _compare(completions, answer, read_gold, matches)
 
 
 def _compare(
     completions: Completions,
     answers: Sequence[Any],
-    read_gold: Callable[[str], T | None],
+    read_gold: Callable[[Any], T | None],
     matches: Callable[[str, T], bool],
 ) -> list[float | None]:
     scores: list[float | None] = []
     for completion, answer in zip(completions, answers, strict=True):
-        gold = read_gold(text) if (text := _as_text(answer)).strip() else None
+        gold = read_gold(answer)
         scores.append(None if gold is None else float(matches(text_of(completion), gold)))
     return scores
 

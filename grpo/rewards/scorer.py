@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo.config import EnvironmentConfig, RewardConfig
+from grpo.config import EnvironmentConfig, RewardConfig, weights_by_name
 from grpo.episode import EVALUATION_EPOCH, Chat, Episode, Fate, Group
 from grpo.errors import RunError
 from grpo.rewards.budget import Budget, describe_input
@@ -40,9 +40,7 @@ class Scorer:
         }
         self._pools = {name: Pool(job, supervisor, logs) for name, job in jobs.items()}
         self._budgets = {name: Budget(job) for name, job in jobs.items()}
-        self._weights = {config.name: config.weight for config in configs}
-        if environment and environment.use:
-            self._weights["environment"] = environment.weight
+        self._weights = weights_by_name(configs, environment)
         self._group_numbers = itertools.count()
         # Since the last `take_counts`:
         self._counts: Counter[str] = Counter()

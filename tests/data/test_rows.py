@@ -155,3 +155,10 @@ def test_evaluation_sets_have_their_own_layouts_and_all_columns(tmp_path, caplog
     assert "1 of the 1 prompts of data.eval.verl are also trained on" in caplog.text
     assert "data.eval.same" not in caplog.text
     assert data.train.fingerprint == read_data(config.model_copy(update={"eval": {}})).train.fingerprint
+
+
+def test_an_evaluation_set_read_by_other_columns_is_another_set(tmp_path):
+    path = save(tmp_path / "a.csv", "prompt,answer,french\na,one,un")
+    sets = {"plain": path, "again": path, "french": {"path": path, "answer": "french"}}
+    plain, again, french = (rows.fingerprint for rows in read_data(DataConfig(train=path, eval=sets)).evals.values())
+    assert plain == again != french
