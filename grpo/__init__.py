@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from grpo.errors import InputError, RunError
     from grpo.lifecycle import Result, train, train_async
 
-__all__ = ["Config", "InputError", "Result", "RunError", "load_config", "train", "train_async"]
+__version__ = "0.1.0"
+__all__ = ["Config", "InputError", "Result", "RunError", "__version__", "load_config", "train", "train_async"]
 
 # Imported on first use: reward workers and vLLM's workers import this package, and need none of it.
 _MODULE_OF = {

@@ -74,7 +74,7 @@ def section_in(field: FieldInfo) -> type[Section] | None:
 
 class LoraConfig(Section):
     rank: Count = 16
-    """Of each adapter."""
+    """The rank of each adapter."""
     alpha: Count = 32
     """An adapter's product is scaled by alpha / rank."""
     targets: list[Text] = []
@@ -94,9 +94,9 @@ class EvalSet(Section):
     path: Text
     """A file, folder, glob or Hub data set."""
     subset: Text | None = None
-    """Of a data set that has several."""
+    """The subset of a data set that has several."""
     split: Text | None = None
-    """Of a data set that has several; when null, test, or else validation."""
+    """The split of a data set that has several; when null, test, or else validation."""
     prompt: Text | None = None
     """The column of the prompts; when null, data.prompt if the set has it, else detected."""
     answer: Text | None = None
@@ -121,11 +121,11 @@ class DataConfig(Section):
     train: Text
     """A file, folder, glob or Hub data set."""
     subset: Text | None = None
-    """Of a data set that has several."""
+    """The subset of a data set that has several."""
     split: Text | None = None
-    """Of a data set that has several; when null, train."""
+    """The split of a data set that has several; when null, train."""
     eval: Annotated[dict[Text, EvalSet], BeforeValidator(named_sets)] = {}
-    """A set to evaluate on, or several by name."""
+    """A set to evaluate on, which is then called `eval`, or several by name."""
     holdout: Count | None = None
     """Keep this many prompts of data.train out of training, and evaluate on them as the set `holdout`."""
     prompt: Text | None = None
@@ -150,7 +150,7 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     use: Text
-    """A built-in reward, `file.py:function` or `package.module:function`."""
+    """A built-in reward, `file.py:function` or `package.module:function`. A reward may be just this text."""
     name: str = ""
     """Its name in metrics and overrides; the function's when empty."""
     weight: float = 1.0
@@ -204,6 +204,8 @@ class EnvironmentConfig(Section):
     def _class_or_tools(self) -> Self:
         if bool(self.use) == bool(self.tools):
             raise ValueError("needs either `use`, a class, or `tools`, a list of functions. Give one of them")
+        if self.tools and (self.args or self.weight != 1):
+            raise ValueError("`args` and `weight` are for a class, and have no effect on `tools`. Remove them")
         return self
 
 
@@ -213,7 +215,7 @@ class RolloutConfig(Section):
     max_new_tokens: Count = 512
     """The longest completion, or with an environment the longest turn."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """Of sampling, and of the learner's log-probabilities."""
+    """The temperature of sampling, and of the learner's log-probabilities."""
     max_staleness: Annotated[int, Field(ge=0)] = 2
     """Optimizer steps that a trained episode may lag behind; 0 is synchronous GRPO."""
     on_stale: Literal["wait", "drop"] = "wait"
@@ -234,7 +236,7 @@ class GeneratorConfig(Section):
     command: Annotated[Words, Field(min_length=1)] = ["vllm", "serve"]
     """How to start a vLLM server."""
     args: Words = []
-    """Passed on to it."""
+    """More flags for that command."""
     replicas: Count = 1
     """vLLM servers to start."""
     tensor_parallel: Count = 1
@@ -308,7 +310,7 @@ class LearnerConfig(Section):
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
-    """Scale a longer gradient down to this norm."""
+    """Scale a longer gradient down to this norm; null turns that off."""
     loss: Text = "dapo"
     """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the next four's defaults."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
@@ -358,7 +360,7 @@ class EvalConfig(Section):
     samples: Count = 1
     """Completions of each prompt; pass@k is given for k up to this."""
     temperature: Annotated[float, Field(ge=0.01)] | None = None
-    """Of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
+    """The temperature of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
     pass_reward: float = 1.0
     """The least reward with which a completion passes."""
     timeout: Seconds = 3600
@@ -367,9 +369,9 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every: Count | None = 50
-    """Steps between checkpoints."""
+    """Steps between checkpoints, or null."""
     every_minutes: Annotated[float, Field(gt=0)] | None = 30
-    """Minutes between checkpoints; whichever comes first counts."""
+    """A number of minutes between checkpoints, or null; whichever of the two comes first counts."""
     keep: Count = 2
     """How many of the newest to keep."""
     keep_best: bool = True
@@ -400,7 +402,7 @@ class RunConfig(Section):
     dir: Text = "runs/run"
     """The run folder; for a config file the default is runs/ and the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Of the data's order, the sampling and the rewards' `random`."""
+    """It seeds the data's order, the sampling and the rewards' `random`."""
     save_tokens: bool = False
     """Also write each episode's token ids and log-probabilities."""
     time_limit: Seconds | None = None
@@ -412,7 +414,10 @@ class RunConfig(Section):
 
 
 class Config(Section):
-    """A whole run's settings. `load_config` builds one from YAML, and checks the files that it names."""
+    """A whole run's settings. `load_config` builds one from YAML, and checks the files that it names.
+
+    The settings are public, and the properties and methods below are not.
+    """
 
     model: ModelConfig
     data: DataConfig
@@ -453,6 +458,14 @@ class Config(Section):
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
         if self.data.holdout and "holdout" in self.data.eval:
             raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
+        # A resume compares the environment as a whole.
+        sections = {name: getattr(self, name) for name in Config.model_fields if name not in ("rewards", "environment")}
+        known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
+        for key in self.run.allow_changes:
+            if key not in known and not key.startswith("rewards."):  # it may name a reward that has gone
+                raise ValueError(
+                    f"run.allow_changes: {key} is nothing that a resume compares. {did_you_mean(key, known)}"
+                )
         return self
 
     @property

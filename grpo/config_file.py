@@ -55,9 +55,9 @@ for _dialect in (_Loader, _Dumper):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
+def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
-    path = _find(Path(source))
+    path = _find(Path(config))
     tree = _read(path)
     _anchor_inputs(tree, path.parent)
     if any(override.startswith("learner.loss=") for override in overrides):
@@ -70,14 +70,14 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     if isinstance(run := tree["run"], dict) and isinstance(run.setdefault("dir", f"runs/{path.stem}"), str):
         run["dir"] = _absolute(run["dir"], Path.cwd()) if run["dir"] else ""
     try:
-        config = Config.model_validate(tree)
+        loaded = Config.model_validate(tree)
     except ValidationError as error:
         problems = [_explain(details, tree) for details in error.errors()]
     else:
         problems = list(_unusable_inputs(tree))
     if problems:
         raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in problems))
-    return config
+    return loaded
 
 
 def read_saved_config(path: Path) -> Config:
@@ -154,6 +154,9 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         raise InputError(f"{override!r} is not an override. Write section.key=value, as in learner.lr=1e-6.")
     node = tree
     if parts[:2] == ["data", "eval"] and parts[2:3] and parts[2] in EvalSet.model_fields:
+        sets = data.get("eval") if isinstance(data := tree.get("data"), dict) else None
+        if isinstance(sets, dict) and sets and "eval" not in sets and parts[2] != "path":
+            raise InputError(f"{key}: name the set, as in data.eval.{next(iter(sets))}.{parts[2]}.")
         parts.insert(2, "eval")  # the name of a set that has none
     if parts[0] == "rewards" and len(parts) > 1:
         by_name = {name: reward for reward in _rewards(tree) if (name := _reward_name(reward))}

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from grpo import __version__
 from grpo.errors import InputError, RunError, did_you_mean
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ example:
   grpo train --config quickstart learner.steps=50 rewards.last_number.weight=2
 
 `grpo --config FILE` is `grpo train --config FILE`. `grpo COMMAND --help` says more.
-Exit codes: 0 finished or stopped on request; 1 failed; 2 bad config or input; 75 time limit; 130 SIGINT; 143 SIGTERM.
+Exit codes: 0 finished or stopped on request; 1 failed; 2 bad config or input; 75 time limit;
+129 SIGHUP; 130 SIGINT; 143 SIGTERM.
 """
 
 
@@ -44,6 +46,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    top.add_argument("--version", action="version", version=f"grpo {__version__}")
     adding = top.add_subparsers(metavar="COMMAND", required=True)
     commands = {
         name: adding.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
@@ -58,7 +61,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             continue
         parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if name == "report" else None)
         if name in ("report", "export"):
-            parser.add_argument("--output", type=Path, metavar="PATH", help="where to write; the default is in RUN_DIR")
+            default = "RUN_DIR/exports/step-N" if name == "export" else "report.html, in RUN_DIR or for several here"
+            parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
         else:
             parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
     commands["check"].add_argument("--sample", action="store_true", help="also load the model, and sample a few groups")
@@ -68,7 +72,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     top, commands = _parsers()
-    if not arguments or arguments[0] in ("-h", "--help"):
+    if not arguments or arguments[0] in ("-h", "--help", "--version"):
         top.parse_args(arguments)  # it exits
     if arguments[0] in commands:
         return arguments[0], commands[arguments[0]].parse_intermixed_args(arguments[1:])

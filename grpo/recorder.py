@@ -85,7 +85,8 @@ class Recorder:
         if (best := self._best_step(evaluations)) == step:
             await self.checkpoint()
         with self._supervisor.watch.waiting(_WRITING):
-            await self._thread.call(self._folder.write_evaluation, step, {s.line["set"]: s.groups for s in scores})
+            groups = {s.line["set"]: s.groups for s in scores}
+            await self._thread.call(self._folder.write_evaluation, f"step-{step:06d}", groups)
             await self._thread.call(self._folder.write_evaluation_lines, evaluations)
         self._evaluations = evaluations
         await self.set_status(eval_step=step, best_step=best)

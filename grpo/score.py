@@ -32,9 +32,11 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
 
 
 def _write(scores: list[Scores], model: str, folder: RunFolder) -> None:
-    """Lines of earlier calls stay, so that models can be compared."""
+    """What earlier calls wrote stays, so that models can be compared."""
+    earlier = folder.evaluation_lines()
+    call = 1 + max((line.get("call", 0) for line in earlier), default=0)
     for of_set in scores:
         log.info("%s", describe(of_set.line))
-    folder.write_evaluation(0, {of_set.line["set"]: of_set.groups for of_set in scores})
-    folder.write_evaluation_lines([*folder.evaluation_lines(), *({"model": model} | s.line for s in scores)])
+    folder.write_evaluation(f"call-{call:06d}", {of_set.line["set"]: of_set.groups for of_set in scores})
+    folder.write_evaluation_lines([*earlier, *({"call": call, "model": model} | s.line for s in scores)])
     log.info("The scores and the episodes are in %s", folder.path)

@@ -13,7 +13,7 @@ HEAD = """\
 Only `model.name`, `data.train`, and `rewards` or `environment` are required. On the command line a setting is
 `section.key=value`, with the value in YAML (but `#` starts no comment), and a reward is addressed by its name:
 `rewards.brevity.weight=0.5`. A relative input path counts from the config file's folder; one on the command line,
-and `run.dir`, from the working directory. Lengths of time are seconds, or `90m`, `4h`, `04:00:00`.
+and `run.dir`, from the working directory. A time-out or limit is in seconds, or like `90m`, `4h`, `04:00:00`.
 """
 
 

@@ -97,6 +97,8 @@ def test_a_file_saved_on_windows(file, encoding):
         ("learner.loss=GRPO", "no objective is called GRPO. Did you mean grpo?"),
         ("eval.every=5", "Set data.eval or data.holdout"),
         ("environment={max_turns: 2}", "either `use`, a class, or `tools`"),
+        ("environment={tools: [mine.py:f], weight: 2}", "have no effect on `tools`"),
+        ("run.allow_changes=[lerner.lr]", "Did you mean learner.lr?"),
         ("environment.tools=[gone.py:f]", "environment.tools: there is no file"),
         ("learner.steps=many", "learner.steps: should be a whole number, but is 'many'"),
         ("learner.steps=true", "learner.steps: should be a whole number"),
@@ -127,6 +129,11 @@ def test_a_bad_override_names_the_key_and_the_cure(file, override, message):
     with pytest.raises(InputError) as caught:
         load_config(file, [override])
     assert message in str(caught.value)
+
+
+def test_an_override_of_a_named_evaluation_set_needs_its_name(file):
+    with pytest.raises(InputError, match=r"as in data\.eval\.test\.limit"):
+        load_config(file, ["data.eval={test: org/set}", "data.eval.limit=5"])
 
 
 @pytest.mark.parametrize(

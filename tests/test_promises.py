@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -15,11 +16,13 @@ import grpo.rewards
 from grpo import main
 from grpo.config import section_in
 from grpo.export import export
+from grpo.learner.objective import Tokens
 from grpo.service.live import Live
+from grpo.service.prometheus import Exporter
 from grpo.service.report import write_report
 from grpo.service.routes import Routes
 from tests.support import naive
-from tests.support.project import read_lines
+from tests.support.project import ROOT, read_lines
 
 HERE = Path(__file__).parent
 
@@ -37,12 +40,18 @@ def python_names():
         for name in module.__all__:
             thing = getattr(module, name)
             has_arguments = inspect.isfunction(thing) or thing is grpo.Result
-            arguments = [p.name for p in inspect.signature(thing).parameters.values()] if has_arguments else []
-            yield f"{module.__name__}.{name}({', '.join(a for a in arguments if a != '_')})"
+            parameters = inspect.signature(thing).parameters.values() if has_arguments else []
+            arguments = [p.name + "=" * (p.kind is p.KEYWORD_ONLY) for p in parameters if p.name != "_"]
+            yield f"{module.__name__}.{name}" + f"({', '.join(arguments)})" * callable(thing)
+    for name in [*Tokens.__annotations__, *vars(Tokens)]:
+        if not name.startswith("_"):
+            yield f"tokens.{name}"
 
 
 def commands():
-    for name, parser in main._parsers()[1].items():
+    top, parsers = main._parsers()
+    yield from (f"grpo {action.option_strings[-1]}" for action in top._actions if action.option_strings)
+    for name, parser in parsers.items():
         yield " ".join(
             ["grpo", name, *(a.option_strings[-1] if a.option_strings else a.metavar for a in parser._actions[1:])]
         )
@@ -53,8 +62,19 @@ def routes():
     return [f"{route.method} {route.path}" for route in Routes(live).table() if route.path != "/view"]  # the page's own
 
 
+def prometheus_names():
+    status = dict.fromkeys(["metrics", "state", "step", "steps", "checkpoint_step", "seconds_left", "quiet_seconds"])
+    text = Exporter(0).text(status | {"warnings": [], "pipeline": {}}).decode()
+    return re.findall(r"^# TYPE (.*)", text, re.MULTILINE)
+
+
+def variables():
+    scripts = "".join(file.read_text() for file in (ROOT / "launch").iterdir())
+    return set(re.findall(r"\$\{?(GRPO_[A-Z_]+)", scripts))
+
+
 def test_the_public_surface_is_the_pinned_one():
-    surface = [*python_names(), *commands(), *routes(), *config_keys()]
+    surface = [*python_names(), *commands(), *routes(), *config_keys(), *prometheus_names(), *variables()]
     assert sorted(surface) == sorted((HERE / "public.txt").read_text().splitlines())
 
 
@@ -68,6 +88,7 @@ def stored(tmp_path):
 
 def test_a_run_in_format_1_resumes_with_the_prompts_that_it_left(stored):
     expected = json.loads((stored / "checkpoints" / "step-000002" / "checkpoint.json").read_text())
+    status = json.loads((stored / "status.json").read_text())
     shutil.rmtree(stored / "checkpoints" / "step-000004")
     result = grpo.train(stored / "config.yaml", ["learner.steps=6", "run.allow_changes=[model.name]"])
     assert [line["step"] for line in read_lines(stored / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
@@ -76,6 +97,10 @@ def test_a_run_in_format_1_resumes_with_the_prompts_that_it_left(stored):
     assert {e["prompt_id"] for e in episodes[8:12]} <= {draw["prompt_id"] for draw in expected["position"]["unsettled"]}
     assert set(Counter((e["epoch"], e["prompt_id"]) for e in episodes).values()) == {2}
     assert result.state == "finished"
+    # What is written today has every key that was written then.
+    for lines in (read_lines(stored / "metrics.jsonl"), read_lines(stored / "eval.jsonl"), episodes):
+        assert lines[0].keys() <= lines[-1].keys()
+    assert status.keys() <= json.loads((stored / "status.json").read_text()).keys()
 
 
 def test_a_run_in_format_1_exports_and_reports(stored):

@@ -111,10 +111,10 @@ class RunFolder:
     def write_evaluation_lines(self, lines: list[dict[str, Any]]) -> None:
         disk.replace_file(self._evaluation_lines, "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines))
 
-    def write_evaluation(self, step: int, groups_by_set: dict[str, list[Group]]) -> None:
+    def write_evaluation(self, prefix: str, groups_by_set: dict[str, list[Group]]) -> None:
         self._evaluations.mkdir(exist_ok=True)
         for name, groups in groups_by_set.items():
-            self.write_episodes(self._evaluations / f"step-{step:06d}-{urllib.parse.quote(name, '')}.jsonl", groups)
+            self.write_episodes(self._evaluations / f"{prefix}-{urllib.parse.quote(name, '')}.jsonl", groups)
 
     def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Returns when it is on the disk, so that no checkpoint can be ahead of the record."""
@@ -151,6 +151,7 @@ class RunFolder:
                 if self._save_tokens:
                     line["prompt_ids"] = group.prompt.token_ids
                     line |= {"completion_ids": episode.token_ids, "logprobs": episode.logprobs}
+                    line |= {"mask": episode.mask} if episode.turns else {}
                 yield line
 
     def _lock(self, stack: contextlib.ExitStack) -> None:

@@ -23,7 +23,7 @@ def text_of(completion: str | Chat) -> str:
 
 
 def exact_match(
-    completions: Completions, answer: Sequence[Any], ignore_case: bool = False, **_: Any
+    completions: Completions, answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
     """The whole completion is the answer, or one of a list of answers, apart from white space around it."""
 

@@ -23,7 +23,7 @@ Grade by this: {rubric}
 
 Reason briefly. Then end with a line of its own, `Score: N`, where N is a number from 0 (worst) to 10 (best)."""
 # Only the last line counts, and only as a whole: above it, the judge may quote the completion.
-_VERDICT = re.compile(r"(?:(?:final )?score\s*[:=]\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
+_VERDICT = re.compile(r"((?:final )?score\s*[:=]\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
 _TAG = re.compile(r"<(?=[^\s<>]{1,60}>)")  # such as <|im_end|>, which the judge's tokenizer would take for its own
 _TRIES = 4
 _LONGEST_REPLY = 1 << 20
@@ -107,10 +107,11 @@ async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str
         text = json.loads(reply)["choices"][0]["message"]["content"] or ""
     except (ValueError, LookupError, TypeError):
         raise JudgeError(f"{endpoint} sent no chat completion, but {shorten(reply, 300)!r}. Check `url`.") from None
-    last_line = re.sub(r"[*`]", "", text).strip().rpartition("\n")[2].strip()
-    if not (verdict := _VERDICT.fullmatch(last_line)) or float(verdict[1]) > 10:
+    above, _, last_line = re.sub(r"[*`]", "", text).strip().rpartition("\n")
+    verdict = _VERDICT.fullmatch(last_line.strip())
+    if not verdict or (above and not verdict[1]) or float(verdict[2]) > 10:  # a bare number below text may be a quote
         raise JudgeError(f"the judge's last line is no `Score: N` from 0 to 10: {shorten(last_line, 300)!r}")
-    return float(verdict[1]) / 10
+    return float(verdict[2]) / 10
 
 
 async def _post(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> str:

@@ -22,9 +22,9 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
 
 
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
-    """Not where a call has failed: the others of that call have no score, and the mean would lean towards the cut."""
+    """Not without a score: else a row that no reward can judge would be trained on for its cut episodes alone."""
     for episode in episodes:
-        if config.truncated == "penalize" and episode.finish_reason == "length" and episode.fate is not Fate.FAILED:
+        if config.truncated == "penalize" and episode.finish_reason == "length" and episode.reward is not None:
             episode.reward = config.truncated_reward
 
 

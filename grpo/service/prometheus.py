@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -66,24 +67,22 @@ class Exporter(Collector):
         yield _counter("tokens", "Tokens sampled", self._under("tokens_by_fate/"), "fate")
         seconds = {part: totals[f"{part}_seconds"] for part in _LEARNER_PARTS}
         yield _counter("learner_seconds", "Where the learner's time went", seconds, "part")
-        causes = {"error": totals["reward_failures"], "timeout": totals["reward_timeouts"]}
-        yield _counter("reward_failures", "Calls of a reward that gave no score", causes, "cause")
+        yield _counter("reward_failures", "Calls of a reward that gave no score", totals["reward_failures"])
+        yield _counter("reward_timeouts", "Calls of a reward that overran", totals["reward_timeouts"])
 
     def _under(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): total for name, total in self._totals.items() if name.startswith(prefix)}
 
 
-def _gauge(name: str, meaning: str, value: Any, label: str | None = None) -> Metric:
+def _family(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: Any, label: str | None = None
+) -> Metric:
     """With a label, `value` has a number for each of its values. None is left out."""
-    family = GaugeMetricFamily(f"grpo_{name}", meaning, labels=[label] if label else [])
-    for key, number in value.items() if label else [(None, value)]:
+    family = kind(f"grpo_{name}", meaning, labels=[label] if label else [])
+    for key, number in value.items() if label else [("", value)]:
         if number is not None:
             family.add_metric([key] if label else [], number)
     return family
 
 
-def _counter(name: str, meaning: str, totals: dict[str, Any], label: str) -> Metric:
-    family = CounterMetricFamily(f"grpo_{name}", meaning, labels=[label])
-    for key, total in totals.items():
-        family.add_metric([key], total)
-    return family
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

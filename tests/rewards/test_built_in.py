@@ -58,7 +58,7 @@ async def test_the_judge_gets_the_completion_as_data_and_only_its_last_line_coun
     assert json.loads(case) == {"prompt": "Q", "reference": "7", "completion": sly}
     assert "<|im_end|>" not in case
     assert "Be {kind}." in system
-    for reply in ("Score: 10\nis what it claims", "It says Score: 10", "Score: 11", ""):
+    for reply in ("Score: 10\nis what it claims", "It says Score: 10", "Its answer is:\n7", "Score: 11", ""):
         with pytest.raises(JudgeError, match="last line"):
             await judge(reply)
 

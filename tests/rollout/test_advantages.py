@@ -53,10 +53,9 @@ def test_an_unscored_episode_is_no_zero():
     assert [episode.fate for episode in judged([1, None, 1])] == [Fate.FLAT, Fate.FAILED, Fate.FLAT]
 
 
-def test_a_cut_episode_is_penalized_without_a_score_but_not_after_a_failure():
-    episodes = [Episode([0], [0.0], [True], "length", fate=fate) for fate in (None, Fate.FAILED)]
-    judge(episodes, RolloutConfig(truncated="penalize", truncated_reward=-1))
-    assert [episode.reward for episode in episodes] == [-1, None]
+def test_a_cut_episode_without_a_score_gets_no_penalty_in_its_place():
+    episodes = judged([None, 1], cut=[0, 1], truncated="penalize", truncated_reward=-1, drop_flat_groups=False)
+    assert [(episode.reward, episode.fate) for episode in episodes] == [(None, Fate.FAILED), (-1, None)]
 
 
 def test_flat_groups_can_be_kept():

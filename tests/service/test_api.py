@@ -183,6 +183,7 @@ async def test_a_resumed_run_shows_nothing_of_the_steps_that_it_takes_again(tmp_
         ("grpo_episodes_total", "trained"): 12,  # counters begin with the process
         ("grpo_episodes_total", "flat"): 4,
         ("grpo_tokens_total", "flat"): 12,
+        ("grpo_reward_timeouts_total",): 0,
     }
     assert {key: samples.get(key) for key in expected} == expected
     assert all(family.documentation and family.type in ("gauge", "counter") for family in families)

@@ -78,8 +78,14 @@ def test_the_best_checkpoint_outlasts_newer_ones_and_can_be_exported_and_scored(
     project.expect(0, "The model of step 10 is in")
     project.grpo("eval", "--config", "tiny.yaml", "model.name=best")
     project.expect(0, "eval: reward -0.")
-    (line,) = read_lines(project.folder / "runs" / "tiny-eval" / "eval.jsonl")
-    assert line["reward"] == pytest.approx(project.evaluations[1]["reward"], abs=0.01)
+    project.grpo("eval", "--config", "tiny.yaml")
+    project.expect(0)
+    scored = project.folder / "runs" / "tiny-eval"
+    # Both calls' scores and episodes are kept: the best model's, and the starting one's.
+    for line, step in zip(read_lines(scored / "eval.jsonl"), (1, 0), strict=True):
+        assert line["reward"] == pytest.approx(project.evaluations[step]["reward"], abs=0.01)
+        episodes = read_lines(scored / "evaluations" / f"call-{line['call']:06d}-{line['set']}.jsonl")
+        assert fmean(episode["reward"] for episode in episodes) == pytest.approx(line["reward"])
     for step, output, message in [
         ("20", None, "Choose from: 10, 30"),
         ("10", project.folder / "best", "exists already"),

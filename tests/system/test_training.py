@@ -1,5 +1,6 @@
 """Whole runs that go well."""
 
+import importlib.metadata
 import json
 import os
 import pty
@@ -202,6 +203,7 @@ def test_help_and_config_errors_answer_without_torch(project):
         return result
 
     assert "export" in imports("--help").stdout
+    assert imports("--version").stdout == f"grpo {importlib.metadata.version('grpo')}\n"
     assert "--config" in imports("check", "--help").stdout
     refused = imports("train", "--config", "quickstart", "learner.stesp=3")
     assert refused.returncode == 2
