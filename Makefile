@@ -11,6 +11,7 @@ quickstart: .venv/installed
 test: .venv/installed-dev
 	-PYTHON=$(PYTHON) scripts/install-test-vllm
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadgroup $(ARGS)
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(BIN)/python -m pytest -m cuda; fi
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

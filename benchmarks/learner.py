@@ -79,20 +79,16 @@ def measure(name, learner, groups, steps):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-0.6b")
-    for flag, default in {
-        "groups": 8,
-        "prompt": 512,
-        "completion": 1024,
-        "micro-batch-tokens": 17500,
-        "steps": 3,
-    }.items():
+    on_gpu = torch.cuda.is_available()
+    is_large = on_gpu and torch.cuda.get_device_properties().total_memory > 60e9  # 17,500 tokens take about 45 GB
+    defaults = {"groups": 8, "prompt": 512, "completion": 1024, "steps": 3}
+    for flag, default in (defaults | {"micro-batch-tokens": 17500 if is_large else 4096}).items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
     options = parser.parse_args()
-    on_gpu = torch.cuda.is_available()
     learner, groups = make_learner(options, torch.device("cuda" if on_gpu else "cpu")), make_groups(options)
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.model.dtype)
+    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.model.dtype, vars(options))
     shared = measure("shared prompts", learner, groups, options.steps)
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory {peak / 1e9:.1f} GB")

@@ -20,6 +20,7 @@ from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.episode import Draw, Episode, Group
 from grpo.errors import InputError, RunError, shorten
+from grpo.generator.embedded import generator as embedded
 from grpo.generator.vllm.server import generator_kind
 from grpo.learner import objective
 from grpo.learner.memory import Memory
@@ -27,7 +28,7 @@ from grpo.learner.policy import Root, adapted
 from grpo.model import hardware
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.placement import Kind, Seat
+from grpo.placement import Kind, Placement, Seat
 from grpo.plan import check_servable, find_placement, read_prompts, serve_starting_model
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.advantages import judge
@@ -41,6 +42,7 @@ log = logging.getLogger(__name__)
 _ROWS_TRIED, _ROWS_MEASURED = 4, 2000
 _WRONG_REPLY = "I don't know."
 _RANKS = (1, 2, 4, 8)
+_ON_THE_CPU = Placement(Seat(), ())
 
 
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
@@ -82,11 +84,11 @@ class _Trial:
                     await run(partial(_try_reward, reward, scorer, prompts, source))
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
-        kind, seat = await self._attempt(self._generator_and_seat) or ("embedded", Seat())
+        kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
         if source:
             await self._attempt(check_servable, source, kind)
             context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
-            await self._attempt(_show_memory, config, source, context, seat)
+            await self._attempt(_show_memory, config, source, context, kind, placement)
         return data
 
     async def sample(self, stack: AsyncExitStack, data: Data) -> None:
@@ -148,15 +150,15 @@ class _Trial:
             f"The run trains on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
         )
 
-    def _generator_and_seat(self) -> tuple[Kind, Seat]:
+    def _place(self) -> tuple[Kind, Placement]:
         try:
             kind = generator_kind(self._config.generator)
-            return kind, find_placement(self._config, kind, learners=1).learner
+            return kind, find_placement(self._config, kind, learners=1)
         except InputError as error:
             if hardware.gpu_count():
                 raise
             log.warning("It could not train on this machine, which has no GPU. %s", error)
-            return "owned", Seat()  # only vLLM can be missing, or lack a place
+            return "owned", _ON_THE_CPU  # only vLLM can be missing, or lack a place
 
 
 async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:
@@ -176,7 +178,8 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
     log.info("On the first rows, %s gives %s.", reward.name, scores)
 
 
-def _show_memory(config: Config, source: Source, context: int, seat: Seat) -> None:
+def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
+    seat = placement.learner
     skeleton, device = Root(adapted(source.skeleton(torch.float32), config)), torch.device(seat.device)
     here = Memory(skeleton, config, context, hardware.compute_dtype(config.model.dtype, device).itemsize)
     on_gpus = Memory(skeleton, config, context, 4 if config.model.dtype == "float32" else 2)
@@ -189,6 +192,11 @@ def _show_memory(config: Config, source: Source, context: int, seat: Seat) -> No
     )
     if seat.gpus:
         needed, room = here.learner(1), seat.memory * torch.cuda.get_device_properties(device).total_memory
+        if kind == "embedded" and placement.shares_a_gpu:  # a server's share is no part of the room
+            episodes = (config.rollout.max_staleness + 1) * config.learner.groups_per_step * config.rollout.group_size
+            needed += embedded.gpu_memory(
+                placement.generators[0], here.weights, here.cache_per_token * context, episodes
+            )
     else:
         needed, room = here.learner(1) + here.weights, psutil.virtual_memory().total
     fit = f"on {seat.device} here it needs about {_gigabytes(needed)}, and has {_gigabytes(room)}"

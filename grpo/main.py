@@ -4,6 +4,7 @@ Each command imports what it needs only when it runs, so that --help and a confi
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -103,6 +104,8 @@ def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:
     from grpo.config_file import load_config
     from grpo.supervisor import process
 
+    # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     config = load_config(options.config, options.overrides)
     process.allow_many_connections()
     process.keep_freed_memory()

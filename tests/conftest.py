@@ -22,12 +22,18 @@ hypothesis.settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 
 
+def pytest_configure(config):
+    """The other tests are for a CPU: they start more ranks than there may be GPUs, and vLLM's CPU build."""
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not real_vllm.PROGRAM:
         leave_out("no vLLM: run scripts/install-test-vllm (Linux, x86-64, libnuma), or set GRPO_TEST_VLLM")
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no GPU: run the tests on a machine that has one")
+        pytest.skip("no GPU in sight: on a machine that has one, `make test` goes on to `pytest -m cuda`")
 
 
 @pytest.fixture(scope="session")

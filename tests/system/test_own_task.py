@@ -1,8 +1,13 @@
 """Objectives, LoRA, evaluation, and the commands around a run."""
 
 import json
+import logging
+import re
 import shutil
+import subprocess
+import sys
 from statistics import fmean
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -11,7 +16,10 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import grpo
+from grpo.check import _show_memory
 from grpo.export import export
+from grpo.model.source import Source
+from grpo.placement import place
 from tests.support import naive
 from tests.support.project import read_lines, reward
 from tests.support.scripted_server import ScriptedServer
@@ -181,3 +189,30 @@ def test_check_warns_of_a_model_that_does_not_fit(project, tmp_path):
     project.grpo("check", "--config", project.configure({"model.name": str(folder)}))
     # 600 billion parameters, at 16 bytes each.
     project.expect(0, "600,065 million parameters", "on each GPU: 9,6", "Warning: With one rank on cpu")
+
+
+def test_check_counts_an_embedded_generator_that_shares_the_learners_gpu(project, tiny_model, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    card = SimpleNamespace(total_memory=48e9)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    config, source = project.config({"model.dtype": "float32"}), Source.open(str(tiny_model))
+
+    def needed(*gpus):
+        _show_memory(config, source, 10**8, "embedded", place(list(gpus), config.generator, "embedded"))
+        return float(re.search(r"needs about ([\d,.]+) GB", caplog.messages[-1])[1].replace(",", ""))
+
+    # Episodes this long fill the generator's cache: four fifths of its 0.3 of the card.
+    assert needed("0") - needed("0", "1") == pytest.approx(0.8 * 0.3 * 48, abs=0.11)
+
+
+def test_the_command_asks_torch_to_compile_no_kernel_of_its_own_accord(project):
+    """torch 2.13 would need a C compiler for the first forward pass on a GPU."""
+    pytest.importorskip("torch._native")
+    (project.folder / "loss.py").write_text(
+        "from torch._native.common_utils import check_native_jit_disabled\n"
+        "assert check_native_jit_disabled()\n"
+        "def f(tokens): ..."
+    )
+    command = [sys.executable, "-m", "grpo.main", "check", "--config", project.configure({"learner.loss": "loss.py:f"})]
+    checked = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=120)
+    assert checked.returncode == 0, checked.stderr

@@ -160,9 +160,18 @@ def _slots(model: PreTrainedModel, seat: Seat, capacity: Capacity, tokens_in_slo
     _, key_heads, size = head_shape(config)
     slot_bytes = 2 * config.num_hidden_layers * key_heads * size * model.dtype.itemsize * tokens_in_slot
     if seat.gpus:
-        total = torch.cuda.get_device_properties(seat.device).total_memory
-        budget = 0.8 * seat.memory * total - model.get_memory_footprint()
+        budget = _gpu_budget(seat) - model.get_memory_footprint()
     else:
         budget = _CPU_CACHE_SHARE * psutil.virtual_memory().total
     needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
     return max(min(int(budget // slot_bytes), _MAX_COMPLETIONS // capacity.width, needed), 1)
+
+
+def _gpu_budget(seat: Seat) -> float:
+    """For the weights and the cache; the rest of its share is for activations."""
+    return float(0.8 * seat.memory * torch.cuda.get_device_properties(seat.device).total_memory)
+
+
+def gpu_memory(seat: Seat, weights: int, episode_cache: int, episodes: int) -> float:
+    """The most bytes that it holds with so many episodes in flight."""
+    return max(min(_gpu_budget(seat), weights + episode_cache * min(episodes, _MAX_COMPLETIONS)), weights)
