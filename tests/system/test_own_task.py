@@ -211,7 +211,7 @@ def test_the_command_asks_torch_to_compile_no_kernel_of_its_own_accord(project):
     (project.folder / "loss.py").write_text(
         "from torch._native.common_utils import check_native_jit_disabled\n"
         "assert check_native_jit_disabled()\n"
-        "def f(tokens): ..."
+        "def f(tokens): return tokens.logprobs"
     )
     command = [sys.executable, "-m", "grpo.main", "check", "--config", project.configure({"learner.loss": "loss.py:f"})]
     checked = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=120)
