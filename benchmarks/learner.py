@@ -1,11 +1,14 @@
 """The learner's step alone, on a random model. It needs only torch and transformers, and uses any GPU."""
 
 import argparse
+import os
 import random
 import resource
 import time
 from statistics import median
 from types import SimpleNamespace
+
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 
 import torch
 import transformers

@@ -463,9 +463,7 @@ class Config(Section):
         known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
         for key in self.run.allow_changes:
             if key not in known and not key.startswith("rewards."):  # it may name a reward that has gone
-                raise ValueError(
-                    f"run.allow_changes: {key} is nothing that a resume compares. {did_you_mean(key, known)}"
-                )
+                raise ValueError(f"run.allow_changes: can't list {key}. {did_you_mean(key, known)}")
         return self
 
     @property

@@ -249,7 +249,8 @@ def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
         case "missing":
             return f"{key}: is required. Add, for example, `{_EXAMPLES.get(key) or _EXAMPLES[parts[-1]]}`."
         case "value_error":
-            return f"{key}: {error['ctx']['error']}." if key else f"{error['ctx']['error']}."
+            problem = str(error["ctx"]["error"])
+            return (f"{key}: " if key else "") + problem + ("" if problem.endswith((".", "?")) else ".")
         case "model_type":
             wanted = f"should hold keys ({', '.join(_section_at(parts).model_fields)})"
         case "int_type":

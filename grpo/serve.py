@@ -126,8 +126,8 @@ class _Node:
     async def _until_lost(self, server: Child, client: Client) -> str:
         spawn = partial(self._supervisor.spawn, "generator")
         exited = spawn(server.wait())
-        stall_timeout = self._config.supervisor.stall_timeout
-        watches = [spawn(watch()) for watch in health.watches(client, stall_timeout, lambda: self._learner_is_starting)]
+        limits = self._config.supervisor
+        watches = [spawn(watch()) for watch in health.watches(client, limits, lambda: self._learner_is_starting)]
         try:
             done, _ = await asyncio.wait([exited, *watches], return_when=asyncio.FIRST_COMPLETED)
             return f"it {server.how_it_ended()}" if exited.done() else str(done.pop().result())

@@ -2,6 +2,7 @@ import contextlib
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
+os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without cached bytecode, vLLM takes twice as long to start
 
 import huggingface_hub

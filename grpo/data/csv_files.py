@@ -51,7 +51,8 @@ def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int
             names = {folded(cell) for cell in cells} - {""}
             fit = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
             # A known name above may be a title. But not above a row that has another between its commas.
-            is_a_row = fit[0] == 1 and (" " in cells[0].strip() or separator not in below)
+            heads_a_table = separator in below or '"' in below  # a quoted cell may go on for lines
+            is_a_row = fit[0] == 1 and (" " in cells[0].strip() or not heads_a_table)
             if best[0] and above > found[0] and (in_a_cell or is_a_row):
                 continue
             if names and (fit > best or not any(best)):

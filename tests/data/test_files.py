@@ -91,6 +91,12 @@ def test_a_row_that_holds_a_columns_name_is_no_header(read):
     ]
 
 
+def test_a_title_may_be_a_columns_name(read):
+    assert pairs(read('Question\nprompt,tests\n"Write f\nthat adds",assert f', "a.csv")) == [
+        ("Write f\nthat adds", None)
+    ]
+
+
 def test_json_values_keep_their_types(read):
     columns = {"answer": 10**30, "tests": [{"in": [1.5, None, True]}]}
     assert read([{"prompt": "a", **columns}])[0].columns == columns

@@ -3,8 +3,22 @@ from types import SimpleNamespace
 
 import pytest
 
+from grpo.config import SupervisorConfig
 from grpo.generator.vllm import health
 from grpo.generator.vllm.client import Unavailable
+
+
+def until_stuck(label, starting, **limits):
+    return health.watches(SimpleNamespace(url="a server", label=label), SupervisorConfig(**limits), lambda: starting)[
+        1
+    ]()
+
+
+@pytest.mark.parametrize(("starting", "seconds"), [(False, 0), (True, 2)])
+async def test_a_first_load_may_hold_the_engine_for_as_long_as_a_start_may_take(starting, seconds):
+    """But no longer, or a node would offer a stuck engine to one relaunched learner after another."""
+    verdict = await until_stuck(asyncio.Event().wait, starting, stall_timeout=0.4, startup_timeout=2)
+    assert str(verdict) == f"its engine has not answered for {seconds} s"
 
 
 @pytest.mark.parametrize("turns_between", range(4))
@@ -16,8 +30,7 @@ async def test_the_engines_watch_ends_when_it_is_cancelled_just_as_its_call_fail
         asked.set()
         return await reply
 
-    _, until_stuck = health.watches(SimpleNamespace(url="a server", label=label), 2, starting=lambda: False)
-    watch = asyncio.create_task(until_stuck())
+    watch = asyncio.create_task(until_stuck(label, starting=False, stall_timeout=2))
     await asked.wait()
     reply.set_exception(Unavailable("it has died"))
     for _ in range(turns_between):

@@ -205,14 +205,17 @@ def test_check_counts_an_embedded_generator_that_shares_the_learners_gpu(project
     assert needed("0") - needed("0", "1") == pytest.approx(0.8 * 0.3 * 48, abs=0.11)
 
 
-def test_the_command_asks_torch_to_compile_no_kernel_of_its_own_accord(project):
-    """torch 2.13 would need a C compiler for the first forward pass on a GPU."""
-    pytest.importorskip("torch._native")
-    (project.folder / "loss.py").write_text(
-        "from torch._native.common_utils import check_native_jit_disabled\n"
-        "assert check_native_jit_disabled()\n"
-        "def f(tokens): return tokens.logprobs"
+def test_the_command_asks_torch_to_compile_no_kernel_of_its_own_accord(project, monkeypatch):
+    """torch 2.13 would need a C compiler for the first forward pass on a GPU. It reads the switch on import."""
+    monkeypatch.delenv("TORCH_DISABLE_NATIVE_JIT")
+    launcher = (
+        "import os, sys, grpo.main\n"
+        "def tell(event, details):\n"
+        "    if event == 'import' and details[0] == 'torch':\n"
+        "        print(os.environ.get('TORCH_DISABLE_NATIVE_JIT'), flush=True)\n"
+        "        os._exit(0)\n"
+        "sys.addaudithook(tell)\n"
+        "grpo.main.run_and_exit()"
     )
-    command = [sys.executable, "-m", "grpo.main", "check", "--config", project.configure({"learner.loss": "loss.py:f"})]
-    checked = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=120)
-    assert checked.returncode == 0, checked.stderr
+    command = [sys.executable, "-c", launcher, "check", "--config", project.configure({})]
+    assert subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=120).stdout == "1\n"

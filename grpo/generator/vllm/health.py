@@ -8,6 +8,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from grpo.config import SupervisorConfig
 from grpo.errors import RunError
 from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
 from grpo.generator.vllm.server import last_words
@@ -32,9 +33,9 @@ async def started(client: Client, server: Child, again: bool) -> None:
         await asyncio.sleep(0.2)
 
 
-def watches(client: Client, stall_timeout: float, starting: Callable[[], bool]) -> list[UntilIll]:
+def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[UntilIll]:
     """To run side by side. `starting` is true while connecting and a first load may hold the engine."""
-    return [partial(_fallen_silent, client, stall_timeout), partial(_stuck, client, stall_timeout, starting)]
+    return [partial(_fallen_silent, client, limits.stall_timeout), partial(_stuck, client, limits, starting)]
 
 
 async def _fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
@@ -49,18 +50,18 @@ async def _fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {ailment}")
 
 
-async def _stuck(client: Client, stall_timeout: float, starting: Callable[[], bool]) -> Unavailable:
+async def _stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
     """Returns when its engine has long not answered, which /health does not show. A load or a long step delays it."""
-    patience, misses = stall_timeout / 4, 0
-    while misses < 2:  # one may be a job that was suspended
+    patience, misses = limits.stall_timeout / 4, 0
+    # One miss may be a job that was suspended.
+    while misses < 2 or (starting() and misses * patience < limits.startup_timeout):
         await asyncio.sleep(min(patience / 4, 5))
         try:
-            if not starting():  # which has a bound of its own
-                async with asyncio.timeout(patience):
-                    await client.label()
+            async with asyncio.timeout(patience):
+                await client.label()
             misses = 0
         except TimeoutError:
             misses += 1
         except Unavailable as error:  # `_fallen_silent` judges that
             log.debug("%s did not tell its weights: %s", client.url, error)
-    return Unavailable(f"its engine has not answered for {2 * patience:.0f} s")
+    return Unavailable(f"its engine has not answered for {misses * patience:.0f} s")

@@ -76,7 +76,7 @@ class Replica:
         return self.loaded is not None and self.loaded is self._shared.newest and not self._suspect
 
     async def keep_serving(self) -> None:
-        stall_timeout = self._shared.config.supervisor.stall_timeout
+        limits = self._shared.config.supervisor
         for deaths in itertools.count(1):
             self._server, url = self._launch()
             self.client = Client(url, self._shared.token)
@@ -84,7 +84,7 @@ class Replica:
                 try:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
-                        watches = health.watches(self.client, stall_timeout, starting=lambda: not self.loaded)
+                        watches = health.watches(self.client, limits, starting=lambda: not self.loaded)
                         async with self._shared.supervisor.service("generator", *map(self._watch, watches)):
                             await self._follow_weights()
                 except Unavailable as error:
