@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from tests.support import scripted_server, tiny
-from tests.support.project import Project, reward, wait_until
+from tests.support.project import Project, command_line, reward, wait_until
 from tests.support.scripted_server import COMPLETE, Fault, ScriptedServer
 
 
@@ -18,7 +18,7 @@ def server_fault(action):
 
 
 def kill_server(project, _):
-    next(p for p in project.survivors() if p.cmdline()[1:2] == [scripted_server.__file__]).kill()
+    next(p for p in project.survivors() if command_line(p)[1:2] == [scripted_server.__file__]).kill()
 
 
 def release(project, _):

@@ -18,7 +18,7 @@ from grpo.supervisor import Thread
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, tiny
 from tests.support.forked import Forked
-from tests.support.project import wait_until
+from tests.support.project import command_line, wait_until
 from tests.support.scripted_server import ScriptedServer
 
 # All that the command itself asks of a server, without the seconds that torch takes.
@@ -64,7 +64,7 @@ def ready(project):
 
 
 def kill_the_server(project):
-    next(process for process in project.survivors() if process.cmdline()[1:3] == ["-c", HEALTHY]).kill()
+    next(process for process in project.survivors() if command_line(process)[1:3] == ["-c", HEALTHY]).kill()
 
 
 def learner(project, state, steps=6):

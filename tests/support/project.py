@@ -43,6 +43,14 @@ def wait_until(condition, seconds=120):
     return result
 
 
+def command_line(process):
+    """Empty if it has ended, which any process may have done since it was listed."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 class Project:
     def __init__(self, folder, model, rows=24):
         self.folder, self.run_dir = folder, folder / "runs" / "tiny"
@@ -118,7 +126,7 @@ class Project:
             assert phrase in self.output, self.output
         if code < 0 or hard_exit:  # then the keepers clean up afterwards; otherwise the command waited for them
             wait_until(lambda: not self.survivors(), 10)
-        assert [process.cmdline() for process in self.survivors()] == []
+        assert [command_line(process) for process in self.survivors()] == []
         assert list(self.run_dir.glob("grpo-weights-*")) == []
 
     def survivors(self):

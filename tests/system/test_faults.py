@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tests.support import scripted_server
-from tests.support.project import ENDLESS, leave_out, read_lines, reward, wait_until
+from tests.support.project import ENDLESS, command_line, leave_out, read_lines, reward, wait_until
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
 STALL = {"supervisor.stall_timeout": 4}
@@ -251,7 +251,7 @@ def test_a_close_that_sticks_does_not_undo_a_finished_run(project):
 def test_sigkill_leaves_no_process_port_or_weight_file(project):
     process = project.start({"generator.command": scripted_server.command()} | ENDLESS)
     project.wait_for_step(2)
-    (scratch,) = {p.environ()["VLLM_RPC_BASE_PATH"] for p in project.survivors() if p.name() == "sleep"}
+    (scratch,) = {p.environ()["VLLM_RPC_BASE_PATH"] for p in project.survivors() if command_line(p)[:1] == ["sleep"]}
     port = int(project.output.partition("vLLM at http://127.0.0.1:")[2].partition(";")[0])
     assert os.listdir(scratch)  # noqa: PTH208
     process.kill()
@@ -275,10 +275,11 @@ def test_the_next_start_clears_what_a_kill_of_every_process_left(project):
     process = project.start({"generator.command": scripted_server.command(), "checkpoint.every": 1}, ("save holds", 2))
     project.wait_for((project.folder / "held").exists)
     everyone = project.survivors()
-    (scratch,) = {p.environ()["VLLM_RPC_BASE_PATH"] for p in everyone if p.name() == "sleep"}
+    (scratch,) = {p.environ()["VLLM_RPC_BASE_PATH"] for p in everyone if command_line(p)[:1] == ["sleep"]}
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for member in everyone:
-            action(member)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                action(member)
     process.wait(10)
     wait_until(lambda: not project.survivors())
     assert os.path.exists(scratch)  # noqa: PTH110

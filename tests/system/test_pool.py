@@ -10,7 +10,7 @@ import pytest
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.transfer import is_torn
 from tests.support import scripted_server
-from tests.support.project import ENDLESS, wait_until
+from tests.support.project import ENDLESS, command_line, wait_until
 from tests.support.scripted_server import RECEIVE, Fault
 
 pytestmark = pytest.mark.timeout(400)
@@ -71,7 +71,7 @@ async def test_the_learner_is_killed_in_the_middle_of_a_broadcast_and_relaunched
     async with Client(f"http://127.0.0.1:{port(server)}", token) as client:
         assert is_torn(await client.label())
         assert not await client.admits_strangers()
-    assert not any(token in word for process in project.survivors() for word in process.cmdline())
+    assert not any(token in word for process in project.survivors() for word in command_line(process))
 
     wait_until(lambda: "The learner has gone" in (project.folder / "node").read_text())
     project.start()

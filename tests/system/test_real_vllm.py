@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import real_vllm
-from tests.support.project import ENDLESS
+from tests.support.project import ENDLESS, command_line
 from tests.system.test_training import LEARNING, assert_learned
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -15,7 +15,7 @@ PATIENCE = 600
 
 
 def api_server(project):
-    return next(p for p in project.survivors() if p.cmdline()[1:3] == [real_vllm.PROGRAM, "serve"])
+    return next(p for p in project.survivors() if command_line(p)[1:3] == [real_vllm.PROGRAM, "serve"])
 
 
 def test_it_learns_through_vllm_and_survives_the_servers_death(project):

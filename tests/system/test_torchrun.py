@@ -13,7 +13,7 @@ from grpo.export import export
 from grpo.service.commands import run_command
 from tests.support import naive
 from tests.support.forked import Forked, rank_environments
-from tests.support.project import ENDLESS, PRIVATE_NETWORK, ROOT
+from tests.support.project import ENDLESS, PRIVATE_NETWORK, ROOT, command_line
 from tests.system.test_own_task import LORA
 from tests.system.test_training import LEARNING, assert_learned
 
@@ -38,7 +38,9 @@ def forked_ranks(project, ranks, settings=None):
 
 
 def rank(project, number):
-    ranks = (p for p in project.survivors() if "grpo.main" in p.cmdline() and p.environ().get("RANK") == str(number))
+    ranks = (
+        p for p in project.survivors() if "grpo.main" in command_line(p) and p.environ().get("RANK") == str(number)
+    )
     return next(ranks)
 
 
