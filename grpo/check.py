@@ -193,7 +193,7 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
     if seat.gpus:
         needed, room = here.learner(1), seat.memory * torch.cuda.get_device_properties(device).total_memory
         if kind == "embedded" and placement.shares_a_gpu:  # a server's share is no part of the room
-            episodes = (config.rollout.max_staleness + 1) * config.learner.groups_per_step * config.rollout.group_size
+            episodes = config.max_groups_in_flight * config.rollout.group_size
             needed += embedded.gpu_memory(
                 placement.generators[0], here.weights, here.cache_per_token * context, episodes
             )

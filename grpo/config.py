@@ -458,6 +458,10 @@ class Config(Section):
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
         if self.data.holdout and "holdout" in self.data.eval:
             raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
+        return self
+
+    @model_validator(mode="after")
+    def _known_allowed_changes(self) -> Self:
         # A resume compares the environment as a whole.
         sections = {name: getattr(self, name) for name in Config.model_fields if name not in ("rewards", "environment")}
         known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
@@ -476,6 +480,10 @@ class Config(Section):
         if not self.environment:
             return self.rollout.max_new_tokens
         return self.environment.max_tokens or self.environment.max_turns * self.rollout.max_new_tokens
+
+    @property
+    def max_groups_in_flight(self) -> int:
+        return (self.rollout.max_staleness + 1) * self.learner.groups_per_step
 
     @property
     def max_dropped_groups(self) -> int:

@@ -70,7 +70,7 @@ class Plan:
         # OpenMP sleeps between operations where it would spin, and everything takes half as long again.
         thread = await stack.enter_async_context(Thread("generator")) if seats[0].gpus else torch_thread
         rollout = config.rollout
-        requests = (rollout.max_staleness + 1) * config.learner.groups_per_step
+        requests = config.max_groups_in_flight
         requests *= rollout.group_size if config.environment else 1  # after the first turn each goes its own way
         new = min(rollout.max_new_tokens, config.max_episode_tokens)
         capacity = Capacity(self.longest_prompt + config.max_episode_tokens - new, new, rollout.group_size, requests)

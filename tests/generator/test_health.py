@@ -9,9 +9,9 @@ from grpo.generator.vllm.client import Unavailable
 
 
 def until_stuck(label, starting, **limits):
-    return health.watches(SimpleNamespace(url="a server", label=label), SupervisorConfig(**limits), lambda: starting)[
-        1
-    ]()
+    client = SimpleNamespace(url="a server", label=label)
+    _, watch = health.watches(client, SupervisorConfig(**limits), lambda: starting)
+    return watch()
 
 
 @pytest.mark.parametrize(("starting", "seconds"), [(False, 0), (True, 2)])

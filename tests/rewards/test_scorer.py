@@ -11,7 +11,7 @@ from grpo import InputError, RunError
 from grpo.config import RewardConfig
 from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.rewards.scorer import Scorer
-from tests.support.project import command_line, reward, wait_until
+from tests.support.project import reward, unless_gone, wait_until
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ async def test_a_failed_call_costs_its_episodes_and_the_worker_is_replaced(score
     assert await scored(touchy, "ok", text) == expected
     assert await scored(touchy, "ok") == [11]
     assert touchy.take_counts() == {"reward_failures": 1, "reward_timeouts": int(text == "hang")}
-    wait_until(lambda: not any(command_line(p)[:1] == ["sleep"] for p in psutil.Process().children(recursive=True)), 10)
+    wait_until(lambda: not any(unless_gone(p.name) == "sleep" for p in psutil.Process().children(recursive=True)), 10)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from grpo.config import SupervisorConfig
 from grpo.supervisor import Child, Stop, Supervisor, Thread, Wait
-from tests.support.project import command_line, wait_until
+from tests.support.project import unless_gone, wait_until
 
 
 async def forever():
@@ -86,4 +86,4 @@ async def test_no_descendant_outlives_a_child(tmp_path, victim):
             await child.wait()
             assert child.how_it_ended() == "was killed by SIGKILL"
     time.sleep(0.2 * (victim == "keeper"))
-    assert not any(map(command_line, processes))
+    assert not any(p.is_running() and unless_gone(p.status) not in (None, "zombie") for p in processes)

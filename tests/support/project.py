@@ -43,12 +43,16 @@ def wait_until(condition, seconds=120):
     return result
 
 
-def command_line(process):
-    """Empty if it has ended, which any process may have done since it was listed."""
+def unless_gone(read):
+    """None if the process has ended, which any may have done since it was listed."""
     try:
-        return process.cmdline()
+        return read()
     except psutil.NoSuchProcess:
-        return []
+        return None
+
+
+def command_line(process):
+    return unless_gone(process.cmdline) or []
 
 
 class Project:

@@ -33,6 +33,7 @@ def test_a_tiny_model_learns_to_answer_what_it_is_shown(terse):
     assert max(line["logprob_gap"] for line in terse.metrics) < 1e-4
     episode = next(episode for episode in terse.episodes if episode["reward"])
     assert [turn["role"] for turn in episode["turns"]] == ["assistant", "user", "assistant"]
+    assert episode["logprobs"].count(0.0) == len("user: ") + 12 + 3
     observed = [logprob for logprob, chosen in zip(episode["logprobs"], episode["mask"], strict=True) if not chosen]
     assert observed == [0.0] * (len("user: ") + 12 + 3)
 
