@@ -12,7 +12,7 @@ COPY launch launch
 # The environment sees the base's packages, so only what the base lacks is installed.
 RUN { command -v pkill || { apt-get update && apt-get install --yes --no-install-recommends procps; }; } \
     && python3 -m venv --system-site-packages .venv \
-    && .venv/bin/python -m pip install --no-cache-dir --constraint constraints.txt . \
+    && .venv/bin/python launch/install.py \
     && rm -r grpo configs \
     && useradd --uid 10001 --user-group --create-home grpo \
     && install -d -o grpo -g grpo /work /work/runs /cache
