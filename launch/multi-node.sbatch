@@ -2,11 +2,14 @@
 # The learner on the first GRPO_NODES nodes (1), with GRPO_RANKS ranks on each (one a GPU), and vLLM on the others.
 # It saves and requeues itself at the time limit and on preemption. run.dir must be on a file system that they share.
 #
-#   sbatch --nodes=2 --gpus-per-node=8 --exclusive launch/multi-node.sbatch dapo-8b
+#   sbatch --nodes=2 --gpus-per-node=8 launch/multi-node.sbatch dapo-8b
 #
+# It takes all of a node's cores and memory. For a part, add --exclusive=user --cpus-per-task=N --mem=SIZE.
 # Submit it from the checkout, or set GRPO_LAUNCH to this folder: Slurm runs a copy of the script.
 #SBATCH --job-name=grpo
 #SBATCH --nodes=2
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -15,7 +18,7 @@ launch=${GRPO_LAUNCH:-launch}
 # shellcheck source=launch/common.sh
 source "$launch/common.sh"
 
-export GRPO_NODES=${GRPO_NODES:-1} GRPO_RANKS=${GRPO_RANKS:-${SLURM_GPUS_ON_NODE:-1}}
+export GRPO_NODES=${GRPO_NODES:-1}
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 if [ "${#nodes[@]}" -le "$GRPO_NODES" ]; then
   echo "The learner takes $GRPO_NODES nodes, which leaves none for vLLM. Raise --nodes, or use one-node.sbatch." >&2
@@ -37,7 +40,11 @@ GRPO_MASTER=${nodes[0]}:$("$python" -c 'import socket; print(socket.create_serve
 export GRPO_MASTER
 on_nodes $((${#nodes[@]} - GRPO_NODES)) "$(list "${nodes[@]:GRPO_NODES}")" "$python" -m grpo.main generator --config "$@" &
 generators=$!
-on_nodes "$GRPO_NODES" "$(list "${nodes[@]:0:GRPO_NODES}")" "$launch/torchrun.sh" "$1" "$(slurm_time_limit)" "${@:2}" &
+# The step counts the GPUs: an exclusive job holds all of a node's, but a step gets only those that were asked for.
+# shellcheck disable=SC2016
+on_nodes "$GRPO_NODES" "$(list "${nodes[@]:0:GRPO_NODES}")" \
+  bash -c 'GRPO_RANKS=${GRPO_RANKS:-${SLURM_GPUS_ON_NODE:-1}} exec "$@"' - \
+  "$launch/torchrun.sh" "$1" "$(slurm_time_limit)" "${@:2}" &
 learner=$!
 
 while kill -0 "$learner" 2>/dev/null && kill -0 "$generators" 2>/dev/null; do sleep 1 || true; done

@@ -3,9 +3,12 @@
 #
 #   GRPO_RANKS=4 sbatch --gpus-per-node=8 launch/one-node.sbatch CONFIG generator.replicas=4
 #
+# It takes all of a node's cores and memory. For a part, add --exclusive=user --cpus-per-task=N --mem=SIZE.
 # Submit it from the checkout, or set GRPO_LAUNCH to this folder: Slurm runs a copy of the script.
 #SBATCH --job-name=grpo
 #SBATCH --nodes=1
+#SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append

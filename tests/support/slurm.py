@@ -26,16 +26,21 @@ SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
 SlurmdLogFile={folder}/slurmd-%n.log
 SlurmdParameters=config_overrides
-SelectType=select/linear
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
+GresTypes=gpu
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=60
-NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=1
-NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=1
+NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=17001 CPUs=4 RealMemory=4000 Gres=gpu:2
+NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=17002 CPUs=4 RealMemory=4000 Gres=gpu:2
 PartitionName=low Nodes=one,two Default=YES PriorityTier=1
 PartitionName=high Nodes=one,two PriorityTier=2 PreemptMode=OFF
 """
+# Slurm counts these as GPUs, and CUDA is not told of them.
+_GPUS = "Name=gpu File=/dev/null Flags=no_gpu_env\nName=gpu File=/dev/zero Flags=no_gpu_env\n"
 # Slurm resolves no address on a machine whose only one is 127.0.0.1.
 _START = """
 hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo || exit
@@ -49,6 +54,7 @@ def cluster(folder):
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "ip"))):
         leave_out("no Slurm: as root, apt-get install slurmctld slurmd slurm-client iproute2")
     (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder))
+    (folder / "gres.conf").write_text(_GPUS)
     env = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
     namespaces = ["--net", "--uts", "--pid", "--mount-proc", "--fork", "--kill-child"]
     with (folder / "daemons.log").open("w") as log:

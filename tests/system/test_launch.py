@@ -1,5 +1,6 @@
 """The shipped launchers and manifests."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import scripted_server, slurm
-from tests.support.project import ROOT, wait_until
+from tests.support.project import ROOT, unless_gone, wait_until
 
 LAUNCH = ROOT / "launch"
+WHOLE_NODE = "cpu=4,mem=4000M"
 
 
 @pytest.fixture
@@ -32,6 +34,12 @@ def submit(cluster, project, script, settings, *flags):
 def job_field(cluster, job, name):
     time.sleep(0.3)  # each look starts two programs
     return cluster("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={name}")
+
+
+def step_resources(cluster, job):
+    """Gives the cores and memory of each step that srun has started, which are at most the job's."""
+    steps = cluster("scontrol", "--oneliner", "show", "step", job)
+    return re.findall(r"StepId=\d+\.\d+ .* TRES=(cpu=\d+,mem=\w+)", steps)
 
 
 def start_again(cluster, job):
@@ -69,9 +77,13 @@ def test_a_preempted_job_on_two_nodes_is_requeued_and_settles_each_prompt_once(c
         "data.shuffle": False,
     }
     settings |= {"generator.command": scripted_server.command(), "learner.steps": 24, "generator.linger": 900}
-    job = submit(cluster, project, "multi-node.sbatch", settings)
+    job = submit(cluster, project, "multi-node.sbatch", settings, "--gpus-per-node=1")
     wait_until(lambda: len(project.metrics) >= 7 or job_field(cluster, job, "State") == "FAILED", 300)
     assert len(project.metrics) >= 7, project.output
+    assert step_resources(cluster, job) == [WHOLE_NODE] * 2
+    # The job holds both of a node's GPUs, but its steps get only the one that was asked for.
+    ranks = {unless_gone(lambda p=process: p.environ().get("WORLD_SIZE")) for process in project.survivors()}
+    assert ranks - {None} == {"1"}
     urgent = cluster("sbatch", "--parsable", "--partition=high", "--nodes=2", "--wrap=true")
     wait_until(lambda: job_field(cluster, urgent, "State") == "COMPLETED", 200)
     assert (project.status["stop_reason"], project.status["checkpoint_step"]) == ("SIGTERM", len(project.metrics))
@@ -101,6 +113,8 @@ def test_a_job_requeues_itself_at_its_time_limit_but_not_after_a_failure(cluster
     )
     settings = {"rewards": [{"use": "frail.py:f", "workers": 1}], "learner.steps": 10**6, "learner.lr": 1e-6}
     job = submit(cluster, project, "one-node.sbatch", settings, "--time=2")
+    wait_until(lambda: project.metrics or job_field(cluster, job, "State") == "FAILED", 200)
+    assert step_resources(cluster, job) == [WHOLE_NODE], project.output
     start_again(cluster, job)
     assert (project.status["stop_reason"], project.status["checkpoint_step"]) == ("time_limit", len(project.metrics))
     wait_until(lambda: job_field(cluster, job, "State") == "FAILED", 200)
