@@ -15,9 +15,15 @@ from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
 from tests.support import naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
 
+KL_STEPS = {"kl_coef": 0.3, "lr": 2e-3, "max_grad_norm": 0.5}
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten().float() for tensor in tensors.values()])
+
 
 def whole(tensors):
-    return {name: t.full_tensor() if hasattr(t, "full_tensor") else t.detach() for name, t in tensors.items()}
+    return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).detach() for name, t in tensors.items()}
 
 
 def as_rank(environment, folder, settings, work):
@@ -28,7 +34,10 @@ def as_rank(environment, folder, settings, work):
     def gradients():
         return whole({name: master.grad for name, master in learner.policy.masters.items()})
 
-    learner.gradients = gradients
+    def weights():
+        return whole(learner.policy.masters)
+
+    learner.gradients, learner.weights = gradients, weights
     if not ranks.rank:
         try:
             return work[0](learner, *work[1:])
@@ -81,7 +90,7 @@ def test_any_number_of_ranks_gives_the_naive_gradient(tmp_path, size, per_node, 
         (loss := getattr(naive, f"{settings.get('loss', 'dapo')}_loss")(model, groups, TEMPERATURE)).backward()
         assert list(gradients) == [name for name, _ in model.named_parameters()]  # so the embeddings are still tied
         theirs = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-        assert (torch.cat([g.flatten() for g in gradients.values()]) - theirs).norm() < 5e-5 * theirs.norm()
+        assert (flat(gradients) - theirs).norm() < 5e-5 * theirs.norm()
         assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), theirs.norm().item()), rel=1e-4)
 
 
@@ -93,27 +102,51 @@ def three_steps(learner, groups):
     return metrics, learner.model.state_dict(), tied
 
 
-@pytest.mark.parametrize(
-    ("settings", "tolerance"),
-    [
-        ({}, 2e-3),
-        ({"lora": {"rank": 2}}, 2e-3),
-        ({"dtype": torch.bfloat16, "lora": {}}, 0.2),
-        ({"dtype": torch.bfloat16}, 0.2),
-    ],
-)
-def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, settings, tolerance):
-    start = naive.load(tiny_model, settings.get("dtype", torch.float32))
-    groups, settings = make_groups(start), settings | {"kl_coef": 0.3, "lr": 2e-3, "max_grad_norm": 0.5}
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, lora):
+    start = naive.load(tiny_model)
+    groups, settings = make_groups(start), KL_STEPS | {"lora": lora}
     (expected, alone, _), (metrics, sharded, tied) = (
         on_ranks(n, tiny_model, settings, three_steps, groups) for n in (1, 3)
     )
     assert tied
-    assert 0.001 < metrics["kl"] == pytest.approx(expected["kl"], rel=tolerance)
-    alone, sharded, start = (
-        torch.cat([t.flatten().float() for t in s.values()]) for s in (alone, sharded, start.state_dict())
-    )
-    assert (sharded - alone).norm() < tolerance * (alone - start).norm()
+    assert 0.001 < metrics["kl"] == pytest.approx(expected["kl"], rel=2e-3)
+    alone, sharded, start = map(flat, (alone, sharded, start.state_dict()))
+    assert (sharded - alone).norm() < 2e-3 * (alone - start).norm()
+
+
+def third_gradient(learner, folder):
+    """Of episodes that are on-policy after two steps. Also gives those episodes, the policy and its masters."""
+    model = naive.load(folder)
+    for step in range(3):
+        if step:
+            learner.update()
+        model.load_state_dict(learner.model.state_dict())
+        learner.backward(groups := make_groups(model, noise=0))
+    return learner.ranks.all(learner.gradients), groups, model, learner.ranks.all(learner.weights)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("lora", [None, {"rank": 16, "alpha": 32}])
+def test_in_bfloat16_a_later_gradient_is_that_of_float32_at_the_same_weights(tiny_model, size, lora):
+    """Two runs' weights can't be compared in bfloat16. AdamW turns the rounding of a small gradient into a whole
+    step, and a token may then fall on the other side of the clip: even one rank's runs drift apart that way."""
+    settings = KL_STEPS | {"dtype": torch.bfloat16, "lora": lora}
+    ours, groups, model, masters = on_ranks(size, tiny_model, settings, third_gradient, tiny_model)
+    reference = naive.load(tiny_model, torch.bfloat16).float().requires_grad_(False)
+    assert (flat(model.state_dict()) - flat(reference.state_dict())).norm() > 0.1
+    naive.dapo_loss(model, groups, TEMPERATURE, reference, KL_STEPS["kl_coef"]).backward()
+
+    def expected(name):
+        if not lora:
+            return model.get_parameter(name).grad
+        layer, _, part = name.partition(".lora_")  # the chain rule, for weight + 2 B A
+        merged = model.get_parameter(f"{layer}.weight").grad
+        down, up = (masters[f"{layer}.lora_{letter}.default.weight"] for letter in "AB")
+        return 2 * (up.T @ merged if part.startswith("A") else merged @ down.T)
+
+    theirs = flat({name: expected(name) for name in ours})
+    assert (flat(ours) - theirs).norm() < 0.05 * theirs.norm()
 
 
 @given(
