@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NODE_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test lint bench gpu-kit gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/python -m grpo.main --config quickstart $(ARGS)
@@ -21,6 +22,14 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	PYTHON=$(PYTHON) benchmarks/run-all $(GSM8K)
+
+# Run where there is a network. The kit is for the node's Python, which is 3.12 unless ARGS="--python 3.13".
+gpu-kit: .venv/installed-dev
+	$(BIN)/python scripts/gpu_kit.py $(ARGS)
+
+# It installs nothing, so that it works on an offline node.
+gpu-check:
+	$(NODE_PYTHON) scripts/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("grpo needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -11,28 +11,16 @@ from types import SimpleNamespace
 os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 
 import torch
-import transformers
 
+from benchmarks.shapes import SHAPES, random_model
 from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.learner.learner import Learner
 from grpo.learner.ranks import Ranks
 from grpo.model.hardware import compute_dtype
 
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHAPES = {
-    "qwen3-0.6b": ("qwen3", (151936, 1024, 3072, 28, 16), {"num_key_value_heads": 8, "head_dim": 128}),
-    "smollm2-135m": ("llama", (49152, 576, 1536, 30, 9), {"num_key_value_heads": 3}),
-}
-
 
 def make_learner(options, device):
-    kind, sizes, more = SHAPES[options.shape]
-    shape = transformers.AutoConfig.for_model(
-        kind, **dict(zip(SIZES, sizes, strict=True)), **more, tie_word_embeddings=True
-    )
-    source = SimpleNamespace(
-        load=lambda dtype: transformers.AutoModelForCausalLM.from_config(shape, dtype=dtype).eval()
-    )
+    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype))
     settings = SimpleNamespace(
         **{"steps": 100, "lr": 1e-6, "warmup_steps": 0, "schedule": "constant", "betas": (0.9, 0.999)},
         **{"weight_decay": 0, "max_grad_norm": 1, "clip_low": 0.2, "clip_high": 0.28, "kl_coef": 0},
