@@ -16,6 +16,6 @@ rollout:
   drop_flat_groups: false     # near the end most groups are all right: don't search for others
 
 learner:
-  steps: 20
+  steps: 30
   groups_per_step: 4
-  lr: 1e-5                    # ten times the default: the task is easy and the run short
+  lr: 2e-5                    # twenty times the default: in a short run, bfloat16 would round smaller steps away
