@@ -20,13 +20,14 @@ from grpo.model.hardware import compute_dtype
 
 
 def make_learner(options, device):
-    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype))
+    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), name_in_checkpoints=str)
     settings = SimpleNamespace(
         **{"steps": 100, "lr": 1e-6, "warmup_steps": 0, "schedule": "constant", "betas": (0.9, 0.999)},
         **{"weight_decay": 0, "max_grad_norm": 1, "clip_low": 0.2, "clip_high": 0.28, "kl_coef": 0},
         **{"loss": "dapo", "normalization": "token", "importance_cap": None},
         micro_batch_tokens=options.micro_batch_tokens,
         activation_checkpointing=False,
+        offload_optimizer=options.offload_optimizer,
         compile=options.compile,
     )
     config = SimpleNamespace(
@@ -75,6 +76,7 @@ if __name__ == "__main__":
     defaults = {"groups": 8, "prompt": 512, "completion": 1024, "steps": 3}
     for flag, default in (defaults | {"micro-batch-tokens": 17500 if is_large else 4096}).items():
         parser.add_argument(f"--{flag}", type=int, default=default)
+    parser.add_argument("--offload-optimizer", action="store_true")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
     options = parser.parse_args()

@@ -15,21 +15,20 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from grpo.config import Config, RewardConfig
+from grpo.config import Config, GeneratorConfig, RewardConfig
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.episode import Draw, Episode, Group
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
-from grpo.generator.vllm.server import generator_kind
+from grpo.generator.vllm.server import find_program, generator_kind
 from grpo.learner import objective
 from grpo.learner.memory import Memory
-from grpo.learner.policy import Root, adapted
 from grpo.model import hardware
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.placement import Kind, Placement, Seat
-from grpo.plan import check_servable, find_placement, read_prompts, serve_starting_model
+from grpo.plan import find_placement, read_prompts, serve_starting_model
 from grpo.rewards.scorer import Scorer
 from grpo.rollout.advantages import judge
 from grpo.rollout.turns import Turns
@@ -49,7 +48,6 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
     stack.enter_context(Console(0).showing_log())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
     (folder / "logs").mkdir()
-    config = config.beside_the_run(str(folder))
     trial = _Trial(config, supervisor, await stack.enter_async_context(Thread("learner")), folder / "logs")
     with supervisor.starting("Checking"):
         data = await trial.try_parts()
@@ -86,15 +84,16 @@ class _Trial:
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
         if source:
-            await self._attempt(check_servable, source, kind)
             context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
+            await self._attempt(source.check_context, context)
             await self._attempt(_show_memory, config, source, context, kind, placement)
         return data
 
     async def sample(self, stack: AsyncExitStack, data: Data) -> None:
         rollout, groups = self._config.rollout, []
         log.info("")
-        plan, generator = await serve_starting_model(self._config, self._supervisor, stack, self._thread, data)
+        config = _sampling_here(self._config).beside_the_run(str(self._logs.parent))
+        plan, generator = await serve_starting_model(config, self._supervisor, stack, self._thread, data)
         sampler, rows = plan.sampler(plan.prompts, generator), _some_rows(plan.prompts, _ROWS_TRIED)
         samplings = (sampler.sample(row, Draw(0, row), rollout.group_size, rollout.temperature) for row in rows)
         for task in [self._supervisor.spawn("rollout", sampling) for sampling in samplings]:
@@ -161,6 +160,23 @@ class _Trial:
             return "owned", _ON_THE_CPU  # only vLLM can be missing, or lack a place
 
 
+def _sampling_here(config: Config) -> Config:
+    """Replaces servers elsewhere by one generator on this machine: loading weights would spoil a run that uses them."""
+    settings = config.generator
+    if not settings.urls and not settings.nodes:
+        return config
+    log.info(
+        "It samples on this machine, and leaves the servers of generator.%s alone.",
+        "urls" if settings.urls else "nodes",
+    )
+    here = (
+        settings.model_copy(update={"urls": [], "replicas": 1})
+        if find_program(settings)
+        else GeneratorConfig(backend="transformers")
+    )
+    return config.model_copy(update={"generator": here})
+
+
 async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:
     """On made-up replies: the gold value itself, and a wrong one."""
     seen: dict[str, list[str]] = {}
@@ -179,33 +195,41 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
 
 
 def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
-    seat = placement.learner
-    skeleton, device = Root(adapted(source.skeleton(torch.float32), config)), torch.device(seat.device)
-    here = Memory(skeleton, config, context, hardware.compute_dtype(config.model.dtype, device).itemsize)
-    on_gpus = Memory(skeleton, config, context, 4 if config.model.dtype == "float32" else 2)
-    ranks = ", ".join(f"{_gigabytes(on_gpus.learner(count))} on {count}" for count in _RANKS)
+    seat, device = placement.learner, torch.device(placement.learner.device)
+    gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
+    here = on_gpus = Memory(source, config, context, gpu_dtype)
+    if (dtype := hardware.compute_dtype(config.model.dtype, device)) != gpu_dtype:
+        here = Memory(source, config, context, dtype)
+    try:
+        ranks = ", ".join(f"{_gigabytes(on_gpus.learner(count))} on {count}" for count in _RANKS)
+    except RuntimeError as error:
+        log.warning("This model can't run without its weights, so its memory is not estimated: %s", error)
+        return
+    host = f"; and {_gigabytes(on_gpus.offloaded)} of the host's memory in all" * bool(on_gpus.offloaded)
     log.info(
         f"\nEstimated memory, for {here.parameters / 1e6:,.0f} million parameters:\n"
-        f"  the learner, on each GPU: {ranks}\n"
+        f"  the learner, on each GPU: {ranks}{host}\n"
         f"  a generator: {_gigabytes(on_gpus.weights)}, and {_gigabytes(1000 * on_gpus.cache_per_token * context)} of "
-        f"cache for 1,000 episodes of {context:,} tokens"
+        f"KV cache for 1,000 episodes of {context:,} tokens"
     )
+    needed, generator = here.learner(1), (here.weights, here.cache_per_token * context, config.max_episodes_in_flight)
     if seat.gpus:
-        needed, room = here.learner(1), seat.memory * torch.cuda.get_device_properties(device).total_memory
-        if kind == "embedded" and placement.shares_a_gpu:  # a server's share is no part of the room
-            episodes = config.max_groups_in_flight * config.rollout.group_size
-            needed += embedded.gpu_memory(
-                placement.generators[0], here.weights, here.cache_per_token * context, episodes
-            )
+        room = seat.memory * torch.cuda.get_device_properties(device).total_memory  # less a server's share
+        if kind == "embedded" and placement.shares_a_gpu:
+            needed += embedded.memory(placement.generators[0], *generator)
     else:
-        needed, room = here.learner(1) + here.weights, psutil.virtual_memory().total
+        room = psutil.virtual_memory().total
+        needed += here.offloaded + embedded.memory(seat, *generator)
     fit = f"on {seat.device} here it needs about {_gigabytes(needed)}, and has {_gigabytes(room)}"
+    enough = [count for count in range(2, len(seat.gpus) + len(placement.idle) + 1) if here.learner(count) <= room]
     if needed <= room:
         log.info("  %s", fit)
+    elif enough:
+        log.info("  With one rank %s. It fits on %d of this node's GPUs: set GRPO_RANKS for launch/.", fit, enough[0])
     else:
         log.warning(
-            "With one rank %s. Use more GPUs (launch/torchrun.sh), model.lora, learner.activation_checkpointing, or a "
-            "lower learner.micro_batch_tokens.",
+            "With one rank %s. Use more GPUs (launch/torchrun.sh), learner.offload_optimizer, model.lora, "
+            "learner.activation_checkpointing, or a lower learner.micro_batch_tokens.",
             fit,
         )
 

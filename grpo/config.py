@@ -25,6 +25,8 @@ _OWN_SERVER_FLAGS = {
     "--api-key": None,
 }
 
+_LEAST_EVALUATED_AT_ONCE = 256  # episodes
+
 # Where each objective's paper departs from the defaults, which are DAPO's.
 _OBJECTIVES: dict[str, dict[str, Any]] = {
     "grpo": {"clip_high": 0.2, "normalization": "episode"},
@@ -326,9 +328,11 @@ class LearnerConfig(Section):
     kl_coef: Annotated[float, Field(ge=0)] = 0.0
     """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
     micro_batch_tokens: Count = 4096
-    """Tokens in one forward pass: memory only, never the result. A longer episode runs alone."""
+    """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
     activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    """Compute each layer again in the backward pass, to save memory. It comes on if one episode needs it."""
+    offload_optimizer: bool = False
+    """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
     compile: bool = False
     """Run each layer through torch.compile; the first steps then take a minute or more."""
     sharding: Literal["hybrid", "full"] = "hybrid"
@@ -484,6 +488,15 @@ class Config(Section):
     @property
     def max_groups_in_flight(self) -> int:
         return (self.rollout.max_staleness + 1) * self.learner.groups_per_step
+
+    @property
+    def evaluation_episodes_in_flight(self) -> int:
+        return max(_LEAST_EVALUATED_AT_ONCE, self.learner.groups_per_step * self.rollout.group_size)
+
+    @property
+    def max_episodes_in_flight(self) -> int:
+        evaluated = self.evaluation_episodes_in_flight if self.data.eval or self.data.holdout else 0
+        return max(self.max_groups_in_flight * self.rollout.group_size, evaluated)
 
     @property
     def max_dropped_groups(self) -> int:

@@ -44,7 +44,7 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
     policy = Policy(Source.open(config.model.name), config, cpu, dtype, Ranks())
-    load_masters(policy.masters, checkpoint.folder)
+    load_masters(policy.stored, checkpoint.folder)
     policy.refresh()
     with disk.replacing_folder(output) as partial:
         policy.export(partial)

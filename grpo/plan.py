@@ -17,8 +17,9 @@ from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.scratch import SHARED_MEMORY
-from grpo.generator.vllm.server import Serving, generator_kind
+from grpo.generator.vllm.server import Serving, flags_in, generator_kind, warn_of_rounding
 from grpo.model import hardware
+from grpo.model.shape import longrope_threshold
 from grpo.model.source import Source
 from grpo.placement import Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.rewards.scorer import Scorer
@@ -62,7 +63,9 @@ class Plan:
         config, supervisor, seats = self.config, self.supervisor, self.placement.generators
         if self.kind != "embedded":
             vocabulary = self.source.config.get_text_config().vocab_size
-            serving = Serving(hardware.dtype_name(self.dtype), self.context, vocabulary)
+            serving = Serving(
+                hardware.dtype_name(self.dtype), self.context, vocabulary, longrope_threshold(self.source.config)
+            )
             return await stack.enter_async_context(
                 VllmGenerator.open(supervisor, config, serving, seats, learner=self.placement.learner)
             )
@@ -84,15 +87,23 @@ def make_plan(config: Config, supervisor: Supervisor, data: Data, scorer: Scorer
     kind = generator_kind(config.generator)
     placement = find_placement(config, kind, learners)
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
-    check_servable(source := Source.open(config.model.name), kind)
+    source = Source.open(config.model.name)
     turns = Turns(config, scorer, source.tokenizer, source.stop_ids, supervisor) if config.environment else None
     prompts = read_prompts(config, source, scorer, data.train)
     evals = {name: read_prompts(config, source, scorer, rows) for name, rows in data.evals.items()}
-    return Plan(config, supervisor, scorer, kind, placement, dtype, source, prompts, evals, turns)
+    plan = Plan(config, supervisor, scorer, kind, placement, dtype, source, prompts, evals, turns)
+    source.check_context(plan.context)
+    return plan
 
 
 def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
     gpus = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), hardware.gpu_count())
+    if gpus and kind == "owned" and {"--data-parallel-size", "-dp"} & flags_in(config.generator.args).keys():
+        raise InputError(
+            "generator.args: a server gets only the GPUs of generator.tensor_parallel, so it can't be data-parallel. "
+            "Remove that flag, and set generator.replicas."
+        )
+    warn_of_rounding("generator.args", config.generator.args)
     cores = len(os.sched_getaffinity(0)) if config.rollout.max_staleness or not learners else None
     placement = place(gpus, config.generator, kind, learners, cores)
     if SHARED_MEMORY.exists():
@@ -100,14 +111,6 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
     if placement.idle and kind != "attached":
         log.warning("These GPUs stay idle: %s. With vLLM, generator.replicas uses more.", ", ".join(placement.idle))
     return placement
-
-
-def check_servable(source: Source, kind: Kind) -> None:
-    if source.loads_in_part and kind != "embedded":
-        raise InputError(
-            f"model.name: only the text part of {source.name} can be trained, while vLLM would serve all of it. "
-            "Set generator.backend=transformers, or name a text-only model."
-        )
 
 
 def read_prompts(config: Config, source: Source, scorer: Scorer, rows: Rows) -> Prompts:

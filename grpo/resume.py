@@ -26,6 +26,7 @@ _FREE_TO_CHANGE = {
     "learner.steps",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
+    "learner.offload_optimizer",
     "learner.compile",
     "learner.sharding",
 }

@@ -78,12 +78,16 @@ def test_the_public_surface_is_the_pinned_one():
     assert sorted(surface) == sorted((HERE / "public.txt").read_text().splitlines())
 
 
-@pytest.fixture
-def stored(tmp_path):
-    """A run of four steps in format 1, with its model, data and reward, moved here."""
-    run = shutil.copytree(HERE / "format-1", tmp_path / "project") / "run"
+def moved_here(name, folder):
+    run = shutil.copytree(HERE / name, folder / "project") / "run"
     (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("/tmp/project", str(run.parent)))
     return run
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A run of four steps in format 1, with its model, data and reward."""
+    return moved_here("format-1", tmp_path)
 
 
 def test_a_run_in_format_1_resumes_with_the_prompts_that_it_left(stored):
@@ -101,6 +105,18 @@ def test_a_run_in_format_1_resumes_with_the_prompts_that_it_left(stored):
     for lines in (read_lines(stored / "metrics.jsonl"), read_lines(stored / "eval.jsonl"), episodes):
         assert lines[0].keys() <= lines[-1].keys()
     assert status.keys() <= json.loads((stored / "status.json").read_text()).keys()
+
+
+def test_a_run_in_format_1_that_trained_only_the_text_part_of_a_model_exports_and_resumes_as_the_whole(tmp_path):
+    stored = moved_here("format-1-multimodal", tmp_path)
+    export(stored, "1", stored / "exported")
+    exported, text_part, base = (naive.load(stored / name) for name in ("exported", "model", "../base"))
+    assert type(exported) is type(base) is not type(text_part)
+    torch.testing.assert_close(exported.model.language_model.state_dict(), text_part.model.state_dict(), atol=0, rtol=0)
+    assert not torch.equal(exported.lm_head.weight, base.lm_head.weight)
+    result = grpo.train(stored / "config.yaml", ["learner.steps=2", "run.allow_changes=[model.name]"])
+    assert [line["step"] for line in read_lines(stored / "metrics.jsonl")] == [1, 2]
+    assert type(naive.load(result.model_dir)) is type(base)
 
 
 def test_a_run_in_format_1_exports_and_reports(stored):

@@ -4,7 +4,8 @@ import torch
 from transformers import PreTrainedModel
 
 from grpo.learner.packing import MicroBatch
-from grpo.model.attention import head_shape
+from grpo.model.shape import attention_shapes
+from grpo.model.source import language_model
 
 # Dense bfloat16 TFLOP/s, by a part of the device's name. The first match counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -20,18 +21,20 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 class FlopCount:
     """Forward and backward, with a shared prompt counted once. Padding and recomputation don't count."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        config = model.config.get_text_config()
+    def __init__(self, model: PreTrainedModel, context: int) -> None:
+        config, shapes, text = model.config.get_text_config(), attention_shapes(model.config), language_model(model)
         ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
-        body = [parameter for parameter in model.parameters() if parameter not in ends]
-        heads, _, size = head_shape(config)
+        tables = {module.weight for module in text.modules() if isinstance(module, torch.nn.Embedding)}
+        body = set(text.parameters()) - ends - tables
         # A frozen weight needs no gradient of its own, which is one of the three products.
         self._per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in body if weight.ndim > 1)
         self._per_target = (
             (6 if any(weight.requires_grad for weight in ends) else 4) * config.vocab_size * config.hidden_size
         )
-        self._per_pair = 12 * config.num_hidden_layers * heads * size
-        self.is_exact = all(parameter.ndim < 3 for parameter in body)  # of stacked experts, a token uses few
+        self._per_pair = 6 * sum(shape.heads * (shape.key_size + shape.value_size) for shape in shapes)
+        # Of stacked experts a token uses only a few, and a sliding window skips pairs.
+        has_experts = any(parameter.ndim > 2 for parameter in body)
+        self.is_exact = not has_experts and all((shape.window or context) >= context for shape in shapes)
 
     def __call__(self, batch: MicroBatch) -> float:
         return float(

@@ -8,11 +8,10 @@ import contextlib
 import logging
 import math
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -20,13 +19,14 @@ from transformers import PreTrainedModel
 
 from grpo.episode import Episode, Group
 from grpo.errors import InputError, RunError
-from grpo.learner import objective, packing
+from grpo.learner import objective, out_of_memory, packing
 from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.optimizer import Optimizer, learning_rate
+from grpo.learner.out_of_memory import Footprint, Overflow
 from grpo.learner.policy import Policy, Root
 from grpo.learner.ranks import Ranks
-from grpo.model.hardware import dtype_name
+from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
 
@@ -54,8 +54,9 @@ class Learner:
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self._objective = objective.find(config.learner.loss)
+        expect_changing_shapes(device)
         self.policy = Policy(source, config, device, dtype, ranks)
-        self._optimizer = Optimizer(self.policy.masters, config.learner)
+        self._optimizer = Optimizer(self.policy.stored, config.learner)
         root = self.policy.root
         with torch.no_grad():
             if reason := root(partial(use_packed_attention, context=context)):
@@ -64,11 +65,14 @@ class Learner:
             probe = self._layout.micro_batch(_FILLER)
             self._logprobs = root(partial(Logprobs, temperature=config.rollout.temperature, probe=probe))
         self._reference = self.policy.new_reference() if config.learner.kl_coef else None
+        self._footprint = Footprint(config.learner.micro_batch_tokens, config.learner.activation_checkpointing)
         if config.learner.activation_checkpointing:
-            _recompute_activations(root)
+            if not out_of_memory.can_checkpoint_activations(root):
+                raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
+            self.checkpoint_activations_together()
         if config.learner.compile:
             _compile(root)
-        self._flops = FlopCount(root.model)
+        self._flops = FlopCount(root.model, context)
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
 
     @property
@@ -77,7 +81,7 @@ class Learner:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 3 * 4 * sum(master.numel() for master in self.policy.masters.values())
+        return 3 * 4 * sum(weight.master.numel() for weight in self.policy.trained.values())
 
     def backward(self, groups: list[Group]) -> dict[str, float]:
         """Computes the gradient of the whole step's loss. Returns its metrics."""
@@ -90,10 +94,8 @@ class Learner:
         ]
         if not any(episodes for _, episodes in families):
             families = [(groups[0].prompt.token_ids, groups[0].trainable)]
-        plan, size = self._layout.plan(families, self._config.micro_batch_tokens, self.ranks.size), self.ranks.size
-        divisor = counts[self._config.normalization]
         with self._tracing():
-            sums = self.ranks.each(self.backward_together, [(plan[rank::size], divisor) for rank in range(size)])
+            sums = self._backward_within_memory(families, counts[self._config.normalization])
         loss, flops, computed = (sums.pop(name) for name in ("loss", "flops", "tokens"))
         metrics = {"loss": loss} | {name: total / computed for name, total in sums.items()}
         if not math.isfinite(loss) or not math.isfinite(self._gradient_norm):
@@ -125,28 +127,26 @@ class Learner:
         if self.ranks.size == 1:
             self._abandoned.set()
 
-    def backward_together(self, share: list[list[packing.Family]], divisor: int) -> dict[str, float]:
+    def backward_together(self, share: list[list[packing.Family]], divisor: int) -> dict[str, float] | Overflow:
+        """Returns the sums of the step's metrics over all ranks, or on every rank the micro-batch that did not fit."""
         self._optimizer.clear_gradient()
-        on_device: dict[str, Tensor] = {}
-        on_host: Counter[str] = Counter()
+        sums: dict[str, Any] = {}
         for number, families in enumerate(share, start=1):
             if self._abandoned.is_set():
                 raise Abandoned
-            self.policy.before_micro_batch(is_last=number == len(share))
-            batch = self._layout.micro_batch(families or _FILLER)
-            logprobs, entropy, reference = self._score(batch)
-            if not families:
-                (0 * logprobs.sum()).backward()
-                continue
-            loss, metrics = self._loss(batch, logprobs, reference)
-            (loss.sum() * (self.ranks.size / divisor)).backward()  # FSDP takes the mean over the ranks
-            for name, values in {"loss": loss / divisor, "entropy": entropy, **metrics}.items():
-                on_device[name] = values.detach().float().sum() + on_device.get(name, 0)
-            on_host.update({"tokens": len(batch.targets), "flops": self._flops(batch)})
+            overflow = self._try_pass(families, divisor, sums, is_last=number == len(share))
+            if overflow := next(filter(None, self.ranks.gather(overflow)), None):
+                if self.policy.collectives:
+                    self.policy.collectives.reset()
+                return overflow
+        on_device = {name: total for name, total in sums.items() if isinstance(total, Tensor)}
         # The step's one wait for the device.
         *totals, self._gradient_norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()
-        everyones = self.ranks.gather(dict(zip(on_device, totals, strict=True)) | on_host)
+        everyones = self.ranks.gather(sums | dict(zip(on_device, totals, strict=True)))
         return {name: sum(sums.get(name, 0) for sums in everyones) for sums in everyones for name in sums}
+
+    def checkpoint_activations_together(self) -> None:
+        out_of_memory.checkpoint_activations(self.policy.root)
 
     def update_together(self, lr: float, shrink: float) -> None:
         self._optimizer.update(lr, shrink)
@@ -158,6 +158,68 @@ class Learner:
     def restore_together(self, folder: Path) -> None:
         self._optimizer.load(folder, self.ranks.groups["learner"])
         self.policy.refresh()
+
+    def _backward_within_memory(self, families: list[packing.Family], divisor: int) -> dict[str, float]:
+        """Repeats the step's passes, each time with a smaller footprint, until they fit. Later steps keep that."""
+        size, first = self.ranks.size, self._footprint
+        while True:
+            plan = self._layout.plan(families, (tried := self._footprint).micro_batch_tokens, size)
+            outcome = self.ranks.each(self.backward_together, [(plan[rank::size], divisor) for rank in range(size)])
+            if not isinstance(outcome, Overflow):
+                break
+            self._footprint = self._smaller_footprint(outcome)
+            message = "Step %d ran out of memory on a micro-batch of %d tokens. Repeating it with %s."
+            log.info(message, self.step + 1, outcome.tokens, self._footprint)
+            if self._footprint.activation_checkpointing != tried.activation_checkpointing:
+                self.ranks.all(self.checkpoint_activations_together)
+        if tried != first:
+            log.warning(
+                "Step %d fitted in memory with %s. Keep these settings for the next start.", self.step + 1, tried
+            )
+        return outcome
+
+    def _smaller_footprint(self, overflow: Overflow) -> Footprint:
+        return self._footprint.after(overflow, out_of_memory.can_checkpoint_activations(self.policy.root))
+
+    def _try_pass(
+        self, families: list[packing.Family], divisor: int, sums: dict[str, Any], is_last: bool
+    ) -> Overflow | None:
+        if collectives := self.policy.collectives:
+            collectives.begin_pass(is_last)
+        try:
+            self._pass(families, divisor, sums)
+            return None
+        except (RuntimeError, MemoryError) as error:
+            if not out_of_memory.is_out_of_memory(error):
+                raise
+            episodes = sum(len(of_prompt) for _, of_prompt in families)
+            overflow = Overflow(sum(map(packing.size_of, families)), episodes, f"{type(error).__name__}: {error}")
+        if collectives and not collectives.can_catch_up:
+            raise RunError(
+                f"Rank {self.ranks.rank} ran out of memory on a micro-batch of {overflow.tokens} tokens, and in this "
+                f"torch a sharded step can't be repeated. Resume with {self._smaller_footprint(overflow)}, or upgrade "
+                "to torch 2.13."
+            )
+        self._optimizer.clear_gradient()
+        out_of_memory.free_memory()
+        if collectives:
+            collectives.restart_pass()
+            self._pass([], divisor, sums)
+        return overflow
+
+    def _pass(self, families: list[packing.Family], divisor: int, sums: dict[str, Any]) -> None:
+        """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
+        batch = self._layout.micro_batch(families or _FILLER)
+        logprobs, entropy, reference = self._score(batch)
+        if not families:
+            (0 * logprobs.sum()).backward()
+            return
+        loss, metrics = self._loss(batch, logprobs, reference)
+        (loss.sum() * (self.ranks.size / divisor)).backward()  # FSDP takes the mean over the ranks
+        by_token = {"loss": loss / divisor, "entropy": entropy, **metrics}
+        totals = {name: values.detach().float().sum() for name, values in by_token.items()}
+        for name, total in (totals | {"tokens": len(batch.targets), "flops": self._flops(batch)}).items():
+            sums[name] = total + sums.get(name, 0)
 
     def _score(self, batch: packing.MicroBatch) -> tuple[Tensor, Tensor, Tensor | None]:
         score, reference = partial(self._logprobs, batch=batch), None
@@ -198,11 +260,3 @@ def _compile(root: Root) -> None:
     for layer in root.layers:
         # One compile thread, since more would be a pool of processes that the supervisor does not own.
         layer.compile(dynamic=True, options={"compile_threads": 1})
-
-
-def _recompute_activations(root: Root) -> None:
-    if not root.layers or not root.model.supports_gradient_checkpointing:
-        raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
-    root.model.gradient_checkpointing_enable({"use_reentrant": False})
-    for layer in root.layers:
-        layer.training = True  # it checkpoints only in training mode; its children's dropout stays off

@@ -13,7 +13,7 @@ from grpo.learner.packing import MicroBatch
 log = logging.getLogger(__name__)
 
 # Logits held at once: what a CPU's cache takes, or enough to fill a GPU.
-_CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26}
+_CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26, "meta": 1 << 26}
 _MIN_CHUNK_WIDTH = 256
 
 
@@ -117,7 +117,9 @@ class Logprobs:
 
     def __call__(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         if self.chunked:
-            return chunked_logprobs(_hidden(model, batch), model.get_output_embeddings(), batch.targets, self._scaling)
+            return chunked_logprobs(
+                hidden_states(model, batch), model.get_output_embeddings(), batch.targets, self._scaling
+            )
         logprobs = self._own_logits(model, batch).log_softmax(1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
         return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
@@ -129,9 +131,9 @@ class Logprobs:
     @torch.no_grad()
     def _gives_the_models_logits(self, model: PreTrainedModel, probe: MicroBatch) -> bool:
         head = model.get_output_embeddings()
-        if type(head) is not torch.nn.Linear or model.base_model is model:
+        if type(head) is not torch.nn.Linear or _body(model) is model:
             return False
-        hidden, expected = _hidden(model, probe), self._own_logits(model, probe)
+        hidden, expected = hidden_states(model, probe), self._own_logits(model, probe)
         if (hidden.shape[1], expected.shape[1]) != (head.in_features, head.out_features):
             return False
         error = self._scaling(head(hidden.to(head.weight.dtype))) - expected
@@ -139,6 +141,15 @@ class Logprobs:
         return not error.norm() > 2 * max(torch.finfo(model.dtype).eps, 1e-6) * expected.norm()
 
 
-def _hidden(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-    states: Tensor = model.base_model(**batch.inputs, use_cache=False)[0]
+def _body(model: PreTrainedModel) -> torch.nn.Module:
+    """Returns the module that gives the hidden states. Llama 4's classes don't declare theirs."""
+    if model.base_model is not model:
+        return model.base_model
+    decoder: torch.nn.Module = model.get_decoder()
+    return getattr(decoder, "model", decoder)
+
+
+def hidden_states(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
+    """Returns the last layer's output at each place that predicts a trained token."""
+    states: Tensor = _body(model)(**batch.inputs, use_cache=False)[0]
     return states.flatten(0, 1).index_select(0, batch.predictors).to(model.dtype)

@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo.errors import InputError, did_you_mean
+from grpo.model.source import language_model
 
 if TYPE_CHECKING:
     from grpo.config import LoraConfig
@@ -67,7 +68,8 @@ class Adapted(Linear):
 def adapt(model: PreTrainedModel, config: "LoraConfig", seed: int) -> PreTrainedModel:
     """Freezes the model, and gives its linear layers adapters in float32 that add nothing yet."""
     head = model.get_output_embeddings()
-    linear = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear and module is not head]
+    adaptable = {module for module in language_model(model).modules() if type(module) is torch.nn.Linear} - {head}
+    linear = [name for name, module in model.named_modules() if module in adaptable]
     kinds = sorted({name.rpartition(".")[2] for name in linear})
     if not linear:
         raise InputError("model.lora: this model has no plain linear layers to adapt. Train it without LoRA.")

@@ -1,56 +1,96 @@
-"""A rough estimate of the learner's memory, from the model's shape alone."""
+"""Estimates the learner's memory without loading a weight.
 
-from dataclasses import dataclass
+What stays for the whole run follows from the number of parameters. What a micro-batch adds is measured, by running
+the model's own forward and backward pass on the meta device.
+"""
+
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from grpo.learner.policy import Root
-from grpo.model.attention import head_shape
+import torch
+
+from grpo.episode import Episode
+from grpo.learner import logprobs, out_of_memory, packing
+from grpo.learner.dry_run import DryRun, fused_attention
+from grpo.learner.policy import Root, adapted
+from grpo.model import packs
+from grpo.model.shape import attention_shapes
+from grpo.model.source import Source
 
 if TYPE_CHECKING:
     from grpo.config import Config
 
+# Assumed, as no tensor holds them: the CUDA context and its libraries' work space, or on a CPU torch itself.
+_RUNTIME_BYTES = 1e9
+_ALLOCATOR_SLACK = 1.05
 
-@dataclass(frozen=True)
+
 class Memory:
-    skeleton: Root  # with its adapters, if it has any
-    config: "Config"
-    context: int
-    width: int  # bytes of a number in the compute type
+    def __init__(self, source: Source, config: "Config", context: int, dtype: torch.dtype) -> None:
+        self._config, self._context, self._dtype = config, context, dtype
+        self._root = Root(adapted(source.skeleton(dtype), config))
+        self.parameters = sum(parameter.numel() for parameter in self._root.parameters())
+        self._trained = sum(parameter.numel() for parameter in self._root.parameters() if parameter.requires_grad)
+        self.weights = dtype.itemsize * self.parameters
+        self.cache_per_token = dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(source.config))
 
     @property
-    def parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.skeleton.parameters())
-
-    @property
-    def weights(self) -> int:
-        return self.width * self.parameters
-
-    @property
-    def cache_per_token(self) -> int:
-        shape = self.skeleton.model.config.get_text_config()
-        _, key_heads, size = head_shape(shape)
-        return int(2 * shape.num_hidden_layers * key_heads * size * self.width)
+    def offloaded(self) -> int:
+        """Returns the bytes on the host: float32 master weights and AdamW's two moments, if they are kept there."""
+        return 12 * self._trained * self._config.learner.offload_optimizer
 
     def learner(self, ranks: int) -> float:
-        """Bytes on each rank."""
-        lora = self.config.model.lora
-        trained = sum(parameter.numel() for parameter in self.skeleton.parameters() if parameter.requires_grad)
-        # A float32 weight, its gradient and AdamW's two moments; and whole models in the compute type.
-        held = 16 * trained + self.weights * bool(lora or self.config.learner.kl_coef)
-        if ranks == 1:
-            return held + (0 if self.width == 4 else self.width * trained) + self._activations()
-        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in self.skeleton.layers]
-        gathered = self.parameters - sum(layers) + 2 * max(layers, default=0)
-        return held / ranks + gathered * (self.width if lora else 2 * self.width + 4) + self._activations()
+        """Returns the bytes that each rank needs on its device."""
+        return _RUNTIME_BYTES + _ALLOCATOR_SLACK * self.tensors(ranks)
 
-    def _activations(self) -> float:
-        learner, shape = self.config.learner, self.skeleton.model.config.get_text_config()
-        heads, _, size = head_shape(shape)
-        inner = getattr(shape, "intermediate_size", None) or 4 * shape.hidden_size
-        # What a layer keeps of a token for the backward pass. Its two norms keep float32.
-        in_layer = self.width * (4 * shape.hidden_size + 5 * heads * size + 4 * inner) + 16 * shape.hidden_size
-        per_token = shape.num_hidden_layers * in_layer
-        if learner.activation_checkpointing:
-            per_token = shape.num_hidden_layers * self.width * shape.hidden_size + in_layer
-        in_step = learner.groups_per_step * self.config.rollout.group_size * self.context
-        return float(per_token * max(min(learner.micro_batch_tokens, in_step), self.context))
+    def tensors(self, ranks: int) -> float:
+        """Returns the most bytes that a rank's tensors hold at one time."""
+        settings, lora, width = self._config.learner, self._config.model.lora, self._dtype.itemsize
+        reference = self.weights * bool(settings.kl_coef and not lora)
+        # In float32: the gradient, and unless they are on the host, AdamW's two moments.
+        state = self._trained * (4 if settings.offload_optimizer else 12)
+        if ranks == 1:
+            masters = 4 * self._trained * (width < 4 and not settings.offload_optimizer)
+            return self.weights + masters + state + reference + self._activations
+        shards = self.weights + 4 * self._trained if lora else 4 * self.parameters
+        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in self._root.layers]
+        gathered = self.parameters - sum(layers) + 2 * max(layers, default=0)
+        # What is gathered also has a gradient, and a float32 buffer in which that is reduced.
+        return (shards + state + reference) / ranks + gathered * (width if lora else 2 * width + 4) + self._activations
+
+    @cached_property
+    def _activations(self) -> int:
+        model, meta = self._root.model.to(self._dtype), torch.device("meta")
+        is_packed = not packs.why_unsuited(model, self._context)
+        if is_packed:
+            model.set_attn_implementation(packs.IMPLEMENTATION)
+        if self._config.learner.activation_checkpointing and out_of_memory.can_checkpoint_activations(self._root):
+            out_of_memory.checkpoint_activations(self._root)
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # its gradient joins a sum that is counted already
+                parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+        for layer in self._root.layers:  # for each layer, since checkpointing calls it again in the backward pass
+            layer.forward = fused_attention()(layer.forward)
+        layout = packing.Packed(meta, self._dtype) if is_packed else packing.Padded(meta, self._dtype)
+        batch = layout.micro_batch(self._fullest_micro_batch(is_packed))
+        with DryRun() as memory:
+            hidden, head = logprobs.hidden_states(model, batch), model.get_output_embeddings()
+            logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
+        return int(memory.peak)
+
+    def _fullest_micro_batch(self, is_packed: bool) -> list[packing.Family]:
+        learner, group_size = self._config.learner, self._config.rollout.group_size
+        longest = self._config.max_episode_tokens
+        prompt, room = [0] * max(self._context - longest, 1), max(learner.micro_batch_tokens, self._context)
+        prompts: list[packing.Family] = []
+        for index in range(learner.groups_per_step * group_size):
+            shares_prompt = is_packed and index % group_size
+            room -= 0 if shares_prompt else len(prompt)
+            length = min(longest, room)
+            if length < (1 if is_packed else longest) and prompts:
+                break
+            if not shares_prompt:
+                prompts.append((prompt, []))
+            prompts[-1][1].append(Episode([0] * length, [0.0] * length, [True] * length, "length"))
+            room -= length
+        return prompts

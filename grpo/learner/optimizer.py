@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
+from grpo.learner.weights import TrainedWeight
+
 if TYPE_CHECKING:
     from grpo.config import LearnerConfig
 
@@ -28,14 +30,15 @@ def learning_rate(step: int, config: "LearnerConfig") -> float:
 
 
 class Optimizer:
-    def __init__(self, masters: dict[str, Tensor], config: "LearnerConfig") -> None:
-        self._masters = masters
+    def __init__(self, weights: dict[str, TrainedWeight], config: "LearnerConfig") -> None:
+        self._weights, self._on_host = weights, config.offload_optimizer
+        masters = [weight.master for weight in weights.values()]
         beta1, beta2 = config.betas
         self._adamw = torch.optim.AdamW(
-            masters.values(), config.lr, (beta1, beta2), weight_decay=config.weight_decay, fused=True
+            masters, config.lr, (beta1, beta2), weight_decay=config.weight_decay, fused=True
         )
         # Made now, so that a checkpoint has a place to load into, and too little memory shows at once.
-        for master in masters.values():
+        for master in masters:
             self._adamw.state[master] = {
                 "step": torch.zeros((), device=master.device),
                 "exp_avg": torch.zeros_like(master),
@@ -43,7 +46,8 @@ class Optimizer:
             }
 
     def clear_gradient(self) -> None:
-        self._adamw.zero_grad()
+        for weight in self._weights.values():
+            weight.clear_gradient()
 
     def gradient_norm(self) -> Tensor:
         norm: Any = torch.nn.utils.get_total_norm(self._gradients())
@@ -54,8 +58,15 @@ class Optimizer:
         self._adamw.param_groups[0]["lr"] = lr
         if shrink > 1:
             torch._foreach_div_(self._gradients(), shrink)
-        self._adamw.step()
-        self.clear_gradient()
+        weights = list(self._weights.values())
+        # For the host a weight at a time, so that it never holds the whole gradient.
+        for together in [[weight] for weight in weights] if self._on_host else [weights]:
+            for weight in together:
+                if weight.gradient is not None:
+                    weight.master.grad = weight.gradient.to(weight.master.device)
+            self._adamw.step()
+            for weight in together:
+                weight.clear_gradient()
 
     def save(self, folder: Path, group: Any) -> None:
         save = partial(dcp.save, storage_writer=_Writer(folder))  # type: ignore[attr-defined]
@@ -66,11 +77,11 @@ class Optimizer:
         _distributed_checkpoint(dcp.load, self._state(), folder, group)  # type: ignore[attr-defined]
 
     def _gradients(self) -> list[Tensor]:
-        return [master.grad for master in self._masters.values() if master.grad is not None]
+        return [weight.gradient for weight in self._weights.values() if weight.gradient is not None]
 
     def _state(self) -> dict[str, Any]:
-        moments = {name: self._adamw.state[master] for name, master in self._masters.items()}
-        return {**_model_state(self._masters), "optimizer": moments}
+        moments = {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}
+        return {**_model_state(self._weights), "optimizer": moments}
 
 
 class _Writer(FileSystemWriter):
@@ -86,12 +97,12 @@ class _Writer(FileSystemWriter):
         return written
 
 
-def load_masters(masters: dict[str, Tensor], folder: Path) -> None:
-    _distributed_checkpoint(dcp.load, _model_state(masters), folder, None)  # type: ignore[attr-defined]
+def load_masters(weights: dict[str, TrainedWeight], folder: Path) -> None:
+    _distributed_checkpoint(dcp.load, _model_state(weights), folder, None)  # type: ignore[attr-defined]
 
 
-def _model_state(masters: dict[str, Tensor]) -> dict[str, Any]:
-    return {"model": {name: master.detach() for name, master in masters.items()}}
+def _model_state(weights: dict[str, TrainedWeight]) -> dict[str, Any]:
+    return {"model": {name: weight.master.detach() for name, weight in weights.items()}}
 
 
 def _distributed_checkpoint(operation: Any, state: dict[str, Any], folder: Path, group: Any) -> None:

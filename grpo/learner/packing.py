@@ -44,9 +44,9 @@ class Packed:
     def plan(self, families: Sequence[Family], limit: int, ranks: int) -> list[list[Family]]:
         """As few rounds as fit, each with a micro-batch for each rank. Ranks wait for each other in every layer,
         so the micro-batches are of like size; some may be empty."""
-        fair_share = -(-sum(_size(family) for family in families if family[1]) // ranks)
+        fair_share = -(-sum(size_of(family) for family in families if family[1]) // ranks)
         pieces = [piece for family in families for piece in _pieces(family, min(limit, fair_share))]
-        sized = sorted(((min(_size(piece), limit), piece) for piece in pieces), key=lambda pair: -pair[0])
+        sized = sorted(((min(size_of(piece), limit), piece) for piece in pieces), key=lambda pair: -pair[0])
         for rounds in itertools.count(-(-sum(size for size, _ in sized) // (limit * ranks))):
             batches: list[list[Family]] = [[] for _ in range(rounds * ranks)]
             loads = [(0, index) for index in range(len(batches))]
@@ -92,27 +92,27 @@ class Padded:
     dtype: torch.dtype
 
     def plan(self, families: Sequence[Family], limit: int, ranks: int) -> list[list[Family]]:
-        left = sorted(((prompt, [e]) for prompt, episodes in families for e in episodes), key=_size, reverse=True)
+        left = sorted(((prompt, [e]) for prompt, episodes in families for e in episodes), key=size_of, reverse=True)
         batches, most_rows = [], -(-len(left) // ranks)
         while left:
-            rows = min(max(limit // _size(left[0]), 1), most_rows)
+            rows = min(max(limit // size_of(left[0]), 1), most_rows)
             batches.append(left[:rows])
             del left[:rows]
         return batches + [[] for _ in range(-len(batches) % ranks)]
 
     def micro_batch(self, families: list[Family]) -> MicroBatch:
-        width = max(map(_size, families))
+        width = max(map(size_of, families))
         input_ids = np.zeros((len(families), width), dtype=np.int64)
         places = []
         for index, (prompt, (episode,)) in enumerate(families):
-            input_ids[index, : _size(families[index])] = prompt + episode.token_ids[:-1]
+            input_ids[index, : size_of(families[index])] = prompt + episode.token_ids[:-1]
             places.append(index * width + len(prompt) - 1 + np.arange(len(episode.token_ids)))
         inputs = {"input_ids": torch.from_numpy(input_ids).to(self.device, non_blocking=True)}
         return _micro_batch(inputs, families, places, self.device)
 
 
-def _size(family: Family) -> int:
-    """A completion's last token predicts nothing, so it is no input."""
+def size_of(family: Family) -> int:
+    """Returns the number of input tokens. A completion's last token predicts nothing, so it is none."""
     prompt, episodes = family
     return len(prompt) + sum(len(episode.token_ids) - 1 for episode in episodes)
 
@@ -147,7 +147,7 @@ def _micro_batch(inputs: dict[str, Any], families: list[Family], places: list[An
 
     return MicroBatch(
         inputs,
-        tokens=sum(map(_size, families)),
+        tokens=sum(map(size_of, families)),
         pairs=pairs,
         predictors=trained(places, torch.int64),
         targets=trained([episode.token_ids for episode in episodes], torch.int64),

@@ -17,10 +17,13 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpo.learner.ranks import Ranks
+from grpo.learner.weights import TrainedWeight
+from grpo.model.saving import save_model
 from grpo.model.source import Source
 
 if TYPE_CHECKING:
     from grpo.config import Config
+    from grpo.learner.sharding import Collectives
 
 T = TypeVar("T")
 
@@ -47,20 +50,29 @@ class Policy:
         self._source, self._config, self._device, self._dtype, self._ranks = source, config, device, dtype, ranks
         self._lora = config.model.lora
         self._adapter: dict[str, tuple[Tensor, Tensor]] = {}
-        self._mesh = None
+        self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
-            from grpo.learner.sharding import new_mesh
+            from grpo.learner import sharding
 
-            self._mesh = new_mesh(ranks, device, hybrid=config.learner.sharding == "hybrid")
+            mesh = sharding.new_mesh(ranks, device, hybrid=config.learner.sharding == "hybrid")
+            self.collectives = sharding.Collectives(mesh)
         self.root = self._build(dtype if self._lora else torch.float32, partial(adapted, config=config))
-        self.masters: dict[str, Tensor] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
+        stored = torch.float32 if self.collectives else dtype
+        self.trained: dict[str, TrainedWeight] = {}
         for name, parameter in self.root.model.named_parameters():
             if parameter.requires_grad:
-                self.masters[name] = parameter if self._mesh else self._master_of(parameter)
+                self.trained[name] = TrainedWeight(parameter, stored, config.learner.offload_optimizer)
+            elif not self.collectives:
+                parameter.data = parameter.data.to(dtype)
         # What generators and exports get: a whole, plain model. Unless that is the live one, rank 0's host has it.
-        self._is_plain = not self._lora and not self._mesh
+        self._is_plain = not self._lora and not self.collectives
         self.whole = self.root.model if self._is_plain or ranks.rank else source.load(dtype).requires_grad_(False)
+
+    @property
+    def stored(self) -> dict[str, TrainedWeight]:
+        """Returns the trained weights by their names in a checkpoint."""
+        return {self._source.name_in_checkpoints(name): weight for name, weight in self.trained.items()}
 
     def new_reference(self) -> Root:
         """The starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off."""
@@ -78,15 +90,11 @@ class Policy:
         ):
             yield
 
-    def before_micro_batch(self, is_last: bool) -> None:
-        if self._mesh and self._mesh.ndim > 1:  # nodes add up their gradients once a step
-            self.root.set_requires_all_reduce(is_last)  # type: ignore[operator]
-
     @torch.no_grad()
     def refresh(self) -> None:
         """Follows a change of the masters. All ranks call it together."""
-        for parameter, master in self._copies:
-            parameter.copy_(master)
+        for weight in self.trained.values():
+            weight.follow_master()
         if self._is_plain:
             return
         for name, value in self._changed_weights():
@@ -95,15 +103,14 @@ class Policy:
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from, in the compute type."""
-        self.whole.save_pretrained(folder)
-        self._source.tokenizer.save_pretrained(folder)
+        save_model(self.whole, self._source, folder)
 
     def export_adapter(self, folder: Path) -> None:
         _lora().save_adapter(self.root.model, self._adapter, self._source.name, folder)
 
     def _changed_weights(self) -> Iterator[tuple[str, Tensor]]:
         if not self._lora:
-            yield from ((name, self._gathered(master)) for name, master in self.masters.items())
+            yield from ((name, self._gathered(weight.live)) for name, weight in self.trained.items())
             return
         lora = _lora()
         for name, layer in lora.adapted_layers(self.root.model).items():
@@ -113,28 +120,21 @@ class Policy:
 
     def _gathered(self, tensor: Any) -> Tensor:
         tensor = tensor.detach().to(self._dtype)
-        return tensor.full_tensor() if self._mesh else tensor  # type: ignore[no-any-return]
+        return tensor.full_tensor() if self.collectives else tensor  # type: ignore[no-any-return]
 
     def _build(self, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
         loaded = None if self._ranks.rank else Root(prepare(self._source.load(dtype)))
-        if not self._mesh:
+        if not self.collectives:
             assert loaded is not None
             return loaded.to(self._device)
         from grpo.learner import sharding
 
         root = Root(prepare(self._source.skeleton(dtype)))
-        sharding.shard(root, root.layers, self._mesh, self._dtype)
+        self.collectives.shard(root, root.layers, self._dtype)
         sharding.fill(root, loaded, self._device)
+        with torch.no_grad():
+            root(lambda _: None)  # FSDP sets itself up in a first call, and can't be reset before that
         return root
-
-    def _master_of(self, parameter: Tensor) -> Tensor:
-        if parameter.dtype == self._dtype:
-            return parameter
-        # Only parameters are cast: rotary frequencies, which are buffers, need float32.
-        master, parameter.data = parameter.data, parameter.data.to(self._dtype)
-        parameter.register_post_accumulate_grad_hook(partial(_hand_gradient_to, master))
-        self._copies.append((parameter, master))
-        return master
 
 
 def adapted(model: PreTrainedModel, config: "Config") -> PreTrainedModel:
@@ -143,10 +143,3 @@ def adapted(model: PreTrainedModel, config: "Config") -> PreTrainedModel:
 
 def _lora() -> Any:
     return importlib.import_module("grpo.learner.lora")
-
-
-def _hand_gradient_to(master: Tensor, parameter: Tensor) -> None:
-    """Micro-batches add up in float32."""
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None

@@ -4,34 +4,59 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 # The most scores, for one head of one block, that plain matrix products may hold for the backward pass.
 _MAX_PLAIN_SCORES = 1100**2
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
 _MAX_KEPT_KEYS = 2  # for each token of a pack
+_MAX_FLASH_HEAD_SIZE = 256
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None) -> Tensor:
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer turns queries and keys into attention weights."""
+
+    scale: float | None = None
+    window: int | None = None  # a token sees this many tokens, itself included
+    cap: float | None = None  # scores become cap * tanh(score / cap), as in Gemma 2
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, which has no value, as in gpt-oss
+
+    @property
+    def fits_fused_kernels(self) -> bool:
+        return not self.cap and self.sinks is None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
     """Query [batch, key heads, heads for each, queries, size]; key and value [batch, key heads, keys, size].
 
-    The mask is [batch, 1, 1, queries, keys], and is added to the scores.
+    The mask is [batch, 1, 1, queries, keys], is added to the scores, and already holds the window.
     """
     shape = query.shape[:-1]
-    if query.is_cpu and query.dtype == torch.bfloat16 and mask[0].numel() <= _MAX_PLAIN_SCORES:
-        # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
+    # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
+    plain_is_faster = query.is_cpu and query.dtype == torch.bfloat16 and mask[0].numel() <= _MAX_PLAIN_SCORES
+    if plain_is_faster or not scoring.fits_fused_kernels:
         scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
-        scores = torch.add(mask, scores, alpha=query.shape[-1] ** -0.5 if scale is None else scale)
-        return (scores.softmax(-1).flatten(2, 3) @ value).view(*shape, -1)
+        weights = _weights(scores, mask, query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale, scoring)
+        return (weights.flatten(2, 3) @ value).view(*shape, -1)
     # Heads that share a key head stand in as more queries, so that keys are neither copied nor read twice.
     mask = mask.expand(-1, -1, shape[2], -1, -1).flatten(2, 3)
-    return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scale).reshape(*shape, -1)
+    return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scoring.scale).reshape(*shape, -1)
+
+
+def _weights(scores: Tensor, mask: Tensor, scale: float, scoring: Scoring) -> Tensor:
+    if scoring.cap:
+        scores, scale = (scores * (scale / scoring.cap)).tanh(), scoring.cap
+    scores = torch.add(mask, scores, alpha=scale)
+    if scoring.sinks is None:
+        return scores.softmax(-1)
+    sinks = scoring.sinks.to(scores.dtype).view(*scores.shape[1:3], 1, 1).expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
@@ -44,7 +69,6 @@ class _Bundle:
 
     queries: Tensor  # [blocks, queries]: places in the pack
     keys: Tensor  # [blocks, keys]
-    mask: Tensor
 
 
 class Blocks:
@@ -65,37 +89,56 @@ class Blocks:
         ]
         positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
         self.positions = torch.cat(positions).to(device, non_blocking=True)
-        self._flash = device.type == "cuda" and dtype == torch.bfloat16
-        # Made now, outside of any pass that is compiled or recomputed.
-        _ = self._flash_layout if self._flash else self._bundles
+        self._longest = max(map(len, self._seen))
+        self._masks: dict[int | None, list[Tensor]] = {}  # of the bundles, by window
+        # The meta device stands for a GPU in the estimate of memory.
+        self._flash = device.type != "cpu" and dtype == torch.bfloat16
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """From [1, heads, tokens, size] to [1, tokens, heads, size], as transformers has them."""
         query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-        return (self._by_flash if self._flash else self._by_bundles)(query, key, value, scale)[None]
+        size = query.shape[-1]
+        fits = scoring.fits_fused_kernels and size % 8 == 0 and value.shape[-1] <= size <= _MAX_FLASH_HEAD_SIZE
+        return (self._by_flash if self._flash and fits else self._by_bundles)(query, key, value, scoring)[None]
 
-    def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        seen, *layout = self._flash_layout
+    def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        (seen, *layout), window = self._flash_layout, self._window(scoring)
+        options = {"scale": scoring.scale, "window_size": (window - 1 if window else -1, 0)}
 
         def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            size = value.shape[-1]
+            if size < key.shape[-1]:  # MLA's values are narrower than its keys, and the kernel takes one size
+                value = pad(value, (0, key.shape[-1] - size))
             key, value = (part[seen].repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-            # Flash attention aligns its causal mask to the end of the keys, which is what a prefix needs.
-            return varlen_attn(query.contiguous(), key, value, *layout, scale=scale, window_size=(-1, 0))  # type: ignore[arg-type,return-value]
+            # Flash attention aligns its causal mask and its window to the end of the keys, as a prefix needs.
+            return varlen_attn(query.contiguous(), key, value, *layout, **options)[..., :size]  # type: ignore[arg-type,call-overload]
 
         if len(seen) <= _MAX_KEPT_KEYS * len(query):
             return flash(query, key, value)
         # The kernel would keep each completion's copy of a long prompt for the backward pass, in every layer.
         return checkpoint(flash, query, key, value, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
 
-    def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         bundles, places = self._bundles
+        if (window := self._window(scoring)) not in self._masks:
+            self._masks[window] = [self._mask(bundle, window) for bundle in bundles]
         queries = _gather(query.unflatten(1, (key.shape[1], -1)), [bundle.queries for bundle in bundles])
         keys, values = (_gather(part, [bundle.keys for bundle in bundles]) for part in (key, value))
         outputs = [
-            attend(q, k, v, bundle.mask, scale).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
-            for bundle, q, k, v in zip(bundles, queries, keys, values, strict=True)
+            attend(q, k, v, mask, scoring).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
+            for q, k, v, mask in zip(queries, keys, values, self._masks[window], strict=True)
         ]
         return torch.cat(outputs).index_select(0, places)
+
+    def _window(self, scoring: Scoring) -> int | None:
+        """Returns the layer's window, unless it hides nothing in this pack."""
+        return scoring.window if scoring.window and scoring.window < self._longest else None
+
+    def _mask(self, bundle: _Bundle, window: int | None) -> Tensor:
+        # A key's index in its block is its position.
+        keys, queries = torch.arange(bundle.keys.shape[1], device=self._device), self.positions[bundle.queries]
+        allowed = keys <= queries[:, :, None]
+        return additive_mask(allowed & (keys > queries[:, :, None] - window) if window else allowed, self._dtype)
 
     @cached_property
     def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
@@ -121,9 +164,7 @@ class Blocks:
             for index in members:
                 places[self._own[index]] = offset + torch.arange(len(self._own[index]))
                 offset += queries.shape[1]
-            queries, keys = queries.to(self._device, non_blocking=True), keys.to(self._device, non_blocking=True)
-            allowed = torch.arange(keys.shape[1], device=self._device) <= self.positions[queries][:, :, None]
-            bundles.append(_Bundle(queries, keys, additive_mask(allowed, self._dtype)))
+            bundles.append(_Bundle(*(part.to(self._device, non_blocking=True) for part in (queries, keys))))
         return bundles, places.to(self._device, non_blocking=True)
 
 
@@ -151,10 +192,3 @@ def _alike(sizes: list[tuple[int, int]]) -> list[list[int]]:
             queries, keys, needed = own, seen, own * seen
         groups[-1].append(index)
     return groups
-
-
-def head_shape(config: Any) -> tuple[int, int, int]:
-    """A text config's number of heads, number of key heads, and head size."""
-    heads = getattr(config, "num_attention_heads", 1)
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return heads, getattr(config, "num_key_value_heads", None) or heads, size

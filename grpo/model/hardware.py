@@ -1,10 +1,42 @@
 """What the device decides, in one place."""
 
+import logging
+import os
+from pathlib import Path
+
 import torch
+
+from grpo.errors import InputError, shorten
+
+log = logging.getLogger(__name__)
 
 
 def gpu_count() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    """Returns the number of visible GPUs, and refuses to pass over any that torch can't use."""
+    # The count comes from the driver's management library, which answers even where CUDA can't start.
+    count = torch.cuda.device_count()
+    if count and not torch.cuda.is_available():
+        try:
+            torch.cuda.init()
+        except RuntimeError as error:
+            raise InputError(
+                f"There is a GPU, but torch {torch.__version__} can't start CUDA {torch.version.cuda}. Upgrade the "
+                "NVIDIA driver, or install a torch built for an older CUDA. To train on the CPU, set "
+                f"CUDA_VISIBLE_DEVICES to nothing. torch says: {shorten(str(error).partition('. ')[0], 300)}."
+            ) from error
+    if not torch.version.cuda and Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        log.warning("This machine has an NVIDIA driver, but torch %s is built without CUDA.", torch.__version__)
+    return count
+
+
+def expect_changing_shapes(device: torch.device) -> None:
+    """Sets torch up, for the whole process, for batches of which hardly two have the same shape."""
+    if device.type != "cuda":
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new shape
+    # Segments that can grow don't fragment. This is not set in the environment, which vLLM's servers would inherit.
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:

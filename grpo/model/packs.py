@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-from grpo.model.attention import Blocks
+from grpo.model.attention import Blocks, Scoring
+from grpo.model.shape import attention_shapes
 
-# Takes query, key and value as [batch, heads, tokens, size] and a scale; gives [batch, tokens, heads, size].
-Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
+# Takes query, key and value as [batch, heads, tokens, size]; gives [batch, tokens, heads, size].
+Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
-_NAME = "grpo_packed"
-_PROBE_TOKENS = 6
+IMPLEMENTATION = "grpo_packed"
+_TRIALS, _PROBE_TOKENS = 4, 12
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each pack has shapes of its own
@@ -30,62 +31,85 @@ def _attend(
     *,
     grpo_attention: Attention,
     scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return grpo_attention(query, key, value, scaling), None
+    if attention_mask is not None:
+        raise ValueError("the model builds an attention mask of its own")
+    return grpo_attention(query, key, value, Scoring(scaling, sliding_window or None, softcap, s_aux)), None
 
 
-AttentionInterface.register(_NAME, _attend)
+AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
 def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
     """Switches the model to packs, or leaves it as it is and says why packs would get it wrong."""
+    return why_unsuited(model, context) or _switch_if_equal(model, context)
+
+
+def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
+    """Says what in the model's config or class rules packs out."""
     config = model.config.get_text_config()
-    for name in ("sliding_window", "attention_chunk_size"):
-        if (window := getattr(config, name, None)) and window < context:
-            return f"its attention has a window of {window} tokens"
-    if getattr(config, "attn_logit_softcapping", None):
-        return "it caps its attention scores"
+    if (chunk := getattr(config, "attention_chunk_size", None)) and chunk < context:
+        return f"it attends within chunks of {chunk} tokens"
+    if getattr(config, "attn_temperature_tuning", None):
+        return "it scales its attention by a token's place in the batch"
     kinds = set(getattr(config, "layer_types", None) or ())
     if other := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
         return f"it has {min(other)} layers"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and context > rope.get("original_max_position_embeddings", 0):
-        return "its position encoding depends on a batch's longest sequence"
-    if not model.is_backend_compatible() or not model._supports_sdpa:
+    if not model.is_backend_compatible() or not (model._supports_sdpa or model._supports_flash_attn):
         return "its attention is of its own kind"
-    return _switch_if_equal(model)
+    return None
 
 
 @torch.no_grad()
-def _switch_if_equal(model: PreTrainedModel) -> str | None:
+def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
     """No list of model kinds stays complete, so a small pack is held against the model's own attention."""
-    n, plain = _PROBE_TOKENS, model.config._attn_implementation
-    vocabulary = model.config.get_text_config().vocab_size
-    ids = torch.randint(vocabulary, (4, n), generator=torch.Generator().manual_seed(0)).to(model.device)
-    prompt, own, neighbour, other_neighbour = ids
-    expected = model(torch.cat([prompt, own])[None], use_cache=False).logits[0, n:].float()
-
-    blocks = Blocks([n, n, n], [None, 0, 0], model.device, model.dtype)
-    model.set_attn_implementation(_NAME)
+    plain, vocabulary = model.config._attn_implementation, model.config.get_text_config().vocab_size
+    trials = torch.randint(vocabulary, (_TRIALS, 3, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
+    trials = trials.to(model.device)
+    expected = model(trials[:, ::2].flatten(1), use_cache=False).logits[:, _PROBE_TOKENS:].float()
+    model.set_attn_implementation(IMPLEMENTATION)
     try:
-        packed, repacked = (
-            model(
-                torch.cat([prompt, between, own])[None],
-                position_ids=blocks.positions[None],
-                use_cache=False,
-                grpo_attention=blocks,
-            )
-            .logits[0, 2 * n :]
-            .float()
-            for between in (neighbour, other_neighbour)
-        )
+        results = [_trial_pack(model, ids) for ids in trials]
     except (TypeError, ValueError, RuntimeError) as error:
         reason = f"a trial pack raised {type(error).__name__}: {error}"
     else:
-        rounding = 16 * max(torch.finfo(model.dtype).eps, 1e-5) * expected.norm()
-        if (packed - expected).norm() <= rounding and (packed - repacked).norm() <= rounding / 16:
+        logits, windows = torch.stack([logits for logits, _ in results]), results[0][1]
+        # A fault shows in every trial. Rounding may spoil one, by sending a token of an MoE model to other experts.
+        error_of_a_token = ((logits - expected).norm(dim=2) / expected.norm(dim=2)).median(1).values.min()
+        declared = [shape.window for shape in attention_shapes(model.config)]
+        if _shorter_than(context, windows) != _shorter_than(context, declared):  # the trial is too short to show it
+            reason = "its layers do not pass on the sliding window that its config has"
+        elif logits.isfinite().all() and error_of_a_token <= 16 * max(torch.finfo(model.dtype).eps, 1e-5):
             return None
-        reason = "a trial pack gave other logits than its own attention"
+        else:
+            reason = "a trial pack gave other logits than its own attention"
     model.set_attn_implementation(plain)
     return reason
+
+
+def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int | None]]:
+    """Packs a prompt and two completions. Returns the second's logits, and the window that each layer asked for.
+
+    The first completion's embeddings are NaN, so that any leak between the two shows, however small.
+    """
+    n, windows = _PROBE_TOKENS, []
+    blocks = Blocks([n, n, n], [None, 0, 0], model.device, model.dtype)
+
+    def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:
+        embeddings[..., n : 2 * n, :] = torch.nan
+
+    def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        windows.append(scoring.window)
+        return blocks(query, key, value, scoring)
+
+    with model.get_input_embeddings().register_forward_hook(poison):
+        output = model(ids.view(1, -1), position_ids=blocks.positions[None], use_cache=False, grpo_attention=attention)
+    return output.logits[0, 2 * n :].float(), windows
+
+
+def _shorter_than(context: int, windows: list[int | None]) -> dict[int, int]:
+    return {layer: window for layer, window in enumerate(windows) if window and window < context}

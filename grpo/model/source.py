@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import json
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +15,21 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo.errors import InputError, shorten
+from grpo.model.shape import longrope_threshold
 
 if TYPE_CHECKING:
     from grpo.config import Config
 
 log = logging.getLogger(__name__)
+
+_PROCESSORS_TEMPLATE = "chat_template.json"
+# What a multimodal model's processor reads, beside the tokenizer's files.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    _PROCESSORS_TEMPLATE,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,7 @@ class Source:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
+    folder: Path  # its own, or that in the Hub's cache
 
     @classmethod
     def open(cls, name: str) -> "Source":
@@ -37,25 +51,37 @@ class Source:
                 tokenizer.eos_token_id,
                 getattr(config.get_text_config(), "eos_token_id", None),
             ]
-            if transformers.utils.hub.cached_file(
-                name, "generation_config.json", _raise_exceptions_for_missing_entries=False
-            ):
+            folder = Path(_fetch(name, "config.json") or name).parent.absolute()
+            if _fetch(name, "generation_config.json"):
                 named.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
-        if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            fetched = [file for file in PROCESSOR_FILES if _is_wrapper(config) and _fetch(name, file)]
+            if _PROCESSORS_TEMPLATE in fetched and not tokenizer.chat_template:
+                tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
+        if config.is_encoder_decoder or not _model_class(config):
             raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
         if getattr(config, "quantization_config", None):
             raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        return cls(name, config, tokenizer, frozenset(token for token in ids if token is not None))
+        return cls(name, config, tokenizer, frozenset(token for token in ids if token is not None), folder)
 
-    @property
-    def loads_in_part(self) -> bool:
-        """Whether it has parts beside its language model, which loading leaves out."""
-        loaded: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        whole = self.config.architectures or []
-        return self.config.get_text_config() is not self.config and loaded.__name__ not in whole
+    def name_in_checkpoints(self, parameter: str) -> str:
+        """Returns a parameter's name in the text-only class, where a multimodal model has one: format 1 stores that."""
+        text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        if text_only in (None, _model_class(self.config)):
+            return parameter
+        return re.sub(r"\b(language|text)_model\.", "", parameter, count=1)
+
+    def check_context(self, context: int) -> None:
+        """Refuses sequences in which a token's log-probability would depend on how long the sequence becomes."""
+        if (threshold := longrope_threshold(self.config)) and context > threshold:
+            raise InputError(
+                f"model.name: {self.name} uses LongRoPE, which encodes every position differently once a sequence "
+                f"passes {threshold:,} tokens, so the generator and the learner would disagree. A prompt and its "
+                f"completion may reach {context:,} tokens here. Set data.max_prompt_tokens and rollout.max_new_tokens "
+                f"(or environment.max_tokens) so that they add up to {threshold:,} at most."
+            )
 
     def room_for_prompts(self, config: "Config") -> int | None:
         """The longest prompt that the model's context takes beside a whole completion."""
@@ -75,10 +101,10 @@ class Source:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """On the CPU, with dropout off: the learner must see the distribution that was sampled."""
         with _as_input_error(self.name):
-            loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            loaded = self._auto_class.from_pretrained(
                 self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
             )
-        model: PreTrainedModel = loaded[0].eval()
+        model = _only_text_trainable(loaded[0].eval())
         if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(
                 f"model.name: {self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which "
@@ -94,17 +120,50 @@ class Source:
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """What `load` gives, with no memory behind its weights."""
-        config = copy.deepcopy(self.config.get_text_config() if self.loads_in_part else self.config)
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=dtype, attn_implementation=self._attention
+            model = self._auto_class.from_config(
+                copy.deepcopy(self.config), dtype=dtype, attn_implementation=self._attention
             )
-        return model.eval()  # type: ignore[no-any-return]
+        return _only_text_trainable(model.eval())
+
+    @property
+    def _auto_class(self) -> Any:
+        is_causal = _model_class(self.config) is transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
+        return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
 
     @property
     def _attention(self) -> str | None:
         """transformers' fast attention silently leaves out Gemma 2's cap on the scores."""
         return "eager" if getattr(self.config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def language_model(model: PreTrainedModel) -> torch.nn.Module:
+    """Returns the part of the model that text passes through, which leaves out a vision or audio tower."""
+    if not _is_wrapper(model.config):
+        return model
+    return torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+
+
+def _only_text_trainable(model: PreTrainedModel) -> PreTrainedModel:
+    for parameter in set(model.parameters()) - set(language_model(model).parameters()):
+        parameter.requires_grad = False
+    return model
+
+
+def _is_wrapper(config: PreTrainedConfig) -> bool:
+    return config.get_text_config() is not config
+
+
+def _model_class(config: PreTrainedConfig) -> Any:
+    """Returns the class that holds all of the model's weights, or None if it is no language model."""
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if causal and causal.__name__ in (config.architectures or []):
+        return causal
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), causal)
+
+
+def _fetch(name: str, file: str) -> str | None:
+    return transformers.utils.hub.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 @contextlib.contextmanager

@@ -15,8 +15,6 @@ from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.sampler import Sampler
 from grpo.supervisor import Supervisor
 
-_EPISODES_IN_FLIGHT = 256  # or one step's, if that is more
-
 
 @dataclass(frozen=True)
 class Scores:
@@ -51,7 +49,7 @@ class Evaluation:
         config, began = self._config, time.monotonic()
         groups: list[Group] = []
         rows = enumerate(sampler.prompts.usable_ids)
-        in_flight = max(_EPISODES_IN_FLIGHT, config.learner.groups_per_step * config.rollout.group_size)
+        in_flight = config.evaluation_episodes_in_flight
         workers = [
             self._supervisor.spawn("evaluation", self._work(sampler, rows, groups))
             for _ in range(math.ceil(in_flight / config.eval.samples))

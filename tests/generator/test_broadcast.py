@@ -157,6 +157,18 @@ async def test_auto_takes_files_where_a_broadcast_cannot_work(
     assert holds(scripted, model)
 
 
+async def test_a_data_parallel_server_gets_files_though_its_workers_could_take_a_broadcast(
+    attach, scripted, monkeypatch
+):
+    monkeypatch.setattr("grpo.generator.vllm.generator.gpu_of", lambda _: "a")
+    scripted.description["gpu"], scripted.engines = "b", 2
+    await (await attach(scripted.url)).load(model := tiny.model(seed=1), 0)
+    assert holds(scripted, model)
+    assert not scripted.calls[JOIN]
+    with pytest.raises(InputError, match="as it is data-parallel"):
+        await (await attach(scripted.url, weight_sync="broadcast")).load(model, 0)
+
+
 async def test_a_broadcast_that_was_asked_for_is_not_replaced(attach, scripted):
     scripted.faults.append(Fault(JOIN, "unreachable"))
     with pytest.raises(RunError, match=r"could not join.*weight_sync=files"):

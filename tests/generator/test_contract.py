@@ -18,13 +18,15 @@ from grpo.generator.protocol import Request
 from grpo.model.source import Source
 from grpo.placement import Seat
 from grpo.supervisor import Gate, Thread
-from tests.support import naive, real_vllm, tiny
+from tests.support import families, naive, real_vllm, tiny
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
 ROUNDING = 2e-3
+OTHERS = {"padded": "lfm2", "windowed": "gemma2"}
 KINDS = [
     "rolling",
     "padded",
+    "windowed",
     "scripted",
     pytest.param("vllm", marks=real_vllm.MARKS),
     pytest.param("cuda", marks=pytest.mark.cuda),
@@ -43,7 +45,7 @@ def url(request, scripted):
 @pytest.fixture(params=KINDS)
 async def served(request, supervisor, attach, url, tiny_model, tmp_path):
     """A generator that has loaded version 0 of a model, and that model."""
-    folder = tiny.save(tmp_path / "windowed", "mistral", sliding_window=8) if request.param == "padded" else tiny_model
+    folder = families.save(tmp_path / "other", OTHERS[request.param]) if request.param in OTHERS else tiny_model
     model = naive.load(folder)
     if request.param.startswith(("scripted", "vllm")):
         generator = await attach(url, weight_sync="broadcast" if "broadcast" in request.param else "files")
@@ -132,7 +134,7 @@ async def test_new_weights_reach_every_layer_and_no_cached_prompt_outlives_its_o
     generator, model = served
     request = replace(REQUEST, prompt_ids=list(range(10, 106)))  # long enough to be cached
     before = await generator.generate(request)
-    model.load_state_dict(tiny.model(seed=1).state_dict())
+    model.load_state_dict(families.model(model.config.model_type, seed=1).state_dict())
     # What follows would fail if loading did nothing:
     assert naive.gap(model, request.prompt_ids, before.episodes) > 0.3
     await generator.load(model, 1)

@@ -3,17 +3,20 @@
 import asyncio
 import ipaddress
 import itertools
+import re
 
 import aiohttp
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from grpo import RunError
 from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.generator.vllm.transfer import is_torn
+from grpo.model.saving import as_saved
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, real_vllm, tiny
 
@@ -26,20 +29,41 @@ async def client(real_server):
         yield client
 
 
+def write_weights(weights, folder):
+    """Returns their checksum."""
+    checksum = grpo_wire.Checksum()
+    save_file(dict(checksum.passing(weights.items())), folder / "model.safetensors")
+    return str(checksum)
+
+
+async def assert_a_whole_load_mends_it(client, folder):
+    model = tiny.model(seed=4)
+    await client.load_files(folder, write_weights(dict(as_saved(model)), folder))
+    assert naive.gap(model, REQUEST.prompt_ids, await client.complete(REQUEST, folder.name)) < ROUNDING
+
+
 @pytest.mark.parametrize(
     ("flaw", "message"),
-    [("checksum", "not wrong"), ("gone", "no weights"), ("part", "no new value"), ("alien", "loading raised")],
+    [("checksum", "not wrong"), ("gone", "no weights"), ("alien", "loading raised")],
 )
 async def test_a_reload_that_answers_200_is_not_trusted(client, tmp_path, flaw, message):
     model = tiny.model()
-    weights = {name: tensor for name, tensor in model.state_dict().items() if flaw != "part" or "o_proj" not in name}
+    weights = model.state_dict()
     model.save_pretrained(
         tmp_path, state_dict=weights | ({"model.layers.1.alien": torch.ones(2)} if flaw == "alien" else {})
     )
-    reports = await client.in_workers("grpo_load", folder=str(tmp_path / "gone" if flaw == "gone" else tmp_path))
     with pytest.raises(RunError, match=message):
-        client.check_delivery(reports, "wrong")
-    assert len(await client.complete(REQUEST, flaw)) == 4
+        await client.load_files(tmp_path / "gone" if flaw == "gone" else tmp_path, "wrong")
+    await assert_a_whole_load_mends_it(client, tmp_path)
+
+
+@pytest.mark.parametrize("withheld", [name for name, _ in as_saved(tiny.model()) if "layers.0" not in name])
+async def test_a_tensor_that_is_withheld_is_named(client, tmp_path, withheld):
+    """The checksum is that of what was sent, so only the load's effect can show the gap."""
+    weights = {name: tensor for name, tensor in as_saved(tiny.model()) if name != withheld}
+    with pytest.raises(RunError, match=rf": {re.escape(withheld)} got no new value"):
+        await client.load_files(tmp_path, write_weights(weights, tmp_path))
+    await assert_a_whole_load_mends_it(client, tmp_path)
 
 
 async def test_a_broadcast_that_breaks_off_is_not_served_from_and_the_next_run_mends_it(

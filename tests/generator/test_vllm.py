@@ -1,6 +1,7 @@
 """The vLLM generator's handling of servers. The traps in loading and sampling are in test_contract.py."""
 
 import asyncio
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.scratch import Scratch
 from grpo.generator.vllm.server import generator_kind, new_server
 from grpo.placement import Seat
+from grpo.plan import find_placement
 from grpo.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING
-from tests.support import naive, tiny
+from tests.support import families, naive, scripted_server, tiny
 from tests.support.real_vllm import SERVING
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
@@ -123,6 +125,55 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
     assert {"RANK=1", "VLLM_ALLOW_INSECURE_SERIALIZATION=1"}.isdisjoint(environment)
     assert any(line.startswith(f"PATH={Path(sys.executable).parent}:") for line in environment)
     assert token not in server.log_file.read_text()
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["24"]),
+        ({"generator.replicas": 5}, ["5"]),
+        ({"data.holdout": 2}, ["256"]),
+        ({"learner.groups_per_step": 512}, ["1024"]),
+        ({"generator.args": ["--max_num_seqs", 7]}, []),
+        ({"generator.args": ["--max-num-batched-tokens=16"]}, []),
+    ],
+)
+async def test_a_server_takes_as_many_sequences_as_the_run_has_in_flight(project, tmp_path, settings, expected):
+    config = project.config(settings | {"generator.command": ["echo"]})
+    server, _ = new_server(config, SERVING, Seat(), Scratch(tmp_path, tmp_path), tmp_path / "log")
+    async with server:
+        await server.wait()
+    assert re.findall(r"--max-num-seqs (\d+)", server.log_lines()[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("args", "named"),
+    [
+        (["--quantization", "fp8"], "--quantization fp8"),
+        (["--seed", "1", "-q", "fp8", "--kv_cache_dtype=fp8_e5m2"], "-q fp8 and --kv-cache-dtype fp8_e5m2"),
+        (["--kv-cache-dtype", "auto", "--enforce-eager"], None),
+    ],
+)
+def test_flags_that_round_the_policy_are_noticed(project, caplog, args, named):
+    find_placement(project.config({"generator.backend": "vllm", "generator.args": args}), "owned", learners=1)
+    assert f"generator.args has {named}, so" in caplog.text if named else not caplog.text
+
+
+async def test_someones_server_that_rounds_the_policy_is_noticed(attach, scripted, caplog):
+    scripted.description |= {"quantization": None, "kv_cache_dtype": "fp8"}
+    await (await attach(scripted.url)).load(tiny.model(), 0)
+    assert f"{scripted.url} has --kv-cache-dtype fp8, so" in caplog.text
+
+
+def test_a_server_that_stores_its_own_weights_otherwise_when_it_reloads_them_is_refused(project):
+    with pytest.raises(RunError, match="the weights that it started with, and stored other values in experts"):
+        project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble"))})
+
+
+def test_a_longrope_server_with_a_context_past_the_threshold_is_refused(project, scripted):
+    folder = families.save(project.folder / "phi", "phi3", **families.LONGROPE)
+    with pytest.raises(InputError, match=r"LongRoPE's long factors.* --max-model-len 48"):
+        project.train({"model.name": str(folder), "generator.urls": [scripted.url]})
 
 
 def test_servers_that_start_together_get_different_ports(project, tmp_path):

@@ -14,9 +14,10 @@ from grpo.learner.learner import Abandoned, Learner
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.ranks import Ranks
 from grpo.model.source import Source
-from tests.support import naive, tiny
+from tests.support import families, naive, tiny
 
 TEMPERATURE = 0.7
+DENSE = {"first_k_dense_replace": 2}  # in bfloat16, rounding sends some tokens to other experts
 
 
 def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=None, context=64, **settings):
@@ -47,8 +48,10 @@ def make_groups(model, noise=0.3):
 
 
 def assert_same_gradient(learner, model, tolerance=2e-5):
-    ours = torch.cat([master.grad.flatten().cpu() for master in learner.policy.masters.values()])
-    theirs = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    found = {name: weight.gradient for name, weight in learner.policy.trained.items() if weight.gradient is not None}
+    expected = naive.gradients(model)
+    assert list(found) == list(expected)
+    ours, theirs = (torch.cat([part.flatten().cpu() for part in named.values()]) for named in (found, expected))
     assert theirs.norm() > 0.01
     assert (ours - theirs).norm() < tolerance * theirs.norm()
 
@@ -72,18 +75,13 @@ def test_gradient_is_the_naive_one_whatever_the_micro_batches(tiny_model, micro_
     ("kind", "changes", "why_plain"),
     [
         ("llama", {"tie_word_embeddings": False, "attention_dropout": 0.5}, None),
-        ("qwen2", {}, None),
         ("qwen3", {"num_attention_heads": 4, "num_key_value_heads": 2}, None),
         ("gemma", {}, None),
-        ("gemma3_text", {}, None),
         ("mistral", {"sliding_window": 64}, None),
-        ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.3}, None),
         ("cohere", {"logit_scale": 0.25}, None),
         ("phi", {"tie_word_embeddings": False}, None),
-        ("gpt2", {}, None),
-        ("mixtral", {"num_local_experts": 2}, None),
-        ("mistral", {"sliding_window": 8}, "window of 8"),
-        ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, "caps its attention"),
+        ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, None),
+        ("llama", {"sliding_window": 8}, "do not pass on the sliding window"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
         ("bloom", {}, "of its own kind"),
     ],
@@ -99,6 +97,26 @@ def test_gradient_of_other_architectures(tmp_path, caplog, kind, changes, why_pl
     assert_same_gradient(learner, model)
     assert why_plain in caplog.text if why_plain else "slower" not in caplog.text
     assert "full logits" not in caplog.text
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_gradient_of_each_family(tmp_path, caplog, name):
+    caplog.set_level("INFO")
+    model = naive.load(families.save(tmp_path, name))
+    groups, learner = make_groups(model), make_learner(tmp_path, micro_batch_tokens=60, activation_checkpointing=True)
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model, 1e-4)
+    assert ("slower" not in caplog.text) == families.FAMILIES[name].is_packed
+    assert "full logits" not in caplog.text
+
+
+def test_activation_checkpointing_leaves_dropout_off(tmp_path):
+    model = naive.load(tiny.save(tmp_path, "opt", word_embed_proj_dim=64, ffn_dim=96, dropout=0.5))
+    groups, learner = make_groups(model), make_learner(tmp_path, activation_checkpointing=True)
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model)
 
 
 def test_an_unknown_output_layer_is_noticed_and_still_right(tmp_path, caplog):
@@ -156,10 +174,12 @@ def test_kl_term_is_against_the_starting_model(tiny_model):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])
-def test_gradient_in_each_compute_type(tiny_model, caplog, device, dtype, tolerance):
+@pytest.mark.parametrize(("name", "changes"), [("llama", {}), ("mistral", {}), ("gemma2", {}), ("deepseek_v3", DENSE)])
+def test_gradient_in_each_compute_type(tmp_path, caplog, device, dtype, tolerance, name, changes):
+    """On a GPU these take the flash kernel: plain, with a window, not at all, and with MLA's narrow values."""
     caplog.set_level("INFO")
-    model = naive.load(tiny_model)
-    groups, learner = make_groups(model, noise=0), make_learner(tiny_model, dtype, device, micro_batch_tokens=60)
+    model = naive.load(families.save(tmp_path, name, **changes))
+    groups, learner = make_groups(model, noise=0), make_learner(tmp_path, dtype, device, micro_batch_tokens=60)
     learner.backward(groups)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert_same_gradient(learner, model, tolerance)
@@ -199,11 +219,38 @@ def test_steps_equal_plain_adamw_with_clipping(tiny_model):
     torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_optimizer_on_the_host_takes_the_same_step_and_shares_checkpoints(tiny_model, tmp_path, device, dtype):
+    settings, groups = {"lr": 1e-3, "max_grad_norm": 0.5, "weight_decay": 0.1}, make_groups(naive.load(tiny_model))
+    plain, offloaded, resumed = (
+        make_learner(tiny_model, dtype, device, offload_optimizer=offload, **settings)
+        for offload in (False, True, True)
+    )
+
+    def step(learner):
+        learner.backward(groups)
+        learner.update()
+        return torch.cat([weight.master.detach().flatten().cpu() for weight in learner.policy.trained.values()])
+
+    start = torch.nn.utils.parameters_to_vector(naive.load(tiny_model).parameters())
+    first = step(plain)
+    assert (step(offloaded) - first).norm() < 0.02 * (first - start).norm()
+    plain.save(tmp_path)
+    resumed.restore(tmp_path, 1)
+    second = step(plain)
+    assert (step(resumed) - second).norm() < 0.02 * (second - first).norm()
+    for weight in resumed.policy.trained.values():
+        assert (weight.master.device.type, weight.live.device.type) == ("cpu", device)
+        assert weight.master.data_ptr() != weight.live.data_ptr()
+        assert torch.equal(weight.live.cpu(), weight.master.to(dtype))
+
+
 def test_a_small_learning_rate_is_not_rounded_away(tiny_model):
     learner, start = make_learner(tiny_model, torch.bfloat16, lr=1e-6), naive.load(tiny_model)
     learner.backward(make_groups(start))
     learner.update()
-    moved = (learner.policy.masters["model.norm.weight"] - start.model.norm.weight).abs()
+    moved = (learner.policy.trained["model.norm.weight"].master - start.model.norm.weight).abs()
     assert moved.median().item() == pytest.approx(1e-6, rel=0.1)
     assert learner.model.dtype == torch.bfloat16
     assert learner.model.model.rotary_emb.inv_freq.dtype == torch.float32

@@ -26,8 +26,9 @@ def test_gradient_is_pefts_own_with_the_base_as_the_reference(tmp_path, activati
     metrics = learner.backward(groups := make_groups(model))
     naive.dapo_loss(model, groups, TEMPERATURE, naive.load(base).requires_grad_(False), kl_coef=0.5).backward()
     assert metrics["kl"] > 0.01
-    for name, master in learner.policy.masters.items():
-        torch.testing.assert_close(master.grad, model.base_model.model.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
+    for name, weight in learner.policy.trained.items():
+        expected = model.base_model.model.get_parameter(name).grad
+        torch.testing.assert_close(weight.gradient, expected, atol=1e-5, rtol=1e-3)
     torch.testing.assert_close(learner.model.state_dict(), model.merge_and_unload().state_dict())
 
 
@@ -37,7 +38,7 @@ def test_the_base_stays_bit_identical_and_generators_get_the_very_policy(tiny_mo
     live = learner.policy.root.model
     frozen = {name.replace(".base_layer", ""): p for name, p in live.named_parameters() if not p.requires_grad}
     torch.testing.assert_close(frozen, dict(start.named_parameters()), atol=0, rtol=0)
-    assert all("lora_" in name and master.dtype == torch.float32 for name, master in learner.policy.masters.items())
+    assert all("lora_" in name and w.master.dtype == torch.float32 for name, w in learner.policy.trained.items())
     live.set_attn_implementation("sdpa")
     tokens = torch.arange(20)[None]
     assert torch.equal(live(tokens).logits, learner.model(tokens).logits)
@@ -45,7 +46,7 @@ def test_the_base_stays_bit_identical_and_generators_get_the_very_policy(tiny_mo
 
 
 def test_targets_by_name(tiny_model):
-    masters = make_learner(tiny_model, lora={"targets": ["v_proj"]}).policy.masters
+    masters = make_learner(tiny_model, lora={"targets": ["v_proj"]}).policy.trained
     assert len(masters) == 4
     assert all(".v_proj." in name for name in masters)
     with pytest.raises(InputError, match=r"no linear layer is called vproj\. Did you mean v_proj"):

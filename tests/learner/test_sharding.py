@@ -12,7 +12,7 @@ from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.learner import packing
 from grpo.learner.ranks import Ranks
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
-from tests.support import naive, tiny
+from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
 
 KL_STEPS = {"kl_coef": 0.3, "lr": 2e-3, "max_grad_norm": 0.5}
@@ -32,10 +32,10 @@ def as_rank(environment, folder, settings, work):
     learner = make_learner(folder, ranks=ranks, context=1100, **settings)
 
     def gradients():
-        return whole({name: master.grad for name, master in learner.policy.masters.items()})
+        return whole({name: weight.gradient for name, weight in learner.policy.trained.items()})
 
     def weights():
-        return whole(learner.policy.masters)
+        return whole({name: weight.master for name, weight in learner.policy.trained.items()})
 
     learner.gradients, learner.weights = gradients, weights
     if not ranks.rank:
@@ -77,19 +77,21 @@ def with_lengths(model, lengths):
         (2, 2, "llama", {"activation_checkpointing": True}),
         (3, 3, "llama", {}),
         (4, 2, "llama", {}),
-        (2, 1, "gemma2", {"loss": "gspo"}),  # it takes the padded layout
+        (2, 1, "lfm2", {"loss": "gspo"}),  # it takes the padded layout
+        (2, 2, "gemma4", {}),  # its vision tower is frozen, and its layers share keys
     ],
 )
 def test_any_number_of_ranks_gives_the_naive_gradient(tmp_path, size, per_node, kind, settings):
-    model = naive.load(tiny.save(tmp_path, kind, max_position_embeddings=1100))
+    model = naive.load(families.save(tmp_path, kind, max_position_embeddings=1100))
     # The last leaves all ranks but one with nothing to train on.
     batches = [make_groups(model), with_lengths(model, [1000, 10, 10, 10]), with_lengths(model, [7])]
     results = on_ranks(size, tmp_path, settings | {"micro_batch_tokens": 25}, gradients_of, batches, per_node=per_node)
     for groups, (metrics, gradients) in zip(batches, results, strict=True):
         model.zero_grad()
         (loss := getattr(naive, f"{settings.get('loss', 'dapo')}_loss")(model, groups, TEMPERATURE)).backward()
-        assert list(gradients) == [name for name, _ in model.named_parameters()]  # so the embeddings are still tied
-        theirs = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+        expected = naive.gradients(model)
+        assert list(gradients) == list(expected)  # so the embeddings are still tied
+        theirs = flat(expected)
         assert (flat(gradients) - theirs).norm() < 5e-5 * theirs.norm()
         assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), theirs.norm().item()), rel=1e-4)
 
@@ -102,10 +104,10 @@ def three_steps(learner, groups):
     return metrics, learner.model.state_dict(), tied
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}])
-def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, lora):
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 2}}, {"offload_optimizer": True}])
+def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, settings):
     start = naive.load(tiny_model)
-    groups, settings = make_groups(start), KL_STEPS | {"lora": lora}
+    groups, settings = make_groups(start), KL_STEPS | settings
     (expected, alone, _), (metrics, sharded, tied) = (
         on_ranks(n, tiny_model, settings, three_steps, groups) for n in (1, 3)
     )
@@ -156,18 +158,18 @@ def test_in_bfloat16_a_later_gradient_is_that_of_float32_at_the_same_weights(tin
     strategies.sampled_from([packing.Packed, packing.Padded]),
 )
 def test_a_plan_has_each_episode_once_and_as_many_micro_batches_for_each_rank(lengths, limit, ranks, layout):
-    families = [([1] * 5, [Episode([2] * n, [], [], "stop") for n in group]) for group in lengths]
-    plan = layout(torch.device("cpu"), torch.float32).plan(families, limit, ranks)
+    prompts = [([1] * 5, [Episode([2] * n, [], [], "stop") for n in group]) for group in lengths]
+    plan = layout(torch.device("cpu"), torch.float32).plan(prompts, limit, ranks)
     assert len(plan) % ranks == 0
     planned = [id(episode) for batch in plan for _, episodes in batch for episode in episodes]
-    assert sorted(planned) == sorted(id(episode) for _, episodes in families for episode in episodes)
+    assert sorted(planned) == sorted(id(episode) for _, episodes in prompts for episode in episodes)
     for batch in plan:
         tokens = sum(len(prompt) + sum(len(e.token_ids) - 1 for e in episodes) for prompt, episodes in batch)
         assert tokens <= limit or [len(episodes) for _, episodes in batch] == [1]
 
 
 def test_ranks_get_like_shares_of_the_tokens():
-    families = [([1] * 10, [Episode([2] * n, [], [], "stop")] * 4) for n in (400, 100, 100, 100, 100)]
-    plan = packing.Packed(torch.device("cpu"), torch.float32).plan(families, 10_000, 2)
+    prompts = [([1] * 10, [Episode([2] * n, [], [], "stop")] * 4) for n in (400, 100, 100, 100, 100)]
+    plan = packing.Packed(torch.device("cpu"), torch.float32).plan(prompts, 10_000, 2)
     first, second = (sum(len(e.token_ids) for _, episodes in batch for e in episodes) for batch in plan)
     assert first == second

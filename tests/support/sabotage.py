@@ -24,6 +24,10 @@ def before(owner, name, act, when=lambda *_: True):
 
 
 def fail():
+    raise FloatingPointError("sabotaged")
+
+
+def run_out_of_memory():
     raise torch.OutOfMemoryError("sabotaged")
 
 
@@ -41,6 +45,8 @@ def saving(descriptor):
 match HOW:
     case "backward raises":
         before(torch.Tensor, "backward", fail)
+    case "memory is short":
+        before(torch.nn.functional, "silu", run_out_of_memory, when=lambda x: x.requires_grad and x.shape[1] > 40)
     case "backward holds":
         before(torch.Tensor, "backward", hold)
     case "update raises":

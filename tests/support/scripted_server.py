@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from grpo.generator.vllm.plugin.grpo_wire import Checksum, Group, Interrupted, Meeting
 
 COMPLETE, LOAD, JOIN, RECEIVE = "/v1/completions", "grpo_load", "grpo_join", "grpo_receive"
-ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info"], "GET")
+ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size"], "GET")
 ROUTES |= dict.fromkeys([COMPLETE, "/collective_rpc", "/pause", "/resume", "/update_weight_version"], "POST")
 
 
@@ -44,7 +44,7 @@ class ScriptedServer:
         self.faults, self.calls, self.requests, self.peers = list(faults), Counter(), [], deque(maxlen=10)
         self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
         self.description |= {"gpu": None, "broadcast": True}
-        self.routes = dict(ROUTES)
+        self.routes, self.engines = dict(ROUTES), 1
         self.port, self._folder, self._workers, self._token = 0, folder, workers, token
         self.forget()
 
@@ -125,6 +125,8 @@ class ScriptedServer:
                 self.paused = call == "/pause"
             case "/weight_info":
                 return {"weight_version": self.label}
+            case "/get_world_size":
+                return {"world_size": self._workers * self.engines}
             case "/update_weight_version":
                 self.label = body["new_version"]
             case "grpo_describe":
@@ -165,7 +167,7 @@ class ScriptedServer:
             checksum.add(name, tensor)
             if last and action != "pretend":
                 weights[name].copy_(tensor)
-        return {"checksum": str(checksum)}
+        return {"checksum": str(checksum), "moved": ["experts"] * (action == "scramble")}
 
     async def sample(self, body):
         chances = [torch.Generator().manual_seed(body["seed"] + index) for index in range(body["n"])]

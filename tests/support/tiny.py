@@ -10,7 +10,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{{ mood }}{% endif %}"
 )
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -43,7 +43,7 @@ def tokenizer(template=TEMPLATE, adds_bos=True):
 
 def model(kind="llama", seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(kind, **(_SHAPE | changes))
+    config = transformers.AutoConfig.for_model(kind, **(SHAPE | changes))
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
 
 

@@ -88,17 +88,20 @@ CASES = {
         1, ["Traceback", "in _roll_out", "OverflowError"], server=Fault(COMPLETE, "huge id", 8), task="rollout"
     ),
     "the embedded generator raises": Case(
-        1, ["Traceback", "in extend", "OutOfMemoryError: sabotaged"], sabotage=("sampling raises", 9), task="generator"
+        1,
+        ["Traceback", "in extend", "FloatingPointError: sabotaged"],
+        sabotage=("sampling raises", 9),
+        task="generator",
     ),
     "the learner raises": Case(
         1,
-        ["Traceback", "in backward_together", "OutOfMemoryError"],
+        ["Traceback", "in backward_together", "FloatingPointError"],
         sabotage=("backward raises", 3),
         task="learner",
         saved=2,
     ),
     "the optimizer raises": Case(  # it may have changed half of the weights, so they must not be saved
-        1, ["OutOfMemoryError"], {"checkpoint.every": 2}, sabotage=("update raises", 4), task="learner", saved=2
+        1, ["FloatingPointError"], {"checkpoint.every": 2}, sabotage=("update raises", 4), task="learner", saved=2
     ),
     "the learner sticks": Case(
         1,

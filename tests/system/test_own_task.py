@@ -13,11 +13,11 @@ import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-import transformers
 
 import grpo
-from grpo.check import _show_memory
+from grpo.check import _show_memory, _Trial
 from grpo.export import export
+from grpo.model import hardware
 from grpo.model.source import Source
 from grpo.placement import place
 from tests.support import naive
@@ -169,17 +169,19 @@ def test_check_reports_every_problem(project):
     project.expect(2, "5 problems", "train.jsonl, line 1", *found[1:])
 
 
-def test_check_refuses_a_model_with_a_vision_part_for_vllm(project, tmp_path):
-    folder = shutil.copytree(project.settings["model.name"], tmp_path / "seeing")
-    transformers.AutoConfig.for_model("qwen3_5", architectures=["Qwen3_5ForConditionalGeneration"]).save_pretrained(
-        folder
-    )
-    project.grpo(
-        "check",
-        "--config",
-        project.configure({"model.name": str(folder), "generator.nodes": 1, "generator.backend": "vllm"}),
-    )
-    project.expect(2, "1 problem", "only the text part")
+def test_check_samples_here_and_leaves_the_runs_servers_alone(project, tiny_model):
+    with ScriptedServer(tiny_model).running() as server:
+        project.grpo("check", "--sample", "--config", project.configure({"generator.urls": [server.url]}))
+        project.expect(0, "leaves the servers of generator.urls alone", "Generator: transformers", "Row ")
+    assert not server.calls
+
+
+def test_check_leaves_this_nodes_gpus_to_the_learner_of_a_config_for_several_nodes(project, monkeypatch):
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 8)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
+    config = project.config({"generator.backend": "vllm", "generator.nodes": 1, "generator.replicas": 16})
+    kind, placement = _Trial(config, None, None, None)._place()
+    assert (kind, placement.generators, len(placement.idle)) == ("attached", (), 7)
 
 
 def test_check_warns_of_a_model_that_does_not_fit(project, tmp_path):
@@ -187,8 +189,8 @@ def test_check_warns_of_a_model_that_does_not_fit(project, tmp_path):
     shape = json.loads((folder / "config.json").read_text()) | {"hidden_size": 10**5, "intermediate_size": 10**6}
     (folder / "config.json").write_text(json.dumps(shape))
     project.grpo("check", "--config", project.configure({"model.name": str(folder)}))
-    # 600 billion parameters, at 16 bytes each.
-    project.expect(0, "600,065 million parameters", "on each GPU: 9,6", "Warning: With one rank on cpu")
+    # 600 billion parameters, at 16 bytes each; one matrix's gradient on its way; and a twentieth for the allocator.
+    project.expect(0, "600,065 million parameters", "on each GPU: 10,5", "Warning: With one rank on cpu")
 
 
 def test_check_counts_an_embedded_generator_that_shares_the_learners_gpu(project, tiny_model, monkeypatch, caplog):
@@ -198,7 +200,7 @@ def test_check_counts_an_embedded_generator_that_shares_the_learners_gpu(project
     config, source = project.config({"model.dtype": "float32"}), Source.open(str(tiny_model))
 
     def needed(*gpus):
-        _show_memory(config, source, 10**8, "embedded", place(list(gpus), config.generator, "embedded"))
+        _show_memory(config, source, 10**6, "embedded", place(list(gpus), config.generator, "embedded"))
         return float(re.search(r"needs about ([\d,.]+) GB", caplog.messages[-1])[1].replace(",", ""))
 
     # Episodes this long fill the generator's cache: four fifths of its 0.3 of the card.

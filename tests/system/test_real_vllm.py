@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import real_vllm
+from tests.support import families, real_vllm
 from tests.support.project import ENDLESS, command_line
+from tests.system.test_families import SHORT, assert_whole_and_trained
 from tests.system.test_training import LEARNING, assert_learned
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -31,6 +32,19 @@ def test_it_learns_through_vllm_and_survives_the_servers_death(project):
     assert not any(process.is_running() for process in family)
     assert_learned(project.metrics)
     assert max(line["logprob_gap"] for line in project.metrics) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_sync"), [("qwen3_moe", "broadcast"), ("deepseek_v3", "files"), ("qwen3_5", "files")]
+)
+def test_an_moe_an_mla_and_a_multimodal_model_train_through_vllm(project, name, weight_sync):
+    """The learning rate is so high that a server which kept any old weights would show it in the gap."""
+    start = families.save(project.folder / "start", name)
+    settings = {"model.name": str(start), "generator.weight_sync": weight_sync, "learner.steps": 3, "learner.lr": 0.02}
+    project.start(OWNED | SHORT | settings | {"model.dtype": "bfloat16"}, env=real_vllm.ENVIRONMENT)
+    project.expect(0, "Generator: vLLM", seconds=PATIENCE)
+    assert max(line["logprob_gap"] for line in project.metrics) < 0.06
+    assert_whole_and_trained(project.run_dir / "model", start)
 
 
 def test_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):

@@ -12,6 +12,7 @@ from collections import Counter
 from statistics import fmean
 
 import pytest
+import torch
 import transformers
 
 import grpo
@@ -49,6 +50,15 @@ def test_it_learns_in_bfloat16_with_a_kl_term(project, device):
     assert_learned(project.metrics)
     assert project.metrics[0]["kl"] == 0 < project.metrics[-1]["kl"]
     assert project.metrics[0]["logprob_gap"] < 0.06
+
+
+def test_a_run_that_is_short_of_memory_says_what_to_keep_and_ends_at_the_same_weights(project):
+    settings = {"rollout.max_staleness": 0, "learner.steps": 2}
+    expected = naive.load(project.train(settings).model_dir).state_dict()
+    project.run_dir = project.folder / "short"
+    project.start({"run.dir": str(project.run_dir)}, ("memory is short", 1))
+    project.expect(0, "Step 1 ran out of memory", "Warning: Step 1 fitted in memory with learner.micro_batch_tokens=")
+    torch.testing.assert_close(naive.load(project.run_dir / "model").state_dict(), expected, atol=2e-5, rtol=0)
 
 
 def test_without_weight_syncing_the_gap_is_reported_and_nothing_is_learned(project, tiny_model, capsys):

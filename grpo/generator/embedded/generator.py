@@ -15,12 +15,13 @@ import torch
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.linear import copy_weights, prepack
-from grpo.generator.embedded.padded import PaddedBatch
+from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.rolling import RollingBatch
 from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
-from grpo.model.attention import head_shape
+from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
+from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
 from grpo.placement import Seat
 from grpo.supervisor import Changed, Gate, Supervisor, Thread
@@ -139,39 +140,44 @@ class EmbeddedGenerator:
         self._batch.advance([job.completions for job in joining])
 
     def _copy(self, model: PreTrainedModel, version: int) -> None:
+        if model.device.type == "cuda":  # the learner's update may still be running
+            torch.cuda.current_stream(model.device).wait_stream(torch.cuda.default_stream(model.device))
         copy_weights(model, self._model)
+        if self._model.device.type == "cuda":  # the next update may change the weights once this returns
+            torch.cuda.current_stream(self._model.device).synchronize()
         self._version = version
 
 
 def _prepare(source: Source, dtype: torch.dtype, seat: Seat, capacity: Capacity) -> tuple[PreTrainedModel, Batch]:
+    expect_changing_shapes(torch.device(seat.device))
+    if seat.gpus:  # this thread's own stream, or each token would wait behind the learner's backward pass
+        torch.cuda.set_stream(torch.cuda.Stream(seat.device, priority=-1))
     model = source.load(dtype).to(seat.device).requires_grad_(False)
     context = capacity.prompt_tokens + capacity.new_tokens
+    token_bytes = model.dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(model.config))
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
-        return model, PaddedBatch(model, _slots(model, seat, capacity, capacity.width * context))
+        row_bytes = recurrent_state_bytes(model) + token_bytes * context
+        return model, PaddedBatch(model, _slots(model, seat, capacity, capacity.width * row_bytes))
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    batch = RollingBatch(model, _slots(model, seat, capacity, length), capacity.width, length)
+    batch = RollingBatch(model, _slots(model, seat, capacity, token_bytes * length), capacity.width, length)
     prepack(model)
     return model, batch
 
 
-def _slots(model: PreTrainedModel, seat: Seat, capacity: Capacity, tokens_in_slot: int) -> int:
-    config = model.config.get_text_config()
-    _, key_heads, size = head_shape(config)
-    slot_bytes = 2 * config.num_hidden_layers * key_heads * size * model.dtype.itemsize * tokens_in_slot
-    if seat.gpus:
-        budget = _gpu_budget(seat) - model.get_memory_footprint()
-    else:
-        budget = _CPU_CACHE_SHARE * psutil.virtual_memory().total
+def _slots(model: PreTrainedModel, seat: Seat, capacity: Capacity, slot_bytes: int) -> int:
+    budget = _budget(seat, model.get_memory_footprint())
     needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
-    return max(min(int(budget // slot_bytes), _MAX_COMPLETIONS // capacity.width, needed), 1)
+    return max(min(int(budget // max(slot_bytes, 1)), _MAX_COMPLETIONS // capacity.width, needed), 1)
 
 
-def _gpu_budget(seat: Seat) -> float:
-    """For the weights and the cache; the rest of its share is for activations."""
-    return float(0.8 * seat.memory * torch.cuda.get_device_properties(seat.device).total_memory)
+def _budget(seat: Seat, weights: int) -> float:
+    """Returns the bytes that the KV cache may take. On a GPU, a fifth of the generator's share is for activations."""
+    if not seat.gpus:
+        return _CPU_CACHE_SHARE * psutil.virtual_memory().total
+    return float(max(0.8 * seat.memory * torch.cuda.get_device_properties(seat.device).total_memory - weights, 0))
 
 
-def gpu_memory(seat: Seat, weights: int, episode_cache: int, episodes: int) -> float:
-    """The most bytes that it holds with so many episodes in flight."""
-    return max(min(_gpu_budget(seat), weights + episode_cache * min(episodes, _MAX_COMPLETIONS)), weights)
+def memory(seat: Seat, weights: int, episode_cache: int, episodes: int) -> float:
+    """Returns the most bytes that the generator holds with so many episodes in flight."""
+    return weights + min(_budget(seat, weights), episode_cache * min(episodes, _MAX_COMPLETIONS))

@@ -4,11 +4,20 @@ import itertools
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Completion, extend
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
+
+
+@torch.inference_mode()
+def recurrent_state_bytes(model: PreTrainedModel) -> int:
+    """Measures what a sequence holds from its first token on. A hybrid model's state may equal thousands of tokens."""
+    output = model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True)
+    layers = [layer for name in _CACHE_NAMES for layer in getattr(output.get(name), "layers", [])]
+    return sum(leaf.nbytes for leaf in tree_leaves([vars(layer) for layer in layers]) if torch.is_tensor(leaf))
 
 
 class PaddedBatch:

@@ -7,13 +7,14 @@ that the mask discards, but decoding is bound by reading the cache, and this rea
 
 import itertools
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Completion, extend
-from grpo.model.attention import Blocks, additive_mask, attend
+from grpo.model.attention import Blocks, Scoring, additive_mask, attend
 
 _PROMPT, _EMPTY = -1, -2  # owners, beside a completion's index in its group
 _SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
@@ -31,6 +32,7 @@ class RollingBatch:
         self._model, self._width = model, width
         self._slots: list[_Slot] = []
         self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
+        self._positions = torch.zeros_like(self._owners)  # of each entry in its own sequence, for sliding windows
         # Each layer's keys and values, as [slots, heads, length, size], made at the first prefill.
         self._cache: list[tuple[Tensor, Tensor]] = []
 
@@ -59,13 +61,14 @@ class RollingBatch:
         slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
         self._owners[first:] = _EMPTY
         self._owners[slots, blocks.positions] = _PROMPT
+        self._positions[slots, blocks.positions] = blocks.positions
 
-        def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             if (layer := next(layers)) == len(self._cache):
                 self._cache.append((self._allocate(key), self._allocate(value)))
-            for cache, new in zip(self._cache[layer], (key, value), strict=True):
-                cache[slots, :, blocks.positions] = new[0].transpose(0, 1)
-            return blocks(query, key, value, scale)
+            for cached, new in zip(self._cache[layer], (key, value), strict=True):
+                cached[slots, :, blocks.positions] = new[0].transpose(0, 1)
+            return blocks(query, key, value, scoring)
 
         logits = self._model(
             torch.tensor([list(itertools.chain(*prompts))]).to(device),
@@ -90,19 +93,26 @@ class RollingBatch:
             return
         tokens, positions, slots, owners, columns = torch.tensor(table).to(self._model.device).T
         count, span = len(self._slots), -(-max(slot.used for slot in self._slots) // _SPAN_STEP) * _SPAN_STEP
-        self._owners[slots, columns] = owners
+        self._owners[slots, columns], self._positions[slots, columns] = owners, positions
         marks, everyone = self._owners[:count, None, :span], torch.arange(self._width, device=owners.device)
-        mask = additive_mask((marks == _PROMPT) | (marks == everyone[:, None]), self._model.dtype)
         layers, seats = iter(self._cache), slots * self._width + owners
         full = len(going) == count * self._width
 
-        def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        @cache
+        def mask(window: int | None) -> Tensor:
+            allowed = (marks == _PROMPT) | (marks == everyone[:, None])
+            if window:  # a finished completion stands at 0, so that its row still sees something
+                newest = positions.new_zeros(count * self._width).index_copy_(0, seats, positions)
+                allowed &= self._positions[:count, None, :span] > newest.view(count, -1, 1) - window
+            return additive_mask(allowed, self._model.dtype)
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             keys, values = next(layers)
             keys[slots, :, columns], values[slots, :, columns] = key[:, :, 0], value[:, :, 0]
             if not full:
                 query = query.new_zeros(count * self._width, *query.shape[1:]).index_copy_(0, seats, query)
             by_slot = query.reshape(count, self._width, key.shape[1], -1, query.shape[3]).movedim(1, 3)
-            output = attend(by_slot, keys[:count, :, :span], values[:count, :, :span], mask, scale)
+            output = attend(by_slot, keys[:count, :, :span], values[:count, :, :span], mask(scoring.window), scoring)
             output = output.movedim(3, 1).reshape(count * self._width, 1, query.shape[1], -1)
             return output if full else output.index_select(0, seats)
 
@@ -123,7 +133,7 @@ class RollingBatch:
         movers = [index for index in range(count, len(over)) if not over[index]]
         for gap, mover in zip(gaps, movers, strict=True):
             slot = self._slots[gap] = self._slots[mover]
-            self._owners[gap] = self._owners[mover]
-            for cache in itertools.chain(*self._cache):
-                cache[gap, :, : slot.used] = cache[mover, :, : slot.used]
+            self._owners[gap], self._positions[gap] = self._owners[mover], self._positions[mover]
+            for cached in itertools.chain(*self._cache):
+                cached[gap, :, : slot.used] = cached[mover, :, : slot.used]
         del self._slots[count:]

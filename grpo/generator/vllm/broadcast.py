@@ -9,21 +9,19 @@ import contextlib
 import ipaddress
 import itertools
 import logging
-import re
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from grpo.errors import RunError
 from grpo.generator.vllm.client import Client, Report, Unavailable
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
 from grpo.generator.vllm.transfer import Published
+from grpo.model.saving import as_saved
 from grpo.supervisor import Changed, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
@@ -31,18 +29,6 @@ log = logging.getLogger(__name__)
 CURE = "Check that the servers can connect to the learner's machine, or set generator.weight_sync=files."
 CONNECTING = Wait("a broadcast has been connecting for {seconds} s", f"{CURE} NCCL may need NCCL_SOCKET_IFNAME.")
 _TRIES = 3  # of rounds that fail though no server was lost
-
-
-def as_saved(model: PreTrainedModel) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors that `save_pretrained` would write. A layer at a time, since converting them may copy."""
-    unsaved = model._keys_to_ignore_on_save or ()
-    tensors = {name: tensor for name, tensor in model.state_dict().items() if name not in unsaved}
-    layers: dict[str, dict[str, torch.Tensor]] = {}
-    for name, tensor in remove_tied_weights_from_state_dict(tensors, model).items():
-        layer = re.match(r".*?\.\d+\.", name)
-        layers.setdefault(layer[0] if layer else "", {})[name] = tensor
-    for tensors in layers.values():
-        yield from revert_weight_conversion(model, tensors).items()
 
 
 class _ServerLost(Interrupted):

@@ -1,5 +1,7 @@
 """vLLM's HTTP protocol, for one server. No reply is trusted until it has been checked."""
 
+import re
+from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, cast
 from urllib.parse import urlsplit
 
@@ -9,6 +11,7 @@ import msgspec
 from grpo.episode import Episode
 from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
+from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
 from grpo.secret import is_loopback
 
 T = TypeVar("T")
@@ -43,6 +46,10 @@ class _Label(msgspec.Struct):
     weight_version: str
 
 
+class _WorldSize(msgspec.Struct):
+    world_size: int
+
+
 class _Reports(msgspec.Struct):
     results: Annotated[list[Report], msgspec.Meta(min_length=1)]
 
@@ -55,6 +62,7 @@ class Client:
     def __init__(self, url: str, token: str) -> None:
         self.url = url
         self.workers: list[Report] = []  # as `describe` found them
+        self.moved: list[str] = []  # some of the weights that its last load changed greatly
         self._headers = {"Authorization": f"Bearer {token}"}
         self._closed_because = "it was given up"
 
@@ -110,6 +118,10 @@ class Client:
             raise
         return self.workers[0]
 
+    async def is_data_parallel(self) -> bool:
+        """Returns whether it has more workers than answer a call. Those of a dense model don't know it themselves."""
+        return self._decode(await self._call("GET", "/get_world_size"), _WorldSize).world_size > len(self.workers)
+
     async def pause(self) -> None:
         await self._call("POST", "/pause?mode=keep&clear_cache=false")
 
@@ -130,13 +142,23 @@ class Client:
         reply = await self._call("POST", "/collective_rpc", json={"method": method, "kwargs": kwargs})
         return self._decode(reply, _Reports).results
 
+    async def load_files(self, folder: Path, checksum: str) -> None:
+        try:
+            reports = await self.in_workers("grpo_load", folder=str(folder), checksum=checksum)
+        except Unavailable as error:
+            if not (failure := re.search(f'{OTHER_ENGINE}[^"]*', str(error))):
+                raise
+            reports = [{"error": failure[0]}]
+        self.check_delivery(reports, checksum)
+
     def check_delivery(self, reports: list[Report], checksum: str) -> None:
+        self.moved = [name for report in reports for name in report.get("moved", [])]
         for report in reports:
-            if report.get("checksum") != checksum:
-                cause = report.get("error") or f"it has the checksum {report.get('checksum')}, not {checksum}"
+            if cause := fault_in(report, checksum):
                 raise RunError(
-                    f"The weights did not reach the server at {self.url}: {cause}. "
-                    "Check that it serves the architecture of model.name, and with files that it reads the same ones."
+                    f"The weights did not reach the server at {self.url}: {cause}. Check that it serves the "
+                    "architecture of model.name, and with files that it reads the same ones. If so, this vLLM can't "
+                    "reload that model: set generator.backend=transformers."
                 )
 
     async def complete(self, request: Request, cache_salt: str) -> list[Episode]:

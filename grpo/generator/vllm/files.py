@@ -28,7 +28,7 @@ class WeightFiles:
 
     async def deliver(self, client: Client) -> Published:
         weights, folder, checksum = self._written[-1]
-        client.check_delivery(await client.in_workers("grpo_load", folder=str(folder)), checksum)
+        await client.load_files(folder, checksum)
         return weights
 
     async def drop_older(self) -> None:

@@ -113,11 +113,11 @@ class VllmGenerator:
         gpus = [await self._thread.call(gpu_of, device)]
         gpus += [worker.get("gpu") for client in clients for worker in client.workers]
         nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._beside_a_rank  # it needs a GPU each
-        unable = next((client.url for client in clients if not client.workers[0].get("broadcast")), None)
+        unable = await _unable_to_receive(clients) if wanted == "broadcast" or (wanted == "auto" and nccl) else None
         if wanted == "broadcast" and unable:
-            raise InputError(f"generator.weight_sync: the server at {unable} can't take a broadcast. {SET_UP}")
+            raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
         if wanted == "files" or (wanted == "auto" and (unable or not nccl)):
-            why = "they share a GPU" if not nccl else f"{unable} can't take a broadcast"
+            why = "they share a GPU" if not nccl else unable
             why = "not every side has a GPU" if None in gpus else why
             log.info("Weights go to vLLM as files%s.", f", since {why}" if wanted == "auto" else "")
             return None
@@ -163,6 +163,15 @@ class VllmGenerator:
         await self._shared.changed.until(lambda: any(replica.serving for replica in self._replicas))
         serving = [replica for replica in self._replicas if replica.serving]
         return Reply(*await min(serving, key=lambda replica: replica.open_requests).complete(request))
+
+
+async def _unable_to_receive(clients: list[Client]) -> str | None:
+    for client in clients:
+        if not client.workers[0].get("broadcast"):
+            return f"{client.url} can't take a broadcast"
+        if await client.is_data_parallel():
+            return f"{client.url} can't take a broadcast, as it is data-parallel"
+    return None
 
 
 def _attach(url: str) -> tuple[None, str]:

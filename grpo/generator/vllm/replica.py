@@ -26,7 +26,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
-from grpo.generator.vllm.server import Serving, last_words
+from grpo.generator.vllm.server import Serving, flags_in, last_words, rounding_flags, warn_of_rounding
 from grpo.generator.vllm.transfer import Published, Transfer
 from grpo.supervisor import Changed, Child, Supervisor, Wait
 
@@ -134,7 +134,13 @@ class Replica:
             else:
                 await self._wait_for_someones_server()
             await client.check_routes()
-            self._check_settings(await client.describe())
+            self._check_settings(found := await client.describe())
+            if not self.has_served and not rounding_flags(self._shared.config.generator.args):  # else it has been said
+                rounding = {
+                    "--quantization": found.get("quantization"),
+                    "--kv-cache-dtype": found.get("kv_cache_dtype"),
+                }
+                warn_of_rounding(f"The server at {client.url}", [f"{flag}={v}" for flag, v in rounding.items() if v])
             self.first_label = await client.label()
             if not on_loopback(client.url) and await client.admits_strangers():
                 log.warning(
@@ -171,6 +177,11 @@ class Replica:
             )
         elif int(str(found["context"])) < needed.context:
             problem = f"has a context of {found['context']} tokens. Start it with --max-model-len {needed.context}"
+        elif needed.longrope_threshold and int(str(found["context"])) > needed.longrope_threshold:
+            problem = (
+                f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
+                f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
+            )
         if problem and self._shared.config.generator.nodes:
             raise InputError(
                 f"generator.nodes: the server at {self.client.url} {problem.partition('. ')[0]}. "
@@ -209,6 +220,7 @@ class Replica:
             await self.client.pause()
             assert self._shared.transfer
             weights = await self._shared.transfer.deliver(self.client)
+            self._check_same_as_at_its_start(weights)
             await self.client.set_label(weights.label)
             await self.client.resume()
             return weights
@@ -216,6 +228,15 @@ class Replica:
         wait = Wait(f"the server at {self.client.url} has been loading weights for {{seconds}} s", "Look at its log.")
         with self._shared.supervisor.watch.waiting(wait):
             return await self._patiently(deliver)
+
+    def _check_same_as_at_its_start(self, weights: Published) -> None:
+        """Version 0 is what a server of the run's own has started with, so loading it must change nothing."""
+        started_alike = self._server and "--load-format" not in flags_in(self._shared.config.generator.args)
+        if started_alike and weights.version == 0 and self.client.moved:
+            raise RunError(
+                f"The server at {self.client.url} was given the weights that it started with, and stored other values "
+                f"in {self.client.moved[0]}. This vLLM can't reload that model: set generator.backend=transformers."
+            )
 
     async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         """Tries again, unless the server is plainly dead."""

@@ -2,6 +2,9 @@
 
 import contextlib
 import ipaddress
+import itertools
+import logging
+import math
 import os
 import re
 import shutil
@@ -17,9 +20,13 @@ from grpo.generator.vllm.scratch import Scratch
 from grpo.placement import Kind, Seat
 from grpo.supervisor import Child
 
+log = logging.getLogger(__name__)
+
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
 _CPU_FLAGS = ["--enforce-eager", "--no-enable-chunked-prefill"]
+_MOST_SEQUENCES = 1024  # vLLM's largest default; its warm-up samples for that many at once
+_UNROUNDED = ("auto", "bfloat16", "float16", "float32")
 _NOT_INHERITED = re.compile(
     # torchrun's would make the server's own ranks join the learner's group.
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
@@ -37,6 +44,7 @@ class Serving:
     dtype: str
     context: int  # 0 leaves it to the model
     vocabulary: int = 0
+    longrope_threshold: int | None = None  # its context must not be longer
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -66,6 +74,30 @@ def no_program(config: GeneratorConfig, key: str) -> InputError:
     )
 
 
+def flags_in(args: list[str]) -> dict[str, str]:
+    """Returns each flag of a vLLM command line with the word that follows it, however the two are spelt."""
+    pairs = (
+        word.partition("=")[::2] if "=" in word else (word, after) for word, after in itertools.pairwise([*args, ""])
+    )
+    return {flag.replace("_", "-"): value for flag, value in pairs if flag.startswith("-")}
+
+
+def rounding_flags(args: list[str]) -> list[str]:
+    """Returns the flags with which vLLM keeps its weights or its KV cache in fewer bits than the learner."""
+    rounding = ("--quantization", "-q", "--quantization-config", "--kv-cache-dtype")
+    return [f"{flag} {value}" for flag, value in flags_in(args).items() if flag in rounding and value not in _UNROUNDED]
+
+
+def warn_of_rounding(who: str, args: list[str]) -> None:
+    if flags := rounding_flags(args):
+        log.warning(
+            "%s has %s, so vLLM samples from a rounded copy of the policy, and every episode is off-policy. "
+            "Watch logprob_gap, and set learner.importance_cap=2 to correct for it.",
+            who,
+            " and ".join(flags),
+        )
+
+
 def new_server(
     config: Config, serving: Serving, seat: Seat, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
 ) -> tuple[Child, str]:
@@ -81,7 +113,13 @@ def new_server(
         "--worker-extension-cls": "grpo_vllm.Worker",
         "--weight-transfer-config": '{"backend":"grpo"}',
         "--middleware": "grpo_guard.Guard",
+        # Mistral's models also come in a format of their own, which vLLM prefers, with other names for the tensors.
+        "--config-format": "hf",
+        "--load-format": "hf",
     }
+    if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(settings.args).keys():
+        servers = settings.replicas * max(settings.nodes, 1)
+        flags["--max-num-seqs"] = min(math.ceil(config.max_episodes_in_flight / servers), _MOST_SEQUENCES)
     if seat.gpus:
         flags |= {"--tensor-parallel-size": len(seat.gpus), "--gpu-memory-utilization": seat.memory}
     command = [
@@ -90,10 +128,13 @@ def new_server(
         config.model.name,
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
+        "--skip-tokenizer-init",  # else its API process decodes text that is never read, and falls behind the GPU
+        "--language-model-only",
         *([] if seat.gpus else _CPU_FLAGS),
         *settings.args,
     ]
     environment = _environment(seat, scratch, Path.cwd() / config.run.dir / "token")
+    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(config.supervisor.startup_timeout)))
     # Its environment need not be activated, and its kernels' compilers look for `ninja` beside it.
     environment["PATH"] = os.pathsep.join([str(Path(command[0]).absolute().parent), *os.get_exec_path()])
     return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"

@@ -1,6 +1,6 @@
 """Loads inside vLLM's workers, through --worker-extension-cls. It needs only vLLM and torch.
 
-Its methods report errors and never raise them: that would leave the other workers' replies unread.
+Its methods report errors where they can, since raising one leaves the other workers' replies unread.
 """
 
 import contextlib
@@ -14,10 +14,12 @@ from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
+from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
-    from grpo.generator.vllm.plugin import grpo_wire
+    from grpo.generator.vllm.plugin import grpo_poison, grpo_wire
 else:
+    import grpo_poison
     import grpo_wire
 
 Report = dict[str, Any]
@@ -34,13 +36,21 @@ class Worker:
             "context": config.max_model_len,
             "vocabulary": config.get_vocab_size(),
             "gpu": grpo_wire.gpu_of(self.device),
-            # With data parallelism, a call reaches more workers than answer it.
-            "broadcast": isinstance(self.weight_transfer_engine, Engine)
-            and self.parallel_config.data_parallel_size == 1,
+            "broadcast": isinstance(self.weight_transfer_engine, Engine),
+            "quantization": config.quantization,
+            "kv_cache_dtype": self.cache_config.cache_dtype,
         }
 
-    def grpo_load(self: Any, folder: str) -> Report:
+    def grpo_load(self: Any, folder: str, checksum: str | None = None) -> Report:
         """Reports the checksum of what the model took in."""
+        report: Report = self._grpo_load_files(folder)
+        # A data-parallel server answers with its first engine's reports. Of the others, only an exception gets out.
+        engine = self.parallel_config.data_parallel_index
+        if engine and checksum and (cause := grpo_wire.fault_in(report, checksum)):
+            raise RuntimeError(f"{grpo_wire.OTHER_ENGINE} {engine}, {cause}")
+        return report
+
+    def _grpo_load_files(self: Any, folder: str) -> Report:
         with contextlib.ExitStack() as stack:
             try:
                 # Held open, since a run that ends removes them, and the server may outlive it.
@@ -102,13 +112,18 @@ WeightTransferEngineFactory.register_engine("grpo", Engine)
 
 
 def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors) -> Report:
-    checksum, names = grpo_wire.Checksum(), {name for name, _ in model.named_parameters()}
+    checksum, poison = grpo_wire.Checksum(), grpo_poison.Poison(model)
+    # On a CPU, experts are packed for their kernel only as that is made, and a reload would leave them unpacked.
+    for layer in model.modules():
+        if current_platform.is_cpu() and hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
+            layer.quant_method.moe_kernel = None
     try:
-        initialize_layerwise_reload(model)
-        try:
-            loaded = model.load_weights(checksum.passing(tensors))
-        finally:
-            finalize_layerwise_reload(model, config)  # else its layers stay without storage
+        with poison.applied():
+            initialize_layerwise_reload(model)
+            try:
+                model.load_weights(checksum.passing(tensors))
+            finally:
+                finalize_layerwise_reload(model, config)  # else its layers stay without storage
     except grpo_wire.Interrupted as error:
         return {"interrupted": str(error)}
     except Exception as error:  # noqa: BLE001 (reported to the run)
@@ -118,6 +133,7 @@ def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors) -> Report:
     for layer in model.modules():
         if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
             layer.quant_method.process_weights_after_loading(layer)
-    if loaded is not None and (unloaded := names - set(loaded)) and config.quantization is None:
-        return {"error": f"{len(unloaded)} of its weights got no new value, such as {min(unloaded)}"}
-    return {"checksum": str(checksum)}
+    if left := poison.left(checksum.names):
+        more = f" and {len(left) - 3} more of its weights" if len(left) > 3 else ""
+        return {"error": f"{', '.join(left[:3])}{more} got no new value, or only in part"}
+    return {"checksum": str(checksum), "moved": poison.moved()[:3]}

@@ -22,6 +22,8 @@ dist: Any = torch.distributed  # its classes are not exported to type checkers
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
+OTHER_ENGINE = "in its data-parallel engine"  # begins the message of a load that failed there
+
 _BUCKET_BYTES = 256 << 20  # a larger tensor goes alone
 _ALIGNMENT = 256
 _PATIENCE = timedelta(seconds=120)  # for a meeting, or for one bucket
@@ -32,12 +34,14 @@ class Checksum:
     """Of named tensors, in any order. Sums of 64-bit words run at memory speed, which a hash would not."""
 
     def __init__(self) -> None:
+        self.names: list[str] = []
         self._sums: list[str] = []
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         data = tensor.reshape(-1).view(torch.uint8)
         if len(data) % 8 or data.storage_offset() % 8:
             data = torch.cat([data, data.new_zeros(-len(data) % 8)])
+        self.names.append(name)
         self._sums.append(f"{name} {tuple(tensor.shape)} {data.view(torch.int64).sum().item()}")
 
     def passing(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -47,6 +51,13 @@ class Checksum:
 
     def __str__(self) -> str:
         return hashlib.sha256("\n".join(sorted(self._sums)).encode()).hexdigest()[:32]
+
+
+def fault_in(report: dict[str, Any], checksum: str) -> str | None:
+    """Says why a worker's report does not prove that it has the weights with this checksum."""
+    if report.get("checksum") == checksum:
+        return None
+    return report.get("error") or f"it has the checksum {report.get('checksum')}, not {checksum}"
 
 
 class Interrupted(Exception):

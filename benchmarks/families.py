@@ -1,0 +1,68 @@
+"""Trains a tiny random model of each family with each generator, and writes the table in docs/models.md.
+
+With names, it runs only those families, and keeps the other rows.
+"""
+
+import argparse
+import re
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import transformers
+
+from tests.support import families, real_vllm
+from tests.support.project import ROOT, Project
+from tests.system.test_families import SHORT, assert_whole_and_trained
+
+PAGE = ROOT / "docs" / "models.md"
+HEAD = """\
+| `model_type` | kind | packed | transformers, float32 | transformers, bfloat16 | vLLM, bfloat16 |
+|---|---|---|---|---|---|
+"""
+# So high a rate that weights which did not arrive would show in the gap.
+SETTINGS = SHORT | {"learner.steps": 3, "learner.lr": 0.02}
+VARIANTS = [
+    {"model.dtype": "float32"},
+    {"model.dtype": "bfloat16"},
+    {"model.dtype": "bfloat16", "generator.command": [real_vllm.PROGRAM, "serve"]},
+]
+FAILURES = {
+    "got no new value": "refused: a load leaves weights out",
+    "stored other values": "refused: a load changes the layout",
+    "while starting": "vLLM's CPU build does not start it",
+}
+
+
+def train(folder, start, settings):
+    """Returns the run's largest log-probability gap or why it failed, and whether the learner packed its episodes."""
+    folder.mkdir()
+    project = Project(folder, start)
+    project.start(SETTINGS | settings, env=real_vllm.ENVIRONMENT if "generator.command" in settings else None)
+    if project.process.wait(900):
+        print(project.output[-3000:], flush=True)
+        return next((cell for words, cell in FAILURES.items() if words in project.output), "failed"), None
+    assert_whole_and_trained(project.run_dir / "model", start)
+    gap = max(line["logprob_gap"] for line in project.metrics)
+    return "< 0.0001" if gap < 1e-4 else f"{gap:.3f}", "The learner computes" not in project.output
+
+
+def row(name, start):
+    cells, packed = zip(*(train(start.parent / f"{name}-{n}", start, v) for n, v in enumerate(VARIANTS)), strict=True)
+    print(
+        line := f"| `{name}` | {families.FAMILIES[name].kind} | {'yes' if packed[0] else 'no'} | {' | '.join(cells)} |"
+    )
+    return line
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(families.FAMILIES))
+    names = parser.parse_args().names
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        starts = [families.save(Path(scratch, name), name) for name in names]
+        new = dict(zip(names, pool.map(row, names, starts), strict=True))
+    before, table, after = re.split(rf"(?<={re.escape(HEAD)})((?:\|.*\n)*)", PAGE.read_text())
+    rows = {line.split("`")[1]: line for line in table.splitlines()} | new
+    PAGE.write_text(before + "".join(f"{rows[name]}\n" for name in families.FAMILIES if name in rows) + after)

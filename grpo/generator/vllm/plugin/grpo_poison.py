@@ -1,0 +1,99 @@
+"""Proves a load by its effect: the weights are filled with NaN beforehand, and none may be left afterwards.
+
+Names can't prove it, since vLLM fuses and derives weights, and a checksum covers only what was offered.
+"""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from vllm.model_executor.model_loader.reload import layerwise
+
+_SAMPLED = 4096  # values of each weight
+_MOVED = 0.1  # of a weight's norm: more than rounding explains
+
+
+class Poison:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._layer_names = {layer: name for name, layer in model.named_modules()}
+        # On a CPU a linear layer keeps its weight packed, out of reach. All that shows is whether it was rebuilt.
+        self._packed = {layer for layer in model.modules() if hasattr(layer, "cpu_linear") and not layer.weight.numel()}
+        self._being_rebuilt: dict[str, torch.Tensor] = {}
+        self._left: dict[str, None] = {}
+        self._before = self._samples()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Poisons the live weights, and also the fresh memory in which vLLM rebuilds each layer that gets any tensor.
+
+        Without the latter, a fused weight that got only some of its parts would hold stray values in the others.
+        """
+        for parameter in filter(_holds_nan, self._model.parameters()):
+            parameter.data.fill_(torch.nan)
+        materialize = layerwise.materialize_layer
+
+        def materialize_poisoned(layer: Any, info: Any) -> None:
+            self._inspect_last_layer()
+            names = [name for name, parameter in layer.named_parameters(recurse=False) if parameter.is_meta]
+            materialize(layer, info)
+            self._packed.discard(layer)
+            for name in names:
+                if _holds_nan(parameter := getattr(layer, name)):
+                    is_padded = getattr(parameter, "weight_loader_numel", parameter.numel()) < parameter.numel()
+                    fresh = parameter.data.fill_(0 if is_padded else torch.nan)
+                    self._being_rebuilt[f"{self._layer_names[layer]}.{name}"] = fresh
+
+        with mock.patch.object(layerwise, "materialize_layer", materialize_poisoned):
+            yield
+
+    def left(self, offered: Collection[str]) -> list[str]:
+        """Returns the weights that got no new value, by their names in the checkpoint where that can be told."""
+        self._inspect_last_layer()
+        self._inspect(dict(self._model.named_parameters()))
+        names = [*self._left, *sorted(f"{self._layer_names[layer]}.weight" for layer in self._packed)]
+        return [part for name in names for part in self._parts_not_offered(name, offered) or [name]]
+
+    def moved(self) -> list[str]:
+        """Returns the weights that are far from what they were. A kernel's layout that was not restored shows so."""
+        now = self._samples()
+        return [name for name, old in self._before.items() if (now[name] - old).norm() > _MOVED * old.norm()]
+
+    def _samples(self) -> dict[str, torch.Tensor]:
+        values = ((name, weight.data) for name, weight in self._model.named_parameters() if _holds_nan(weight))
+        return {
+            name: data.flatten()[:: data.numel() // _SAMPLED | 1].to(torch.float32, copy=True) for name, data in values
+        }
+
+    def _inspect_last_layer(self) -> None:
+        self._inspect(self._being_rebuilt)
+        self._being_rebuilt = {}
+
+    def _inspect(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items():
+            if _holds_nan(tensor) and tensor.data.amax().isnan():  # NaN wins a maximum, which needs no copy
+                self._left[name] = None
+
+    def _parts_not_offered(self, name: str, offered: Collection[str]) -> list[str]:
+        """vLLM's qkv_proj, for one, is made of a checkpoint's q_proj, k_proj and v_proj."""
+        parts = [
+            name.replace(f".{fused}.", f".{part}.")
+            for fused, its_parts in getattr(self._model, "packed_modules_mapping", {}).items()
+            for part in its_parts
+            if f".{fused}." in name
+        ]
+        # A multimodal model has another prefix in vLLM than in its checkpoint.
+        known = {_from_its_layer(tensor) for tensor in offered}
+        return [part for part in parts if _from_its_layer(part) not in known]
+
+
+def _holds_nan(tensor: torch.Tensor) -> bool:
+    """Quantized weights don't, but their scales do."""
+    return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
+
+
+def _from_its_layer(name: str) -> str:
+    return re.sub(r"^.*?(?=layers\.\d)", "", name)
