@@ -6,6 +6,7 @@ With names, it runs only those families, and keeps the other rows.
 import argparse
 import re
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,6 +28,7 @@ VARIANTS = [
     {"model.dtype": "bfloat16"},
     {"model.dtype": "bfloat16", "generator.command": [real_vllm.PROGRAM, "serve"]},
 ]
+ONE_LOAD_AT_A_TIME = threading.Lock()  # transformers patches its classes while it loads
 FAILURES = {
     "got no new value": "refused: a load leaves weights out",
     "stored other values": "refused: a load changes the layout",
@@ -42,7 +44,8 @@ def train(folder, start, settings):
     if project.process.wait(900):
         print(project.output[-3000:], flush=True)
         return next((cell for words, cell in FAILURES.items() if words in project.output), "failed"), None
-    assert_whole_and_trained(project.run_dir / "model", start)
+    with ONE_LOAD_AT_A_TIME:
+        assert_whole_and_trained(project.run_dir / "model", start)
     gap = max(line["logprob_gap"] for line in project.metrics)
     return "< 0.0001" if gap < 1e-4 else f"{gap:.3f}", "The learner computes" not in project.output
 
