@@ -88,7 +88,9 @@ def learning_time(name, run):
 def quickstart(options):
     """Both sides take the learning rate of trl_peer.py."""
     data = HERE.parent / "configs" / "addition.jsonl"
-    seconds = learning_time("grpo", lambda seed, enough: ours("quickstart", enough, f"run.seed={seed}", "learner.lr=1e-5"))
+    seconds = learning_time(
+        "grpo", lambda seed, enough: ours("quickstart", enough, f"run.seed={seed}", "learner.lr=1e-5")
+    )
     theirs = min(
         learning_time(f"TRL {variant}", lambda seed, enough, variant=variant: trl(options, data, variant, seed, enough))
         for variant in options.variants

@@ -47,7 +47,7 @@ def train(folder, start, settings):
     with ONE_LOAD_AT_A_TIME:
         assert_whole_and_trained(project.run_dir / "model", start)
     gap = max(line["logprob_gap"] for line in project.metrics)
-    return "< 0.0001" if gap < 1e-4 else f"{gap:.3f}", "The learner computes" not in project.output
+    return "< 0.001" if gap < 1e-3 else f"{gap:.3f}", "The learner computes" not in project.output
 
 
 def row(name, start):

@@ -19,7 +19,7 @@ from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.scratch import SHARED_MEMORY
 from grpo.generator.vllm.server import Serving, flags_in, generator_kind, warn_of_rounding
 from grpo.model import hardware
-from grpo.model.shape import longrope_threshold
+from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
 from grpo.placement import Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.rewards.scorer import Scorer
@@ -62,10 +62,9 @@ class Plan:
     async def open_generator(self, stack: AsyncExitStack, torch_thread: Thread, turn: Gate) -> Generator:
         config, supervisor, seats = self.config, self.supervisor, self.placement.generators
         if self.kind != "embedded":
-            vocabulary = self.source.config.get_text_config().vocab_size
-            serving = Serving(
-                hardware.dtype_name(self.dtype), self.context, vocabulary, longrope_threshold(self.source.config)
-            )
+            shape, dtype = self.source.config, hardware.dtype_name(self.dtype)
+            vocabulary = shape.get_text_config().vocab_size
+            serving = Serving(dtype, self.context, vocabulary, longrope_threshold(shape), is_hybrid(shape))
             return await stack.enter_async_context(
                 VllmGenerator.open(supervisor, config, serving, seats, learner=self.placement.learner)
             )

@@ -7,10 +7,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 import grpo
 from grpo.learner import objective
+from tests.support.families import FAMILIES
 from tests.support.project import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,6 +61,15 @@ def test_the_first_recipe_runs_from_check_to_report(project, tiny_model):
     assert names["result"].step == 21
 
 
-def test_the_example_of_an_objective_is_one(tmp_path):
+def test_the_example_of_an_objective_is_reinforce(tmp_path):
     (file := tmp_path / "my_loss.py").write_text(blocks(ROOT / "docs" / "algorithm.md", "python")[0])
-    assert callable(objective.find(f"{file}:reinforce"))
+    logprobs, advantages = torch.tensor([-0.5, -2.0], requires_grad=True), torch.tensor([1.5, -1.0])
+    tokens = objective.Tokens(logprobs, torch.zeros(2), advantages, torch.arange(2), torch.ones(2), 0.2, 0.2)
+    loss, _ = objective.find(f"{file}:reinforce")(tokens)
+    assert torch.equal(torch.autograd.grad(loss.sum(), logprobs)[0], -advantages)
+
+
+def test_the_table_of_models_has_a_row_for_each_family():
+    rows = re.findall(r"^\| `(\w+)` \| ([^|]+) \| (yes|no) \|", (ROOT / "docs" / "models.md").read_text(), re.MULTILINE)
+    expected = [(name, family.kind, "yes" if family.is_packed else "no") for name, family in FAMILIES.items()]
+    assert rows == expected, "run python -m benchmarks.families"

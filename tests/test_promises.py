@@ -28,11 +28,12 @@ HERE = Path(__file__).parent
 
 
 def config_keys(section=grpo.Config, prefix=""):
+    """Yields each key with its default."""
     for name, field in section.model_fields.items():
         if inner := section_in(field):
             yield from config_keys(inner, f"{prefix}{name}.")
         else:
-            yield prefix + name
+            yield prefix + name + ("" if field.is_required() else f" = {json.dumps(field.default)}")
 
 
 def python_names():

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 # Layer types without attention: recurrent, convolutional or feed-forward only.
 _NO_ATTENTION = {"linear_attention", "mamba", "conv", "mlp", "moe"}
+_WITH_STATE = {"linear_attention", "mamba", "conv", "hybrid"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ def _shape(layer: Any, slides: bool) -> AttentionShape:
         return AttentionShape(heads, heads, layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.v_head_dim, window)
     size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
     return AttentionShape(heads, getattr(layer, "num_key_value_heads", None) or heads, size, size, window)
+
+
+def is_hybrid(config: PreTrainedConfig) -> bool:
+    """Returns whether some layers keep a recurrent or convolutional state in place of a KV cache."""
+    return bool(_WITH_STATE & set(getattr(config.get_text_config(), "layer_types", None) or ()))
 
 
 def longrope_threshold(config: PreTrainedConfig) -> int | None:

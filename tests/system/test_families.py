@@ -42,15 +42,18 @@ def test_each_family_trains_and_comes_back_whole(project, name):
         assert (result / families.PROCESSOR_FILE).read_bytes() == (start / families.PROCESSOR_FILE).read_bytes()
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "deepseek_v3", "llama4"])
-def test_lora_in_bfloat16_resumes_and_exports_the_whole_model(project, name):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", "deepseek_v3", "llama4", "gpt_oss"])
+def test_lora_in_bfloat16_resumes_and_exports_the_whole_model(project, capsys, name, device):
     start = families.save(project.folder / "start", name)
     project.train(SHORT | {"model.name": str(start), "model.lora": {}, "model.dtype": "bfloat16", "learner.lr": 0.01})
     result = project.train({"learner.steps": 3}).model_dir
+    assert f"on {device}" in capsys.readouterr().out
     assert max(line["logprob_gap"] for line in project.metrics) < 0.06
     assert_whole_and_trained(result, start)
     export(project.run_dir, "last", project.folder / "exported")
-    torch.testing.assert_close(tensors(project.folder / "exported"), tensors(result), atol=0, rtol=0)
+    rounding = 0 if device == "cpu" else 0.01  # an export merges the adapter on the CPU
+    torch.testing.assert_close(tensors(project.folder / "exported"), tensors(result), atol=rounding / 10, rtol=rounding)
 
 
 def test_tensors_that_transformers_leaves_out_are_carried_over_and_a_tied_head_is_trained(project):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from grpo.export import export
 from grpo.service.commands import run_command
@@ -91,6 +92,24 @@ def test_a_lost_rank_ends_the_job_and_is_named(project, number):
     (lost := rank(project, 1)).send_signal(number)
     project.expect(1, hard_exit=True)
     assert project.status["error"]["message"].startswith(f"Rank 1 (process {lost.pid} on")
+
+
+@pytest.mark.parametrize("most_tokens", [12, 3])
+def test_when_one_rank_runs_out_of_memory_all_repeat_the_step_or_end_cleanly(project, most_tokens):
+    (project.folder / "loss.py").write_text(
+        "import os, torch\n"
+        "def f(tokens):\n"
+        f"    if os.environ['RANK'] == '1' and len(tokens.logprobs) > {most_tokens}:\n"
+        "        raise torch.OutOfMemoryError('from outside')\n"
+        "    return -tokens.advantages * tokens.logprobs\n"
+    )
+    with forked_ranks(project, 2, {"learner.loss": "loss.py:f", "learner.steps": 2}):
+        if not hasattr(FSDPModule, "reset_iter_state"):
+            project.expect(1, "Resume with learner.micro_batch_tokens=", hard_exit=True)
+        elif most_tokens == 3:
+            project.expect(1, "alone and with activation checkpointing", hard_exit=True)
+        else:
+            project.expect(0, "Keep these settings", "Finished 2 steps", hard_exit=True)
 
 
 def test_a_ranks_own_error_is_the_jobs(project):

@@ -26,6 +26,7 @@ _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
 _CPU_FLAGS = ["--enforce-eager", "--no-enable-chunked-prefill"]
 _MOST_SEQUENCES = 1024  # vLLM's largest default; its warm-up samples for that many at once
+_MOST_HYBRID_SEQUENCES = 256  # its smallest: it won't start unless each sequence's recurrent state fits
 _UNROUNDED = ("auto", "bfloat16", "float16", "float32")
 _NOT_INHERITED = re.compile(
     # torchrun's would make the server's own ranks join the learner's group.
@@ -45,6 +46,7 @@ class Serving:
     context: int  # 0 leaves it to the model
     vocabulary: int = 0
     longrope_threshold: int | None = None  # its context must not be longer
+    is_hybrid: bool = False
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -119,7 +121,8 @@ def new_server(
     }
     if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(settings.args).keys():
         servers = settings.replicas * max(settings.nodes, 1)
-        flags["--max-num-seqs"] = min(math.ceil(config.max_episodes_in_flight / servers), _MOST_SEQUENCES)
+        most = _MOST_HYBRID_SEQUENCES if serving.is_hybrid else _MOST_SEQUENCES
+        flags["--max-num-seqs"] = min(math.ceil(config.max_episodes_in_flight / servers), most)
     if seat.gpus:
         flags |= {"--tensor-parallel-size": len(seat.gpus), "--gpu-memory-utilization": seat.memory}
     command = [
@@ -131,6 +134,8 @@ def new_server(
         "--skip-tokenizer-init",  # else its API process decodes text that is never read, and falls behind the GPU
         "--language-model-only",
         *([] if seat.gpus else _CPU_FLAGS),
+        # vLLM can cache a hybrid model's prefixes only with chunked prefill.
+        *(["--no-enable-prefix-caching"] if serving.is_hybrid and not seat.gpus else []),
         *settings.args,
     ]
     environment = _environment(seat, scratch, Path.cwd() / config.run.dir / "token")
@@ -193,6 +198,7 @@ def _as_others_reach(host: str) -> str:
 def last_words(server: Child) -> str:
     """The end of its log, and before that the first error: vLLM buries it under two more tracebacks."""
     lines = server.log_lines()
-    first_error = next((line for line in lines[:-20] if re.search(r"\b\w+(Error|Exception): ", line)), None)
+    errors = (line for line in lines[:-20] if re.search(r"\b\w+(Error|Exception): ", line) and " WARNING " not in line)
+    first_error = next(errors, None)
     shown = [first_error, "...", *lines[-20:]] if first_error else lines[-20:]
     return "\n  ".join([f"The end of {server.log_file}:", *(line[:400] for line in shown)])
