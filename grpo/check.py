@@ -70,8 +70,8 @@ class _Trial:
         source = await self._attempt(Source.open, config.model.name)
         async with self._workers([], data, with_environment=True) as (scorer, inner, _):
             if data and source and not inner.failure:
-                if config.environment:
-                    await self._attempt(Turns, config, scorer, source.tokenizer, source.stop_ids, inner)
+                if scorer.environment:
+                    await self._attempt(Turns, config, scorer.environment, source.tokenizer, source.stop_ids, inner)
                 sets = (data.train, *data.evals.values())
                 prompts, *_ = [await self._attempt(read_prompts, config, source, scorer, rows) for rows in sets]
         if prompts and source:

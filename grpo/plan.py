@@ -87,7 +87,8 @@ def make_plan(config: Config, supervisor: Supervisor, data: Data, scorer: Scorer
     placement = find_placement(config, kind, learners)
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
     source = Source.open(config.model.name)
-    turns = Turns(config, scorer, source.tokenizer, source.stop_ids, supervisor) if config.environment else None
+    environment = scorer.environment
+    turns = Turns(config, environment, source.tokenizer, source.stop_ids, supervisor) if environment else None
     prompts = read_prompts(config, source, scorer, data.train)
     evals = {name: read_prompts(config, source, scorer, rows) for name, rows in data.evals.items()}
     plan = Plan(config, supervisor, scorer, kind, placement, dtype, source, prompts, evals, turns)
@@ -113,7 +114,7 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
 
 
 def read_prompts(config: Config, source: Source, scorer: Scorer, rows: Rows) -> Prompts:
-    settings = with_tools(config.data, scorer)
+    settings = with_tools(config.data, scorer.environment)
     return Prompts(rows, settings, source.tokenizer, source.stop_ids, source.room_for_prompts(config))
 
 

@@ -15,9 +15,8 @@ from grpo.config import Config, DataConfig
 from grpo.episode import Chat, Episode, Fate, Group, Prompt
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
-from grpo.rewards.environment import Session
+from grpo.rewards.environment import Environment, Session
 from grpo.rewards.host import Step
-from grpo.rewards.scorer import Scorer
 from grpo.rewards.wire import Outcome
 from grpo.rollout.template import Template, shared_length
 from grpo.rollout.tool_calls import ToolCalls
@@ -32,13 +31,13 @@ _MOST_CHARACTERS = 16  # of a token, on average. Text that is longer than its ro
 _MAX_TOKENS = "environment.max_tokens, which counts observations too"
 
 
-def with_tools(data: DataConfig, scorer: Scorer) -> DataConfig:
-    """The settings under which prompts show the tools. The scorer must be ready."""
-    if not scorer.environment or not scorer.environment.tools:
+def with_tools(data: DataConfig, environment: Environment | None) -> DataConfig:
+    """The settings under which prompts show the tools. The environment must be ready."""
+    if not environment or not environment.tools:
         return data
     if "tools" in data.chat_template_args:
         raise InputError("data.chat_template_args.tools: environment.tools sets this. Remove it.")
-    return data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": scorer.environment.tools}})
+    return data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": environment.tools}})
 
 
 @dataclass
@@ -75,21 +74,20 @@ class Turns:
     def __init__(
         self,
         config: Config,
-        scorer: Scorer,
+        environment: Environment,
         tokenizer: "PreTrainedTokenizerBase",
         stop_ids: frozenset[int],
         supervisor: Supervisor,
     ) -> None:
         assert config.environment is not None
-        assert scorer.environment is not None
         if not tokenizer.chat_template or not config.data.use_chat_template:
             raise InputError(
                 "environment: turns are told apart by a chat template. "
                 "Set model.name to a model that has one, and leave data.use_chat_template on."
             )
-        self._config, self._bounds, self._environment = config, config.environment, scorer.environment
+        self._config, self._bounds, self._environment = config, config.environment, environment
         self._supervisor = supervisor
-        self._template = Template(tokenizer, with_tools(config.data, scorer).chat_template_args, stop_ids)
+        self._template = Template(tokenizer, with_tools(config.data, environment).chat_template_args, stop_ids)
         tools = self._environment.tools
         self._calls = ToolCalls(tools, self._template, tokenizer) if tools else None
         if not tools:

@@ -43,8 +43,10 @@ class World:
 
     def __init__(self, config, scorer, supervisor, tokenizer):
         self.scorer, self.tokenizer, self.requests = scorer, tokenizer, []
-        self.arguments = with_tools(config.data, scorer).chat_template_args
-        self.sampler = Sampler(config, self, self, scorer, Turns(config, scorer, tokenizer, STOPS, supervisor))
+        self.arguments = with_tools(config.data, scorer.environment).chat_template_args
+        self.sampler = Sampler(
+            config, self, self, scorer, Turns(config, scorer.environment, tokenizer, STOPS, supervisor)
+        )
 
     def __getitem__(self, row):
         text = self.tokenizer.apply_chat_template(
