@@ -10,7 +10,7 @@ from statistics import fmean, median, stdev
 
 import aiohttp
 
-from grpo.service.report import write_report
+from grpo.commands.report import write_report
 from tests.service.browser import chromium
 from tests.service.staged import Staged
 from tests.support import tiny

@@ -16,7 +16,7 @@ from grpo.config import SupervisorConfig
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
 from grpo.model.hardware import compute_dtype
-from grpo.placement import Seat
+from grpo.model.placement import Seat
 from grpo.supervisor import Gate, Supervisor, Thread
 
 GROUP_SIZE = 8

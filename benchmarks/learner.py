@@ -13,10 +13,10 @@ os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 import torch
 
 from benchmarks.shapes import SHAPES, random_model
-from grpo.episode import Draw, Episode, Group, Prompt
+from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
-from grpo.learner.ranks import Ranks
 from grpo.model.hardware import compute_dtype
+from grpo.types import Draw, Episode, Group, Prompt
 
 
 def make_learner(options, device):

@@ -10,16 +10,16 @@ from benchmarks.canned_server import canned_server
 from grpo.data.order import Order
 from grpo.data.prompts import Prompts
 from grpo.data.rows import read_data
-from grpo.episode import Position
 from grpo.generator.protocol import Reply
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import Serving
 from grpo.model.source import Source
-from grpo.rewards.scorer import Scorer
 from grpo.rollout.buffer import Buffer
 from grpo.rollout.loop import Rollout
 from grpo.rollout.sampler import Sampler
+from grpo.rollout.scorer import Scorer
 from grpo.supervisor import Supervisor
+from grpo.types import Position
 from tests.support import tiny
 from tests.support.project import Project, reward
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from grpo.config import Config
-    from grpo.config_file import load_config
+    from grpo.config.files import load_config
     from grpo.errors import InputError, RunError
-    from grpo.lifecycle import Result, train, train_async
+    from grpo.orchestrator.lifecycle import Result, train, train_async
 
 __version__ = "0.1.0"
 __all__ = ["Config", "InputError", "Result", "RunError", "__version__", "load_config", "train", "train_async"]
@@ -16,12 +16,12 @@ __all__ = ["Config", "InputError", "Result", "RunError", "__version__", "load_co
 # Imported on first use: reward workers and vLLM's workers import this package, and need none of it.
 _MODULE_OF = {
     "Config": "config",
-    "load_config": "config_file",
+    "load_config": "config.files",
     "InputError": "errors",
     "RunError": "errors",
-    "Result": "lifecycle",
-    "train": "lifecycle",
-    "train_async": "lifecycle",
+    "Result": "orchestrator.lifecycle",
+    "train": "orchestrator.lifecycle",
+    "train_async": "orchestrator.lifecycle",
 }
 
 

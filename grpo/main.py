@@ -90,7 +90,7 @@ def _report(problem: str) -> None:
 
 
 def _train(config: "Config") -> NoReturn:
-    from grpo.lifecycle import Session
+    from grpo.orchestrator.lifecycle import Session
     from grpo.supervisor import process
 
     def leave() -> NoReturn:
@@ -101,7 +101,7 @@ def _train(config: "Config") -> NoReturn:
 
 
 def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:
-    from grpo.config_file import load_config
+    from grpo.config.files import load_config
     from grpo.supervisor import process
 
     # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
@@ -111,29 +111,29 @@ def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:
     process.keep_freed_memory()
     if command == "train" and process.torchrun_rank() in (None, 0):
         _train(config)
-    from grpo.errand import run_errand
+    from grpo.commands.one_shot import run_errand
 
     if command == "check":
-        run_errand("grpo.check", "check", config, _report, sample=options.sample)
+        run_errand("grpo.commands.check", "check", config, _report, sample=options.sample)
     if command == "generator":
-        run_errand("grpo.serve", "serve", config, _report)
+        run_errand("grpo.commands.generator", "serve", config, _report)
     if command == "eval":
-        run_errand("grpo.score", "score", config, _report)
+        run_errand("grpo.commands.evaluate", "score", config, _report)
     # Rank 0 decides when to stop, and needs the others for the last checkpoint.
-    run_errand("grpo.team", "follow", config, _report, outlasts_signals=True)
+    run_errand("grpo.orchestrator.distributed", "follow", config, _report, outlasts_signals=True)
 
 
 def _on_a_run(command: str, options: argparse.Namespace) -> int:
     if command == "export":
-        from grpo.export import export
+        from grpo.commands.export import export
 
         print(export(options.run_dir, options.step, options.output))
     elif command == "report":
-        from grpo.service.report import write_report
+        from grpo.commands.report import write_report
 
         print(f"The report is in {write_report(options.run_dir, options.output)}")
     else:
-        from grpo.service.commands import run_command
+        from grpo.commands.control import run_command
 
         return run_command(command, options.run_dir, options.json)
     return 0

@@ -8,7 +8,7 @@ from grpo.config import Config, section_in
 HEAD = """\
 # Settings
 
-<!-- Written by scripts/config_reference.py, from grpo/config.py. -->
+<!-- Written by scripts/config_reference.py, from grpo/config/__init__.py. -->
 
 Only `model.name`, `data.train`, and `rewards` or `environment` are required. On the command line a setting is
 `section.key=value`, with the value in YAML (but `#` starts no comment), and a reward is addressed by its name:

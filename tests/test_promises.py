@@ -14,12 +14,12 @@ import torch
 import grpo
 import grpo.rewards
 from grpo import main
+from grpo.commands.export import export
+from grpo.commands.report import write_report
 from grpo.config import section_in
-from grpo.export import export
 from grpo.learner.objective import Tokens
 from grpo.service.live import Live
 from grpo.service.prometheus import Exporter
-from grpo.service.report import write_report
 from grpo.service.routes import Routes
 from tests.support import naive
 from tests.support.project import ROOT, read_lines

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from grpo.data.record import composed, folded, is_too_deep
-from grpo.episode import Chat
 from grpo.errors import shorten
+from grpo.types import Chat
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},

@@ -8,8 +8,8 @@ from typing import Any
 from grpo.data import template as templates
 from grpo.data.chats import CHAT_AS_TEXT, BadRow, parse_cell, read_chat
 from grpo.data.record import Record, composed, folded
-from grpo.episode import Chat
 from grpo.errors import InputError, did_you_mean
+from grpo.types import Chat
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grpo.episode import Draw
+from grpo.types import Draw
 
 
 class Order:

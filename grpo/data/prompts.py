@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from grpo.config import DataConfig
 from grpo.data.lengths import TokenBound
 from grpo.data.rows import Rows
-from grpo.episode import Chat, Prompt
 from grpo.errors import InputError
+from grpo.types import Chat, Prompt
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -17,8 +17,8 @@ from grpo.data.record import MAX_SIZE, TOO_LARGE, folded
 from grpo.data.sources import Source, find_files
 from grpo.data.store import Store
 from grpo.data.table import Table
-from grpo.episode import REWARD_ARGUMENTS, Chat
 from grpo.errors import InputError
+from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from grpo.episode import Episode
 from grpo.supervisor import Wait
+from grpo.types import Episode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -17,18 +17,18 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.episode import Episode, Group
 from grpo.errors import InputError, RunError
 from grpo.learner import objective, out_of_memory, packing
+from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.out_of_memory import Footprint, Overflow
 from grpo.learner.policy import Policy, Root
-from grpo.learner.ranks import Ranks
 from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
+from grpo.types import Episode, Group
 
 if TYPE_CHECKING:
     from grpo.config import Config

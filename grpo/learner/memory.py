@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from grpo.episode import Episode
 from grpo.learner import logprobs, out_of_memory, packing
 from grpo.learner.dry_run import DryRun, fused_attention
 from grpo.learner.policy import Root, adapted
 from grpo.model import packs
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
+from grpo.types import Episode
 
 if TYPE_CHECKING:
     from grpo.config import Config

@@ -1,6 +1,6 @@
 """The objectives. Each gives every token's loss; learner.normalization then decides what each token weighs.
 
-docs/algorithm.md has the formulas, and config.py the settings that each paper takes with its objective.
+docs/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo import user_code
 from grpo.errors import InputError, RunError
+from grpo.workers import user_code
 
 
 @dataclass(frozen=True)

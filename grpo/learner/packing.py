@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.episode import Episode
 from grpo.model.attention import Blocks
+from grpo.types import Episode
 
 # A prompt's token ids, and episodes that complete it.
 Family = tuple[list[int], list[Episode]]

@@ -16,14 +16,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo.learner.ranks import Ranks
+from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.weights import TrainedWeight
 from grpo.model.saving import save_model
 from grpo.model.source import Source
 
 if TYPE_CHECKING:
     from grpo.config import Config
-    from grpo.learner.sharding import Collectives
+    from grpo.learner.distributed.sharding import Collectives
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class Policy:
         self._adapter: dict[str, tuple[Tensor, Tensor]] = {}
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
-            from grpo.learner import sharding
+            from grpo.learner.distributed import sharding
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.learner.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
@@ -127,7 +127,7 @@ class Policy:
         if not self.collectives:
             assert loaded is not None
             return loaded.to(self._device)
-        from grpo.learner import sharding
+        from grpo.learner.distributed import sharding
 
         root = Root(prepare(self._source.skeleton(dtype)))
         self.collectives.shard(root, root.layers, self._dtype)

@@ -1,1 +1,1 @@
-"""What people see of a run: its folder, its metrics and its console."""
+"""Shows people a run: its metrics, its warnings and its console."""

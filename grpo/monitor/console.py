@@ -19,7 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from grpo.episode import Fate, Group
+from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
 

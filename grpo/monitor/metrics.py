@@ -4,7 +4,7 @@ from collections import Counter
 from statistics import fmean
 from typing import Any
 
-from grpo.episode import Fate, Group, mean, mean_rewards
+from grpo.types import Fate, Group, mean, mean_rewards
 
 
 def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:

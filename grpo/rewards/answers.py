@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from grpo.episode import Chat
+from grpo.types import Chat
 
 T = TypeVar("T")
 Completions = Sequence[str | Chat]

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo import rewards, user_code
-from grpo.episode import REWARD_ARGUMENTS
+from grpo import rewards
 from grpo.errors import InputError, did_you_mean, shorten
-from grpo.rewards.wire import BadResult
-from grpo.rewards.worker import Service, is_async, resolved
+from grpo.types import REWARD_ARGUMENTS
+from grpo.workers import user_code
+from grpo.workers.wire import BadResult
+from grpo.workers.worker import Service, is_async, resolved
 
 _TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")

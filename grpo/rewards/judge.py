@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from grpo.episode import Chat
 from grpo.errors import InputError, shorten
 from grpo.rewards.answers import Completions
+from grpo.types import Chat
 
 if TYPE_CHECKING:
     import aiohttp

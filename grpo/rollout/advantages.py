@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from grpo.config import RolloutConfig
-from grpo.episode import Episode, Fate
+from grpo.types import Episode, Fate
 
 
 def same_reward(a: float, b: float) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from grpo.config import Config
-from grpo.episode import Draw, Fate, Group, Position
+from grpo.types import Draw, Fate, Group, Position
 
 
 @dataclass(frozen=True)

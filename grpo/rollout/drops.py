@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from grpo.config import Config
-from grpo.episode import Episode, Fate, Group
 from grpo.rollout.advantages import same_reward
+from grpo.types import Episode, Fate, Group
 
 _MASTERED_SHARE = 0.75
 _FLAT_CURE = (

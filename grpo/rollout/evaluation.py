@@ -9,11 +9,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from grpo.config import Config
-from grpo.episode import EVALUATION_EPOCH, Draw, Group, mean_rewards
 from grpo.errors import RunError
 from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.sampler import Sampler
 from grpo.supervisor import Supervisor
+from grpo.types import EVALUATION_EPOCH, Draw, Group, mean_rewards
 
 
 @dataclass(frozen=True)

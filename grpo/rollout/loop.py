@@ -10,13 +10,13 @@ import contextlib
 from collections.abc import Iterator
 
 from grpo.config import Config
-from grpo.episode import Fate, Group
 from grpo.errors import RunError
 from grpo.rollout import drops
 from grpo.rollout.advantages import judge
 from grpo.rollout.buffer import Buffer, Ticket
 from grpo.rollout.sampler import Sampler
 from grpo.supervisor import Changed, Supervisor
+from grpo.types import Fate, Group
 
 
 class Rollout:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from grpo.config import Config
-from grpo.episode import Draw, Episode, Group
 from grpo.generator.protocol import Generator, Request
+from grpo.types import Draw, Episode, Group
 
 if TYPE_CHECKING:
     from grpo.data.prompts import Prompts
-    from grpo.rewards.scorer import Scorer
-    from grpo.rollout.turns import Turns
+    from grpo.envs.turns import Turns
+    from grpo.rollout.scorer import Scorer
 
 
 class Sampler:

@@ -1,1 +1,1 @@
-"""Watching and steering a run: the API, the dashboard, the report, the commands and the sinks."""
+"""Lets people watch and steer a run: the API, the dashboard and the sinks."""

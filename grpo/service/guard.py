@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from grpo.secret import is_loopback
 from grpo.service import page
+from grpo.storage.secret import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from grpo.config import Config
 from grpo.errors import shorten
 from grpo.monitor import alarms
 from grpo.monitor.console import RECENT_STEPS
-from grpo.monitor.folder import RunFolder
 from grpo.service.guard import Refusal
 from grpo.service.history import History, Line
 from grpo.service.prometheus import Exporter
+from grpo.service.steering import Steering
 from grpo.service.summary import with_progress
-from grpo.steering import Steering
+from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo import disk
+from grpo.storage import disk
 
 POLL_SECONDS = 0.25
 _REQUEST_BYTES = 1000

@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from grpo.monitor.folder import LIVE
 from grpo.service.history import Line, columns
+from grpo.storage.run_folder import LIVE
 
 _GAUGES = {
     "reward": ("reward", "Mean reward of the last step"),

@@ -10,12 +10,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from grpo.episode import Fate
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.service import episodes, page
 from grpo.service.guard import Refusal
 from grpo.service.history import Tail
 from grpo.service.live import Live
+from grpo.types import Fate
 
 _LARGEST = 10**12
 _WAIT_SECONDS = 2.0

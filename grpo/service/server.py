@@ -12,15 +12,15 @@ from aiohttp import web
 
 from grpo.config import Config, ServiceConfig
 from grpo.errors import InputError
-from grpo.monitor.folder import RunFolder
-from grpo.secret import is_loopback, run_token
 from grpo.service import page
 from grpo.service.guard import BODY_BYTES, guard
 from grpo.service.live import Live
 from grpo.service.mailbox import POLL_SECONDS, Mailbox
 from grpo.service.routes import Routes
 from grpo.service.sinks import feeding_sinks
-from grpo.steering import Steering
+from grpo.service.steering import Steering
+from grpo.storage.run_folder import RunFolder
+from grpo.storage.secret import is_loopback, run_token
 from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)

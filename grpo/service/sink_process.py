@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo import disk
-from grpo.monitor.folder import read_status
 from grpo.service.history import Line, Tail, by_set, columns
+from grpo.storage import disk
+from grpo.storage.run_folder import read_status
 
 Write = Callable[[list[Line]], None]
 

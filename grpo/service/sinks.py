@@ -13,8 +13,8 @@ from pathlib import Path
 
 from grpo.config import Config, ServiceConfig
 from grpo.errors import InputError, shorten
-from grpo.monitor.folder import RunFolder
 from grpo.service.summary import telling_settings
+from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Child, Supervisor
 
 log = logging.getLogger(__name__)

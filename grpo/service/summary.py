@@ -5,8 +5,8 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.monitor.console import RECENT_STEPS, seconds_a_step
-from grpo.monitor.folder import LIVE, is_alive, read_status
 from grpo.service.history import Line, last_lines
+from grpo.storage.run_folder import LIVE, is_alive, read_status
 
 
 def status_of(run_dir: Path) -> dict[str, Any]:

@@ -10,14 +10,14 @@ import pytest
 import torch
 import transformers
 
-from grpo.episode import Draw
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.embedded.padded import PaddedBatch
 from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import Request
+from grpo.model.placement import Seat
 from grpo.model.source import Source
-from grpo.placement import Seat
 from grpo.supervisor import Gate, Thread
+from grpo.types import Draw
 from tests.support import families, naive, real_vllm, tiny
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)

@@ -8,12 +8,13 @@ import time
 
 import pytest
 
-from grpo import InputError, RunError, disk
+from grpo import InputError, RunError
+from grpo.commands.generator import _plan
 from grpo.generator.vllm import nodes
 from grpo.generator.vllm.server import Serving
-from grpo.monitor.folder import RunFolder
-from grpo.placement import Seat
-from grpo.serve import _plan
+from grpo.model.placement import Seat
+from grpo.storage import disk
+from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Thread
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, tiny
@@ -134,7 +135,7 @@ def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, comm
 
 def test_an_unguarded_server_beyond_loopback_is_ended(project, command):
     (script := project.folder / "no_loopback.py").write_text(
-        "import grpo.main, grpo.serve\ngrpo.serve.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
+        "import grpo.main, grpo.commands.generator\ngrpo.serve.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
     )
     code, said = command({}, program=[script])
     assert (code, "answers without the run's token" in said) == (1, True)

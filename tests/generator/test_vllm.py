@@ -15,9 +15,9 @@ from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.scratch import Scratch
 from grpo.generator.vllm.server import generator_kind, new_server
-from grpo.placement import Seat
-from grpo.plan import find_placement
-from grpo.secret import run_token
+from grpo.model.placement import Seat
+from grpo.orchestrator.plan import find_placement
+from grpo.storage.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import families, naive, scripted_server, tiny
 from tests.support.real_vllm import SERVING

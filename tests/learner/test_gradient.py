@@ -7,13 +7,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import Config
-from grpo.episode import Draw, Episode, Fate, Group, Prompt
 from grpo.errors import RunError
 from grpo.learner import logprobs
+from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Abandoned, Learner
 from grpo.learner.optimizer import learning_rate
-from grpo.learner.ranks import Ranks
 from grpo.model.source import Source
+from grpo.types import Draw, Episode, Fate, Group, Prompt
 from tests.support import families, naive, tiny
 
 TEMPERATURE = 0.7

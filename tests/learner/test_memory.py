@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from grpo.config import Config
-from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.learner import logprobs
+from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.memory import Memory
-from grpo.learner.ranks import Ranks
 from grpo.model.source import Source
+from grpo.types import Draw, Episode, Group, Prompt
 from tests.support import families
 
 PROMPT, COMPLETION = 16, 112

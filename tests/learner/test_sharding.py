@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given, strategies
 
-from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.learner import packing
-from grpo.learner.ranks import Ranks
+from grpo.learner.distributed.ranks import Ranks
+from grpo.types import Draw, Episode, Group, Prompt
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
 from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo.config import RolloutConfig
-from grpo.episode import Draw, Episode, Fate, Group, Prompt
 from grpo.rollout import drops
 from grpo.rollout.advantages import advantages, judge
+from grpo.types import Draw, Episode, Fate, Group, Prompt
 
 
 @given(

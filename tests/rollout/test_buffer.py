@@ -8,8 +8,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from grpo.config import Config
 from grpo.data.order import Order
-from grpo.episode import Episode, Fate, Group, Position, Prompt
 from grpo.rollout.buffer import Buffer
+from grpo.types import Episode, Fate, Group, Position, Prompt
 
 ORDER = Order(range(5), seed=0, shuffle=True)
 

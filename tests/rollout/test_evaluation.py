@@ -3,8 +3,8 @@ from statistics import fmean
 
 import pytest
 
-from grpo.episode import Draw, Episode, Group, Prompt
 from grpo.rollout.evaluation import pass_at, summarize
+from grpo.types import Draw, Episode, Group, Prompt
 
 
 @pytest.mark.parametrize(("k", "passed"), list(itertools.product([1, 2, 5, 6], range(7))))

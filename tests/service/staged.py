@@ -10,14 +10,14 @@ import aiohttp
 import yaml
 
 from grpo.config import Config
-from grpo.episode import Draw, Episode, Fate, Group, Prompt
 from grpo.monitor import metrics
-from grpo.monitor.folder import RunFolder
 from grpo.rollout.advantages import judge
-from grpo.secret import run_token
 from grpo.service.server import serving
-from grpo.steering import Steering
+from grpo.service.steering import Steering
+from grpo.storage.run_folder import RunFolder
+from grpo.storage.secret import run_token
 from grpo.supervisor import Supervisor
+from grpo.types import Draw, Episode, Fate, Group, Prompt
 
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> \x1b[2J \u202e \ud83d'
 PROMPTS, GROUPS = 10, 2

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from grpo.commands import control as commands
+from grpo.commands.control import run_command
 from grpo.errors import InputError, RunError
-from grpo.service import commands
-from grpo.service.commands import run_command
 from grpo.service.mailbox import Mailbox
 from tests.service.staged import HOSTILE, Staged, until
 

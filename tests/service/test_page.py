@@ -8,9 +8,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from grpo.commands import report
+from grpo.commands.report import write_report
 from grpo.errors import InputError, RunError
-from grpo.service import report, server
-from grpo.service.report import write_report
+from grpo.service import server
 from tests.service.browser import chromium, opened
 from tests.service.staged import HOSTILE, Staged
 

@@ -14,9 +14,9 @@ import torch
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "grpo.startup",
-        "grpo.lifecycle",
-        "grpo.learner.sharding",
+        "grpo.orchestrator.build",
+        "grpo.orchestrator.lifecycle",
+        "grpo.learner.distributed.sharding",
         "torch._dynamo",
         "transformers.models.llama.modeling_llama",
         __name__,

@@ -14,8 +14,8 @@ import pytest
 from grpo.config import Config
 from grpo.generator.vllm.scratch import local_scratch
 from grpo.generator.vllm.server import Serving, new_server
-from grpo.placement import Seat
-from grpo.secret import run_token
+from grpo.model.placement import Seat
+from grpo.storage.secret import run_token
 from tests.support import tiny
 from tests.support.project import wait_until
 

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import grpo
-from grpo.export import export
+from grpo.commands.export import export
 from tests.support import families, naive, tiny
 
 # Episodes outgrow the sliding windows and the chunks.

@@ -15,11 +15,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import grpo
-from grpo.check import _show_memory, _Trial
-from grpo.export import export
+from grpo.commands.check import _show_memory, _Trial
+from grpo.commands.export import export
 from grpo.model import hardware
+from grpo.model.placement import place
 from grpo.model.source import Source
-from grpo.placement import place
 from tests.support import naive
 from tests.support.project import read_lines, reward
 from tests.support.scripted_server import ScriptedServer

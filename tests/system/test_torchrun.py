@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.distributed.fsdp import FSDPModule
 
-from grpo.export import export
-from grpo.service.commands import run_command
+from grpo.commands.control import run_command
+from grpo.commands.export import export
 from tests.support import naive
 from tests.support.forked import Forked, rank_environments
 from tests.support.project import ENDLESS, PRIVATE_NETWORK, ROOT, command_line

@@ -21,9 +21,9 @@ from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
+from grpo.model.placement import Seat
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
-from grpo.placement import Seat
 from grpo.supervisor import Changed, Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)

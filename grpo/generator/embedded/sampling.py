@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from grpo.episode import Episode
 from grpo.errors import RunError
 from grpo.generator.protocol import Request
+from grpo.types import Episode
 
 _BELOW_ONE = 1 - 2**-23  # in float32
 

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from grpo.episode import Episode
 from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
-from grpo.secret import is_loopback
+from grpo.storage.secret import is_loopback
+from grpo.types import Episode
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker

@@ -22,8 +22,8 @@ from grpo.generator.vllm.replica import Replica, Shared
 from grpo.generator.vllm.scratch import local_scratch, scratch_folder
 from grpo.generator.vllm.server import Serving, new_server
 from grpo.generator.vllm.transfer import Published, Transfer, is_torn
-from grpo.placement import Seat
-from grpo.secret import run_token
+from grpo.model.placement import Seat
+from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread
 
 log = logging.getLogger(__name__)

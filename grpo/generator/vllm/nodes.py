@@ -15,9 +15,9 @@ from pathlib import Path
 
 import msgspec
 
-from grpo import disk
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm.client import on_loopback
+from grpo.storage import disk
 from grpo.supervisor import Changed, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)

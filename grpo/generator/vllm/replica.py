@@ -21,7 +21,6 @@ import aiohttp
 import tenacity
 
 from grpo.config import Config
-from grpo.episode import Episode
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
@@ -29,6 +28,7 @@ from grpo.generator.vllm.client import Client, Unavailable, on_loopback
 from grpo.generator.vllm.server import Serving, flags_in, last_words, rounding_flags, warn_of_rounding
 from grpo.generator.vllm.transfer import Published, Transfer
 from grpo.supervisor import Changed, Child, Supervisor, Wait
+from grpo.types import Episode
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

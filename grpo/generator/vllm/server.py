@@ -17,7 +17,7 @@ from pathlib import Path
 from grpo.config import Config, GeneratorConfig
 from grpo.errors import InputError
 from grpo.generator.vllm.scratch import Scratch
-from grpo.placement import Kind, Seat
+from grpo.model.placement import Kind, Seat
 from grpo.supervisor import Child
 
 log = logging.getLogger(__name__)

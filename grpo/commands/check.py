@@ -1,0 +1,251 @@
+"""`grpo check`. Each part is tried on its own, so that one's problem hides no other's."""
+
+import contextlib
+import logging
+import math
+import random
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from grpo.config import Config, GeneratorConfig, RewardConfig
+from grpo.data.prompts import Prompts
+from grpo.data.rows import Data, read_data
+from grpo.envs.turns import Turns
+from grpo.errors import InputError, RunError, shorten
+from grpo.generator.embedded import generator as embedded
+from grpo.generator.vllm.server import find_program, generator_kind
+from grpo.learner import objective
+from grpo.learner.memory import Memory
+from grpo.model import hardware
+from grpo.model.placement import Kind, Placement, Seat
+from grpo.model.source import Source
+from grpo.monitor.console import Console
+from grpo.orchestrator.plan import find_placement, read_prompts, serve_starting_model
+from grpo.rollout.advantages import judge
+from grpo.rollout.scorer import Scorer
+from grpo.service.sinks import require_extras
+from grpo.supervisor import Supervisor, Thread
+from grpo.types import Draw, Episode, Group
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+_ROWS_TRIED, _ROWS_MEASURED = 4, 2000
+_WRONG_REPLY = "I don't know."
+_RANKS = (1, 2, 4, 8)
+_ON_THE_CPU = Placement(Seat(), ())
+
+
+async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
+    stack.enter_context(Console(0).showing_log())
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
+    (folder / "logs").mkdir()
+    trial = _Trial(config, supervisor, await stack.enter_async_context(Thread("learner")), folder / "logs")
+    with supervisor.starting("Checking"):
+        data = await trial.try_parts()
+    if problems := trial.problems:
+        listed = "".join(f"\n{number}. {problem}" for number, problem in enumerate(problems, start=1))
+        raise InputError(f"{len(problems)} problem{'s' * (len(problems) > 1)}:{listed}")
+    if sample and data:
+        await trial.sample(stack, data)
+    log.info("\nNo problem was found%s.", "" if sample else "; with --sample it also tries the model on a few prompts")
+
+
+class _Trial:
+    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, logs: Path) -> None:
+        self.problems: list[str] = []
+        self._config, self._supervisor, self._thread, self._logs = config, supervisor, thread, logs
+
+    async def try_parts(self) -> Data | None:
+        config, prompts = self._config, None
+        data = await self._attempt(read_data, config.data)
+        source = await self._attempt(Source.open, config.model.name)
+        async with self._workers([], data, with_environment=True) as (scorer, inner, _):
+            if data and source and not inner.failure:
+                if scorer.environment:
+                    await self._attempt(Turns, config, scorer.environment, source.tokenizer, source.stop_ids, inner)
+                sets = (data.train, *data.evals.values())
+                prompts, *_ = [await self._attempt(read_prompts, config, source, scorer, rows) for rows in sets]
+        if prompts and source:
+            await self._thread.call(self._show_prompts, prompts, source)
+        for reward in config.rewards:
+            async with self._workers([reward], data) as (scorer, inner, run):
+                if prompts and source and not inner.failure:
+                    await run(partial(_try_reward, reward, scorer, prompts, source))
+        await self._attempt(objective.find, config.learner.loss)
+        await self._attempt(require_extras, config.service)
+        kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
+        if source:
+            context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
+            await self._attempt(source.check_context, context)
+            await self._attempt(_show_memory, config, source, context, kind, placement)
+        return data
+
+    async def sample(self, stack: AsyncExitStack, data: Data) -> None:
+        rollout, groups = self._config.rollout, []
+        log.info("")
+        config = _sampling_here(self._config).beside_the_run(str(self._logs.parent))
+        plan, generator = await serve_starting_model(config, self._supervisor, stack, self._thread, data)
+        sampler, rows = plan.sampler(plan.prompts, generator), _some_rows(plan.prompts, _ROWS_TRIED)
+        samplings = (sampler.sample(row, Draw(0, row), rollout.group_size, rollout.temperature) for row in rows)
+        for task in [self._supervisor.spawn("rollout", sampling) for sampling in samplings]:
+            groups.append(group := await task)
+            judge(group.episodes, rollout)
+            rewards = " ".join(_number(episode.reward) for episode in group.episodes)
+            log.info("Row %d: rewards %s; one reply: %s", group.id, rewards, shorten(repr(group.episodes[0].text), 200))
+        episodes = [episode for group in groups for episode in group.episodes]
+        if all(episode.finish_reason == "length" for episode in episodes):
+            log.warning("Every completion was cut short. Raise rollout.max_new_tokens (%d).", rollout.max_new_tokens)
+        if not any(episode.advantage for episode in episodes):
+            log.warning(
+                "All %d groups were flat, and flat groups teach nothing. Check the rewards against the replies, give "
+                "partial credit, or raise rollout.temperature or rollout.group_size.",
+                len(groups),
+            )
+
+    async def _attempt(self, function: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return await self._thread.call(function, *arguments)
+        except InputError as error:
+            self._note(str(error))
+            return None
+
+    def _note(self, problem: str) -> None:
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    @contextlib.asynccontextmanager
+    async def _workers(
+        self, rewards: list[RewardConfig], data: Data | None, with_environment: bool = False
+    ) -> AsyncIterator[tuple[Scorer, Supervisor, Callable[[Callable[[], Any]], Awaitable[Any]]]]:
+        """Under a supervisor of their own, since a worker's failure ends all that its supervisor runs."""
+        environment = self._config.environment if with_environment else None
+        async with Supervisor(self._config.supervisor) as inner, AsyncExitStack() as stack:
+            scorer = Scorer(rewards, data.columns if data else ["answer"], inner, self._logs, environment)
+            await scorer.start(stack)
+            await inner.run("loading", scorer.ready())
+            yield scorer, inner, lambda work: inner.run("trial", work())
+        if failure := inner.failure:
+            if not isinstance(failure.error, InputError | RunError):
+                raise failure.error
+            if data or "it needs `" not in str(failure.error):  # without the data, its columns are not known
+                self._note(str(failure.error))
+
+    def _show_prompts(self, prompts: Prompts, source: Source) -> None:
+        first, count, learner = prompts.usable_ids[0], len(prompts.usable_ids), self._config.learner
+        text = source.tokenizer.decode(prompts[first].token_ids)
+        log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
+        lengths = [len(prompts[row].token_ids) for row in _some_rows(prompts, _ROWS_MEASURED)]
+        log.info(
+            f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f}). "
+            f"The run trains on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
+        )
+
+    def _place(self) -> tuple[Kind, Placement]:
+        try:
+            kind = generator_kind(self._config.generator)
+            return kind, find_placement(self._config, kind, learners=1)
+        except InputError as error:
+            if hardware.gpu_count():
+                raise
+            log.warning("It could not train on this machine, which has no GPU. %s", error)
+            return "owned", _ON_THE_CPU  # only vLLM can be missing, or lack a place
+
+
+def _sampling_here(config: Config) -> Config:
+    """Replaces servers elsewhere by one generator on this machine: loading weights would spoil a run that uses them."""
+    settings = config.generator
+    if not settings.urls and not settings.nodes:
+        return config
+    log.info(
+        "It samples on this machine, and leaves the servers of generator.%s alone.",
+        "urls" if settings.urls else "nodes",
+    )
+    here = (
+        settings.model_copy(update={"urls": [], "replicas": 1})
+        if find_program(settings)
+        else GeneratorConfig(backend="transformers")
+    )
+    return config.model_copy(update={"generator": here})
+
+
+async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:
+    """On made-up replies: the gold value itself, and a wrong one."""
+    seen: dict[str, list[str]] = {}
+    for row in prompts.usable_ids[:_ROWS_TRIED]:
+        prompt = prompts[row]
+        answer = prompt.columns.get("answer")
+        replies = ({} if answer is None else {"the gold value": str(answer)}) | {repr(_WRONG_REPLY): _WRONG_REPLY}
+        episodes = [_episode(text, source) for text in replies.values()]
+        await scorer.score(Group(row, Draw(0, row), prompt, 0, episodes), seed=0)
+        for kind, episode in zip(replies, episodes, strict=True):
+            seen.setdefault(kind, []).append(_number(episode.rewards[reward.name]))
+    if failures := scorer.take_counts()["reward_failures"]:
+        raise RunError(f"rewards.{reward.name}: {failures} calls on made-up replies failed, as the warnings say.")
+    scores = "; ".join(f"{' '.join(numbers)} for {kind}" for kind, numbers in seen.items())
+    log.info("On the first rows, %s gives %s.", reward.name, scores)
+
+
+def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
+    seat, device = placement.learner, torch.device(placement.learner.device)
+    gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
+    here = on_gpus = Memory(source, config, context, gpu_dtype)
+    if (dtype := hardware.compute_dtype(config.model.dtype, device)) != gpu_dtype:
+        here = Memory(source, config, context, dtype)
+    try:
+        ranks = ", ".join(f"{_gigabytes(on_gpus.learner(count))} on {count}" for count in _RANKS)
+    except RuntimeError as error:
+        log.warning("This model can't run without its weights, so its memory is not estimated: %s", error)
+        return
+    host = f"; and {_gigabytes(on_gpus.offloaded)} of the host's memory in all" * bool(on_gpus.offloaded)
+    log.info(
+        f"\nEstimated memory, for {here.parameters / 1e6:,.0f} million parameters:\n"
+        f"  the learner, on each GPU: {ranks}{host}\n"
+        f"  a generator: {_gigabytes(on_gpus.weights)}, and {_gigabytes(1000 * on_gpus.cache_per_token * context)} of "
+        f"KV cache for 1,000 episodes of {context:,} tokens"
+    )
+    needed, generator = here.learner(1), (here.weights, here.cache_per_token * context, config.max_episodes_in_flight)
+    if seat.gpus:
+        room = seat.memory * torch.cuda.get_device_properties(device).total_memory  # less a server's share
+        if kind == "embedded" and placement.shares_a_gpu:
+            needed += embedded.memory(placement.generators[0], *generator)
+    else:
+        room = psutil.virtual_memory().total
+        needed += here.offloaded + embedded.memory(seat, *generator)
+    fit = f"on {seat.device} here it needs about {_gigabytes(needed)}, and has {_gigabytes(room)}"
+    enough = [count for count in range(2, len(seat.gpus) + len(placement.idle) + 1) if here.learner(count) <= room]
+    if needed <= room:
+        log.info("  %s", fit)
+    elif enough:
+        log.info("  With one rank %s. It fits on %d of this node's GPUs: set GRPO_RANKS for launch/.", fit, enough[0])
+    else:
+        log.warning(
+            "With one rank %s. Use more GPUs (launch/torchrun.sh), learner.offload_optimizer, model.lora, "
+            "learner.activation_checkpointing, or a lower learner.micro_batch_tokens.",
+            fit,
+        )
+
+
+def _episode(text: str, source: Source) -> Episode:
+    ids = [*source.tokenizer.encode(text, add_special_tokens=False), *sorted(source.stop_ids)[:1]]
+    return Episode(ids, [0.0] * len(ids), [True] * len(ids), "stop", text)
+
+
+def _some_rows(prompts: Prompts, count: int) -> list[int]:
+    return sorted(random.Random(0).sample(prompts.usable_ids, min(count, len(prompts.usable_ids))))
+
+
+def _number(score: float | None) -> str:
+    return "None" if score is None else f"{score:.3g}"
+
+
+def _gigabytes(count: float) -> str:
+    return f"{math.ceil(count / 1e8) / 10:,.1f} GB"

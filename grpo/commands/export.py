@@ -1,0 +1,50 @@
+"""`grpo export`: any checkpoint as a model folder, on a CPU, whatever number of ranks wrote it."""
+
+from pathlib import Path
+
+from grpo.config import Config
+from grpo.config.files import read_saved_config
+from grpo.errors import InputError
+from grpo.storage import disk
+from grpo.storage.checkpoints import Checkpoint, Checkpoints
+from grpo.storage.run_folder import read_status
+
+
+def export(run_dir: Path, step: str, output: Path | None) -> str:
+    """Says where the model is."""
+    if not (status := read_status(run_dir)):
+        raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
+    checkpoints = Checkpoints(run_dir / "checkpoints")
+    if not (steps := checkpoints.steps()):
+        raise InputError(f"{run_dir}: has no checkpoint yet. `grpo checkpoint {run_dir}` asks a live run for one.")
+    wanted = int(step) if step.isdecimal() else {"last": steps[-1], "best": status.get("best_step")}.get(step)
+    if wanted not in steps:
+        why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
+        raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
+    output = (output or run_dir / "exports" / f"step-{wanted:06d}").absolute()
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output: {output} exists already. Remove it, or give another folder.")
+    config = read_saved_config(run_dir / "config.yaml")
+    try:
+        _write(config, checkpoints.open(wanted), output)
+    except OSError as error:
+        raise InputError(f"--output: can't write {output}: {error.strerror or error}. Give another folder.") from None
+    return f"The model of step {wanted} is in {output}"
+
+
+def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
+    import torch
+
+    from grpo.learner.distributed.ranks import Ranks
+    from grpo.learner.optimizer import load_masters
+    from grpo.learner.policy import Policy
+    from grpo.model.hardware import compute_dtype
+    from grpo.model.source import Source
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
+    policy = Policy(Source.open(config.model.name), config, cpu, dtype, Ranks())
+    load_masters(policy.stored, checkpoint.folder)
+    policy.refresh()
+    with disk.replacing_folder(output) as partial:
+        policy.export(partial)

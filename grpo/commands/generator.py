@@ -1,0 +1,171 @@
+"""`grpo generator`: vLLM servers on a node of their own, for as long as the run has a learner."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import socket
+import time
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo.config import Config
+from grpo.errors import InputError, RunError
+from grpo.generator.vllm import health, nodes
+from grpo.generator.vllm.client import Client, Unavailable, on_loopback
+from grpo.generator.vllm.scratch import Scratch, local_scratch
+from grpo.generator.vllm.server import Serving, find_program, last_words, new_server, no_program
+from grpo.model import hardware
+from grpo.model.placement import Seat
+from grpo.monitor.console import Console
+from grpo.orchestrator.plan import find_placement
+from grpo.storage.run_folder import is_alive, read_status
+from grpo.storage.secret import run_token
+from grpo.supervisor import Child, Supervisor, Thread, Wait
+
+log = logging.getLogger(__name__)
+
+
+async def serve(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
+    await _Node(config, supervisor).run(stack)
+
+
+class _Node:
+    def __init__(self, config: Config, supervisor: Supervisor) -> None:
+        self._config, self._supervisor, self._run_dir = config, supervisor, Path(config.run.dir).absolute()
+        self._name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+        self._logs, self._folder = self._run_dir / "logs", self._run_dir / nodes.FOLDER / self._name
+        self._urls: dict[int, str] = {}
+        self._learner_is_starting = False
+
+    async def run(self, stack: AsyncExitStack) -> None:
+        supervisor, console = self._supervisor, Console(self._config.learner.steps)
+        status, self._token = self._prepare()
+        stack.enter_context(console.showing_log())
+        stack.enter_context(console.writing_log(self._logs / f"generator-{self._name}.log"))
+        try:
+            log.info("%s", await self._serve(stack, status))
+        except Exception as error:  # noqa: BLE001 (the command reports it)
+            supervisor.fail("generator", error)
+        finally:  # also when a server's failure or a signal cancels this
+            if failure := supervisor.failure:
+                log.error("%s", failure.report())
+                nodes.announce_failure(self._run_dir, str(failure.error))
+            elif supervisor.stop:
+                log.info("Stopped by %s.", supervisor.stop.reason)
+
+    def _prepare(self) -> tuple[dict[str, Any], str]:
+        settings = self._config.generator
+        if not settings.nodes:
+            raise InputError(
+                "generator.nodes: is 0, so the learner would not use these servers. "
+                "Set it, for the learner too, to the number of `grpo generator` commands."
+            )
+        if not find_program(settings):
+            raise no_program(settings, "command")
+        try:
+            status = read_status(self._run_dir)
+            for folder in (self._logs, self._folder.parent):
+                folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"run.dir: can't use {self._run_dir}: {error.strerror}. Set another run.dir.") from None
+        return status, run_token(self._run_dir)
+
+    async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
+        """Says why it ends."""
+        if status.get("state") == "finished" and self._config.learner.steps <= status["steps"]:
+            return "This run has finished already. Raise learner.steps to continue it."
+        enter, supervisor = stack.enter_async_context, self._supervisor
+        thread = await enter(Thread("disk"))
+        with supervisor.starting("Start-up"):
+            serving, seats = await thread.call(_plan, self._config)
+        scratch = await enter(local_scratch(self._run_dir, locked=False))
+        await enter(Child.removing(self._folder, self._logs / "run.log"))
+        self._folder.mkdir()
+        # The servers' tasks run first, and each has a URL before it first waits: so no announcement lacks one.
+        servers = [self._keep_serving(index, serving, seat, scratch) for index, seat in enumerate(seats)]
+        announcing = nodes.keep_announcing(self._folder, lambda: list(self._urls.values()), thread)
+        await enter(supervisor.service("generator", *servers, announcing))
+        return await self._outlast_learner(status, thread)
+
+    async def _keep_serving(self, index: int, serving: Serving, seat: Seat, scratch: Scratch) -> None:
+        settings, log_file = self._config.generator, self._logs / f"vllm-{self._name}-{index}.log"
+        for deaths in itertools.count(1):
+            server, self._urls[index] = new_server(self._config, serving, seat, scratch, log_file, settings.host)
+            async with server, Client(self._urls[index], self._token) as client:
+                try:
+                    await self._come_up(server, client, again=deaths > 1)
+                    cause = await self._until_lost(server, client)
+                except Unavailable as error:
+                    if deaths == 1:
+                        raise RunError(f"vLLM was lost as it started ({error}). {last_words(server)}") from error
+                    cause = str(error)
+                await asyncio.sleep(0.5)  # a signal to the whole job may have reached it first
+                lost = f"The server at {client.url} was lost ({cause})"
+                if deaths > settings.max_restarts:
+                    limit = f"more often than generator.max_restarts ({settings.max_restarts}) allows"
+                    raise RunError(f"{lost}, {limit}. {last_words(server)}")
+                log.warning("%s. Starting it again (%d of %d).", lost, deaths, settings.max_restarts)
+
+    async def _come_up(self, server: Child, client: Client, again: bool) -> None:
+        wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", f"Look at {server.log_file}.")
+        with self._supervisor.starting("Waiting for vLLM"), self._supervisor.watch.waiting(wait):
+            await health.started(client, server, again)
+            unguarded = not on_loopback(client.url) and await client.admits_strangers()
+        if unguarded:
+            raise RunError(
+                f"The server at {client.url} answers without the run's token. "
+                "See that generator.command passes --middleware on to vLLM."
+            )
+        log.info("The server at %s is ready.", client.url)
+
+    async def _until_lost(self, server: Child, client: Client) -> str:
+        spawn = partial(self._supervisor.spawn, "generator")
+        exited = spawn(server.wait())
+        limits = self._config.supervisor
+        watches = [spawn(watch()) for watch in health.watches(client, limits, lambda: self._learner_is_starting)]
+        try:
+            done, _ = await asyncio.wait([exited, *watches], return_when=asyncio.FIRST_COMPLETED)
+            return f"it {server.how_it_ended()}" if exited.done() else str(done.pop().result())
+        finally:
+            await self._supervisor.cancel(exited, *watches)
+
+    async def _outlast_learner(self, status: dict[str, Any], thread: Thread) -> str:
+        """What the status said at the start may be of an earlier job: only a change shows a learner."""
+        linger, never = self._config.generator.linger, self._config.supervisor.startup_timeout
+        seen, came, present = time.monotonic(), False, False
+        while time.monotonic() - seen < (linger if came else never):
+            await asyncio.sleep(0.25)
+            try:
+                last, status = status, await thread.call(read_status, self._run_dir)
+            except OSError as error:  # over NFS, when it is replaced just now
+                log.debug("Could not read the status: %s", error)
+                continue
+            self._supervisor.watch.progress()
+            came = came or status != last
+            if came and status.get("state") == "finished":
+                return "The run has finished."
+            was_present, present = present, came and is_alive(status)
+            self._learner_is_starting = present and status["state"] == "starting"
+            if present or status != last:
+                seen = time.monotonic()
+            if present and not was_present:
+                log.info("Serving the learner on %s.", status.get("host"))
+            elif was_present and not present:
+                log.info("The learner has gone. Waiting %g s for it to come back (generator.linger).", linger)
+        if came:
+            return f"The learner did not come back within {linger:g} s."
+        raise RunError(
+            f"No learner came to {self._run_dir} within {never:g} s. Start one with the same config, on a node that "
+            "shares that folder; if it is only slow, raise supervisor.startup_timeout."
+        )
+
+
+def _plan(config: Config) -> tuple[Serving, tuple[Seat, ...]]:
+    seats, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
+    dtype = hardware.dtype_name(hardware.compute_dtype(config.model.dtype, torch.device(seats[0].device)))
+    return Serving(dtype, longest + config.max_episode_tokens if longest else 0), seats

@@ -1,0 +1,1 @@
+"""Plays episodes of several turns with the users' environments and tools."""

@@ -1,0 +1,154 @@
+"""Reads the calls of tools out of a turn, in the format that the model's own template writes them in."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from grpo.envs.template import STAND_IN, Template
+from grpo.envs.tools import Call
+from grpo.errors import InputError
+from grpo.types import Chat
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_UNKNOWN = "unknown"
+_DEEPEST = 32
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+_XML_NAME = re.compile(r"\s*(?:<function=([^>]+)>|([\w.-]+)\s*(?:<arg_key>|\Z))")
+_XML_ARGUMENT = re.compile(
+    r"<parameter=([^<>]+)>\n?(.*?)\n?(?:</parameter>|\Z)|<arg_key>([^<>]+)</arg_key>\s*<arg_value>(.*?)(?:</arg_value>|\Z)",
+    re.DOTALL,
+)
+
+
+class ToolCalls:
+    def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self._arguments = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+        question = [{"role": "user", "content": "a"}]
+        self._prefix = template.render(question)
+        if self._prefix == template.render(question, tools=None):
+            raise InputError(
+                "environment.tools: the model's chat template ignores tools, so the model would never learn of them. "
+                "Set model.name to a model that calls tools, or write a class for environment.use."
+            )
+        self._read = self._find_format(template, question)
+        self._several = False
+        with contextlib.suppress(InputError):  # Llama's template takes one call a turn
+            turn, results = self.messages("", [Call(_UNKNOWN)] * 2, ["a", "b"])
+            self._several = bool(template.between(-1, turn, results))
+
+    def parse(self, text: str) -> list[Call]:
+        """`text` has its special tokens, but not its stop token."""
+        try:
+            calls = self._read(text)
+            _check_plain([call.arguments for call in calls])
+        except (ValueError, RecursionError) as error:
+            calls = [Call(_UNKNOWN, fault=f"the call can't be read: {error}")]
+        return calls if self._several else calls[:1]
+
+    def messages(self, text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:
+        """The model's turn and the tools' answers, in transformers' layout."""
+        # A template prints the names as they are, so none of the model's own making goes in.
+        names = [call.name if call.name in self._arguments else _UNKNOWN for call in calls]
+        ids = [f"call{index:05}" for index in range(len(calls))]  # Mistral's template wants 9 characters
+        made = [
+            {"id": call_id, "type": "function", "function": {"name": name, "arguments": call.arguments}}
+            for call_id, name, call in zip(ids, names, calls, strict=True)
+        ]
+        return {"role": "assistant", "content": text, "tool_calls": made}, [
+            {"role": "tool", "tool_call_id": call_id, "name": name, "content": result}
+            for call_id, name, result in zip(ids, names, results, strict=False)
+        ]
+
+    def _find_format(self, template: Template, question: Chat) -> Callable[[str], list[Call]]:
+        """The first reader that gets back a call which the template has written."""
+        call = Call(next(iter(self._arguments)), {"a": STAND_IN})
+        turn, results = self.messages("", [call], ["b"])
+        template.check(turn, results[0])
+        written = template.turn_in([*question, turn, *results], self._prefix)
+        own = [self._own] if getattr(self._tokenizer, "response_template", None) else []
+        for read in [*own, self._tagged, _mistrals, _bare]:
+            with contextlib.suppress(ValueError):
+                if read(written) == [call]:
+                    return read
+        raise InputError(
+            f"environment.tools: the model writes calls as {written!r}, which is no known format. "
+            "Give its tokenizer a `response_template`, or write a class for environment.use."
+        )
+
+    def _own(self, text: str) -> list[Call]:
+        try:
+            message: Any = self._tokenizer.parse_response(text, prefix=self._prefix)
+            calls = [_call(call["function"]) for call in message.get("tool_calls") or []]
+        except Exception as error:  # a response template is a program too, and the model may write anything
+            raise ValueError(str(error)) from error
+        return [Call(call.name, self._typed(call.name, call.arguments)) for call in calls]
+
+    def _tagged(self, text: str) -> list[Call]:
+        """Hermes's and Qwen's JSON, and the XML of Qwen3-Coder and GLM, each inside <tool_call>."""
+        calls = []
+        for body in _TAGGED.findall(_after_thinking(text)):
+            if named := _XML_NAME.match(body):
+                name = named[1] or named[2]
+                arguments = {m[1] or m[3]: m[2] or m[4] or "" for m in _XML_ARGUMENT.finditer(body)}
+                calls.append(Call(name, self._typed(name, arguments)))
+            else:
+                calls.append(_call(_json(body)))
+        return calls
+
+    def _typed(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """XML has only text. It is read as JSON where the tool takes no text."""
+        typed = dict(arguments)
+        for key, schema in self._arguments.get(name, {}).items():
+            takes_text = any(choice.get("type") == "string" for choice in schema.get("anyOf", [schema]))
+            if isinstance(typed.get(key), str) and not takes_text:
+                with contextlib.suppress(ValueError):  # then the tool's own check has the word
+                    typed[key] = _json(typed[key])
+        return typed
+
+
+def _mistrals(text: str) -> list[Call]:
+    calls: list[Call] = []
+    for body in text.split("[TOOL_CALLS]")[1:]:
+        name, mark, arguments = body.partition("[ARGS]")
+        if mark:
+            calls.append(_call({"name": name.partition("[CALL_ID]")[0].strip(), "arguments": _json(arguments)}))
+        else:
+            calls += map(_call, listed if isinstance(listed := _json(body), list) else [listed])
+    return calls
+
+
+def _bare(text: str) -> list[Call]:
+    """Llama's: the whole turn is the call."""
+    text = _after_thinking(text).strip().removeprefix("<|python_tag|>")
+    return [_call(_json(text))] if re.match(r'\{\s*"(?:name|type)"', text) else []
+
+
+def _after_thinking(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
+def _json(text: str) -> Any:
+    return json.loads(text, strict=False)  # models break lines inside strings
+
+
+def _check_plain(value: Any, depth: int = 0) -> None:
+    """Only what a worker can be sent, and the record of the episode can hold."""
+    if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError(f"its numbers must be finite, and it may nest {_DEEPEST} levels at most")
+    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_plain(part, depth + 1)
+
+
+def _call(written: Any) -> Call:
+    if isinstance(written, dict) and isinstance(name := written.get("name"), str):
+        arguments = written.get("arguments", written.get("parameters")) or {}
+        arguments = _json(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, dict):
+            return Call(name, arguments)
+    raise ValueError('it must be an object with "name" and "arguments"')

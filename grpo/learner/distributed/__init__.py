@@ -1,0 +1,1 @@
+"""Spreads the learner over several ranks."""

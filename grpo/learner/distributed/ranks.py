@@ -1,0 +1,79 @@
+"""The learner's processes under torchrun. Rank 0 commands, and the others follow.
+
+A command is only a method's name, in the rendezvous store, so followers await it outside any collective and may
+wait for days. Each channel has a thread on every rank and a process group of its own, so a checkpoint can be written
+while the next step computes.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+Channel = Literal["learner", "disk"]
+
+_UNTIL_TOLD = timedelta(days=3650)  # the ranks' pulses bound this wait (see orchestrator/distributed.py)
+
+
+class Ranks:
+    def __init__(self, rank: int = 0, size: int = 1, on_this_node: int = 1) -> None:
+        self.rank, self.size, self.on_this_node = rank, size, on_this_node
+        self.groups: dict[Channel, Any] = {"learner": None, "disk": None}  # gloo's, for small things on the host
+        # Around each command on rank 0: it turns a broken collective into the error of the rank that broke it.
+        self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.at_work: set[Channel] = set()  # channels whose command has not come back
+        self._stores: dict[Channel, Any] = {}
+
+    @classmethod
+    def join(cls, seconds: float) -> tuple[Self, Any]:
+        """Meets the others, by torchrun's variables. Also gives a connection to their store."""
+        timeout = timedelta(seconds=seconds)
+        own, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
+        # torchrun keeps its store when it restarts the ranks.
+        shared: Any = dist.PrefixStore(  # type: ignore[attr-defined]
+            f"grpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own
+        )
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=timeout)
+        ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        for channel in ranks.groups:
+            ranks.groups[channel] = dist.new_group(backend="gloo", timeout=timeout)
+            ranks._stores[channel] = store = shared.clone()  # a connection serves one call at a time
+            store.set_timeout(_UNTIL_TOLD)
+        return ranks, shared.clone()
+
+    def each(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], channel: Channel = "learner") -> T:
+        """Has each rank call its method of that name, with its own arguments. Gives rank 0's result."""
+        if self.size == 1:
+            return method(*arguments[0])
+        with self.guard():
+            self.at_work.add(channel)
+            for rank in range(1, self.size):
+                self._stores[channel].queue_push(f"{channel}/{rank}", method.__name__)
+            result = method(*self._scatter(list(arguments), channel))
+            self.at_work.remove(channel)
+            return result
+
+    def all(self, method: Callable[..., T], *arguments: Any, channel: Channel = "learner") -> T:
+        return self.each(method, [arguments] * self.size, channel)
+
+    def next_command(self, channel: Channel) -> tuple[str, tuple[Any, ...]]:
+        name = self._stores[channel].queue_pop(f"{channel}/{self.rank}").decode()
+        return name, self._scatter(None, channel)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.groups["learner"])
+        return values
+
+    def _scatter(self, arguments: list[Any] | None, channel: Channel) -> tuple[Any, ...]:
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, arguments, src=0, group=self.groups[channel])
+        return tuple(own[0])

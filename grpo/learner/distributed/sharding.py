@@ -1,0 +1,106 @@
+"""FSDP2: each rank keeps a slice of every weight, and gathers a layer at a time in the compute type."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+    DefaultAllGather,
+    DefaultAllocMixin,
+    DefaultReduceScatter,
+)
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from grpo.learner.distributed.ranks import Ranks
+
+
+def new_mesh(ranks: Ranks, device: torch.device, hybrid: bool) -> DeviceMesh:
+    """Hybrid sharding gives each node a whole copy, so that only gradients cross the network, once a step."""
+    per_node = ranks.on_this_node
+    alike = set(ranks.gather(per_node)) == {per_node}
+    if hybrid and alike and 1 < per_node < ranks.size:
+        return init_device_mesh(device.type, (ranks.size // per_node, per_node), mesh_dim_names=("node", "shard"))
+    return init_device_mesh(device.type, (ranks.size,), mesh_dim_names=("shard",))
+
+
+class Collectives:
+    """Counts FSDP's collectives, so that a rank whose pass broke off can make up for those that it still owes.
+
+    The other ranks wait for it in their next collective. But every pass makes the same ones in the same order, so it
+    runs a pass on a few tokens, and leaves out those that it had made. A pass that goes well pays nothing for this.
+    """
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._roots: list[Any] = []
+        self._made = self._to_skip = 0
+        self._is_last = False
+
+    @property
+    def can_catch_up(self) -> bool:
+        return hasattr(FSDPModule, "reset_iter_state")  # torch 2.11 lacks it
+
+    def shard(self, root: Any, layers: list[Any], dtype: torch.dtype) -> None:
+        """Whatever is in no layer is the root's: so embeddings that are tied to the output layer stay one weight."""
+        precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*layers, root):
+            fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
+            module.set_custom_all_gather(_Counted(self, DefaultAllGather()))
+            module.set_custom_reduce_scatter(_Counted(self, DefaultReduceScatter()))
+        self._roots.append(root)
+
+    def begin_pass(self, is_last: bool) -> None:
+        self._made, self._is_last = 0, is_last
+        self._reduce_across_nodes(is_last)
+
+    def restart_pass(self) -> None:
+        """Makes the next pass finish the one that broke off. The gradient is then of no use."""
+        self.reset()
+        self._to_skip = self._made
+        self._reduce_across_nodes(self._is_last and not self._to_skip)
+
+    def reset(self) -> None:
+        """Drops what FSDP holds of an unfinished step."""
+        for root in self._roots:
+            root.reset_iter_state()
+
+    def make(self, collective: Callable[..., Any], output_tensor: torch.Tensor, **arguments: Any) -> Any:
+        if not self._to_skip:
+            self._made += 1
+            return collective(output_tensor, **arguments)
+        output_tensor.zero_()
+        self._to_skip -= 1
+        if not self._to_skip:  # an all-reduce follows its reduce-scatter at once, so those were made too
+            self._reduce_across_nodes(self._is_last)
+        return None
+
+    def _reduce_across_nodes(self, wanted: bool) -> None:
+        """With hybrid sharding, nodes add up their gradients only in a step's last pass."""
+        if self._mesh.ndim > 1:
+            self._roots[0].set_requires_all_reduce(wanted)
+
+
+class _Counted(DefaultAllocMixin):
+    def __init__(self, collectives: Collectives, collective: Callable[..., Any]) -> None:
+        self._collectives, self._collective = collectives, collective
+
+    def __call__(self, **arguments: Any) -> Any:
+        return self._collectives.make(self._collective, **arguments)
+
+
+@torch.no_grad()
+def fill(skeleton: torch.nn.Module, loaded: torch.nn.Module | None, device: torch.device) -> None:
+    """Gives a sharded model on the meta device the values of rank 0's whole one, a tensor at a time."""
+    skeleton.to_empty(device=device)
+    values = dict(loaded.named_parameters()) | dict(loaded.named_buffers()) if loaded else {}
+    for name, own in (*skeleton.named_parameters(), *skeleton.named_buffers()):
+        whole = torch.empty(own.shape, dtype=own.dtype, device=device)
+        if loaded:
+            whole.copy_(values[name])
+        dist.broadcast(whole, 0)
+        if isinstance(own, DTensor):
+            whole = distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
+        own.copy_(whole)

@@ -1,0 +1,1 @@
+"""Builds a run's parts, drives its loop, and starts and ends it."""

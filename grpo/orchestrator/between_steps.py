@@ -1,0 +1,67 @@
+"""What happens between two steps, while the weights stand still: evaluations, and what people have asked for."""
+
+import logging
+import math
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from grpo.config import Config
+from grpo.rollout.evaluation import Evaluation
+from grpo.service.steering import Steering
+from grpo.supervisor import Lane, Supervisor
+
+if TYPE_CHECKING:
+    from grpo.orchestrator.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Interlude:
+    config: Config
+    supervisor: Supervisor
+    steering: Steering
+    evaluation: Evaluation
+    recorder: "Recorder"
+    publishing: Lane
+    writing: Lane
+
+    async def after(self, step: int, is_last: bool) -> None:
+        steering, every, paused = self.steering, self.config.eval.every, False
+        is_due = is_last or step == 0 or (every and step % every == 0)
+        steering.wants_evaluation |= bool(is_due and self.evaluation.samplers)
+        while True:
+            if steering.wants_checkpoint:
+                steering.wants_checkpoint = False
+                await self._write(self.recorder.checkpoint)
+            elif steering.wants_evaluation:
+                steering.wants_evaluation = False
+                await self._evaluate(step)
+            elif paused != (steering.wants_pause and not is_last):
+                paused = not paused
+                await self._write(partial(self.recorder.set_status, state="paused" if paused else "running"))
+                log.info("Paused after step %d." if paused else "Going on from step %d.", step)
+            elif paused:
+                await self._wait_for_a_request()
+            else:
+                return
+
+    async def _evaluate(self, step: int) -> None:
+        if not self.recorder.has_evaluated(step):
+            with self.recorder.clock("eval_seconds"):
+                await self.publishing.idle()
+                await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
+
+    async def _wait_for_a_request(self) -> None:
+        steering = self.steering
+        with self.recorder.clock("pause_seconds"), self.supervisor.watch.phase("Pausing", "", math.inf):
+            await steering.changed.until(
+                lambda: not steering.wants_pause or steering.wants_checkpoint or steering.wants_evaluation
+            )
+
+    async def _write(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+        await self.writing.idle()
+        self.writing.start(work(*arguments))
+        await self.writing.idle()

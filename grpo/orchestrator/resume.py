@@ -1,0 +1,116 @@
+"""Decides where a run starts: anew, from its newest checkpoint, or not at all."""
+
+import json
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from grpo.config import Config
+from grpo.errors import InputError, shorten
+from grpo.storage import disk
+from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.run_folder import RunFolder
+from grpo.types import Position
+
+log = logging.getLogger(__name__)
+
+# If one of these changes, a position in the data's order means other rows.
+_ORDER_KEYS = ("data.", "run.seed")
+_FREE_TO_CHANGE = {
+    "model.dtype",
+    "data.eval",
+    "data.subset",  # the rows count by what they say
+    "data.split",
+    "rollout.max_dropped_groups",
+    "learner.steps",
+    "learner.micro_batch_tokens",
+    "learner.activation_checkpointing",
+    "learner.offload_optimizer",
+    "learner.compile",
+    "learner.sharding",
+}
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: dict[str, Any]
+    position: Position = Position()  # noqa: RUF009 (frozen)
+    checkpoint: Path | None = None
+    finished: bool = False
+
+
+def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+    # JSON is how a checkpoint will keep them.
+    settings = json.loads(json.dumps(_result_settings(config, fingerprint), default=repr))
+    for parent in (folder.path, folder.checkpoints):
+        disk.clear_leftovers(parent)
+    status = folder.previous_status
+    finished = status.get("state") == "finished" and folder.model.exists() and config.learner.steps <= status["steps"]
+
+    if not (checkpoint := checkpoints.newest()):
+        if not folder.model.exists() or not status.get("step"):
+            return Start(settings)
+        if finished:
+            return Start(settings, Position(status["step"]), finished=True)
+        raise InputError(
+            f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
+            f"Set another run.dir; to train that model further, also set model.name={folder.model}."
+        )
+    position = checkpoint.manifest.position
+    changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
+    if any(key.startswith(_ORDER_KEYS) for key in changed):
+        position = _from_the_first_epoch(position, "The data or its order has changed")
+    return Start(settings, position, checkpoint.folder, finished and not changed)
+
+
+def in_epochs_of(size: int, position: Position) -> Position:
+    """A longer completion, or another model, may leave room for other prompts."""
+    if position.drawn and position.epoch_size not in (None, size):
+        position = _from_the_first_epoch(position, f"{size:,} prompts now fit the context, not {position.epoch_size:,}")
+    return replace(position, epoch_size=size)
+
+
+def _from_the_first_epoch(position: Position, why: str) -> Position:
+    log.warning("%s, so the data starts again from its first epoch.", why)
+    return replace(position, drawn=0, unsettled=())
+
+
+def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
+    """By dotted key, what decides what is learned. Data counts by its rows and code by its name, so both can move."""
+    settings = {
+        f"{section}.{key}": value
+        for section in ("model", "data", "rollout", "learner")
+        for key, value in getattr(config, section).model_dump().items()
+    }
+    for reward in config.rewards:
+        settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
+        for key in ("weight", "args", "on_timeout"):
+            settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
+    settings["environment"] = config.environment and {
+        "code": [PurePath(use).name for use in config.environment.tools or [config.environment.use or ""]],
+        **config.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
+    }
+    settings["data.train"] = f"rows {fingerprint[:16]}"
+    settings["learner.loss"] = PurePath(config.learner.loss).name
+    settings["run.seed"] = config.run.seed
+    return {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+
+
+def _changes(then: dict[str, Any], now: dict[str, Any], allowed: list[str], checkpoint: Path) -> list[str]:
+    # A key that only one side has is a reward that came or went, or else a setting from another release.
+    keys = [key for key in then | now if (key in then and key in now) or key.endswith(".use")]
+    changed = {
+        key: f"{key}: was {shorten(repr(then.get(key)), 80)}, is {shorten(repr(now.get(key)), 80)}"
+        for key in keys
+        if then.get(key) != now.get(key)
+    }
+    if refused := [key for key in changed if not any(f"{key}.".startswith(f"{name}.") for name in allowed)]:
+        raise InputError(
+            f"The config differs from that of {checkpoint}:"
+            + "".join(f"\n  {changed[key]}" for key in refused)
+            + f"\nSet another run.dir to start anew, or resume with 'run.allow_changes=[{', '.join(refused)}]'."
+        )
+    for change in changed.values():
+        log.info("Allowed change: %s.", change)
+    return list(changed)

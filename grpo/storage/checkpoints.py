@@ -1,0 +1,116 @@
+"""The folder of checkpoints: each is whole or not there, and is checked before it is trusted."""
+
+import json
+import logging
+import re
+import time
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from grpo.errors import InputError, shorten
+from grpo.storage import disk
+from grpo.types import Position
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MANIFEST = "checkpoint.json"
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    position: Position
+    settings: dict[str, Any]  # those that a resume must not change
+    dtype: str | None = None  # the compute type, which an export rounds to
+    files: dict[str, int]  # each one's CRC-32
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+
+class Checkpoints:
+    def __init__(self, root: Path, keep: int = 1, check: Callable[[], None] = lambda: None) -> None:
+        """`check` raises if a checkpoint that has been written must no longer take its place."""
+        self._root, self._keep, self._check = root, keep, check
+
+    def newest(self) -> Checkpoint | None:
+        """The newest whole one. Damaged ones after it are set aside; if all are damaged, it refuses."""
+        damaged: dict[Path, str] = {}
+        for folder in map(self._folder, reversed(self.steps())):
+            try:
+                checkpoint = Checkpoint(folder, _verified(folder))
+            except (OSError, ValueError) as error:
+                damaged[folder] = shorten(" ".join(str(error).split()), 200)
+                continue
+            for path, cause in damaged.items():
+                aside = path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns() // 10**6}"))
+                message = "The checkpoint %s is damaged (%s). It is now %s, and %s is used."
+                log.warning(message, path, cause, aside.name, folder.name)
+            return checkpoint
+        if damaged:
+            causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
+            raise InputError(
+                f"Every checkpoint in {self._root} is damaged. Restore one from a copy, or set another "
+                f"run.dir to start anew.{causes}"
+            )
+        return None
+
+    def open(self, step: int) -> Checkpoint:
+        try:
+            return Checkpoint(self._folder(step), _verified(self._folder(step)))
+        except (OSError, ValueError) as error:
+            raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
+
+    def write(self, position: Position, settings: dict[str, Any], dtype: str, save: Callable[[Path], None]) -> Path:
+        self._root.mkdir(exist_ok=True)
+        with disk.replacing_folder(folder := self._folder(position.step), self._check) as partial:
+            save(partial)
+            files = {file.name: _crc(file) for file in sorted(partial.iterdir())}
+            content = Manifest(position=position, settings=settings, dtype=dtype, files=files).model_dump(mode="json")
+            (partial / _MANIFEST).write_text(json.dumps({**content, "crc": _crc_of(content)}, indent=1))
+        return folder
+
+    def prune(self, best: int | None) -> None:
+        for step in self.steps()[: -self._keep]:
+            if step != best:
+                disk.remove_folder(self._folder(step))
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._root.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"step-{step:06d}"
+
+
+def _verified(folder: Path) -> Manifest:
+    content = json.loads((folder / _MANIFEST).read_bytes())
+    if not isinstance(content, dict) or content.pop("crc", None) != _crc_of(content):
+        raise ValueError(f"{_MANIFEST} does not match its checksum")
+    if content["format"] > FORMAT:
+        raise InputError(f"{folder}: has format {content['format']}, from a later grpo. Upgrade grpo.")
+    manifest = Manifest.model_validate(content)
+    for name, crc in manifest.files.items():
+        if _crc(folder / name) != crc:
+            raise ValueError(f"{name} does not match its checksum")
+    return manifest
+
+
+def _crc_of(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            crc = zlib.crc32(block, crc)
+    return crc

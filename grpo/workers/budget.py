@@ -1,0 +1,62 @@
+"""Decides which of a reward's or an environment's failures a run survives."""
+
+import logging
+from collections import deque
+
+from grpo.config import RewardConfig
+from grpo.errors import RunError, shorten
+from grpo.types import Prompt
+from grpo.workers.pool import Job
+from grpo.workers.wire import Outcome
+
+log = logging.getLogger(__name__)
+
+_WINDOW = 100
+_FIRST_GROUPS = 4
+
+
+class Budget:
+    """Counts in groups, so that one bad row weighs the same whether it is one call or eight."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._failed_lately: deque[float] = deque(maxlen=_WINDOW)
+        self._failed_at_first = self._mishaps = 0
+
+    def spend(self, number: int, failed_share: float, mishap: tuple[Outcome, str] | None) -> None:
+        """Takes a group's last mishap, if any, with its input. Groups are numbered from 0 as they start:
+        failures tend to come back first, so the order of finishing would overstate them."""
+        self._failed_lately.append(failed_share)
+        self._failed_at_first += number < _FIRST_GROUPS and failed_share == 1
+        if mishap is None:
+            return
+        (outcome, given), config, key, title = mishap, self._job.config, self._job.key, self._job.title
+        is_reward = isinstance(config, RewardConfig)
+        what = "lost an episode" if outcome.kind == "lost" else str(outcome.kind)
+        cure = "Mend it, or have it return None for what it can't score." if is_reward else "Mend it."
+        if outcome.kind == "timed out":
+            what = f"timed out after {config.timeout:g} s"
+            cure = f"Raise {key}.timeout{f', or give such calls a score with {key}.on_timeout' * is_reward}."
+        report = "\n".join(part for part in (outcome.detail.rstrip(), given) if part)
+        if self._failed_at_first == _FIRST_GROUPS:
+            lead = f"failed on all of its first {_FIRST_GROUPS} groups"
+        elif (failed := sum(self._failed_lately)) > config.max_failure_share * _WINDOW:
+            lead = f"failed on {failed:g} of its last {len(self._failed_lately)} groups, over {key}.max_failure_share"
+        else:
+            self._mishaps += 1
+            log.debug("The %s %s.\n%s", title, what, report)
+            if self._mishaps.bit_count() == 1:  # the 1st, 2nd, 4th...: seen, but never a flood
+                last = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
+                message = "The %s %s%s. That makes %d so far; logs/run.log has each one."
+                log.warning(message, title, what, last, self._mishaps)
+            return
+        raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{report}")
+
+
+def describe_input(row: int, prompt: Prompt, label: str, texts: list[str]) -> str:
+    return (
+        f"Its input was row {row} (from 0):\n"
+        f"  prompt: {shorten(repr(prompt.content), 500)}\n"
+        f"  columns: {shorten(repr(prompt.columns), 500)}\n"
+        f"  {label}: {shorten(repr(texts), 1500)}"
+    )

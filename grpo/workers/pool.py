@@ -1,0 +1,186 @@
+"""The processes of one reward or environment. One that overruns or dies is killed, with its children, and replaced.
+
+The standard library's pools can't kill one call, and none of them runs async calls side by side.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import re
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.config import EnvironmentConfig, RewardConfig
+from grpo.errors import InputError, RunError
+from grpo.supervisor import Changed, Child, Supervisor, Wait
+from grpo.workers.wire import Greeting, Outcome, receive, send
+from grpo.workers.worker import Service
+
+log = logging.getLogger(__name__)
+
+_ASYNC_CALLS = 64  # at once, in each worker
+_GRACE = 1.0  # for a worker to end a call at its time-out, which it can't while the call blocks it
+_MAX_IDLE_DEATHS = 3
+# A checkout that is not installed is on no path that the worker knows.
+_PACKAGE_PARENT = str(Path(__file__).parents[2])
+_START = "import sys; sys.path.append(sys.argv[1]); from grpo.workers.worker import main; main(int(sys.argv[2]))"
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str  # as in "reward brevity"
+    key: str  # its place in the config
+    config: RewardConfig | EnvironmentConfig
+    load: Callable[[], Service]  # pickled, and called in each worker
+
+
+class Worker:
+    """One place in the pool, which a new process takes whenever the last has gone."""
+
+    def __init__(self, job: Job, log_file: Path) -> None:
+        self.greeting = Greeting(False, False, None)
+        self.guests = 0  # episodes whose state it holds
+        self._job, self._log_file = job, log_file
+        self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
+        self._open_calls: dict[int, asyncio.Future[Outcome | None]] = {}
+        self._call_ids = itertools.count()
+        self._idle_deaths = 0
+        self._changed = Changed()
+
+    async def keep_running(self) -> None:
+        while True:
+            async with self._started() as (child, reader, writer):
+                self._process = child, writer
+                self._changed.notify()
+                while reply := await receive(reader):
+                    if (future := self._open_calls.get(reply[0])) and not future.done():
+                        future.set_result(reply[1])
+                killed_by_us, self._process = self._process is None, None
+            self._report_death(child, killed_by_us)
+
+    async def ready(self) -> None:
+        await self._changed.until(lambda: self._process)
+
+    async def call(self, request: Any, seed: int) -> Outcome:
+        # An async call that was only a bystander gets a second try.
+        outcome = await self._try(request, seed) or await self._try(request, seed)
+        return outcome or Outcome("died", detail="Its worker was lost twice while this call was open.")
+
+    async def _try(self, request: Any, seed: int) -> Outcome | None:
+        """None when the process was lost, and another call may be to blame."""
+        await self.ready()
+        assert self._process is not None
+        child, writer = self._process
+        call_id, self._idle_deaths = next(self._call_ids), 0
+        self._open_calls[call_id] = asyncio.get_running_loop().create_future()
+        try:
+            send(writer, (call_id, request, seed))
+            async with asyncio.timeout(self._job.config.timeout + self.greeting.ends_overruns * _GRACE):
+                return await self._open_calls[call_id]
+        except TimeoutError:
+            if self._process and self._process[0] is child:
+                self._process = None
+                child.release()
+                for bystander in self._open_calls.values():
+                    if not bystander.done():
+                        bystander.set_result(None)
+            return Outcome("timed out", detail=_last_words(child))
+        finally:
+            del self._open_calls[call_id]
+
+    @contextlib.asynccontextmanager
+    async def _started(self) -> AsyncIterator[tuple[Child, asyncio.StreamReader, asyncio.StreamWriter]]:
+        job = self._job
+        async with contextlib.AsyncExitStack() as stack:
+            ours, theirs = socket.socketpair()
+            stack.enter_context(ours)
+            with theirs:
+                # -P: a math.py in the working directory must not stand in for the real one.
+                command = [sys.executable, "-P", "-u", "-c", _START, _PACKAGE_PARENT, str(theirs.fileno())]
+                environment = {"OMP_NUM_THREADS": "1", **os.environ}
+                child = Child.running(command, self._log_file, environment, theirs.fileno())
+                await stack.enter_async_context(child)
+            reader, writer = await asyncio.open_connection(sock=ours)
+            stack.callback(writer.transport.abort)
+            send(writer, sys.path)
+            send(writer, (job.load, job.config.timeout))
+            greeting = await receive(reader)
+            if isinstance(greeting, str):
+                raise InputError(f"{job.key}: {greeting}")
+            if greeting is None:
+                await child.wait()
+                ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'the tools'}"
+                raise InputError(f"{job.key}: {ended}.\n{_last_words(child)}")
+            self.greeting = greeting
+            yield child, reader, writer
+
+    def _report_death(self, child: Child, killed_by_us: bool) -> None:
+        death = Outcome("died", detail=f"Its worker {child.how_it_ended()}.\n{_last_words(child)}")
+        waiting = [future for future in self._open_calls.values() if not future.done()]
+        for future in waiting:
+            future.set_result(death if len(waiting) == 1 else None)
+        if not waiting and not killed_by_us:
+            self._idle_deaths += 1
+            if self._idle_deaths > _MAX_IDLE_DEATHS:
+                raise RunError(f"The {self._job.title} keeps dying between calls. {death.detail}")
+            log.warning("A worker of the %s %s; replacing it.", self._job.title, child.how_it_ended())
+
+
+def _last_words(child: Child) -> str:
+    lines = child.log_lines()[-12:]
+    return "\n  ".join([f"The end of {child.log_file}:", *lines]) if lines else ""
+
+
+class Pool:
+    def __init__(self, job: Job, supervisor: Supervisor, logs: Path) -> None:
+        count = job.config.workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
+        stem = re.sub(r"[^\w-]", "_", job.title.replace(" ", "-", 1))
+        self._job, self._supervisor = job, supervisor
+        self._workers = [Worker(job, logs / f"{stem}-{n}.log") for n in range(count)]
+        # Places for calls, in each worker and in all. A call's time counts from when it has one.
+        self._places: dict[Worker, asyncio.Semaphore] = {}
+        self._free: asyncio.Queue[Worker] = asyncio.Queue(count * _ASYNC_CALLS)
+        self._calls_open = Wait(
+            f"the {job.title} has had {{count}} calls open for {{seconds}} s",
+            f"Make it faster, lower {job.key}.timeout or raise {job.key}.workers.",
+        )
+
+    @property
+    def offer(self) -> Any:
+        return self._workers[0].greeting.offer
+
+    async def start(self, stack: contextlib.AsyncExitStack) -> None:
+        running = [worker.keep_running() for worker in self._workers]
+        await stack.enter_async_context(self._supervisor.service(self._job.title, *running))
+
+    async def ready(self) -> None:
+        wait = Wait(f"the {self._job.title} has been loading for {{seconds}} s", "Look at what its file runs.")
+        with self._supervisor.watch.waiting(wait):
+            for worker in self._workers:
+                await worker.ready()
+        if not self._places:
+            width = _ASYNC_CALLS if self._workers[0].greeting.is_async else 1
+            self._places = {worker: asyncio.Semaphore(width) for worker in self._workers}
+            for worker in self._workers * width:
+                self._free.put_nowait(worker)
+
+    async def call(self, request: Any, seed: int, host: Worker | None = None) -> Outcome:
+        """In `host`, or else in the first worker that is free."""
+        with self._supervisor.watch.waiting(self._calls_open):
+            if host:
+                async with self._places[host]:
+                    return await host.call(request, seed)
+            worker = await self._free.get()
+            try:
+                return await worker.call(request, seed)
+            finally:
+                self._free.put_nowait(worker)
+
+    def least_busy(self) -> Worker:
+        return min(self._workers, key=lambda worker: worker.guests)

@@ -1,0 +1,158 @@
+"""A worker process. Users' code runs on its main thread, since math-verify uses signals."""
+
+import asyncio
+import contextlib
+import faulthandler
+import functools
+import inspect
+import random
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+from grpo.errors import InputError
+from grpo.workers.wire import BadResult, Greeting, Lost, Outcome, receive, send
+
+
+class Service:
+    """What a worker runs: a reward, an environment or tools. Making one loads the users' code."""
+
+    is_async = False  # its calls run side by side
+    holds_state = False  # so a call that overruns is interrupted, and killing the process is the last resort
+    offer: Any = None  # for the run
+
+    async def answer(self, request: Any) -> Any:
+        """Unless `is_async`, no loop runs meanwhile, and it may await nothing but `resolved`."""
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        """The run has gone."""
+
+
+class _Overrun(BaseException):
+    """No Exception, which users' code would catch."""
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def resolved(result: Any) -> Any:
+    """What a function of the users' returned, be it a def, an async def, or one behind a plain decorator."""
+    if not inspect.isawaitable(result):
+        return result
+    if asyncio._get_running_loop():
+        return await result
+    task = asyncio.ensure_future(result, loop=_side_loop())  # noqa: TID251 (the supervisor is in another process)
+    try:
+        return _side_loop().run_until_complete(task)
+    finally:
+        task.cancel()
+
+
+@functools.cache
+def _side_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a connection belongs to the loop that opened it."""
+    return asyncio.new_event_loop()
+
+
+def _without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
+    """So that a plain function is free to run a loop of its own."""
+    try:
+        work.send(None)
+    except StopIteration as finished:
+        return finished.value
+    raise AssertionError("a plain service waited for a loop")
+
+
+def _traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals["__name__"].startswith("grpo."):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _failed(error: Exception) -> Outcome:
+    if isinstance(error, BadResult | Lost):
+        return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=str(error))
+    return Outcome("raised", detail=_traceback(error))
+
+
+@contextlib.contextmanager
+def _interrupted_after(seconds: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _Overrun("The time was up here.")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _call(service: Service, request: Any, seconds: float) -> Outcome:
+    # If the call overruns, the log will show where it stood.
+    faulthandler.dump_traceback_later(seconds * 0.9)
+    try:
+        with _interrupted_after(seconds) if service.holds_state else contextlib.nullcontext():
+            return Outcome("returned", _without_a_loop(service.answer(request)))
+    except _Overrun as error:
+        return Outcome("timed out", detail=_traceback(error))
+    except Exception as error:  # noqa: BLE001 (reported to the run)
+        return _failed(error)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+async def _call_async(service: Service, request: Any, seconds: float) -> Outcome:
+    try:
+        async with asyncio.timeout(seconds) as bound:
+            return Outcome("returned", await service.answer(request))
+    except Exception as error:  # noqa: BLE001 (reported to the run)
+        return Outcome("timed out") if bound.expired() else _failed(error)
+
+
+async def _serve_async(service: Service, seconds: float, reader: Any, writer: Any) -> None:
+    async def answer(call_id: int, request: Any, seed: int) -> None:
+        random.seed(seed)
+        send(writer, (call_id, await _call_async(service, request, seconds)))
+
+    open_calls: set[asyncio.Task[None]] = set()
+    async with asyncio.TaskGroup() as calls:
+        while call := await receive(reader):
+            open_calls.add(task := calls.create_task(answer(*call)))
+            task.add_done_callback(open_calls.discard)
+        for task in open_calls:
+            task.cancel()
+    await service.close()
+
+
+def main(channel: int) -> None:
+    faulthandler.enable()  # a segfault leaves its stack in the log
+    # Slurm signals every process of a job; when to stop is the run's decision.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    loop = asyncio.new_event_loop()
+    reader, writer = loop.run_until_complete(asyncio.open_connection(sock=socket.socket(fileno=channel)))
+    sys.path[:] = loop.run_until_complete(receive(reader)) or sys.path
+    if (setup := loop.run_until_complete(receive(reader))) is None:
+        return
+    load, seconds = setup
+    try:
+        service = load()
+    except InputError as error:
+        send(writer, str(error))
+        raise
+    send(writer, Greeting(service.is_async, service.is_async or service.holds_state, service.offer))
+    if service.is_async:
+        loop.run_until_complete(_serve_async(service, seconds, reader, writer))
+        return
+    while call := loop.run_until_complete(receive(reader)):
+        call_id, request, seed = call
+        random.seed(seed)
+        send(writer, (call_id, _call(service, request, seconds)))
+    _without_a_loop(service.close())
