@@ -16,7 +16,7 @@ from grpo.config import SupervisorConfig
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
 from grpo.model.hardware import compute_dtype
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.supervisor import Gate, Supervisor, Thread
 
 GROUP_SIZE = 8
@@ -46,20 +46,20 @@ async def measure(generator, model, options):
 
 
 async def main(options):
-    seat = Seat(("0",), "cuda:0", 0.9) if torch.cuda.is_available() else Seat()
-    dtype = compute_dtype("auto", torch.device(seat.device))
-    print(torch.cuda.get_device_name() if seat.gpus else "CPU", dtype, vars(options))
+    devices = Devices(("0",), "cuda:0", 0.9) if torch.cuda.is_available() else Devices()
+    dtype = compute_dtype("auto", torch.device(devices.device))
+    print(torch.cuda.get_device_name() if devices.gpus else "CPU", dtype, vars(options))
     source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype))
     capacity = Capacity(options.prompt, options.completion, GROUP_SIZE, options.groups)
     async with (
         Supervisor(SupervisorConfig()) as supervisor,
         Thread("generator") as thread,
-        EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), source, dtype, seat, capacity) as generator,
+        EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), source, dtype, devices, capacity) as generator,
     ):
-        await supervisor.run("benchmark", measure(generator, source.load(dtype).to(seat.device), options))
+        await supervisor.run("benchmark", measure(generator, source.load(dtype).to(devices.device), options))
     if supervisor.failure:
         raise supervisor.failure.error
-    if seat.gpus:
+    if devices.gpus:
         print(f"peak memory {torch.cuda.max_memory_allocated() / 1e9:.1f} GB")
 
 

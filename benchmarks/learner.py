@@ -16,7 +16,7 @@ from benchmarks.shapes import SHAPES, random_model
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.model.hardware import compute_dtype
-from grpo.types import Draw, Episode, Group, Prompt
+from grpo.types import Episode, Group, Prompt, PromptRef
 
 
 def make_learner(options, device):
@@ -48,7 +48,7 @@ def make_groups(options):
         return Episode(tokens, [-11.0] * length, [True] * length, "length", advantage=chance.gauss(0, 1))
 
     prompts = [Prompt("", chance.choices(range(40000), k=options.prompt)) for _ in range(options.groups)]
-    return [Group(0, Draw(0, 0), prompt, 0, [episode() for _ in range(8)]) for prompt in prompts]
+    return [Group(0, PromptRef(0, 0), prompt, 0, [episode() for _ in range(8)]) for prompt in prompts]
 
 
 def measure(name, learner, groups, steps):
@@ -86,5 +86,5 @@ if __name__ == "__main__":
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory {peak / 1e9:.1f} GB")
     if options.unshared:
-        alone = [Group(0, group.draw, group.prompt, 0, [episode]) for group in groups for episode in group.episodes]
+        alone = [Group(0, group.ref, group.prompt, 0, [episode]) for group in groups for episode in group.episodes]
         print(f"sharing is {measure('unshared', learner, alone, options.steps) / shared:.1f} times as fast")

@@ -19,7 +19,7 @@ from grpo.rollout.loop import Rollout
 from grpo.rollout.sampler import Sampler
 from grpo.rollout.scorer import Scorer
 from grpo.supervisor import Supervisor
-from grpo.types import Position
+from grpo.types import DataState
 from tests.support import tiny
 from tests.support.project import Project, reward
 
@@ -57,7 +57,7 @@ async def measure(project, url, groups):
         await scorer.ready()
         opening = VllmGenerator.open(supervisor, config, Serving("float32", 512, VOCABULARY), [])
         await (generator := await stack.enter_async_context(opening)).load(tiny.model(vocab_size=VOCABULARY), 0)
-        buffer = Buffer(config, Order(prompts.usable_ids, 0, True), Position())
+        buffer = Buffer(config, Order(prompts.usable_ids, 0, True), DataState())
         rollout = Rollout(config, supervisor, buffer, Sampler(config, prompts, Unsynced(generator, buffer), scorer))
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
         await supervisor.run("warm-up", drain(rollout, 3))

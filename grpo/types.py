@@ -26,7 +26,7 @@ class Fate(StrEnum):
 
 
 @dataclass(frozen=True, order=True)
-class Draw:
+class PromptRef:
     """One turn of one row: what has to be remembered of a prompt until it is settled."""
 
     epoch: int
@@ -78,7 +78,7 @@ class Group:
     """The completions of one prompt, whose rewards are compared with each other."""
 
     id: int
-    draw: Draw
+    ref: PromptRef
     prompt: Prompt
     policy_version: int  # optimizer steps behind the weights that sampled its oldest token
     episodes: list[Episode]
@@ -91,12 +91,12 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Position:
+class DataState:
     """Where the flow of prompts stands at a step's boundary: all that a resume needs of it."""
 
     step: int = 0
     drawn: int = 0  # rows taken from the data's order, over all epochs
-    unsettled: tuple[Draw, ...] = ()
+    unsettled: tuple[PromptRef, ...] = ()
     next_group_id: int = 0
     best_reward: float | None = None
     worst_reward: float | None = None

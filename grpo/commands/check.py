@@ -25,15 +25,15 @@ from grpo.generator.vllm.server import find_program, generator_kind
 from grpo.learner import objective
 from grpo.learner.memory import Memory
 from grpo.model import hardware
-from grpo.model.placement import Kind, Placement, Seat
+from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.orchestrator.plan import find_placement, read_prompts, serve_starting_model
-from grpo.rollout.advantages import judge
+from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.scorer import Scorer
 from grpo.service.sinks import require_extras
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Draw, Episode, Group
+from grpo.types import Episode, Group, PromptRef
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 _ROWS_TRIED, _ROWS_MEASURED = 4, 2000
 _WRONG_REPLY = "I don't know."
 _RANKS = (1, 2, 4, 8)
-_ON_THE_CPU = Placement(Seat(), ())
+_ON_THE_CPU = Placement(Devices(), ())
 
 
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
@@ -95,10 +95,10 @@ class _Trial:
         config = _sampling_here(self._config).beside_the_run(str(self._logs.parent))
         plan, generator = await serve_starting_model(config, self._supervisor, stack, self._thread, data)
         sampler, rows = plan.sampler(plan.prompts, generator), _some_rows(plan.prompts, _ROWS_TRIED)
-        samplings = (sampler.sample(row, Draw(0, row), rollout.group_size, rollout.temperature) for row in rows)
+        samplings = (sampler.sample(row, PromptRef(0, row), rollout.group_size, rollout.temperature) for row in rows)
         for task in [self._supervisor.spawn("rollout", sampling) for sampling in samplings]:
             groups.append(group := await task)
-            judge(group.episodes, rollout)
+            compute_advantages(group.episodes, rollout)
             rewards = " ".join(_number(episode.reward) for episode in group.episodes)
             log.info("Row %d: rewards %s; one reply: %s", group.id, rewards, shorten(repr(group.episodes[0].text), 200))
         episodes = [episode for group in groups for episode in group.episodes]
@@ -185,7 +185,7 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
         answer = prompt.columns.get("answer")
         replies = ({} if answer is None else {"the gold value": str(answer)}) | {repr(_WRONG_REPLY): _WRONG_REPLY}
         episodes = [_episode(text, source) for text in replies.values()]
-        await scorer.score(Group(row, Draw(0, row), prompt, 0, episodes), seed=0)
+        await scorer.score(Group(row, PromptRef(0, row), prompt, 0, episodes), seed=0)
         for kind, episode in zip(replies, episodes, strict=True):
             seen.setdefault(kind, []).append(_number(episode.rewards[reward.name]))
     if failures := scorer.take_counts()["reward_failures"]:
@@ -195,7 +195,7 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
 
 
 def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
-    seat, device = placement.learner, torch.device(placement.learner.device)
+    devices, device = placement.learner, torch.device(placement.learner.device)
     gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
     here = on_gpus = Memory(source, config, context, gpu_dtype)
     if (dtype := hardware.compute_dtype(config.model.dtype, device)) != gpu_dtype:
@@ -213,15 +213,15 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
         f"KV cache for 1,000 episodes of {context:,} tokens"
     )
     needed, generator = here.learner(1), (here.weights, here.cache_per_token * context, config.max_episodes_in_flight)
-    if seat.gpus:
-        room = seat.memory * torch.cuda.get_device_properties(device).total_memory  # less a server's share
+    if devices.gpus:
+        room = devices.memory * torch.cuda.get_device_properties(device).total_memory  # less a server's share
         if kind == "embedded" and placement.shares_a_gpu:
             needed += embedded.memory(placement.generators[0], *generator)
     else:
         room = psutil.virtual_memory().total
-        needed += here.offloaded + embedded.memory(seat, *generator)
-    fit = f"on {seat.device} here it needs about {_gigabytes(needed)}, and has {_gigabytes(room)}"
-    enough = [count for count in range(2, len(seat.gpus) + len(placement.idle) + 1) if here.learner(count) <= room]
+        needed += here.offloaded + embedded.memory(devices, *generator)
+    fit = f"on {devices.device} here it needs about {_gigabytes(needed)}, and has {_gigabytes(room)}"
+    enough = [count for count in range(2, len(devices.gpus) + len(placement.idle) + 1) if here.learner(count) <= room]
     if needed <= room:
         log.info("  %s", fit)
     elif enough:

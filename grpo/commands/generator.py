@@ -18,9 +18,9 @@ from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
 from grpo.generator.vllm.scratch import Scratch, local_scratch
-from grpo.generator.vllm.server import Serving, find_program, last_words, new_server, no_program
+from grpo.generator.vllm.server import Serving, find_program, log_tail, new_server, no_program
 from grpo.model import hardware
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.monitor.console import Console
 from grpo.orchestrator.plan import find_placement
 from grpo.storage.run_folder import is_alive, read_status
@@ -82,40 +82,40 @@ class _Node:
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))
         with supervisor.starting("Start-up"):
-            serving, seats = await thread.call(_plan, self._config)
+            serving, servers = await thread.call(_plan, self._config)
         scratch = await enter(local_scratch(self._run_dir, locked=False))
         await enter(Child.removing(self._folder, self._logs / "run.log"))
         self._folder.mkdir()
         # The servers' tasks run first, and each has a URL before it first waits: so no announcement lacks one.
-        servers = [self._keep_serving(index, serving, seat, scratch) for index, seat in enumerate(seats)]
+        serving_each = [self._keep_serving(index, serving, devices, scratch) for index, devices in enumerate(servers)]
         announcing = nodes.keep_announcing(self._folder, lambda: list(self._urls.values()), thread)
-        await enter(supervisor.service("generator", *servers, announcing))
+        await enter(supervisor.service("generator", *serving_each, announcing))
         return await self._outlast_learner(status, thread)
 
-    async def _keep_serving(self, index: int, serving: Serving, seat: Seat, scratch: Scratch) -> None:
+    async def _keep_serving(self, index: int, serving: Serving, devices: Devices, scratch: Scratch) -> None:
         settings, log_file = self._config.generator, self._logs / f"vllm-{self._name}-{index}.log"
         for deaths in itertools.count(1):
-            server, self._urls[index] = new_server(self._config, serving, seat, scratch, log_file, settings.host)
+            server, self._urls[index] = new_server(self._config, serving, devices, scratch, log_file, settings.host)
             async with server, Client(self._urls[index], self._token) as client:
                 try:
                     await self._come_up(server, client, again=deaths > 1)
                     cause = await self._until_lost(server, client)
                 except Unavailable as error:
                     if deaths == 1:
-                        raise RunError(f"vLLM was lost as it started ({error}). {last_words(server)}") from error
+                        raise RunError(f"vLLM was lost as it started ({error}). {log_tail(server)}") from error
                     cause = str(error)
                 await asyncio.sleep(0.5)  # a signal to the whole job may have reached it first
                 lost = f"The server at {client.url} was lost ({cause})"
                 if deaths > settings.max_restarts:
                     limit = f"more often than generator.max_restarts ({settings.max_restarts}) allows"
-                    raise RunError(f"{lost}, {limit}. {last_words(server)}")
+                    raise RunError(f"{lost}, {limit}. {log_tail(server)}")
                 log.warning("%s. Starting it again (%d of %d).", lost, deaths, settings.max_restarts)
 
     async def _come_up(self, server: Child, client: Client, again: bool) -> None:
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", f"Look at {server.log_file}.")
         with self._supervisor.starting("Waiting for vLLM"), self._supervisor.watch.waiting(wait):
             await health.started(client, server, again)
-            unguarded = not on_loopback(client.url) and await client.admits_strangers()
+            unguarded = not on_loopback(client.url) and await client.answers_without_token()
         if unguarded:
             raise RunError(
                 f"The server at {client.url} answers without the run's token. "
@@ -165,7 +165,7 @@ class _Node:
         )
 
 
-def _plan(config: Config) -> tuple[Serving, tuple[Seat, ...]]:
-    seats, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
-    dtype = hardware.dtype_name(hardware.compute_dtype(config.model.dtype, torch.device(seats[0].device)))
-    return Serving(dtype, longest + config.max_episode_tokens if longest else 0), seats
+def _plan(config: Config) -> tuple[Serving, tuple[Devices, ...]]:
+    servers, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
+    dtype = hardware.dtype_name(hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device)))
+    return Serving(dtype, longest + config.max_episode_tokens if longest else 0), servers

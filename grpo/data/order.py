@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grpo.types import Draw
+from grpo.types import PromptRef
 
 
 class Order:
@@ -15,10 +15,10 @@ class Order:
     def __len__(self) -> int:
         return len(self._prompt_ids)
 
-    def __call__(self, drawn: int) -> Draw:
+    def __call__(self, drawn: int) -> PromptRef:
         epoch, index = divmod(drawn, len(self))
         if self._shuffle and epoch != self._epoch:
             # numpy keeps a bit generator's raw stream the same in every version, unlike `permutation`.
             keys = np.random.PCG64([self._seed, epoch]).random_raw(len(self))
             self._epoch, self._of_epoch = epoch, self._prompt_ids[np.argsort(keys, kind="stable")]
-        return Draw(epoch, int(self._of_epoch[index]))
+        return PromptRef(epoch, int(self._of_epoch[index]))

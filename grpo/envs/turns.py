@@ -126,7 +126,7 @@ class Turns:
             await self._all(map(go_on, branches))
 
         limit = len(prompt.token_ids) + self._config.max_episode_tokens
-        async with self._environment.sessions(group.draw.prompt_id, prompt, request.samples, request.seed) as sessions:
+        async with self._environment.sessions(group.ref.prompt_id, prompt, request.samples, request.seed) as sessions:
             plays = [_Play(index, session, limit) for index, session in enumerate(sessions)]
             await self._all(self._open(play, prompt) for play in plays)
             await go_on(plays)

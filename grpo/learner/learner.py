@@ -127,7 +127,7 @@ class Learner:
         if self.ranks.size == 1:
             self._abandoned.set()
 
-    def backward_together(self, share: list[list[packing.Family]], divisor: int) -> dict[str, float] | Overflow:
+    def backward_together(self, share: list[list[packing.SharedPrefix]], divisor: int) -> dict[str, float] | Overflow:
         """Returns the sums of the step's metrics over all ranks, or on every rank the micro-batch that did not fit."""
         self._optimizer.clear_gradient()
         sums: dict[str, Any] = {}
@@ -159,7 +159,7 @@ class Learner:
         self._optimizer.load(folder, self.ranks.groups["learner"])
         self.policy.refresh()
 
-    def _backward_within_memory(self, families: list[packing.Family], divisor: int) -> dict[str, float]:
+    def _backward_within_memory(self, families: list[packing.SharedPrefix], divisor: int) -> dict[str, float]:
         """Repeats the step's passes, each time with a smaller footprint, until they fit. Later steps keep that."""
         size, first = self.ranks.size, self._footprint
         while True:
@@ -182,7 +182,7 @@ class Learner:
         return self._footprint.after(overflow, out_of_memory.can_checkpoint_activations(self.policy.root))
 
     def _try_pass(
-        self, families: list[packing.Family], divisor: int, sums: dict[str, Any], is_last: bool
+        self, families: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any], is_last: bool
     ) -> Overflow | None:
         if collectives := self.policy.collectives:
             collectives.begin_pass(is_last)
@@ -207,7 +207,7 @@ class Learner:
             self._pass([], divisor, sums)
         return overflow
 
-    def _pass(self, families: list[packing.Family], divisor: int, sums: dict[str, Any]) -> None:
+    def _pass(self, families: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any]) -> None:
         """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
         batch = self._layout.micro_batch(families or _FILLER)
         logprobs, entropy, reference = self._score(batch)

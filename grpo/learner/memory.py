@@ -78,11 +78,11 @@ class Memory:
             logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
         return int(memory.peak)
 
-    def _fullest_micro_batch(self, is_packed: bool) -> list[packing.Family]:
+    def _fullest_micro_batch(self, is_packed: bool) -> list[packing.SharedPrefix]:
         learner, group_size = self._config.learner, self._config.rollout.group_size
         longest = self._config.max_episode_tokens
         prompt, room = [0] * max(self._context - longest, 1), max(learner.micro_batch_tokens, self._context)
-        prompts: list[packing.Family] = []
+        prompts: list[packing.SharedPrefix] = []
         for index in range(learner.groups_per_step * group_size):
             shares_prompt = is_packed and index % group_size
             room -= 0 if shares_prompt else len(prompt)

@@ -17,7 +17,7 @@ from grpo.model.attention import Blocks
 from grpo.types import Episode
 
 # A prompt's token ids, and episodes that complete it.
-Family = tuple[list[int], list[Episode]]
+SharedPrefix = tuple[list[int], list[Episode]]
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ class Packed:
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, families: Sequence[Family], limit: int, ranks: int) -> list[list[Family]]:
+    def plan(self, families: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
         """As few rounds as fit, each with a micro-batch for each rank. Ranks wait for each other in every layer,
         so the micro-batches are of like size; some may be empty."""
         fair_share = -(-sum(size_of(family) for family in families if family[1]) // ranks)
         pieces = [piece for family in families for piece in _pieces(family, min(limit, fair_share))]
         sized = sorted(((min(size_of(piece), limit), piece) for piece in pieces), key=lambda pair: -pair[0])
         for rounds in itertools.count(-(-sum(size for size, _ in sized) // (limit * ranks))):
-            batches: list[list[Family]] = [[] for _ in range(rounds * ranks)]
+            batches: list[list[SharedPrefix]] = [[] for _ in range(rounds * ranks)]
             loads = [(0, index) for index in range(len(batches))]
             for size, piece in sized:
                 load, index = loads[0]
@@ -58,7 +58,7 @@ class Packed:
                 break
         return [batches[index] for _, index in sorted(loads, reverse=True)]
 
-    def micro_batch(self, families: list[Family]) -> MicroBatch:
+    def micro_batch(self, families: list[SharedPrefix]) -> MicroBatch:
         input_ids: list[int] = []
         lengths: list[int] = []
         prefixes: list[int | None] = []
@@ -91,7 +91,7 @@ class Padded:
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, families: Sequence[Family], limit: int, ranks: int) -> list[list[Family]]:
+    def plan(self, families: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
         left = sorted(((prompt, [e]) for prompt, episodes in families for e in episodes), key=size_of, reverse=True)
         batches, most_rows = [], -(-len(left) // ranks)
         while left:
@@ -100,7 +100,7 @@ class Padded:
             del left[:rows]
         return batches + [[] for _ in range(-len(batches) % ranks)]
 
-    def micro_batch(self, families: list[Family]) -> MicroBatch:
+    def micro_batch(self, families: list[SharedPrefix]) -> MicroBatch:
         width = max(map(size_of, families))
         input_ids = np.zeros((len(families), width), dtype=np.int64)
         places = []
@@ -111,13 +111,13 @@ class Padded:
         return _micro_batch(inputs, families, places, self.device)
 
 
-def size_of(family: Family) -> int:
+def size_of(family: SharedPrefix) -> int:
     """Returns the number of input tokens. A completion's last token predicts nothing, so it is none."""
     prompt, episodes = family
     return len(prompt) + sum(len(episode.token_ids) - 1 for episode in episodes)
 
 
-def _pieces(family: Family, limit: int) -> Iterator[Family]:
+def _pieces(family: SharedPrefix, limit: int) -> Iterator[SharedPrefix]:
     prompt, episodes = family
     piece: list[Episode] = []
     size = len(prompt)
@@ -131,7 +131,9 @@ def _pieces(family: Family, limit: int) -> Iterator[Family]:
         yield prompt, piece
 
 
-def _micro_batch(inputs: dict[str, Any], families: list[Family], places: list[Any], device: torch.device) -> MicroBatch:
+def _micro_batch(
+    inputs: dict[str, Any], families: list[SharedPrefix], places: list[Any], device: torch.device
+) -> MicroBatch:
     episodes = [episode for _, of_family in families for episode in of_family]
     pairs = sum(
         len(prompt) ** 2 / 2 + sum((len(e.token_ids) - 1) * (len(prompt) + len(e.token_ids) / 2) for e in of_family)

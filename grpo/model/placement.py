@@ -15,7 +15,7 @@ _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
 
 
 @dataclass(frozen=True)
-class Seat:
+class Devices:
     """A place on the devices. With no GPUs it is the CPU."""
 
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES spells them, for a child process
@@ -26,13 +26,13 @@ class Seat:
 
 @dataclass(frozen=True)
 class Placement:
-    learner: Seat  # with the GPUs of all of its ranks on this node
-    generators: tuple[Seat, ...]
+    learner: Devices  # with the GPUs of all of its ranks on this node
+    generators: tuple[Devices, ...]
     idle: tuple[str, ...] = ()
 
     @property
     def shares_a_gpu(self) -> bool:
-        return any(set(seat.gpus) & set(self.learner.gpus) for seat in self.generators)
+        return any(set(devices.gpus) & set(self.learner.gpus) for devices in self.generators)
 
 
 def visible_gpus(cuda_visible_devices: str | None, count: int) -> list[str]:
@@ -50,22 +50,22 @@ def place(
 
     `cores` are those of a CPU on which servers and the learner work at once: with all of them each, all would spin.
     """
-    seats = {"embedded": 1, "owned": config.replicas, "attached": 0}[kind]
+    count = {"embedded": 1, "owned": config.replicas, "attached": 0}[kind]
     width = config.tensor_parallel
     if not gpus:
-        if width > 1 and seats:
+        if width > 1 and count:
             raise InputError(f"generator.tensor_parallel: is {width}, but no GPU is visible. Set it to 1.")
         if kind != "owned" or not cores:
-            return Placement(Seat(), (Seat(),) * seats)
+            return Placement(Devices(), (Devices(),) * count)
         theirs = cores // 2 if learners else cores
-        own = Seat(threads=max((cores - theirs) // learners, 1)) if learners else Seat()
-        return Placement(own, (Seat(threads=max(theirs // seats, 1)),) * seats)
+        own = Devices(threads=max((cores - theirs) // learners, 1)) if learners else Devices()
+        return Placement(own, (Devices(threads=max(theirs // count, 1)),) * count)
     if learners > len(gpus):
         raise InputError(
             f"torchrun started {learners} ranks on this node, but only these GPUs are visible: {', '.join(gpus)}. "
             "Lower --nproc-per-node."
         )
-    needed = seats * width
+    needed = count * width
     if needed > len(gpus):
         raise InputError(
             f"generator.replicas times generator.tensor_parallel needs {needed} GPUs, but only these are "
@@ -75,7 +75,7 @@ def place(
     # An embedded generator is in rank 0's process, so that is the rank that it shares with.
     start = 0 if shared and kind == "embedded" else min(learners, len(gpus) - needed)
     generators = tuple(
-        Seat(
+        Devices(
             tuple(gpus[first : first + width]),
             f"cuda:{first}",
             config.gpu_memory or (_BESIDE_LEARNER if first < learners else _ALONE),
@@ -89,13 +89,13 @@ def place(
             f"generator.gpu_memory: {config.gpu_memory} leaves no room for the learner on GPU {gpus[start]}, "
             f"which they share. Lower it ({_BESIDE_LEARNER} is the default), or add a GPU."
         )
-    return Placement(Seat(tuple(gpus[:learners]), "cuda:0", left), generators, tuple(gpus[learners + needed :]))
+    return Placement(Devices(tuple(gpus[:learners]), "cuda:0", left), generators, tuple(gpus[learners + needed :]))
 
 
 def check_shared_memory(placement: Placement, kind: Kind, size: int) -> None:
     """vLLM's worker processes talk through it, and so does NCCL between a node's GPUs. Containers get 64 MB."""
     servers = placement.generators if kind == "owned" else ()
-    gpus = {gpu for seat in (placement.learner, *servers) for gpu in seat.gpus}
+    gpus = {gpu for devices in (placement.learner, *servers) for gpu in devices.gpus}
     if size < _LEAST_SHARED_MEMORY and (len(gpus) > 1 or (servers and not gpus)):
         raise InputError(
             f"/dev/shm has {size >> 20} MB, too little for {'NCCL' if gpus else 'vLLM'}. Give Docker --shm-size 16g, "

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from grpo.config import Config
 from grpo.rollout.evaluation import Evaluation
-from grpo.service.steering import Steering
-from grpo.supervisor import Lane, Supervisor
+from grpo.service.controls import Controls
+from grpo.supervisor import Background, Supervisor
 
 if TYPE_CHECKING:
     from grpo.orchestrator.recorder import Recorder
@@ -22,24 +22,24 @@ log = logging.getLogger(__name__)
 class Interlude:
     config: Config
     supervisor: Supervisor
-    steering: Steering
+    controls: Controls
     evaluation: Evaluation
     recorder: "Recorder"
-    publishing: Lane
-    writing: Lane
+    publishing: Background
+    writing: Background
 
     async def after(self, step: int, is_last: bool) -> None:
-        steering, every, paused = self.steering, self.config.eval.every, False
+        controls, every, paused = self.controls, self.config.eval.every, False
         is_due = is_last or step == 0 or (every and step % every == 0)
-        steering.wants_evaluation |= bool(is_due and self.evaluation.samplers)
+        controls.wants_evaluation |= bool(is_due and self.evaluation.samplers)
         while True:
-            if steering.wants_checkpoint:
-                steering.wants_checkpoint = False
+            if controls.wants_checkpoint:
+                controls.wants_checkpoint = False
                 await self._write(self.recorder.checkpoint)
-            elif steering.wants_evaluation:
-                steering.wants_evaluation = False
+            elif controls.wants_evaluation:
+                controls.wants_evaluation = False
                 await self._evaluate(step)
-            elif paused != (steering.wants_pause and not is_last):
+            elif paused != (controls.wants_pause and not is_last):
                 paused = not paused
                 await self._write(partial(self.recorder.set_status, state="paused" if paused else "running"))
                 log.info("Paused after step %d." if paused else "Going on from step %d.", step)
@@ -55,10 +55,10 @@ class Interlude:
                 await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
 
     async def _wait_for_a_request(self) -> None:
-        steering = self.steering
+        controls = self.controls
         with self.recorder.clock("pause_seconds"), self.supervisor.watch.phase("Pausing", "", math.inf):
-            await steering.changed.until(
-                lambda: not steering.wants_pause or steering.wants_checkpoint or steering.wants_evaluation
+            await controls.changed.until(
+                lambda: not controls.wants_pause or controls.wants_checkpoint or controls.wants_evaluation
             )
 
     async def _write(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:

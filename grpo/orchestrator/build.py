@@ -12,7 +12,7 @@ from grpo.data.order import Order
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.model import hardware
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.model.source import Source
 from grpo.orchestrator.loop import Run
 from grpo.orchestrator.plan import Plan, log_generator, make_plan
@@ -41,8 +41,8 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     if not plan.placement.shares_a_gpu:
         generator = await plan.open_generator(stack, thread, turn)
     stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-    load, seat = update_wrapper(partial(load_learner, ranks), load_learner), plan.placement.learner
-    learner = await thread.call(ranks.all, load, plan.source, config, seat, plan.dtype, plan.context)
+    load, devices = update_wrapper(partial(load_learner, ranks), load_learner), plan.placement.learner
+    learner = await thread.call(ranks.all, load, plan.source, config, devices, plan.dtype, plan.context)
     if ground.start.checkpoint:
         await thread.call(learner.restore, ground.start.checkpoint, ground.start.position.step)
     if plan.placement.shares_a_gpu:
@@ -57,11 +57,11 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     sampler = plan.sampler(plan.prompts, generator)
     buffer = Buffer(config, order, in_epochs_of(len(order), ground.start.position))
     rollout = Rollout(config, supervisor, buffer, sampler, in_waves=reproducible)
-    supervisor.watch.explain_fates, ground.steering.pipeline = rollout.explain_drops, rollout.stages
+    supervisor.watch.explain_fates, ground.controls.pipeline = rollout.explain_drops, rollout.stages
     return Run(
         config=config,
         supervisor=supervisor,
-        steering=ground.steering,
+        controls=ground.controls,
         rollout=rollout,
         evaluation=plan.evaluation(generator),
         generator=generator,
@@ -73,15 +73,17 @@ async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
     )
 
 
-def load_learner(ranks: Ranks, source: Source, config: Config, seat: Seat, dtype: torch.dtype, context: int) -> Learner:
-    """On each rank's own thread and GPU. The seat is rank 0's, and the others' are like it."""
-    device = torch.device("cuda", torch.cuda.current_device()) if seat.gpus else torch.device("cpu")
-    if seat.memory < 1:  # else its cache of freed memory could starve a server that restarts
-        torch.cuda.set_per_process_memory_fraction(seat.memory, device)
-    if seat.threads:
-        torch.set_num_threads(min(seat.threads, torch.get_num_threads()))
+def load_learner(
+    ranks: Ranks, source: Source, config: Config, devices: Devices, dtype: torch.dtype, context: int
+) -> Learner:
+    """On each rank's own thread and GPU. The devices is rank 0's, and the others' are like it."""
+    device = torch.device("cuda", torch.cuda.current_device()) if devices.gpus else torch.device("cpu")
+    if devices.memory < 1:  # else its cache of freed memory could starve a server that restarts
+        torch.cuda.set_per_process_memory_fraction(devices.memory, device)
+    if devices.threads:
+        torch.set_num_threads(min(devices.threads, torch.get_num_threads()))
     learner = Learner(source, config, device, dtype, context, ranks)
-    if seat.gpus:  # the weights passed through the host's memory, which they won't need again
+    if devices.gpus:  # the weights passed through the host's memory, which they won't need again
         release_freed_memory()
     return learner
 

@@ -21,9 +21,9 @@ from grpo.orchestrator.loop import Run
 from grpo.orchestrator.resume import find_start
 from grpo.orchestrator.setup import Groundwork
 from grpo.rollout.scorer import Scorer
+from grpo.service.controls import Controls
 from grpo.service.server import serving
 from grpo.service.sinks import require_extras
-from grpo.service.steering import Steering
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
 from grpo.supervisor import Failure, Stop, Supervisor, Thread
@@ -97,7 +97,7 @@ class Session:
                 async with supervisor:
                     await self._train_and_close()
                     self.write_last_status()
-                    self._say_last_words()
+                    self._log_ending()
         except Exception as error:  # noqa: BLE001 (`result` raises it)
             supervisor.fail("run folder", error)
 
@@ -178,14 +178,14 @@ class Session:
                 log.info("Resuming from %s.", start.checkpoint)
             await thread.call(folder.begin, start.position.step, config.learner.steps)
             await enter(supervisor.service("heartbeat", self._keep_status_fresh(await enter(Thread("heartbeat")))))
-            steering = Steering(supervisor, can_evaluate=bool(data.evals))
-            await enter(serving(config, supervisor, folder, steering))
+            controls = Controls(supervisor, can_evaluate=bool(data.evals))
+            await enter(serving(config, supervisor, folder, controls))
             scorer = Scorer(config.rewards, data.columns, supervisor, folder.logs, config.environment)
             await scorer.start(stack)
             # It brings torch, which takes seconds: meanwhile the loop hears signals, and rewards load.
             startup: Any = await thread.call(importlib.import_module, "grpo.orchestrator.build")
             ground = Groundwork(
-                config, supervisor, folder, self._console, thread, checkpoints, data, scorer, start, steering, ranks
+                config, supervisor, folder, self._console, thread, checkpoints, data, scorer, start, controls, ranks
             )
             run: Run = await startup.build_run(stack, ground)
             return run
@@ -202,7 +202,7 @@ class Session:
                 self.supervisor.request_stop(_TIME_LIMIT)
             await asyncio.sleep(0.2)
 
-    def _say_last_words(self) -> None:
+    def _log_ending(self) -> None:
         folder = self._folder
         saved = (folder.status or folder.previous_status).get("checkpoint_step")
         resumes = f"The same command resumes from step {saved}." if saved else "No step was saved."

@@ -15,8 +15,8 @@ from grpo.generator.protocol import Generator
 from grpo.orchestrator.between_steps import Interlude
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
-from grpo.service.steering import Steering
-from grpo.supervisor import Gate, Lane, Supervisor, Thread, Wait
+from grpo.service.controls import Controls
+from grpo.supervisor import Background, Gate, Supervisor, Thread, Wait
 
 if TYPE_CHECKING:
     from grpo.learner.learner import Learner
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class Run:
     config: Config
     supervisor: Supervisor
-    steering: Steering
+    controls: Controls
     rollout: Rollout
     evaluation: Evaluation
     generator: Generator
@@ -39,12 +39,12 @@ class Run:
 
     def __post_init__(self) -> None:
         # The end of a run cancels `_learn`, but not these: so a step is either whole or not taken.
-        self._updating = Lane(self.supervisor, "learner")
-        self._publishing = Lane(self.supervisor, "publishing weights")
-        self._writing = Lane(self.supervisor, "writing the run folder")
+        self._updating = Background(self.supervisor, "learner")
+        self._publishing = Background(self.supervisor, "publishing weights")
+        self._writing = Background(self.supervisor, "writing the run folder")
         self._clock = self.recorder.clock
         self._interlude = Interlude(
-            self.config, self.supervisor, self.steering, self.evaluation, self.recorder, self._publishing, self._writing
+            self.config, self.supervisor, self.controls, self.evaluation, self.recorder, self._publishing, self._writing
         )
 
     async def train(self) -> str | None:

@@ -60,24 +60,24 @@ class Plan:
         return Evaluation(self.config, self.supervisor, samplers)
 
     async def open_generator(self, stack: AsyncExitStack, torch_thread: Thread, turn: Gate) -> Generator:
-        config, supervisor, seats = self.config, self.supervisor, self.placement.generators
+        config, supervisor, servers = self.config, self.supervisor, self.placement.generators
         if self.kind != "embedded":
             shape, dtype = self.source.config, hardware.dtype_name(self.dtype)
             vocabulary = shape.get_text_config().vocab_size
             serving = Serving(dtype, self.context, vocabulary, longrope_threshold(shape), is_hybrid(shape))
             return await stack.enter_async_context(
-                VllmGenerator.open(supervisor, config, serving, seats, learner=self.placement.learner)
+                VllmGenerator.open(supervisor, config, serving, servers, learner=self.placement.learner)
             )
         # On a CPU, a second thread would bring a second OpenMP team. With more of its threads than cores,
         # OpenMP sleeps between operations where it would spin, and everything takes half as long again.
-        thread = await stack.enter_async_context(Thread("generator")) if seats[0].gpus else torch_thread
+        thread = await stack.enter_async_context(Thread("generator")) if servers[0].gpus else torch_thread
         rollout = config.rollout
         requests = config.max_groups_in_flight
         requests *= rollout.group_size if config.environment else 1  # after the first turn each goes its own way
         new = min(rollout.max_new_tokens, config.max_episode_tokens)
         capacity = Capacity(self.longest_prompt + config.max_episode_tokens - new, new, rollout.group_size, requests)
         return await stack.enter_async_context(
-            EmbeddedGenerator.open(supervisor, thread, turn, self.source, self.dtype, seats[0], capacity)
+            EmbeddedGenerator.open(supervisor, thread, turn, self.source, self.dtype, servers[0], capacity)
         )
 
 
@@ -134,11 +134,11 @@ async def serve_starting_model(
 
 
 def log_generator(plan: Plan) -> None:
-    settings, seats = plan.config.generator, ", ".join(seat.device for seat in plan.placement.generators)
+    settings, servers = plan.config.generator, ", ".join(devices.device for devices in plan.placement.generators)
     why = " (vLLM is not installed)" if settings.backend == "auto" else ""
     described = {
-        "embedded": f"transformers on {seats}{why}",
-        "owned": f"vLLM on {seats}",
+        "embedded": f"transformers on {servers}{why}",
+        "owned": f"vLLM on {servers}",
         "attached": f"vLLM at {', '.join(settings.urls)}" if settings.urls else "vLLM, from `grpo generator`",
     }
     log.info("Generator: %s.", described[plan.kind])

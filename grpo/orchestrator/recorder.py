@@ -14,7 +14,7 @@ from grpo.orchestrator.setup import Groundwork
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
 from grpo.supervisor import Wait
-from grpo.types import Group, Position
+from grpo.types import DataState, Group
 
 if TYPE_CHECKING:
     from grpo.learner.learner import Learner
@@ -55,7 +55,7 @@ class Recorder:
         with self._supervisor.watch.waiting(_WRITING):
             await self._thread.call(self._folder.update_status, **changes)
 
-    async def record(self, measured: dict[str, Any], groups: list[Group], position: Position) -> None:
+    async def record(self, measured: dict[str, Any], groups: list[Group], position: DataState) -> None:
         measured |= self._ground.scorer.take_counts()
         measured["tokens_per_second"] = measured["trained_tokens"] / (seconds := seconds_a_step([measured]))
         flops, peak = measured.pop("flops"), self._learner.peak_flops

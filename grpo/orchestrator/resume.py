@@ -11,7 +11,7 @@ from grpo.errors import InputError, shorten
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.run_folder import RunFolder
-from grpo.types import Position
+from grpo.types import DataState
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _FREE_TO_CHANGE = {
 @dataclass(frozen=True)
 class Start:
     settings: dict[str, Any]
-    position: Position = Position()  # noqa: RUF009 (frozen)
+    position: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
     finished: bool = False
 
@@ -52,7 +52,7 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
         if not folder.model.exists() or not status.get("step"):
             return Start(settings)
         if finished:
-            return Start(settings, Position(status["step"]), finished=True)
+            return Start(settings, DataState(status["step"]), finished=True)
         raise InputError(
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
             f"Set another run.dir; to train that model further, also set model.name={folder.model}."
@@ -64,14 +64,14 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
     return Start(settings, position, checkpoint.folder, finished and not changed)
 
 
-def in_epochs_of(size: int, position: Position) -> Position:
+def in_epochs_of(size: int, position: DataState) -> DataState:
     """A longer completion, or another model, may leave room for other prompts."""
     if position.drawn and position.epoch_size not in (None, size):
         position = _from_the_first_epoch(position, f"{size:,} prompts now fit the context, not {position.epoch_size:,}")
     return replace(position, epoch_size=size)
 
 
-def _from_the_first_epoch(position: Position, why: str) -> Position:
+def _from_the_first_epoch(position: DataState, why: str) -> DataState:
     log.warning("%s, so the data starts again from its first epoch.", why)
     return replace(position, drawn=0, unsettled=())
 

@@ -8,7 +8,7 @@ from grpo.data.rows import Data
 from grpo.monitor.console import Console
 from grpo.orchestrator.resume import Start
 from grpo.rollout.scorer import Scorer
-from grpo.service.steering import Steering
+from grpo.service.controls import Controls
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
@@ -28,5 +28,5 @@ class Groundwork:
     data: Data
     scorer: Scorer
     start: Start
-    steering: Steering
+    controls: Controls
     ranks: "Ranks | None"  # under torchrun

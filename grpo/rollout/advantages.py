@@ -22,13 +22,13 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
 
 
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
-    """Not without a score: else a row that no reward can judge would be trained on for its cut episodes alone."""
+    """Not without a score: else a row that no reward can compute_advantages would be trained on for its cut episodes alone."""
     for episode in episodes:
         if config.truncated == "penalize" and episode.finish_reason == "length" and episode.reward is not None:
             episode.reward = config.truncated_reward
 
 
-def judge(episodes: list[Episode], config: RolloutConfig, scaled: bool = True) -> None:
+def compute_advantages(episodes: list[Episode], config: RolloutConfig, scaled: bool = True) -> None:
     """Sets each episode's advantage, and the fate of those that won't be trained."""
     penalize_truncation(episodes, config)
     cut = any(episode.finish_reason == "length" for episode in episodes)

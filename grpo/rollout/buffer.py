@@ -11,20 +11,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from grpo.config import Config
-from grpo.types import Draw, Fate, Group, Position
+from grpo.types import DataState, Fate, Group, PromptRef
 
 
 @dataclass(frozen=True)
-class Ticket:
+class RolloutRequest:
     """Leave to sample one group."""
 
     group_id: int
-    draw: Draw
+    ref: PromptRef
     version: int
 
 
 class Buffer:
-    def __init__(self, config: Config, order: Callable[[int], Draw], position: Position) -> None:
+    def __init__(self, config: Config, order: Callable[[int], PromptRef], position: DataState) -> None:
         self.version = position.step  # of the weights that the generator has loaded
         self.step = position.step  # the last one whose batch was taken
         self.settled: list[Group] = []  # since the last step's boundary
@@ -32,7 +32,7 @@ class Buffer:
         self._config, self._order = config, order
         self._drawn, self._next_group_id = position.drawn, position.next_group_id
         self._again, self._epoch_size = deque(position.unsettled), position.epoch_size
-        self._sampling: dict[int, Ticket] = {}
+        self._sampling: dict[int, RolloutRequest] = {}
         self._ready: list[Group] = []
         self._batch: list[Group] = []
         self._dropped = 0  # since the last step's boundary; stale groups don't count
@@ -61,16 +61,16 @@ class Buffer:
         """No more dropped groups may be replaced, and none is on its way."""
         return self._dropped >= self._config.max_dropped_groups and not self._sampling
 
-    def admit(self) -> Ticket | None:
+    def admit(self) -> RolloutRequest | None:
         if self.free_slots <= 0:
             return None
         if self._again:
-            draw = self._again.popleft()
+            ref = self._again.popleft()
         else:
-            draw, self._drawn = self._order(self._drawn), self._drawn + 1
-        ticket = self._sampling[self._next_group_id] = Ticket(self._next_group_id, draw, self.version)
+            ref, self._drawn = self._order(self._drawn), self._drawn + 1
+        request = self._sampling[self._next_group_id] = RolloutRequest(self._next_group_id, ref, self.version)
         self._next_group_id += 1
-        return ticket
+        return request
 
     def put(self, group: Group) -> None:
         """Takes in a group that has been sampled, scored and judged."""
@@ -93,7 +93,7 @@ class Buffer:
         self._ready.sort(key=lambda group: (group.policy_version, group.id))
         if self._config.rollout.on_stale == "wait":
             left = [group.policy_version for group in self._ready[size:]]
-            left += [ticket.version for ticket in self._sampling.values()]
+            left += [request.version for request in self._sampling.values()]
             for count, version in enumerate(sorted(left), start=1):
                 if count > (self._due(version) - (self.step + 1)) * size:
                     return []
@@ -108,17 +108,17 @@ class Buffer:
         self._drop_stale()
         return self._batch
 
-    def finish_step(self) -> tuple[list[Group], Position]:
+    def finish_step(self) -> tuple[list[Group], DataState]:
         """Marks the batch trained, and draws the step's boundary: what it settled, and what is left."""
         for group in self._batch:
             for episode in group.trainable:
                 episode.fate = Fate.TRAINED
         settled = sorted(self.settled + self._batch, key=lambda group: group.id)
         self.settled, self._batch, self._dropped = [], [], 0
-        open_groups = [(group.id, group.draw) for group in self._ready]
-        open_groups += [(ticket.group_id, ticket.draw) for ticket in self._sampling.values()]
-        unsettled = (*(draw for _, draw in sorted(open_groups)), *self._again)
-        return settled, Position(
+        open_groups = [(group.id, group.ref) for group in self._ready]
+        open_groups += [(request.group_id, request.ref) for request in self._sampling.values()]
+        unsettled = (*(ref for _, ref in sorted(open_groups)), *self._again)
+        return settled, DataState(
             self.step,
             self._drawn,
             unsettled,
@@ -137,7 +137,7 @@ class Buffer:
         for group in stale:
             for episode in group.episodes:
                 episode.fate = Fate.STALE
-            self._again.append(replace(group.draw, attempt=group.draw.attempt + 1))
+            self._again.append(replace(group.ref, attempt=group.ref.attempt + 1))
         if stale:
             self.settled += stale
             self._ready = [group for group in self._ready if group.trainable]

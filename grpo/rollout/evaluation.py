@@ -13,7 +13,7 @@ from grpo.errors import RunError
 from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.sampler import Sampler
 from grpo.supervisor import Supervisor
-from grpo.types import EVALUATION_EPOCH, Draw, Group, mean_rewards
+from grpo.types import EVALUATION_EPOCH, Group, PromptRef, mean_rewards
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class Evaluation:
         config = self._config
         temperature = config.eval.temperature or config.rollout.temperature
         for number, prompt_id in rows:
-            group = await sampler.sample(number, Draw(EVALUATION_EPOCH, prompt_id), config.eval.samples, temperature)
+            group = await sampler.sample(
+                number, PromptRef(EVALUATION_EPOCH, prompt_id), config.eval.samples, temperature
+            )
             penalize_truncation(group.episodes, config.rollout)
             for episode in [] if config.run.save_tokens else group.episodes:  # a whole set is held
                 episode.token_ids, episode.logprobs = [], []

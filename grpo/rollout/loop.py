@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from grpo.config import Config
 from grpo.errors import RunError
 from grpo.rollout import drops
-from grpo.rollout.advantages import judge
-from grpo.rollout.buffer import Buffer, Ticket
+from grpo.rollout.advantages import compute_advantages
+from grpo.rollout.buffer import Buffer, RolloutRequest
 from grpo.rollout.sampler import Sampler
-from grpo.supervisor import Changed, Supervisor
+from grpo.supervisor import Condition, Supervisor
 from grpo.types import Fate, Group
 
 
@@ -27,15 +27,15 @@ class Rollout:
         self.buffer = buffer
         self._config, self._supervisor, self._in_waves = config, supervisor, in_waves
         self._sampler = sampler
-        self._changed, self._held = Changed(), False
+        self._changed, self._held = Condition(), False
 
     async def run(self) -> None:
         groups: set[asyncio.Task[None]] = set()
         try:
             while True:
                 await self._changed.until(self._may_admit)
-                while ticket := self.buffer.admit():
-                    groups.add(task := self._supervisor.spawn("rollout", self._roll_out(ticket)))
+                while request := self.buffer.admit():
+                    groups.add(task := self._supervisor.spawn("rollout", self._roll_out(request)))
                     task.add_done_callback(groups.discard)
         finally:
             await self._supervisor.cancel(*groups)
@@ -82,9 +82,9 @@ class Rollout:
     def _may_admit(self) -> bool:
         return self.buffer.free_slots > 0 and not self._held and not (self._in_waves and self.buffer.sampling)
 
-    async def _roll_out(self, ticket: Ticket) -> None:
+    async def _roll_out(self, request: RolloutRequest) -> None:
         settings = self._config.rollout
-        group = await self._sampler.sample(ticket.group_id, ticket.draw, settings.group_size, settings.temperature)
-        judge(group.episodes, settings, scaled=self._config.learner.advantage_scaling == "std")
+        group = await self._sampler.sample(request.group_id, request.ref, settings.group_size, settings.temperature)
+        compute_advantages(group.episodes, settings, scaled=self._config.learner.advantage_scaling == "std")
         self.buffer.put(group)
         self._changed.notify()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from grpo.config import Config
 from grpo.generator.protocol import Generator, Request
-from grpo.types import Draw, Episode, Group
+from grpo.types import Episode, Group, PromptRef
 
 if TYPE_CHECKING:
     from grpo.data.prompts import Prompts
@@ -23,11 +23,11 @@ class Sampler:
         self.scoring = 0  # groups
         self._config, self._generator, self._scorer, self._turns = config, generator, scorer, turns
 
-    async def sample(self, group_id: int, draw: Draw, samples: int, temperature: float) -> Group:
-        prompt, seed = self.prompts[draw.prompt_id], draw.seed(self._config.run.seed)
+    async def sample(self, group_id: int, ref: PromptRef, samples: int, temperature: float) -> Group:
+        prompt, seed = self.prompts[ref.prompt_id], ref.seed(self._config.run.seed)
         max_new_tokens = self._config.rollout.max_new_tokens
         request = Request(prompt.token_ids, samples, max_new_tokens, temperature, self.prompts.stop_ids, seed)
-        group, started = Group(group_id, draw, prompt, 0, []), time.monotonic()
+        group, started = Group(group_id, ref, prompt, 0, []), time.monotonic()
         whole = await self._generate(group, request)
         sampled = time.monotonic()
         self.scoring += 1

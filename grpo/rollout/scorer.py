@@ -68,7 +68,7 @@ class Scorer:
     async def score(self, group: Group, seed: int, max_steps: int = 1) -> None:
         """Sets each episode's rewards. A call that fails leaves its episodes unscored, not short of a term."""
         number, spawn = next(self._group_numbers), self._supervisor.spawn
-        state = TrainerState(group.policy_version, max_steps, float(group.draw.epoch))
+        state = TrainerState(group.policy_version, max_steps, float(group.ref.epoch))
         tasks = [spawn(f"reward {c.name}", self._score_with(c, group, number, seed, state)) for c in self._configs]
         await asyncio.gather(*tasks)
         for episode in group.episodes:
@@ -89,13 +89,13 @@ class Scorer:
         calls = [pool.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
         outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
         failed, mishap = [], None
-        in_training = group.draw.epoch != EVALUATION_EPOCH  # else it is no part of a step's metrics
+        in_training = group.ref.epoch != EVALUATION_EPOCH  # else it is no part of a step's metrics
         for episodes, outcome in zip(parts, outcomes, strict=True):
             if outcome.kind == "returned":
                 self._take(outcome.value, config.name, episodes)
                 self._log(outcome.value.metrics if in_training else [])
                 continue
-            given = describe_input(group.draw.prompt_id, group.prompt, "completions", [e.text for e in episodes])
+            given = describe_input(group.ref.prompt_id, group.prompt, "completions", [e.text for e in episodes])
             if outcome.kind == "bad result":
                 raise RunError(f"The reward {config.name} {outcome.detail}\n{given}")
             score, mishap = config.on_timeout if outcome.kind == "timed out" else None, (outcome, given)

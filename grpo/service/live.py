@@ -13,10 +13,10 @@ from grpo.config import Config
 from grpo.errors import shorten
 from grpo.monitor import alarms
 from grpo.monitor.console import RECENT_STEPS
+from grpo.service.controls import Controls
 from grpo.service.guard import Refusal
 from grpo.service.history import History, Line
 from grpo.service.prometheus import Exporter
-from grpo.service.steering import Steering
 from grpo.service.summary import with_progress
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
@@ -45,18 +45,18 @@ class RecentWarnings(logging.Handler):
 
 class Live:
     def __init__(
-        self, config: Config, supervisor: Supervisor, folder: RunFolder, steering: Steering, thread: Thread
+        self, config: Config, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
     ) -> None:
         self.folder, self.warnings = folder, RecentWarnings()
         self.closed, self._caught_up = asyncio.Event(), asyncio.Event()
         self.commands = {
-            "pause": steering.pause,
-            "resume": steering.resume,
-            "checkpoint": steering.checkpoint,
-            "eval": steering.evaluate,
-            "stop": steering.stop,
+            "pause": controls.pause,
+            "resume": controls.resume,
+            "checkpoint": controls.checkpoint,
+            "eval": controls.evaluate,
+            "stop": controls.stop,
         }
-        self._config, self._supervisor, self._steering, self._thread = config, supervisor, steering, thread
+        self._config, self._supervisor, self._controls, self._thread = config, supervisor, controls, thread
         self._history, self._exporter = History(folder.path), Exporter(folder.status["step"])
         self._last_lines: deque[Line] = deque(maxlen=RECENT_STEPS)  # the thread's
         self._recent: list[Line] = []  # its copy, for the loop
@@ -64,12 +64,12 @@ class Live:
 
     def status(self) -> dict[str, Any]:
         """From memory, so that it answers while the disk does not."""
-        steering, supervisor = self._steering, self._supervisor
+        controls, supervisor = self._controls, self._supervisor
         status = with_progress(self.folder.status | self._last_word(), self._recent)
         asked = {
-            "pause": steering.wants_pause and status["state"] != "paused",
-            "checkpoint": steering.wants_checkpoint,
-            "eval": steering.wants_evaluation,
+            "pause": controls.wants_pause and status["state"] != "paused",
+            "checkpoint": controls.wants_checkpoint,
+            "eval": controls.wants_evaluation,
             "stop": supervisor.ending,
         }
         quiet = supervisor.watch.quiet_seconds
@@ -79,7 +79,7 @@ class Live:
             "healthy": not supervisor.failure and quiet <= self._config.supervisor.stall_timeout / 2,
             "quiet_seconds": round(quiet, 1),
             "pending": [name for name in asked if asked[name] and not self.closed.is_set()],
-            "pipeline": steering.pipeline(),
+            "pipeline": controls.pipeline(),
             "recent_warnings": self.warnings.last,
         }
 

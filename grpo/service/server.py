@@ -13,12 +13,12 @@ from aiohttp import web
 from grpo.config import Config, ServiceConfig
 from grpo.errors import InputError
 from grpo.service import page
+from grpo.service.controls import Controls
 from grpo.service.guard import BODY_BYTES, guard
 from grpo.service.live import Live
 from grpo.service.mailbox import POLL_SECONDS, Mailbox
 from grpo.service.routes import Routes
 from grpo.service.sinks import feeding_sinks
-from grpo.service.steering import Steering
 from grpo.storage.run_folder import RunFolder
 from grpo.storage.secret import is_loopback, run_token
 from grpo.supervisor import Supervisor, Thread
@@ -32,11 +32,11 @@ _UNHEARD = logging.Logger("http", logging.CRITICAL)
 
 
 @contextlib.asynccontextmanager
-async def serving(config: Config, supervisor: Supervisor, folder: RunFolder, steering: Steering) -> AsyncIterator[None]:
+async def serving(config: Config, supervisor: Supervisor, folder: RunFolder, controls: Controls) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         # Two threads, so that no reader can delay a command.
         reading, mail = [await stack.enter_async_context(Thread(name)) for name in ("dashboard", "mailbox")]
-        live = Live(config, supervisor, folder, steering, reading)
+        live = Live(config, supervisor, folder, controls, reading)
         logging.getLogger("grpo").addHandler(live.warnings)
         stack.callback(logging.getLogger("grpo").removeHandler, live.warnings)
         await stack.enter_async_context(feeding_sinks(config, supervisor, folder))

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from grpo.errors import InputError, shorten
 from grpo.storage import disk
-from grpo.types import Position
+from grpo.types import DataState
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _MANIFEST = "checkpoint.json"
 
 class Manifest(BaseModel):
     format: int = FORMAT
-    position: Position
+    position: DataState
     settings: dict[str, Any]  # those that a resume must not change
     dtype: str | None = None  # the compute type, which an export rounds to
     files: dict[str, int]  # each one's CRC-32
@@ -69,7 +69,7 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
 
-    def write(self, position: Position, settings: dict[str, Any], dtype: str, save: Callable[[Path], None]) -> Path:
+    def write(self, position: DataState, settings: dict[str, Any], dtype: str, save: Callable[[Path], None]) -> Path:
         self._root.mkdir(exist_ok=True)
         with disk.replacing_folder(folder := self._folder(position.step), self._check) as partial:
             save(partial)

@@ -135,8 +135,8 @@ class RunFolder:
         for group in groups:
             for episode in group.episodes:
                 line: dict[str, Any] = {
-                    "prompt_id": group.draw.prompt_id,
-                    "epoch": group.draw.epoch,
+                    "prompt_id": group.ref.prompt_id,
+                    "epoch": group.ref.epoch,
                     "group_id": group.id,
                     "policy_version": group.policy_version,
                     "fate": episode.fate,

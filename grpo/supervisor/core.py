@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 from grpo.config import SupervisorConfig
 from grpo.errors import InputError, RunError
-from grpo.supervisor.sync import Changed
+from grpo.supervisor.sync import Condition
 from grpo.supervisor.watch import Watch
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Supervisor:
         self._config = config
         self._tasks: set[asyncio.Task[Any]] = set()
         self._last_work = self._work_is_over = False
-        self._changed = Changed()
+        self._changed = Condition()
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
@@ -203,7 +203,7 @@ class Supervisor:
             loop.call_soon_threadsafe(self._changed.notify)
 
 
-class Lane:
+class Background:
     """Work beside the learner's step, one piece at a time. Cancelling whoever waits leaves it running."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:

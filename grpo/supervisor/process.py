@@ -101,9 +101,9 @@ def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave
         leave()
 
 
-def exit_hard(code: int, *last_words: Callable[[], None]) -> NoReturn:
+def exit_hard(code: int, *final_writes: Callable[[], None]) -> NoReturn:
     """Exits within a second, whatever is stuck. The keepers then end the children."""
-    threads = [threading.Thread(target=say, name="grpo last words", daemon=True) for say in last_words]
+    threads = [threading.Thread(target=write, name="grpo last words", daemon=True) for write in final_writes]
     for thread in threads:
         thread.start()
     for thread in threads:

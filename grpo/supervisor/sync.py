@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 
-class Changed:
+class Condition:
     """A condition variable with no lock, so that plain functions can notify.
 
     Its waits have no time-out of their own: the stall watch bounds them all.
@@ -27,7 +27,7 @@ class Gate:
     """Unlike an event, one that is opened and shut with no await between lets nobody through."""
 
     def __init__(self, is_open: bool) -> None:
-        self._is_open, self._changed = is_open, Changed()
+        self._is_open, self._changed = is_open, Condition()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from typing import Any
 
 from grpo.config import EnvironmentConfig, RewardConfig
 from grpo.errors import InputError, RunError
-from grpo.supervisor import Changed, Child, Supervisor, Wait
+from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.workers.wire import Greeting, Outcome, receive, send
 from grpo.workers.worker import Service
 
@@ -51,7 +51,7 @@ class Worker:
         self._open_calls: dict[int, asyncio.Future[Outcome | None]] = {}
         self._call_ids = itertools.count()
         self._idle_deaths = 0
-        self._changed = Changed()
+        self._changed = Condition()
 
     async def keep_running(self) -> None:
         while True:
@@ -90,7 +90,7 @@ class Worker:
                 for bystander in self._open_calls.values():
                     if not bystander.done():
                         bystander.set_result(None)
-            return Outcome("timed out", detail=_last_words(child))
+            return Outcome("timed out", detail=_log_tail(child))
         finally:
             del self._open_calls[call_id]
 
@@ -116,12 +116,12 @@ class Worker:
             if greeting is None:
                 await child.wait()
                 ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'the tools'}"
-                raise InputError(f"{job.key}: {ended}.\n{_last_words(child)}")
+                raise InputError(f"{job.key}: {ended}.\n{_log_tail(child)}")
             self.greeting = greeting
             yield child, reader, writer
 
     def _report_death(self, child: Child, killed_by_us: bool) -> None:
-        death = Outcome("died", detail=f"Its worker {child.how_it_ended()}.\n{_last_words(child)}")
+        death = Outcome("died", detail=f"Its worker {child.how_it_ended()}.\n{_log_tail(child)}")
         waiting = [future for future in self._open_calls.values() if not future.done()]
         for future in waiting:
             future.set_result(death if len(waiting) == 1 else None)
@@ -132,7 +132,7 @@ class Worker:
             log.warning("A worker of the %s %s; replacing it.", self._job.title, child.how_it_ended())
 
 
-def _last_words(child: Child) -> str:
+def _log_tail(child: Child) -> str:
     lines = child.log_lines()[-12:]
     return "\n  ".join([f"The end of {child.log_file}:", *lines]) if lines else ""
 

@@ -15,7 +15,7 @@ from grpo.envs.turns import Turns, with_tools
 from grpo.generator.protocol import Reply
 from grpo.rollout.sampler import Sampler
 from grpo.rollout.scorer import Scorer
-from grpo.types import Draw, Episode, Prompt
+from grpo.types import Episode, Prompt, PromptRef
 from tests.support import tiny
 from tests.support.project import SUPPORT
 
@@ -77,7 +77,7 @@ class World:
 
     async def play(self, *scripts, row=1):
         self.scripts = scripts
-        return await self.sampler.sample(0, Draw(0, row), len(scripts), 1.0)
+        return await self.sampler.sample(0, PromptRef(0, row), len(scripts), 1.0)
 
     async def rewards(self, *scripts, row=1):
         return [episode.reward for episode in (await self.play(*scripts, row=row)).episodes]

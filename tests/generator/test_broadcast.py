@@ -55,7 +55,7 @@ async def test_buckets_carry_any_type_shape_and_layout(monkeypatch):
     }
     cpu = torch.device("cpu")
     sender = grpo_wire.Group.host("127.0.0.1", 2, False, cpu)
-    receiver = grpo_wire.Group(grpo_wire.Meeting(**vars(sender.meeting) | {"rank": 1}), cpu)
+    receiver = grpo_wire.Group(grpo_wire.Rendezvous(**vars(sender.rendezvous) | {"rank": 1}), cpu)
     await asyncio.gather(asyncio.to_thread(sender.join), asyncio.to_thread(receiver.join))
     checksum = grpo_wire.Checksum()
     sent, received = await asyncio.gather(

@@ -14,17 +14,17 @@ from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.embedded.padded import PaddedBatch
 from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import Request
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.model.source import Source
 from grpo.supervisor import Gate, Thread
-from grpo.types import Draw
+from grpo.types import PromptRef
 from tests.support import families, naive, real_vllm, tiny
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
 ROUNDING = 2e-3
 OTHERS = {"padded": "lfm2", "windowed": "gemma2"}
 KINDS = [
-    "rolling",
+    "continuous",
     "padded",
     "windowed",
     "scripted",
@@ -52,8 +52,8 @@ async def served(request, supervisor, attach, url, tiny_model, tmp_path):
         await generator.load(model, 0)
         yield generator, model
     else:
-        seat = Seat(("0",), "cuda:0", 0.3) if request.param == "cuda" else Seat()
-        setting = Source.open(str(folder)), torch.float32, seat, Capacity(100, 400, 8, 3)
+        devices = Devices(("0",), "cuda:0", 0.3) if request.param == "cuda" else Devices()
+        setting = Source.open(str(folder)), torch.float32, devices, Capacity(100, 400, 8, 3)
         async with (
             Thread("generator") as thread,
             EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), *setting) as generator,
@@ -102,8 +102,8 @@ async def test_every_stop_id_stops_and_is_kept(served):
 
 async def test_samples_repeat_with_their_seed_and_differ_between_neighbouring_draws(served):
     generator, _ = served
-    draws = [Draw(0, 0), Draw(0, 1), Draw(1, 0), Draw(0, 0, attempt=1)]
-    seeds = [draw.seed(0) for draw in draws] + [Draw(0, 0).seed(1), Draw(0, 0).seed(0)]
+    draws = [PromptRef(0, 0), PromptRef(0, 1), PromptRef(1, 0), PromptRef(0, 0, attempt=1)]
+    seeds = [draw.seed(0) for draw in draws] + [PromptRef(0, 0).seed(1), PromptRef(0, 0).seed(0)]
     replies = await asyncio.gather(*(generator.generate(replace(REQUEST, seed=seed)) for seed in seeds))
     samples = [[tuple(episode.token_ids) for episode in reply.episodes] for reply in replies]
     assert samples[-1] == samples[0]

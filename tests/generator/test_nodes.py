@@ -12,7 +12,7 @@ from grpo import InputError, RunError
 from grpo.commands.generator import _plan
 from grpo.generator.vllm import nodes
 from grpo.generator.vllm.server import Serving
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.storage import disk
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Thread
@@ -154,8 +154,8 @@ def test_all_of_a_nodes_gpus_are_the_servers(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setattr("grpo.model.hardware.gpu_count", lambda: 4)
     settings = {"generator.backend": "vllm", "generator.replicas": 2, "generator.tensor_parallel": 2}
-    seats = [Seat(("4", "5"), "cuda:0", 0.9), Seat(("6", "7"), "cuda:2", 0.9)]
-    assert _plan(project.config(settings)) == (Serving("float32", 0), tuple(seats))
+    servers = [Devices(("4", "5"), "cuda:0", 0.9), Devices(("6", "7"), "cuda:2", 0.9)]
+    assert _plan(project.config(settings)) == (Serving("float32", 0), tuple(servers))
     assert _plan(project.config({"data.max_prompt_tokens": 100}))[0].context == 106
 
 

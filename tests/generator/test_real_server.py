@@ -105,7 +105,7 @@ async def test_every_route_but_health_needs_the_token(real_server, client):
         for wrong in ("Bearer ", right[:-1], right + "x", real_server.token, "Bearer é"):
             assert await status("get", "/weight_info", wrong) == 401
         assert await status("get", "/weight_info", right) == 200
-    assert not await client.admits_strangers()
+    assert not await client.answers_without_token()
 
 
 async def test_it_listens_on_loopback_only_and_shows_its_token_nowhere(attach, real_server, real_url):

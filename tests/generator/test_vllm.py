@@ -15,7 +15,7 @@ from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.scratch import Scratch
 from grpo.generator.vllm.server import generator_kind, new_server
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.orchestrator.plan import find_placement
 from grpo.storage.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING
@@ -113,8 +113,8 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
     token = run_token(project.run_dir)
     show = "import os, sys; print(*sys.argv[1:], '', sep=' '); print(*map('='.join, os.environ.items()), sep='\\n')"
     config = project.config({"generator.command": [sys.executable, "-c", show], "generator.args": ["--seed", 3]})
-    seat = Seat(("GPU-a", "3"), "cuda:1", 0.3)
-    server, url = new_server(config, SERVING, seat, Scratch(tmp_path, tmp_path), tmp_path / "log")
+    devices = Devices(("GPU-a", "3"), "cuda:1", 0.3)
+    server, url = new_server(config, SERVING, devices, Scratch(tmp_path, tmp_path), tmp_path / "log")
     async with server:
         await server.wait()
     flags, *environment = server.log_lines()
@@ -140,7 +140,7 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
 )
 async def test_a_server_takes_as_many_sequences_as_the_run_has_in_flight(project, tmp_path, settings, expected):
     config = project.config(settings | {"generator.command": ["echo"]})
-    server, _ = new_server(config, SERVING, Seat(), Scratch(tmp_path, tmp_path), tmp_path / "log")
+    server, _ = new_server(config, SERVING, Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log")
     async with server:
         await server.wait()
     assert re.findall(r"--max-num-seqs (\d+)", server.log_lines()[0]) == expected
@@ -177,7 +177,7 @@ def test_a_longrope_server_with_a_context_past_the_threshold_is_refused(project,
 
 
 def test_servers_that_start_together_get_different_ports(project, tmp_path):
-    setting = project.config(), SERVING, Seat(), Scratch(tmp_path, tmp_path), tmp_path / "log"
+    setting = project.config(), SERVING, Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log"
     assert len({new_server(*setting)[1] for _ in range(256)}) == 256
 
 
@@ -202,7 +202,7 @@ async def test_a_connection_is_not_reused_when_vllm_is_about_to_close_it(scripte
     async with Client(scripted.url, "token") as client:
         for pause in (0, 0, 4):  # vLLM closes it after 5 s
             await asyncio.sleep(pause)
-            assert await client.ailment() is None
+            assert await client.health_problem() is None
     first, second, third = scripted.peers
     assert first == second != third
 

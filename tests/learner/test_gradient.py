@@ -13,7 +13,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Abandoned, Learner
 from grpo.learner.optimizer import learning_rate
 from grpo.model.source import Source
-from grpo.types import Draw, Episode, Fate, Group, Prompt
+from grpo.types import Episode, Fate, Group, Prompt, PromptRef
 from tests.support import families, naive, tiny
 
 TEMPERATURE = 0.7
@@ -41,7 +41,7 @@ def make_groups(model, noise=0.3):
             sampled = [p + chance.gauss(0, noise) for p in naive.logprobs(model, prompt, tokens, TEMPERATURE).tolist()]
             mask = [not 4 <= index < 7 for index in range(length)]
             episodes.append(Episode(tokens, sampled, mask, "stop", advantage=chance.gauss(0, 1)))
-        groups.append(Group(len(groups), Draw(0, 0), Prompt("", prompt), 0, episodes))
+        groups.append(Group(len(groups), PromptRef(0, 0), Prompt("", prompt), 0, episodes))
     groups[0].episodes[2].advantage = 0.0
     groups[2].episodes[2].fate = Fate.TRUNCATED
     return groups
@@ -151,7 +151,7 @@ def test_no_micro_batch_reads_a_value_back_from_the_device(tiny_model):
 def test_the_flop_count_is_torchs_own(tiny_model):
     model, prompt, tokens = naive.load(tiny_model), [5], list(range(10, 70))
     episode = Episode(tokens, [0.0] * 60, [True] * 60, "stop", advantage=1)
-    metrics = make_learner(tiny_model).backward([Group(0, Draw(0, 0), Prompt("", prompt), 0, [episode])])
+    metrics = make_learner(tiny_model).backward([Group(0, PromptRef(0, 0), Prompt("", prompt), 0, [episode])])
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([prompt + tokens[:-1]])).logits.sum().backward()
     by_operation = counter.get_flop_counts()["Global"]
@@ -261,7 +261,7 @@ def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
     assert model.config.pad_token_id == tiny.EOS
     before = naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE).item()
     learner.backward(
-        [Group(0, Draw(0, 0), Prompt("", [5, 6]), 0, [Episode([tiny.EOS], [before], [True], "stop", advantage=1)])]
+        [Group(0, PromptRef(0, 0), Prompt("", [5, 6]), 0, [Episode([tiny.EOS], [before], [True], "stop", advantage=1)])]
     )
     learner.update()
     model.load_state_dict(learner.model.state_dict())

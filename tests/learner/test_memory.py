@@ -11,7 +11,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.memory import Memory
 from grpo.model.source import Source
-from grpo.types import Draw, Episode, Group, Prompt
+from grpo.types import Episode, Group, Prompt, PromptRef
 from tests.support import families
 
 PROMPT, COMPLETION = 16, 112
@@ -20,7 +20,7 @@ WIDER = {"hidden_size": 128, "intermediate_size": 384}
 
 def measured_peak(source, config):
     episodes = [Episode([7] * COMPLETION, [-5.0] * COMPLETION, [True] * COMPLETION, "length", advantage=1)] * 8
-    groups = [Group(0, Draw(0, 0), Prompt("", [5] * PROMPT), 0, episodes)] * config.learner.groups_per_step
+    groups = [Group(0, PromptRef(0, 0), Prompt("", [5] * PROMPT), 0, episodes)] * config.learner.groups_per_step
     learner = Learner(source, config, torch.device("cpu"), torch.float32, PROMPT + COMPLETION, Ranks())
     with torch.profiler.profile(profile_memory=True) as profile:
         learner.backward(groups)

@@ -10,7 +10,7 @@ from hypothesis import given, strategies
 
 from grpo.learner import packing
 from grpo.learner.distributed.ranks import Ranks
-from grpo.types import Draw, Episode, Group, Prompt
+from grpo.types import Episode, Group, Prompt, PromptRef
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
 from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
@@ -67,7 +67,7 @@ def with_lengths(model, lengths):
         tokens = chance.choices(range(tiny.VOCABULARY), k=length)
         sampled = naive.logprobs(model, [5, 6, 7], tokens, TEMPERATURE).tolist()
         episodes.append(Episode(tokens, sampled, [True] * length, "stop", advantage=chance.gauss(0, 1)))
-    return [Group(0, Draw(0, 0), Prompt("", [5, 6, 7]), 0, episodes)]
+    return [Group(0, PromptRef(0, 0), Prompt("", [5, 6, 7]), 0, episodes)]
 
 
 @pytest.mark.parametrize(

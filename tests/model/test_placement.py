@@ -4,7 +4,7 @@ import pytest
 
 from grpo import InputError
 from grpo.config import GeneratorConfig
-from grpo.model.placement import Placement, Seat, check_shared_memory, place, visible_gpus
+from grpo.model.placement import Devices, Placement, check_shared_memory, place, visible_gpus
 
 A, B, C, D, E = GPUS = ["GPU-8932f937", "MIG-1b2c", "7", "2", "5"]
 
@@ -20,31 +20,31 @@ def test_visible_gpus(variable, count, expected):
 @pytest.mark.parametrize(
     ("gpus", "kind", "settings", "learner_memory", "generators", "idle"),
     [
-        (1, "owned", {}, 0.65, [Seat((A,), "cuda:0", 0.3)], ()),
-        (1, "owned", {"gpu_memory": 0.5}, 0.45, [Seat((A,), "cuda:0", 0.5)], ()),
-        (1, "embedded", {}, 1, [Seat((A,), "cuda:0", 0.3)], ()),
-        (2, "embedded", {}, 1, [Seat((B,), "cuda:1", 0.9)], ()),
+        (1, "owned", {}, 0.65, [Devices((A,), "cuda:0", 0.3)], ()),
+        (1, "owned", {"gpu_memory": 0.5}, 0.45, [Devices((A,), "cuda:0", 0.5)], ()),
+        (1, "embedded", {}, 1, [Devices((A,), "cuda:0", 0.3)], ()),
+        (2, "embedded", {}, 1, [Devices((B,), "cuda:1", 0.9)], ()),
         (2, "attached", {}, 1, [], (B,)),
-        (3, "owned", {}, 1, [Seat((B,), "cuda:1", 0.9)], (C,)),
-        (2, "owned", {"replicas": 2}, 0.65, [Seat((A,), "cuda:0", 0.3), Seat((B,), "cuda:1", 0.9)], ()),
+        (3, "owned", {}, 1, [Devices((B,), "cuda:1", 0.9)], (C,)),
+        (2, "owned", {"replicas": 2}, 0.65, [Devices((A,), "cuda:0", 0.3), Devices((B,), "cuda:1", 0.9)], ()),
         (
             5,
             "owned",
             {"replicas": 2, "tensor_parallel": 2},
             1,
-            [Seat((B, C), "cuda:1", 0.9), Seat((D, E), "cuda:3", 0.9)],
+            [Devices((B, C), "cuda:1", 0.9), Devices((D, E), "cuda:3", 0.9)],
             (),
         ),
     ],
 )
 def test_places(gpus, kind, settings, learner_memory, generators, idle):
     placement = place(GPUS[:gpus], GeneratorConfig(**settings), kind)
-    assert placement == Placement(Seat((A,), "cuda:0", learner_memory), tuple(generators), idle)
-    assert placement.shares_a_gpu == any(A in seat.gpus for seat in generators)
+    assert placement == Placement(Devices((A,), "cuda:0", learner_memory), tuple(generators), idle)
+    assert placement.shares_a_gpu == any(A in devices.gpus for devices in generators)
 
 
 def test_without_gpus_all_is_on_the_cpu():
-    assert place([], GeneratorConfig(replicas=2), "owned") == Placement(Seat(), (Seat(), Seat()))
+    assert place([], GeneratorConfig(replicas=2), "owned") == Placement(Devices(), (Devices(), Devices()))
 
 
 @pytest.mark.parametrize(
@@ -58,26 +58,31 @@ def test_impossible_places(gpus, settings, message):
 
 def test_several_ranks_take_the_first_gpus_and_share_as_few_as_can_be():
     apart = place(GPUS, GeneratorConfig(replicas=2), "owned", learners=2)
-    assert apart == Placement(Seat((A, B), "cuda:0"), (Seat((C,), "cuda:2", 0.9), Seat((D,), "cuda:3", 0.9)), (E,))
+    assert apart == Placement(
+        Devices((A, B), "cuda:0"), (Devices((C,), "cuda:2", 0.9), Devices((D,), "cuda:3", 0.9)), (E,)
+    )
     tight = place(GPUS, GeneratorConfig(replicas=2), "owned", learners=4)
     assert tight == Placement(
-        Seat((A, B, C, D), "cuda:0", 0.65), (Seat((D,), "cuda:3", 0.3), Seat((E,), "cuda:4", 0.9))
+        Devices((A, B, C, D), "cuda:0", 0.65), (Devices((D,), "cuda:3", 0.3), Devices((E,), "cuda:4", 0.9))
     )
-    assert place(GPUS, GeneratorConfig(), "embedded", learners=5).generators == (Seat((A,), "cuda:0", 0.3),)
+    assert place(GPUS, GeneratorConfig(), "embedded", learners=5).generators == (Devices((A,), "cuda:0", 0.3),)
     with pytest.raises(InputError, match="Lower --nproc-per-node"):
         place(GPUS, GeneratorConfig(), "attached", learners=6)
 
 
 def test_servers_beside_the_learner_split_a_cpus_cores():
     placement = place([], GeneratorConfig(replicas=2), "owned", learners=1, cores=8)
-    assert [seat.threads for seat in (placement.learner, *placement.generators)] == [4, 2, 2]
+    assert [devices.threads for devices in (placement.learner, *placement.generators)] == [4, 2, 2]
 
 
 def test_without_a_learner_servers_get_all_of_a_node():
     two = GeneratorConfig(replicas=2)
-    assert place([], two, "owned", learners=0, cores=8).generators == (Seat(threads=4),) * 2
+    assert place([], two, "owned", learners=0, cores=8).generators == (Devices(threads=4),) * 2
     placement = place(GPUS[:3], two, "owned", learners=0)
-    assert (placement.generators, placement.idle) == ((Seat((A,), "cuda:0", 0.9), Seat((B,), "cuda:1", 0.9)), (C,))
+    assert (placement.generators, placement.idle) == (
+        (Devices((A,), "cuda:0", 0.9), Devices((B,), "cuda:1", 0.9)),
+        (C,),
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from grpo.config import RolloutConfig
 from grpo.rollout import drops
-from grpo.rollout.advantages import advantages, judge
-from grpo.types import Draw, Episode, Fate, Group, Prompt
+from grpo.rollout.advantages import advantages, compute_advantages
+from grpo.types import Episode, Fate, Group, Prompt, PromptRef
 
 
 @given(
@@ -30,7 +30,7 @@ def judged(rewards, cut=(), **settings):
         Episode([0], [0.0], [True], "length" if n in cut else "stop", reward=r, rewards={"low_ids": r})
         for n, r in enumerate(rewards)
     ]
-    judge(episodes, RolloutConfig(**settings))
+    compute_advantages(episodes, RolloutConfig(**settings))
     return episodes
 
 
@@ -78,13 +78,13 @@ def test_flat_groups_can_be_kept():
     ],
 )
 def test_mastery_is_told_from_failure(project, levels, best, worst, expected):
-    groups = [Group(0, Draw(0, 0), Prompt("", []), 0, judged([level] * 4)) for level in levels]
+    groups = [Group(0, PromptRef(0, 0), Prompt("", []), 0, judged([level] * 4)) for level in levels]
     assert drops.mastered(groups, best, worst, project.config()) == expected
 
 
 @pytest.mark.parametrize(("second", "expected"), [("length_penalty", True), ("math_answer", False)])
 def test_only_a_penalty_is_at_its_best_at_0(project, second, expected):
-    groups = [Group(0, Draw(0, 0), Prompt("", []), 0, judged([1] * 4))]
+    groups = [Group(0, PromptRef(0, 0), Prompt("", []), 0, judged([1] * 4))]
     for episode in groups[0].episodes:
         episode.rewards[second] = 0
     config = project.config({"rewards": [*project.settings["rewards"], second]})

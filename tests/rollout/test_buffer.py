@@ -9,7 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from grpo.config import Config
 from grpo.data.order import Order
 from grpo.rollout.buffer import Buffer
-from grpo.types import Episode, Fate, Group, Position, Prompt
+from grpo.types import DataState, Episode, Fate, Group, Prompt
 
 ORDER = Order(range(5), seed=0, shuffle=True)
 
@@ -24,10 +24,10 @@ def make_config(groups, staleness, on_stale="wait", dropped=64, steps=100):
     )
 
 
-def sampled(ticket, fate=None, version=None):
+def sampled(request, fate=None, version=None):
     episode = Episode([0], [0.0], [True], "stop", fate=fate)
     return Group(
-        ticket.group_id, ticket.draw, Prompt("", []), ticket.version if version is None else version, [episode]
+        request.group_id, request.ref, Prompt("", []), request.version if version is None else version, [episode]
     )
 
 
@@ -42,7 +42,7 @@ class Flow(RuleBasedStateMachine):
     def configure(self, groups, staleness, on_stale, dropped, steps):
         self.config = make_config(groups, staleness, on_stale, dropped, steps)
         self.size, self.staleness, self.steps, self.waits = groups, staleness, steps, on_stale == "wait"
-        self.saved = Position(), Counter()
+        self.saved = DataState(), Counter()
         self.resume()
 
     @rule()
@@ -63,8 +63,8 @@ class Flow(RuleBasedStateMachine):
     @rule(pick=st.integers(0, 11), fate=st.sampled_from([None] * 4 + [Fate.FLAT, Fate.FAILED]), late=st.booleans())
     def arrive(self, pick, fate, late):
         """With `late`, the generator got to it only after a newer load."""
-        ticket = self.flying.pop(-1 - pick % len(self.flying))
-        self.buffer.put(sampled(ticket, fate, self.buffer.version if late else None))
+        request = self.flying.pop(-1 - pick % len(self.flying))
+        self.buffer.put(sampled(request, fate, self.buffer.version if late else None))
 
     @rule(stragglers=st.integers(0, 6), load=st.booleans())
     def hurry(self, stragglers, load):
@@ -98,7 +98,7 @@ class Flow(RuleBasedStateMachine):
             if group.episodes[0].fate is Fate.STALE:
                 assert not self.waits
             else:
-                self.settled[group.draw.epoch, group.draw.prompt_id] += 1
+                self.settled[group.ref.epoch, group.ref.prompt_id] += 1
 
     @rule()
     def load(self):
@@ -106,8 +106,8 @@ class Flow(RuleBasedStateMachine):
 
     @invariant()
     def each_drawn_prompt_is_settled_or_remembered_once(self):
-        drawn = Counter((draw.epoch, draw.prompt_id) for draw in map(ORDER, range(self.position.drawn)))
-        assert self.settled + Counter((draw.epoch, draw.prompt_id) for draw in self.position.unsettled) == drawn
+        drawn = Counter((ref.epoch, ref.prompt_id) for ref in map(ORDER, range(self.position.drawn)))
+        assert self.settled + Counter((ref.epoch, ref.prompt_id) for ref in self.position.unsettled) == drawn
 
     @invariant()
     def memory_is_bounded(self):
@@ -136,7 +136,7 @@ TestFlow.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def test_the_learner_waits_when_slow_groups_would_overfill_their_last_step():
-    buffer = Buffer(make_config(groups=1, staleness=2), ORDER, Position())
+    buffer = Buffer(make_config(groups=1, staleness=2), ORDER, DataState())
     first, second, third = iter(buffer.admit, None)
     buffer.put(sampled(first))
     buffer.take()

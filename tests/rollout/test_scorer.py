@@ -10,7 +10,7 @@ import pytest
 from grpo import InputError, RunError
 from grpo.config import RewardConfig
 from grpo.rollout.scorer import Scorer
-from grpo.types import Draw, Episode, Group, Prompt
+from grpo.types import Episode, Group, Prompt, PromptRef
 from tests.support.project import reward, unless_gone, wait_until
 
 
@@ -35,7 +35,7 @@ async def scorer(supervisor, tmp_path):
 
 async def episodes_of(scorer, *texts, content="Q", seed=0, **columns):
     episodes = [Episode([len(text)], [0.0], [True], "stop", text) for text in texts]
-    await scorer.score(Group(0, Draw(1, 0), Prompt(content, [], {"answer": 7, **columns}), 5, episodes), seed, 9)
+    await scorer.score(Group(0, PromptRef(1, 0), Prompt(content, [], {"answer": 7, **columns}), 5, episodes), seed, 9)
     return episodes
 
 

@@ -12,12 +12,12 @@ import yaml
 from grpo.config import Config
 from grpo.monitor import metrics
 from grpo.rollout.advantages import judge
+from grpo.service.controls import Controls
 from grpo.service.server import serving
-from grpo.service.steering import Steering
 from grpo.storage.run_folder import RunFolder
 from grpo.storage.secret import run_token
 from grpo.supervisor import Supervisor
-from grpo.types import Draw, Episode, Fate, Group, Prompt
+from grpo.types import Episode, Fate, Group, Prompt, PromptRef
 
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> \x1b[2J \u202e \ud83d'
 PROMPTS, GROUPS = 10, 2
@@ -53,8 +53,8 @@ class Staged:
     async def served(self, step=0):
         with self.opened(step):
             async with Supervisor(self.config.supervisor) as self.supervisor:
-                self.steering = Steering(self.supervisor, can_evaluate=bool(self.config.data.eval))
-                async with serving(self.config, self.supervisor, self.folder, self.steering):
+                self.controls = Controls(self.supervisor, can_evaluate=bool(self.config.data.eval))
+                async with serving(self.config, self.supervisor, self.folder, self.controls):
                     self.url, self.token = self.folder.status["url"], run_token(self.path)
                     self.rewind()
                     async with aiohttp.ClientSession(self.url) as self.client:
@@ -112,4 +112,4 @@ class Staged:
         for episode in episodes:
             episode.fate = episode.fate or Fate.TRAINED
         content = [{"role": "user", "content": HOSTILE}] if row == 4 else f"Question {row}?"
-        return Group(number, Draw(epoch, row), Prompt(content, [1]), number // GROUPS, episodes)
+        return Group(number, PromptRef(epoch, row), Prompt(content, [1]), number // GROUPS, episodes)

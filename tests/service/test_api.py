@@ -167,7 +167,7 @@ async def test_a_resumed_run_shows_nothing_of_the_steps_that_it_takes_again(tmp_
     async with run.served(step=5):
         run.add_steps(2, reward=0.0)
         run.evaluate(0.25, name='a "set"\n')
-        run.steering.pipeline = lambda: {"generating": 3}
+        run.controls.pipeline = lambda: {"generating": 3}
         run.folder.update_status(warnings=[{"name": "entropy", "message": "It fell."}])
         assert (await run.get("/view"))["training"]["series"]["reward"] == [1] * 5 + [0] * 2
         async with run.client.get("/metrics") as response:

@@ -22,9 +22,9 @@ def rewrite_status(run, **changes):
 async def test_a_command_returns_only_once_it_has_had_its_effect(run, capsys):
     run.add_steps(3)
     effects = {
-        "pause": (lambda: run.steering.wants_pause, {"state": "paused"}, "paused at step 3 of 100"),
-        "checkpoint": (lambda: run.steering.wants_checkpoint, {"checkpoint_step": 3}, "checkpoint  step 3"),
-        "resume": (lambda: not run.steering.wants_pause, {"state": "running"}, " left"),
+        "pause": (lambda: run.controls.wants_pause, {"state": "paused"}, "paused at step 3 of 100"),
+        "checkpoint": (lambda: run.controls.wants_checkpoint, {"checkpoint_step": 3}, "checkpoint  step 3"),
+        "resume": (lambda: not run.controls.wants_pause, {"state": "running"}, " left"),
         "stop": (lambda: run.supervisor.stop, {"state": "stopped", "stop_reason": "request"}, "(request)"),
     }
     for name, (asked, change, said) in effects.items():
@@ -42,7 +42,7 @@ async def test_a_command_returns_only_once_it_has_had_its_effect(run, capsys):
 
 async def test_a_run_that_fails_before_the_effect_ends_the_wait(run):
     command = started("pause", run)
-    await until(lambda: run.steering.wants_pause)
+    await until(lambda: run.controls.wants_pause)
     run.folder.update_status(state="failed")
     with pytest.raises(RunError, match="it failed at step 0"):
         await command

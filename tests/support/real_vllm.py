@@ -14,7 +14,7 @@ import pytest
 from grpo.config import Config
 from grpo.generator.vllm.scratch import local_scratch
 from grpo.generator.vllm.server import Serving, new_server
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.storage.secret import run_token
 from tests.support import tiny
 from tests.support.project import wait_until
@@ -46,7 +46,7 @@ def real_server(tiny_model, tmp_path_factory):
 
     async def keep():
         async with local_scratch(folder, locked=True) as scratch:
-            server.child, server.url = new_server(config, SERVING, Seat(), scratch, folder / "vllm.log")
+            server.child, server.url = new_server(config, SERVING, Devices(), scratch, folder / "vllm.log")
             async with server.child:
                 await asyncio.to_thread(done.wait)
 

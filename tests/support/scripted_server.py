@@ -21,7 +21,7 @@ import transformers
 from aiohttp import web
 from safetensors.torch import load_file
 
-from grpo.generator.vllm.plugin.grpo_wire import Checksum, Group, Interrupted, Meeting
+from grpo.generator.vllm.plugin.grpo_wire import Checksum, Group, Interrupted, Rendezvous
 
 COMPLETE, LOAD, JOIN, RECEIVE = "/v1/completions", "grpo_load", "grpo_join", "grpo_receive"
 ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size"], "GET")
@@ -139,15 +139,15 @@ class ScriptedServer:
                 return {"results": await asyncio.gather(*(asyncio.to_thread(work, n) for n in range(self._workers)))}
         return {}
 
-    def _in_group(self, action, worker, meeting=None):
+    def _in_group(self, action, worker, rendezvous=None):
         try:
             if action == "unreachable":
                 raise Interrupted("scripted: no route to the learner")
-            if meeting:
+            if rendezvous:
                 if worker in self._groups:
                     self._groups[worker].close()
                 self._groups[worker] = Group(
-                    Meeting(**meeting | {"rank": meeting["rank"] + worker}), torch.device("cpu")
+                    Rendezvous(**rendezvous | {"rank": rendezvous["rank"] + worker}), torch.device("cpu")
                 )
                 self._groups[worker].join()
                 return {}

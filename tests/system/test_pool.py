@@ -70,7 +70,7 @@ async def test_the_learner_is_killed_in_the_middle_of_a_broadcast_and_relaunched
     (server,), token = servers(project), (project.run_dir / "token").read_text()
     async with Client(f"http://127.0.0.1:{port(server)}", token) as client:
         assert is_torn(await client.label())
-        assert not await client.admits_strangers()
+        assert not await client.answers_without_token()
     assert not any(token in word for process in project.survivors() for word in command_line(process))
 
     wait_until(lambda: "The learner has gone" in (project.folder / "node").read_text())

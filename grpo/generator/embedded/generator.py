@@ -14,17 +14,17 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from grpo.generator.embedded.continuous import ContinuousBatch
 from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
-from grpo.generator.embedded.rolling import RollingBatch
 from grpo.generator.embedded.sampling import Completion
 from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
-from grpo.model.placement import Seat
+from grpo.model.placement import Devices
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
-from grpo.supervisor import Changed, Gate, Supervisor, Thread
+from grpo.supervisor import Condition, Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class EmbeddedGenerator:
         self._version = -1  # only the thread touches it
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
-        self._changed = Changed()
+        self._changed = Condition()
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -85,11 +85,11 @@ class EmbeddedGenerator:
         turn: Gate,
         source: Source,
         dtype: torch.dtype,
-        seat: Seat,
+        devices: Devices,
         capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
         """It samples on `thread`, and only while `turn` is open."""
-        prepared = await thread.call(_prepare, source, dtype, seat, capacity)
+        prepared = await thread.call(_prepare, source, dtype, devices, capacity)
         generator = cls(supervisor, thread, turn, capacity.width, *prepared)
         async with supervisor.service("generator", generator._serve()):
             yield generator
@@ -148,36 +148,36 @@ class EmbeddedGenerator:
         self._version = version
 
 
-def _prepare(source: Source, dtype: torch.dtype, seat: Seat, capacity: Capacity) -> tuple[PreTrainedModel, Batch]:
-    expect_changing_shapes(torch.device(seat.device))
-    if seat.gpus:  # this thread's own stream, or each token would wait behind the learner's backward pass
-        torch.cuda.set_stream(torch.cuda.Stream(seat.device, priority=-1))
-    model = source.load(dtype).to(seat.device).requires_grad_(False)
+def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Capacity) -> tuple[PreTrainedModel, Batch]:
+    expect_changing_shapes(torch.device(devices.device))
+    if devices.gpus:  # this thread's own stream, or each token would wait behind the learner's backward pass
+        torch.cuda.set_stream(torch.cuda.Stream(devices.device, priority=-1))
+    model = source.load(dtype).to(devices.device).requires_grad_(False)
     context = capacity.prompt_tokens + capacity.new_tokens
     token_bytes = model.dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(model.config))
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
-        return model, PaddedBatch(model, _slots(model, seat, capacity, capacity.width * row_bytes))
+        return model, PaddedBatch(model, _slots(model, devices, capacity, capacity.width * row_bytes))
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    batch = RollingBatch(model, _slots(model, seat, capacity, token_bytes * length), capacity.width, length)
+    batch = ContinuousBatch(model, _slots(model, devices, capacity, token_bytes * length), capacity.width, length)
     prepack(model)
     return model, batch
 
 
-def _slots(model: PreTrainedModel, seat: Seat, capacity: Capacity, slot_bytes: int) -> int:
-    budget = _budget(seat, model.get_memory_footprint())
+def _slots(model: PreTrainedModel, devices: Devices, capacity: Capacity, slot_bytes: int) -> int:
+    budget = _budget(devices, model.get_memory_footprint())
     needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
     return max(min(int(budget // max(slot_bytes, 1)), _MAX_COMPLETIONS // capacity.width, needed), 1)
 
 
-def _budget(seat: Seat, weights: int) -> float:
+def _budget(devices: Devices, weights: int) -> float:
     """Returns the bytes that the KV cache may take. On a GPU, a fifth of the generator's share is for activations."""
-    if not seat.gpus:
+    if not devices.gpus:
         return _CPU_CACHE_SHARE * psutil.virtual_memory().total
-    return float(max(0.8 * seat.memory * torch.cuda.get_device_properties(seat.device).total_memory - weights, 0))
+    return float(max(0.8 * devices.memory * torch.cuda.get_device_properties(devices.device).total_memory - weights, 0))
 
 
-def memory(seat: Seat, weights: int, episode_cache: int, episodes: int) -> float:
+def memory(devices: Devices, weights: int, episode_cache: int, episodes: int) -> float:
     """Returns the most bytes that the generator holds with so many episodes in flight."""
-    return weights + min(_budget(seat, weights), episode_cache * min(episodes, _MAX_COMPLETIONS))
+    return weights + min(_budget(devices, weights), episode_cache * min(episodes, _MAX_COMPLETIONS))

@@ -20,9 +20,9 @@ from transformers import PreTrainedModel
 from grpo.errors import RunError
 from grpo.generator.vllm.client import Client, Report, Unavailable
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
-from grpo.generator.vllm.transfer import Published
+from grpo.generator.vllm.transfer import WeightsVersion
 from grpo.model.saving import as_saved
-from grpo.supervisor import Changed, Supervisor, Thread, Wait
+from grpo.supervisor import Condition, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class _ServerLost(Interrupted):
 
 @dataclass
 class _Staged:
-    weights: Published
+    weights: WeightsVersion
     model: PreTrainedModel
     # From the first whole sending, which `load` waits for. No copy is kept for a server that comes back later:
     # it is sent the model as it then is, and this tells whether that is still the same.
@@ -47,10 +47,10 @@ class _Staged:
 
 class Broadcast:
     def __init__(
-        self, thread: Thread, changed: Changed, lagging: Callable[[], list[Client]], device: torch.device, nccl: bool
+        self, thread: Thread, changed: Condition, lagging: Callable[[], list[Client]], device: torch.device, nccl: bool
     ) -> None:
         self._thread, self._changed, self._lagging, self._device, self._nccl = thread, changed, lagging, device, nccl
-        self._asking: dict[Client, asyncio.Future[Published]] = {}
+        self._asking: dict[Client, asyncio.Future[WeightsVersion]] = {}
         self._staged: _Staged | None = None
         self._group: Group | None = None
         self._members: list[Client] = []
@@ -71,18 +71,18 @@ class Broadcast:
     async def try_out(self, clients: list[Client]) -> str | None:
         """Forms the group, which touches no weights. Says why that failed, if it did."""
         try:
-            await self._meet(clients)
+            await self._form_group(clients)
         except Interrupted as error:
             return str(error)
         return None
 
-    async def stage(self, model: PreTrainedModel, weights: Published) -> None:
+    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
         self._staged = _Staged(weights, model)
 
-    async def deliver(self, client: Client) -> Published:
+    async def deliver(self, client: Client) -> WeightsVersion:
         assert self._staged
         await client.set_label(self._staged.weights.torn_label)
-        self._asking[client] = answer = asyncio.Future[Published]()
+        self._asking[client] = answer = asyncio.Future[WeightsVersion]()
         self._changed.notify()
         try:
             return await answer
@@ -99,7 +99,7 @@ class Broadcast:
             assert self._staged
             clients = self._lagging()
             try:
-                await self._meet(clients)
+                await self._form_group(clients)
                 await self._send(clients, self._staged)
                 failures = 0
             except Interrupted as error:
@@ -116,14 +116,14 @@ class Broadcast:
         lagging = self._lagging()
         return bool(self._staged and not self._staged.changed_since and lagging and all(map(self._asks, lagging)))
 
-    async def _meet(self, clients: list[Client]) -> None:
+    async def _form_group(self, clients: list[Client]) -> None:
         if clients == self._members:
             return
         self._members = []
         ranks = list(itertools.accumulate((len(client.workers) for client in clients), initial=1))
         self._group = group = await self._thread.call(self._host, [client.url for client in clients], ranks.pop())
-        seats = [{"meeting": asdict(replace(group.meeting, rank=rank))} for rank in ranks]
-        await self._together(group.join, "grpo_join", dict(zip(clients, seats, strict=True)))
+        arguments = [{"rendezvous": asdict(replace(group.rendezvous, rank=rank))} for rank in ranks]
+        await self._together(group.join, "grpo_join", dict(zip(clients, arguments, strict=True)))
         self._members = clients
 
     async def _send(self, clients: list[Client], staged: _Staged) -> None:

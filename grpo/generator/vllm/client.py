@@ -86,7 +86,7 @@ class Client:
         self._closed_because = cause
         await self._session.close()
 
-    async def ailment(self) -> str | None:
+    async def health_problem(self) -> str | None:
         """None when it is healthy."""
         try:
             await self._call("GET", "/health", timeout=_QUICK)
@@ -94,7 +94,7 @@ class Client:
             return str(error)
         return None
 
-    async def admits_strangers(self) -> bool:
+    async def answers_without_token(self) -> bool:
         try:
             await self._call("GET", "/is_paused", headers={})
         except RunError:  # a refusal

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
-from grpo.generator.vllm.transfer import Published
+from grpo.generator.vllm.transfer import WeightsVersion
 from grpo.supervisor import Supervisor, Thread, Wait
 
 _WRITING = Wait("writing weights for vLLM has taken {seconds} s", "Check the disk of run.dir.")
@@ -20,13 +20,13 @@ class WeightFiles:
     def __init__(self, supervisor: Supervisor, thread: Thread, in_memory: Path | None, on_disk: Path) -> None:
         self._supervisor, self._thread, self._in_memory, self._on_disk = supervisor, thread, in_memory, on_disk
         self._root: Path | None = None
-        self._written: list[tuple[Published, Path, str]] = []
+        self._written: list[tuple[WeightsVersion, Path, str]] = []
 
-    async def stage(self, model: PreTrainedModel, weights: Published) -> None:
+    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
         with self._supervisor.watch.waiting(_WRITING):
             self._written.append((weights, *await self._thread.call(self._write, model, weights.label)))
 
-    async def deliver(self, client: Client) -> Published:
+    async def deliver(self, client: Client) -> WeightsVersion:
         weights, folder, checksum = self._written[-1]
         await client.load_files(folder, checksum)
         return weights

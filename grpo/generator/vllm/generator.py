@@ -21,18 +21,18 @@ from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import Replica, Shared
 from grpo.generator.vllm.scratch import local_scratch, scratch_folder
 from grpo.generator.vllm.server import Serving, new_server
-from grpo.generator.vllm.transfer import Published, Transfer, is_torn
-from grpo.model.placement import Seat
+from grpo.generator.vllm.transfer import Transfer, WeightsVersion, is_torn
+from grpo.model.placement import Devices
 from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
-_CPU = Seat()
+_CPU = Devices()
 
 
 class VllmGenerator:
-    def __init__(self, shared: Shared, stack: contextlib.AsyncExitStack, thread: Thread, learner: Seat) -> None:
+    def __init__(self, shared: Shared, stack: contextlib.AsyncExitStack, thread: Thread, learner: Devices) -> None:
         self._shared, self._stack, self._thread, self._learner = shared, stack, thread, learner
         self._run_dir, self._run = Path.cwd() / shared.config.run.dir, secrets.token_hex(8)
         self._replicas: list[Replica] = []
@@ -44,14 +44,20 @@ class VllmGenerator:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls, supervisor: Supervisor, config: Config, serving: Serving, seats: Sequence[Seat], *, learner: Seat = _CPU
+        cls,
+        supervisor: Supervisor,
+        config: Config,
+        serving: Serving,
+        servers: Sequence[Devices],
+        *,
+        learner: Devices = _CPU,
     ) -> AsyncIterator["VllmGenerator"]:
-        """Starts a server on each seat, or attaches. It is the first `load` that waits for them."""
+        """Starts a server on each devices, or attaches. It is the first `load` that waits for them."""
         async with Thread("weights") as thread, contextlib.AsyncExitStack() as stack:
             token = await thread.call(run_token, Path.cwd() / config.run.dir)
             generator = cls(Shared(config, serving, supervisor, token), stack, thread, learner)
             async with generator._serving:  # it ends before the keepers act, so that no server is paused after them
-                await generator._start(seats)
+                await generator._start(servers)
                 yield generator
 
     async def load(self, model: PreTrainedModel, version: int) -> None:
@@ -59,7 +65,7 @@ class VllmGenerator:
         if not shared.transfer:
             await self._wait_for_servers()
             shared.transfer = await self._broadcast() or await self._files(torn)
-        await shared.transfer.stage(model, weights := Published(version, self._run))
+        await shared.transfer.stage(model, weights := WeightsVersion(version, self._run))
         shared.newest = weights
         shared.changed.notify()
         await shared.changed.until(self._delivered)
@@ -79,16 +85,18 @@ class VllmGenerator:
                 f"{error}. Look at the server's log; if it is only overloaded, raise generator.max_retries."
             ) from error
 
-    async def _start(self, seats: Sequence[Seat]) -> None:
+    async def _start(self, servers: Sequence[Devices]) -> None:
         shared, config, enter = self._shared, self._shared.config, self._stack.enter_async_context
         replicas = [Replica(shared, partial(_attach, url)) for url in config.generator.urls]
-        if seats:
+        if servers:
             scratch = await enter(local_scratch(self._run_dir, locked=True))
             self._in_memory = scratch.in_memory
-            self._beside_a_rank = any(set(seat.gpus) & set(self._learner.gpus) for seat in seats)
-            for index, seat in enumerate(seats):
+            self._beside_a_rank = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
+            for index, devices in enumerate(servers):
                 log_file = self._run_dir / "logs" / f"vllm-{index}.log"
-                replicas.append(Replica(shared, partial(new_server, config, shared.serving, seat, scratch, log_file)))
+                replicas.append(
+                    Replica(shared, partial(new_server, config, shared.serving, devices, scratch, log_file))
+                )
         if config.generator.nodes:
             self._nodes = Nodes(self._run_dir, config.generator.nodes, await enter(Thread("generator nodes")))
             await enter(shared.supervisor.service("generator", self._nodes.keep_listening()))

@@ -11,29 +11,29 @@ from typing import Any
 from grpo.config import SupervisorConfig
 from grpo.errors import RunError
 from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
-from grpo.generator.vllm.server import last_words
+from grpo.generator.vllm.server import log_tail
 from grpo.supervisor import Child
 
 log = logging.getLogger(__name__)
 
-UntilIll = Callable[[], Coroutine[Any, Any, Unavailable]]
+HealthWatch = Callable[[], Coroutine[Any, Any, Unavailable]]
 
 
 async def started(client: Client, server: Child, again: bool) -> None:
     """Waits for a server of our own; the caller bounds that."""
     log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
-    while await client.ailment():
+    while await client.health_problem():
         if server.exit_code is not None:
             if again:  # worth another try: it measures the free memory as it starts, which a learner may upset
                 raise Unavailable("it did not start again")
-            words = last_words(server)
+            words = log_tail(server)
             refused = re.search("unrecognized arguments|invalid choice", words)
             cure = f" It refused a flag: check generator.args, and that it is {VERSIONS}." if refused else ""
             raise RunError(f"vLLM {server.how_it_ended()} while starting.{cure} {words}")
         await asyncio.sleep(0.2)
 
 
-def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[UntilIll]:
+def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[HealthWatch]:
     """To run side by side. `starting` is true while connecting and a first load may hold the engine."""
     return [partial(_fallen_silent, client, limits.stall_timeout), partial(_stuck, client, limits, starting)]
 
@@ -44,10 +44,10 @@ async def _fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
     failures = 0
     while True:
         await asyncio.sleep(min(patience / 4, 5))
-        if not (ailment := await client.ailment()):
+        if not (health_problem := await client.health_problem()):
             well, failures = time.monotonic(), 0
         elif (failures := failures + 1) > 1 and (seconds := time.monotonic() - well) > patience:
-            return Unavailable(f"it has not been healthy for {seconds:.0f} s: {ailment}")
+            return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
 
 
 async def _stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:

@@ -18,7 +18,7 @@ import msgspec
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm.client import on_loopback
 from grpo.storage import disk
-from grpo.supervisor import Changed, Supervisor, Thread, Wait
+from grpo.supervisor import Condition, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Nodes:
         self._last: dict[str, _Announcement] = {}
         self._heard_at: dict[str, float] = {}
         self._slots: list[str] = []
-        self._changed = Changed()
+        self._changed = Condition()
 
     async def find(self, supervisor: Supervisor) -> int:
         """Waits for all of the commands, and returns the number of slots."""

@@ -25,9 +25,9 @@ from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
-from grpo.generator.vllm.server import Serving, flags_in, last_words, rounding_flags, warn_of_rounding
-from grpo.generator.vllm.transfer import Published, Transfer
-from grpo.supervisor import Changed, Child, Supervisor, Wait
+from grpo.generator.vllm.server import Serving, flags_in, log_tail, rounding_flags, warn_of_rounding
+from grpo.generator.vllm.transfer import Transfer, WeightsVersion
+from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.types import Episode
 
 T = TypeVar("T")
@@ -44,8 +44,8 @@ class Shared:
     token: str = field(repr=False)
     size: int = 0
     transfer: Transfer | None = None
-    newest: Published | None = None
-    changed: Changed = field(default_factory=Changed)
+    newest: WeightsVersion | None = None
+    changed: Condition = field(default_factory=Condition)
 
     def retrying(self) -> tenacity.AsyncRetrying:
         return tenacity.AsyncRetrying(
@@ -62,7 +62,7 @@ class Replica:
         """`launch` gives a server to start, unless it is someone else's, and its URL."""
         self.up = False
         self.has_served = False
-        self.loaded: Published | None = None
+        self.loaded: WeightsVersion | None = None
         self.first_label = ""  # as it was found
         self.open_requests = 0
         self._shared, self._launch = shared, launch
@@ -142,7 +142,7 @@ class Replica:
                 }
                 warn_of_rounding(f"The server at {client.url}", [f"{flag}={v}" for flag, v in rounding.items() if v])
             self.first_label = await client.label()
-            if not on_loopback(client.url) and await client.admits_strangers():
+            if not on_loopback(client.url) and await client.answers_without_token():
                 log.warning(
                     "Whoever reaches %s can replace its weights. docs/vllm.md says how to guard it.", client.url
                 )
@@ -150,16 +150,16 @@ class Replica:
         self._shared.changed.notify()
 
     async def _wait_for_someones_server(self) -> None:
-        ailment = await self.client.ailment()
-        if ailment and self._shared.config.generator.urls:  # that of `grpo generator` is known to be starting
-            log.warning("Waiting for the server at %s (%s).", self.client.url, ailment)
-        while ailment:
+        health_problem = await self.client.health_problem()
+        if health_problem and self._shared.config.generator.urls:  # that of `grpo generator` is known to be starting
+            log.warning("Waiting for the server at %s (%s).", self.client.url, health_problem)
+        while health_problem:
             await asyncio.sleep(0.2)
             self.client.url = self._launch()[1]  # `grpo generator` may have started another in its place
-            ailment = await self.client.ailment()
+            health_problem = await self.client.health_problem()
 
-    async def _watch(self, until_ill: health.UntilIll) -> None:
-        await self.client.give_up(str(await until_ill()))
+    async def _watch(self, until_unhealthy: health.HealthWatch) -> None:
+        await self.client.give_up(str(await until_unhealthy()))
         self._shared.changed.notify()
         await self._shared.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 
@@ -210,13 +210,13 @@ class Replica:
                 self.loaded, self.has_served = await self._deliver(), True
             shared.changed.notify()
 
-    async def _check_label(self, weights: Published) -> None:
+    async def _check_label(self, weights: WeightsVersion) -> None:
         found = await self._patiently(self.client.label)
         if found.partition("-")[0] != weights.label.partition("-")[0]:
             raise Unavailable(f"it has other weights than this run's, labelled {found!r}")
 
-    async def _deliver(self) -> Published:
-        async def deliver() -> Published:
+    async def _deliver(self) -> WeightsVersion:
+        async def deliver() -> WeightsVersion:
             await self.client.pause()
             assert self._shared.transfer
             weights = await self._shared.transfer.deliver(self.client)
@@ -229,7 +229,7 @@ class Replica:
         with self._shared.supervisor.watch.waiting(wait):
             return await self._patiently(deliver)
 
-    def _check_same_as_at_its_start(self, weights: Published) -> None:
+    def _check_same_as_at_its_start(self, weights: WeightsVersion) -> None:
         """Version 0 is what a server of the run's own has started with, so loading it must change nothing."""
         started_alike = self._server and "--load-format" not in flags_in(self._shared.config.generator.args)
         if started_alike and weights.version == 0 and self.client.moved:
@@ -263,6 +263,6 @@ class Replica:
             raise RunError(f"{lost} as the run was ending.")
         if deaths > allowed or not self.has_served:
             limit = f", more often than generator.max_restarts ({allowed}) allows" if self.has_served else ""
-            raise RunError(f"{lost}{limit}. {last_words(server) if server else 'Look at its log.'}")
+            raise RunError(f"{lost}{limit}. {log_tail(server) if server else 'Look at its log.'}")
         next_move = "Starting it again" if server else "It gets the weights when it is back"
         log.warning("%s. %s (%d of %d).", lost, next_move, deaths, allowed)

@@ -9,7 +9,7 @@ from grpo.generator.vllm.client import Client
 
 
 @dataclass(frozen=True)
-class Published:
+class WeightsVersion:
     version: int
     run: str  # unique to this start of this run
 
@@ -29,10 +29,10 @@ def is_torn(label: str) -> bool:
 
 
 class Transfer(Protocol):
-    async def stage(self, model: PreTrainedModel, weights: Published) -> None:
+    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
         """Makes these the weights to deliver."""
 
-    async def deliver(self, client: Client) -> Published:
+    async def deliver(self, client: Client) -> WeightsVersion:
         """To a paused server. Returns the weights that each of its workers has proved by their checksum."""
 
     async def drop_older(self) -> None:

@@ -63,10 +63,10 @@ class Worker:
             with set_current_vllm_config(self.vllm_config):
                 return _reload(self.get_model(), self.model_config, tensors)
 
-    def grpo_join(self: Any, meeting: dict[str, Any]) -> Report:
-        """The meeting's rank is that of this server's first worker."""
+    def grpo_join(self: Any, rendezvous: dict[str, Any]) -> Report:
+        """The rendezvous's rank is that of this server's first worker."""
         try:
-            self.init_weight_transfer_engine(meeting | {"rank": meeting["rank"] + self.rank})
+            self.init_weight_transfer_engine(rendezvous | {"rank": rendezvous["rank"] + self.rank})
         except grpo_wire.Interrupted as error:
             return {"interrupted": str(error)}
         return {}
@@ -82,13 +82,13 @@ class Worker:
 class Engine(WeightTransferEngine):  # type: ignore[misc]
     """vLLM's own engines need NCCL, and wait for a dead member for ever."""
 
-    init_info_cls, update_info_cls = grpo_wire.Meeting, dict
+    init_info_cls, update_info_cls = grpo_wire.Rendezvous, dict
     report: Report
     _group: grpo_wire.Group | None = None
 
-    def init_transfer_engine(self, meeting: grpo_wire.Meeting) -> None:
+    def init_transfer_engine(self, rendezvous: grpo_wire.Rendezvous) -> None:
         self.shutdown()
-        self._group = grpo_wire.Group(meeting, self.device)
+        self._group = grpo_wire.Group(rendezvous, self.device)
         self._group.join()
 
     def start_weight_update(self) -> None:

@@ -26,7 +26,7 @@ OTHER_ENGINE = "in its data-parallel engine"  # begins the message of a load tha
 
 _BUCKET_BYTES = 256 << 20  # a larger tensor goes alone
 _ALIGNMENT = 256
-_PATIENCE = timedelta(seconds=120)  # for a meeting, or for one bucket
+_PATIENCE = timedelta(seconds=120)  # for a rendezvous, or for one bucket
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
@@ -65,7 +65,7 @@ class Interrupted(Exception):
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where a group forms. The learner is rank 0."""
 
     host: str
@@ -91,9 +91,9 @@ def address_towards(host: str) -> str:
 class Group:
     """Use it on one thread; any other may set `abandoned`, which interrupts it."""
 
-    def __init__(self, meeting: Meeting, device: torch.device, store: Any = None) -> None:
-        self.meeting, self.abandoned = meeting, threading.Event()
-        self.device = device if meeting.nccl else torch.device("cpu")
+    def __init__(self, rendezvous: Rendezvous, device: torch.device, store: Any = None) -> None:
+        self.rendezvous, self.abandoned = rendezvous, threading.Event()
+        self.device = device if rendezvous.nccl else torch.device("cpu")
         self._store = store
         self._backend: Any = None
         self._work: Any = None  # kept out of frames: a traceback that held it would keep the sockets open
@@ -106,10 +106,10 @@ class Group:
         store = dist.TCPStore(
             address, port, is_master=True, timeout=_PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-        return cls(Meeting(address, port, size, nccl), device, store)
+        return cls(Rendezvous(address, port, size, nccl), device, store)
 
     def join(self) -> None:
-        self._or_close(self._meet)
+        self._or_close(self._form_group)
         self._broadcast(torch.zeros(1, device=self.device))  # NCCL connects only when it is first used
 
     def send(self, tensors: NamedTensors) -> str:
@@ -137,24 +137,26 @@ class Group:
             yield from _views(table, self._next(sizes[1], torch.uint8))
 
     def close(self) -> None:
-        if self._backend and self.meeting.nccl:
+        if self._backend and self.rendezvous.nccl:
             self._backend.abort()
         elif self._backend:
             # gloo has no abort, and would wait out a pending broadcast. But any time-out closes all its connections.
-            for peer in set(range(self.meeting.size)) - {self.meeting.rank}:
+            for peer in set(range(self.rendezvous.size)) - {self.rendezvous.rank}:
                 with contextlib.suppress(RuntimeError):
                     self._backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
         self._work = self._backend = self._store = None  # when the learner's store goes, every worker stops waiting
 
-    def _meet(self) -> None:
-        meeting = self.meeting
-        if meeting.rank:
-            socket.create_connection((meeting.host, meeting.port), 10).close()  # the store would try on for minutes
-            self._store = dist.TCPStore(meeting.host, meeting.port, timeout=_PATIENCE)
+    def _form_group(self) -> None:
+        rendezvous = self.rendezvous
+        if rendezvous.rank:
+            socket.create_connection(
+                (rendezvous.host, rendezvous.port), 10
+            ).close()  # the store would try on for minutes
+            self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_PATIENCE)
         # Making a backend can't be interrupted, so it waits until everyone is here.
         self._store.add("present", 1)
-        self._until(lambda: self._store.add("present", 0) == meeting.size)
-        self._backend = (_nccl if meeting.nccl else _gloo)(self._store, meeting)
+        self._until(lambda: self._store.add("present", 0) == rendezvous.size)
+        self._backend = (_nccl if rendezvous.nccl else _gloo)(self._store, rendezvous)
 
     def _next(self, length: int, dtype: torch.dtype) -> torch.Tensor:
         self._broadcast(tensor := torch.empty(length, dtype=dtype, device=self.device))
@@ -193,22 +195,22 @@ class Group:
         raise Interrupted(cause)
 
 
-def _gloo(store: Any, meeting: Meeting) -> Any:
+def _gloo(store: Any, rendezvous: Rendezvous) -> Any:
     gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = _PATIENCE
-    options._devices = [gloo.create_device(hostname=address_towards(meeting.host))]
-    return gloo(store, meeting.rank, meeting.size, options)
+    options._devices = [gloo.create_device(hostname=address_towards(rendezvous.host))]
+    return gloo(store, rendezvous.rank, rendezvous.size, options)
 
 
-def _nccl(store: Any, meeting: Meeting) -> Any:
+def _nccl(store: Any, rendezvous: Rendezvous) -> Any:
     nccl = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = 2 * _PATIENCE  # ours comes first
     # A group reads this as it is made. By default, its watchdog would end this process when a member dies.
     before, os.environ[_NCCL_ERRORS] = os.environ.get(_NCCL_ERRORS), "0"
     try:
-        return nccl(store, meeting.rank, meeting.size, options)
+        return nccl(store, rendezvous.rank, rendezvous.size, options)
     finally:
         del os.environ[_NCCL_ERRORS]
         os.environ.update({} if before is None else {_NCCL_ERRORS: before})

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from grpo.errors import InputError
-from grpo.supervisor import Changed, Stop, Supervisor
+from grpo.supervisor import Condition, Stop, Supervisor
 
 
-class Steering:
+class Controls:
     """Only the event loop touches it."""
 
     def __init__(self, supervisor: Supervisor, can_evaluate: bool) -> None:
         self.wants_pause = self.wants_checkpoint = self.wants_evaluation = False
-        self.changed = Changed()
+        self.changed = Condition()
         # Groups by stage: generating, scoring, buffered, training. Empty until the run has started up.
         self.pipeline: Callable[[], dict[str, int]] = dict
         self._supervisor, self._can_evaluate = supervisor, can_evaluate

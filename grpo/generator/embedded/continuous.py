@@ -26,7 +26,7 @@ class _Slot:
     used: int
 
 
-class RollingBatch:
+class ContinuousBatch:
     def __init__(self, model: PreTrainedModel, slots: int, width: int, length: int) -> None:
         """Room for `slots` groups of `width` completions, with `length` tokens in a group."""
         self._model, self._width = model, width
@@ -95,14 +95,14 @@ class RollingBatch:
         count, span = len(self._slots), -(-max(slot.used for slot in self._slots) // _SPAN_STEP) * _SPAN_STEP
         self._owners[slots, columns], self._positions[slots, columns] = owners, positions
         marks, everyone = self._owners[:count, None, :span], torch.arange(self._width, device=owners.device)
-        layers, seats = iter(self._cache), slots * self._width + owners
+        layers, rows = iter(self._cache), slots * self._width + owners
         full = len(going) == count * self._width
 
         @cache
         def mask(window: int | None) -> Tensor:
             allowed = (marks == _PROMPT) | (marks == everyone[:, None])
             if window:  # a finished completion stands at 0, so that its row still sees something
-                newest = positions.new_zeros(count * self._width).index_copy_(0, seats, positions)
+                newest = positions.new_zeros(count * self._width).index_copy_(0, rows, positions)
                 allowed &= self._positions[:count, None, :span] > newest.view(count, -1, 1) - window
             return additive_mask(allowed, self._model.dtype)
 
@@ -110,11 +110,11 @@ class RollingBatch:
             keys, values = next(layers)
             keys[slots, :, columns], values[slots, :, columns] = key[:, :, 0], value[:, :, 0]
             if not full:
-                query = query.new_zeros(count * self._width, *query.shape[1:]).index_copy_(0, seats, query)
+                query = query.new_zeros(count * self._width, *query.shape[1:]).index_copy_(0, rows, query)
             by_slot = query.reshape(count, self._width, key.shape[1], -1, query.shape[3]).movedim(1, 3)
             output = attend(by_slot, keys[:count, :, :span], values[:count, :, :span], mask(scoring.window), scoring)
             output = output.movedim(3, 1).reshape(count * self._width, 1, query.shape[1], -1)
-            return output if full else output.index_select(0, seats)
+            return output if full else output.index_select(0, rows)
 
         output = self._model(
             tokens[:, None], position_ids=positions[:, None], use_cache=False, grpo_attention=attention
