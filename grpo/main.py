@@ -13,7 +13,7 @@ from grpo import __version__
 from grpo.errors import InputError, RunError, did_you_mean
 
 if TYPE_CHECKING:
-    from grpo.config import Config
+    from grpo.config.root import Config
 
 _ON_A_CONFIG = {
     "train": "train, or resume the run in run.dir",

@@ -3,7 +3,8 @@
 import json
 from typing import Literal, get_args, get_origin
 
-from grpo.config import Config, section_in
+from grpo.config import section_in
+from grpo.config.root import Config
 
 HEAD = """\
 # Settings

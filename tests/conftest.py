@@ -13,6 +13,7 @@ import torch
 import transformers
 
 from grpo.config import SupervisorConfig
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from tests.support import real_vllm, tiny
 from tests.support.project import Project, leave_out
@@ -61,6 +62,12 @@ def project(tmp_path, tiny_model):
             process.kill()
     if project.process:
         project.process.wait(10)
+
+
+@pytest.fixture
+def paths(tmp_path):
+    (paths := RunPaths(tmp_path)).logs.mkdir()
+    return paths
 
 
 @pytest.fixture

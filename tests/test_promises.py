@@ -21,6 +21,7 @@ from grpo.learner.objective import Tokens
 from grpo.service.live import Live
 from grpo.service.prometheus import Exporter
 from grpo.service.routes import Routes
+from grpo.storage.paths import RunPaths
 from tests.support import naive
 from tests.support.project import ROOT, read_lines
 
@@ -59,7 +60,7 @@ def commands():
 
 
 def routes():
-    live = Live(Mock(), Mock(), Mock(path=HERE, status={"step": 0}), Mock(), Mock())
+    live = Live(Mock(), Mock(), Mock(paths=RunPaths(HERE), status={"step": 0}), Mock(), Mock())
     return [f"{route.method} {route.path}" for route in Routes(live).table() if route.path != "/view"]  # the page's own
 
 

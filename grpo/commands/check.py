@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from grpo.config import Config, GeneratorConfig, RewardConfig
+from grpo.config import GeneratorConfig, RewardConfig
+from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.envs.turns import Turns
@@ -32,6 +33,7 @@ from grpo.orchestrator.plan import find_placement, read_prompts, serve_starting_
 from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.scorer import Scorer
 from grpo.service.sinks import require_extras
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 from grpo.types import Episode, Group, PromptRef
 
@@ -47,8 +49,8 @@ _ON_THE_CPU = Placement(Devices(), ())
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
     stack.enter_context(Console(0).showing_log())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
-    (folder / "logs").mkdir()
-    trial = _Trial(config, supervisor, await stack.enter_async_context(Thread("learner")), folder / "logs")
+    (paths := RunPaths(folder)).logs.mkdir()
+    trial = _Trial(config, supervisor, await stack.enter_async_context(Thread("learner")), paths)
     with supervisor.starting("Checking"):
         data = await trial.try_parts()
     if problems := trial.problems:
@@ -60,9 +62,9 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
 
 
 class _Trial:
-    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, logs: Path) -> None:
+    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths) -> None:
         self.problems: list[str] = []
-        self._config, self._supervisor, self._thread, self._logs = config, supervisor, thread, logs
+        self._config, self._supervisor, self._thread, self._paths = config, supervisor, thread, paths
 
     async def try_parts(self) -> Data | None:
         config, prompts = self._config, None
@@ -92,7 +94,7 @@ class _Trial:
     async def sample(self, stack: AsyncExitStack, data: Data) -> None:
         rollout, groups = self._config.rollout, []
         log.info("")
-        config = _sampling_here(self._config).beside_the_run(str(self._logs.parent))
+        config = _sampling_here(self._config).beside_the_run(str(self._paths.root))
         plan, generator = await serve_starting_model(config, self._supervisor, stack, self._thread, data)
         sampler, rows = plan.sampler(plan.prompts, generator), _some_rows(plan.prompts, _ROWS_TRIED)
         samplings = (sampler.sample(row, PromptRef(0, row), rollout.group_size, rollout.temperature) for row in rows)
@@ -129,7 +131,7 @@ class _Trial:
         """Under a supervisor of their own, since a worker's failure ends all that its supervisor runs."""
         environment = self._config.environment if with_environment else None
         async with Supervisor(self._config.supervisor) as inner, AsyncExitStack() as stack:
-            scorer = Scorer(rewards, data.columns if data else ["answer"], inner, self._logs, environment)
+            scorer = Scorer(rewards, data.columns if data else ["answer"], inner, self._paths, environment)
             await scorer.start(stack)
             await inner.run("loading", scorer.ready())
             yield scorer, inner, lambda work: inner.run("trial", work())

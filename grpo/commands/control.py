@@ -10,8 +10,9 @@ from typing import Any
 
 from grpo.errors import RunError
 from grpo.monitor.console import printable
-from grpo.service.mailbox import POLL_SECONDS, Mailbox
 from grpo.service.summary import status_of, summary_of
+from grpo.storage.mailbox import POLL_SECONDS, Mailbox
+from grpo.storage.paths import RunPaths
 from grpo.storage.secret import run_token
 
 Status = dict[str, Any]
@@ -52,7 +53,7 @@ def _steer(name: str, run_dir: Path) -> None:
             return
         raise RunError(
             f"Can't {name} {run_dir}: {_ending(status_of(run_dir))}. "
-            f"To train on, run its command again, or: grpo train --config {run_dir / 'config.yaml'}"
+            f"To train on, run its command again, or: grpo train --config {RunPaths(run_dir).config}"
         )
     if "error" in reply:
         raise RunError(f"The run refused to {name}: {reply['error']}")
@@ -78,7 +79,7 @@ def _send(name: str, run_dir: Path, status: Status) -> Status | None:
         if time.monotonic() > deadline:
             raise RunError(
                 f"The run on {status.get('host')} did not answer in {_REPLY_SECONDS} s, so the request to {name} "
-                f"is withdrawn. See {run_dir / 'logs' / 'run.log'}; SIGTERM also saves and stops a run."
+                f"is withdrawn. See {RunPaths(run_dir).run_log}; SIGTERM also saves and stops a run."
             )
         time.sleep(POLL_SECONDS / 2)
         return status_of(run_dir)
@@ -87,7 +88,7 @@ def _send(name: str, run_dir: Path, status: Status) -> Status | None:
         status.update(wait())
     if not status["alive"]:
         return None
-    with Mailbox(run_dir, run_token(run_dir), status["start_id"]).sending(name) as look:
+    with Mailbox(RunPaths(run_dir), run_token(run_dir), status["start_id"]).sending(name) as look:
         while not (reply := look()):
             if not wait()["alive"]:
                 return look()

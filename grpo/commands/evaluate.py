@@ -4,12 +4,13 @@ import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.data.rows import read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console
 from grpo.orchestrator.plan import serve_starting_model
 from grpo.rollout.evaluation import Scores, describe
+from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
 
@@ -22,8 +23,8 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     config = config.beside_the_run(f"{config.run.dir}-eval")
     stack.enter_context((console := Console(0)).showing_log())
     folder = stack.enter_context(RunFolder(Path(config.run.dir), config.run.save_tokens))
-    stack.enter_context(console.writing_log(folder.logs / "run.log"))
-    supervisor.watch.stacks_file = folder.logs / "stacks.txt"
+    stack.enter_context(console.writing_log(folder.paths.run_log))
+    supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = folder.paths.stacks, folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Reading the data"):
         data = await thread.call(read_data, config.data)
@@ -33,10 +34,10 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
 
 def _write(scores: list[Scores], model: str, folder: RunFolder) -> None:
     """What earlier calls wrote stays, so that models can be compared."""
-    earlier = folder.evaluation_lines()
+    earlier = list(all_lines(folder.paths.eval_scores))
     call = 1 + max((line.get("call", 0) for line in earlier), default=0)
     for of_set in scores:
         log.info("%s", describe(of_set.line))
-    folder.write_evaluation(f"call-{call:06d}", {of_set.line["set"]: of_set.groups for of_set in scores})
-    folder.write_evaluation_lines([*earlier, *({"call": call, "model": model} | s.line for s in scores)])
+    folder.write_eval_episodes(call, {of_set.line["set"]: of_set.groups for of_set in scores}, in_training=False)
+    folder.write_eval_scores([*earlier, *({"call": call, "model": model} | s.line for s in scores)])
     log.info("The scores and the episodes are in %s", folder.path)

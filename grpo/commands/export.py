@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from grpo.config import Config
 from grpo.config.files import read_saved_config
+from grpo.config.root import Config
 from grpo.errors import InputError
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoint, Checkpoints
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import read_status
 
 
@@ -14,17 +15,17 @@ def export(run_dir: Path, step: str, output: Path | None) -> str:
     """Says where the model is."""
     if not (status := read_status(run_dir)):
         raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
-    checkpoints = Checkpoints(run_dir / "checkpoints")
+    checkpoints = Checkpoints((paths := RunPaths(run_dir)).checkpoints)
     if not (steps := checkpoints.steps()):
         raise InputError(f"{run_dir}: has no checkpoint yet. `grpo checkpoint {run_dir}` asks a live run for one.")
     wanted = int(step) if step.isdecimal() else {"last": steps[-1], "best": status.get("best_step")}.get(step)
     if wanted not in steps:
         why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
         raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
-    output = (output or run_dir / "exports" / f"step-{wanted:06d}").absolute()
+    output = (output or paths.export(wanted)).absolute()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output: {output} exists already. Remove it, or give another folder.")
-    config = read_saved_config(run_dir / "config.yaml")
+    config = read_saved_config(paths.config)
     try:
         _write(config, checkpoints.open(wanted), output)
     except OSError as error:

@@ -13,17 +13,17 @@ from typing import Any
 
 import torch
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
-from grpo.generator.vllm.scratch import Scratch, local_scratch
 from grpo.generator.vllm.server import Serving, find_program, log_tail, new_server, no_program
 from grpo.model import hardware
 from grpo.model.placement import Devices
 from grpo.monitor.console import Console
 from grpo.orchestrator.plan import find_placement
 from grpo.storage.run_folder import is_alive, read_status
+from grpo.storage.scratch import Scratch, local_scratch
 from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread, Wait
 

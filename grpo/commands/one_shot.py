@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, NoReturn
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.supervisor import Supervisor, Thread, process
 
 

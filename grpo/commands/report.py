@@ -7,9 +7,11 @@ from typing import Any
 import yaml
 
 from grpo.errors import InputError
-from grpo.service import episodes, page
+from grpo.service import page
 from grpo.service.history import History
 from grpo.service.summary import summary_of, telling_settings
+from grpo.storage import episodes
+from grpo.storage.paths import RunPaths
 
 _MOST_RUNS = 8  # the colours that can be told apart
 _EPISODE_CHARACTERS = 8_000_000  # for all runs together
@@ -20,9 +22,9 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
     """By default to report.html, in the run's folder, or for several in the working directory."""
     if len(run_dirs) > _MOST_RUNS:
         raise InputError(f"A report holds up to {_MOST_RUNS} runs, and {len(run_dirs)} were given. Give fewer.")
-    output = output or (run_dirs[0] if len(run_dirs) == 1 else Path()) / "report.html"
+    output = output or RunPaths(run_dirs[0] if len(run_dirs) == 1 else Path()).report
     if output.is_dir():
-        output /= "report.html"
+        output = RunPaths(output).report
     names = [run_dir.resolve().name for run_dir in run_dirs]
     if len(set(names)) < len(names):
         names = list(map(str, run_dirs))
@@ -41,7 +43,8 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
 
 
 def _view(run_dir: Path, room: int) -> dict[str, Any]:
-    status, history, settings = summary_of(run_dir), History(run_dir), _settings(run_dir / "config.yaml")
+    paths = RunPaths(run_dir)
+    status, history, settings = summary_of(run_dir), History(paths), _settings(paths.config)
     while any(history.read_on(status["step"])):
         pass
     return {
@@ -50,7 +53,7 @@ def _view(run_dir: Path, room: int) -> dict[str, Any]:
         "status": {key: status[key] for key in status if key not in ("url", "start_id", "pid", "process_space")},
         "training": history.training.view(),
         "evaluation": history.evaluation.view(),
-        **_sample_of_episodes(run_dir, status["step"], room),
+        **_sample_of_episodes(paths, status["step"], room),
     }
 
 
@@ -63,13 +66,13 @@ def _settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: is not as a run wrote it. Put it back, or remove it.") from None
 
 
-def _sample_of_episodes(run_dir: Path, last: int, room: int) -> dict[str, Any]:
+def _sample_of_episodes(paths: RunPaths, last: int, room: int) -> dict[str, Any]:
     """As many as there is room for, from steps all over the run."""
     groups: list[episodes.Group] = []
     steps, used, whole = _spread(last), 0, True
     for step in steps:
         enough = min(used + room // min(last, _LEAST_STEPS), room)
-        for group, _ in episodes.groups_of(run_dir, step, episodes.Filter()):
+        for group, _ in episodes.groups_of(paths, step, episodes.Filter()):
             if used >= enough:
                 whole = False
                 break

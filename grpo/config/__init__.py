@@ -1,4 +1,4 @@
-"""Every setting, typed, with its default and one line of help."""
+"""Declares every setting, by section, with its type, its default and the line of help that docs/config.md shows."""
 
 import re
 from typing import Annotated, Any, Literal, Self, get_args
@@ -24,8 +24,6 @@ _OWN_SERVER_FLAGS = {
     "--weight-transfer-config": "generator.weight_sync",
     "--api-key": None,
 }
-
-_LEAST_EVALUATED_AT_ONCE = 256  # episodes
 
 # Where each objective's paper departs from the defaults, which are DAPO's.
 _OBJECTIVES: dict[str, dict[str, Any]] = {
@@ -415,97 +413,6 @@ class RunConfig(Section):
     """Keys or sections that may differ from the checkpoint's on resume."""
     profile_step: Count | None = None
     """Write a torch profiler trace of this step's forward and backward passes to logs/."""
-
-
-class Config(Section):
-    """A whole run's settings. `load_config` builds one from YAML, and checks the files that it names.
-
-    The settings are public, and the properties and methods below are not.
-    """
-
-    model: ModelConfig
-    data: DataConfig
-    rewards: list[RewardConfig] = []
-    environment: EnvironmentConfig | None = None
-    rollout: RolloutConfig = RolloutConfig()
-    generator: GeneratorConfig = GeneratorConfig()
-    learner: LearnerConfig = LearnerConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    supervisor: SupervisorConfig = SupervisorConfig()
-    service: ServiceConfig = ServiceConfig()
-    run: RunConfig = RunConfig()
-
-    @model_validator(mode="before")
-    @classmethod
-    def _learning_rate_for_lora(cls, given: Any) -> Any:
-        match given:
-            case {"model": {"lora": dict()}} if isinstance(learner := given.get("learner", {}), dict):
-                return given | {"learner": {"lr": 1e-5} | learner}
-        return given
-
-    @model_validator(mode="after")
-    def _possible(self) -> Self:
-        names = [reward.name for reward in self.rewards] + ["environment"] * bool(self.environment)
-        if not self.reward_weights:
-            raise ValueError("rewards: should name at least one. Add, for example, `rewards: [{use: math_answer}]`")
-        if twins := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"rewards: two are named {twins.pop()}. Give one another `name`")
-        if not any(self.reward_weights.values()):
-            raise ValueError("rewards: every weight is 0, so nothing could be learned. Give one a weight")
-        if self.rollout.truncated_reward and self.rollout.truncated != "penalize":
-            raise ValueError(
-                f"rollout.truncated_reward: has no effect while rollout.truncated is "
-                f"{self.rollout.truncated}. Remove it, or set rollout.truncated=penalize"
-            )
-        if self.eval.every and not self.data.eval and not self.data.holdout:
-            raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
-        if self.data.holdout and "holdout" in self.data.eval:
-            raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
-        return self
-
-    @model_validator(mode="after")
-    def _known_allowed_changes(self) -> Self:
-        # A resume compares the environment as a whole.
-        sections = {name: getattr(self, name) for name in Config.model_fields if name not in ("rewards", "environment")}
-        known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
-        for key in self.run.allow_changes:
-            if key not in known and not key.startswith("rewards."):  # it may name a reward that has gone
-                raise ValueError(f"run.allow_changes: can't list {key}. {did_you_mean(key, known)}")
-        return self
-
-    @property
-    def reward_weights(self) -> dict[str, float]:
-        return weights_by_name(self.rewards, self.environment)
-
-    @property
-    def max_episode_tokens(self) -> int:
-        """What may follow a prompt."""
-        if not self.environment:
-            return self.rollout.max_new_tokens
-        return self.environment.max_tokens or self.environment.max_turns * self.rollout.max_new_tokens
-
-    @property
-    def max_groups_in_flight(self) -> int:
-        return (self.rollout.max_staleness + 1) * self.learner.groups_per_step
-
-    @property
-    def evaluation_episodes_in_flight(self) -> int:
-        return max(_LEAST_EVALUATED_AT_ONCE, self.learner.groups_per_step * self.rollout.group_size)
-
-    @property
-    def max_episodes_in_flight(self) -> int:
-        evaluated = self.evaluation_episodes_in_flight if self.data.eval or self.data.holdout else 0
-        return max(self.max_groups_in_flight * self.rollout.group_size, evaluated)
-
-    @property
-    def max_dropped_groups(self) -> int:
-        return self.rollout.max_dropped_groups or max(64, 8 * self.learner.groups_per_step)
-
-    def beside_the_run(self, folder: str) -> "Config":
-        """For a command that must touch neither the run's folder nor its generator nodes."""
-        run, generator = self.run.model_copy(update={"dir": folder}), self.generator.model_copy(update={"nodes": 0})
-        return self.model_copy(update={"run": run, "generator": generator})
 
 
 def weights_by_name(rewards: list[RewardConfig], environment: EnvironmentConfig | None) -> dict[str, float]:

@@ -11,7 +11,8 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config import Config, EvalSet, Section, named_sets, objective_defaults, section_in
+from grpo.config import EvalSet, Section, named_sets, objective_defaults, section_in
+from grpo.config.root import Config
 from grpo.errors import InputError, did_you_mean, shorten
 
 _MAX_BYTES = 1 << 20

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from grpo.config import EnvironmentConfig
 from grpo.envs.host import Close, Host, Move, Step
 from grpo.envs.tools import Call, Tools
 from grpo.errors import RunError
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import Prompt
 from grpo.workers.budget import Budget, describe_input
@@ -41,11 +41,11 @@ class Session:
 
 
 class Environment:
-    def __init__(self, config: EnvironmentConfig, columns: list[str], supervisor: Supervisor, logs: Path) -> None:
+    def __init__(self, config: EnvironmentConfig, columns: list[str], supervisor: Supervisor, paths: RunPaths) -> None:
         load = partial(Host, config.use, config.args, columns) if config.use else partial(Tools, config.tools)
         job = Job("environment", "environment", config, load)
         self._config, self._supervisor = config, supervisor
-        self._pool, self._budget = Pool(job, supervisor, logs), Budget(job)
+        self._pool, self._budget = Pool(job, supervisor, paths), Budget(job)
         self._ids, self._group_numbers = itertools.count(), itertools.count()
         self._closing: set[asyncio.Task[None]] = set()
         self._counts: Counter[str] = Counter()

@@ -11,7 +11,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from grpo.config import Config, DataConfig
+from grpo.config import DataConfig
+from grpo.config.root import Config
 from grpo.envs.environment import Environment, Session
 from grpo.envs.host import Step
 from grpo.envs.template import Template, shared_length

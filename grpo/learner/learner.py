@@ -31,7 +31,7 @@ from grpo.model.source import Source
 from grpo.types import Episode, Group
 
 if TYPE_CHECKING:
-    from grpo.config import Config
+    from grpo.config.root import Config
 
 log = logging.getLogger(__name__)
 

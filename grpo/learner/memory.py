@@ -18,7 +18,7 @@ from grpo.model.source import Source
 from grpo.types import Episode
 
 if TYPE_CHECKING:
-    from grpo.config import Config
+    from grpo.config.root import Config
 
 # Assumed, as no tensor holds them: the CUDA context and its libraries' work space, or on a CPU torch itself.
 _RUNTIME_BYTES = 1e9

@@ -22,7 +22,7 @@ from grpo.model.saving import save_model
 from grpo.model.source import Source
 
 if TYPE_CHECKING:
-    from grpo.config import Config
+    from grpo.config.root import Config
     from grpo.learner.distributed.sharding import Collectives
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from grpo.errors import InputError, shorten
 from grpo.model.shape import longrope_threshold
 
 if TYPE_CHECKING:
-    from grpo.config import Config
+    from grpo.config.root import Config
 
 log = logging.getLogger(__name__)
 

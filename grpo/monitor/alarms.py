@@ -1,18 +1,17 @@
 """Warnings about a run that makes progress, but may be wasting its time."""
 
-import json
 import logging
 import math
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
-from pathlib import Path
 from statistics import fmean, median, stdev
-from typing import Any
+
+from grpo.storage.lines import Line
 
 log = logging.getLogger(__name__)
 
-Line = dict[str, Any]
 
 # Rounding alone gives 0.02 to 0.04 in bfloat16; a stale output layer has given 0.16.
 _ON_POLICY_GAP = 0.1
@@ -46,22 +45,14 @@ class Alarms:
     def active(self) -> list[dict[str, str]]:
         return [{"name": name, "message": message} for name, message in self._active.items()]
 
-    def recall(self, run_dir: Path) -> None:
-        """After a resume, reads what the earlier steps are needed for. It blocks on the disk."""
-        evaluations: dict[int, list[Line]] = {}
-        if (path := run_dir / "eval.jsonl").exists():
-            with path.open("rb") as file:
-                evaluations = {step: list(lines) for step, lines in groupby(map(json.loads, file), _step_of)}
-        self._compare(evaluations.get(0, []))
-        unread: deque[bytes] = deque(maxlen=_RECENT_STEPS)
-        with (run_dir / "metrics.jsonl").open("rb") as file:
-            for step, text in enumerate(file, start=1):
-                unread.append(text)
-                if step <= _FIRST_STEPS or step in evaluations:
-                    while unread:
-                        self._add(json.loads(unread.popleft()))
-                    self._compare(evaluations.get(step, []))
-        self._recent.extend(map(json.loads, unread))
+    def recall(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
+        """Takes in the steps before a resume, without warning of them again."""
+        by_step = {step: list(lines) for step, lines in groupby(evaluations, lambda line: line["step"])}
+        self._compare(by_step.get(0, []))
+        for line in metrics:
+            self._add(line)
+            if line["step"] in by_step:
+                self._compare(by_step[line["step"]])
 
     def check(self, metrics: Line) -> None:
         self._add(metrics)
@@ -191,10 +182,6 @@ class Alarms:
                     "may be gaming a reward or learning the prompts by heart: read the episodes with the highest "
                     "rewards, add data, or raise learner.kl_coef."
                 )
-
-
-def _step_of(line: Line) -> int:
-    return int(line["step"])
 
 
 def _mean_and_error(values: list[float]) -> tuple[float, float]:

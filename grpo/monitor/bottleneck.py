@@ -3,8 +3,6 @@
 from collections import Counter
 from typing import Any
 
-from grpo.config import Config
-
 _SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward", "eval")
 
 
@@ -19,7 +17,7 @@ class Totals:
         # With no staleness the learner's wait for episodes begins with a wait for its own weights.
         self._sums["sync"] += min(metrics["sync_seconds"], metrics["wait_seconds"])
 
-    def summary(self, config: Config, uses_vllm: bool) -> str | None:
+    def summary(self, max_staleness: int, uses_vllm: bool) -> str | None:
         if not (sums := self._sums):
             return None
         for_episodes = max(sums["wait"] - sums["sync"], 0)
@@ -34,7 +32,7 @@ class Totals:
         }
         if sums["trained"] < sums["sampled"] / 2:
             generation = "most sampled tokens were dropped, so see rollout.drop_flat_groups and rollout.truncated"
-        elif not config.rollout.max_staleness:
+        elif not max_staleness:
             generation = "raise rollout.max_staleness"
         else:
             generation = "raise generator.replicas or rollout.max_staleness" if uses_vllm else "use vLLM, on a GPU"

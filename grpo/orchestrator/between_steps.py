@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.rollout.evaluation import Evaluation
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Supervisor

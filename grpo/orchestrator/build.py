@@ -6,8 +6,8 @@ from functools import partial, update_wrapper
 
 import torch
 
-from grpo.config import Config
 from grpo.config.files import dump_config
+from grpo.config.root import Config
 from grpo.data.order import Order
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner

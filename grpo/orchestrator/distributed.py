@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.learner.distributed.ranks import Channel, Ranks
 from grpo.learner.learner import Learner

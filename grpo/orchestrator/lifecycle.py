@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from grpo.config import Config
 from grpo.config.files import load_config
+from grpo.config.root import Config
 from grpo.data.rows import read_data
 from grpo.errors import InputError, RunError
 from grpo.monitor.console import Console
@@ -22,8 +22,10 @@ from grpo.orchestrator.resume import find_start
 from grpo.orchestrator.setup import Groundwork
 from grpo.rollout.scorer import Scorer
 from grpo.service.controls import Controls
+from grpo.service.live import RunInfo
 from grpo.service.server import serving
 from grpo.service.sinks import require_extras
+from grpo.service.summary import telling_settings
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
 from grpo.supervisor import Failure, Stop, Supervisor, Thread
@@ -91,9 +93,12 @@ class Session:
             with (
                 self._console.showing_log(),
                 self._folder,
-                self._console.writing_log(self._folder.logs / "run.log"),
+                self._console.writing_log(self._folder.paths.run_log),
             ):
-                supervisor.watch.stacks_file = self._folder.logs / "stacks.txt"
+                supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = (
+                    self._folder.paths.stacks,
+                    self._folder.paths.stacks_at_exit,
+                )
                 async with supervisor:
                     await self._train_and_close()
                     self.write_last_status()
@@ -127,7 +132,7 @@ class Session:
         folder = self._folder
         step = (folder.status or folder.previous_status).get("step", 0)
         if self._finish_reason:
-            return Result("finished", self._finish_reason, step, folder.path, folder.model)
+            return Result("finished", self._finish_reason, step, folder.path, folder.paths.model)
         return Result("stopped", self._stop.reason, step, folder.path, None)
 
     def write_last_status(self) -> None:
@@ -169,7 +174,7 @@ class Session:
                 ranks = await enter(team.leading(config, supervisor))
             await thread.call(require_extras, config.service)
             data = await thread.call(read_data, config.data)
-            checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, folder.check_still_ours)
+            checkpoints = Checkpoints(folder.paths.checkpoints, config.checkpoint.keep, folder.check_still_ours)
             start = await thread.call(find_start, config, data.train.fingerprint, folder, checkpoints)
             if start.finished:
                 self._finish_reason = folder.previous_status["stop_reason"]
@@ -179,8 +184,8 @@ class Session:
             await thread.call(folder.begin, start.position.step, config.learner.steps)
             await enter(supervisor.service("heartbeat", self._keep_status_fresh(await enter(Thread("heartbeat")))))
             controls = Controls(supervisor, can_evaluate=bool(data.evals))
-            await enter(serving(config, supervisor, folder, controls))
-            scorer = Scorer(config.rewards, data.columns, supervisor, folder.logs, config.environment)
+            await enter(serving(config.service, run_info(config), supervisor, folder, controls))
+            scorer = Scorer(config.rewards, data.columns, supervisor, folder.paths, config.environment)
             await scorer.start(stack)
             # It brings torch, which takes seconds: meanwhile the loop hears signals, and rewards load.
             startup: Any = await thread.call(importlib.import_module, "grpo.orchestrator.build")
@@ -213,7 +218,9 @@ class Session:
                 log.info("%s", resumes)
             return
         result = self.result()
-        if self._run and (summary := self._run.recorder.totals.summary(self._config, self._run.uses_vllm)):
+        if self._run and (
+            summary := self._run.recorder.totals.summary(self._config.rollout.max_staleness, self._run.uses_vllm)
+        ):
             log.info("%s", summary)
         if result.state == "stopped":
             why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)
@@ -240,7 +247,13 @@ class Session:
             )
         if (best := folder.status.get("best_step")) and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)
-        log.info("The model is in %s", folder.model)
+        log.info("The model is in %s", folder.paths.model)
+
+
+def run_info(config: Config) -> RunInfo:
+    limits = config.supervisor
+    longest = limits.startup_timeout + limits.stall_timeout + config.eval.timeout + 2 * limits.save_timeout
+    return RunInfo(telling_settings(config.model_dump(mode="json")), limits.stall_timeout, longest)
 
 
 def _disk_is_full(error: BaseException | None) -> bool:

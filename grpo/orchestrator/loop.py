@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.generator.protocol import Generator
 from grpo.orchestrator.between_steps import Interlude
 from grpo.rollout.evaluation import Evaluation

@@ -5,11 +5,10 @@ import os
 import shutil
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, Rows
 from grpo.envs.turns import Turns, with_tools
@@ -17,7 +16,6 @@ from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
-from grpo.generator.vllm.scratch import SHARED_MEMORY
 from grpo.generator.vllm.server import Serving, flags_in, generator_kind, warn_of_rounding
 from grpo.model import hardware
 from grpo.model.placement import Kind, Placement, check_shared_memory, place, visible_gpus
@@ -26,6 +24,8 @@ from grpo.model.source import Source
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.sampler import Sampler
 from grpo.rollout.scorer import Scorer
+from grpo.storage.paths import RunPaths
+from grpo.storage.scratch import SHARED_MEMORY
 from grpo.supervisor import Gate, Supervisor, Thread
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ async def serve_starting_model(
 ) -> tuple[Plan, Generator]:
     """For the commands that sample, and have no learner."""
     with supervisor.starting("Start-up"):
-        scorer = Scorer(config.rewards, data.columns, supervisor, Path(config.run.dir, "logs"), config.environment)
+        scorer = Scorer(config.rewards, data.columns, supervisor, RunPaths(config.run.dir), config.environment)
         await scorer.start(stack)
         await scorer.ready()
         plan = await thread.call(make_plan, config, supervisor, data, scorer, learners=0)

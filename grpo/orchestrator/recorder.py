@@ -13,6 +13,7 @@ from grpo.monitor.console import seconds_a_step
 from grpo.orchestrator.setup import Groundwork
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
+from grpo.storage.lines import all_lines
 from grpo.supervisor import Wait
 from grpo.types import DataState, Group
 
@@ -47,7 +48,7 @@ class Recorder:
     async def begin(self, config: str) -> None:
         self._evaluations = await self._thread.call(self._folder.rewind, self._position.step, config)
         if self._position.step:
-            await self._thread.call(self._alarms.recall, self._folder.path)
+            await self._thread.call(self._alarms.recall, all_lines(self._folder.paths.metrics), self._evaluations)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
 
@@ -86,8 +87,8 @@ class Recorder:
             await self.checkpoint()
         with self._supervisor.watch.waiting(_WRITING):
             groups = {s.line["set"]: s.groups for s in scores}
-            await self._thread.call(self._folder.write_evaluation, f"step-{step:06d}", groups)
-            await self._thread.call(self._folder.write_evaluation_lines, evaluations)
+            await self._thread.call(self._folder.write_eval_episodes, step, groups, in_training=True)
+            await self._thread.call(self._folder.write_eval_scores, evaluations)
         self._evaluations = evaluations
         await self.set_status(eval_step=step, best_step=best)
         with self._supervisor.saving("Removing old checkpoints"):
@@ -121,7 +122,7 @@ class Recorder:
                 await self._thread.call(self._export)
             self.exported = True
         if unfinished:
-            path = self._folder.logs / "unfinished-step.jsonl"
+            path = self._folder.paths.unfinished_step
             await self._thread.call(self._folder.write_episodes, path, unfinished)
             log.info("The episodes that were dropped since the last step are in %s.", path)
 
@@ -150,7 +151,7 @@ class Recorder:
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
         if self._config.model.lora:
-            with disk.replacing_folder(folder.path / "adapter", folder.check_still_ours) as partial:
+            with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as partial:
                 policy.export_adapter(partial)
-        with disk.replacing_folder(folder.model, folder.check_still_ours) as partial:
+        with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as partial:
             policy.export(partial)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import InputError, shorten
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoints
@@ -43,19 +43,21 @@ class Start:
 def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
     # JSON is how a checkpoint will keep them.
     settings = json.loads(json.dumps(_result_settings(config, fingerprint), default=repr))
-    for parent in (folder.path, folder.checkpoints):
+    for parent in (folder.path, folder.paths.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
-    finished = status.get("state") == "finished" and folder.model.exists() and config.learner.steps <= status["steps"]
+    finished = (
+        status.get("state") == "finished" and folder.paths.model.exists() and config.learner.steps <= status["steps"]
+    )
 
     if not (checkpoint := checkpoints.newest()):
-        if not folder.model.exists() or not status.get("step"):
+        if not folder.paths.model.exists() or not status.get("step"):
             return Start(settings)
         if finished:
             return Start(settings, DataState(status["step"]), finished=True)
         raise InputError(
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
-            f"Set another run.dir; to train that model further, also set model.name={folder.model}."
+            f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
     position = checkpoint.manifest.position
     changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.data.rows import Data
 from grpo.monitor.console import Console
 from grpo.orchestrator.resume import Start

@@ -22,7 +22,7 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
 
 
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
-    """Not without a score: else a row that no reward can compute_advantages would be trained on for its cut episodes alone."""
+    """Not without a score: else a row that no reward can score would be trained on for its cut episodes alone."""
     for episode in episodes:
         if config.truncated == "penalize" and episode.finish_reason == "length" and episode.reward is not None:
             episode.reward = config.truncated_reward

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.types import DataState, Fate, Group, PromptRef
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.rollout.advantages import same_reward
 from grpo.types import Episode, Fate, Group
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import RunError
 from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.sampler import Sampler

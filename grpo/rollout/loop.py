@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import RunError
 from grpo.rollout import drops
 from grpo.rollout.advantages import compute_advantages

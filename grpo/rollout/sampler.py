@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.generator.protocol import Generator, Request
 from grpo.types import Episode, Group, PromptRef
 

@@ -6,13 +6,13 @@ import itertools
 import math
 from collections import Counter
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from grpo.config import EnvironmentConfig, RewardConfig, weights_by_name
 from grpo.envs.environment import Environment
 from grpo.errors import RunError
 from grpo.rewards.calling import Reward, Scored, TrainerState
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Chat, Episode, Fate, Group
 from grpo.workers.budget import Budget, describe_input
@@ -29,16 +29,16 @@ class Scorer:
         configs: list[RewardConfig],
         columns: list[str],
         supervisor: Supervisor,
-        logs: Path,
+        paths: RunPaths,
         environment: EnvironmentConfig | None = None,
     ) -> None:
-        self.environment = Environment(environment, columns, supervisor, logs) if environment else None
+        self.environment = Environment(environment, columns, supervisor, paths) if environment else None
         self._configs, self._supervisor = configs, supervisor
         jobs = {
             c.name: Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns))
             for c in configs
         }
-        self._pools = {name: Pool(job, supervisor, logs) for name, job in jobs.items()}
+        self._pools = {name: Pool(job, supervisor, paths) for name, job in jobs.items()}
         self._budgets = {name: Budget(job) for name, job in jobs.items()}
         self._weights = weights_by_name(configs, environment)
         self._group_numbers = itertools.count()

@@ -14,7 +14,7 @@ class Controls:
         self.changed = Condition()
         # Groups by stage: generating, scoring, buffered, training. Empty until the run has started up.
         self.pipeline: Callable[[], dict[str, int]] = dict
-        self._supervisor, self._can_evaluate = supervisor, can_evaluate
+        self._supervisor, self.can_evaluate = supervisor, can_evaluate
 
     def pause(self) -> None:
         self.wants_pause = True
@@ -29,7 +29,7 @@ class Controls:
         self.changed.notify()
 
     def evaluate(self) -> None:
-        if not self._can_evaluate:
+        if not self.can_evaluate:
             raise InputError("This run has nothing to evaluate on. Set data.eval or data.holdout.")
         self.wants_evaluation = True
         self.changed.notify()

@@ -1,73 +1,16 @@
-"""Reads metrics.jsonl and eval.jsonl, however long they are, in bounded pieces. All of it blocks on the disk."""
+"""Turns a run's metrics, however many steps they cover, into curves of a bounded size."""
 
 import bisect
-import os
 from collections.abc import Iterator
 from itertools import chain, groupby
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-import msgspec
+from grpo.storage.lines import Line, Tail
+from grpo.storage.paths import RunPaths
 
-Line = dict[str, Any]
-
-_CHUNK_BYTES = 1 << 18
 _POINTS = 800
 # A mean over many steps would hide what matters of these, so their largest value is kept too.
 _SPIKY = ("grad_norm", "logprob_gap", "staleness_max", "completion_tokens_max")
-_decode = msgspec.json.Decoder(Line).decode
-
-
-class Tail:
-    """Follows a file of lines in the order of their steps, which grows, and which a resume cuts back."""
-
-    def __init__(self, path: Path, first_step: int = 0) -> None:
-        self.cuts = 0  # times that what had been read was found gone, so that reading began again
-        self._path, self._first_step = path, first_step
-        self._offset, self._last_text = 0, b""
-
-    def read(self, last_step: int) -> list[Line]:
-        """The next whole lines, up to that step: later ones may be left over from a start that was killed."""
-        try:
-            file = self._path.open("rb")
-        except FileNotFoundError:
-            return []
-        with file:
-            file.seek(self._offset - len(self._last_text))
-            if file.read(len(self._last_text)) != self._last_text:
-                self.cuts, self._offset, self._last_text = self.cuts + 1, 0, b""
-            if not self._offset and self._first_step:
-                self._offset = _offset_of(file, self._first_step)
-            file.seek(self._offset)
-            lines = []
-            for text in file.readlines(_CHUNK_BYTES):
-                if not (line := _parse(text)) or line["step"] > last_step:
-                    break
-                lines.append(line)
-                self._offset, self._last_text = self._offset + len(text), text
-            return lines
-
-
-def _parse(text: bytes) -> Line | None:
-    try:
-        line = _decode(text)
-    except ValueError:  # cut short by a kill or a full disk
-        return None
-    return line if text.endswith(b"\n") and isinstance(line.get("step"), int) else None
-
-
-def _offset_of(file: BinaryIO, step: int) -> int:
-    """Of the first line whose step is not before this one."""
-
-    def next_line(offset: int) -> int:
-        file.seek(max(offset - 1, 0))
-        return offset and offset - 1 + len(file.readline())
-
-    def reached(offset: int) -> bool:
-        next_line(offset)
-        return not (line := _parse(file.readline())) or line["step"] >= step
-
-    return next_line(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=reached))
 
 
 def columns(lines: list[Line], prefix: str = "") -> Iterator[tuple[str, list[float]]]:
@@ -143,9 +86,9 @@ class Curves:
 class History:
     """A run's curves, of training and of evaluation."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, paths: RunPaths) -> None:
         self.training, self.evaluation = Curves(), Curves()
-        self._metrics, self._evaluations = Tail(run_dir / "metrics.jsonl"), Tail(run_dir / "eval.jsonl")
+        self._metrics, self._evaluations = Tail(paths.metrics), Tail(paths.eval_scores)
 
     def read_on(self, step: int) -> tuple[list[Line], list[Line]]:
         """Takes in the next piece of each file, up to the status's step, and gives it."""
@@ -158,7 +101,3 @@ class History:
         self.training.add(metrics)
         self.evaluation.add([by_set(line) for line in evaluations])
         return metrics, evaluations
-
-
-def last_lines(path: Path, step: int, count: int) -> list[Line]:
-    return Tail(path, max(step - count + 1, 0)).read(step)

@@ -6,18 +6,19 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from grpo.config import Config
 from grpo.errors import shorten
 from grpo.monitor import alarms
 from grpo.monitor.console import RECENT_STEPS
 from grpo.service.controls import Controls
 from grpo.service.guard import Refusal
-from grpo.service.history import History, Line
+from grpo.service.history import History
 from grpo.service.prometheus import Exporter
 from grpo.service.summary import with_progress
+from grpo.storage.lines import Line
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
 
@@ -43,9 +44,18 @@ class RecentWarnings(logging.Handler):
             self.last = [*self.last[-4:], {"time": when, "message": shorten(record.getMessage(), 2000)}]
 
 
+@dataclass(frozen=True)
+class RunInfo:
+    """What the service needs to know of the run's other settings."""
+
+    settings: dict[str, Any]  # those that tell runs apart, by dotted key
+    stall_timeout: float
+    longest_command_seconds: float  # until a pause, a checkpoint or a stop has had its effect
+
+
 class Live:
     def __init__(
-        self, config: Config, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
+        self, info: RunInfo, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
     ) -> None:
         self.folder, self.warnings = folder, RecentWarnings()
         self.closed, self._caught_up = asyncio.Event(), asyncio.Event()
@@ -56,8 +66,8 @@ class Live:
             "eval": controls.evaluate,
             "stop": controls.stop,
         }
-        self._config, self._supervisor, self._controls, self._thread = config, supervisor, controls, thread
-        self._history, self._exporter = History(folder.path), Exporter(folder.status["step"])
+        self._info, self._supervisor, self._controls, self._thread = info, supervisor, controls, thread
+        self._history, self._exporter = History(folder.paths), Exporter(folder.status["step"])
         self._last_lines: deque[Line] = deque(maxlen=RECENT_STEPS)  # the thread's
         self._recent: list[Line] = []  # its copy, for the loop
         self._turn, self._waiting, self._rested_at = asyncio.Lock(), 0, 0.0
@@ -76,7 +86,7 @@ class Live:
         return status | {
             "alive": not self.closed.is_set(),
             # Half, as at the whole time-out the run ends itself, and no probe would ever see it fail.
-            "healthy": not supervisor.failure and quiet <= self._config.supervisor.stall_timeout / 2,
+            "healthy": not supervisor.failure and quiet <= self._info.stall_timeout / 2,
             "quiet_seconds": round(quiet, 1),
             "pending": [name for name in asked if asked[name] and not self.closed.is_set()],
             "pipeline": controls.pipeline(),
@@ -95,11 +105,8 @@ class Live:
         with contextlib.suppress(TimeoutError):  # then the page gets the first steps, and the rest later
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 await self._caught_up.wait()
-        data = self._config.data
-        run = {"name": self.folder.path.name, "model": self._config.model.name}
-        return (
-            run | await self.read(curves) | {"can_evaluate": bool(data.eval or data.holdout), "status": self.status()}
-        )
+        run = {"name": self.folder.path.name, "model": self._info.settings["model.name"]}
+        return run | await self.read(curves) | {"can_evaluate": self._controls.can_evaluate, "status": self.status()}
 
     async def prometheus(self) -> bytes:
         await self.read(self._read_on)

@@ -9,7 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from grpo.service.history import Line, columns
+from grpo.service.history import columns
+from grpo.storage.lines import Line
 from grpo.storage.run_folder import LIVE
 
 _GAUGES = {

@@ -11,10 +11,11 @@ import msgspec
 from aiohttp import web
 
 from grpo.errors import InputError, did_you_mean, shorten
-from grpo.service import episodes, page
+from grpo.service import page
 from grpo.service.guard import Refusal
-from grpo.service.history import Tail
 from grpo.service.live import Live
+from grpo.storage import episodes
+from grpo.storage.lines import Tail
 from grpo.types import Fate
 
 _LARGEST = 10**12
@@ -55,7 +56,7 @@ class Routes:
     async def _metrics(self, request: web.Request) -> web.Response:
         query = _query(request, after=_whole(0, _LARGEST), limit=_whole(1, 1000))
         folder = self._live.folder
-        tail, step = Tail(folder.path / "metrics.jsonl", query.get("after", 0) + 1), folder.status["step"]
+        tail, step = Tail(folder.paths.metrics, query.get("after", 0) + 1), folder.status["step"]
 
         def read() -> bytes:
             lines = tail.read(min(step, query.get("after", 0) + query.get("limit", 200)))
@@ -72,7 +73,7 @@ class Routes:
         step = min(query.pop("step", _LARGEST), folder.status["step"])
         offset, limit, wanted = query.pop("offset", 0), query.pop("limit", 10), episodes.Filter(**query)
         found = await self._live.read(
-            lambda: json.dumps(episodes.find(folder.path, wanted, step, offset, limit)).encode()
+            lambda: json.dumps(episodes.find(folder.paths, wanted, step, offset, limit)).encode()
         )
         return _encoded(found)
 

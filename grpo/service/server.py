@@ -10,15 +10,15 @@ from typing import Any
 
 from aiohttp import web
 
-from grpo.config import Config, ServiceConfig
+from grpo.config import ServiceConfig
 from grpo.errors import InputError
 from grpo.service import page
 from grpo.service.controls import Controls
 from grpo.service.guard import BODY_BYTES, guard
-from grpo.service.live import Live
-from grpo.service.mailbox import POLL_SECONDS, Mailbox
+from grpo.service.live import Live, RunInfo
 from grpo.service.routes import Routes
 from grpo.service.sinks import feeding_sinks
+from grpo.storage.mailbox import POLL_SECONDS, Mailbox
 from grpo.storage.run_folder import RunFolder
 from grpo.storage.secret import is_loopback, run_token
 from grpo.supervisor import Supervisor, Thread
@@ -32,31 +32,31 @@ _UNHEARD = logging.Logger("http", logging.CRITICAL)
 
 
 @contextlib.asynccontextmanager
-async def serving(config: Config, supervisor: Supervisor, folder: RunFolder, controls: Controls) -> AsyncIterator[None]:
+async def serving(
+    config: ServiceConfig, info: RunInfo, supervisor: Supervisor, folder: RunFolder, controls: Controls
+) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         # Two threads, so that no reader can delay a command.
         reading, mail = [await stack.enter_async_context(Thread(name)) for name in ("dashboard", "mailbox")]
-        live = Live(config, supervisor, folder, controls, reading)
+        live = Live(info, supervisor, folder, controls, reading)
         logging.getLogger("grpo").addHandler(live.warnings)
         stack.callback(logging.getLogger("grpo").removeHandler, live.warnings)
-        await stack.enter_async_context(feeding_sinks(config, supervisor, folder))
+        await stack.enter_async_context(feeding_sinks(config, info.settings, supervisor, folder))
 
         token, start_id = await mail.call(run_token, folder.path), secrets.token_hex(8)
-        listener = stack.enter_context(await mail.call(_listen, config.service))
+        listener = stack.enter_context(await mail.call(_listen, config))
         await mail.call(page.dashboard)
         on_loopback = is_loopback(listener.getsockname()[0])
-        app = web.Application(middlewares=[guard(token, config.service.host, on_loopback)], client_max_size=BODY_BYTES)
+        app = web.Application(middlewares=[guard(token, config.host, on_loopback)], client_max_size=BODY_BYTES)
         app.add_routes(Routes(live).table())
         await stack.enter_async_context(_answering(app, listener))
         stack.callback(live.closed.set)
 
-        mailbox, url = Mailbox(folder.path, token, start_id), _url(config.service, listener)
+        mailbox, url = Mailbox(folder.paths, token, start_id), _url(config, listener)
         await mail.call(mailbox.clear)
         await mail.call(folder.update_status, url=url, start_id=start_id)
-        await stack.enter_async_context(
-            supervisor.service("service", live.follow(), _post(config, live, mailbox, mail))
-        )
-        log.info("The dashboard is at %s%s", url, "" if on_loopback else f" and asks for {folder.path / 'token'}")
+        await stack.enter_async_context(supervisor.service("service", live.follow(), _post(info, live, mailbox, mail)))
+        log.info("The dashboard is at %s%s", url, "" if on_loopback else f" and asks for {folder.paths.token}")
         yield
 
 
@@ -106,10 +106,9 @@ async def _answering(app: web.Application, listener: socket.socket) -> AsyncIter
             transport.abort()
 
 
-async def _post(config: Config, live: Live, mailbox: Mailbox, thread: Thread) -> None:
+async def _post(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> None:
     """Answers the mailbox, and tells the status of the log's warnings: all that `grpo status` and the rest need."""
-    limits, troubled = config.supervisor, False
-    longest = limits.startup_timeout + limits.stall_timeout + config.eval.timeout + 2 * limits.save_timeout
+    troubled = False
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
@@ -117,7 +116,7 @@ async def _post(config: Config, live: Live, mailbox: Mailbox, thread: Thread) ->
                 reply: dict[str, Any] = {"error": "it began again, or its token has changed. Try again."}
                 if command in live.commands and command != "eval":
                     live.commands[command]()
-                    reply = {"step": live.folder.status["step"], "seconds": longest}
+                    reply = {"step": live.folder.status["step"], "seconds": info.longest_command_seconds}
                 await thread.call(mailbox.reply, name, reply)
             if live.warnings.last != live.folder.status.get("recent_warnings", []):
                 await thread.call(live.folder.update_status, recent_warnings=live.warnings.last)

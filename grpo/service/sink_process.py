@@ -10,11 +10,12 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
-from grpo.service.history import Line, Tail, by_set, columns
+from grpo.service.history import by_set, columns
 from grpo.storage import disk
+from grpo.storage.lines import Line, Tail
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import read_status
 
 Write = Callable[[list[Line]], None]
@@ -27,7 +28,7 @@ def _figures(line: Line) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _tensorboard(folder: Path, first_step: int, _: dict[str, Any]) -> Iterator[Write]:
+def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterator[Write]:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
@@ -38,14 +39,14 @@ def _tensorboard(folder: Path, first_step: int, _: dict[str, Any]) -> Iterator[W
             writer.add_event(Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values)))
         writer.flush()
 
-    with contextlib.closing(EventFileWriter(str(folder))) as writer:
+    with contextlib.closing(EventFileWriter(str(paths.sink_progress("tensorboard").parent))) as writer:
         # TensorBoard then forgets what earlier files have from this step on.
         writer.add_event(Event(wall_time=time.time(), step=first_step, session_log=SessionLog(status=SessionLog.START)))
         yield write
 
 
 @contextlib.contextmanager
-def _wandb(folder: Path, _: int, orders: dict[str, Any]) -> Iterator[Write]:
+def _wandb(paths: RunPaths, _: int, orders: dict[str, Any]) -> Iterator[Write]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -53,14 +54,14 @@ def _wandb(folder: Path, _: int, orders: dict[str, Any]) -> Iterator[Write]:
         for line in lines:
             run.log({"step": line["step"], **_figures(line)})
 
-    if not (identity := folder / "run-id").exists():
+    if not (identity := paths.sink_run_id("wandb")).exists():
         disk.replace_file(identity, secrets.token_hex(6))
     with wandb.init(
         project=orders["project"],
-        name=os.environ.get("WANDB_NAME") or folder.parent.name,
+        name=os.environ.get("WANDB_NAME") or paths.root.name,
         id=identity.read_text(),
         resume="allow",
-        dir=folder.parent,
+        dir=paths.root,
         config=orders["settings"],
         settings=wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True),
     ) as run:
@@ -70,17 +71,16 @@ def _wandb(folder: Path, _: int, orders: dict[str, Any]) -> Iterator[Write]:
 
 
 def _follow(orders: dict[str, Any], channel: socket.socket) -> None:
-    run_dir = Path(orders["run_dir"])
-    (folder := run_dir / orders["sink"]).mkdir(exist_ok=True)
-    bookmark = folder / "sent-step"
+    paths = RunPaths(orders["run_dir"])
+    (bookmark := paths.sink_progress(orders["sink"])).parent.mkdir(exist_ok=True)
     sent = min(int(bookmark.read_text()), orders["step"]) if bookmark.exists() else 0
     # That step again, since its evaluation may have come after it was sent.
-    metrics, evaluations = (Tail(run_dir / name, sent) for name in ("metrics.jsonl", "eval.jsonl"))
+    metrics, evaluations = Tail(paths.metrics, sent), Tail(paths.eval_scores, sent)
     disk.replace_file(bookmark, str(sent))
-    with {"tensorboard": _tensorboard, "wandb": _wandb}[orders["sink"]](folder, sent, orders) as write:
+    with {"tensorboard": _tensorboard, "wandb": _wandb}[orders["sink"]](paths, sent, orders) as write:
         while True:
             ending = bool(select.select([channel], [], [], _POLL_SECONDS)[0])
-            step = read_status(run_dir)["step"]
+            step = read_status(paths.root)["step"]
             while True:
                 if lines := metrics.read(step):
                     sent = lines[-1]["step"]

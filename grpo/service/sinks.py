@@ -10,10 +10,10 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
+from typing import Any
 
-from grpo.config import Config, ServiceConfig
+from grpo.config import ServiceConfig
 from grpo.errors import InputError, shorten
-from grpo.service.summary import telling_settings
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Child, Supervisor
 
@@ -40,13 +40,16 @@ def _wanted(config: ServiceConfig) -> list[str]:
 
 
 @contextlib.asynccontextmanager
-async def feeding_sinks(config: Config, supervisor: Supervisor, folder: RunFolder) -> AsyncIterator[None]:
-    orders = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.service.wandb}
-    orders["settings"] = telling_settings(config.model_dump(mode="json"))
+async def feeding_sinks(
+    config: ServiceConfig, settings: dict[str, Any], supervisor: Supervisor, folder: RunFolder
+) -> AsyncIterator[None]:
+    orders = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.wandb, "settings": settings}
     ending = asyncio.Event()
     feeds = {
-        supervisor.spawn(name, _feed(name, json.dumps(orders | {"sink": name}), folder.logs, ending)): name
-        for name in _wanted(config.service)
+        supervisor.spawn(
+            name, _feed(name, json.dumps(orders | {"sink": name}), folder.paths.log_of(name), ending)
+        ): name
+        for name in _wanted(config)
     }
     try:
         yield
@@ -63,7 +66,7 @@ async def feeding_sinks(config: Config, supervisor: Supervisor, folder: RunFolde
             await supervisor.cancel(*feeds)
 
 
-async def _feed(name: str, orders: str, logs: Path, ending: asyncio.Event) -> None:
+async def _feed(name: str, orders: str, log_file: Path, ending: asyncio.Event) -> None:
     """The child sends a byte now and then to show that it is alive, and finishes when its socket closes."""
     loop = asyncio.get_running_loop()
     try:
@@ -73,7 +76,7 @@ async def _feed(name: str, orders: str, logs: Path, ending: asyncio.Event) -> No
             with theirs:
                 # -P: a folder called wandb in the working directory must not stand in for the package.
                 command = [sys.executable, "-P", "-u", "-c", _START, orders, str(theirs.fileno())]
-                child = Child.running(command, logs / f"{name}.log", os.environ, theirs.fileno())
+                child = Child.running(command, log_file, os.environ, theirs.fileno())
                 await stack.enter_async_context(child)
             heard_at, warned = loop.time(), False
             while child.exit_code is None and not ending.is_set():

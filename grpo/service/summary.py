@@ -5,7 +5,8 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.monitor.console import RECENT_STEPS, seconds_a_step
-from grpo.service.history import Line, last_lines
+from grpo.storage.lines import Line, last_lines
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import LIVE, is_alive, read_status
 
 
@@ -23,7 +24,7 @@ def status_of(run_dir: Path) -> dict[str, Any]:
 
 def summary_of(run_dir: Path) -> dict[str, Any]:
     status = status_of(run_dir)
-    return with_progress(status, last_lines(run_dir / "metrics.jsonl", status["step"], RECENT_STEPS))
+    return with_progress(status, last_lines(RunPaths(run_dir).metrics, status["step"], RECENT_STEPS))
 
 
 def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:

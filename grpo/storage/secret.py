@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 from grpo.errors import InputError
+from grpo.storage.paths import RunPaths
 
 
 def run_token(run_dir: Path) -> str:
     """Made once, by whichever node asks first, and kept, so that a relaunched learner can use the same servers."""
-    path = run_dir / "token"
+    path = RunPaths(run_dir).token
     try:
         if not path.exists():
             with tempfile.NamedTemporaryFile("w", dir=run_dir, prefix=".token-") as file:  # mode 600

@@ -47,6 +47,7 @@ class Watch:
 
     def __init__(self, stall_timeout: float, fail: Callable[[RunError], None], give_up: Callable[[], None]):
         self.stacks_file: Path | None = None
+        self.exit_stacks_file: Path | None = None
         self.explain_fates: Callable[[], str | None] = lambda: None
         self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
         self._clock = 0.0  # seconds in which this process was not suspended
@@ -141,9 +142,9 @@ class Watch:
         self._fail(RunError(message))
 
     def _ending_overran(self) -> None:
-        if self.stacks_file and not self._closed.is_set():
-            self._aside(self.stacks_file.with_stem("stacks-at-exit").write_text, _stacks(self._loop))
-            self._aside(log.warning, "Closing takes too long; logs/stacks-at-exit.txt shows where it stands.")
+        if self.exit_stacks_file and not self._closed.is_set():
+            self._aside(self.exit_stacks_file.write_text, _stacks(self._loop))
+            self._aside(log.warning, f"Closing takes too long; {self.exit_stacks_file} shows where it stands.")
         self._closed.set()
         self._give_up()
 

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import logging
 import os
-import re
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +17,7 @@ from typing import Any
 
 from grpo.config import EnvironmentConfig, RewardConfig
 from grpo.errors import InputError, RunError
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.workers.wire import Greeting, Outcome, receive, send
 from grpo.workers.worker import Service
@@ -138,11 +138,11 @@ def _log_tail(child: Child) -> str:
 
 
 class Pool:
-    def __init__(self, job: Job, supervisor: Supervisor, logs: Path) -> None:
+    def __init__(self, job: Job, supervisor: Supervisor, paths: RunPaths) -> None:
         count = job.config.workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
-        stem = re.sub(r"[^\w-]", "_", job.title.replace(" ", "-", 1))
+        name = job.title.replace(" ", "-", 1)
         self._job, self._supervisor = job, supervisor
-        self._workers = [Worker(job, logs / f"{stem}-{n}.log") for n in range(count)]
+        self._workers = [Worker(job, paths.log_of(f"{name}-{n}")) for n in range(count)]
         # Places for calls, in each worker and in all. A call's time counts from when it has one.
         self._places: dict[Worker, asyncio.Semaphore] = {}
         self._free: asyncio.Queue[Worker] = asyncio.Queue(count * _ASYNC_CALLS)

@@ -105,7 +105,7 @@ async def stack(supervisor):
 
 
 @pytest.fixture
-def world(supervisor, stack, tmp_path, instances):
+def world(supervisor, stack, tmp_path, paths, instances):
     async def start(kind="Scripted", chat=None, opening=None, code="", rewards=(), **settings):
         (file := tmp_path / "mine.py").write_text(textwrap.dedent(code))
         if "tools" in settings:
@@ -122,7 +122,7 @@ def world(supervisor, stack, tmp_path, instances):
             environment={"workers": 1, **settings},
             rollout={"max_new_tokens": 200},
         )
-        scorer = Scorer(config.rewards, ["answer"], supervisor, tmp_path, config.environment)
+        scorer = Scorer(config.rewards, ["answer"], supervisor, paths, config.environment)
         await scorer.start(stack)
         await supervisor.run("start-up", scorer.ready())
         if supervisor.failure:
@@ -340,7 +340,7 @@ async def test_tools(world, tmp_path):
     assert (
         played.scorer.take_counts().items() >= {"tool_calls": 10, "tool_errors": 7, "environment_failures": 0}.items()
     )
-    assert "ZeroDivisionError" in (tmp_path / "environment-0.log").read_text()
+    assert "ZeroDivisionError" in (tmp_path / "logs" / "environment-0.log").read_text()
 
 
 async def test_the_format_of_calls_is_the_templates(world):

@@ -13,10 +13,10 @@ import torch
 from grpo import InputError, RunError
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
-from grpo.generator.vllm.scratch import Scratch
 from grpo.generator.vllm.server import generator_kind, new_server
 from grpo.model.placement import Devices
 from grpo.orchestrator.plan import find_placement
+from grpo.storage.scratch import Scratch
 from grpo.storage.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import families, naive, scripted_server, tiny

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import RunError
 from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner

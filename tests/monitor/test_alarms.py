@@ -1,4 +1,3 @@
-import json
 import random
 
 import pytest
@@ -75,11 +74,9 @@ def test_training_up_and_evaluation_down_is_reported_only_beyond_their_noise(bes
     assert alarms.active == []
 
 
-def test_a_resumed_run_remembers_how_it_began(tmp_path):
+def test_a_resumed_run_remembers_how_it_began():
     lines = [*steps(1, 30), *steps(31, 90, entropy=0.05, reward=0.6)]
-    for name, written in {"metrics": lines, "eval": [evaluation(0, 0.2), evaluation(30, 0.5)]}.items():
-        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in written))
     alarms = Alarms()
-    alarms.recall(tmp_path)
+    alarms.recall(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])
     alarms.check_evaluation([evaluation(90, 0.3)])
     assert list(fed(alarms, steps(91, 91, entropy=0.05, reward=0.6))) == ["entropy", "evaluation"]

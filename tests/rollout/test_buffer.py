@@ -6,7 +6,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.data.order import Order
 from grpo.rollout.buffer import Buffer
 from grpo.types import DataState, Episode, Fate, Group, Prompt

@@ -15,7 +15,7 @@ from tests.support.project import reward, unless_gone, wait_until
 
 
 @pytest.fixture
-async def scorer(supervisor, tmp_path):
+async def scorer(supervisor, tmp_path, paths):
     async with contextlib.AsyncExitStack() as stack:
 
         async def start(*settings, code="", columns=("answer",)):
@@ -23,7 +23,7 @@ async def scorer(supervisor, tmp_path):
             configs = [
                 {"workers": 1, **s, "use": s["use"].replace("FILE", str(tmp_path / "math.py"))} for s in settings
             ]
-            scorer = Scorer([RewardConfig(**config) for config in configs], list(columns), supervisor, tmp_path)
+            scorer = Scorer([RewardConfig(**config) for config in configs], list(columns), supervisor, paths)
             await scorer.start(stack)
             await supervisor.run("start-up", scorer.ready())
             if supervisor.failure:

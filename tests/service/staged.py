@@ -9,9 +9,10 @@ import random
 import aiohttp
 import yaml
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.monitor import metrics
-from grpo.rollout.advantages import judge
+from grpo.orchestrator.lifecycle import run_info
+from grpo.rollout.advantages import compute_advantages
 from grpo.service.controls import Controls
 from grpo.service.server import serving
 from grpo.storage.run_folder import RunFolder
@@ -54,7 +55,9 @@ class Staged:
         with self.opened(step):
             async with Supervisor(self.config.supervisor) as self.supervisor:
                 self.controls = Controls(self.supervisor, can_evaluate=bool(self.config.data.eval))
-                async with serving(self.config, self.supervisor, self.folder, self.controls):
+                async with serving(
+                    self.config.service, run_info(self.config), self.supervisor, self.folder, self.controls
+                ):
                     self.url, self.token = self.folder.status["url"], run_token(self.path)
                     self.rewind()
                     async with aiohttp.ClientSession(self.url) as self.client:
@@ -108,7 +111,7 @@ class Staged:
                 episode.text = HOSTILE
                 episode.turns = [{"role": "assistant", "content": HOSTILE}, {"role": "tool", "content": "It is 7."}]
             episodes.append(episode)
-        judge(episodes, self.config.rollout)
+        compute_advantages(episodes, self.config.rollout)
         for episode in episodes:
             episode.fate = episode.fate or Fate.TRAINED
         content = [{"role": "user", "content": HOSTILE}] if row == 4 else f"Question {row}?"

@@ -10,7 +10,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from grpo.errors import InputError
-from grpo.service import episodes, server
+from grpo.service import server
+from grpo.storage import episodes
 from tests.service.staged import HOSTILE, Staged, until
 from tests.support.project import read_lines
 

@@ -7,7 +7,8 @@ import pytest
 from grpo.commands import control as commands
 from grpo.commands.control import run_command
 from grpo.errors import InputError, RunError
-from grpo.service.mailbox import Mailbox
+from grpo.storage.mailbox import Mailbox
+from grpo.storage.paths import RunPaths
 from tests.service.staged import HOSTILE, Staged, until
 
 
@@ -50,7 +51,7 @@ async def test_a_run_that_fails_before_the_effect_ends_the_wait(run):
 
 async def test_a_request_needs_the_token_and_holds_for_one_start(run):
     for token, start_id in [("not the token", run.folder.status["start_id"]), (run.token, "an earlier start")]:
-        with Mailbox(run.path, token, start_id).sending("stop") as look:
+        with Mailbox(run.folder.paths, token, start_id).sending("stop") as look:
             assert "error" in await until(look)
     assert not run.supervisor.ending
 
@@ -58,7 +59,7 @@ async def test_a_request_needs_the_token_and_holds_for_one_start(run):
 def test_a_request_that_nobody_takes_is_withdrawn(tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "_REPLY_SECONDS", 0.2)
     with Staged(tmp_path).opened() as run:
-        Mailbox(tmp_path, "token", "frozen").clear()
+        Mailbox(RunPaths(tmp_path), "token", "frozen").clear()
         run.folder.update_status(start_id="frozen")
         with pytest.raises(RunError, match="did not answer"):
             run_command("stop", tmp_path, as_json=False)

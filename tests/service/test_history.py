@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.service.history import Curves, History, Tail
+from grpo.service.history import Curves, History
+from grpo.storage.lines import Tail
+from grpo.storage.paths import RunPaths
 
 
 def line(step):
@@ -43,7 +45,7 @@ def test_half_a_line_is_left_until_it_is_whole(tmp_path):
 
 
 def test_a_file_that_was_cut_back_is_read_again(tmp_path):
-    history = History(tmp_path)
+    history = History(RunPaths(tmp_path))
     for rewards in ([0.1, 0.2], [0.1, 0.9, 0.8]):
         write(tmp_path / "eval.jsonl", [{"step": 5 * n, "set": "a", "reward": r} for n, r in enumerate(rewards)])
         history.read_on(10)

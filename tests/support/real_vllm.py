@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from grpo.config import Config
-from grpo.generator.vllm.scratch import local_scratch
+from grpo.config.root import Config
 from grpo.generator.vllm.server import Serving, new_server
 from grpo.model.placement import Devices
+from grpo.storage.scratch import local_scratch
 from grpo.storage.secret import run_token
 from tests.support import tiny
 from tests.support.project import wait_until

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
 from grpo.generator.vllm import broadcast
@@ -19,10 +19,10 @@ from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import Replica, Shared
-from grpo.generator.vllm.scratch import local_scratch, scratch_folder
 from grpo.generator.vllm.server import Serving, new_server
 from grpo.generator.vllm.transfer import Transfer, WeightsVersion, is_torn
 from grpo.model.placement import Devices
+from grpo.storage.scratch import local_scratch, scratch_folder
 from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread
 

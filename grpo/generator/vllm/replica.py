@@ -20,7 +20,7 @@ from typing import TypeVar
 import aiohttp
 import tenacity
 
-from grpo.config import Config
+from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health

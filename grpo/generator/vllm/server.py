@@ -14,10 +14,11 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo.config import Config, GeneratorConfig
+from grpo.config import GeneratorConfig
+from grpo.config.root import Config
 from grpo.errors import InputError
-from grpo.generator.vllm.scratch import Scratch
 from grpo.model.placement import Devices, Kind
+from grpo.storage.scratch import Scratch
 from grpo.supervisor import Child
 
 log = logging.getLogger(__name__)

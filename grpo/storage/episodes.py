@@ -5,8 +5,9 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
+
+from grpo.storage.paths import RunPaths
 
 Group = dict[str, Any]
 
@@ -36,12 +37,12 @@ class Filter:
         )
 
 
-def find(run_dir: Path, wanted: Filter, step: int, offset: int, limit: int) -> dict[str, Any]:
+def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) -> dict[str, Any]:
     """From that place on. A page may be short or empty: `next` is where to go on, and None after step 1."""
     deadline, size = time.monotonic() + _SEARCH_SECONDS, 0
     groups: list[Group] = []
     while step >= 1:
-        for group, end in groups_of(run_dir, step, wanted, offset):
+        for group, end in groups_of(paths, step, wanted, offset):
             if group:
                 groups.append(group)
                 size += len(json.dumps(group))
@@ -53,10 +54,10 @@ def find(run_dir: Path, wanted: Filter, step: int, offset: int, limit: int) -> d
     return {"groups": groups, "next": {"step": step, "offset": 0} if step >= 1 else None}
 
 
-def groups_of(run_dir: Path, step: int, wanted: Filter, offset: int = 0) -> Iterator[tuple[Group | None, int]]:
+def groups_of(paths: RunPaths, step: int, wanted: Filter, offset: int = 0) -> Iterator[tuple[Group | None, int]]:
     """Each group of a step, or None for one that doesn't pass, with the offset at which the next begins."""
     try:
-        file = (run_dir / "episodes" / f"step-{step:06d}.jsonl").open("rb")
+        file = paths.episodes_of(step).open("rb")
     except FileNotFoundError:  # old ones may be deleted to save space
         return
     with file:

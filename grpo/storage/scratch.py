@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child
 
 SHARED_MEMORY = Path("/dev/shm")
@@ -30,7 +31,7 @@ async def scratch_folder(parent: Path, purpose: str, run_dir: Path, locked: bool
     if locked:
         _remove_leftovers(parent, prefix)
     folder = parent / f"{prefix}{secrets.token_hex(4)}"
-    async with Child.removing(folder, run_dir / "logs" / "run.log"):
+    async with Child.removing(folder, RunPaths(run_dir).run_log):
         folder.mkdir(0o777 if parent == run_dir else 0o700)
         yield folder
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.storage import disk
+from grpo.storage.paths import RunPaths
 
 POLL_SECONDS = 0.25
 _REQUEST_BYTES = 1000
@@ -22,8 +23,8 @@ _AT_ONCE = 20
 
 
 class Mailbox:
-    def __init__(self, run_dir: Path, token: str, start_id: str) -> None:
-        self._folder, self._token, self._start_id = run_dir / ".commands", token, start_id
+    def __init__(self, paths: RunPaths, token: str, start_id: str) -> None:
+        self._folder, self._token, self._start_id = paths.mailbox, token, start_id
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # what stays has a proof for an earlier start

@@ -1,0 +1,78 @@
+"""Reads metrics.jsonl and eval.jsonl in bounded pieces, while a run may be writing them. Every call blocks."""
+
+import bisect
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+Line = dict[str, Any]
+
+_CHUNK_BYTES = 1 << 18
+_decode = msgspec.json.Decoder(Line).decode
+
+
+class Tail:
+    """Follows a file of lines in the order of their steps, which grows, and which a resume cuts back."""
+
+    def __init__(self, path: Path, first_step: int = 0) -> None:
+        self.cuts = 0  # times that what had been read was found gone, so that reading began again
+        self._path, self._first_step = path, first_step
+        self._offset, self._last_text = 0, b""
+
+    def read(self, last_step: float) -> list[Line]:
+        """The next whole lines, up to that step: later ones may be left over from a start that was killed."""
+        try:
+            file = self._path.open("rb")
+        except FileNotFoundError:
+            return []
+        with file:
+            file.seek(self._offset - len(self._last_text))
+            if file.read(len(self._last_text)) != self._last_text:
+                self.cuts, self._offset, self._last_text = self.cuts + 1, 0, b""
+            if not self._offset and self._first_step:
+                self._offset = _offset_of(file, self._first_step)
+            file.seek(self._offset)
+            lines = []
+            for text in file.readlines(_CHUNK_BYTES):
+                if not (line := parse_line(text)) or line["step"] > last_step:
+                    break
+                lines.append(line)
+                self._offset, self._last_text = self._offset + len(text), text
+            return lines
+
+
+def parse_line(text: bytes) -> Line | None:
+    """Returns None for a line that a kill or a full disk has cut short."""
+    try:
+        line = _decode(text)
+    except ValueError:
+        return None
+    return line if text.endswith(b"\n") and isinstance(line.get("step"), int) else None
+
+
+def _offset_of(file: BinaryIO, step: int) -> int:
+    """Of the first line whose step is not before this one."""
+
+    def next_line(offset: int) -> int:
+        file.seek(max(offset - 1, 0))
+        return offset and offset - 1 + len(file.readline())
+
+    def reached(offset: int) -> bool:
+        next_line(offset)
+        return not (line := parse_line(file.readline())) or line["step"] >= step
+
+    return next_line(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=reached))
+
+
+def all_lines(path: Path) -> Iterator[Line]:
+    tail = Tail(path)
+    while lines := tail.read(math.inf):
+        yield from lines
+
+
+def last_lines(path: Path, step: int, count: int) -> list[Line]:
+    return Tail(path, max(step - count + 1, 0)).read(step)
