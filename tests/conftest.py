@@ -5,7 +5,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from m
 os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without cached bytecode, vLLM takes twice as long to start
 
-import huggingface_hub
 import hypothesis
 import psutil
 import pytest
@@ -42,7 +41,7 @@ def pytest_runtest_setup(item):
 def smol_model():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         leave_out(f"can't download {name}: connect to the Hub ({type(error).__name__})")
     return name
