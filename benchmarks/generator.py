@@ -17,6 +17,7 @@ from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
 from grpo.model.hardware import compute_dtype
 from grpo.model.placement import Devices
+from grpo.model.weights import WeightStream
 from grpo.supervisor import Gate, Supervisor, Thread
 
 GROUP_SIZE = 8
@@ -32,11 +33,11 @@ async def sample(generator, options, new_tokens):
 
 
 async def measure(generator, model, options):
-    await generator.load(model, 0)
+    await generator.sync_weights(WeightStream.of(model), 0)
     await sample(generator, options, 4)  # warms the kernels up
     prefill, whole = await sample(generator, options, 1), await sample(generator, options, options.completion)
     began = time.perf_counter()
-    await generator.load(model, 1)
+    await generator.sync_weights(WeightStream.of(model), 1)
     print(
         f"{options.groups * GROUP_SIZE * options.completion / whole:,.0f} sampled tokens/s; "
         f"prefill {options.groups * options.prompt / prefill:,.0f} tokens/s; "

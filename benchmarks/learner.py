@@ -1,4 +1,4 @@
-"""The learner's step alone, on a random model. It needs only torch and transformers, and uses any GPU."""
+"""The learner's step alone, on a random model. It uses any GPU."""
 
 import argparse
 import os
@@ -13,42 +13,32 @@ os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 import torch
 
 from benchmarks.shapes import SHAPES, random_model
+from grpo.config import LearnerConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
+from grpo.learner.settings import LearnerSettings
 from grpo.model.hardware import compute_dtype
-from grpo.types import Episode, Group, Prompt, PromptRef
+from grpo.types import TrainingSample
 
 
 def make_learner(options, device):
     source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), name_in_checkpoints=str)
-    settings = SimpleNamespace(
-        **{"steps": 100, "lr": 1e-6, "warmup_steps": 0, "schedule": "constant", "betas": (0.9, 0.999)},
-        **{"weight_decay": 0, "max_grad_norm": 1, "clip_low": 0.2, "clip_high": 0.28, "kl_coef": 0},
-        **{"loss": "dapo", "normalization": "token", "importance_cap": None},
-        micro_batch_tokens=options.micro_batch_tokens,
-        activation_checkpointing=False,
-        offload_optimizer=options.offload_optimizer,
-        compile=options.compile,
+    config = LearnerConfig(
+        **{key: getattr(options, key) for key in ("micro_batch_tokens", "offload_optimizer", "compile")}
     )
-    config = SimpleNamespace(
-        model=SimpleNamespace(lora=None),
-        learner=settings,
-        rollout=SimpleNamespace(temperature=1),
-        run=SimpleNamespace(profile_step=None),
-        max_episode_tokens=options.completion,
-    )
-    return Learner(source, config, device, compute_dtype("auto", device), options.prompt + options.completion, Ranks())
+    settings = LearnerSettings(config, options.prompt + options.completion, options.completion)
+    return Learner(source, settings, device, compute_dtype("auto", device), Ranks())
 
 
 def make_groups(options):
-    chance, length = random.Random(0), options.completion
+    chance, mask = random.Random(0), [False] * options.prompt + [True] * options.completion
 
-    def episode():
-        tokens = chance.choices(range(40000), k=length)
-        return Episode(tokens, [-11.0] * length, [True] * length, "length", advantage=chance.gauss(0, 1))
+    def sample(prompt):
+        tokens, advantage = prompt + chance.choices(range(40000), k=options.completion), chance.gauss(0, 1)
+        return TrainingSample(tokens, mask, [-11.0] * len(mask), [advantage] * len(mask))
 
-    prompts = [Prompt("", chance.choices(range(40000), k=options.prompt)) for _ in range(options.groups)]
-    return [Group(0, PromptRef(0, 0), prompt, 0, [episode() for _ in range(8)]) for prompt in prompts]
+    prompts = [chance.choices(range(40000), k=options.prompt) for _ in range(options.groups)]
+    return [[sample(prompt) for _ in range(8)] for prompt in prompts]
 
 
 def measure(name, learner, groups, steps):
@@ -57,7 +47,7 @@ def measure(name, learner, groups, steps):
         began = time.perf_counter()
         metrics = learner.backward(groups)
         learner.update()
-        if learner.model.device.type == "cuda":
+        if learner.policy.root.model.device.type == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - began)
     seconds = median(times[1:])
@@ -81,10 +71,10 @@ if __name__ == "__main__":
     parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
     options = parser.parse_args()
     learner, groups = make_learner(options, torch.device("cuda" if on_gpu else "cpu")), make_groups(options)
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.model.dtype, vars(options))
+    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.policy.root.model.dtype, vars(options))
     shared = measure("shared prompts", learner, groups, options.steps)
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory {peak / 1e9:.1f} GB")
     if options.unshared:
-        alone = [Group(0, group.ref, group.prompt, 0, [episode]) for group in groups for episode in group.episodes]
+        alone = [[sample] for group in groups for sample in group]
         print(f"sharing is {measure('unshared', learner, alone, options.steps) / shared:.1f} times as fast")

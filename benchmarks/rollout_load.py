@@ -4,20 +4,23 @@ import asyncio
 import contextlib
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from benchmarks.canned_server import canned_server
 from grpo.data.order import Order
 from grpo.data.prompts import Prompts
 from grpo.data.rows import read_data
-from grpo.generator.protocol import Reply
 from grpo.generator.vllm.generator import VllmGenerator
-from grpo.generator.vllm.server import Serving
 from grpo.model.source import Source
-from grpo.rollout.buffer import Buffer
+from grpo.model.weights import WeightStream
+from grpo.orchestrator.build import batching, start_environment
+from grpo.orchestrator.setup import vllm_settings
 from grpo.rollout.loop import Rollout
-from grpo.rollout.sampler import Sampler
 from grpo.rollout.scorer import Scorer
+from grpo.rollout.task import Task
 from grpo.supervisor import Supervisor
 from grpo.types import DataState
 from tests.support import tiny
@@ -27,21 +30,22 @@ TOKENIZER, VOCABULARY, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 
 
 
 class Unsynced:
-    """Publishing weights is no part of the loop, so replies count as of the current version without it."""
+    """A weight sync is no part of the loop, so completions count as of the current version without one."""
 
-    def __init__(self, generator, buffer):
-        self._generator, self._buffer = generator, buffer
+    def __init__(self, generator):
+        self._generator, self.version = generator, 0
 
     async def generate(self, request):
-        version = self._buffer.version
-        return Reply((await self._generator.generate(request)).episodes, version)
+        version = self.version
+        return [replace(completion, policy_version=version) for completion in await self._generator.generate(request)]
 
 
-async def drain(rollout, seconds):
+async def drain(rollout, generator, seconds):
     episodes, began, cpu = 0, time.monotonic(), time.process_time()
     while time.monotonic() - began < seconds:
-        episodes += 8 * len(await rollout.take())
-        rollout.loaded(rollout.buffer.finish_step()[1].step)
+        episodes += 8 * len(await rollout.take_batch())
+        generator.version = rollout.buffer.finish_step()[1].step
+        rollout.weights_synced(generator.version)
     return episodes * TOKENS / (time.monotonic() - began), (time.process_time() - cpu) / episodes
 
 
@@ -49,19 +53,24 @@ async def measure(project, url, groups):
     settings = {"generator.urls": [url], "rewards": [reward("low_ids", workers=2)], "learner.steps": 10**9}
     settings |= {"rollout.group_size": 8, "rollout.max_new_tokens": TOKENS, "rollout.on_stale": "wait"}
     config = project.config(settings | {"learner.groups_per_step": groups // 2, "rollout.max_staleness": 1})
-    (logs := project.run_dir / "logs").mkdir(parents=True, exist_ok=True)
+    settings = vllm_settings(config, Source.open(config.model.name), torch.float32, 512)
+    settings.paths.logs.mkdir(parents=True, exist_ok=True)
     source, data = Source.open(TOKENIZER), read_data(config.data)
     prompts = Prompts(data.train, config.data, source.tokenizer, source.stop_ids, None)
     async with Supervisor(config.supervisor) as supervisor, contextlib.AsyncExitStack() as stack:
-        await (scorer := Scorer(config.rewards, data.columns, supervisor, logs)).start(stack)
+        await (scorer := Scorer(config.rewards, config.reward_weights, data.columns, supervisor, settings.paths)).start(
+            stack
+        )
         await scorer.ready()
-        opening = VllmGenerator.open(supervisor, config, Serving("float32", 512, VOCABULARY), [])
-        await (generator := await stack.enter_async_context(opening)).load(tiny.model(vocab_size=VOCABULARY), 0)
-        buffer = Buffer(config, Order(prompts.usable_ids, 0, True), DataState())
-        rollout = Rollout(config, supervisor, buffer, Sampler(config, prompts, Unsynced(generator, buffer), scorer))
+        environment = await start_environment(config, data.columns, supervisor, stack)
+        servers = await stack.enter_async_context(VllmGenerator.open(supervisor, settings, []))
+        await servers.sync_weights(WeightStream.of(tiny.model(vocab_size=VOCABULARY)), 0)
+        task, generator = Task("train", prompts, environment, scorer, config.rollout, 0), Unsynced(servers)
+        order = Order(prompts.usable_ids, 0, True)
+        rollout = Rollout(task, generator, batching(config), order, DataState(), supervisor, True, in_lockstep=False)
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
-        await supervisor.run("warm-up", drain(rollout, 3))
-        result = await supervisor.run("measure", drain(rollout, SECONDS))
+        await supervisor.run("warm-up", drain(rollout, generator, 3))
+        result = await supervisor.run("measure", drain(rollout, generator, SECONDS))
     if supervisor.failure:
         raise supervisor.failure.error
     print(f"{8 * groups:,} episodes in flight: {result[0]:,.0f} tokens/s, {result[1] * 1e6:.0f} µs of CPU an episode")

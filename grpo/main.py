@@ -1,19 +1,15 @@
-"""The command line. `grpo` and `python -m grpo.main` are the same, and with no command they train.
+"""Parses the command line. `grpo` and `python -m grpo.main` are the same, and with no command they train.
 
 Each command imports what it needs only when it runs, so that --help and a config's errors answer at once.
 """
 
 import argparse
-import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from grpo import __version__
 from grpo.errors import InputError, RunError, did_you_mean
-
-if TYPE_CHECKING:
-    from grpo.config.root import Config
 
 _ON_A_CONFIG = {
     "train": "train, or resume the run in run.dir",
@@ -89,40 +85,6 @@ def _report(problem: str) -> None:
         print(f"Error: {printable(problem)}", file=sys.stderr, flush=True)
 
 
-def _train(config: "Config") -> NoReturn:
-    from grpo.orchestrator.lifecycle import Session
-    from grpo.supervisor import process
-
-    def leave() -> NoReturn:
-        process.exit_hard(session.exit_code, session.write_last_status, lambda: _report(session.failure_report()))
-
-    session = Session(config, process.age())
-    process.run_and_leave(session.supervisor, session.run(), leave)
-
-
-def _on_a_config(command: str, options: argparse.Namespace) -> NoReturn:
-    from grpo.config.files import load_config
-    from grpo.supervisor import process
-
-    # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
-    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    config = load_config(options.config, options.overrides)
-    process.allow_many_connections()
-    process.keep_freed_memory()
-    if command == "train" and process.torchrun_rank() in (None, 0):
-        _train(config)
-    from grpo.commands.one_shot import run_errand
-
-    if command == "check":
-        run_errand("grpo.commands.check", "check", config, _report, sample=options.sample)
-    if command == "generator":
-        run_errand("grpo.commands.generator", "serve", config, _report)
-    if command == "eval":
-        run_errand("grpo.commands.evaluate", "score", config, _report)
-    # Rank 0 decides when to stop, and needs the others for the last checkpoint.
-    run_errand("grpo.orchestrator.distributed", "follow", config, _report, outlasts_signals=True)
-
-
 def _on_a_run(command: str, options: argparse.Namespace) -> int:
     if command == "export":
         from grpo.commands.export import export
@@ -143,7 +105,9 @@ def run_and_exit() -> NoReturn:
     command, options = _parse(sys.argv[1:])
     try:
         if command in _ON_A_CONFIG:
-            _on_a_config(command, options)
+            from grpo.commands.on_config import run_on_config
+
+            run_on_config(command, options.config, options.overrides, getattr(options, "sample", False), _report)
         sys.exit(_on_a_run(command, options))
     except (InputError, RunError) as error:
         _report(str(error))

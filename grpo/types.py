@@ -1,66 +1,170 @@
-"""The values that flow from the data, through the generator and the rewards, to the learner."""
+"""Defines the values that flow from the data to the gradient. Read this file first, and orchestrator/loop.py next.
+
+    PromptRef ─► Prompt ─► Completion ─► Episode ─► Group ─► TrainingSample
+
+The prompt source names a row of the data (`PromptRef`), which is rendered and tokenised (`Prompt`). An environment
+has the generator continue it (`Completion`), once or for several turns, and so makes an attempt at it (`Episode`).
+The rewards of one prompt's attempts (`Group`) are compared, which gives their advantages. The learner gets only rows
+of tokens (`TrainingSample`). A `Task`, in rollout/task.py, holds the data, environment and rewards that do all this.
+
+A policy version is the number of optimizer steps behind some weights: step n trains version n - 1 into version n.
+"""
 
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-Chat = list[dict[str, Any]]
+Chat = list[dict[str, Any]]  # messages, each with a `role` and a `content`
 FinishReason = Literal["stop", "length"]
 
-EVALUATION_EPOCH = -1  # every evaluation draws the same random numbers, so that chance moves a curve less
-# What each reward is called with, beside the columns of the data.
-REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")
+EVALUATION_EPOCH = -1  # every evaluation samples with the same seeds, so that chance moves a curve less
+REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets these, and the data's columns
 
 
-class Fate(StrEnum):
-    """What became of an episode. Any fate but STALE settles its prompt."""
-
-    TRAINED = "trained"
-    FLAT = "flat"
-    TRUNCATED = "truncated"
-    STALE = "stale"
-    FAILED = "failed"
+def hashed_seed(*parts: int) -> int:
+    """Derives a sampling seed. vLLM gives completion i the seed plus i, so neighbouring seeds would share samples."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 2
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class PromptRef:
-    """One turn of one row: what has to be remembered of a prompt until it is settled."""
+    """Names one row of the data in one epoch, which is all that a checkpoint must keep of a prompt in flight."""
 
     epoch: int
     prompt_id: int
-    attempt: int = 0
+    attempt: int = 0  # counts the times that its group went stale and was sampled again
 
     def seed(self, run_seed: int) -> int:
-        """Hashed, since vLLM gives sample i the seed plus i: neighbouring seeds would share samples."""
-        text = f"{run_seed}/{self.epoch}/{self.prompt_id}/{self.attempt}"
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+        return hashed_seed(run_seed, self.epoch, self.prompt_id, self.attempt)
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """Holds a row of the data: its content for rewards and people, its tokens for the model, and its other columns."""
+
     content: str | Chat
     token_ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass
-class Episode:
-    """One completion. `logprobs` and `mask` have an entry for each of `token_ids`."""
+@dataclass(frozen=True)
+class Completion:
+    """Holds the tokens that the generator sampled in one call, and the context that it sampled them in."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]  # with the stop token
+    logprobs: list[float]  # of the distribution that was sampled
+    finish_reason: FinishReason
+    policy_version: int  # that of its first token; a weight sync may give later tokens a newer one
+
+
+@dataclass(frozen=True)
+class TrainingSample:
+    """Holds one row of tokens for the learner. Each list has an entry for each token, the prompt's too."""
 
     token_ids: list[int]
-    logprobs: list[float]  # of the distribution that was sampled
-    mask: list[bool]  # True where the model chose the token, so that it may get a loss
-    finish_reason: FinishReason
-    text: str = ""
-    turns: Chat = field(default_factory=list)  # with an environment, the messages after the prompt
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    extra: dict[str, Any] = field(default_factory=dict)  # what the rewards noted about it, as plain JSON
-    reward: float | None = None  # None: unscored
+    loss_mask: list[bool]  # True where the policy sampled the token
+    logprobs: list[float]  # the generator's; 0 where there is no loss
+    advantages: list[float]
+
+    def after(self, count: int) -> Self:
+        """Returns the row without its first `count` tokens."""
+        return type(self)(*(values[count:] for values in vars(self).values()))
+
+
+class Fate(StrEnum):
+    """Says what became of an episode. Every episode gets exactly one, and it is stored in the run folder."""
+
+    TRAINED = "trained"
+    FLAT = "flat"  # its group's rewards were all equal, so it had no advantage
+    TRUNCATED = "truncated"  # a limit cut it short, and rollout.truncated leaves such episodes out
+    STALE = "stale"  # its weights were too old; only after this fate is the prompt sampled again
+    FAILED = "failed"  # its environment or a reward failed
+
+
+@dataclass
+class Episode:
+    """Holds one attempt at a prompt, also called a trajectory: what the model wrote, and what that earned."""
+
+    completions: list[Completion] = field(default_factory=list)  # one for each turn of the model
+    text: str = ""  # of the last completion
+    turns: Chat = field(default_factory=list)  # the messages after the prompt, if it was a conversation
+    cut_by: str | None = None  # the setting whose limit ended it early
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by name
+    extra: dict[str, Any] = field(default_factory=dict)  # what the rewards logged about it, as plain JSON
+    reward: float | None = None  # the weighted sum, or None if no reward gave a score
     advantage: float = 0.0
-    fate: Fate | None = None  # None: still bound for the learner
+    fate: Fate | None = None  # None while it is on its way to the learner
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return "length" if self.cut_by else "stop"
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(completion.token_ids) for completion in self.completions)
+
+    def training_samples(self) -> list[TrainingSample]:
+        """Returns rows in which each sampled token has its loss once, in the very context that it was sampled in.
+
+        A completion whose context continues the row before it extends that row. Any other begins a new one.
+        """
+        rows: list[TrainingSample] = []
+        for completion in self.completions:
+            context, sampled = completion.prompt_ids, completion.token_ids
+            if not rows or context[: len(rows[-1].token_ids)] != rows[-1].token_ids:
+                rows.append(TrainingSample([], [], [], []))
+            row = rows[-1]
+            unsampled = context[len(row.token_ids) :]  # the prompt, or an observation
+            row.token_ids.extend(unsampled + sampled)
+            row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))
+            row.logprobs.extend([0.0] * len(unsampled) + completion.logprobs)
+            row.advantages.extend([0.0] * len(unsampled) + [self.advantage] * len(sampled))
+        return rows
+
+
+@dataclass
+class Group:
+    """Holds the episodes of one prompt, whose rewards are compared with each other."""
+
+    id: int
+    ref: PromptRef
+    prompt: Prompt
+    policy_version: int  # the oldest among its completions
+    episodes: list[Episode] = field(default_factory=list)
+    generation_seconds: float = 0.0
+    reward_seconds: float = 0.0
+
+    @property
+    def trainable(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.fate in (None, Fate.TRAINED)]
+
+    def training_samples(self) -> list[TrainingSample]:
+        return [sample for episode in self.trainable for sample in episode.training_samples()]
+
+    def after_prompt(self, episode: Episode) -> TrainingSample:
+        """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
+        rows = episode.training_samples() or [TrainingSample([], [], [], [])]
+        return rows[-1].after(len(self.prompt.token_ids))
+
+
+@dataclass(frozen=True)
+class DataState:
+    """Says where the data stands after a step, so that a resume neither loses a prompt nor trains on one twice.
+
+    A checkpoint stores it under these names.
+    """
+
+    step: int = 0
+    drawn: int = 0  # rows taken from the data's order, over all epochs
+    unsettled: tuple[PromptRef, ...] = ()  # taken, but neither trained on nor dropped for good
+    next_group_id: int = 0
+    best_reward: float | None = None  # these two tell a mastered task from one that is never solved
+    worst_reward: float | None = None
+    epoch_size: int | None = None  # the rows that fit the model's context
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -71,33 +175,3 @@ def mean(values: Iterable[float | None]) -> float | None:
 def mean_rewards(episodes: list[Episode]) -> dict[str, float | None]:
     names = {name: None for episode in episodes for name in episode.rewards}
     return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
-
-
-@dataclass
-class Group:
-    """The completions of one prompt, whose rewards are compared with each other."""
-
-    id: int
-    ref: PromptRef
-    prompt: Prompt
-    policy_version: int  # optimizer steps behind the weights that sampled its oldest token
-    episodes: list[Episode]
-    generation_seconds: float = 0.0
-    reward_seconds: float = 0.0
-
-    @property
-    def trainable(self) -> list[Episode]:
-        return [episode for episode in self.episodes if episode.fate in (None, Fate.TRAINED)]
-
-
-@dataclass(frozen=True)
-class DataState:
-    """Where the flow of prompts stands at a step's boundary: all that a resume needs of it."""
-
-    step: int = 0
-    drawn: int = 0  # rows taken from the data's order, over all epochs
-    unsettled: tuple[PromptRef, ...] = ()
-    next_group_id: int = 0
-    best_reward: float | None = None
-    worst_reward: float | None = None
-    epoch_size: int | None = None  # the rows that fit the context, which `drawn` counts in

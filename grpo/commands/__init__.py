@@ -1,1 +1,1 @@
-"""Each module is a subcommand other than `train`, apart from one_shot.py, which supervises several of them."""
+"""Holds a module for each subcommand, and in on_config.py what those that take a config have in common."""

@@ -1,11 +1,11 @@
-"""`grpo check`. Each part is tried on its own, so that one's problem hides no other's."""
+"""Runs `grpo check`. Each part is tried on its own, so that one's problem hides no other's."""
 
 import contextlib
 import logging
 import math
 import random
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,6 @@ from grpo.config import GeneratorConfig, RewardConfig
 from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
-from grpo.envs.turns import Turns
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
 from grpo.generator.vllm.server import find_program, generator_kind
@@ -29,13 +28,15 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.plan import find_placement, read_prompts, serve_starting_model
+from grpo.orchestrator.build import set_up, start_environment
+from grpo.orchestrator.setup import find_placement, learner_settings, read_prompts
 from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.scorer import Scorer
+from grpo.rollout.task import RolloutRequest
 from grpo.service.sinks import require_extras
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Episode, Group, PromptRef
+from grpo.types import Completion, Episode, Group, Prompt, PromptRef
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -70,18 +71,23 @@ class _Trial:
         config, prompts = self._config, None
         data = await self._attempt(read_data, config.data)
         source = await self._attempt(Source.open, config.model.name)
-        async with self._workers([], data, with_environment=True) as (scorer, inner, _):
+        columns = data.columns if data else ["answer"]
+        async with self._isolated(data) as (inner, stack):
+            environment = await start_environment(config.beside_the_run(str(self._paths.root)), columns, inner, stack)
+            await inner.run("loading", environment.ready())
             if data and source and not inner.failure:
-                if scorer.environment:
-                    await self._attempt(Turns, config, scorer.environment, source.tokenizer, source.stop_ids, inner)
-                sets = (data.train, *data.evals.values())
-                prompts, *_ = [await self._attempt(read_prompts, config, source, scorer, rows) for rows in sets]
+                settings = await self._attempt(environment.bind, source.tokenizer, source.stop_ids, config.data)
+                read = partial(self._attempt, read_prompts, config, source, settings or config.data)
+                prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
         if prompts and source:
             await self._thread.call(self._show_prompts, prompts, source)
         for reward in config.rewards:
-            async with self._workers([reward], data) as (scorer, inner, run):
+            async with self._isolated(data) as (inner, stack):
+                scorer = Scorer([reward], {reward.name: reward.weight}, columns, inner, self._paths)
+                await scorer.start(stack)
+                await inner.run("loading", scorer.ready())
                 if prompts and source and not inner.failure:
-                    await run(partial(_try_reward, reward, scorer, prompts, source))
+                    await inner.run("trial", _try_reward(reward, scorer, prompts, source))
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
@@ -95,10 +101,12 @@ class _Trial:
         rollout, groups = self._config.rollout, []
         log.info("")
         config = _sampling_here(self._config).beside_the_run(str(self._paths.root))
-        plan, generator = await serve_starting_model(config, self._supervisor, stack, self._thread, data)
-        sampler, rows = plan.sampler(plan.prompts, generator), _some_rows(plan.prompts, _ROWS_TRIED)
-        samplings = (sampler.sample(row, PromptRef(0, row), rollout.group_size, rollout.temperature) for row in rows)
-        for task in [self._supervisor.spawn("rollout", sampling) for sampling in samplings]:
+        with self._supervisor.starting("Start-up"):
+            setup = await set_up(config, self._supervisor, stack, self._thread, data, learners=0)
+            generator = await setup.start_generator(stack, self._thread)
+        requests = [RolloutRequest(row, PromptRef(0, row), 0) for row in _some_rows(setup.task.prompts, _ROWS_TRIED)]
+        rollouts = map(partial(setup.task.roll_out, generator=generator), requests, await setup.task.tokenize(requests))
+        for task in [self._supervisor.spawn("rollout", work) for work in rollouts]:
             groups.append(group := await task)
             compute_advantages(group.episodes, rollout)
             rewards = " ".join(_number(episode.reward) for episode in group.episodes)
@@ -125,16 +133,10 @@ class _Trial:
             self.problems.append(problem)
 
     @contextlib.asynccontextmanager
-    async def _workers(
-        self, rewards: list[RewardConfig], data: Data | None, with_environment: bool = False
-    ) -> AsyncIterator[tuple[Scorer, Supervisor, Callable[[Callable[[], Any]], Awaitable[Any]]]]:
-        """Under a supervisor of their own, since a worker's failure ends all that its supervisor runs."""
-        environment = self._config.environment if with_environment else None
+    async def _isolated(self, data: Data | None) -> AsyncIterator[tuple[Supervisor, AsyncExitStack]]:
+        """Gives users' code a supervisor of its own, since a worker's failure ends all that its supervisor runs."""
         async with Supervisor(self._config.supervisor) as inner, AsyncExitStack() as stack:
-            scorer = Scorer(rewards, data.columns if data else ["answer"], inner, self._paths, environment)
-            await scorer.start(stack)
-            await inner.run("loading", scorer.ready())
-            yield scorer, inner, lambda work: inner.run("trial", work())
+            yield inner, stack
         if failure := inner.failure:
             if not isinstance(failure.error, InputError | RunError):
                 raise failure.error
@@ -180,13 +182,13 @@ def _sampling_here(config: Config) -> Config:
 
 
 async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:
-    """On made-up replies: the gold value itself, and a wrong one."""
+    """Scores made-up replies: the gold value itself, and a wrong one."""
     seen: dict[str, list[str]] = {}
     for row in prompts.usable_ids[:_ROWS_TRIED]:
         prompt = prompts[row]
         answer = prompt.columns.get("answer")
         replies = ({} if answer is None else {"the gold value": str(answer)}) | {repr(_WRONG_REPLY): _WRONG_REPLY}
-        episodes = [_episode(text, source) for text in replies.values()]
+        episodes = [_episode(prompt, text, source) for text in replies.values()]
         await scorer.score(Group(row, PromptRef(0, row), prompt, 0, episodes), seed=0)
         for kind, episode in zip(replies, episodes, strict=True):
             seen.setdefault(kind, []).append(_number(episode.rewards[reward.name]))
@@ -199,9 +201,10 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
 def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
     devices, device = placement.learner, torch.device(placement.learner.device)
     gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
-    here = on_gpus = Memory(source, config, context, gpu_dtype)
+    estimate = partial(Memory, source, learner_settings(config, context), config.rollout.group_size)
+    here = on_gpus = estimate(gpu_dtype)
     if (dtype := hardware.compute_dtype(config.model.dtype, device)) != gpu_dtype:
-        here = Memory(source, config, context, dtype)
+        here = estimate(dtype)
     try:
         ranks = ", ".join(f"{_gigabytes(on_gpus.learner(count))} on {count}" for count in _RANKS)
     except RuntimeError as error:
@@ -236,9 +239,9 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
         )
 
 
-def _episode(text: str, source: Source) -> Episode:
+def _episode(prompt: Prompt, text: str, source: Source) -> Episode:
     ids = [*source.tokenizer.encode(text, add_special_tokens=False), *sorted(source.stop_ids)[:1]]
-    return Episode(ids, [0.0] * len(ids), [True] * len(ids), "stop", text)
+    return Episode([Completion(prompt.token_ids, ids, [0.0] * len(ids), "stop", 0)], text)
 
 
 def _some_rows(prompts: Prompts, count: int) -> list[int]:

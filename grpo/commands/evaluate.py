@@ -1,4 +1,4 @@
-"""`grpo eval`: any model, on a config's evaluation sets."""
+"""Runs `grpo eval`, which scores any model on a config's evaluation sets."""
 
 import logging
 from contextlib import AsyncExitStack
@@ -8,7 +8,7 @@ from grpo.config.root import Config
 from grpo.data.rows import read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console
-from grpo.orchestrator.plan import serve_starting_model
+from grpo.orchestrator.build import set_up
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
@@ -26,14 +26,14 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     stack.enter_context(console.writing_log(folder.paths.run_log))
     supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = folder.paths.stacks, folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
-    with supervisor.starting("Reading the data"):
-        data = await thread.call(read_data, config.data)
-    plan, generator = await serve_starting_model(config, supervisor, stack, thread, data)
-    await thread.call(_write, await plan.evaluation(generator).run(0), config.model.name, folder)
+    with supervisor.starting("Start-up"):
+        setup = await set_up(config, supervisor, stack, thread, await thread.call(read_data, config.data), learners=0)
+        generator = await setup.start_generator(stack, thread)
+    await thread.call(_write, await setup.evaluation(generator).run(0), config.model.name, folder)
 
 
 def _write(scores: list[Scores], model: str, folder: RunFolder) -> None:
-    """What earlier calls wrote stays, so that models can be compared."""
+    """Adds the scores to those of earlier calls, so that models can be compared."""
     earlier = list(all_lines(folder.paths.eval_scores))
     call = 1 + max((line.get("call", 0) for line in earlier), default=0)
     for of_set in scores:

@@ -1,4 +1,4 @@
-"""`grpo export`: any checkpoint as a model folder, on a CPU, whatever number of ranks wrote it."""
+"""Runs `grpo export`, which turns a checkpoint into a model folder, on a CPU, whatever number of ranks wrote it."""
 
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from grpo.storage.run_folder import read_status
 
 
 def export(run_dir: Path, step: str, output: Path | None) -> str:
-    """Says where the model is."""
+    """Writes the model, and returns a sentence that says where it is."""
     if not (status := read_status(run_dir)):
         raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
     checkpoints = Checkpoints((paths := RunPaths(run_dir)).checkpoints)
@@ -37,15 +37,16 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     import torch
 
     from grpo.learner.distributed.ranks import Ranks
-    from grpo.learner.optimizer import load_masters
     from grpo.learner.policy import Policy
     from grpo.model.hardware import compute_dtype
     from grpo.model.source import Source
+    from grpo.orchestrator.setup import learner_settings
+    from grpo.storage import tensors
 
     output.parent.mkdir(parents=True, exist_ok=True)
     dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
-    policy = Policy(Source.open(config.model.name), config, cpu, dtype, Ranks())
-    load_masters(policy.stored, checkpoint.folder)
-    policy.refresh()
+    policy = Policy(Source.open(config.model.name), learner_settings(config, 0), cpu, dtype, Ranks())
+    tensors.load(checkpoint.folder, {name: weight.master.detach() for name, weight in policy.stored.items()}, {}, None)
+    policy.follow_masters()
     with disk.replacing_folder(output) as partial:
         policy.export(partial)

@@ -1,4 +1,4 @@
-"""`grpo generator`: vLLM servers on a node of their own, for as long as the run has a learner."""
+"""Runs `grpo generator`, which serves vLLM on a node of its own for as long as the run has a learner."""
 
 import asyncio
 import itertools
@@ -17,11 +17,13 @@ from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
-from grpo.generator.vllm.server import Serving, find_program, log_tail, new_server, no_program
+from grpo.generator.vllm.server import VllmSettings, find_program, log_tail, new_server, no_program
 from grpo.model import hardware
 from grpo.model.placement import Devices
+from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.plan import find_placement
+from grpo.orchestrator.setup import find_placement, vllm_settings
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import is_alive, read_status
 from grpo.storage.scratch import Scratch, local_scratch
 from grpo.storage.secret import run_token
@@ -38,7 +40,7 @@ class _Node:
     def __init__(self, config: Config, supervisor: Supervisor) -> None:
         self._config, self._supervisor, self._run_dir = config, supervisor, Path(config.run.dir).absolute()
         self._name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
-        self._logs, self._folder = self._run_dir / "logs", self._run_dir / nodes.FOLDER / self._name
+        self._paths = RunPaths(self._run_dir)
         self._urls: dict[int, str] = {}
         self._learner_is_starting = False
 
@@ -46,7 +48,7 @@ class _Node:
         supervisor, console = self._supervisor, Console(self._config.learner.steps)
         status, self._token = self._prepare()
         stack.enter_context(console.showing_log())
-        stack.enter_context(console.writing_log(self._logs / f"generator-{self._name}.log"))
+        stack.enter_context(console.writing_log(self._paths.log_of(f"generator-{self._name}")))
         try:
             log.info("%s", await self._serve(stack, status))
         except Exception as error:  # noqa: BLE001 (the command reports it)
@@ -54,7 +56,7 @@ class _Node:
         finally:  # also when a server's failure or a signal cancels this
             if failure := supervisor.failure:
                 log.error("%s", failure.report())
-                nodes.announce_failure(self._run_dir, str(failure.error))
+                nodes.announce_failure(self._paths, str(failure.error))
             elif supervisor.stop:
                 log.info("Stopped by %s.", supervisor.stop.reason)
 
@@ -69,33 +71,34 @@ class _Node:
             raise no_program(settings, "command")
         try:
             status = read_status(self._run_dir)
-            for folder in (self._logs, self._folder.parent):
+            for folder in (self._paths.logs, self._paths.generator_nodes):
                 folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"run.dir: can't use {self._run_dir}: {error.strerror}. Set another run.dir.") from None
         return status, run_token(self._run_dir)
 
     async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
-        """Says why it ends."""
+        """Serves until the learner is done or gone, and returns a sentence that says which."""
         if status.get("state") == "finished" and self._config.learner.steps <= status["steps"]:
             return "This run has finished already. Raise learner.steps to continue it."
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))
         with supervisor.starting("Start-up"):
-            serving, servers = await thread.call(_plan, self._config)
+            serving, servers = await thread.call(_settings_and_devices, self._config)
         scratch = await enter(local_scratch(self._run_dir, locked=False))
-        await enter(Child.removing(self._folder, self._logs / "run.log"))
-        self._folder.mkdir()
+        announcement = self._paths.announcement(self._name)
+        await enter(Child.removing(announcement.parent, self._paths.run_log))
+        announcement.parent.mkdir()
         # The servers' tasks run first, and each has a URL before it first waits: so no announcement lacks one.
         serving_each = [self._keep_serving(index, serving, devices, scratch) for index, devices in enumerate(servers)]
-        announcing = nodes.keep_announcing(self._folder, lambda: list(self._urls.values()), thread)
+        announcing = nodes.keep_announcing(announcement, lambda: list(self._urls.values()), thread)
         await enter(supervisor.service("generator", *serving_each, announcing))
-        return await self._outlast_learner(status, thread)
+        return await self._wait_for_the_learners_end(status, thread)
 
-    async def _keep_serving(self, index: int, serving: Serving, devices: Devices, scratch: Scratch) -> None:
-        settings, log_file = self._config.generator, self._logs / f"vllm-{self._name}-{index}.log"
+    async def _keep_serving(self, index: int, serving: VllmSettings, devices: Devices, scratch: Scratch) -> None:
+        settings, log_file = self._config.generator, self._paths.log_of(f"vllm-{self._name}-{index}")
         for deaths in itertools.count(1):
-            server, self._urls[index] = new_server(self._config, serving, devices, scratch, log_file, settings.host)
+            server, self._urls[index] = new_server(serving, devices, scratch, log_file, settings.host)
             async with server, Client(self._urls[index], self._token) as client:
                 try:
                     await self._come_up(server, client, again=deaths > 1)
@@ -134,8 +137,8 @@ class _Node:
         finally:
             await self._supervisor.cancel(exited, *watches)
 
-    async def _outlast_learner(self, status: dict[str, Any], thread: Thread) -> str:
-        """What the status said at the start may be of an earlier job: only a change shows a learner."""
+    async def _wait_for_the_learners_end(self, status: dict[str, Any], thread: Thread) -> str:
+        """Watches the run's status. Only a change shows a learner, as the first status may be an earlier job's."""
         linger, never = self._config.generator.linger, self._config.supervisor.startup_timeout
         seen, came, present = time.monotonic(), False, False
         while time.monotonic() - seen < (linger if came else never):
@@ -154,7 +157,7 @@ class _Node:
             if present or status != last:
                 seen = time.monotonic()
             if present and not was_present:
-                log.info("Serving the learner on %s.", status.get("host"))
+                log.info("VllmSettings the learner on %s.", status.get("host"))
             elif was_present and not present:
                 log.info("The learner has gone. Waiting %g s for it to come back (generator.linger).", linger)
         if came:
@@ -165,7 +168,8 @@ class _Node:
         )
 
 
-def _plan(config: Config) -> tuple[Serving, tuple[Devices, ...]]:
+def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:
     servers, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
-    dtype = hardware.dtype_name(hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device)))
-    return Serving(dtype, longest + config.max_episode_tokens if longest else 0), servers
+    dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
+    context = longest + config.max_episode_tokens if longest else 0
+    return vllm_settings(config, Source.open(config.model.name), dtype, context), servers

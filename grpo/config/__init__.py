@@ -47,7 +47,7 @@ def _seconds(value: Any) -> Any:
 
 
 def _words(value: Any) -> Any:
-    """YAML reads the 64 of `[--max-num-seqs, 64]` as a number."""
+    """Turns numbers back into words, since YAML reads the 64 of `[--max-num-seqs, 64]` as a number."""
     if isinstance(value, list):
         return [str(word) if isinstance(word, int | float) else word for word in value]
     return value
@@ -67,7 +67,7 @@ class Section(BaseModel):
 
 
 def section_in(field: FieldInfo) -> type[Section] | None:
-    """The section that the field holds, be it one, or a list or a dict of them."""
+    """Returns the section that the field holds, be it one, or a list or a dict of them."""
     kinds = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
 
@@ -111,7 +111,7 @@ class EvalSet(Section):
 
 
 def named_sets(given: Any) -> Any:
-    """One set without a name is called eval."""
+    """Gives the name `eval` to a set that has none."""
     if isinstance(given, str) or (isinstance(given, dict) and "path" in given):
         return {"eval": given}
     return {} if given is None else given
@@ -413,8 +413,3 @@ class RunConfig(Section):
     """Keys or sections that may differ from the checkpoint's on resume."""
     profile_step: Count | None = None
     """Write a torch profiler trace of this step's forward and backward passes to logs/."""
-
-
-def weights_by_name(rewards: list[RewardConfig], environment: EnvironmentConfig | None) -> dict[str, float]:
-    own = {"environment": environment.weight} if environment and environment.use else {}
-    return {reward.name: reward.weight for reward in rewards} | own

@@ -18,7 +18,6 @@ from grpo.config import (
     Section,
     ServiceConfig,
     SupervisorConfig,
-    weights_by_name,
 )
 from grpo.errors import did_you_mean
 
@@ -26,7 +25,7 @@ _LEAST_EVALUATED_AT_ONCE = 256  # episodes
 
 
 class Config(Section):
-    """A whole run's settings. `load_config` builds one from YAML, and checks the files that it names.
+    """Holds a whole run's settings. `load_config` builds one from YAML, and checks the files that it names.
 
     The settings are public, and the properties and methods below are not.
     """
@@ -84,14 +83,19 @@ class Config(Section):
 
     @property
     def reward_weights(self) -> dict[str, float]:
-        return weights_by_name(self.rewards, self.environment)
+        own = {"environment": self.environment.weight} if self.environment and self.environment.use else {}
+        return {reward.name: reward.weight for reward in self.rewards} | own
 
     @property
     def max_episode_tokens(self) -> int:
-        """What may follow a prompt."""
+        """Returns the most tokens that may follow a prompt."""
         if not self.environment:
             return self.rollout.max_new_tokens
         return self.environment.max_tokens or self.environment.max_turns * self.rollout.max_new_tokens
+
+    @property
+    def max_episode_tokens_key(self) -> str:
+        return "environment.max_tokens" if self.environment else "rollout.max_new_tokens"
 
     @property
     def max_groups_in_flight(self) -> int:
@@ -111,6 +115,6 @@ class Config(Section):
         return self.rollout.max_dropped_groups or max(64, 8 * self.learner.groups_per_step)
 
     def beside_the_run(self, folder: str) -> "Config":
-        """For a command that must touch neither the run's folder nor its generator nodes."""
+        """Returns the config for a command that must touch neither the run's folder nor its generator nodes."""
         run, generator = self.run.model_copy(update={"dir": folder}), self.generator.model_copy(update={"nodes": 0})
         return self.model_copy(update={"run": run, "generator": generator})

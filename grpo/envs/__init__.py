@@ -1,1 +1,1 @@
-"""Plays episodes of several turns with the users' environments and tools."""
+"""Plays episodes. Only this package knows whether one is a single turn, a game with a class, or calls of tools."""

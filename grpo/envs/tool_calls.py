@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from grpo.envs.template import STAND_IN, Template
-from grpo.envs.tools import Call
+from grpo.envs.template import PLACEHOLDER, Template
+from grpo.envs.tool_worker import Call
 from grpo.errors import InputError
 from grpo.types import Chat
 
@@ -27,7 +27,7 @@ _XML_ARGUMENT = re.compile(
 
 class ToolCalls:
     def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: "PreTrainedTokenizerBase") -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._template = tokenizer, template
         self._arguments = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
         question = [{"role": "user", "content": "a"}]
         self._prefix = template.render(question)
@@ -40,19 +40,19 @@ class ToolCalls:
         self._several = False
         with contextlib.suppress(InputError):  # Llama's template takes one call a turn
             turn, results = self.messages("", [Call(_UNKNOWN)] * 2, ["a", "b"])
-            self._several = bool(template.between(-1, turn, results))
+            self._several = bool(template.between_turns(-1, turn, results))
 
-    def parse(self, text: str) -> list[Call]:
-        """`text` has its special tokens, but not its stop token."""
+    def parse(self, token_ids: list[int]) -> list[Call]:
+        """Returns the calls in a turn that ends with its stop token. One that can't be read has its `fault` set."""
         try:
-            calls = self._read(text)
+            calls = self._read(self._template.decode(token_ids[:-1]))
             _check_plain([call.arguments for call in calls])
         except (ValueError, RecursionError) as error:
             calls = [Call(_UNKNOWN, fault=f"the call can't be read: {error}")]
         return calls if self._several else calls[:1]
 
     def messages(self, text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:
-        """The model's turn and the tools' answers, in transformers' layout."""
+        """Returns the model's turn and the tools' answers, in transformers' layout."""
         # A template prints the names as they are, so none of the model's own making goes in.
         names = [call.name if call.name in self._arguments else _UNKNOWN for call in calls]
         ids = [f"call{index:05}" for index in range(len(calls))]  # Mistral's template wants 9 characters
@@ -66,12 +66,12 @@ class ToolCalls:
         ]
 
     def _find_format(self, template: Template, question: Chat) -> Callable[[str], list[Call]]:
-        """The first reader that gets back a call which the template has written."""
-        call = Call(next(iter(self._arguments)), {"a": STAND_IN})
+        """Returns the first parser that can read back a call which the template has written."""
+        call = Call(next(iter(self._arguments)), {"a": PLACEHOLDER})
         turn, results = self.messages("", [call], ["b"])
         template.check(turn, results[0])
         written = template.turn_in([*question, turn, *results], self._prefix)
-        own = [self._own] if getattr(self._tokenizer, "response_template", None) else []
+        own = [self._by_response_template] if getattr(self._tokenizer, "response_template", None) else []
         for read in [*own, self._tagged, _mistrals, _bare]:
             with contextlib.suppress(ValueError):
                 if read(written) == [call]:
@@ -81,7 +81,7 @@ class ToolCalls:
             "Give its tokenizer a `response_template`, or write a class for environment.use."
         )
 
-    def _own(self, text: str) -> list[Call]:
+    def _by_response_template(self, text: str) -> list[Call]:
         try:
             message: Any = self._tokenizer.parse_response(text, prefix=self._prefix)
             calls = [_call(call["function"]) for call in message.get("tool_calls") or []]
@@ -90,7 +90,7 @@ class ToolCalls:
         return [Call(call.name, self._typed(call.name, call.arguments)) for call in calls]
 
     def _tagged(self, text: str) -> list[Call]:
-        """Hermes's and Qwen's JSON, and the XML of Qwen3-Coder and GLM, each inside <tool_call>."""
+        """Parses Hermes's and Qwen's JSON, and the XML of Qwen3-Coder and GLM, each inside <tool_call>."""
         calls = []
         for body in _TAGGED.findall(_after_thinking(text)):
             if named := _XML_NAME.match(body):
@@ -102,12 +102,12 @@ class ToolCalls:
         return calls
 
     def _typed(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """XML has only text. It is read as JSON where the tool takes no text."""
+        """Parses as JSON those arguments for which the tool takes no text, since XML has only text."""
         typed = dict(arguments)
         for key, schema in self._arguments.get(name, {}).items():
             takes_text = any(choice.get("type") == "string" for choice in schema.get("anyOf", [schema]))
             if isinstance(typed.get(key), str) and not takes_text:
-                with contextlib.suppress(ValueError):  # then the tool's own check has the word
+                with contextlib.suppress(ValueError):  # the tool's own check will report it
                     typed[key] = _json(typed[key])
         return typed
 
@@ -124,7 +124,7 @@ def _mistrals(text: str) -> list[Call]:
 
 
 def _bare(text: str) -> list[Call]:
-    """Llama's: the whole turn is the call."""
+    """Parses Llama's format, in which the whole turn is the call."""
     text = _after_thinking(text).strip().removeprefix("<|python_tag|>")
     return [_call(_json(text))] if re.match(r'\{\s*"(?:name|type)"', text) else []
 
@@ -138,7 +138,7 @@ def _json(text: str) -> Any:
 
 
 def _check_plain(value: Any, depth: int = 0) -> None:
-    """Only what a worker can be sent, and the record of the episode can hold."""
+    """Refuses arguments that could not be sent to a worker, or stored with the episode."""
     if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f"its numbers must be finite, and it may nest {_DEEPEST} levels at most")
     for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():

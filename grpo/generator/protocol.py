@@ -1,13 +1,13 @@
-"""What the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
+"""Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from grpo.supervisor import Wait
-from grpo.types import Episode
+from grpo.types import Completion
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from grpo.model.weights import WeightStream
 
 REQUESTS_OPEN = Wait(
     "the generator has had {count} requests open for {seconds} s",
@@ -17,7 +17,7 @@ REQUESTS_OPEN = Wait(
 
 @dataclass(frozen=True)
 class Request:
-    """All of the sampling settings: none comes from the model's own generation config."""
+    """Asks for completions of one prompt. No sampling setting comes from the model's own generation config."""
 
     prompt_ids: list[int]
     samples: int
@@ -27,18 +27,14 @@ class Request:
     seed: int
 
 
-@dataclass(frozen=True)
-class Reply:
-    episodes: list[Episode]
-    version: int  # no token was sampled from older weights
-
-
 class Generator(Protocol):
-    async def load(self, model: "PreTrainedModel", version: int) -> None:
+    is_vllm: bool
+
+    async def sync_weights(self, weights: "WeightStream", policy_version: int) -> None:
         """Returns when the weights are proved to be in use. Requests in flight go on with them.
 
-        It is called once before the first request, and the model stays unchanged until it returns.
+        It is called once before the first request, and the weights stay unchanged until it returns.
         """
 
-    async def generate(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> list[Completion]:
         """Samples from the whole distribution, at the request's temperature."""

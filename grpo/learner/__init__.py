@@ -1,1 +1,1 @@
-"""From a batch of groups to new weights, and to checkpoints."""
+"""Turns training samples into gradients, and gradients into new weights."""

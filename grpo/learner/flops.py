@@ -1,4 +1,4 @@
-"""The arithmetic that a micro-batch needs, and what a GPU can do, for model FLOPs utilisation (MFU)."""
+"""Counts the arithmetic that a micro-batch needs, and what a GPU can do, for model FLOPs utilisation (MFU)."""
 
 import torch
 from transformers import PreTrainedModel
@@ -19,7 +19,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 class FlopCount:
-    """Forward and backward, with a shared prompt counted once. Padding and recomputation don't count."""
+    """Counts forward and backward, with a shared prefix once. Padding and recomputation don't count."""
 
     def __init__(self, model: PreTrainedModel, context: int) -> None:
         config, shapes, text = model.config.get_text_config(), attention_shapes(model.config), language_model(model)

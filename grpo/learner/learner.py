@@ -1,7 +1,7 @@
-"""One optimizer step, in two calls. `backward` only reads the weights: it may be abandoned, and it may
-run while they are published or saved. `update` alone changes them.
+"""Takes optimizer steps, each in two calls.
 
-Only rank 0 calls the public methods. Each has every rank run the method that ends in `_together`.
+`backward` only reads the weights, so it may be abandoned, and may run while they are synced or saved. `update` alone
+changes them. Only rank 0 calls the public methods, and they have every rank run one that ends in `_on_rank`.
 """
 
 import contextlib
@@ -11,11 +11,10 @@ import threading
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from grpo.errors import InputError, RunError
 from grpo.learner import objective, out_of_memory, packing
@@ -23,20 +22,18 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.optimizer import Optimizer, learning_rate
-from grpo.learner.out_of_memory import Footprint, Overflow
+from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
 from grpo.learner.policy import Policy, Root
+from grpo.learner.settings import LearnerSettings
 from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
-from grpo.types import Episode, Group
-
-if TYPE_CHECKING:
-    from grpo.config.root import Config
+from grpo.types import TrainingSample
 
 log = logging.getLogger(__name__)
 
 # For probing, and for a rank that has nothing to train on: it must still take part in every collective.
-_FILLER = [([3, 1, 4], [Episode([1, 5, 9], [0.0] * 3, [True] * 3, "stop")])]
+_FILLER = [packing.SharedPrefix([3, 1, 4], [TrainingSample([1, 5, 9], [True] * 3, [0.0] * 3, [0.0] * 3)])]
 
 
 class Abandoned(Exception):
@@ -45,57 +42,55 @@ class Abandoned(Exception):
 
 class Learner:
     def __init__(
-        self, source: Source, config: "Config", device: torch.device, dtype: torch.dtype, context: int, ranks: Ranks
+        self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ) -> None:
-        """All ranks build theirs together."""
+        """Loads the model. All ranks do this together."""
+        config, context = settings.config, settings.context
         self.step = 0  # updates begun, so that a failed one matches no finished step
         self.ranks, self.dtype_name = ranks, dtype_name(dtype)
-        self._config, self._run, self._longest = config.learner, config.run, config.max_episode_tokens
+        self._config, self._settings = config, settings
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
-        self._objective = objective.find(config.learner.loss)
+        self._objective = objective.find(config.loss)
         expect_changing_shapes(device)
-        self.policy = Policy(source, config, device, dtype, ranks)
-        self._optimizer = Optimizer(self.policy.stored, config.learner)
+        self.policy = Policy(source, settings, device, dtype, ranks)
+        self._optimizer = Optimizer(self.policy.stored, config)
         root = self.policy.root
         with torch.no_grad():
             if reason := root(partial(use_packed_attention, context=context)):
                 log.info("The learner computes each episode's prompt anew, which is slower: %s.", reason)
             self._layout = (packing.Padded if reason else packing.Packed)(device, dtype)
             probe = self._layout.micro_batch(_FILLER)
-            self._logprobs = root(partial(Logprobs, temperature=config.rollout.temperature, probe=probe))
-        self._reference = self.policy.new_reference() if config.learner.kl_coef else None
-        self._footprint = Footprint(config.learner.micro_batch_tokens, config.learner.activation_checkpointing)
-        if config.learner.activation_checkpointing:
+            self._logprobs = root(partial(Logprobs, temperature=settings.temperature, probe=probe))
+        self._reference = self.policy.new_reference() if config.kl_coef else None
+        self._memory_settings = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
+        if config.activation_checkpointing:
             if not out_of_memory.can_checkpoint_activations(root):
                 raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
-            self.checkpoint_activations_together()
-        if config.learner.compile:
+            self._checkpoint_activations_on_rank()
+        if config.compile:
             _compile(root)
         self._flops = FlopCount(root.model, context)
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
-
-    @property
-    def model(self) -> PreTrainedModel:
-        return self.policy.whole
+        ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
+        ranks.register(self._save_on_rank, self._restore_on_rank)
 
     @property
     def checkpoint_bytes(self) -> int:
         return 3 * 4 * sum(weight.master.numel() for weight in self.policy.trained.values())
 
-    def backward(self, groups: list[Group]) -> dict[str, float]:
-        """Computes the gradient of the whole step's loss. Returns its metrics."""
-        lengths = [sum(episode.mask) for group in groups for episode in group.trainable]
-        counts = {"token": sum(lengths), "episode": len(lengths), "constant": len(lengths) * self._longest}
-        # An advantage of 0 mostly adds nothing to the gradient. One group runs anyway, for the metrics.
-        all_count = self._reference or self._config.loss not in objective.BUILT_IN
-        families = [
-            (group.prompt.token_ids, [e for e in group.trainable if e.advantage or all_count]) for group in groups
-        ]
-        if not any(episodes for _, episodes in families):
-            families = [(groups[0].prompt.token_ids, groups[0].trainable)]
+    def backward(self, batch: list[list[TrainingSample]]) -> dict[str, float]:
+        """Computes the gradient of the step's loss, and returns its metrics. Each inner list may share a prefix."""
+        lengths = [sum(sample.loss_mask) for samples in batch for sample in samples]
+        most_tokens = len(lengths) * self._settings.max_episode_tokens
+        divisor = {"token": sum(lengths), "episode": len(lengths), "constant": most_tokens}[self._config.normalization]
+        if not self._reference and self._config.loss in objective.BUILT_IN:
+            # A sample with no advantage adds nothing to the gradient. If all are so, some run anyway, for the metrics.
+            useful = [[sample for sample in samples if any(sample.advantages)] for samples in batch]
+            batch = useful if any(useful) else batch[:1]
+        prefixes = [prefix for samples in batch for prefix in packing.share_prefixes(samples)]
         with self._tracing():
-            sums = self._backward_within_memory(families, counts[self._config.normalization])
+            sums = self._backward_within_memory(prefixes, divisor)
         loss, flops, computed = (sums.pop(name) for name in ("loss", "flops", "tokens"))
         metrics = {"loss": loss} | {name: total / computed for name, total in sums.items()}
         if not math.isfinite(loss) or not math.isfinite(self._gradient_norm):
@@ -111,93 +106,95 @@ class Learner:
         """Applies the last `backward`. Returns the learning rate."""
         self.step += 1
         lr, limit = learning_rate(self.step, self._config), self._config.max_grad_norm
-        self.ranks.all(self.update_together, lr, self._gradient_norm / limit if limit else 1)
+        self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
         return lr
 
     def save(self, folder: Path) -> None:
-        """On the disk's thread."""
-        self.ranks.all(self.save_together, folder, channel="disk")
+        """Writes the master weights and the optimizer's state. It may run on another thread, beside `backward`."""
+        self.ranks.all(self._save_on_rank, folder, channel="disk")
 
     def restore(self, folder: Path, step: int) -> None:
-        self.ranks.all(self.restore_together, folder)
+        self.ranks.all(self._restore_on_rank, folder)
         self.step = step
 
     def abandon(self) -> None:
-        """From any thread: `backward` leaves before its next micro-batch, unless other ranks wait for it there."""
+        """Makes `backward` leave before its next micro-batch, unless other ranks wait for it. It is thread-safe."""
         if self.ranks.size == 1:
             self._abandoned.set()
 
-    def backward_together(self, share: list[list[packing.SharedPrefix]], divisor: int) -> dict[str, float] | Overflow:
+    def _backward_on_rank(
+        self, share: list[list[packing.SharedPrefix]], divisor: int
+    ) -> dict[str, float] | OutOfMemory:
         """Returns the sums of the step's metrics over all ranks, or on every rank the micro-batch that did not fit."""
         self._optimizer.clear_gradient()
         sums: dict[str, Any] = {}
-        for number, families in enumerate(share, start=1):
+        for number, prefixes in enumerate(share, start=1):
             if self._abandoned.is_set():
                 raise Abandoned
-            overflow = self._try_pass(families, divisor, sums, is_last=number == len(share))
-            if overflow := next(filter(None, self.ranks.gather(overflow)), None):
+            failure = self._try_pass(prefixes, divisor, sums, is_last=number == len(share))
+            if failure := next(filter(None, self.ranks.gather(failure)), None):
                 if self.policy.collectives:
                     self.policy.collectives.reset()
-                return overflow
+                return failure
         on_device = {name: total for name, total in sums.items() if isinstance(total, Tensor)}
         # The step's one wait for the device.
         *totals, self._gradient_norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()
         everyones = self.ranks.gather(sums | dict(zip(on_device, totals, strict=True)))
         return {name: sum(sums.get(name, 0) for sums in everyones) for sums in everyones for name in sums}
 
-    def checkpoint_activations_together(self) -> None:
+    def _checkpoint_activations_on_rank(self) -> None:
         out_of_memory.checkpoint_activations(self.policy.root)
 
-    def update_together(self, lr: float, shrink: float) -> None:
+    def _update_on_rank(self, lr: float, shrink: float) -> None:
         self._optimizer.update(lr, shrink)
-        self.policy.refresh()
+        self.policy.follow_masters()
 
-    def save_together(self, folder: Path) -> None:
+    def _save_on_rank(self, folder: Path) -> None:
         self._optimizer.save(folder, self.ranks.groups["disk"])
 
-    def restore_together(self, folder: Path) -> None:
+    def _restore_on_rank(self, folder: Path) -> None:
         self._optimizer.load(folder, self.ranks.groups["learner"])
-        self.policy.refresh()
+        self.policy.follow_masters()
 
-    def _backward_within_memory(self, families: list[packing.SharedPrefix], divisor: int) -> dict[str, float]:
-        """Repeats the step's passes, each time with a smaller footprint, until they fit. Later steps keep that."""
-        size, first = self.ranks.size, self._footprint
+    def _backward_within_memory(self, prefixes: list[packing.SharedPrefix], divisor: int) -> dict[str, float]:
+        """Repeats the step's passes, each time in less memory, until they fit. Later steps keep those settings."""
+        size, first = self.ranks.size, self._memory_settings
         while True:
-            plan = self._layout.plan(families, (tried := self._footprint).micro_batch_tokens, size)
-            outcome = self.ranks.each(self.backward_together, [(plan[rank::size], divisor) for rank in range(size)])
-            if not isinstance(outcome, Overflow):
+            plan = self._layout.plan(prefixes, (tried := self._memory_settings).micro_batch_tokens, size)
+            outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], divisor) for rank in range(size)])
+            if not isinstance(outcome, OutOfMemory):
                 break
-            self._footprint = self._smaller_footprint(outcome)
+            self._memory_settings = self._smaller_settings(outcome)
             message = "Step %d ran out of memory on a micro-batch of %d tokens. Repeating it with %s."
-            log.info(message, self.step + 1, outcome.tokens, self._footprint)
-            if self._footprint.activation_checkpointing != tried.activation_checkpointing:
-                self.ranks.all(self.checkpoint_activations_together)
+            log.info(message, self.step + 1, outcome.tokens, self._memory_settings)
+            if self._memory_settings.activation_checkpointing != tried.activation_checkpointing:
+                self.ranks.all(self._checkpoint_activations_on_rank)
         if tried != first:
             log.warning(
                 "Step %d fitted in memory with %s. Keep these settings for the next start.", self.step + 1, tried
             )
         return outcome
 
-    def _smaller_footprint(self, overflow: Overflow) -> Footprint:
-        return self._footprint.after(overflow, out_of_memory.can_checkpoint_activations(self.policy.root))
+    def _smaller_settings(self, failure: OutOfMemory) -> MemorySettings:
+        return self._memory_settings.after(failure, out_of_memory.can_checkpoint_activations(self.policy.root))
 
     def _try_pass(
-        self, families: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any], is_last: bool
-    ) -> Overflow | None:
+        self, prefixes: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any], is_last: bool
+    ) -> OutOfMemory | None:
         if collectives := self.policy.collectives:
             collectives.begin_pass(is_last)
         try:
-            self._pass(families, divisor, sums)
+            self._pass(prefixes, divisor, sums)
             return None
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory.is_out_of_memory(error):
                 raise
-            episodes = sum(len(of_prompt) for _, of_prompt in families)
-            overflow = Overflow(sum(map(packing.size_of, families)), episodes, f"{type(error).__name__}: {error}")
+            tokens, samples = sum(prefix.size for prefix in prefixes), sum(len(prefix.rests) for prefix in prefixes)
+            failure = OutOfMemory(tokens, samples, f"{type(error).__name__}: {error}")
         if collectives and not collectives.can_catch_up:
             raise RunError(
-                f"Rank {self.ranks.rank} ran out of memory on a micro-batch of {overflow.tokens} tokens, and in this "
-                f"torch a sharded step can't be repeated. Resume with {self._smaller_footprint(overflow)}, or upgrade "
+                f"Rank {self.ranks.rank} ran out of memory on a micro-batch of {failure.tokens} tokens, and in this "
+                f"torch a sharded step can't be repeated. Resume with {self._smaller_settings(failure)}, or upgrade "
                 "to torch 2.13."
             )
         self._optimizer.clear_gradient()
@@ -205,13 +202,13 @@ class Learner:
         if collectives:
             collectives.restart_pass()
             self._pass([], divisor, sums)
-        return overflow
+        return failure
 
-    def _pass(self, families: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any]) -> None:
+    def _pass(self, prefixes: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any]) -> None:
         """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
-        batch = self._layout.micro_batch(families or _FILLER)
+        batch = self._layout.micro_batch(prefixes or _FILLER)
         logprobs, entropy, reference = self._score(batch)
-        if not families:
+        if not prefixes:
             (0 * logprobs.sum()).backward()
             return
         loss, metrics = self._loss(batch, logprobs, reference)
@@ -233,7 +230,7 @@ class Learner:
         config, log_ratio = self._config, logprobs.detach() - batch.sampled_logprobs
         # With truncated importance sampling, the weight stands for all that differs from the generator.
         old = logprobs.detach() if config.importance_cap else batch.sampled_logprobs
-        tokens = (logprobs, old, batch.advantages, batch.episodes, batch.lengths)
+        tokens = (logprobs, old, batch.advantages, batch.samples, batch.lengths)
         loss, metrics = self._objective(objective.Tokens(*tokens, config.clip_low, config.clip_high))
         metrics = {**metrics, "logprob_gap": log_ratio.abs()}
         if config.importance_cap:
@@ -246,17 +243,18 @@ class Learner:
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        if self.step + 1 != self._run.profile_step:
+        step, file = self._settings.trace or (None, None)
+        if step != self.step + 1:
             yield
             return
         with torch.profiler.profile() as profile:
             yield
-        profile.export_chrome_trace(path := f"{self._run.dir}/logs/trace-step-{self.step + 1:06d}.json")
-        log.info("The profiler's trace is in %s.", path)
+        profile.export_chrome_trace(str(file))
+        log.info("The profiler's trace is in %s.", file)
 
 
 def _compile(root: Root) -> None:
-    """Layer by layer: they share one compiled graph, where a whole model's would take many minutes."""
+    """Compiles layer by layer. The layers share one graph, where a whole model's would take many minutes."""
     for layer in root.layers:
         # One compile thread, since more would be a pool of processes that the supervisor does not own.
         layer.compile(dynamic=True, options={"compile_threads": 1})

@@ -1,4 +1,4 @@
-"""Log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
+"""Computes the log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
 
 import logging
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _MIN_CHUNK_WIDTH = 256
 
 @dataclass(frozen=True)
 class Scaling:
-    """What becomes of the output layer's product: `cap * tanh(scale * product / cap) / temperature`."""
+    """Turns the output layer's product into logits: `cap * tanh(scale * product / cap) / temperature`."""
 
     scale: float
     cap: float | None
@@ -33,7 +33,7 @@ class Scaling:
 
 
 def _parts(hidden: Tensor, weight: Tensor) -> list[slice]:
-    """Of the vocabulary, and not of the tokens: so the weight and its gradient are passed once."""
+    """Splits the vocabulary, and not the tokens, so that the weight and its gradient are passed over once."""
     width = max(_CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64 * 64, _MIN_CHUNK_WIDTH)
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
@@ -43,7 +43,7 @@ def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -
 
 
 def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each target's column in the chunk, and whether it is there at all. No shape depends on the data."""
+    """Returns each target's column in the chunk, and whether it is there at all. No shape depends on the data."""
     offsets = targets - part.start
     columns = offsets.clamp(0, logits.shape[1] - 1)
     return columns[:, None], (columns == offsets)[:, None]
@@ -100,7 +100,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 def chunked_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """For hidden states [tokens, size]: the targets' log-probabilities, and the entropies, in float32."""
+    """Returns the targets' log-probabilities and the entropies, in float32, for hidden states [tokens, size]."""
     return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, scaling)  # type: ignore[no-any-return,no-untyped-call]
 
 

@@ -1,4 +1,4 @@
-"""LoRA through peft, computed with the merged weight.
+"""Adds LoRA adapters through peft, and computes with the merged weight.
 
 Generators get the adapter merged into the base, and in bfloat16 merging rounds small updates away. A learner
 that kept the two apart would train another policy than the one that is sampled from.
@@ -7,7 +7,7 @@ that kept the two apart would train another policy than the one that is sampled 
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import peft
 import torch
@@ -16,11 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from grpo.config import LoraConfig
 from grpo.errors import InputError, did_you_mean
 from grpo.model.source import language_model
-
-if TYPE_CHECKING:
-    from grpo.config import LoraConfig
 
 _ADAPTER = "default"
 
@@ -65,7 +63,7 @@ class Adapted(Linear):
         return _MergedProduct.apply(x, weight, self.base_layer.bias, down, up, self.scale)  # type: ignore[no-untyped-call]
 
 
-def adapt(model: PreTrainedModel, config: "LoraConfig", seed: int) -> PreTrainedModel:
+def adapt(model: PreTrainedModel, config: LoraConfig, seed: int) -> PreTrainedModel:
     """Freezes the model, and gives its linear layers adapters in float32 that add nothing yet."""
     head = model.get_output_embeddings()
     adaptable = {module for module in language_model(model).modules() if type(module) is torch.nn.Linear} - {head}
@@ -89,14 +87,10 @@ def adapt(model: PreTrainedModel, config: "LoraConfig", seed: int) -> PreTrained
     return model.eval()  # type: ignore[no-any-return]
 
 
-def adapted_layers(model: PreTrainedModel) -> dict[str, Adapted]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, Adapted)}
-
-
 @contextlib.contextmanager
 def switched_off(model: PreTrainedModel) -> Iterator[None]:
-    """peft's own switch would also change which parameters want a gradient, under FSDP's feet."""
-    layers = adapted_layers(model).values()
+    """Turns the adapters off. peft's own switch would also change which parameters want a gradient, and upset FSDP."""
+    layers = [module for module in model.modules() if isinstance(module, Adapted)]
     for layer in layers:
         layer.is_on = False
     try:
@@ -106,14 +100,10 @@ def switched_off(model: PreTrainedModel) -> Iterator[None]:
             layer.is_on = True
 
 
-def save_adapter(model: PreTrainedModel, adapter: dict[str, tuple[Tensor, Tensor]], base: str, folder: Path) -> None:
-    """As `PeftModel.from_pretrained` and vLLM read it."""
+def save_adapter(model: PreTrainedModel, adapter: dict[str, Tensor], base: str, folder: Path) -> None:
+    """Writes the adapter's tensors in the form that `PeftModel.from_pretrained` and vLLM read."""
     settings: Any = model.peft_config[_ADAPTER]
     settings.base_model_name_or_path = base
     settings.save_pretrained(str(folder))
-    tensors = {
-        f"base_model.model.{name}.lora_{letter}.weight": tensor.contiguous()
-        for name, pair in adapter.items()
-        for letter, tensor in zip("AB", pair, strict=True)
-    }
+    tensors = {f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}": tensor for name, tensor in adapter.items()}
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

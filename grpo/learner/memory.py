@@ -5,20 +5,17 @@ the model's own forward and backward pass on the meta device.
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 
 from grpo.learner import logprobs, out_of_memory, packing
 from grpo.learner.dry_run import DryRun, fused_attention
 from grpo.learner.policy import Root, adapted
+from grpo.learner.settings import LearnerSettings
 from grpo.model import packs
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
-from grpo.types import Episode
-
-if TYPE_CHECKING:
-    from grpo.config.root import Config
+from grpo.types import TrainingSample
 
 # Assumed, as no tensor holds them: the CUDA context and its libraries' work space, or on a CPU torch itself.
 _RUNTIME_BYTES = 1e9
@@ -26,9 +23,9 @@ _ALLOCATOR_SLACK = 1.05
 
 
 class Memory:
-    def __init__(self, source: Source, config: "Config", context: int, dtype: torch.dtype) -> None:
-        self._config, self._context, self._dtype = config, context, dtype
-        self._root = Root(adapted(source.skeleton(dtype), config))
+    def __init__(self, source: Source, settings: LearnerSettings, group_size: int, dtype: torch.dtype) -> None:
+        self._settings, self._config, self._group_size, self._dtype = settings, settings.config, group_size, dtype
+        self._root = Root(adapted(source.skeleton(dtype), settings))
         self.parameters = sum(parameter.numel() for parameter in self._root.parameters())
         self._trained = sum(parameter.numel() for parameter in self._root.parameters() if parameter.requires_grad)
         self.weights = dtype.itemsize * self.parameters
@@ -37,7 +34,7 @@ class Memory:
     @property
     def offloaded(self) -> int:
         """Returns the bytes on the host: float32 master weights and AdamW's two moments, if they are kept there."""
-        return 12 * self._trained * self._config.learner.offload_optimizer
+        return 12 * self._trained * self._config.offload_optimizer
 
     def learner(self, ranks: int) -> float:
         """Returns the bytes that each rank needs on its device."""
@@ -45,7 +42,7 @@ class Memory:
 
     def tensors(self, ranks: int) -> float:
         """Returns the most bytes that a rank's tensors hold at one time."""
-        settings, lora, width = self._config.learner, self._config.model.lora, self._dtype.itemsize
+        settings, lora, width = self._config, self._settings.lora, self._dtype.itemsize
         reference = self.weights * bool(settings.kl_coef and not lora)
         # In float32: the gradient, and unless they are on the host, AdamW's two moments.
         state = self._trained * (4 if settings.offload_optimizer else 12)
@@ -61,10 +58,10 @@ class Memory:
     @cached_property
     def _activations(self) -> int:
         model, meta = self._root.model.to(self._dtype), torch.device("meta")
-        is_packed = not packs.why_unsuited(model, self._context)
+        is_packed = not packs.why_unsuited(model, self._settings.context)
         if is_packed:
             model.set_attn_implementation(packs.IMPLEMENTATION)
-        if self._config.learner.activation_checkpointing and out_of_memory.can_checkpoint_activations(self._root):
+        if self._config.activation_checkpointing and out_of_memory.can_checkpoint_activations(self._root):
             out_of_memory.checkpoint_activations(self._root)
         for parameter in model.parameters():
             if parameter.requires_grad:  # its gradient joins a sum that is counted already
@@ -79,9 +76,12 @@ class Memory:
         return int(memory.peak)
 
     def _fullest_micro_batch(self, is_packed: bool) -> list[packing.SharedPrefix]:
-        learner, group_size = self._config.learner, self._config.rollout.group_size
-        longest = self._config.max_episode_tokens
-        prompt, room = [0] * max(self._context - longest, 1), max(learner.micro_batch_tokens, self._context)
+        learner, group_size = self._config, self._group_size
+        longest = self._settings.max_episode_tokens
+        prompt, room = (
+            [0] * max(self._settings.context - longest, 1),
+            max(learner.micro_batch_tokens, self._settings.context),
+        )
         prompts: list[packing.SharedPrefix] = []
         for index in range(learner.groups_per_step * group_size):
             shares_prompt = is_packed and index % group_size
@@ -90,7 +90,7 @@ class Memory:
             if length < (1 if is_packed else longest) and prompts:
                 break
             if not shares_prompt:
-                prompts.append((prompt, []))
-            prompts[-1][1].append(Episode([0] * length, [0.0] * length, [True] * length, "length"))
+                prompts.append(packing.SharedPrefix(prompt, []))
+            prompts[-1].rests.append(TrainingSample([0] * length, [True] * length, [0.0] * length, [0.0] * length))
             room -= length
         return prompts

@@ -1,4 +1,4 @@
-"""The objectives. Each gives every token's loss; learner.normalization then decides what each token weighs.
+"""Defines the objectives. Each gives every token's loss; learner.normalization then decides what each token weighs.
 
 docs/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
 """
@@ -15,7 +15,7 @@ from grpo.workers import user_code
 
 @dataclass(frozen=True)
 class Tokens:
-    """What an objective gets. Each tensor has an entry for each trained token of some whole episodes."""
+    """Holds what an objective gets. Each tensor has an entry for each trained token of some whole episodes."""
 
     logprobs: Tensor  # the learner's; only this has a gradient
     old_logprobs: Tensor  # those that the token was sampled with
@@ -26,7 +26,7 @@ class Tokens:
     clip_high: float
 
     def episode_mean(self, values: Tensor) -> Tensor:
-        """For each token, the mean of the values over its episode."""
+        """Returns, for each token, the mean of the values over its episode."""
         return torch.zeros_like(values).index_add(0, self.episodes, values)[self.episodes] / self.lengths
 
 
@@ -35,17 +35,17 @@ Objective = Callable[[Tokens], Loss]
 
 
 def token_clipped(tokens: Tokens) -> Loss:
-    """GRPO, DAPO and Dr. GRPO. They differ in the clip's bounds, the advantages and the normalization."""
+    """Clips each token's ratio. GRPO, DAPO and Dr. GRPO differ only in bounds, advantages and normalization."""
     return _clipped(tokens.logprobs - tokens.old_logprobs, tokens)
 
 
 def gspo(tokens: Tokens) -> Loss:
-    """One ratio for a whole episode: the geometric mean of its tokens'."""
+    """Clips one ratio for a whole episode: the geometric mean of its tokens' ratios."""
     return _clipped(tokens.episode_mean(tokens.logprobs - tokens.old_logprobs), tokens)
 
 
 def cispo(tokens: Tokens) -> Loss:
-    """The clip bounds a token's weight, and so takes no token's gradient away."""
+    """Clips a token's importance weight and not its ratio, so that no token loses its gradient."""
     ratio = (tokens.logprobs.detach() - tokens.old_logprobs).exp()
     weight = ratio.clamp(1 - tokens.clip_low, 1 + tokens.clip_high)
     return -weight * tokens.advantages * tokens.logprobs, {"clip_share": weight != ratio}
@@ -61,13 +61,13 @@ BUILT_IN: dict[str, Objective] = {
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """GRPO's estimator of the KL divergence from the reference, which is never negative."""
+    """Returns GRPO's estimate of the KL divergence from the reference, which is never negative."""
     log_ratio = reference - logprobs
     return log_ratio.expm1() - log_ratio
 
 
 def find(name: str) -> Objective:
-    """A user's own is tried on a few tokens at once, so that its mistakes show before the model loads."""
+    """Returns the objective. A user's own is tried on a few tokens, so its mistakes show before the model loads."""
     if name in BUILT_IN:
         return BUILT_IN[name]
     try:
@@ -103,7 +103,7 @@ def _checked(function: Callable[[Tokens], Tensor | Loss]) -> Objective:
 
 
 def _clipped(log_ratio: Tensor, tokens: Tokens) -> Loss:
-    """PPO's -min(r A, clip(r) A)."""
+    """Returns PPO's -min(r A, clip(r) A)."""
     ratio, low, high = log_ratio.detach().exp(), 1 - tokens.clip_low, 1 + tokens.clip_high
     held = torch.where(tokens.advantages >= 0, ratio > high, ratio < low)
     # Masked before `exp`: an overflow there would turn a clipped token's gradient of 0 into NaN.

@@ -1,27 +1,19 @@
-"""AdamW on the master weights, its schedule, and both as the files of a checkpoint."""
+"""Runs AdamW on the float32 master weights, with a schedule for the learning rate."""
 
 import math
-import warnings
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
-from grpo.learner.weights import TrainedWeight
-
-if TYPE_CHECKING:
-    from grpo.config import LearnerConfig
-
-_TENSORS_IN_A_FILE = 64
+from grpo.config import LearnerConfig
+from grpo.learner.master_weights import TrainedWeight
+from grpo.storage import tensors
 
 
-def learning_rate(step: int, config: "LearnerConfig") -> float:
-    """For a step counted from 1. It is never 0, so that no step is wasted."""
+def learning_rate(step: int, config: LearnerConfig) -> float:
+    """Returns the rate of a step, counted from 1. It is never 0, so that no step is wasted."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     done = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
@@ -30,7 +22,7 @@ def learning_rate(step: int, config: "LearnerConfig") -> float:
 
 
 class Optimizer:
-    def __init__(self, weights: dict[str, TrainedWeight], config: "LearnerConfig") -> None:
+    def __init__(self, weights: dict[str, TrainedWeight], config: LearnerConfig) -> None:
         self._weights, self._on_host = weights, config.offload_optimizer
         masters = [weight.master for weight in weights.values()]
         beta1, beta2 = config.betas
@@ -54,7 +46,7 @@ class Optimizer:
         return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
 
     def update(self, lr: float, shrink: float) -> None:
-        """One AdamW step, on the gradient divided by `shrink`."""
+        """Takes one AdamW step, on the gradient divided by `shrink`."""
         self._adamw.param_groups[0]["lr"] = lr
         if shrink > 1:
             torch._foreach_div_(self._gradients(), shrink)
@@ -69,47 +61,14 @@ class Optimizer:
                 weight.clear_gradient()
 
     def save(self, folder: Path, group: Any) -> None:
-        save = partial(dcp.save, storage_writer=_Writer(folder))  # type: ignore[attr-defined]
-        _distributed_checkpoint(save, self._state(), folder, group)
+        tensors.save(folder, *self._state(), group)
 
     def load(self, folder: Path, group: Any) -> None:
-        """Whatever number of ranks wrote it."""
-        _distributed_checkpoint(dcp.load, self._state(), folder, group)  # type: ignore[attr-defined]
+        tensors.load(folder, *self._state(), group)
 
     def _gradients(self) -> list[Tensor]:
         return [weight.gradient for weight in self._weights.values() if weight.gradient is not None]
 
-    def _state(self) -> dict[str, Any]:
-        moments = {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}
-        return {**_model_state(self._weights), "optimizer": moments}
-
-
-class _Writer(FileSystemWriter):
-    """torch keeps the host's copy of each GPU tensor until its file is closed, so a rank writes several files."""
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        results = []
-        for start in range(0, len(plan.items), _TENSORS_IN_A_FILE):
-            naming = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{start}_")
-            part = replace(plan, items=plan.items[start : start + _TENSORS_IN_A_FILE], storage_data=naming)
-            results += super().write_data(part, planner).wait()
-        (written := torch.futures.Future[Any]()).set_result(results)
-        return written
-
-
-def load_masters(weights: dict[str, TrainedWeight], folder: Path) -> None:
-    _distributed_checkpoint(dcp.load, _model_state(weights), folder, None)  # type: ignore[attr-defined]
-
-
-def _model_state(weights: dict[str, TrainedWeight]) -> dict[str, Any]:
-    return {"model": {name: weight.master.detach() for name, weight in weights.items()}}
-
-
-def _distributed_checkpoint(operation: Any, state: dict[str, Any], folder: Path, group: Any) -> None:
-    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-    try:
-        operation(state, checkpoint_id=folder, process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as wrapper:  # type: ignore[attr-defined]
-        # It is no Exception, and hides the one that says what happened.
-        error, _ = next(iter(wrapper.failures.values()))
-        raise error from error.__context__
+    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        masters = {name: weight.master.detach() for name, weight in self._weights.items()}
+        return masters, {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}

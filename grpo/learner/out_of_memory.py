@@ -1,4 +1,4 @@
-"""What the learner gives up when a pass runs out of memory: first large micro-batches, then stored activations."""
+"""Recovers from a pass that ran out of memory: first by smaller micro-batches, then by activation checkpointing."""
 
 import gc
 from collections.abc import Callable
@@ -29,32 +29,34 @@ def free_memory() -> None:
 
 
 @dataclass(frozen=True)
-class Overflow:
-    """The micro-batch that did not fit."""
+class OutOfMemory:
+    """Describes the micro-batch that did not fit."""
 
     tokens: int
-    episodes: int
+    samples: int
     cause: str
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """The two settings that bound the memory of a pass, and don't change its gradient."""
+class MemorySettings:
+    """Holds the two settings that bound the memory of a pass, and don't change its gradient."""
 
     micro_batch_tokens: int
     activation_checkpointing: bool
 
-    def after(self, overflow: Overflow, can_checkpoint: bool) -> "Footprint":
-        """Returns the next smaller footprint, or raises if there is none."""
-        if overflow.episodes > 1:
-            return Footprint(max(min(self.micro_batch_tokens, overflow.tokens) // 2, 1), self.activation_checkpointing)
+    def after(self, failure: OutOfMemory, can_checkpoint: bool) -> "MemorySettings":
+        """Returns the settings to try next, or raises if none takes less memory."""
+        if failure.samples > 1:
+            return MemorySettings(
+                max(min(self.micro_batch_tokens, failure.tokens) // 2, 1), self.activation_checkpointing
+            )
         if can_checkpoint and not self.activation_checkpointing:
-            return Footprint(self.micro_batch_tokens, True)
+            return MemorySettings(self.micro_batch_tokens, True)
         raise RunError(
-            f"The learner ran out of memory on one episode of {overflow.tokens:,} tokens, alone"
+            f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone"
             f"{' and with activation checkpointing' * self.activation_checkpointing}. Set "
             "learner.offload_optimizer=true or model.lora, lower rollout.max_new_tokens or data.max_prompt_tokens, "
-            f"or use more GPUs. {shorten(overflow.cause, 400)}"
+            f"or use more GPUs. {shorten(failure.cause, 400)}"
         )
 
     def __str__(self) -> str:

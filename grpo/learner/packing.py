@@ -1,23 +1,41 @@
-"""Lays a step's episodes out as micro-batches. How they are split changes memory, never the gradient.
+"""Lays a step's training samples out as micro-batches. How they are split changes memory, never the gradient.
 
 Each is built when it is asked for, and copied without waiting, so a GPU computes one while the next is packed.
 """
 
 import heapq
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpo.model.attention import Blocks
-from grpo.types import Episode
+from grpo.types import TrainingSample
 
-# A prompt's token ids, and episodes that complete it.
-SharedPrefix = tuple[list[int], list[Episode]]
+
+class SharedPrefix(NamedTuple):
+    """Holds tokens that get no loss, such as a prompt, and the rest of each sample that begins with them."""
+
+    token_ids: list[int]
+    rests: list[TrainingSample]
+
+    @property
+    def size(self) -> int:
+        """Returns the number of input tokens. A sample's last token predicts nothing, so it is none."""
+        return len(self.token_ids) + sum(len(rest.token_ids) - 1 for rest in self.rests)
+
+
+def share_prefixes(samples: list[TrainingSample]) -> Iterator[SharedPrefix]:
+    """Splits off what the samples have in common before the first loss, so that it is computed once."""
+    for _, run in itertools.groupby(samples, lambda sample: sample.token_ids[0]):
+        alike = list(run)
+        prefix = list(os.path.commonprefix([sample.token_ids[: sample.loss_mask.index(True)] for sample in alike]))
+        yield SharedPrefix(prefix, [sample.after(len(prefix)) for sample in alike])
 
 
 @dataclass(frozen=True)
@@ -30,23 +48,25 @@ class MicroBatch:
     targets: Tensor
     sampled_logprobs: Tensor
     advantages: Tensor
-    episodes: Tensor  # numbered from 0
-    lengths: Tensor  # the number of such tokens in its episode
+    samples: Tensor  # numbered from 0
+    lengths: Tensor  # the number of such tokens in its sample
 
 
 @dataclass(frozen=True)
 class Packed:
-    """One row, with no padding, and one copy of a prompt for all of its completions there."""
+    """Puts a micro-batch in one row, with no padding, and with one copy of each shared prefix."""
 
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, families: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
-        """As few rounds as fit, each with a micro-batch for each rank. Ranks wait for each other in every layer,
-        so the micro-batches are of like size; some may be empty."""
-        fair_share = -(-sum(size_of(family) for family in families if family[1]) // ranks)
-        pieces = [piece for family in families for piece in _pieces(family, min(limit, fair_share))]
-        sized = sorted(((min(size_of(piece), limit), piece) for piece in pieces), key=lambda pair: -pair[0])
+    def plan(self, prefixes: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
+        """Returns as few micro-batches as fit the limit, equally many for each rank.
+
+        Ranks wait for each other in every layer, so the micro-batches are of like size. Some may be empty.
+        """
+        fair_share = -(-sum(prefix.size for prefix in prefixes) // ranks)
+        pieces = [piece for prefix in prefixes for piece in _pieces(prefix, min(limit, fair_share))]
+        sized = sorted(((min(piece.size, limit), piece) for piece in pieces), key=lambda pair: -pair[0])
         for rounds in itertools.count(-(-sum(size for size, _ in sized) // (limit * ranks))):
             batches: list[list[SharedPrefix]] = [[] for _ in range(rounds * ranks)]
             loads = [(0, index) for index in range(len(batches))]
@@ -58,103 +78,92 @@ class Packed:
                 break
         return [batches[index] for _, index in sorted(loads, reverse=True)]
 
-    def micro_batch(self, families: list[SharedPrefix]) -> MicroBatch:
+    def micro_batch(self, prefixes: list[SharedPrefix]) -> MicroBatch:
         input_ids: list[int] = []
         lengths: list[int] = []
-        prefixes: list[int | None] = []
+        continued: list[int | None] = []  # for each block, the one before it
         places = []
-        for prompt, episodes in families:
-            input_ids += prompt
-            prompt_block, prompt_end = len(lengths), len(input_ids) - 1
-            lengths.append(len(prompt))
-            prefixes.append(None)
-            for episode in episodes:
-                own = episode.token_ids[:-1]
-                places.append(np.append(prompt_end, len(input_ids) + np.arange(len(own))))
+        for prefix, rests in prefixes:
+            input_ids += prefix
+            prefix_block, prefix_end = len(lengths), len(input_ids) - 1
+            lengths.append(len(prefix))
+            continued.append(None)
+            for rest in rests:
+                own = rest.token_ids[:-1]
+                places.append(np.append(prefix_end, len(input_ids) + np.arange(len(own))))
                 if own:
                     input_ids += own
                     lengths.append(len(own))
-                    prefixes.append(prompt_block)
-        blocks = Blocks(lengths, prefixes, self.device, self.dtype)
+                    continued.append(prefix_block)
+        blocks = Blocks(lengths, continued, self.device, self.dtype)
         inputs = {
             "input_ids": torch.tensor([input_ids]).to(self.device, non_blocking=True),
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
         }
-        return _micro_batch(inputs, families, places, self.device)
+        return _micro_batch(inputs, prefixes, places, self.device)
 
 
 @dataclass(frozen=True)
 class Padded:
-    """A row for each episode. The padding is on the right, where no causal model sees it."""
+    """Gives each sample a row of its own. The padding is on the right, where no causal model sees it."""
 
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, families: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
-        left = sorted(((prompt, [e]) for prompt, episodes in families for e in episodes), key=size_of, reverse=True)
+    def plan(self, prefixes: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
+        left = [SharedPrefix(prefix, [rest]) for prefix, rests in prefixes for rest in rests]
+        left.sort(key=lambda row: row.size, reverse=True)
         batches, most_rows = [], -(-len(left) // ranks)
         while left:
-            rows = min(max(limit // size_of(left[0]), 1), most_rows)
+            rows = min(max(limit // left[0].size, 1), most_rows)
             batches.append(left[:rows])
             del left[:rows]
         return batches + [[] for _ in range(-len(batches) % ranks)]
 
-    def micro_batch(self, families: list[SharedPrefix]) -> MicroBatch:
-        width = max(map(size_of, families))
-        input_ids = np.zeros((len(families), width), dtype=np.int64)
+    def micro_batch(self, rows: list[SharedPrefix]) -> MicroBatch:
+        width = max(row.size for row in rows)
+        input_ids = np.zeros((len(rows), width), dtype=np.int64)
         places = []
-        for index, (prompt, (episode,)) in enumerate(families):
-            input_ids[index, : size_of(families[index])] = prompt + episode.token_ids[:-1]
-            places.append(index * width + len(prompt) - 1 + np.arange(len(episode.token_ids)))
+        for index, (prefix, (rest,)) in enumerate(rows):
+            input_ids[index, : rows[index].size] = prefix + rest.token_ids[:-1]
+            places.append(index * width + len(prefix) - 1 + np.arange(len(rest.token_ids)))
         inputs = {"input_ids": torch.from_numpy(input_ids).to(self.device, non_blocking=True)}
-        return _micro_batch(inputs, families, places, self.device)
+        return _micro_batch(inputs, rows, places, self.device)
 
 
-def size_of(family: SharedPrefix) -> int:
-    """Returns the number of input tokens. A completion's last token predicts nothing, so it is none."""
-    prompt, episodes = family
-    return len(prompt) + sum(len(episode.token_ids) - 1 for episode in episodes)
-
-
-def _pieces(family: SharedPrefix, limit: int) -> Iterator[SharedPrefix]:
-    prompt, episodes = family
-    piece: list[Episode] = []
-    size = len(prompt)
-    for episode in episodes:
-        if piece and size + len(episode.token_ids) - 1 > limit:
-            yield prompt, piece
-            piece, size = [], len(prompt)
-        piece.append(episode)
-        size += len(episode.token_ids) - 1
-    if piece:
-        yield prompt, piece
+def _pieces(whole: SharedPrefix, limit: int) -> Iterator[SharedPrefix]:
+    """Splits the samples into pieces within the limit, each with its own copy of the prefix."""
+    piece = SharedPrefix(whole.token_ids, [])
+    for rest in whole.rests:
+        if piece.rests and piece.size + len(rest.token_ids) - 1 > limit:
+            yield piece
+            piece = SharedPrefix(whole.token_ids, [])
+        piece.rests.append(rest)
+    yield piece
 
 
 def _micro_batch(
-    inputs: dict[str, Any], families: list[SharedPrefix], places: list[Any], device: torch.device
+    inputs: dict[str, Any], prefixes: list[SharedPrefix], places: list[Any], device: torch.device
 ) -> MicroBatch:
-    episodes = [episode for _, of_family in families for episode in of_family]
+    samples = [rest for prefix in prefixes for rest in prefix.rests]
     pairs = sum(
-        len(prompt) ** 2 / 2 + sum((len(e.token_ids) - 1) * (len(prompt) + len(e.token_ids) / 2) for e in of_family)
-        for prompt, of_family in families
+        len(prefix) ** 2 / 2 + sum((len(r.token_ids) - 1) * (len(prefix) + len(r.token_ids) / 2) for r in rests)
+        for prefix, rests in prefixes
     )
-    mask = np.concatenate([episode.mask for episode in episodes])
+    mask = np.concatenate([sample.loss_mask for sample in samples])
 
-    def trained(per_episode: list[Any], dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(np.concatenate(per_episode)[mask]).to(device, dtype, non_blocking=True)
-
-    def of_episode(values: Sequence[float], dtype: torch.dtype) -> Tensor:
-        return trained([np.full(len(e.mask), value) for e, value in zip(episodes, values, strict=True)], dtype)
+    def trained(by_sample: list[Any], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(np.concatenate(by_sample)[mask]).to(device, dtype, non_blocking=True)
 
     return MicroBatch(
         inputs,
-        tokens=sum(map(size_of, families)),
+        tokens=sum(prefix.size for prefix in prefixes),
         pairs=pairs,
         predictors=trained(places, torch.int64),
-        targets=trained([episode.token_ids for episode in episodes], torch.int64),
-        sampled_logprobs=trained([episode.logprobs for episode in episodes], torch.float32),
-        advantages=of_episode([episode.advantage for episode in episodes], torch.float32),
-        episodes=of_episode(range(len(episodes)), torch.int64),
-        lengths=of_episode([sum(episode.mask) for episode in episodes], torch.int64),
+        targets=trained([sample.token_ids for sample in samples], torch.int64),
+        sampled_logprobs=trained([sample.logprobs for sample in samples], torch.float32),
+        advantages=trained([sample.advantages for sample in samples], torch.float32),
+        samples=trained([np.full(len(s.loss_mask), number) for number, s in enumerate(samples)], torch.int64),
+        lengths=trained([np.full(len(s.loss_mask), sum(s.loss_mask)) for s in samples], torch.int64),
     )

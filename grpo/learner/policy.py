@@ -1,15 +1,14 @@
-"""The model that is trained: in the compute type, with float32 masters of the weights that change.
+"""Holds the model that is trained, in the compute type, with float32 masters of the weights that change.
 
 Autocast would keep activations in float32 between layers, and so differ from the generator, which
 computes wholly in the compute type. The learner computes with the very numbers that the generator gets.
 """
 
 import contextlib
-import importlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,19 +16,20 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.weights import TrainedWeight
+from grpo.learner.master_weights import TrainedWeight
+from grpo.learner.settings import LearnerSettings
 from grpo.model.saving import save_model
 from grpo.model.source import Source
+from grpo.model.weights import WeightStream, layout_of
 
 if TYPE_CHECKING:
-    from grpo.config.root import Config
     from grpo.learner.distributed.sharding import Collectives
 
 T = TypeVar("T")
 
 
 class Root(torch.nn.Module):
-    """FSDP gathers weights around a module's call, and the learner uses parts of the model without calling it."""
+    """Wraps the model for FSDP, which gathers weights around a call. The learner uses the model's parts directly."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -44,30 +44,29 @@ class Root(torch.nn.Module):
 
 
 class Policy:
-    """peft and FSDP are imported only by the runs that use them, as each takes a second or more."""
+    """Loads the model, with adapters or shards. peft and FSDP are slow, so only runs that use them import them."""
 
-    def __init__(self, source: Source, config: "Config", device: torch.device, dtype: torch.dtype, ranks: Ranks):
-        self._source, self._config, self._device, self._dtype, self._ranks = source, config, device, dtype, ranks
-        self._lora = config.model.lora
-        self._adapter: dict[str, tuple[Tensor, Tensor]] = {}
+    def __init__(
+        self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
+    ):
+        self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
+        self._lora, config = settings.lora, settings.config
+        ranks.register(self._gather_on_rank)
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
             from grpo.learner.distributed import sharding
 
-            mesh = sharding.new_mesh(ranks, device, hybrid=config.learner.sharding == "hybrid")
+            mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
-        self.root = self._build(dtype if self._lora else torch.float32, partial(adapted, config=config))
+        self.root = self._build(dtype if self._lora else torch.float32, partial(adapted, settings=settings))
         # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
         stored = torch.float32 if self.collectives else dtype
         self.trained: dict[str, TrainedWeight] = {}
         for name, parameter in self.root.model.named_parameters():
             if parameter.requires_grad:
-                self.trained[name] = TrainedWeight(parameter, stored, config.learner.offload_optimizer)
+                self.trained[name] = TrainedWeight(parameter, stored, config.offload_optimizer)
             elif not self.collectives:
                 parameter.data = parameter.data.to(dtype)
-        # What generators and exports get: a whole, plain model. Unless that is the live one, rank 0's host has it.
-        self._is_plain = not self._lora and not self.collectives
-        self.whole = self.root.model if self._is_plain or ranks.rank else source.load(dtype).requires_grad_(False)
 
     @property
     def stored(self) -> dict[str, TrainedWeight]:
@@ -75,7 +74,7 @@ class Policy:
         return {self._source.name_in_checkpoints(name): weight for name, weight in self.trained.items()}
 
     def new_reference(self) -> Root:
-        """The starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off."""
+        """Returns the starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off."""
         if self._lora:
             return self.root
         reference = self._build(self._dtype, lambda model: model.requires_grad_(False))
@@ -84,46 +83,61 @@ class Policy:
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
-        with (
-            torch.no_grad(),
-            _lora().switched_off(self.root.model) if self._lora else contextlib.nullcontext(),
-        ):
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            if self._lora:
+                from grpo.learner import lora
+
+                stack.enter_context(lora.switched_off(self.root.model))
             yield
 
-    @torch.no_grad()
-    def refresh(self) -> None:
-        """Follows a change of the masters. All ranks call it together."""
+    def follow_masters(self) -> None:
+        """Rounds the master weights into the model, after they have changed."""
         for weight in self.trained.values():
             weight.follow_master()
-        if self._is_plain:
-            return
-        for name, value in self._changed_weights():
-            if not self._ranks.rank:
-                self.whole.get_parameter(name).copy_(value)
+
+    @property
+    def weights(self) -> WeightStream:
+        """Returns the policy as a plain model, in the compute type. Only rank 0 may read it, from any thread."""
+        return WeightStream(self._layout, partial(self._ranks.all, self._gather_on_rank))
+
+    @property
+    def has_adapter(self) -> bool:
+        return self._lora is not None
 
     def export(self, folder: Path) -> None:
-        """Writes the policy just as it was sampled from, in the compute type."""
-        save_model(self.whole, self._source, folder)
+        """Writes the policy just as it was sampled from."""
+        save_model(self.weights, self._source, folder)
 
     def export_adapter(self, folder: Path) -> None:
-        _lora().save_adapter(self.root.model, self._adapter, self._source.name, folder)
+        from grpo.learner import lora
 
-    def _changed_weights(self) -> Iterator[tuple[str, Tensor]]:
-        if not self._lora:
-            yield from ((name, self._gathered(weight.live)) for name, weight in self.trained.items())
-            return
-        lora = _lora()
-        for name, layer in lora.adapted_layers(self.root.model).items():
-            weight, down, up = map(self._gathered, layer.parts)
-            self._adapter[name] = down.to("cpu", copy=True), up.to("cpu", copy=True)
-            yield f"{name}.weight", lora.merged(weight, down, up, layer.scale)
+        lora.save_adapter(self.root.model, self.weights.read(list(self.trained)), self._source.name, folder)
 
-    def _gathered(self, tensor: Any) -> Tensor:
+    def _gather_on_rank(self, names: list[str]) -> dict[str, Tensor]:
+        return {name: self._plain_tensor(name) for name in names}
+
+    def _plain_tensor(self, name: str) -> Tensor:
+        """Returns a whole tensor: gathered from all ranks, and with its adapter merged in."""
+        path, _, leaf = name.rpartition(".")
+        module: Any = self.root.model.get_submodule(path)
+        if self._lora and leaf == "weight" and hasattr(module, "base_layer"):
+            from grpo.learner import lora
+
+            weight, down, up = map(self._whole, module.parts)
+            return lora.merged(weight, down, up, module.scale)
+        return self._whole(getattr(module, leaf))
+
+    def _whole(self, tensor: Any) -> Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):  # a buffer, which is neither sharded nor cast
+            return cast(Tensor, tensor)
         tensor = tensor.detach().to(self._dtype)
-        return tensor.full_tensor() if self.collectives else tensor  # type: ignore[no-any-return]
+        return cast(Tensor, tensor.full_tensor() if self.collectives else tensor)
 
     def _build(self, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
-        loaded = None if self._ranks.rank else Root(prepare(self._source.load(dtype)))
+        loaded = None
+        if not self._ranks.rank:
+            self._layout = layout_of(model := self._source.load(dtype), self._dtype)
+            loaded = Root(prepare(model))
         if not self.collectives:
             assert loaded is not None
             return loaded.to(self._device)
@@ -137,9 +151,9 @@ class Policy:
         return root
 
 
-def adapted(model: PreTrainedModel, config: "Config") -> PreTrainedModel:
-    return _lora().adapt(model, config.model.lora, config.run.seed) if config.model.lora else model
+def adapted(model: PreTrainedModel, settings: LearnerSettings) -> PreTrainedModel:
+    if not settings.lora:
+        return model
+    from grpo.learner import lora
 
-
-def _lora() -> Any:
-    return importlib.import_module("grpo.learner.lora")
+    return lora.adapt(model, settings.lora, settings.seed)

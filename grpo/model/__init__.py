@@ -1,1 +1,1 @@
-"""What the learner and the embedded generator both need of a Hugging Face model."""
+"""Loads, streams and saves Hugging Face models, for the learner and the embedded generator alike."""

@@ -1,4 +1,4 @@
-"""Attention kernels for a pack: one row of tokens, with no padding, in which completions share their prompt."""
+"""Computes attention for a pack: one row of tokens, with no padding, in which completions share their prompt."""
 
 import itertools
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MAX_FLASH_HEAD_SIZE = 256
 
 @dataclass(frozen=True)
 class Scoring:
-    """How one layer turns queries and keys into attention weights."""
+    """Says how one layer turns queries and keys into attention weights."""
 
     scale: float | None = None
     window: int | None = None  # a token sees this many tokens, itself included
@@ -33,8 +33,9 @@ class Scoring:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    """Query [batch, key heads, heads for each, queries, size]; key and value [batch, key heads, keys, size].
+    """Computes attention under a mask.
 
+    The query is [batch, key heads, heads for each, queries, size]; key and value are [batch, key heads, keys, size].
     The mask is [batch, 1, 1, queries, keys], is added to the scores, and already holds the window.
     """
     shape = query.shape[:-1]
@@ -65,22 +66,22 @@ def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
 
 @dataclass(frozen=True)
 class _Bundle:
-    """Blocks of like size, padded to the largest by repeating their last token."""
+    """Holds blocks of like size, padded to the largest by repeating their last token."""
 
     queries: Tensor  # [blocks, queries]: places in the pack
     keys: Tensor  # [blocks, keys]
 
 
 class Blocks:
-    """Each block of tokens attends to its prefix, if it has one, and causally to itself.
+    """Splits a pack into blocks of tokens, each of which attends to its prefix, if it has one, and causally to itself.
 
-    A mask over the whole pack would compute every pair of strangers, and give the sharing's gain back.
+    A mask over the whole pack would compute the scores of unrelated blocks too, and undo the gain of sharing.
     """
 
     def __init__(
         self, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device, dtype: torch.dtype
     ) -> None:
-        """`prefixes` has, for each block, the index of the earlier block that it continues."""
+        """Takes each block's length, and in `prefixes` the index of the earlier block that it continues."""
         self._device, self._dtype = device, dtype
         self._own = list(torch.arange(sum(lengths)).split(list(lengths)))
         self._seen = [
@@ -95,7 +96,7 @@ class Blocks:
         self._flash = device.type != "cpu" and dtype == torch.bfloat16
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """From [1, heads, tokens, size] to [1, tokens, heads, size], as transformers has them."""
+        """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size], as transformers does."""
         query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
         size = query.shape[-1]
         fits = scoring.fits_fused_kernels and size % 8 == 0 and value.shape[-1] <= size <= _MAX_FLASH_HEAD_SIZE
@@ -157,7 +158,7 @@ class Blocks:
 
     @cached_property
     def _bundles(self) -> tuple[list[_Bundle], Tensor]:
-        """The bundles, and where each token of the pack is among their outputs."""
+        """Returns the bundles, and where each token of the pack is among their outputs."""
         bundles, places, offset = [], torch.empty(len(self.positions), dtype=torch.int64), 0
         for members in _alike([(len(own), len(seen)) for own, seen in zip(self._own, self._seen, strict=True)]):
             queries, keys = (_padded([blocks[index] for index in members]) for blocks in (self._own, self._seen))
@@ -169,7 +170,7 @@ class Blocks:
 
 
 def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:
-    """For each index [blocks, n], [blocks, heads..., n, size]. In one gather: each has a full-size backward."""
+    """Returns [blocks, heads..., n, size] for each index [blocks, n]. It gathers once, as each backward is costly."""
     gathered = tokens.index_select(0, torch.cat([index.flatten() for index in indices]))
     parts = gathered.split([index.numel() for index in indices])
     return [part.unflatten(0, index.shape).movedim(1, -2) for part, index in zip(parts, indices, strict=True)]

@@ -1,4 +1,4 @@
-"""What the device decides, in one place."""
+"""Finds out what the hardware can do, and sets torch up for it."""
 
 import logging
 import os
@@ -50,7 +50,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def _has_bfloat16_instructions(device: torch.device) -> bool:
-    """Emulated, bfloat16 is several times slower than float32."""
+    """Says whether bfloat16 is worth using. Emulated, it is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     # oneDNN does the multiplying; its own test also honours a cap set by ONEDNN_MAX_CPU_ISA.

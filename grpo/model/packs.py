@@ -66,7 +66,7 @@ def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
 
 @torch.no_grad()
 def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
-    """No list of model kinds stays complete, so a small pack is held against the model's own attention."""
+    """Compares a small pack with the model's own attention, since no list of model kinds stays complete."""
     plain, vocabulary = model.config._attn_implementation, model.config.get_text_config().vocab_size
     trials = torch.randint(vocabulary, (_TRIALS, 3, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     trials = trials.to(model.device)

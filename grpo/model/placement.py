@@ -1,4 +1,4 @@
-"""Who gets which GPU, and how much of its memory."""
+"""Decides which GPUs the learner and the generators get, and how much of their memory."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +16,7 @@ _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
 
 @dataclass(frozen=True)
 class Devices:
-    """A place on the devices. With no GPUs it is the CPU."""
+    """Names the GPUs of the learner or of one generator. With none, it runs on the CPU."""
 
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES spells them, for a child process
     device: str = "cpu"  # the first of them, as torch spells it in this process
@@ -36,7 +36,7 @@ class Placement:
 
 
 def visible_gpus(cuda_visible_devices: str | None, count: int) -> list[str]:
-    """The names (indices or UUIDs) of the `count` GPUs that this process sees, in its order."""
+    """Returns the indices or UUIDs of the `count` GPUs that this process sees, in its order."""
     if cuda_visible_devices is None:
         return [str(index) for index in range(count)]
     # CUDA stops reading at the first entry that is no device, so the visible ones are a prefix.
@@ -46,9 +46,9 @@ def visible_gpus(cuda_visible_devices: str | None, count: int) -> list[str]:
 def place(
     gpus: list[str], config: GeneratorConfig, kind: Kind, learners: int = 1, cores: int | None = None
 ) -> Placement:
-    """The learner's ranks take the first GPUs and generators the next ones; if too few are left, they share.
+    """Gives the learner's ranks the first GPUs and the generators the next ones. If too few are left, they share.
 
-    `cores` are those of a CPU on which servers and the learner work at once: with all of them each, all would spin.
+    `cores` are divided if servers and the learner work on a CPU at once: with all cores each, their threads would spin.
     """
     count = {"embedded": 1, "owned": config.replicas, "attached": 0}[kind]
     width = config.tensor_parallel
@@ -93,7 +93,7 @@ def place(
 
 
 def check_shared_memory(placement: Placement, kind: Kind, size: int) -> None:
-    """vLLM's worker processes talk through it, and so does NCCL between a node's GPUs. Containers get 64 MB."""
+    """Refuses a /dev/shm that is too small for vLLM's workers or for NCCL, such as a container's 64 MB."""
     servers = placement.generators if kind == "owned" else ()
     gpus = {gpu for devices in (placement.learner, *servers) for gpu in devices.gpus}
     if size < _LEAST_SHARED_MEMORY and (len(gpus) > 1 or (servers and not gpus)):

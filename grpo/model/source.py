@@ -1,4 +1,4 @@
-"""The starting model: its tokenizer, its limits and its weights."""
+"""Opens the model that a run starts from: its config, its tokenizer and its weights."""
 
 import contextlib
 import copy
@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
@@ -16,9 +16,6 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from grpo.errors import InputError, shorten
 from grpo.model.shape import longrope_threshold
-
-if TYPE_CHECKING:
-    from grpo.config.root import Config
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +39,7 @@ class Source:
 
     @classmethod
     def open(cls, name: str) -> "Source":
-        """Reads all but the weights."""
+        """Reads the config and the tokenizer, but not the weights."""
         transformers.logging.disable_progress_bar()
         with _as_input_error(name):
             config = transformers.AutoConfig.from_pretrained(name)
@@ -83,23 +80,8 @@ class Source:
                 f"(or environment.max_tokens) so that they add up to {threshold:,} at most."
             )
 
-    def room_for_prompts(self, config: "Config") -> int | None:
-        """The longest prompt that the model's context takes beside a whole completion."""
-        context: int | None = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        if not context:
-            return None
-        room = context - config.max_episode_tokens
-        if room < (config.data.max_prompt_tokens or 1):
-            key = "environment.max_tokens" if config.environment else "rollout.max_new_tokens"
-            raise InputError(
-                f"{key}: {config.max_episode_tokens} tokens and a prompt "
-                f"(data.max_prompt_tokens: {config.data.max_prompt_tokens}) don't fit the model's context "
-                f"of {context}. Lower one of them."
-            )
-        return room
-
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        """On the CPU, with dropout off: the learner must see the distribution that was sampled."""
+        """Returns the model on the CPU. Dropout is off, as the learner must see the distribution that was sampled."""
         with _as_input_error(self.name):
             loaded = self._auto_class.from_pretrained(
                 self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
@@ -119,7 +101,7 @@ class Source:
         return model
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
-        """What `load` gives, with no memory behind its weights."""
+        """Returns the model on the meta device, where its weights take no memory."""
         with torch.device("meta"):
             model = self._auto_class.from_config(
                 copy.deepcopy(self.config), dtype=dtype, attn_implementation=self._attention
@@ -133,7 +115,7 @@ class Source:
 
     @property
     def _attention(self) -> str | None:
-        """transformers' fast attention silently leaves out Gemma 2's cap on the scores."""
+        """Chooses plain attention where transformers' fast one would silently leave out a cap on the scores."""
         return "eager" if getattr(self.config.get_text_config(), "attn_logit_softcapping", None) else None
 
 

@@ -1,4 +1,4 @@
-"""A step's line in metrics.jsonl, from the account of fates."""
+"""Computes the part of a step's metrics that follows from its episodes."""
 
 from collections import Counter
 from statistics import fmean
@@ -8,12 +8,12 @@ from grpo.types import Fate, Group, mean, mean_rewards
 
 
 def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
-    """`groups` are all that the step settled, dropped ones too."""
+    """Returns the metrics of all groups that got a fate in the step, dropped ones too."""
     episodes = [episode for group in groups for episode in group.episodes]
     staleness = [step - 1 - group.policy_version for group in groups if group.trainable]
     scored = [group for group in groups if any(episode.reward is not None for episode in group.episodes)]
     fates = Counter(episode.fate for episode in episodes)
-    lengths = [sum(episode.mask) for episode in episodes]
+    lengths = [episode.sampled_tokens for episode in episodes]
     return {
         "step": step,
         "reward": mean(episode.reward for episode in episodes),

@@ -1,37 +1,33 @@
-"""What happens between two steps, while the weights stand still: evaluations, and what people have asked for."""
+"""Runs evaluations, and the checkpoints and pauses that people ask for, while the weights stand still."""
 
 import logging
 import math
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from grpo.config.root import Config
+from grpo.orchestrator.recorder import Recorder
 from grpo.rollout.evaluation import Evaluation
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Supervisor
-
-if TYPE_CHECKING:
-    from grpo.orchestrator.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Interlude:
-    config: Config
+class BetweenSteps:
     supervisor: Supervisor
     controls: Controls
     evaluation: Evaluation
-    recorder: "Recorder"
-    publishing: Background
+    recorder: Recorder
+    syncing: Background
     writing: Background
 
-    async def after(self, step: int, is_last: bool) -> None:
-        controls, every, paused = self.controls, self.config.eval.every, False
+    async def run(self, step: int, is_last: bool) -> None:
+        controls, every, paused = self.controls, self.evaluation.config.every, False
         is_due = is_last or step == 0 or (every and step % every == 0)
-        controls.wants_evaluation |= bool(is_due and self.evaluation.samplers)
+        controls.wants_evaluation |= bool(is_due and self.evaluation.tasks)
         while True:
             if controls.wants_checkpoint:
                 controls.wants_checkpoint = False
@@ -51,7 +47,7 @@ class Interlude:
     async def _evaluate(self, step: int) -> None:
         if not self.recorder.has_evaluated(step):
             with self.recorder.clock("eval_seconds"):
-                await self.publishing.idle()
+                await self.syncing.idle()
                 await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
 
     async def _wait_for_a_request(self) -> None:

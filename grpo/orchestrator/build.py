@@ -1,95 +1,153 @@
-"""Builds a run's parts, those that find bad input first. Each is entered on the run's one exit stack."""
+"""Builds a run's parts from its config, those that find bad input first. Each is entered on the run's one exit stack.
 
+torch takes seconds to import. It is imported late and on a thread, so errors come at once and signals are heard.
+"""
+
+import asyncio
 import logging
-from contextlib import AsyncExitStack
-from functools import partial, update_wrapper
-
-import torch
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import TYPE_CHECKING
 
 from grpo.config.files import dump_config
 from grpo.config.root import Config
 from grpo.data.order import Order
-from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.learner import Learner
-from grpo.model import hardware
-from grpo.model.placement import Devices
-from grpo.model.source import Source
-from grpo.orchestrator.loop import Run
-from grpo.orchestrator.plan import Plan, log_generator, make_plan
+from grpo.data.rows import Data, read_data
+from grpo.envs.environment import Environment
+from grpo.envs.kinds import new_environment
+from grpo.monitor.console import Console
+from grpo.orchestrator.loop import TrainingLoop
 from grpo.orchestrator.recorder import Recorder
-from grpo.orchestrator.resume import in_epochs_of
-from grpo.orchestrator.setup import Groundwork
-from grpo.rollout.buffer import Buffer
+from grpo.orchestrator.resume import find_start, in_epochs_of
+from grpo.rollout.buffer import Batching
 from grpo.rollout.loop import Rollout
-from grpo.supervisor import Gate, Thread
-from grpo.supervisor.process import release_freed_memory
+from grpo.rollout.scorer import Scorer
+from grpo.service.controls import Controls
+from grpo.service.live import RunInfo
+from grpo.service.server import serving
+from grpo.service.sinks import require_extras
+from grpo.service.summary import telling_settings
+from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.paths import RunPaths
+from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
+from grpo.supervisor import Supervisor, Thread
+from grpo.supervisor.process import torchrun_rank
+
+if TYPE_CHECKING:
+    from grpo.learner.distributed.ranks import Ranks
+    from grpo.orchestrator.setup import Setup
 
 log = logging.getLogger(__name__)
 
 
-async def build_run(stack: AsyncExitStack, ground: Groundwork) -> Run:
-    config, supervisor, ranks = ground.config, ground.supervisor, ground.ranks or Ranks()
-    thread = await stack.enter_async_context(Thread("learner"))
-    await ground.scorer.ready()
-    plan = await thread.call(make_plan, config, supervisor, ground.data, ground.scorer, ranks.on_this_node)
-    _log_learner(plan, ranks)
-    log_generator(plan)
-    # On a CPU the embedded generator runs only while the learner waits. Each then has all of the cores, and
-    # several steps' groups are sampled in one batch.
-    turn = Gate(is_open=bool(plan.placement.learner.gpus))
-    # A server loads beside the learner, unless they share a GPU: it measures the free memory as it starts.
-    if not plan.placement.shares_a_gpu:
-        generator = await plan.open_generator(stack, thread, turn)
-    stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-    load, devices = update_wrapper(partial(load_learner, ranks), load_learner), plan.placement.learner
-    learner = await thread.call(ranks.all, load, plan.source, config, devices, plan.dtype, plan.context)
-    if ground.start.checkpoint:
-        await thread.call(learner.restore, ground.start.checkpoint, ground.start.position.step)
-    if plan.placement.shares_a_gpu:
-        generator = await plan.open_generator(stack, thread, turn)
-    await generator.load(learner.model, learner.step)
+async def build(
+    config: Config, supervisor: Supervisor, stack: AsyncExitStack, folder: RunFolder, console: Console
+) -> TrainingLoop | None:
+    """Returns the loop, ready to run, or None if the run in this folder has finished already."""
+    enter = stack.enter_async_context
+    disk_thread, ranks = await enter(Thread("disk")), None
+    if torchrun_rank() is not None:  # first, so that the other ranks hear of any end
+        ranks = await enter((await disk_thread.call(_import_leading))(config.supervisor, supervisor))
+    await disk_thread.call(require_extras, config.service)
+    data = await disk_thread.call(read_data, config.data)
+    checkpoints = Checkpoints(folder.paths.checkpoints, config.checkpoint.keep, folder.check_still_ours)
+    start = await disk_thread.call(find_start, config, data.train.fingerprint, folder, checkpoints)
+    if start.finished:
+        return None
+    if start.checkpoint:
+        log.info("Resuming from %s.", start.checkpoint)
+    await disk_thread.call(folder.begin, start.state.step, config.learner.steps)
+    await enter(supervisor.service("heartbeat", _keep_status_fresh(folder, await enter(Thread("heartbeat")))))
+    controls = Controls(supervisor, can_evaluate=bool(data.evals))
+    await enter(serving(config.service, run_info(config), supervisor, folder, controls))
 
-    recorder = Recorder(ground, learner)
+    thread = await enter(Thread("learner"))
+    setup = await set_up(config, supervisor, stack, thread, data, ranks.on_this_node if ranks else 1)
+    learner, generator = await setup.start_learner_and_generator(
+        stack, thread, ranks, start.checkpoint, start.state.step
+    )
+    fingerprints = {name: rows.fingerprint[:16] for name, rows in data.evals.items()}
+    recorder = Recorder(
+        config.checkpoint, folder, checkpoints, start, fingerprints, learner, console, disk_thread, supervisor
+    )
     await recorder.begin(dump_config(config))
-    order = Order(plan.prompts.usable_ids, config.run.seed, config.data.shuffle)
+
+    task, order = setup.task, Order(setup.task.prompts.usable_ids, config.run.seed, config.data.shuffle)
     # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
-    reproducible = plan.kind == "embedded" and config.rollout.max_staleness == 0 and not config.environment
-    sampler = plan.sampler(plan.prompts, generator)
-    buffer = Buffer(config, order, in_epochs_of(len(order), ground.start.position))
-    rollout = Rollout(config, supervisor, buffer, sampler, in_waves=reproducible)
-    supervisor.watch.explain_fates, ground.controls.pipeline = rollout.explain_drops, rollout.stages
-    return Run(
-        config=config,
-        supervisor=supervisor,
-        controls=ground.controls,
+    one_request = task.environment.max_requests(config.rollout.group_size) == 1
+    rollout = Rollout(
+        task,
+        generator,
+        batching(config),
+        order,
+        in_epochs_of(len(order), start.state),
+        supervisor,
+        scale_advantages=config.learner.advantage_scaling == "std",
+        in_lockstep=setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request,
+    )
+    supervisor.watch.explain_fates, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
+    return TrainingLoop(
+        steps=config.learner.steps,
         rollout=rollout,
-        evaluation=plan.evaluation(generator),
-        generator=generator,
         learner=learner,
         learner_thread=thread,
+        generator=generator,
+        generator_may_run=setup.generator_may_run,
+        evaluation=setup.evaluation(generator),
         recorder=recorder,
-        generators_turn=turn,
-        uses_vllm=plan.kind != "embedded",
+        controls=controls,
+        supervisor=supervisor,
     )
 
 
-def load_learner(
-    ranks: Ranks, source: Source, config: Config, devices: Devices, dtype: torch.dtype, context: int
-) -> Learner:
-    """On each rank's own thread and GPU. The devices is rank 0's, and the others' are like it."""
-    device = torch.device("cuda", torch.cuda.current_device()) if devices.gpus else torch.device("cpu")
-    if devices.memory < 1:  # else its cache of freed memory could starve a server that restarts
-        torch.cuda.set_per_process_memory_fraction(devices.memory, device)
-    if devices.threads:
-        torch.set_num_threads(min(devices.threads, torch.get_num_threads()))
-    learner = Learner(source, config, device, dtype, context, ranks)
-    if devices.gpus:  # the weights passed through the host's memory, which they won't need again
-        release_freed_memory()
-    return learner
+async def set_up(
+    config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, data: Data, learners: int
+) -> "Setup":
+    """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
+    paths = RunPaths(config.run.dir)
+    scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, config.learner.steps)
+    await scorer.start(stack)
+    environment = await start_environment(config, data.columns, supervisor, stack)
+    setup = await thread.call(_import_setup)
+    await scorer.ready()
+    await environment.ready()
+    return await thread.call(setup, config, supervisor, data, environment, scorer, learners)
 
 
-def _log_learner(plan: Plan, ranks: Ranks) -> None:
-    device, lora = torch.device(plan.placement.learner.device), plan.config.model.lora
-    where = f"{ranks.size} ranks ({device.type})" if ranks.size > 1 else device
-    adapters = f", with LoRA of rank {lora.rank}" if lora else ""
-    log.info("Learner: %s on %s, in %s%s.", plan.source.name, where, hardware.dtype_name(plan.dtype), adapters)
+async def start_environment(
+    config: Config, columns: list[str], supervisor: Supervisor, stack: AsyncExitStack
+) -> Environment:
+    thread, paths = await stack.enter_async_context(Thread("tokenizer")), RunPaths(config.run.dir)
+    environment = new_environment(config.environment, config.max_episode_tokens, columns, supervisor, paths, thread)
+    await environment.start(stack)
+    return environment
+
+
+def batching(config: Config) -> Batching:
+    learner, rollout = config.learner, config.rollout
+    waits = rollout.on_stale == "wait"
+    return Batching(learner.steps, learner.groups_per_step, rollout.max_staleness, waits, config.max_dropped_groups)
+
+
+def run_info(config: Config) -> RunInfo:
+    limits = config.supervisor
+    longest = limits.startup_timeout + limits.stall_timeout + config.eval.timeout + 2 * limits.save_timeout
+    return RunInfo(telling_settings(config.model_dump(mode="json")), limits.stall_timeout, longest)
+
+
+async def _keep_status_fresh(folder: RunFolder, thread: Thread) -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT_SECONDS)
+        await thread.call(folder.update_status)
+
+
+def _import_setup() -> "type[Setup]":
+    from grpo.orchestrator.setup import Setup
+
+    return Setup
+
+
+def _import_leading() -> Callable[..., AbstractAsyncContextManager["Ranks"]]:
+    from grpo.orchestrator.distributed import leading
+
+    return leading

@@ -1,113 +1,120 @@
-"""The algorithm. Beside `_learn`, the rollout loop keeps the buffer full (see rollout/loop.py).
+"""Runs the training loop: take a batch, compute its gradient, update the weights, and sync them to the generator.
 
-`_step` waits for        until
-a batch                  the rollout loop has scored enough groups
-the gradient             the learner's thread has it
-publishing and writing   they have finished with the last step's weights, which the update will change
+Meanwhile the rollout loop (rollout/loop.py) samples the next batches. The weight sync and the writing of a step's
+results also go on in the background, beside the next backward pass, which only reads the weights.
+
+`_step` waits for       until
+a batch                 the rollout loop has put enough groups in the buffer
+the gradient            the learner's thread has computed it
+the sync, the writing   they have finished with the last step's weights, which the update will change
 """
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from grpo.config.root import Config
 from grpo.generator.protocol import Generator
-from grpo.orchestrator.between_steps import Interlude
+from grpo.orchestrator.between_steps import BetweenSteps
+from grpo.orchestrator.recorder import Recorder
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Gate, Supervisor, Thread, Wait
+from grpo.types import Group
 
 if TYPE_CHECKING:
     from grpo.learner.learner import Learner
-    from grpo.orchestrator.recorder import Recorder
 
 
 @dataclass
-class Run:
-    config: Config
-    supervisor: Supervisor
-    controls: Controls
+class TrainingLoop:
+    steps: int
     rollout: Rollout
-    evaluation: Evaluation
-    generator: Generator
     learner: "Learner"
     learner_thread: Thread
-    recorder: "Recorder"
-    generators_turn: Gate
-    uses_vllm: bool
+    generator: Generator
+    generator_may_run: Gate  # shut while the learner computes on the same CPU
+    evaluation: Evaluation
+    recorder: Recorder
+    controls: Controls
+    supervisor: Supervisor
 
     def __post_init__(self) -> None:
-        # The end of a run cancels `_learn`, but not these: so a step is either whole or not taken.
+        # The end of a run cancels `_train`, but not these, so a step is either taken whole or not at all.
         self._updating = Background(self.supervisor, "learner")
-        self._publishing = Background(self.supervisor, "publishing weights")
+        self._syncing = Background(self.supervisor, "weight sync")
         self._writing = Background(self.supervisor, "writing the run folder")
-        self._clock = self.recorder.clock
-        self._interlude = Interlude(
-            self.config, self.supervisor, self.controls, self.evaluation, self.recorder, self._publishing, self._writing
+        self._timed = self.recorder.clock
+        self._between_steps = BetweenSteps(
+            self.supervisor, self.controls, self.evaluation, self.recorder, self._syncing, self._writing
         )
 
-    async def train(self) -> str | None:
-        """Says why the run finished. If it failed or was stopped, gives None, having saved what it could."""
-        finish_reason = await self.supervisor.run("learner", self._learn())
+    async def run(self) -> str | None:
+        """Returns why the run finished. If it failed or was stopped, it saves what it can, and returns None."""
+        finish_reason = await self.supervisor.run("learner", self._train())
         self.learner.abandon()
-        await self._publishing.cancel()
+        await self._syncing.cancel()
         await self.supervisor.run("saving", self._save(finish_reason is not None), while_ending=True)
         return finish_reason if self.recorder.exported else None
 
-    async def _learn(self) -> str:
-        await self._between_steps()
+    async def _train(self) -> str:
+        await self._evaluate_and_take_requests()
         async with self.supervisor.service("rollout", self.rollout.run()):
-            while self.learner.step < self.config.learner.steps:
-                if not await self._step():
-                    await self._between_steps(is_last=True)
+            while self.learner.step < self.steps:
+                with self._timed("wait_seconds"), self.generator_may_run.opened():
+                    batch = await self.rollout.take_batch()
+                if not batch:
+                    await self._evaluate_and_take_requests(is_last=True)
                     return "mastered"
-                await self._between_steps()
+                await self._step(batch)
+                await self._evaluate_and_take_requests()
         return "steps"
 
-    async def _step(self) -> bool:
-        with self._clock("wait_seconds"), self.generators_turn.opened():
-            batch = await self.rollout.take()
-        if not batch:
-            return False
-        with self._clock("backward_seconds"), self._learner_at_work():
-            metrics: dict[str, Any] = await self.learner_thread.call(self.learner.backward, batch)
-        with self._clock("sync_wait_seconds"):
-            await self._publishing.idle()
-        with self._clock("write_wait_seconds"):
+    async def _step(self, batch: list[Group]) -> None:
+        if self.learner.ranks.size > 1:  # the ranks gather the weights for the sync, and can't compute meanwhile
+            await self._wait_for_sync()
+        with self._timed("backward_seconds"), self._watching_the_learner():
+            metrics = await self.learner_thread.call(
+                lambda: self.learner.backward([group.training_samples() for group in batch])
+            )
+        await self._wait_for_sync()
+        with self._timed("write_wait_seconds"):
             await self._writing.idle()
         self._updating.start(self._update(metrics))
         await self._updating.idle()
-        return True
 
     async def _update(self, metrics: dict[str, Any]) -> None:
-        with self._clock("update_seconds"), self._learner_at_work():
+        with self._timed("update_seconds"), self._watching_the_learner():
             metrics["lr"] = await self.learner_thread.call(self.learner.update)
-        groups, position = self.rollout.buffer.finish_step()
+        groups, state = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
-        self._writing.start(self.recorder.record(metrics | self._clock.lap(), groups, position))
-        if (position.step < self.config.learner.steps or self.evaluation.samplers) and not self.supervisor.ending:
-            self._publishing.start(self._publish(position.step))
+        metrics |= self.rollout.task.take_counts() | self.recorder.clock.lap()
+        self._writing.start(self.recorder.record(metrics, groups, state))
+        if (state.step < self.steps or self.evaluation.tasks) and not self.supervisor.ending:
+            self._syncing.start(self._sync_weights(state.step))
 
-    async def _publish(self, version: int) -> None:
-        with self._clock("sync_seconds"):
-            await self.generator.load(self.learner.model, version)
-        self.rollout.loaded(version)
+    async def _sync_weights(self, policy_version: int) -> None:
+        with self._timed("sync_seconds"):
+            await self.generator.sync_weights(self.learner.policy.weights, policy_version)
+        self.rollout.weights_synced(policy_version)
 
-    async def _between_steps(self, is_last: bool = False) -> None:
-        step = self.learner.step
-        with self.rollout.held(), self.generators_turn.opened():
-            await self._interlude.after(step, is_last or step >= self.config.learner.steps)
+    async def _wait_for_sync(self) -> None:
+        with self._timed("sync_wait_seconds"):
+            await self._syncing.idle()
+
+    async def _evaluate_and_take_requests(self, is_last: bool = False) -> None:
+        with self.rollout.paused(), self.generator_may_run.opened():
+            await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 
     async def _save(self, finished: bool) -> None:
-        if self.supervisor.stalled and (self._updating.busy or self._writing.busy or self.learner.ranks.at_work):
+        if self.supervisor.stalled and (self._updating.busy or self._writing.busy or self.learner.ranks.busy_channels):
             return  # what is stuck is the update, with the weights half changed, or the disk, or a collective
         with self.supervisor.saving("Finishing the last step"):
             await self._updating.over()
             await self._writing.over()
-        await self.recorder.finish(self.rollout.buffer.settled, export=finished)
+        await self.recorder.finish(self.rollout.buffer.dropped, export=finished)
 
-    def _learner_at_work(self) -> AbstractContextManager[None]:
+    def _watching_the_learner(self) -> AbstractContextManager[None]:
         wait = Wait(
             f"the learner is stuck in step {self.rollout.buffer.step}, {{seconds}} s into it",
             "If it is only slow, raise supervisor.stall_timeout or lower learner.groups_per_step.",

@@ -1,20 +1,24 @@
-"""Writes what a run leaves: each step's record, evaluations, checkpoints and the model, on a thread of its own."""
+"""Writes each step's metrics and episodes, evaluations, checkpoints and the final model, on the disk's thread."""
 
 import logging
 import time
+from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from grpo.config import CheckpointConfig
 from grpo.monitor import metrics as step_metrics
 from grpo.monitor.alarms import Alarms
 from grpo.monitor.bottleneck import Totals
 from grpo.monitor.clock import Clock
-from grpo.monitor.console import seconds_a_step
-from grpo.orchestrator.setup import Groundwork
+from grpo.monitor.console import Console, seconds_a_step
+from grpo.orchestrator.resume import Start
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
+from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.lines import all_lines
-from grpo.supervisor import Wait
+from grpo.storage.run_folder import RunFolder
+from grpo.supervisor import Supervisor, Thread, Wait
 from grpo.types import DataState, Group
 
 if TYPE_CHECKING:
@@ -26,28 +30,33 @@ _WRITING = Wait("writing to the run folder has taken {seconds} s", "Check the di
 _UNMEASURED_BYTES_PER_SECOND = 100e6
 
 
+@dataclass
 class Recorder:
-    def __init__(self, ground: Groundwork, learner: "Learner") -> None:
-        self.clock = Clock()
-        self.totals = Totals()
+    _config: CheckpointConfig
+    _folder: RunFolder
+    _checkpoints: Checkpoints
+    _start: Start
+    _fingerprints: dict[str, str]  # of each evaluation set's rows
+    _learner: "Learner"
+    _console: Console
+    _thread: Thread
+    _supervisor: Supervisor
+
+    def __post_init__(self) -> None:
+        self.clock, self.totals, self._alarms = Clock(), Totals(), Alarms()
         self.exported = False
-        self._ground, self._learner, self._alarms = ground, learner, Alarms()
-        self._config, self._supervisor, self._folder = ground.config, ground.supervisor, ground.folder
-        self._thread = ground.disk_thread
-        self._position = ground.start.position  # of the last step whose record is on the disk
-        self._saved_step, self._saved_at = self._position.step, time.monotonic()
-        self._save_seconds = 0.0
-        self._fingerprints = {name: rows.fingerprint[:16] for name, rows in ground.data.evals.items()}
+        self._state = self._start.state  # of the last step whose metrics and episodes are on the disk
+        self._saved_step, self._saved_at, self._save_seconds = self._state.step, time.monotonic(), 0.0
         self._evaluations: list[dict[str, Any]] = []
 
     @property
     def save_seconds(self) -> float:
-        """The longest that a checkpoint has taken, or before the first, a guess for a slow disk."""
+        """Returns the longest that a checkpoint has taken, or before the first, a guess for a slow disk."""
         return self._save_seconds or self._learner.checkpoint_bytes / _UNMEASURED_BYTES_PER_SECOND
 
     async def begin(self, config: str) -> None:
-        self._evaluations = await self._thread.call(self._folder.rewind, self._position.step, config)
-        if self._position.step:
+        self._evaluations = await self._thread.call(self._folder.rewind, self._state.step, config)
+        if self._state.step:
             await self._thread.call(self._alarms.recall, all_lines(self._folder.paths.metrics), self._evaluations)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
@@ -56,30 +65,29 @@ class Recorder:
         with self._supervisor.watch.waiting(_WRITING):
             await self._thread.call(self._folder.update_status, **changes)
 
-    async def record(self, measured: dict[str, Any], groups: list[Group], position: DataState) -> None:
-        measured |= self._ground.scorer.take_counts()
+    async def record(self, measured: dict[str, Any], groups: list[Group], state: DataState) -> None:
         measured["tokens_per_second"] = measured["trained_tokens"] / (seconds := seconds_a_step([measured]))
         flops, peak = measured.pop("flops"), self._learner.peak_flops
         measured["mfu"] = flops / seconds / peak if peak else None
         with self._supervisor.watch.waiting(_WRITING):
-            metrics = await self._thread.call(self._write_step, position.step, measured, groups)
-        self._position = position
-        self._ground.console.show_step(metrics, groups)
+            metrics = await self._thread.call(self._write_step, state.step, measured, groups)
+        self._state = state
+        self._console.show_step(metrics, groups)
         self._alarms.check(metrics)
         await self._show_warnings()
         self.totals.add(metrics)
-        every, minutes = self._config.checkpoint.every, self._config.checkpoint.every_minutes
-        if (every and position.step % every == 0) or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
+        every, minutes = self._config.every, self._config.every_minutes
+        if (every and state.step % every == 0) or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
             await self.checkpoint()
 
     def has_evaluated(self, step: int) -> bool:
-        return set(self._ground.data.evals) <= {
-            line["set"] for line in self._evaluations if line["step"] == step and self._is_of_todays_sets(line)
+        return set(self._fingerprints) <= {
+            line["set"] for line in self._evaluations if line["step"] == step and self._is_of_a_current_set(line)
         }
 
     async def record_evaluation(self, scores: list[Scores]) -> None:
-        """A best step is saved before its lines are written: after a kill between the two, it is evaluated again."""
-        step, lines = self._position.step, [s.line | {"fingerprint": self._fingerprints[s.line["set"]]} for s in scores]
+        """Writes the scores. A best step is saved first, so after a kill between the two it is evaluated again."""
+        step, lines = self._state.step, [s.line | {"fingerprint": self._fingerprints[s.line["set"]]} for s in scores]
         for line in lines:
             log.info("eval at step %d  %s", step, describe(line))
         evaluations = [line for line in self._evaluations if line["step"] != step] + lines
@@ -92,28 +100,28 @@ class Recorder:
         self._evaluations = evaluations
         await self.set_status(eval_step=step, best_step=best)
         with self._supervisor.saving("Removing old checkpoints"):
-            await self._thread.call(self._ground.checkpoints.prune, best)
+            await self._thread.call(self._checkpoints.prune, best)
         self._alarms.check_evaluation(lines)
         await self._show_warnings()
 
     async def checkpoint(self) -> None:
-        """Of the last step that was recorded, unless it has one."""
-        position, began, checkpoints = self._position, time.monotonic(), self._ground.checkpoints
-        if position.step <= self._saved_step:
+        """Saves the last step that was recorded, unless it has a checkpoint."""
+        state, began, checkpoints = self._state, time.monotonic(), self._checkpoints
+        if state.step <= self._saved_step:
             return
-        log.debug("Saving step %d.", position.step)
-        with self._supervisor.saving(f"Saving step {position.step}"):
-            settings, dtype = self._ground.start.settings, self._learner.dtype_name
-            path = await self._thread.call(checkpoints.write, position, settings, dtype, self._learner.save)
+        log.debug("Saving step %d.", state.step)
+        with self._supervisor.saving(f"Saving step {state.step}"):
+            settings, dtype = self._start.settings, self._learner.dtype_name
+            path = await self._thread.call(checkpoints.write, state, settings, dtype, self._learner.save)
             await self._thread.call(checkpoints.prune, self._best_step(self._evaluations))
-            await self.set_status(checkpoint_step=position.step)
-        self._saved_step, self._saved_at = position.step, time.monotonic()
+            await self.set_status(checkpoint_step=state.step)
+        self._saved_step, self._saved_at = state.step, time.monotonic()
         self._save_seconds = max(self._save_seconds, self._saved_at - began)
         log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), self._saved_at - began)
 
     async def finish(self, unfinished: list[Group], export: bool) -> None:
         """Saves the last step, unless the weights and the record disagree on which it is."""
-        if self._learner.step != self._position.step:
+        if self._learner.step != self._state.step:
             log.warning("Step %d did not finish whole, so it can't be saved.", self._learner.step)
             return
         await self.checkpoint()
@@ -127,16 +135,16 @@ class Recorder:
             log.info("The episodes that were dropped since the last step are in %s.", path)
 
     def _best_step(self, evaluations: list[dict[str, Any]]) -> int | None:
-        """Among the trained steps that were scored on all of today's sets; of equals, the first."""
-        sets, rewards = self._ground.data.evals, dict[int, list[float]]()
+        """Returns the first of the best trained steps, among those that were scored on all of the current sets."""
+        sets, rewards = self._fingerprints, dict[int, list[float]]()
         for line in evaluations:
-            if line["step"] and self._is_of_todays_sets(line) and line["reward"] is not None:
+            if line["step"] and self._is_of_a_current_set(line) and line["reward"] is not None:
                 rewards.setdefault(line["step"], []).append(line["reward"])
-        whole = [step for step in rewards if len(rewards[step]) == len(sets) and self._config.checkpoint.keep_best]
+        whole = [step for step in rewards if len(rewards[step]) == len(sets) and self._config.keep_best]
         return max(whole, key=lambda step: fmean(rewards[step]), default=None)
 
-    def _is_of_todays_sets(self, line: dict[str, Any]) -> bool:
-        """A resume may give an old name to other rows."""
+    def _is_of_a_current_set(self, line: dict[str, Any]) -> bool:
+        """Compares the rows and not only the name, since a resume may give an old name to other rows."""
         return line["set"] in self._fingerprints and line.get("fingerprint") == self._fingerprints[line["set"]]
 
     async def _show_warnings(self) -> None:
@@ -150,7 +158,7 @@ class Recorder:
 
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
-        if self._config.model.lora:
+        if policy.has_adapter:
             with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as partial:
                 policy.export_adapter(partial)
         with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as partial:

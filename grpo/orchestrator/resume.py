@@ -34,8 +34,10 @@ _FREE_TO_CHANGE = {
 
 @dataclass(frozen=True)
 class Start:
+    """Says where the run starts, and holds the settings that its checkpoints will keep."""
+
     settings: dict[str, Any]
-    position: DataState = DataState()  # noqa: RUF009 (frozen)
+    state: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
     finished: bool = False
 
@@ -59,27 +61,27 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
-    position = checkpoint.manifest.position
+    state = checkpoint.manifest.position
     changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
     if any(key.startswith(_ORDER_KEYS) for key in changed):
-        position = _from_the_first_epoch(position, "The data or its order has changed")
-    return Start(settings, position, checkpoint.folder, finished and not changed)
+        state = _from_the_first_epoch(state, "The data or its order has changed")
+    return Start(settings, state, checkpoint.folder, finished and not changed)
 
 
-def in_epochs_of(size: int, position: DataState) -> DataState:
-    """A longer completion, or another model, may leave room for other prompts."""
-    if position.drawn and position.epoch_size not in (None, size):
-        position = _from_the_first_epoch(position, f"{size:,} prompts now fit the context, not {position.epoch_size:,}")
-    return replace(position, epoch_size=size)
+def in_epochs_of(size: int, state: DataState) -> DataState:
+    """Starts the data again if another number of prompts fits the context, as with a longer completion."""
+    if state.drawn and state.epoch_size not in (None, size):
+        state = _from_the_first_epoch(state, f"{size:,} prompts now fit the context, not {state.epoch_size:,}")
+    return replace(state, epoch_size=size)
 
 
-def _from_the_first_epoch(position: DataState, why: str) -> DataState:
+def _from_the_first_epoch(state: DataState, why: str) -> DataState:
     log.warning("%s, so the data starts again from its first epoch.", why)
-    return replace(position, drawn=0, unsettled=())
+    return replace(state, drawn=0, unsettled=())
 
 
 def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
-    """By dotted key, what decides what is learned. Data counts by its rows and code by its name, so both can move."""
+    """Returns the settings that decide what is learned. Data counts by its rows and code by its name, not by path."""
     settings = {
         f"{section}.{key}": value
         for section in ("model", "data", "rollout", "learner")

@@ -1,1 +1,1 @@
-"""From prompts to scored groups, and the buffer that holds them for the learner."""
+"""Turns prompts into scored groups, and holds those until the learner takes them."""

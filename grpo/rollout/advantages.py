@@ -1,4 +1,4 @@
-"""From a group's rewards to each episode's advantage, or to the fate that keeps it from the learner."""
+"""Computes each episode's advantage from its group's rewards, and decides which episodes are not trained on."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from grpo.types import Episode, Fate
 
 
 def same_reward(a: float, b: float) -> bool:
-    """Equal but for rounding, in float32 too. Scaling would blow such a residue up to a full signal."""
+    """Says whether two rewards differ only by float32's rounding, which scaling would blow up to a full signal."""
     return math.isclose(a, b, rel_tol=3e-7, abs_tol=1e-12)
 
 
 def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
-    """Each reward's distance from the group's mean; if `scaled`, in (sample) standard deviations."""
+    """Returns each reward's distance from the group's mean; if `scaled`, in (sample) standard deviations."""
     if not rewards or same_reward(min(rewards), max(rewards)):
         return [0.0] * len(rewards)
     mean = math.fsum(rewards) / len(rewards)
@@ -22,7 +22,7 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
 
 
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
-    """Not without a score: else a row that no reward can score would be trained on for its cut episodes alone."""
+    """Gives cut episodes the penalty, but not unscored ones: a row that no reward can score must not be trained on."""
     for episode in episodes:
         if config.truncated == "penalize" and episode.finish_reason == "length" and episode.reward is not None:
             episode.reward = config.truncated_reward

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from grpo.config.root import Config
+from grpo.config import RolloutConfig
+from grpo.envs.environment import MAX_NEW_TOKENS
 from grpo.rollout.advantages import same_reward
 from grpo.types import Episode, Fate, Group
 
@@ -14,40 +15,33 @@ _FLAT_CURE = (
 )
 
 
-def mastered(groups: Sequence[Group], best: float | None, worst: float | None, config: Config) -> bool:
-    """Whether most groups were flat at the highest reward that the run has seen."""
+def mastered(groups: Sequence[Group], best: float | None, worst: float | None, weights: dict[str, float]) -> bool:
+    """Says whether most groups were flat at the best reward so far. `weights` are those of the earning rewards."""
     if best is None or worst is None:
         return False
     # With nothing to compare with, only full marks from every reward count as the top.
-    full_marks = sum(_earning(config).values())
+    full_marks = sum(weights.values())
     if same_reward(best, worst) and not (full_marks and same_reward(best, full_marks)):
         return False
     at_the_top = 0
     for group in groups:
-        flat = [e for e in group.episodes if e.fate is Fate.FLAT and _looks_solved(e, config)]
+        flat = [e for e in group.episodes if e.fate is Fate.FLAT and _looks_solved(e, weights)]
         at_the_top += len(flat) > 1 and same_reward(flat[0].reward or 0, best)
     return at_the_top >= _MASTERED_SHARE * len(groups)
 
 
-def _looks_solved(episode: Episode, config: Config) -> bool:
-    """The best seen may be a score for the form alone. So one reward must give full marks, and none nothing."""
-    scores = [score for name in _earning(config) if (score := episode.rewards[name]) is not None]
+def _looks_solved(episode: Episode, weights: dict[str, float]) -> bool:
+    """Requires full marks from one reward and 0 from none, as the best so far may be a score for the format alone."""
+    scores = [score for name in weights if (score := episode.rewards[name]) is not None]
     return all(scores) and max(scores, default=0) > 1 - 1e-6
 
 
-def _earning(config: Config) -> dict[str, float]:
-    """The weights of the rewards whose best is above 0."""
-    penalties = {reward.name for reward in config.rewards if reward.use == "length_penalty"}
-    return {name: weight for name, weight in config.reward_weights.items() if weight > 0 and name not in penalties}
-
-
-def explain(groups: Sequence[Group], config: Config) -> str:
-    """A sentence on why these groups were dropped, then the cure and the counts by fate."""
+def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
+    """Returns a sentence on why these groups were dropped, then the cure and the counts by fate."""
     episodes = [episode for group in groups for episode in group.episodes]
     fates = Counter(episode.fate for episode in episodes)
     cut = sum(episode.finish_reason == "length" for episode in episodes)
     commonest, count = fates.most_common(1)[0]
-    rollout = config.rollout
 
     if commonest is Fate.FAILED:
         cause = f"{count} of the last {len(episodes)} episodes got no score: their rewards gave None or failed"
@@ -57,13 +51,12 @@ def explain(groups: Sequence[Group], config: Config) -> str:
         cure = "Raise rollout.max_staleness, or set rollout.on_stale=wait."
     elif commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
         which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
-        cause, bound = f"{which} cut at {rollout.max_new_tokens} tokens", "rollout.max_new_tokens"
-        if config.environment:
-            cause, bound = f"{which} cut short", "the bound that the log names"
-        cure = f"Raise {bound}, or set rollout.truncated=keep."
+        [(limit, _)] = Counter(episode.cut_by for episode in episodes if episode.cut_by).most_common(1)
+        cause = f"{which} cut at {rollout.max_new_tokens} tokens" if limit == MAX_NEW_TOKENS else f"{which} cut short"
+        cure = f"Raise {limit}, or set rollout.truncated=keep."
         if rollout.truncated == "keep":
             cause = f"{_flat(groups)}, and {cause}"
-            cure = f"Raise {bound}. {_FLAT_CURE}"
+            cure = f"Raise {limit}. {_FLAT_CURE}"
     else:
         cause, cure = _flat(groups), f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])

@@ -3,15 +3,15 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from grpo.config.root import Config
+from grpo.config import EvalConfig
 from grpo.errors import RunError
+from grpo.generator.protocol import Generator
 from grpo.rollout.advantages import penalize_truncation
-from grpo.rollout.sampler import Sampler
+from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Group, PromptRef, mean_rewards
 
@@ -23,63 +23,61 @@ class Scores:
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that k of the samples, drawn without putting back, hold one that passed. It is unbiased."""
+    """Returns the unbiased estimate of pass@k: the chance that k of the samples hold one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
+@dataclass(frozen=True)
 class Evaluation:
-    def __init__(self, config: Config, supervisor: Supervisor, samplers: dict[str, Sampler]) -> None:
-        self.samplers = samplers
-        self._config, self._supervisor = config, supervisor
+    tasks: list[Task]
+    generator: Generator
+    config: EvalConfig
+    episodes_in_flight: int
+    save_tokens: bool
+    supervisor: Supervisor
 
     async def run(self, step: int) -> list[Scores]:
-        """The generator has the weights of this step, and must keep them until it returns."""
+        """Scores every set. The generator has the weights of this step, and must keep them until this returns."""
         try:
-            async with asyncio.timeout(self._config.eval.timeout) as bound:
-                return [await self._score(name, sampler, step) for name, sampler in self.samplers.items()]
+            async with asyncio.timeout(self.config.timeout) as bound:
+                return [await self._score(task, step) for task in self.tasks]
         except TimeoutError:
             if not bound.expired():
                 raise
             raise RunError(
-                f"The evaluation at step {step} took over {self._config.eval.timeout:g} s. "
+                f"The evaluation at step {step} took over {self.config.timeout:g} s. "
                 "Raise eval.timeout, lower eval.samples, or give a set a `limit`."
             ) from None
 
-    async def _score(self, name: str, sampler: Sampler, step: int) -> Scores:
-        config, began = self._config, time.monotonic()
-        groups: list[Group] = []
-        rows = enumerate(sampler.prompts.usable_ids)
-        in_flight = config.evaluation_episodes_in_flight
-        workers = [
-            self._supervisor.spawn("evaluation", self._work(sampler, rows, groups))
-            for _ in range(math.ceil(in_flight / config.eval.samples))
-        ]
+    async def _score(self, task: Task, step: int) -> Scores:
+        began, groups, lengths = time.monotonic(), list[Group](), list[int]()
+        refs = [PromptRef(EVALUATION_EPOCH, prompt_id) for prompt_id in task.prompts.usable_ids]
+        requests = [RolloutRequest(number, ref, step) for number, ref in enumerate(refs)]
+        waiting = zip(requests, await task.tokenize(requests), strict=True)
+
+        async def work() -> None:
+            for request, prompt in waiting:
+                groups.append(group := await task.roll_out(request, prompt, self.generator))
+                assert group.policy_version == step, "the weights changed during an evaluation"
+                penalize_truncation(group.episodes, task.settings)
+                lengths.extend(episode.sampled_tokens for episode in group.episodes)
+                for episode in [] if self.save_tokens else group.episodes:  # a whole set is held in memory
+                    episode.completions = []
+                self.supervisor.watch.progress()
+
+        at_once = math.ceil(self.episodes_in_flight / task.settings.group_size)
+        workers = [self.supervisor.spawn("evaluation", work()) for _ in range(at_once)]
         try:
             await asyncio.gather(*workers)
         finally:
-            await self._supervisor.cancel(*workers)
-        versions = {group.policy_version for group in groups if any(any(e.mask) for e in group.episodes)}
-        assert versions <= {step}, "the weights changed during an evaluation"
+            await self.supervisor.cancel(*workers)
         groups.sort(key=lambda group: group.id)
-        line = {"step": step, "set": name, **summarize(groups, config.eval.pass_reward)}
-        return Scores(line | {"seconds": time.monotonic() - began}, groups)
-
-    async def _work(self, sampler: Sampler, rows: Iterator[tuple[int, int]], groups: list[Group]) -> None:
-        config = self._config
-        temperature = config.eval.temperature or config.rollout.temperature
-        for number, prompt_id in rows:
-            group = await sampler.sample(
-                number, PromptRef(EVALUATION_EPOCH, prompt_id), config.eval.samples, temperature
-            )
-            penalize_truncation(group.episodes, config.rollout)
-            for episode in [] if config.run.save_tokens else group.episodes:  # a whole set is held
-                episode.token_ids, episode.logprobs = [], []
-            groups.append(group)
-            self._supervisor.watch.progress()
+        line = {"step": step, "set": task.name, **summarize(groups, self.config.pass_reward)}
+        return Scores(line | {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}, groups)
 
 
 def summarize(groups: list[Group], pass_reward: float) -> dict[str, Any]:
-    """Samples of one prompt are not independent, so the standard error is that of the prompts' means."""
+    """Returns a set's figures. The standard error is that of the prompts' means, as one prompt's samples are alike."""
     episodes, samples = [episode for group in groups for episode in group.episodes], len(groups[0].episodes)
     scores = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
     means = [fmean(of_prompt) for of_prompt in scores if of_prompt]
@@ -93,7 +91,6 @@ def summarize(groups: list[Group], pass_reward: float) -> dict[str, Any]:
         "prompts": len(groups),
         "samples": samples,
         "unscored": len(episodes) - sum(map(len, scores)),
-        "completion_tokens": fmean(sum(episode.mask) for episode in episodes),
     }
 
 

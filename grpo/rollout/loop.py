@@ -1,90 +1,105 @@
-"""The rollout loop: a task for each group in flight, which samples it, scores it and puts it in the buffer.
+"""Runs the rollout loop, which keeps the generator busy and the buffer full.
 
-who                waits for                 until
-`run`              a free slot               `loaded` raises the version, or a group is dropped
-`take` (learner)   a batch that may start    a group's task puts its group in the buffer
+who                      waits for                 until
+`run`                    room for a group          a weight sync ends, or a group is dropped
+`take_batch` (learner)   a batch that may start    `_roll_out` puts a group in the buffer
 """
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from grpo.config.root import Config
+from grpo.data.order import Order
 from grpo.errors import RunError
+from grpo.generator.protocol import Generator
 from grpo.rollout import drops
 from grpo.rollout.advantages import compute_advantages
-from grpo.rollout.buffer import Buffer, RolloutRequest
-from grpo.rollout.sampler import Sampler
+from grpo.rollout.buffer import Batching, Buffer
+from grpo.rollout.dispatcher import Dispatcher
+from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
-from grpo.types import Fate, Group
+from grpo.types import DataState, Fate, Group, Prompt
 
 
 class Rollout:
     def __init__(
-        self, config: Config, supervisor: Supervisor, buffer: Buffer, sampler: Sampler, in_waves: bool = False
+        self,
+        task: Task,
+        generator: Generator,
+        batching: Batching,
+        order: Order,
+        state: DataState,
+        supervisor: Supervisor,
+        scale_advantages: bool,
+        in_lockstep: bool,
     ) -> None:
-        """With `in_waves`, groups start only when none is in flight, so that timing decides nothing."""
-        self.buffer = buffer
-        self._config, self._supervisor, self._in_waves = config, supervisor, in_waves
-        self._sampler = sampler
-        self._changed, self._held = Condition(), False
+        """Sets the loop up. With `in_lockstep`, groups start only when none is in flight, so timing decides nothing."""
+        source = PromptSource(order, state)
+        self.task, self.buffer = task, Buffer(batching, source, state)
+        self._dispatcher = Dispatcher(batching, source, self.buffer)
+        self._generator, self._supervisor = generator, supervisor
+        self._scale_advantages, self._in_lockstep = scale_advantages, in_lockstep
+        self._changed, self._paused = Condition(), False
 
     async def run(self) -> None:
-        groups: set[asyncio.Task[None]] = set()
+        running: set[asyncio.Task[None]] = set()
         try:
             while True:
-                await self._changed.until(self._may_admit)
-                while request := self.buffer.admit():
-                    groups.add(task := self._supervisor.spawn("rollout", self._roll_out(request)))
-                    task.add_done_callback(groups.discard)
+                await self._changed.until(self._may_start_groups)
+                requests = self._dispatcher.start_groups()
+                for request, prompt in zip(requests, await self.task.tokenize(requests), strict=True):
+                    running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompt)))
+                    rollout.add_done_callback(running.discard)
         finally:
-            await self._supervisor.cancel(*groups)
+            await self._supervisor.cancel(*running)
 
-    async def take(self) -> list[Group]:
-        """The next step's batch; an empty one when the model has mastered the task."""
-        buffer = self.buffer
-        await self._changed.until(lambda: buffer.next_batch() or buffer.exhausted)
-        if buffer.ready:
-            batch = buffer.take()
+    async def _roll_out(self, request: RolloutRequest, prompt: Prompt) -> None:
+        group = await self.task.roll_out(request, prompt, self._generator)
+        compute_advantages(group.episodes, self.task.settings, self._scale_advantages)
+        self._dispatcher.finish(group)
+        self._changed.notify()
+
+    async def take_batch(self) -> list[Group]:
+        """Waits for the next step's groups. Returns none if the model has mastered the task."""
+        buffer, dispatcher = self.buffer, self._dispatcher
+        await self._changed.until(
+            lambda: buffer.next_batch(dispatcher.in_flight) or (buffer.dropped_too_many and not dispatcher.in_flight)
+        )
+        if batch := buffer.next_batch(dispatcher.in_flight):
+            buffer.start_step(batch)
             self._changed.notify()
             return batch
-        dropped = [group for group in buffer.settled if group.episodes[0].fate is not Fate.STALE]
-        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self._config):
+        dropped = [group for group in buffer.dropped if group.episodes[0].fate is not Fate.STALE]
+        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self.task.scorer.earning_weights):
             return []
-        raise RunError(f"Nothing is left to train on: {drops.explain(dropped, self._config)}")
+        raise RunError(f"Nothing is left to train on: {drops.explain(dropped, self.task.settings)}")
 
-    def loaded(self, version: int) -> None:
-        """The generator has these weights, which frees the slots of the step that made them."""
-        self.buffer.version = version
+    def weights_synced(self, policy_version: int) -> None:
+        """Notes that the generator has newer weights, which makes room for one more step's groups."""
+        self._dispatcher.policy_version = policy_version
         self._changed.notify()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """No group starts meanwhile; those in flight go on."""
-        self._held = True
+    def paused(self) -> Iterator[None]:
+        """Keeps new groups from starting. Those in flight go on."""
+        self._paused = True
         try:
             yield
         finally:
-            self._held = False
+            self._paused = False
             self._changed.notify()
 
-    def stages(self) -> dict[str, int]:
-        """How many groups are at each."""
-        buffer, scoring = self.buffer, self._sampler.scoring
-        counts = {"generating": buffer.sampling - scoring, "scoring": scoring}
-        return counts | {"buffered": buffer.ready, "training": buffer.training}
+    def groups_by_stage(self) -> dict[str, int]:
+        scoring = self.task.groups_being_scored
+        counts = {"generating": len(self._dispatcher.in_flight) - scoring, "scoring": scoring}
+        return counts | {"buffered": len(self.buffer.ready), "training": len(self.buffer.batch)}
 
     def explain_drops(self) -> str | None:
-        """For the stall watch, on its thread: the drops, if they are what keeps the next step waiting."""
-        dropped = self.buffer.settled.copy()
-        return drops.explain(dropped, self._config) if len(dropped) > self.buffer.ready else None
+        """Says why groups were dropped, if that is what the next step waits for. The stall watch's thread calls it."""
+        dropped = self.buffer.dropped.copy()
+        return drops.explain(dropped, self.task.settings) if len(dropped) > len(self.buffer.ready) else None
 
-    def _may_admit(self) -> bool:
-        return self.buffer.free_slots > 0 and not self._held and not (self._in_waves and self.buffer.sampling)
-
-    async def _roll_out(self, request: RolloutRequest) -> None:
-        settings = self._config.rollout
-        group = await self._sampler.sample(request.group_id, request.ref, settings.group_size, settings.temperature)
-        compute_advantages(group.episodes, settings, scaled=self._config.learner.advantage_scaling == "std")
-        self.buffer.put(group)
-        self._changed.notify()
+    def _may_start_groups(self) -> bool:
+        dispatcher = self._dispatcher
+        return dispatcher.room > 0 and not self._paused and not (self._in_lockstep and dispatcher.in_flight)

@@ -1,4 +1,4 @@
-"""The run folder: its lock, its status, and the record of each step."""
+"""Writes the run folder: its lock, its status, and the metrics and episodes of each step."""
 
 import contextlib
 import errno
@@ -31,7 +31,7 @@ _SILENT_SECONDS = 60  # a shared file system may show a write half a minute late
 
 
 class RunFolder:
-    """Entering takes the lock and reads the last status; it changes nothing that is there."""
+    """Holds the folder's lock while it is entered. Entering reads the last status, and changes nothing."""
 
     def __init__(self, path: Path, save_tokens: bool) -> None:
         self.path, self.paths = path, RunPaths(path)
@@ -44,7 +44,7 @@ class RunFolder:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             try:
-                self.previous_status = self._read_status()  # first, to leave a stranger's folder untouched
+                self.previous_status = self._read_status()  # first, to leave a folder that is no run's untouched
                 self.paths.logs.mkdir(parents=True, exist_ok=True)
                 self._lock(stack)
                 self.previous_status = self._read_status()
@@ -59,7 +59,7 @@ class RunFolder:
             self.paths.reserved_space.unlink(missing_ok=True)
 
     def check_still_ours(self) -> None:
-        """After an abort in a notebook, a write can outlast the lock, and meet the next run."""
+        """Raises once the lock is released. After an abort in a notebook, a slow write could meet the next run."""
         if self._released:
             raise RunError(f"The run has let go of {self.path}.")
 
@@ -73,16 +73,16 @@ class RunFolder:
     def update_status(self, **changes: Any) -> None:
         with self._writing_status:
             if self.status["state"] not in LIVE:
-                return  # a write that was stuck must not undo the last word
+                return  # a write that was stuck must not undo the final status
             self.status |= {**changes, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
             if self.status["state"] not in LIVE:
-                self.paths.reserved_space.unlink(missing_ok=True)  # so that even a full disk takes the last word
+                self.paths.reserved_space.unlink(missing_ok=True)  # so that even a full disk takes the final status
             disk.replace_file(self.paths.status, json.dumps(self.status, indent=1) + "\n")
 
     def rewind(self, step: int, config: str) -> list[dict[str, Any]]:
         """Forgets the steps after this one, which the run will take again, and saves its config.
 
-        Returns the evaluations that stand. At step 0 none does, as the config may be a new one.
+        Returns the evaluations that are kept. At step 0 none is, as the config may be a new one.
         """
         disk.replace_file(self.paths.config, config)
         self.paths.episodes.mkdir(exist_ok=True)
@@ -106,7 +106,7 @@ class RunFolder:
             self.write_episodes(self.paths.eval_episodes_of(number, name, in_training), groups)
 
     def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
-        """Returns when it is on the disk, so that no checkpoint can be ahead of the record."""
+        """Returns when the step is on the disk, so that no checkpoint can be ahead of the metrics and episodes."""
         self.write_episodes(self.paths.episodes_of(metrics["step"]), groups)
         with self.paths.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
@@ -138,9 +138,9 @@ class RunFolder:
                 }
                 line |= {key: value for key in ("turns", "extra") if (value := getattr(episode, key))}
                 if self._save_tokens:
-                    line["prompt_ids"] = group.prompt.token_ids
-                    line |= {"completion_ids": episode.token_ids, "logprobs": episode.logprobs}
-                    line |= {"mask": episode.mask} if episode.turns else {}
+                    row = group.after_prompt(episode)
+                    line |= {"prompt_ids": group.prompt.token_ids, "completion_ids": row.token_ids}
+                    line |= {"logprobs": row.logprobs, "mask": row.loss_mask}
                 yield line
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
@@ -170,7 +170,7 @@ class RunFolder:
 
 
 def read_status(run_dir: Path) -> dict[str, Any]:
-    """Empty where there is none."""
+    """Returns the status, or an empty dict if the folder has none."""
     file = RunPaths(run_dir).status
     try:
         status: dict[str, Any] = json.loads(file.read_bytes())
@@ -187,7 +187,7 @@ def read_status(run_dir: Path) -> dict[str, Any]:
 
 
 def is_alive(status: dict[str, Any]) -> bool:
-    """A run that was killed leaves a live state behind, but no process and no heartbeat."""
+    """Says whether the run still goes on. A killed one leaves a live state, but no process and no heartbeat."""
     if status.get("state") not in LIVE:
         return False
     if status.get("process_space") == _process_space() and not psutil.pid_exists(status["pid"]):
@@ -196,6 +196,6 @@ def is_alive(status: dict[str, Any]) -> bool:
 
 
 def _process_space() -> str:
-    """Where a process id means one process: containers may share a host's name, but not its ids."""
+    """Names the namespace of this process's id. Containers may share a host's name, but not its ids."""
     space = Path("/proc/self/ns/pid")
     return f"{socket.gethostname()} {space.readlink() if space.exists() else ''}"

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from grpo.generator.vllm.generator import VllmGenerator
-from tests.support.real_vllm import SERVING
+from tests.support.real_vllm import settings_of
 from tests.support.scripted_server import ScriptedServer
 
 
@@ -20,7 +20,7 @@ async def attach(project, supervisor):
         async def attach(*urls, **settings):
             (project.run_dir / "logs").mkdir(parents=True, exist_ok=True)
             config = project.config({"generator.urls": list(urls)} | {f"generator.{k}": v for k, v in settings.items()})
-            return await stack.enter_async_context(VllmGenerator.open(supervisor, config, SERVING, []))
+            return await stack.enter_async_context(VllmGenerator.open(supervisor, settings_of(config), []))
 
         attach.end_run = stack.aclose
         yield attach

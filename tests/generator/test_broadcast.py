@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import InputError, RunError
-from grpo.generator.vllm.broadcast import as_saved
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.generator.vllm.transfer import is_torn
+from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, tiny
 from tests.support.scripted_server import COMPLETE, JOIN, LOAD, RECEIVE, Fault, ScriptedServer
@@ -38,7 +38,7 @@ async def until(condition):
 def test_the_tensors_are_those_that_a_saved_model_has(tmp_path, kind, changes):
     model = naive.load(tiny.save(tmp_path / "start", kind, **changes))
     model.save_pretrained(tmp_path / "saved")
-    sent = list(as_saved(model))
+    sent = list(WeightStream.of(model).as_saved())
     assert len(sent) == len(dict(sent))
     torch.testing.assert_close(dict(sent), load_file(tmp_path / "saved" / "model.safetensors"), rtol=0, atol=0)
 
@@ -73,7 +73,7 @@ async def test_all_workers_of_all_replicas_get_it_at_once_in_a_group_that_is_kep
     with ScriptedServer(tiny_model, workers=2).running() as wide:
         generator = await attach(wide.url, scripted.url, weight_sync="broadcast")
         for version in range(3):
-            await generator.load(model := tiny.model(seed=version + 1), version)
+            await generator.sync_weights(WeightStream.of(model := tiny.model(seed=version + 1)), version)
             assert [holds(server, model) and not server.paused for server in (wide, scripted)] == [True, True]
     assert [(server.calls[JOIN], server.calls[RECEIVE], server.calls[LOAD]) for server in (wide, scripted)] == [
         (1, 3, 0)
@@ -82,7 +82,9 @@ async def test_all_workers_of_all_replicas_get_it_at_once_in_a_group_that_is_kep
 
 async def test_each_worker_proves_what_it_got(attach, supervisor, tiny_model):
     with ScriptedServer(tiny_model, [Fault(RECEIVE, "corrupt")], workers=2).running() as server:
-        await supervisor.run("load", (await attach(server.url, weight_sync="broadcast")).load(tiny.model(), 0))
+        await supervisor.run(
+            "load", (await attach(server.url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model()), 0)
+        )
         await attach.end_run()
     assert "it has the checksum" in str(supervisor.failure.error)
     assert server.paused
@@ -94,15 +96,17 @@ async def test_each_worker_proves_what_it_got(attach, supervisor, tiny_model):
 async def test_a_member_that_stays_out_of_a_round_holds_up_nobody(attach, scripted, tiny_model, action):
     with ScriptedServer(tiny_model, [Fault(RECEIVE, action, 2, times=2)]).running() as flaky:
         generator = await attach(flaky.url, scripted.url, weight_sync="broadcast")
-        await generator.load(tiny.model(), 0)
-        await generator.load(model := tiny.model(seed=1), 1)
+        await generator.sync_weights(WeightStream.of(tiny.model()), 0)
+        await generator.sync_weights(WeightStream.of(model := tiny.model(seed=1)), 1)
     assert holds(flaky, model)
     assert holds(scripted, model)
 
 
 async def test_rounds_that_keep_failing_end_the_run(attach, supervisor, scripted):
     scripted.faults.append(Fault(RECEIVE, "unreachable"))
-    await supervisor.run("load", (await attach(scripted.url, weight_sync="broadcast")).load(tiny.model(), 0))
+    await supervisor.run(
+        "load", (await attach(scripted.url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model()), 0)
+    )
     assert "failed 3 times" in str(supervisor.failure.error)
     assert "no route to the learner" in str(supervisor.failure.error)
 
@@ -113,16 +117,16 @@ async def test_a_replica_that_returns_to_a_model_that_has_moved_on_waits_for_the
     model, returning = tiny.model(), ScriptedServer(tiny_model)
     with returning.running():
         generator = await attach(returning.url, scripted.url, weight_sync="broadcast")
-        await generator.load(model, 0)
-    await generator.load(model, 1)
+        await generator.sync_weights(WeightStream.of(model), 0)
+    await generator.sync_weights(WeightStream.of(model), 1)
     model.load_state_dict(tiny.model(seed=1).state_dict())  # the learner's update
     returning.forget()
     with returning.running():
         await until(lambda: holds(returning, model))
         replies = await asyncio.gather(*map(generator.generate, [REQUEST] * 3))
-        assert naive.gap(tiny.model(), REQUEST.prompt_ids, replies[0].episodes) < ROUNDING
+        assert naive.gap(tiny.model(), REQUEST.prompt_ids, replies[0]) < ROUNDING
         assert (returning.paused, is_torn(returning.label), returning.calls[COMPLETE]) == (True, True, 0)
-        await generator.load(model, 2)
+        await generator.sync_weights(WeightStream.of(model), 2)
         await asyncio.gather(*map(generator.generate, [REQUEST] * 2))
         assert [request["label"][-2:] for request in returning.requests] == ["-2"]
 
@@ -130,7 +134,9 @@ async def test_a_replica_that_returns_to_a_model_that_has_moved_on_waits_for_the
 async def test_a_run_with_files_does_not_resume_what_a_broadcast_left_torn(attach, supervisor, scripted):
     scripted.label, scripted.paused = "earlier-torn", True
     scripted.faults.append(Fault(LOAD, "400"))
-    await supervisor.run("load", (await attach(scripted.url, weight_sync="files")).load(tiny.model(), 0))
+    await supervisor.run(
+        "load", (await attach(scripted.url, weight_sync="files")).sync_weights(WeightStream.of(tiny.model()), 0)
+    )
     await attach.end_run()
     assert scripted.paused
 
@@ -152,7 +158,7 @@ async def test_auto_takes_files_where_a_broadcast_cannot_work(
     caplog.set_level(logging.INFO)
     scripted.description |= theirs
     scripted.faults.append(Fault(JOIN, "unreachable"))
-    await (await attach(scripted.url)).load(model := tiny.model(seed=1), 0)
+    await (await attach(scripted.url)).sync_weights(WeightStream.of(model := tiny.model(seed=1)), 0)
     assert said in caplog.text
     assert holds(scripted, model)
 
@@ -162,18 +168,18 @@ async def test_a_data_parallel_server_gets_files_though_its_workers_could_take_a
 ):
     monkeypatch.setattr("grpo.generator.vllm.generator.gpu_of", lambda _: "a")
     scripted.description["gpu"], scripted.engines = "b", 2
-    await (await attach(scripted.url)).load(model := tiny.model(seed=1), 0)
+    await (await attach(scripted.url)).sync_weights(WeightStream.of(model := tiny.model(seed=1)), 0)
     assert holds(scripted, model)
     assert not scripted.calls[JOIN]
     with pytest.raises(InputError, match="as it is data-parallel"):
-        await (await attach(scripted.url, weight_sync="broadcast")).load(model, 0)
+        await (await attach(scripted.url, weight_sync="broadcast")).sync_weights(WeightStream.of(model), 0)
 
 
 async def test_a_broadcast_that_was_asked_for_is_not_replaced(attach, scripted):
     scripted.faults.append(Fault(JOIN, "unreachable"))
     with pytest.raises(RunError, match=r"could not join.*weight_sync=files"):
-        await (await attach(scripted.url, weight_sync="broadcast")).load(tiny.model(), 0)
+        await (await attach(scripted.url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model()), 0)
     scripted.description["broadcast"] = False
     with pytest.raises(InputError, match="can't take a broadcast"):
-        await (await attach(scripted.url, weight_sync="broadcast")).load(tiny.model(), 0)
+        await (await attach(scripted.url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model()), 0)
     assert not scripted.paused

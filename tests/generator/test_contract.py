@@ -12,10 +12,11 @@ import transformers
 
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.embedded.padded import PaddedBatch
-from grpo.generator.embedded.sampling import Completion
+from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.protocol import Request
 from grpo.model.placement import Devices
 from grpo.model.source import Source
+from grpo.model.weights import WeightStream
 from grpo.supervisor import Gate, Thread
 from grpo.types import PromptRef
 from tests.support import families, naive, real_vllm, tiny
@@ -49,7 +50,7 @@ async def served(request, supervisor, attach, url, tiny_model, tmp_path):
     model = naive.load(folder)
     if request.param.startswith(("scripted", "vllm")):
         generator = await attach(url, weight_sync="broadcast" if "broadcast" in request.param else "files")
-        await generator.load(model, 0)
+        await generator.sync_weights(WeightStream.of(model), 0)
         yield generator, model
     else:
         devices = Devices(("0",), "cuda:0", 0.3) if request.param == "cuda" else Devices()
@@ -58,7 +59,7 @@ async def served(request, supervisor, attach, url, tiny_model, tmp_path):
             Thread("generator") as thread,
             EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), *setting) as generator,
         ):
-            await generator.load(model, 0)
+            await generator.sync_weights(WeightStream.of(model), 0)
             yield generator, model
     assert supervisor.failure is None
 
@@ -67,15 +68,17 @@ async def served(request, supervisor, attach, url, tiny_model, tmp_path):
 async def test_logprobs_are_those_of_the_sampled_distribution(served, temperature):
     generator, model = served
     reply = await generator.generate(replace(REQUEST, temperature=temperature))
-    assert [(len(e.token_ids), e.mask, e.finish_reason) for e in reply.episodes] == [(12, [True] * 12, "length")] * 4
-    assert naive.gap(model, REQUEST.prompt_ids, reply.episodes, temperature) < ROUNDING
-    assert reply.version == 0
+    assert [(c.prompt_ids, len(c.token_ids), c.finish_reason) for c in reply] == [
+        (REQUEST.prompt_ids, 12, "length")
+    ] * 4
+    assert naive.gap(model, REQUEST.prompt_ids, reply, temperature) < ROUNDING
+    assert reply[0].policy_version == 0
 
 
 async def test_tokens_follow_the_runs_distribution_not_the_models_defaults(served):
     generator, model = served
     reply = await generator.generate(replace(REQUEST, samples=300, max_new_tokens=1, temperature=0.4))
-    counts = Counter(episode.token_ids[0] for episode in reply.episodes)
+    counts = Counter(completion.token_ids[0] for completion in reply)
     probabilities = naive.distributions(model, REQUEST.prompt_ids, [0], 0.4)[0].exp()
     order = probabilities.argsort(descending=True)
     for part in (order[:2], order[2:10], order[10:50], order[50:]):
@@ -87,25 +90,25 @@ async def test_tokens_follow_the_runs_distribution_not_the_models_defaults(serve
 async def test_every_stop_id_stops_and_is_kept(served):
     generator, model = served
     stops = frozenset(range(0, tiny.VOCABULARY, 3))
-    episodes = (await generator.generate(replace(REQUEST, samples=40, max_new_tokens=3, stop_ids=stops))).episodes
-    for episode in episodes:
-        assert stops.isdisjoint(episode.token_ids[:-1])
-        assert episode.finish_reason == ("stop" if episode.token_ids[-1] in stops else "length")
-    assert {(len(e.token_ids), e.finish_reason) for e in episodes} == {
+    completions = await generator.generate(replace(REQUEST, samples=40, max_new_tokens=3, stop_ids=stops))
+    for completion in completions:
+        assert stops.isdisjoint(completion.token_ids[:-1])
+        assert completion.finish_reason == ("stop" if completion.token_ids[-1] in stops else "length")
+    assert {(len(e.token_ids), e.finish_reason) for e in completions} == {
         (1, "stop"),
         (2, "stop"),
         (3, "stop"),
         (3, "length"),
     }
-    assert naive.gap(model, REQUEST.prompt_ids, episodes) < ROUNDING
+    assert naive.gap(model, REQUEST.prompt_ids, completions) < ROUNDING
 
 
 async def test_samples_repeat_with_their_seed_and_differ_between_neighbouring_draws(served):
     generator, _ = served
-    draws = [PromptRef(0, 0), PromptRef(0, 1), PromptRef(1, 0), PromptRef(0, 0, attempt=1)]
-    seeds = [draw.seed(0) for draw in draws] + [PromptRef(0, 0).seed(1), PromptRef(0, 0).seed(0)]
+    refs = [PromptRef(0, 0), PromptRef(0, 1), PromptRef(1, 0), PromptRef(0, 0, attempt=1)]
+    seeds = [ref.seed(0) for ref in refs] + [PromptRef(0, 0).seed(1), PromptRef(0, 0).seed(0)]
     replies = await asyncio.gather(*(generator.generate(replace(REQUEST, seed=seed)) for seed in seeds))
-    samples = [[tuple(episode.token_ids) for episode in reply.episodes] for reply in replies]
+    samples = [[tuple(completion.token_ids) for completion in reply] for reply in replies]
     assert samples[-1] == samples[0]
     assert len({sample for group in samples[:-1] for sample in group}) == 5 * 4
 
@@ -118,15 +121,15 @@ async def test_groups_that_come_and_go_do_not_disturb_each_other(served):
         for index in range(9)
     ]
     for request, reply in zip(requests, await asyncio.gather(*map(generator.generate, requests)), strict=True):
-        assert len(reply.episodes) == request.samples
-        assert naive.gap(model, request.prompt_ids, reply.episodes) < ROUNDING
+        assert len(reply) == request.samples
+        assert naive.gap(model, request.prompt_ids, reply) < ROUNDING
 
 
 async def test_more_prompt_tokens_than_one_prefill_takes(served):
     generator, model = served
     requests = [replace(REQUEST, prompt_ids=[n + 4] * 97, samples=2, max_new_tokens=2) for n in range(80)]
     replies = await asyncio.gather(*map(generator.generate, requests))
-    assert naive.gap(model, requests[-1].prompt_ids, replies[-1].episodes) < ROUNDING
+    assert naive.gap(model, requests[-1].prompt_ids, replies[-1]) < ROUNDING
 
 
 @BY_BROADCAST_TOO
@@ -136,11 +139,11 @@ async def test_new_weights_reach_every_layer_and_no_cached_prompt_outlives_its_o
     before = await generator.generate(request)
     model.load_state_dict(families.model(model.config.model_type, seed=1).state_dict())
     # What follows would fail if loading did nothing:
-    assert naive.gap(model, request.prompt_ids, before.episodes) > 0.3
-    await generator.load(model, 1)
+    assert naive.gap(model, request.prompt_ids, before) > 0.3
+    await generator.sync_weights(WeightStream.of(model), 1)
     after = await generator.generate(request)
-    assert after.version == 1
-    assert naive.gap(model, request.prompt_ids, after.episodes) < ROUNDING
+    assert after[0].policy_version == 1
+    assert naive.gap(model, request.prompt_ids, after) < ROUNDING
 
 
 @BY_BROADCAST_TOO
@@ -148,11 +151,11 @@ async def test_a_request_in_flight_goes_on_through_a_load(served):
     generator, model = served
     flying = asyncio.ensure_future(generator.generate(replace(REQUEST, max_new_tokens=400)))
     await generator.generate(replace(REQUEST, max_new_tokens=1))
-    await generator.load(model, 1)
+    await generator.sync_weights(WeightStream.of(model), 1)
     reply = await flying
-    assert reply.version == 0
-    assert [len(episode.token_ids) for episode in reply.episodes] == [400] * 4
-    assert naive.gap(model, REQUEST.prompt_ids, reply.episodes) < ROUNDING
+    assert reply[0].policy_version == 0
+    assert [len(completion.token_ids) for completion in reply] == [400] * 4
+    assert naive.gap(model, REQUEST.prompt_ids, reply) < ROUNDING
 
 
 async def test_a_cancelled_request_leaves_it_working(served):
@@ -160,7 +163,7 @@ async def test_a_cancelled_request_leaves_it_working(served):
     flying = asyncio.ensure_future(generator.generate(replace(REQUEST, max_new_tokens=400)))
     await asyncio.sleep(0.02)
     flying.cancel()
-    assert naive.gap(model, REQUEST.prompt_ids, (await generator.generate(REQUEST)).episodes) < ROUNDING
+    assert naive.gap(model, REQUEST.prompt_ids, await generator.generate(REQUEST)) < ROUNDING
 
 
 def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():
@@ -169,9 +172,9 @@ def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():
         vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=1, initializer_range=0.5
     )
     batch = PaddedBatch(model := transformers.MambaForCausalLM(shape).eval(), slots=2)
-    completions = [Completion(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0)) for end in (11, 20)]
+    completions = [Sequence(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0)) for end in (11, 20)]
     with torch.inference_mode():
         batch.advance([[completion] for completion in completions])
         while batch.busy:
             batch.advance([])
-    assert max(naive.gap(model, c.request.prompt_ids, [c.episode()]) for c in completions) < ROUNDING
+    assert max(naive.gap(model, c.request.prompt_ids, [c.completion(0)]) for c in completions) < ROUNDING

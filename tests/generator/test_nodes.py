@@ -9,10 +9,10 @@ import time
 import pytest
 
 from grpo import InputError, RunError
-from grpo.commands.generator import _plan
+from grpo.commands.generator import _settings_and_devices
 from grpo.generator.vllm import nodes
-from grpo.generator.vllm.server import Serving
 from grpo.model.placement import Devices
+from grpo.model.weights import WeightStream
 from grpo.storage import disk
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Thread
@@ -123,7 +123,7 @@ def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, comm
     def hold_it_through_a_first_load():
         with RunFolder(project.run_dir, False) as folder:
             folder.begin(0, 6)
-            project.wait_for(lambda: "Serving the learner" in project.output)
+            project.wait_for(lambda: "VllmSettings the learner" in project.output)
             (project.folder / "engine-is-held").touch()
             time.sleep(4)  # twice as long as a running learner's engine may be held
             assert "was lost" not in project.output
@@ -155,8 +155,9 @@ def test_all_of_a_nodes_gpus_are_the_servers(project, monkeypatch):
     monkeypatch.setattr("grpo.model.hardware.gpu_count", lambda: 4)
     settings = {"generator.backend": "vllm", "generator.replicas": 2, "generator.tensor_parallel": 2}
     servers = [Devices(("4", "5"), "cuda:0", 0.9), Devices(("6", "7"), "cuda:2", 0.9)]
-    assert _plan(project.config(settings)) == (Serving("float32", 0), tuple(servers))
-    assert _plan(project.config({"data.max_prompt_tokens": 100}))[0].context == 106
+    found, placed = _settings_and_devices(project.config(settings))
+    assert (found.dtype, found.context, placed) == ("float32", 0, tuple(servers))
+    assert _settings_and_devices(project.config({"data.max_prompt_tokens": 100}))[0].context == 106
 
 
 @pytest.fixture
@@ -184,7 +185,7 @@ async def test_a_learner_waits_for_all_live_nodes_and_follows_a_restarted_server
         async with announcing("killed", [earlier.url]):
             nodes.announce_failure(project.run_dir, "its vLLM crashed")
         generator, model = await attach(nodes=2), tiny.model(seed=1)
-        loading = asyncio.ensure_future(generator.load(model, 0))
+        loading = asyncio.ensure_future(generator.sync_weights(WeightStream.of(model), 0))
         async with announcing("a", [scripted.url]), contextlib.AsyncExitStack() as stack:
             assert not (await asyncio.wait([loading], timeout=0.5))[0]
             with ScriptedServer(tiny_model).running() as second:
@@ -195,7 +196,7 @@ async def test_a_learner_waits_for_all_live_nodes_and_follows_a_restarted_server
                 async with asyncio.timeout(60):
                     while not restarted.requests:
                         replies = await asyncio.gather(*map(generator.generate, [REQUEST] * 2))
-    assert max(naive.gap(model, REQUEST.prompt_ids, reply.episodes) for reply in replies) < ROUNDING
+    assert max(naive.gap(model, REQUEST.prompt_ids, reply) for reply in replies) < ROUNDING
     assert not earlier.calls
     assert "Earlier, `grpo generator` failed" in caplog.text
 
@@ -205,14 +206,14 @@ async def test_a_learner_does_not_wait_for_a_node_that_has_failed(announcing, at
     async with announcing("a", []):
         await asyncio.sleep(0.2)
         nodes.announce_failure(project.run_dir, "its vLLM crashed")
-        await supervisor.run("load", generator.load(tiny.model(), 0))
+        await supervisor.run("load", generator.sync_weights(WeightStream.of(tiny.model()), 0))
     assert isinstance(supervisor.failure.error, RunError)
     assert "its vLLM crashed" in str(supervisor.failure.error)
 
 
 async def test_loopback_on_another_machine_is_refused(announcing, attach, project, scripted):
     (folder := project.run_dir / "generators" / "far").mkdir(parents=True)
-    loading = asyncio.ensure_future((await attach(nodes=1)).load(tiny.model(), 0))
+    loading = asyncio.ensure_future((await attach(nodes=1)).sync_weights(WeightStream.of(tiny.model()), 0))
     for beat in range(1000):
         disk.replace_file(folder / "servers.json", json.dumps({"host": "far", "urls": [scripted.url], "beat": beat}))
         if (await asyncio.wait([loading], timeout=0.05))[0]:

@@ -12,11 +12,10 @@ import torch
 from safetensors.torch import save_file
 
 from grpo import RunError
-from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.generator.vllm.transfer import is_torn
-from grpo.model.saving import as_saved
+from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, real_vllm, tiny
 
@@ -38,8 +37,8 @@ def write_weights(weights, folder):
 
 async def assert_a_whole_load_mends_it(client, folder):
     model = tiny.model(seed=4)
-    await client.load_files(folder, write_weights(dict(as_saved(model)), folder))
-    assert naive.gap(model, REQUEST.prompt_ids, await client.complete(REQUEST, folder.name)) < ROUNDING
+    await client.load_files(folder, write_weights(dict(WeightStream.of(model).as_saved()), folder))
+    assert naive.gap(model, REQUEST.prompt_ids, await client.complete(REQUEST, folder.name, 0)) < ROUNDING
 
 
 @pytest.mark.parametrize(
@@ -57,10 +56,12 @@ async def test_a_reload_that_answers_200_is_not_trusted(client, tmp_path, flaw, 
     await assert_a_whole_load_mends_it(client, tmp_path)
 
 
-@pytest.mark.parametrize("withheld", [name for name, _ in as_saved(tiny.model()) if "layers.0" not in name])
+@pytest.mark.parametrize(
+    "withheld", [name for name, _ in WeightStream.of(tiny.model()).as_saved() if "layers.0" not in name]
+)
 async def test_a_tensor_that_is_withheld_is_named(client, tmp_path, withheld):
     """The checksum is that of what was sent, so only the load's effect can show the gap."""
-    weights = {name: tensor for name, tensor in as_saved(tiny.model()) if name != withheld}
+    weights = {name: tensor for name, tensor in WeightStream.of(tiny.model()).as_saved() if name != withheld}
     with pytest.raises(RunError, match=rf": {re.escape(withheld)} got no new value"):
         await client.load_files(tmp_path, write_weights(weights, tmp_path))
     await assert_a_whole_load_mends_it(client, tmp_path)
@@ -69,22 +70,25 @@ async def test_a_tensor_that_is_withheld_is_named(client, tmp_path, withheld):
 async def test_a_broadcast_that_breaks_off_is_not_served_from_and_the_next_run_mends_it(
     attach, supervisor, real_url, client, monkeypatch
 ):
-    def half(model, whole=broadcast.as_saved):
+    def half(model, whole=WeightStream.as_saved):
         yield from itertools.islice(whole(model), 13)  # ends within the second layer's attention
         raise torch.OutOfMemoryError("the learner's end")
 
     monkeypatch.setattr(grpo_wire, "_BUCKET_BYTES", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(broadcast, "as_saved", half)
-        await supervisor.run("load", (await attach(real_url, weight_sync="broadcast")).load(tiny.model(seed=2), 0))
+        patch.setattr(WeightStream, "as_saved", half)
+        await supervisor.run(
+            "load",
+            (await attach(real_url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model(seed=2)), 0),
+        )
     assert isinstance(supervisor.failure.error, torch.OutOfMemoryError)
     await attach.end_run()
     assert is_torn(await client.label())
-    waiting = asyncio.ensure_future(client.complete(REQUEST, "torn"))
+    waiting = asyncio.ensure_future(client.complete(REQUEST, "torn", 0))
     assert not (await asyncio.wait([waiting], timeout=1))[0]
 
     model = tiny.model(seed=3)
-    await (await attach(real_url, weight_sync="broadcast")).load(model, 0)
+    await (await attach(real_url, weight_sync="broadcast")).sync_weights(WeightStream.of(model), 0)
     assert naive.gap(model, REQUEST.prompt_ids, await waiting) < ROUNDING
 
 
@@ -109,7 +113,7 @@ async def test_every_route_but_health_needs_the_token(real_server, client):
 
 
 async def test_it_listens_on_loopback_only_and_shows_its_token_nowhere(attach, real_server, real_url):
-    await (await attach(real_url, weight_sync="broadcast")).load(tiny.model(), 0)
+    await (await attach(real_url, weight_sync="broadcast")).sync_weights(WeightStream.of(tiny.model()), 0)
     family = [psutil.Process(), *psutil.Process(real_server.child._keeper.pid).children(recursive=True)]
     listening = [c.laddr for member in family for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(listening) >= 4  # the API, the store, and both ends of the broadcast

@@ -15,12 +15,13 @@ from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.server import generator_kind, new_server
 from grpo.model.placement import Devices
-from grpo.orchestrator.plan import find_placement
+from grpo.model.weights import WeightStream
+from grpo.orchestrator.setup import find_placement
 from grpo.storage.scratch import Scratch
 from grpo.storage.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import families, naive, scripted_server, tiny
-from tests.support.real_vllm import SERVING
+from tests.support.real_vllm import settings_of
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
 
@@ -28,8 +29,8 @@ from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 async def test_passing_faults_are_tried_again(attach, scripted, action):
     scripted.faults += [Fault(COMPLETE, action, times=2), Fault(LOAD, "503", times=1)]
     generator = await attach(scripted.url)
-    await generator.load(tiny.model(), 0)
-    assert len((await generator.generate(REQUEST)).episodes) == 4
+    await generator.sync_weights(WeightStream.of(tiny.model()), 0)
+    assert len(await generator.generate(REQUEST)) == 4
     assert scripted.calls[COMPLETE] == 3
 
 
@@ -45,7 +46,7 @@ async def test_passing_faults_are_tried_again(attach, scripted, action):
 async def test_a_bad_reply_is_an_error_at_once(attach, scripted, action, message):
     scripted.faults.append(Fault(COMPLETE, action))
     generator = await attach(scripted.url)
-    await generator.load(tiny.model(), 0)
+    await generator.sync_weights(WeightStream.of(tiny.model()), 0)
     with pytest.raises(RunError, match=message):
         await generator.generate(REQUEST)
     assert scripted.calls[COMPLETE] == 1
@@ -56,25 +57,28 @@ async def test_a_server_that_comes_back_gets_the_weights_before_any_request(atta
     server, model = ScriptedServer(tiny_model), tiny.model(seed=1)
     with server.running():
         generator = await attach(server.url, weight_sync=sync)
-        await generator.load(model, 3)
+        await generator.sync_weights(WeightStream.of(model), 3)
     server.forget()
     reply = asyncio.ensure_future(generator.generate(REQUEST))
     if not unseen:
         await asyncio.sleep(1)
     with server.running():
-        assert naive.gap(model, REQUEST.prompt_ids, (await reply).episodes) < ROUNDING
+        assert naive.gap(model, REQUEST.prompt_ids, await reply) < ROUNDING
     assert [request["label"][-2:] for request in server.requests] == ["-3"]
 
 
 async def test_replicas_share_the_load_with_distinct_samples_and_cover_for_each_other(attach, scripted, tiny_model):
     with ScriptedServer(tiny_model).running() as second:
         generator = await attach(scripted.url, second.url)
-        await generator.load(tiny.model(), 0)
+        await generator.sync_weights(WeightStream.of(tiny.model()), 0)
         replies = await asyncio.gather(*(generator.generate(replace(REQUEST, seed=100 * n)) for n in range(6)))
     assert scripted.calls[COMPLETE] == second.calls[COMPLETE] == 3
-    assert len({tuple(episode.token_ids) for reply in replies for episode in reply.episodes}) == 24
-    await generator.load(tiny.model(seed=1), 1)
-    assert [reply.version for reply in await asyncio.gather(*map(generator.generate, [REQUEST] * 2))] == [1, 1]
+    assert len({tuple(episode.token_ids) for reply in replies for episode in reply}) == 24
+    await generator.sync_weights(WeightStream.of(tiny.model(seed=1)), 1)
+    assert [reply[0].policy_version for reply in await asyncio.gather(*map(generator.generate, [REQUEST] * 2))] == [
+        1,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +92,7 @@ async def test_replicas_share_the_load_with_distinct_samples_and_cover_for_each_
 )
 async def test_a_server_with_the_wrong_settings_is_refused(attach, scripted, supervisor, found, cure):
     scripted.description |= found
-    await supervisor.run("start-up", (await attach(scripted.url)).load(tiny.model(), 0))
+    await supervisor.run("start-up", (await attach(scripted.url)).sync_weights(WeightStream.of(tiny.model()), 0))
     assert isinstance(supervisor.failure.error, InputError)
     assert cure in str(supervisor.failure.error)
 
@@ -100,7 +104,9 @@ async def test_a_server_that_lacks_a_route_is_refused_before_any_is_paused(
     with ScriptedServer(tiny_model).running() as old:
         for route in missing:
             del old.routes[route]
-        await supervisor.run("start-up", (await attach(scripted.url, old.url)).load(tiny.model(), 0))
+        await supervisor.run(
+            "start-up", (await attach(scripted.url, old.url)).sync_weights(WeightStream.of(tiny.model()), 0)
+        )
     assert isinstance(supervisor.failure.error, RunError)
     assert f"{old.url} lacks {', '.join(missing)}. It must be vLLM 0.31 to 0.35" in str(supervisor.failure.error)
     assert old.calls["/pause"] == scripted.calls["/pause"] == 0
@@ -114,7 +120,7 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
     show = "import os, sys; print(*sys.argv[1:], '', sep=' '); print(*map('='.join, os.environ.items()), sep='\\n')"
     config = project.config({"generator.command": [sys.executable, "-c", show], "generator.args": ["--seed", 3]})
     devices = Devices(("GPU-a", "3"), "cuda:1", 0.3)
-    server, url = new_server(config, SERVING, devices, Scratch(tmp_path, tmp_path), tmp_path / "log")
+    server, url = new_server(settings_of(config), devices, Scratch(tmp_path, tmp_path), tmp_path / "log")
     async with server:
         await server.wait()
     flags, *environment = server.log_lines()
@@ -140,7 +146,7 @@ async def test_an_owned_server_is_private_and_gets_its_gpus(project, tmp_path, m
 )
 async def test_a_server_takes_as_many_sequences_as_the_run_has_in_flight(project, tmp_path, settings, expected):
     config = project.config(settings | {"generator.command": ["echo"]})
-    server, _ = new_server(config, SERVING, Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log")
+    server, _ = new_server(settings_of(config), Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log")
     async with server:
         await server.wait()
     assert re.findall(r"--max-num-seqs (\d+)", server.log_lines()[0]) == expected
@@ -161,7 +167,7 @@ def test_flags_that_round_the_policy_are_noticed(project, caplog, args, named):
 
 async def test_someones_server_that_rounds_the_policy_is_noticed(attach, scripted, caplog):
     scripted.description |= {"quantization": None, "kv_cache_dtype": "fp8"}
-    await (await attach(scripted.url)).load(tiny.model(), 0)
+    await (await attach(scripted.url)).sync_weights(WeightStream.of(tiny.model()), 0)
     assert f"{scripted.url} has --kv-cache-dtype fp8, so" in caplog.text
 
 
@@ -177,7 +183,7 @@ def test_a_longrope_server_with_a_context_past_the_threshold_is_refused(project,
 
 
 def test_servers_that_start_together_get_different_ports(project, tmp_path):
-    setting = project.config(), SERVING, Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log"
+    setting = settings_of(project.config()), Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log"
     assert len({new_server(*setting)[1] for _ in range(256)}) == 256
 
 
@@ -215,10 +221,10 @@ async def test_a_server_that_falls_silent_leaves_the_pool_and_its_groups_go_else
     project.configure({"supervisor.stall_timeout": 4})
     with ScriptedServer(tiny_model).running() as frozen:
         generator = await attach(frozen.url, scripted.url)
-        await generator.load(tiny.model(), 0)
+        await generator.sync_weights(WeightStream.of(tiny.model()), 0)
         frozen.faults.append(Fault("*", "hang"))
-        assert len((await generator.generate(REQUEST)).episodes) == 4
-        await generator.load(tiny.model(), 1)
+        assert len(await generator.generate(REQUEST)) == 4
+        await generator.sync_weights(WeightStream.of(tiny.model()), 1)
         assert f"{frozen.url} was lost (it has not been healthy" in caplog.text
         assert (frozen.label[-2:], scripted.label[-2:]) == ("-0", "-1")
 
@@ -229,23 +235,23 @@ async def test_a_server_whose_engine_is_stuck_leaves_the_pool_though_it_says_it_
     project.configure({"supervisor.stall_timeout": 8})
     with ScriptedServer(tiny_model).running() as stuck:
         generator = await attach(stuck.url, scripted.url)
-        await generator.load(tiny.model(), 0)
+        await generator.sync_weights(WeightStream.of(tiny.model()), 0)
         stuck.faults += [Fault(call, "hang") for call in (COMPLETE, "/weight_info", "grpo_describe")]
-        assert len((await generator.generate(REQUEST)).episodes) == 4
-        await generator.load(tiny.model(), 1)
+        assert len(await generator.generate(REQUEST)) == 4
+        await generator.sync_weights(WeightStream.of(tiny.model()), 1)
         assert f"{stuck.url} was lost (its engine has not answered" in caplog.text
 
 
 async def test_a_server_with_another_runs_token_is_refused(attach, supervisor, tiny_model):
     with ScriptedServer(tiny_model, token="that of another run").running() as server:
-        await supervisor.run("start-up", (await attach(server.url)).load(tiny.model(), 0))
+        await supervisor.run("start-up", (await attach(server.url)).sync_weights(WeightStream.of(tiny.model()), 0))
     assert "guarded by the file `token` in run.dir" in str(supervisor.failure.error)
 
 
 async def test_a_guarded_server_is_not_left_paused(attach, project, supervisor, tiny_model):
     project.run_dir.mkdir(parents=True)
     with ScriptedServer(tiny_model, [Fault(LOAD, "corrupt")], token=run_token(project.run_dir)).running() as server:
-        await supervisor.run("start-up", (await attach(server.url)).load(tiny.model(), 0))
+        await supervisor.run("start-up", (await attach(server.url)).sync_weights(WeightStream.of(tiny.model()), 0))
         assert server.paused
         await attach.end_run()
         assert not server.paused

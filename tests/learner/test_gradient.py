@@ -6,14 +6,15 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from grpo.config.root import Config
+from grpo.config import LearnerConfig, LoraConfig
 from grpo.errors import RunError
 from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Abandoned, Learner
 from grpo.learner.optimizer import learning_rate
+from grpo.learner.settings import LearnerSettings
 from grpo.model.source import Source
-from grpo.types import Episode, Fate, Group, Prompt, PromptRef
+from grpo.types import TrainingSample
 from tests.support import families, naive, tiny
 
 TEMPERATURE = 0.7
@@ -21,30 +22,32 @@ DENSE = {"first_k_dense_replace": 2}  # in bfloat16, rounding sends some tokens 
 
 
 def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=None, context=64, **settings):
-    config = Config(
-        model={"name": str(folder), "lora": lora},
-        data={"train": "unused"},
-        rewards=["exact_match"],
-        rollout={"temperature": TEMPERATURE},
-        learner=settings,
-    )
-    return Learner(Source.open(str(folder)), config, torch.device(device), dtype, context, ranks or Ranks())
+    lora = None if lora is None else LoraConfig(**lora)
+    settings = LearnerSettings(LearnerConfig(**settings), context, 512, TEMPERATURE, lora)
+    return Learner(Source.open(str(folder)), settings, torch.device(device), dtype, ranks or Ranks())
+
+
+def sample(prompt, tokens, logprobs, advantage, mask=None):
+    mask = [False] * len(prompt) + (mask or [True] * len(tokens))
+    return TrainingSample(prompt + tokens, mask, [0.0] * len(prompt) + logprobs, [advantage * own for own in mask])
 
 
 def make_groups(model, noise=0.3):
     """Uneven lengths, a lone token, masked tokens, an advantage of 0, and ratios on both sides of the clip."""
     chance, groups = random.Random(0), []
-    for prompt_length, lengths in [(9, [12, 1, 5, 30]), (1, [3, 3]), (20, [2, 17, 8])]:
-        prompt, episodes = [chance.randrange(tiny.VOCABULARY) for _ in range(prompt_length)], []
+    for prompt_length, lengths in [(9, [12, 1, 5, 30]), (1, [3, 3]), (20, [2, 17])]:
+        prompt, samples = [chance.randrange(tiny.VOCABULARY) for _ in range(prompt_length)], []
         for length in lengths:
             tokens = [chance.randrange(tiny.VOCABULARY) for _ in range(length - 1)] + [tiny.EOS]
             sampled = [p + chance.gauss(0, noise) for p in naive.logprobs(model, prompt, tokens, TEMPERATURE).tolist()]
-            mask = [not 4 <= index < 7 for index in range(length)]
-            episodes.append(Episode(tokens, sampled, mask, "stop", advantage=chance.gauss(0, 1)))
-        groups.append(Group(len(groups), PromptRef(0, 0), Prompt("", prompt), 0, episodes))
-    groups[0].episodes[2].advantage = 0.0
-    groups[2].episodes[2].fate = Fate.TRUNCATED
+            mask = [not 4 <= index < 7 or index == length - 1 for index in range(length)]
+            samples.append(sample(prompt, tokens, sampled, chance.gauss(0, 1) * (length != 5), mask))
+        groups.append(samples)
     return groups
+
+
+def weights_of(learner):
+    return dict(learner.policy.weights)
 
 
 def assert_same_gradient(learner, model, tolerance=2e-5):
@@ -111,6 +114,16 @@ def test_gradient_of_each_family(tmp_path, caplog, name):
     assert "full logits" not in caplog.text
 
 
+def test_samples_of_one_group_may_share_all_of_their_prompt_or_a_part_or_nothing(tiny_model):
+    model, learner = naive.load(tiny_model), make_learner(tiny_model)
+    prompts, tokens = ([5, 6, 7], [5, 6, 8, 9], [5, 6], [4, 6, 7], [5]), [20, 21]
+    logprobs = [naive.logprobs(model, prompt, tokens, TEMPERATURE).tolist() for prompt in prompts]
+    groups = [[sample(prompt, tokens, logprobs[n], advantage=n - 2.5) for n, prompt in enumerate(prompts)]]
+    learner.backward(groups)
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_same_gradient(learner, model)
+
+
 def test_activation_checkpointing_leaves_dropout_off(tmp_path):
     model = naive.load(tiny.save(tmp_path, "opt", word_embed_proj_dim=64, ffn_dim=96, dropout=0.5))
     groups, learner = make_groups(model), make_learner(tmp_path, activation_checkpointing=True)
@@ -150,8 +163,7 @@ def test_no_micro_batch_reads_a_value_back_from_the_device(tiny_model):
 
 def test_the_flop_count_is_torchs_own(tiny_model):
     model, prompt, tokens = naive.load(tiny_model), [5], list(range(10, 70))
-    episode = Episode(tokens, [0.0] * 60, [True] * 60, "stop", advantage=1)
-    metrics = make_learner(tiny_model).backward([Group(0, PromptRef(0, 0), Prompt("", prompt), 0, [episode])])
+    metrics = make_learner(tiny_model).backward([[sample(prompt, tokens, [0.0] * 60, advantage=1)]])
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([prompt + tokens[:-1]])).logits.sum().backward()
     by_operation = counter.get_flop_counts()["Global"]
@@ -165,7 +177,7 @@ def test_kl_term_is_against_the_starting_model(tiny_model):
     learner = make_learner(tiny_model, kl_coef=0.5, lr=0.003)
     learner.backward(make_groups(model))
     learner.update()
-    model.load_state_dict(learner.model.state_dict())
+    model.load_state_dict(weights_of(learner))
     metrics = learner.backward(groups := make_groups(model))
     naive.dapo_loss(model, groups, TEMPERATURE, reference, kl_coef=0.5).backward()
     assert metrics["kl"] > 0.01
@@ -216,7 +228,7 @@ def test_steps_equal_plain_adamw_with_clipping(tiny_model):
         optimizer.param_groups[0]["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(learner.model.state_dict(), model.state_dict(), atol=5e-5, rtol=0)
+    torch.testing.assert_close(weights_of(learner), model.state_dict(), atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -252,26 +264,24 @@ def test_a_small_learning_rate_is_not_rounded_away(tiny_model):
     learner.update()
     moved = (learner.policy.trained["model.norm.weight"].master - start.model.norm.weight).abs()
     assert moved.median().item() == pytest.approx(1e-6, rel=0.1)
-    assert learner.model.dtype == torch.bfloat16
-    assert learner.model.model.rotary_emb.inv_freq.dtype == torch.float32
+    assert learner.policy.root.model.dtype == torch.bfloat16
+    assert learner.policy.root.model.model.rotary_emb.inv_freq.dtype == torch.float32
 
 
 def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
     model, learner = naive.load(tiny_model), make_learner(tiny_model, lr=1e-3)
     assert model.config.pad_token_id == tiny.EOS
     before = naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE).item()
-    learner.backward(
-        [Group(0, PromptRef(0, 0), Prompt("", [5, 6]), 0, [Episode([tiny.EOS], [before], [True], "stop", advantage=1)])]
-    )
+    learner.backward([[sample([5, 6], [tiny.EOS], [before], advantage=1)]])
     learner.update()
-    model.load_state_dict(learner.model.state_dict())
+    model.load_state_dict(weights_of(learner))
     assert naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE) > before + 0.1
 
 
 @pytest.mark.parametrize(("advantage", "finite"), [(1.0, True), (-1.0, False)])
 def test_an_overflowing_ratio_is_clipped_or_refused(tiny_model, advantage, finite):
     groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
-    groups[0].episodes[0].logprobs[0], groups[0].episodes[0].advantage = -500.0, advantage
+    groups[0][0].logprobs[9], groups[0][0].advantages[9] = -500.0, advantage
     if finite:
         assert learner.backward(groups)["grad_norm"] < 100
     else:

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from grpo import InputError
-from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
+from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, weights_of
 from tests.support import naive, tiny
 
 LORA = {"rank": 4, "alpha": 6}
@@ -29,7 +29,7 @@ def test_gradient_is_pefts_own_with_the_base_as_the_reference(tmp_path, activati
     for name, weight in learner.policy.trained.items():
         expected = model.base_model.model.get_parameter(name).grad
         torch.testing.assert_close(weight.gradient, expected, atol=1e-5, rtol=1e-3)
-    torch.testing.assert_close(learner.model.state_dict(), model.merge_and_unload().state_dict())
+    torch.testing.assert_close(weights_of(learner), model.merge_and_unload().state_dict())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -41,7 +41,9 @@ def test_the_base_stays_bit_identical_and_generators_get_the_very_policy(tiny_mo
     assert all("lora_" in name and w.master.dtype == torch.float32 for name, w in learner.policy.trained.items())
     live.set_attn_implementation("sdpa")
     tokens = torch.arange(20)[None]
-    assert torch.equal(live(tokens).logits, learner.model(tokens).logits)
+    (sampled_from := naive.load(tiny_model, dtype)).load_state_dict(weights_of(learner))
+    sampled_from.set_attn_implementation("sdpa")
+    assert torch.equal(live(tokens).logits, sampled_from(tokens).logits)
     assert (live(tokens).logits - start(tokens).logits).abs().mean() > 0.03
 
 

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo import RunError
-from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner
+from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner, weights_of
 from tests.learner.test_sharding import flat, on_ranks, with_lengths
 from tests.support import naive, tiny
 from tests.support.forked import CONTEXT
@@ -65,7 +65,7 @@ def test_the_weights_are_those_of_a_step_that_had_the_final_settings_all_along(t
     untroubled = make_learner(tiny_model, micro_batch_tokens=limit, lr=1e-3, **settings)
     assert untroubled.backward(groups) == metrics
     assert learner.update() == untroubled.update()
-    torch.testing.assert_close(learner.model.state_dict(), untroubled.model.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(weights_of(learner), weights_of(untroubled), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_only_an_episode_that_cannot_fit_alone_ends_the_run(tiny_model):
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(tiny_model):
     groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
-    groups[0].prompt.token_ids[0] = 10**6
+    groups[0][0].token_ids[0] = 10**6
     with pytest.raises(IndexError):
         learner.backward(groups)
 
@@ -109,7 +109,7 @@ def under_a_real_limit(folder, device):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(0.7e9), -1))
     learner.backward(groups)
     assert_same_gradient(learner, model, 1e-3)
-    return learner._footprint.micro_batch_tokens
+    return learner._memory_settings.micro_batch_tokens
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -122,7 +122,7 @@ def test_a_real_allocation_failure(tmp_path, device):
 def steps_that_fail_on_one_rank(learner, groups, products):
     results = []
     for product in products:
-        learner._footprint = type(learner._footprint)(40, False)
+        learner._memory_settings = type(learner._memory_settings)(40, False)
         with FailingProduct(product) as failing:
             learner.backward(groups)
         results.append((failing.left < 0, learner.ranks.all(learner.gradients)))

@@ -10,8 +10,8 @@ from hypothesis import given, strategies
 
 from grpo.learner import packing
 from grpo.learner.distributed.ranks import Ranks
-from grpo.types import Episode, Group, Prompt, PromptRef
-from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner
+from grpo.types import TrainingSample
+from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, sample, weights_of
 from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
 
@@ -38,13 +38,19 @@ def as_rank(environment, folder, settings, work):
         return whole({name: weight.master for name, weight in learner.policy.trained.items()})
 
     learner.gradients, learner.weights = gradients, weights
+    left = []
+
+    def leave():
+        left.append(True)
+
+    ranks.register(gradients, weights, leave)
     if not ranks.rank:
         try:
             return work[0](learner, *work[1:])
         finally:
-            ranks.all(int)
-    while (command := ranks.next_command("learner"))[0] != "int":
-        getattr(learner, command[0])(*command[1])
+            ranks.all(leave)
+    while not left:
+        ranks.run_next_command("learner")
     return None
 
 
@@ -66,8 +72,8 @@ def with_lengths(model, lengths):
     for length in lengths:
         tokens = chance.choices(range(tiny.VOCABULARY), k=length)
         sampled = naive.logprobs(model, [5, 6, 7], tokens, TEMPERATURE).tolist()
-        episodes.append(Episode(tokens, sampled, [True] * length, "stop", advantage=chance.gauss(0, 1)))
-    return [Group(0, PromptRef(0, 0), Prompt("", [5, 6, 7]), 0, episodes)]
+        episodes.append(sample([5, 6, 7], tokens, sampled, advantage=chance.gauss(0, 1)))
+    return [episodes]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +106,8 @@ def three_steps(learner, groups):
     for _ in range(3):
         metrics = learner.backward(groups)
         learner.update()
-    tied = learner.model.lm_head.weight is learner.model.model.embed_tokens.weight
-    return metrics, learner.model.state_dict(), tied
+    weights = weights_of(learner)
+    return metrics, weights, torch.equal(weights["lm_head.weight"], weights["model.embed_tokens.weight"])
 
 
 @pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 2}}, {"offload_optimizer": True}])
@@ -113,7 +119,7 @@ def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, setting
     )
     assert tied
     assert 0.001 < metrics["kl"] == pytest.approx(expected["kl"], rel=2e-3)
-    alone, sharded, start = map(flat, (alone, sharded, start.state_dict()))
+    alone, sharded, start = (flat(dict(sorted(named.items()))) for named in (alone, sharded, start.state_dict()))
     assert (sharded - alone).norm() < 2e-3 * (alone - start).norm()
 
 
@@ -123,7 +129,7 @@ def third_gradient(learner, folder):
     for step in range(3):
         if step:
             learner.update()
-        model.load_state_dict(learner.model.state_dict())
+        model.load_state_dict(weights_of(learner))
         learner.backward(groups := make_groups(model, noise=0))
     return learner.ranks.all(learner.gradients), groups, model, learner.ranks.all(learner.weights)
 
@@ -137,18 +143,27 @@ def test_in_bfloat16_a_later_gradient_is_that_of_float32_at_the_same_weights(tin
     ours, groups, model, masters = on_ranks(size, tiny_model, settings, third_gradient, tiny_model)
     reference = naive.load(tiny_model, torch.bfloat16).float().requires_grad_(False)
     assert (flat(model.state_dict()) - flat(reference.state_dict())).norm() > 0.1
-    naive.dapo_loss(model, groups, TEMPERATURE, reference, KL_STEPS["kl_coef"]).backward()
 
-    def expected(name):
+    def gradient_in(dtype):
+        copy, frozen = (naive.load(tiny_model, dtype) for _ in range(2))
+        copy.load_state_dict(model.state_dict())
+        frozen.load_state_dict(reference.state_dict())
+        naive.dapo_loss(copy, groups, TEMPERATURE, frozen.requires_grad_(False), KL_STEPS["kl_coef"]).backward()
+        return flat({name: of_trained_weight(copy, name) for name in ours})
+
+    def of_trained_weight(copy, name):
         if not lora:
-            return model.get_parameter(name).grad
+            return copy.get_parameter(name).grad
         layer, _, part = name.partition(".lora_")  # the chain rule, for weight + 2 B A
-        merged = model.get_parameter(f"{layer}.weight").grad
+        merged = copy.get_parameter(f"{layer}.weight").grad.float()
         down, up = (masters[f"{layer}.lora_{letter}.default.weight"] for letter in "AB")
         return 2 * (up.T @ merged if part.startswith("A") else merged @ down.T)
 
-    theirs = flat({name: expected(name) for name in ours})
-    assert (flat(ours) - theirs).norm() < 0.05 * theirs.norm()
+    # How much bfloat16 rounds depends on the CPU, so the measure is what it does to transformers' own gradient.
+    exact = gradient_in(torch.float32)
+    rounding = (gradient_in(torch.bfloat16) - exact).norm()
+    assert rounding < 0.1 * exact.norm()
+    assert (flat(ours) - exact).norm() < 2 * rounding
 
 
 @given(
@@ -158,7 +173,7 @@ def test_in_bfloat16_a_later_gradient_is_that_of_float32_at_the_same_weights(tin
     strategies.sampled_from([packing.Packed, packing.Padded]),
 )
 def test_a_plan_has_each_episode_once_and_as_many_micro_batches_for_each_rank(lengths, limit, ranks, layout):
-    prompts = [([1] * 5, [Episode([2] * n, [], [], "stop") for n in group]) for group in lengths]
+    prompts = [packing.SharedPrefix([1] * 5, [TrainingSample([2] * n, [], [], []) for n in group]) for group in lengths]
     plan = layout(torch.device("cpu"), torch.float32).plan(prompts, limit, ranks)
     assert len(plan) % ranks == 0
     planned = [id(episode) for batch in plan for _, episodes in batch for episode in episodes]
@@ -169,7 +184,9 @@ def test_a_plan_has_each_episode_once_and_as_many_micro_batches_for_each_rank(le
 
 
 def test_ranks_get_like_shares_of_the_tokens():
-    prompts = [([1] * 10, [Episode([2] * n, [], [], "stop")] * 4) for n in (400, 100, 100, 100, 100)]
+    prompts = [
+        packing.SharedPrefix([1] * 10, [TrainingSample([2] * n, [], [], [])] * 4) for n in (400, 100, 100, 100, 100)
+    ]
     plan = packing.Packed(torch.device("cpu"), torch.float32).plan(prompts, 10_000, 2)
     first, second = (sum(len(e.token_ids) for _, episodes in batch for e in episodes) for batch in plan)
     assert first == second

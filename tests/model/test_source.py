@@ -35,6 +35,6 @@ def test_a_model_that_cannot_be_trained_is_refused(tmp_path, file, content, mess
         Source.open(str(tmp_path)).load(torch.float32)
 
 
-def test_completions_must_fit_the_context(project, tiny_model):
+def test_completions_must_fit_the_context(project):
     with pytest.raises(InputError, match="context of 512"):
-        Source.open(str(tiny_model)).room_for_prompts(project.config({"rollout.max_new_tokens": 512}))
+        project.train({"rollout.max_new_tokens": 512})

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.config import RolloutConfig
+from grpo.config import RewardConfig, RolloutConfig
 from grpo.rollout import drops
 from grpo.rollout.advantages import advantages, compute_advantages
+from grpo.rollout.scorer import Scorer
 from grpo.types import Episode, Fate, Group, Prompt, PromptRef
 
 
@@ -27,8 +28,7 @@ def test_rounding_residue_gives_no_advantage(rewards):
 
 def judged(rewards, cut=(), **settings):
     episodes = [
-        Episode([0], [0.0], [True], "length" if n in cut else "stop", reward=r, rewards={"low_ids": r})
-        for n, r in enumerate(rewards)
+        Episode(cut_by="a limit" if n in cut else None, reward=r, rewards={"low_ids": r}) for n, r in enumerate(rewards)
     ]
     compute_advantages(episodes, RolloutConfig(**settings))
     return episodes
@@ -77,15 +77,16 @@ def test_flat_groups_can_be_kept():
         ([0, 1] * 4, 1, 0, False),
     ],
 )
-def test_mastery_is_told_from_failure(project, levels, best, worst, expected):
+def test_mastery_is_told_from_failure(levels, best, worst, expected):
     groups = [Group(0, PromptRef(0, 0), Prompt("", []), 0, judged([level] * 4)) for level in levels]
-    assert drops.mastered(groups, best, worst, project.config()) == expected
+    assert drops.mastered(groups, best, worst, {"low_ids": 1}) == expected
 
 
 @pytest.mark.parametrize(("second", "expected"), [("length_penalty", True), ("math_answer", False)])
-def test_only_a_penalty_is_at_its_best_at_0(project, second, expected):
+async def test_only_a_penalty_is_at_its_best_at_0(supervisor, paths, second, expected):
     groups = [Group(0, PromptRef(0, 0), Prompt("", []), 0, judged([1] * 4))]
     for episode in groups[0].episodes:
         episode.rewards[second] = 0
-    config = project.config({"rewards": [*project.settings["rewards"], second]})
-    assert drops.mastered(groups, 1, 0, config) == drops.mastered(groups, 1, 1, config) == expected
+    scorer = Scorer([RewardConfig(use=second)], {"low_ids": 1, second: 1}, [], supervisor, paths)
+    weights = scorer.earning_weights
+    assert drops.mastered(groups, 1, 0, weights) == drops.mastered(groups, 1, 1, weights) == expected

@@ -1,4 +1,4 @@
-"""A state machine over admission, drops, failures, steps, loads and resumes, in any order."""
+"""A state machine over dispatching, drops, failures, steps, loads and resumes, in any order."""
 
 from collections import Counter
 
@@ -6,28 +6,25 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from grpo.config.root import Config
 from grpo.data.order import Order
-from grpo.rollout.buffer import Buffer
+from grpo.rollout.buffer import Batching, Buffer
+from grpo.rollout.dispatcher import Dispatcher
+from grpo.rollout.prompt_source import PromptSource
 from grpo.types import DataState, Episode, Fate, Group, Prompt
 
 ORDER = Order(range(5), seed=0, shuffle=True)
 
 
-def make_config(groups, staleness, on_stale="wait", dropped=64, steps=100):
-    return Config(
-        model={"name": "-"},
-        data={"train": "-"},
-        rewards=["-"],
-        rollout={"max_staleness": staleness, "on_stale": on_stale, "max_dropped_groups": dropped},
-        learner={"groups_per_step": groups, "steps": steps},
-    )
+def parts(batching, state):
+    source = PromptSource(ORDER, state)
+    buffer = Buffer(batching, source, state)
+    return Dispatcher(batching, source, buffer), buffer
 
 
 def sampled(request, fate=None, version=None):
-    episode = Episode([0], [0.0], [True], "stop", fate=fate)
+    episode = Episode(fate=fate)
     return Group(
-        request.group_id, request.ref, Prompt("", []), request.version if version is None else version, [episode]
+        request.group_id, request.ref, Prompt("", []), request.policy_version if version is None else version, [episode]
     )
 
 
@@ -40,31 +37,37 @@ class Flow(RuleBasedStateMachine):
         steps=st.sampled_from([3, 100]),
     )
     def configure(self, groups, staleness, on_stale, dropped, steps):
-        self.config = make_config(groups, staleness, on_stale, dropped, steps)
+        self.batching = Batching(steps, groups, staleness, on_stale == "wait", dropped)
         self.size, self.staleness, self.steps, self.waits = groups, staleness, steps, on_stale == "wait"
         self.saved = DataState(), Counter()
         self.resume()
 
+    def next_batch(self):
+        return self.buffer.next_batch(self.dispatcher.in_flight)
+
+    def exhausted(self):
+        return self.buffer.dropped_too_many and not self.flying
+
     @rule()
     def resume(self):
-        self.position, settled = self.saved
-        self.settled, self.buffer = settled.copy(), Buffer(self.config, ORDER, self.position)
+        self.state, settled = self.saved
+        self.settled, (self.dispatcher, self.buffer) = settled.copy(), parts(self.batching, self.state)
         self.flying, self.batch = [], []
 
     @rule()
     def checkpoint(self):
-        self.saved = self.position, self.settled.copy()
+        self.saved = self.state, self.settled.copy()
 
     @rule()
     def admit_all(self):
-        self.flying += iter(self.buffer.admit, None)
+        self.flying += self.dispatcher.start_groups()
 
     @precondition(lambda self: self.flying)
     @rule(pick=st.integers(0, 11), fate=st.sampled_from([None] * 4 + [Fate.FLAT, Fate.FAILED]), late=st.booleans())
     def arrive(self, pick, fate, late):
         """With `late`, the generator got to it only after a newer load."""
         request = self.flying.pop(-1 - pick % len(self.flying))
-        self.buffer.put(sampled(request, fate, self.buffer.version if late else None))
+        self.dispatcher.finish(sampled(request, fate, self.dispatcher.policy_version if late else None))
 
     @rule(stragglers=st.integers(0, 6), load=st.booleans())
     def hurry(self, stragglers, load):
@@ -73,25 +76,26 @@ class Flow(RuleBasedStateMachine):
             self.admit_all()
             while len(self.flying) > stragglers:
                 self.arrive(0, None, False)
-            if not self.batch and self.buffer.next_batch():
+            if not self.batch and self.next_batch():
                 self.take()
             if self.batch:
                 self.finish_step()
             if load:
                 self.load()
 
-    @precondition(lambda self: not self.batch and self.buffer.next_batch())
+    @precondition(lambda self: not self.batch and self.next_batch())
     @rule()
     def take(self):
-        exhausted, self.batch = self.buffer.exhausted, self.buffer.take()
-        assert len(self.batch) == self.size or exhausted
+        self.batch = self.next_batch()
+        self.buffer.start_step(self.batch)
+        assert len(self.batch) == self.size or self.exhausted()
         assert self.buffer.step <= self.steps
         assert all(0 <= self.buffer.step - 1 - group.policy_version <= self.staleness for group in self.batch)
 
     @precondition(lambda self: self.batch)
     @rule()
     def finish_step(self):
-        groups, self.position = self.buffer.finish_step()
+        groups, self.state = self.buffer.finish_step()
         self.batch = []
         for group in groups:
             assert group.episodes[0].fate is not None
@@ -102,33 +106,37 @@ class Flow(RuleBasedStateMachine):
 
     @rule()
     def load(self):
-        self.buffer.version = self.position.step
+        self.dispatcher.policy_version = self.state.step
 
     @invariant()
     def each_drawn_prompt_is_settled_or_remembered_once(self):
-        drawn = Counter((ref.epoch, ref.prompt_id) for ref in map(ORDER, range(self.position.drawn)))
-        assert self.settled + Counter((ref.epoch, ref.prompt_id) for ref in self.position.unsettled) == drawn
+        drawn = Counter((ref.epoch, ref.prompt_id) for ref in map(ORDER, range(self.state.drawn)))
+        assert self.settled + Counter((ref.epoch, ref.prompt_id) for ref in self.state.unsettled) == drawn
 
     @invariant()
     def memory_is_bounded(self):
         slots = (self.staleness + 1) * self.size
-        assert self.buffer.sampling == len(self.flying)
-        assert self.buffer.sampling + self.buffer.ready <= slots
-        assert len(self.position.unsettled) <= 2 * slots
+        assert len(self.dispatcher.in_flight) == len(self.flying)
+        assert len(self.dispatcher.in_flight) + len(self.buffer.ready) <= slots
+        assert len(self.state.unsettled) <= 2 * slots
 
     @invariant()
     def no_slot_is_lost(self):
         buffer = self.buffer
-        if not self.batch and buffer.version == buffer.step and len(buffer.settled) < self.config.max_dropped_groups:
+        if (
+            not self.batch
+            and self.dispatcher.policy_version == buffer.step
+            and len(buffer.dropped) < self.batching.max_dropped_groups
+        ):
             steps_ahead = min(self.staleness + 1, self.steps - buffer.step)
-            assert buffer.free_slots + len(self.flying) + buffer.ready == steps_ahead * self.size
+            assert self.dispatcher.room + len(self.flying) + len(buffer.ready) == steps_ahead * self.size
 
     @invariant()
     def something_can_always_happen(self):
         buffer = self.buffer
-        at_work = self.flying or self.batch or buffer.version < self.position.step
-        over = buffer.step == self.steps or (buffer.exhausted and not buffer.ready)
-        assert at_work or over or buffer.free_slots > 0 or buffer.next_batch()
+        at_work = self.flying or self.batch or self.dispatcher.policy_version < self.state.step
+        over = buffer.step == self.steps or (self.exhausted() and not buffer.ready)
+        assert at_work or over or self.dispatcher.room > 0 or self.next_batch()
 
 
 TestFlow = Flow.TestCase
@@ -136,15 +144,17 @@ TestFlow.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def test_the_learner_waits_when_slow_groups_would_overfill_their_last_step():
-    buffer = Buffer(make_config(groups=1, staleness=2), ORDER, DataState())
-    first, second, third = iter(buffer.admit, None)
-    buffer.put(sampled(first))
-    buffer.take()
+    dispatcher, buffer = parts(
+        Batching(100, 1, max_staleness=2, waits_for_slow_groups=True, max_dropped_groups=64), DataState()
+    )
+    first, second, third = dispatcher.start_groups()
+    dispatcher.finish(sampled(first))
+    buffer.start_step(buffer.next_batch(dispatcher.in_flight))
     buffer.finish_step()
-    buffer.version = 1
-    buffer.put(sampled(buffer.admit()))
+    dispatcher.policy_version = 1
+    dispatcher.finish(sampled(*dispatcher.start_groups()))
     # Both slow groups are due by step 3, so one of them must go into step 2.
-    assert buffer.next_batch() == []
-    buffer.put(sampled(third))
-    assert [group.id for group in buffer.take()] == [third.group_id]
-    assert second.version == 0
+    assert buffer.next_batch(dispatcher.in_flight) == []
+    dispatcher.finish(sampled(third))
+    assert [group.id for group in buffer.next_batch(dispatcher.in_flight)] == [third.group_id]
+    assert second.policy_version == 0

@@ -16,8 +16,7 @@ def test_pass_at_k_is_the_share_of_all_subsets_that_pass(k, passed):
 def test_the_error_is_over_prompts_and_an_unscored_episode_does_not_pass():
     rewards = [[1, 1, 1], [0, 0, 0], [1, 0, None], [None] * 3]
     groups = [
-        Group(0, PromptRef(0, 0), Prompt("", []), 0, [Episode([1], [0], [True], "stop", reward=r) for r in of_prompt])
-        for of_prompt in rewards
+        Group(0, PromptRef(0, 0), Prompt("", []), 0, [Episode(reward=r) for r in of_prompt]) for of_prompt in rewards
     ]
     expected = {"reward": 0.5, "reward_stderr": 0.5 / 3**0.5, "pass@1": 1 / 3, "pass@2": 5 / 12, "pass@3": 0.5}
     line = summarize(groups, pass_reward=1)

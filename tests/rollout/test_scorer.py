@@ -10,7 +10,7 @@ import pytest
 from grpo import InputError, RunError
 from grpo.config import RewardConfig
 from grpo.rollout.scorer import Scorer
-from grpo.types import Episode, Group, Prompt, PromptRef
+from grpo.types import Completion, Episode, Group, Prompt, PromptRef
 from tests.support.project import reward, unless_gone, wait_until
 
 
@@ -23,7 +23,8 @@ async def scorer(supervisor, tmp_path, paths):
             configs = [
                 {"workers": 1, **s, "use": s["use"].replace("FILE", str(tmp_path / "math.py"))} for s in settings
             ]
-            scorer = Scorer([RewardConfig(**config) for config in configs], list(columns), supervisor, paths)
+            configs = [RewardConfig(**config) for config in configs]
+            scorer = Scorer(configs, {c.name: c.weight for c in configs}, list(columns), supervisor, paths, 9)
             await scorer.start(stack)
             await supervisor.run("start-up", scorer.ready())
             if supervisor.failure:
@@ -34,8 +35,8 @@ async def scorer(supervisor, tmp_path, paths):
 
 
 async def episodes_of(scorer, *texts, content="Q", seed=0, **columns):
-    episodes = [Episode([len(text)], [0.0], [True], "stop", text) for text in texts]
-    await scorer.score(Group(0, PromptRef(1, 0), Prompt(content, [], {"answer": 7, **columns}), 5, episodes), seed, 9)
+    episodes = [Episode([Completion([], [len(text)], [0.0], "stop", 5)], text) for text in texts]
+    await scorer.score(Group(0, PromptRef(1, 0), Prompt(content, [], {"answer": 7, **columns}), 5, episodes), seed)
     return episodes
 
 

@@ -11,14 +11,14 @@ import yaml
 
 from grpo.config.root import Config
 from grpo.monitor import metrics
-from grpo.orchestrator.lifecycle import run_info
+from grpo.orchestrator.build import run_info
 from grpo.rollout.advantages import compute_advantages
 from grpo.service.controls import Controls
 from grpo.service.server import serving
 from grpo.storage.run_folder import RunFolder
 from grpo.storage.secret import run_token
 from grpo.supervisor import Supervisor
-from grpo.types import Episode, Fate, Group, Prompt, PromptRef
+from grpo.types import Completion, Episode, Fate, Group, Prompt, PromptRef
 
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> \x1b[2J \u202e \ud83d'
 PROMPTS, GROUPS = 10, 2
@@ -105,7 +105,9 @@ class Staged:
         episodes = []
         for place in range(4):
             reward = 0.5 if row == 3 else number + place / 4
-            episode = Episode([1, 2, 3], [-1.0] * 3, [True] * 3, "stop", text=f"Reply {place} to {row}.", reward=reward)
+            episode = Episode(
+                [Completion([1], [1, 2, 3], [-1.0] * 3, "stop", 0)], text=f"Reply {place} to {row}.", reward=reward
+            )
             episode.rewards = {"right": reward, "brief": 0.0}
             if row == 4:
                 episode.text = HOSTILE

@@ -14,7 +14,7 @@ import torch
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        "grpo.orchestrator.build",
+        "grpo.commands.check",
         "grpo.orchestrator.lifecycle",
         "grpo.learner.distributed.sharding",
         "torch._dynamo",

@@ -30,11 +30,10 @@ def gap(model, prompt, episodes, temperature=1.0):
 
 def dapo_loss(model, groups, temperature=1.0, reference=None, kl_coef=0.0):
     terms = []
-    for now, old, advantage, group, episode in _episodes(model, groups, temperature):
+    for now, old, advantage, sample in _episodes(model, groups, temperature):
         objective = _clipped(torch.exp(now - old), advantage, 0.8, 1.28)
         if reference:
-            theirs = logprobs(reference, group.prompt.token_ids, episode.token_ids, temperature)
-            quotient = torch.exp(theirs[torch.tensor(episode.mask)] - now)
+            quotient = torch.exp(_trained_logprobs(reference, sample, temperature) - now)
             objective = objective - kl_coef * (quotient - torch.log(quotient) - 1)
         terms.append(objective)
     return -torch.cat(terms).mean()
@@ -81,11 +80,13 @@ def _clipped(ratio, advantage, low, high):
     return torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
 
 
+def _trained_logprobs(model, sample, temperature):
+    return logprobs(model, sample.token_ids[:1], sample.token_ids[1:], temperature)[torch.tensor(sample.loss_mask[1:])]
+
+
 def _episodes(model, groups, temperature):
-    for group in groups:
-        for episode in group.trainable:
-            now, mask = (
-                logprobs(model, group.prompt.token_ids, episode.token_ids, temperature),
-                torch.tensor(episode.mask),
-            )
-            yield now[mask], torch.tensor(episode.logprobs)[mask], episode.advantage, group, episode
+    """Each sample is a whole episode, with one advantage."""
+    for samples in groups:
+        for sample in samples:
+            old = torch.tensor(sample.logprobs)[torch.tensor(sample.loss_mask)]
+            yield _trained_logprobs(model, sample, temperature), old, sample.advantages[-1], sample

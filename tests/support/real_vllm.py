@@ -10,20 +10,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 
 from grpo.config.root import Config
-from grpo.generator.vllm.server import Serving, new_server
+from grpo.generator.vllm.server import new_server
 from grpo.model.placement import Devices
+from grpo.model.source import Source
+from grpo.orchestrator.setup import vllm_settings
 from grpo.storage.scratch import local_scratch
 from grpo.storage.secret import run_token
-from tests.support import tiny
 from tests.support.project import wait_until
 
 _FOR_TESTS = Path(__file__).parents[2] / ".venv-vllm"
 PROGRAM = os.environ.get("GRPO_TEST_VLLM") or ((_FOR_TESTS / "installed").exists() and str(_FOR_TESTS / "bin" / "vllm"))
 ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1"}
-SERVING = Serving("float32", 512, tiny.VOCABULARY)
 MARKS = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]  # of a test that shares it
+
+
+def settings_of(config):
+    return vllm_settings(config, Source.open(config.model.name), torch.float32, 512)
 
 
 @dataclass
@@ -46,7 +51,7 @@ def real_server(tiny_model, tmp_path_factory):
 
     async def keep():
         async with local_scratch(folder, locked=True) as scratch:
-            server.child, server.url = new_server(config, SERVING, Devices(), scratch, folder / "vllm.log")
+            server.child, server.url = new_server(settings_of(config), Devices(), scratch, folder / "vllm.log")
             async with server.child:
                 await asyncio.to_thread(done.wait)
 

@@ -132,7 +132,8 @@ class ScriptedServer:
             case "grpo_describe":
                 return {"results": [self.description] * self._workers}
             case "grpo_load":
-                tensors = load_file(Path(body["kwargs"]["folder"]) / "model.safetensors")
+                files = sorted(Path(body["kwargs"]["folder"]).glob("*.safetensors"))
+                tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
                 return {"results": [self._load(tensors.items(), action, worker) for worker in range(self._workers)]}
             case "grpo_join" | "grpo_receive":
                 work = partial(self._in_group, action, **body["kwargs"])

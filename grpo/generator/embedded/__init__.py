@@ -1,1 +1,1 @@
-"""The generator inside this process, on transformers."""
+"""Samples inside the learner's process, with transformers, for machines that have no vLLM."""

@@ -1,8 +1,8 @@
-"""The fast batch. Groups join at any time, and a finished completion leaves at once.
+"""Samples with continuous batching: groups join at any time, and a finished sequence leaves at once.
 
-A group has one slot of the cache: its prompt, once, and then its completions' tokens as they come, each
-marked with its owner. Its completions attend to the slot together, under a mask. That computes scores
-that the mask discards, but decoding is bound by reading the cache, and this reads each entry once.
+A group has one slot of the KV cache. That holds its prompt, once, and then its sequences' tokens as they come, each
+marked with its owner. Its sequences attend to the slot together, under a mask. That computes scores which the mask
+discards, but decoding is bound by reading the cache, and this reads each entry once.
 """
 
 import itertools
@@ -13,24 +13,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.generator.embedded.sampling import Completion, extend
+from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
 
-_PROMPT, _EMPTY = -1, -2  # owners, beside a completion's index in its group
+_PROMPT, _EMPTY = -1, -2  # owners, beside a sequence's index in its group
 _SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
 
 
 @dataclass
-class _Slot:
-    completions: list[Completion]
+class _CacheSlot:
+    sequences: list[Sequence]
     used: int
 
 
 class ContinuousBatch:
     def __init__(self, model: PreTrainedModel, slots: int, width: int, length: int) -> None:
-        """Room for `slots` groups of `width` completions, with `length` tokens in a group."""
+        """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group."""
         self._model, self._width = model, width
-        self._slots: list[_Slot] = []
+        self._slots: list[_CacheSlot] = []
         self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
         self._positions = torch.zeros_like(self._owners)  # of each entry in its own sequence, for sliding windows
         # Each layer's keys and values, as [slots, heads, length, size], made at the first prefill.
@@ -44,7 +44,7 @@ class ContinuousBatch:
     def room(self) -> int:
         return len(self._owners) - len(self._slots)
 
-    def advance(self, joining: list[list[Completion]]) -> None:
+    def advance(self, joining: list[list[Sequence]]) -> None:
         self._close_gaps()  # of groups that were abandoned meanwhile
         if joining:
             self._prefill(joining)
@@ -54,7 +54,7 @@ class ContinuousBatch:
         if not self._slots and self._owners.is_cpu:  # it is the learner's turn, which can use the memory
             self._cache.clear()
 
-    def _prefill(self, groups: list[list[Completion]]) -> None:
+    def _prefill(self, groups: list[list[Sequence]]) -> None:
         prompts = [group[0].request.prompt_ids for group in groups]
         lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
         blocks, layers = Blocks(lengths, [None] * len(groups), device, self._model.dtype), itertools.count()
@@ -78,16 +78,16 @@ class ContinuousBatch:
             grpo_attention=attention,
         ).logits[0]
         extend(list(itertools.chain(*groups)), logits[[index for index, group in enumerate(groups) for _ in group]])
-        self._slots += map(_Slot, groups, lengths)
+        self._slots += map(_CacheSlot, groups, lengths)
 
     def _decode(self) -> None:
         going, table = [], []
         for number, slot in enumerate(self._slots):
-            for owner, completion in enumerate(slot.completions):
-                if not completion.over:
-                    position = len(completion.request.prompt_ids) + len(completion.token_ids) - 1
-                    going.append(completion)
-                    table.append((completion.token_ids[-1], position, number, owner, slot.used))
+            for owner, sequence in enumerate(slot.sequences):
+                if not sequence.over:
+                    position = len(sequence.request.prompt_ids) + len(sequence.token_ids) - 1
+                    going.append(sequence)
+                    table.append((sequence.token_ids[-1], position, number, owner, slot.used))
                     slot.used += 1
         if not going:
             return
@@ -101,7 +101,7 @@ class ContinuousBatch:
         @cache
         def mask(window: int | None) -> Tensor:
             allowed = (marks == _PROMPT) | (marks == everyone[:, None])
-            if window:  # a finished completion stands at 0, so that its row still sees something
+            if window:  # a finished sequence stands at 0, so that its row still sees something
                 newest = positions.new_zeros(count * self._width).index_copy_(0, rows, positions)
                 allowed &= self._positions[:count, None, :span] > newest.view(count, -1, 1) - window
             return additive_mask(allowed, self._model.dtype)
@@ -127,7 +127,7 @@ class ContinuousBatch:
 
     def _close_gaps(self) -> None:
         """Moves the last groups into the slots of those that are over."""
-        over = [all(completion.over for completion in slot.completions) for slot in self._slots]
+        over = [all(sequence.over for sequence in slot.sequences) for slot in self._slots]
         count = over.count(False)
         gaps = [index for index in range(count) if over[index]]
         movers = [index for index in range(count, len(over)) if not over[index]]

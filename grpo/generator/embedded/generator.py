@@ -17,18 +17,20 @@ from transformers import PreTrainedModel
 from grpo.generator.embedded.continuous import ContinuousBatch
 from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
-from grpo.generator.embedded.sampling import Completion
-from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
+from grpo.generator.embedded.sampling import Sequence
+from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
+from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Gate, Supervisor, Thread
+from grpo.types import Completion
 
 log = logging.getLogger(__name__)
 
-_MAX_COMPLETIONS = 256
+_MAX_SEQUENCES = 256
 _MAX_WIDTH = 16  # a larger group takes several slots, as a slot's scores grow with the square of its width
 _PREFILL_TOKENS = 4096
 _CPU_CACHE_SHARE = 0.15  # of the machine's memory
@@ -40,14 +42,16 @@ class Batch(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more groups may join now."""
+        """Returns how many more groups may join now."""
 
-    def advance(self, joining: list[list[Completion]]) -> None:
-        """Gives the joining groups their first token, or if there are none, every completion its next."""
+    def advance(self, joining: list[list[Sequence]]) -> None:
+        """Gives the joining groups their first token, or if there are none, every sequence its next."""
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """Says how much the generator must make room for."""
+
     prompt_tokens: int
     new_tokens: int
     group_size: int
@@ -60,12 +64,14 @@ class Capacity:
 
 @dataclass(eq=False)
 class _Job:
-    completions: list[Completion]
+    sequences: list[Sequence]
     done: asyncio.Future[None]
     version: int = -1
 
 
 class EmbeddedGenerator:
+    is_vllm = False
+
     def __init__(
         self, supervisor: Supervisor, thread: Thread, turn: Gate, width: int, model: PreTrainedModel, batch: Batch
     ) -> None:
@@ -88,19 +94,19 @@ class EmbeddedGenerator:
         devices: Devices,
         capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
-        """It samples on `thread`, and only while `turn` is open."""
+        """Loads the model. The generator samples on `thread`, and only while `turn` is open."""
         prepared = await thread.call(_prepare, source, dtype, devices, capacity)
         generator = cls(supervisor, thread, turn, capacity.width, *prepared)
         async with supervisor.service("generator", generator._serve()):
             yield generator
 
-    async def load(self, model: PreTrainedModel, version: int) -> None:
-        await self._thread.call(self._copy, model, version)
+    async def sync_weights(self, weights: WeightStream, policy_version: int) -> None:
+        await self._thread.call(self._copy, weights, policy_version)
 
-    async def generate(self, request: Request) -> Reply:
-        completions = [Completion(request, random.Random(request.seed + i)) for i in range(request.samples)]
+    async def generate(self, request: Request) -> list[Completion]:
+        sequences = [Sequence(request, random.Random(request.seed + i)) for i in range(request.samples)]
         loop, width = asyncio.get_running_loop(), self._width
-        jobs = [_Job(completions[i : i + width], loop.create_future()) for i in range(0, len(completions), width)]
+        jobs = [_Job(sequences[i : i + width], loop.create_future()) for i in range(0, len(sequences), width)]
         self._waiting += jobs
         self._changed.notify()
         try:
@@ -108,10 +114,10 @@ class EmbeddedGenerator:
                 for job in jobs:
                     await job.done
         except asyncio.CancelledError:
-            for completion in completions:
-                completion.abandoned = True
+            for sequence in sequences:
+                sequence.abandoned = True
             raise
-        return Reply([completion.episode() for completion in completions], jobs[0].version)
+        return [sequence.completion(job.version) for job in jobs for sequence in job.sequences]
 
     async def _serve(self) -> None:
         while True:
@@ -120,7 +126,7 @@ class EmbeddedGenerator:
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)
-            for job in [job for job in self._running if all(c.over for c in job.completions)]:
+            for job in [job for job in self._running if all(c.over for c in job.sequences)]:
                 self._running.remove(job)
                 if not job.done.cancelled():
                     job.done.set_result(None)
@@ -130,21 +136,22 @@ class EmbeddedGenerator:
         tokens = 0
         while self._waiting and len(joining) < self._batch.room and tokens < _PREFILL_TOKENS:
             joining.append(job := self._waiting.popleft())
-            tokens += len(job.completions[0].request.prompt_ids)
+            tokens += len(job.sequences[0].request.prompt_ids)
         return joining
 
     @torch.inference_mode()
     def _advance(self, joining: list[_Job]) -> None:
         for job in joining:
             job.version = self._version
-        self._batch.advance([job.completions for job in joining])
+        self._batch.advance([job.sequences for job in joining])
 
-    def _copy(self, model: PreTrainedModel, version: int) -> None:
-        if model.device.type == "cuda":  # the learner's update may still be running
-            torch.cuda.current_stream(model.device).wait_stream(torch.cuda.default_stream(model.device))
-        copy_weights(model, self._model)
-        if self._model.device.type == "cuda":  # the next update may change the weights once this returns
-            torch.cuda.current_stream(self._model.device).synchronize()
+    def _copy(self, weights: WeightStream, version: int) -> None:
+        device = self._model.device
+        if device.type == "cuda":  # the learner's update may still be running
+            torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
+        copy_weights(weights, self._model)
+        if device.type == "cuda":  # the next update may change the weights once this returns
+            torch.cuda.current_stream(device).synchronize()
         self._version = version
 
 
@@ -158,17 +165,17 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
-        return model, PaddedBatch(model, _slots(model, devices, capacity, capacity.width * row_bytes))
+        return model, PaddedBatch(model, _cache_slots(model, devices, capacity, capacity.width * row_bytes))
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    batch = ContinuousBatch(model, _slots(model, devices, capacity, token_bytes * length), capacity.width, length)
+    batch = ContinuousBatch(model, _cache_slots(model, devices, capacity, token_bytes * length), capacity.width, length)
     prepack(model)
     return model, batch
 
 
-def _slots(model: PreTrainedModel, devices: Devices, capacity: Capacity, slot_bytes: int) -> int:
+def _cache_slots(model: PreTrainedModel, devices: Devices, capacity: Capacity, slot_bytes: int) -> int:
     budget = _budget(devices, model.get_memory_footprint())
     needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
-    return max(min(int(budget // max(slot_bytes, 1)), _MAX_COMPLETIONS // capacity.width, needed), 1)
+    return max(min(int(budget // max(slot_bytes, 1)), _MAX_SEQUENCES // capacity.width, needed), 1)
 
 
 def _budget(devices: Devices, weights: int) -> float:
@@ -180,4 +187,4 @@ def _budget(devices: Devices, weights: int) -> float:
 
 def memory(devices: Devices, weights: int, episode_cache: int, episodes: int) -> float:
     """Returns the most bytes that the generator holds with so many episodes in flight."""
-    return weights + min(_budget(devices, weights), episode_cache * min(episodes, _MAX_COMPLETIONS))
+    return weights + min(_budget(devices, weights), episode_cache * min(episodes, _MAX_SEQUENCES))

@@ -4,26 +4,31 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from grpo.model.weights import WeightStream
+
 _USUAL_ROWS = 32
 
 
 class _PrepackedLinear(torch.nn.Module):
-    """oneDNN otherwise repacks the weight in every call, which costs a third of a small batch's time."""
+    """Keeps its weight in oneDNN's layout. Repacking it in every call would cost a third of a small batch's time."""
 
     def __init__(self, like: torch.nn.Linear) -> None:
         super().__init__()
-        self.take(like)
+        self.take("weight", like.weight.detach())
+        self._bias = None if like.bias is None else like.bias.detach().clone()
 
-    def take(self, linear: torch.nn.Linear) -> None:
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), _USUAL_ROWS)
-        self._bias = None if linear.bias is None else linear.bias.detach().clone()
+    def take(self, name: str, tensor: Tensor) -> None:
+        if name == "weight":
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(tensor, _USUAL_ROWS)
+        else:
+            self._bias = tensor.clone()
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self._packed, self._bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def prepack(model: PreTrainedModel) -> None:
-    """Only the projections that every decoder calls as modules: others are read by their `weight`."""
+    """Prepacks the projections that every decoder calls as modules. Other layers may be read by their `weight`."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return
     if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -37,10 +42,10 @@ def prepack(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def copy_weights(source: PreTrainedModel, target: PreTrainedModel) -> None:
-    theirs = dict(source.named_parameters(remove_duplicate=False))
-    for name, parameter in target.named_parameters():
-        parameter.copy_(theirs[name])
-    for name, module in target.named_modules():
-        if isinstance(module, _PrepackedLinear):
-            module.take(source.get_submodule(name))  # type: ignore[arg-type]
+def copy_weights(weights: WeightStream, model: PreTrainedModel) -> None:
+    for name, tensor in weights:
+        path, _, leaf = name.rpartition(".")
+        if isinstance(module := model.get_submodule(path), _PrepackedLinear):
+            module.take(leaf, tensor)
+        else:
+            getattr(module, leaf).copy_(tensor)

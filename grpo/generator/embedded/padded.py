@@ -1,4 +1,4 @@
-"""The batch that suits every model, on the model's own attention and cache."""
+"""Samples in static batches, on the model's own attention and KV cache. That is slower, but suits every model."""
 
 import itertools
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
-from grpo.generator.embedded.sampling import Completion, extend
+from grpo.generator.embedded.sampling import Sequence, extend
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
 
@@ -21,10 +21,10 @@ def recurrent_state_bytes(model: PreTrainedModel) -> int:
 
 
 class PaddedBatch:
-    """Groups start together, padded on the left, and stay until all are over."""
+    """Starts groups together, padded on the left, and takes no more until all of them have finished."""
 
     def __init__(self, model: PreTrainedModel, slots: int) -> None:
-        self._rows: list[Completion] = []
+        self._rows: list[Sequence] = []
         self._model, self._slots = model, slots
         self._cache: dict[str, Any] = {}
         self._mask = torch.empty(0)
@@ -38,7 +38,7 @@ class PaddedBatch:
     def room(self) -> int:
         return 0 if self._rows else self._slots
 
-    def advance(self, joining: list[list[Completion]]) -> None:
+    def advance(self, joining: list[list[Sequence]]) -> None:
         if joining:
             self._rows = list(itertools.chain(*joining))
             prompts = [row.request.prompt_ids for row in self._rows]

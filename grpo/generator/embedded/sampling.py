@@ -1,8 +1,7 @@
-"""A completion in the making, and the draw of its next token."""
+"""Samples the next token of each sequence in a batch."""
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -10,15 +9,17 @@ from torch import Tensor
 
 from grpo.errors import RunError
 from grpo.generator.protocol import Request
-from grpo.types import Episode
+from grpo.types import Completion, FinishReason
 
 _BELOW_ONE = 1 - 2**-23  # in float32
 
 
 @dataclass(eq=False)
-class Completion:
+class Sequence:
+    """Holds a completion that is still being sampled."""
+
     request: Request
-    chance: random.Random  # its own, so that its draws don't depend on the rest of the batch
+    rng: random.Random  # its own, so that its draws don't depend on the rest of the batch
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     abandoned: bool = False
@@ -31,14 +32,14 @@ class Completion:
     def over(self) -> bool:
         return self.abandoned or self.stopped or len(self.token_ids) >= self.request.max_new_tokens
 
-    def episode(self) -> Episode:
-        mask = [True] * len(self.token_ids)
-        return Episode(self.token_ids, self.logprobs, mask, "stop" if self.stopped else "length")
+    def completion(self, policy_version: int) -> Completion:
+        reason: FinishReason = "stop" if self.stopped else "length"
+        return Completion(self.request.prompt_ids, self.token_ids, self.logprobs, reason, policy_version)
 
 
-def extend(completions: Sequence[Completion], logits: Tensor) -> None:
-    """Draws each completion's next token from its row of logits, with one random number a row."""
-    draws = [(c.request.temperature, c.chance.random() * _BELOW_ONE) for c in completions]
+def extend(sequences: list[Sequence], logits: Tensor) -> None:
+    """Draws each sequence's next token from its row of logits, with one random number a row."""
+    draws = [(c.request.temperature, c.rng.random() * _BELOW_ONE) for c in sequences]
     temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
     probabilities = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal()).softmax(1)
     cumulative = probabilities.cumsum(1)
@@ -46,11 +47,11 @@ def extend(completions: Sequence[Completion], logits: Tensor) -> None:
     tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
     tokens.clamp_(max=logits.shape[1] - 1)
     logprobs = probabilities.gather(1, tokens).log()
-    for completion, (token,), (logprob,) in zip(completions, tokens.tolist(), logprobs.tolist(), strict=True):
+    for sequence, (token,), (logprob,) in zip(sequences, tokens.tolist(), logprobs.tolist(), strict=True):
         if math.isnan(logprob):
             raise RunError(
                 "The model's logits are not finite. If it has been trained, lower learner.lr; "
                 "if not, check model.name's weights, or set model.dtype=float32."
             )
-        completion.token_ids.append(token)
-        completion.logprobs.append(logprob)
+        sequence.token_ids.append(token)
+        sequence.logprobs.append(logprob)

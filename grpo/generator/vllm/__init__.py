@@ -1,1 +1,1 @@
-"""The generator on vLLM servers, which the run either starts and owns, or attaches to."""
+"""Samples with vLLM servers, which the run either starts and owns, or attaches to."""

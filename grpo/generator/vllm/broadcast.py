@@ -1,7 +1,8 @@
-"""Weights on their way to vLLM, by broadcast from the learner's own model to every worker that needs them.
+"""Broadcasts weights from the learner's device to every vLLM worker that needs them.
 
-Each replica pauses its server and asks. A round starts when all that lag have asked, in one group, which is
-kept for as long as they stay the same. A member's death interrupts the round, and the rest have another.
+Each replica pauses its server and asks for the weights. A round starts when all that lack them have asked. Their
+process group is kept for as long as its members stay the same. A member's death interrupts the round,
+and the rest have another.
 """
 
 import asyncio
@@ -15,13 +16,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import torch
-from transformers import PreTrainedModel
 
 from grpo.errors import RunError
 from grpo.generator.vllm.client import Client, Report, Unavailable
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
 from grpo.generator.vllm.transfer import WeightsVersion
-from grpo.model.saving import as_saved
+from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
@@ -32,15 +32,15 @@ _TRIES = 3  # of rounds that fail though no server was lost
 
 
 class _ServerLost(Interrupted):
-    """generator.max_retries and generator.max_restarts bound how often this happens."""
+    """A server did not answer. generator.max_retries and generator.max_restarts bound how often that may happen."""
 
 
 @dataclass
 class _Staged:
-    weights: WeightsVersion
-    model: PreTrainedModel
-    # From the first whole sending, which `load` waits for. No copy is kept for a server that comes back later:
-    # it is sent the model as it then is, and this tells whether that is still the same.
+    version: WeightsVersion
+    weights: WeightStream
+    # From the first whole sending, which `sync_weights` waits for. No copy is kept for a server that comes back
+    # later: it is sent the weights as they then are, and this tells whether they are still the same.
     checksum: str | None = None
     changed_since: bool = False
 
@@ -76,12 +76,12 @@ class Broadcast:
             return str(error)
         return None
 
-    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
-        self._staged = _Staged(weights, model)
+    async def stage(self, weights: WeightStream, version: WeightsVersion) -> None:
+        self._staged = _Staged(version, weights)
 
     async def deliver(self, client: Client) -> WeightsVersion:
         assert self._staged
-        await client.set_label(self._staged.weights.torn_label)
+        await client.set_label(self._staged.version.torn_label)
         self._asking[client] = answer = asyncio.Future[WeightsVersion]()
         self._changed.notify()
         try:
@@ -90,7 +90,7 @@ class Broadcast:
             self._asking.pop(client, None)
 
     async def drop_older(self) -> None:
-        """It keeps none."""
+        """Does nothing, as a broadcast keeps no copy."""
 
     async def _keep_sending(self) -> None:
         failures = 0
@@ -129,15 +129,17 @@ class Broadcast:
     async def _send(self, clients: list[Client], staged: _Staged) -> None:
         group = self._group
         assert group
+        # A sharded learner gives nothing out during a backward pass, and the workers would not wait that long.
+        await self._thread.call(staged.weights.read, [])
         checksum, reports = await self._together(
-            lambda: group.send(as_saved(staged.model)), "grpo_receive", {client: {} for client in clients}
+            lambda: group.send(staged.weights.as_saved()), "grpo_receive", {client: {} for client in clients}
         )
         staged.checksum = staged.checksum or checksum
         staged.changed_since = checksum != staged.checksum
         for client, its_reports in zip(clients, reports, strict=True):
             client.check_delivery(its_reports, checksum)
             if self._asks(client) and not staged.changed_since:  # else it stays paused until the next weights
-                self._asking[client].set_result(staged.weights)
+                self._asking[client].set_result(staged.version)
 
     async def _together(
         self, ours: Callable[[], Any], method: str, arguments: dict[Client, dict[str, Any]]
@@ -191,7 +193,7 @@ class Broadcast:
             raise Interrupted(f"no address for the servers to connect to: {error}") from error
 
     def _on_own_stream(self, work: Callable[[], Any]) -> Any:
-        """So that on a GPU it runs beside the next backward pass."""
+        """Runs the work on a CUDA stream of its own, so that it overlaps the next backward pass."""
         if self._device.type != "cuda":
             return work()
         torch.cuda.set_device(self._device)

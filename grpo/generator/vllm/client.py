@@ -1,4 +1,4 @@
-"""vLLM's HTTP protocol, for one server. No reply is trusted until it has been checked."""
+"""Speaks vLLM's HTTP protocol with one server. No reply is trusted until it has been checked."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,7 @@ from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
 from grpo.storage.secret import is_loopback
-from grpo.types import Episode
+from grpo.types import Completion
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
@@ -24,7 +24,7 @@ _ROUTES = ("/v1/completions", "/collective_rpc", "/pause", "/resume", "/weight_i
 
 
 class Unavailable(Exception):
-    """A dropped connection, a 429 or a 5xx: trying again may help."""
+    """The connection dropped, or the server answered 429 or 5xx. Trying again may help."""
 
 
 # Decoding into these checks the types, and skips the rest of a reply, which is most of it.
@@ -68,7 +68,7 @@ class Client:
 
     async def __aenter__(self) -> Self:
         # vLLM closes a connection that has been idle for 5 s, and one that is reused just then is lost.
-        # Admission bounds the number of connections, and the stall watch the time of a request.
+        # The dispatcher bounds the number of connections, and the stall watch the time of a request.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
@@ -82,12 +82,12 @@ class Client:
         return self._session.closed
 
     async def give_up(self, cause: str) -> None:
-        """Every open call, and every later one, raises Unavailable."""
+        """Makes every open call, and every later one, raise Unavailable."""
         self._closed_because = cause
         await self._session.close()
 
     async def health_problem(self) -> str | None:
-        """None when it is healthy."""
+        """Returns why the health check fails, or None if the server is healthy."""
         try:
             await self._call("GET", "/health", timeout=_QUICK)
         except Unavailable as error:
@@ -102,7 +102,7 @@ class Client:
         return True
 
     async def check_routes(self) -> None:
-        """A GET changes nothing: a route that takes only POST answers it with 405."""
+        """Refuses a server that lacks a route. It asks with GET, which changes nothing: a POST route answers 405."""
         if missing := [route for route in _ROUTES if (await self._send("GET", route))[0] == 404]:
             raise RunError(
                 f"The server at {self.url} lacks {', '.join(missing)}. "
@@ -161,7 +161,7 @@ class Client:
                     "reload that model: set generator.backend=transformers."
                 )
 
-    async def complete(self, request: Request, cache_salt: str) -> list[Episode]:
+    async def complete(self, request: Request, cache_salt: str, policy_version: int) -> list[Completion]:
         body = {
             "prompt": request.prompt_ids,
             "n": request.samples,
@@ -183,7 +183,7 @@ class Client:
         try:
             if len(choices) != request.samples:
                 raise ValueError(f"{len(choices)} completions, for a request of {request.samples}")
-            return [_episode(choice, request) for choice in choices]
+            return [_completion(choice, request, policy_version) for choice in choices]
         except ValueError as error:
             raise self._malformed(error, reply) from error
 
@@ -223,7 +223,7 @@ class Client:
         )
 
 
-def _episode(choice: _Choice, request: Request) -> Episode:
+def _completion(choice: _Choice, request: Request, policy_version: int) -> Completion:
     token_ids, logprobs = choice.token_ids, cast(list[float], choice.logprobs.token_logprobs)
     if choice.finish_reason in ("abort", "error"):
         raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
@@ -234,4 +234,4 @@ def _episode(choice: _Choice, request: Request) -> Episode:
     stopped = token_ids[-1] in request.stop_ids
     if not stopped and len(token_ids) < request.max_new_tokens:
         raise ValueError(f"a completion that ends after {len(token_ids)} tokens, with no stop token")
-    return Episode(token_ids, logprobs, [True] * len(token_ids), "stop" if stopped else "length")
+    return Completion(request.prompt_ids, token_ids, logprobs, "stop" if stopped else "length", policy_version)

@@ -1,14 +1,14 @@
-"""Weights on their way to vLLM, as files."""
+"""Hands weights to vLLM as files, in shared memory if they fit."""
 
 import shutil
 from pathlib import Path
 
-from safetensors import safe_open
-from transformers import PreTrainedModel
+from safetensors.torch import save_file
 
 from grpo.generator.vllm.client import Client
-from grpo.generator.vllm.plugin.grpo_wire import Checksum
+from grpo.generator.vllm.plugin.grpo_wire import Checksum, buckets
 from grpo.generator.vllm.transfer import WeightsVersion
+from grpo.model.weights import WeightStream
 from grpo.supervisor import Supervisor, Thread, Wait
 
 _WRITING = Wait("writing weights for vLLM has taken {seconds} s", "Check the disk of run.dir.")
@@ -22,14 +22,14 @@ class WeightFiles:
         self._root: Path | None = None
         self._written: list[tuple[WeightsVersion, Path, str]] = []
 
-    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
+    async def stage(self, weights: WeightStream, version: WeightsVersion) -> None:
         with self._supervisor.watch.waiting(_WRITING):
-            self._written.append((weights, *await self._thread.call(self._write, model, weights.label)))
+            self._written.append((version, *await self._thread.call(self._write, weights, version.label)))
 
     async def deliver(self, client: Client) -> WeightsVersion:
-        weights, folder, checksum = self._written[-1]
+        version, folder, checksum = self._written[-1]
         await client.load_files(folder, checksum)
-        return weights
+        return version
 
     async def drop_older(self) -> None:
         while len(self._written) > 1:
@@ -37,16 +37,16 @@ class WeightFiles:
             if folder != self._written[-1][1]:  # else a version was loaded twice
                 await self._thread.call(shutil.rmtree, folder)
 
-    def _write(self, model: PreTrainedModel, name: str) -> tuple[Path, str]:
+    def _write(self, weights: WeightStream, name: str) -> tuple[Path, str]:
         if self._root is None:
             # Two versions exist for a moment, and vLLM needs shared memory of its own.
-            fits = self._in_memory and shutil.disk_usage(self._in_memory).free > 3 * model.get_memory_footprint()
+            needed = 3 * weights.layout.get_memory_footprint()
+            fits = self._in_memory and shutil.disk_usage(self._in_memory).free > needed
             self._root = self._in_memory if fits and self._in_memory else self._on_disk
-        folder = self._root / name
-        model.save_pretrained(folder)  # it also gives the tensors the names and layout that vLLM expects
+        (folder := self._root / name).mkdir(exist_ok=True)
         checksum = Checksum()
-        for file in folder.glob("*.safetensors"):
-            with safe_open(file, "pt") as tensors:
-                for key in tensors.keys():  # noqa: SIM118 (it is no dict)
-                    checksum.add(key, tensors.get_tensor(key))
+        for number, bucket in enumerate(buckets(weights.as_saved())):
+            tensors = {key: tensor.contiguous() for key, tensor in checksum.passing(bucket)}
+            save_file(tensors, folder / f"{number:05d}.safetensors")
+            del bucket, tensors  # before the next one is read
         return folder, str(checksum)

@@ -1,4 +1,4 @@
-"""A pool of vLLM servers. A group goes to the least loaded one that has the newest weights."""
+"""Samples with a pool of vLLM servers. A request goes to the least loaded one that has the newest weights."""
 
 import contextlib
 import logging
@@ -8,23 +8,23 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
-from grpo.config.root import Config
 from grpo.errors import InputError, RunError
-from grpo.generator.protocol import REQUESTS_OPEN, Reply, Request
+from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Unavailable
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
-from grpo.generator.vllm.replica import Replica, Shared
-from grpo.generator.vllm.server import Serving, new_server
+from grpo.generator.vllm.replica import PoolState, Replica
+from grpo.generator.vllm.server import VllmSettings, new_server
 from grpo.generator.vllm.transfer import Transfer, WeightsVersion, is_torn
 from grpo.model.placement import Devices
+from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
 from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread
+from grpo.types import Completion
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,11 @@ _CPU = Devices()
 
 
 class VllmGenerator:
-    def __init__(self, shared: Shared, stack: contextlib.AsyncExitStack, thread: Thread, learner: Devices) -> None:
-        self._shared, self._stack, self._thread, self._learner = shared, stack, thread, learner
-        self._run_dir, self._run = Path.cwd() / shared.config.run.dir, secrets.token_hex(8)
+    is_vllm = True
+
+    def __init__(self, pool: PoolState, stack: contextlib.AsyncExitStack, thread: Thread, learner: Devices) -> None:
+        self._pool, self._stack, self._thread, self._learner = pool, stack, thread, learner
+        self._config, self._paths, self._run = pool.settings.config, pool.settings.paths, secrets.token_hex(8)
         self._replicas: list[Replica] = []
         self._nodes: Nodes | None = None
         self._in_memory: Path | None = None
@@ -46,77 +48,74 @@ class VllmGenerator:
     async def open(
         cls,
         supervisor: Supervisor,
-        config: Config,
-        serving: Serving,
+        settings: VllmSettings,
         servers: Sequence[Devices],
         *,
         learner: Devices = _CPU,
     ) -> AsyncIterator["VllmGenerator"]:
-        """Starts a server on each devices, or attaches. It is the first `load` that waits for them."""
+        """Starts a server on each of these devices, or attaches. The first weight sync waits for them."""
         async with Thread("weights") as thread, contextlib.AsyncExitStack() as stack:
-            token = await thread.call(run_token, Path.cwd() / config.run.dir)
-            generator = cls(Shared(config, serving, supervisor, token), stack, thread, learner)
+            token = await thread.call(run_token, settings.paths.root)
+            generator = cls(PoolState(settings, supervisor, token), stack, thread, learner)
             async with generator._serving:  # it ends before the keepers act, so that no server is paused after them
                 await generator._start(servers)
                 yield generator
 
-    async def load(self, model: PreTrainedModel, version: int) -> None:
-        shared, torn = self._shared, list[Client]()
-        if not shared.transfer:
+    async def sync_weights(self, weights: WeightStream, policy_version: int) -> None:
+        pool, torn = self._pool, list[Client]()
+        if not pool.transfer:
             await self._wait_for_servers()
-            shared.transfer = await self._broadcast() or await self._files(torn)
-        await shared.transfer.stage(model, weights := WeightsVersion(version, self._run))
-        shared.newest = weights
-        shared.changed.notify()
-        await shared.changed.until(self._delivered)
-        await shared.transfer.drop_older()
+            pool.transfer = await self._broadcast() or await self._files(torn)
+        await pool.transfer.stage(weights, version := WeightsVersion(policy_version, self._run))
+        pool.newest = version
+        pool.changed.notify()
+        await pool.changed.until(self._delivered)
+        await pool.transfer.drop_older()
         for client in torn:
             await self._resume_at_the_end(client)
         if self._nodes:
             self._nodes.all_needed = False
 
-    async def generate(self, request: Request) -> Reply:
+    async def generate(self, request: Request) -> list[Completion]:
         try:
-            with self._shared.supervisor.watch.waiting(REQUESTS_OPEN):
-                return await self._shared.retrying()(self._try, request)
+            with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
+                return await self._pool.retrying()(self._try, request)
         except Unavailable as error:
             raise RunError(
-                f"A request to the generator failed {self._shared.config.generator.max_retries + 1} times; the last: "
+                f"A request to the generator failed {self._config.max_retries + 1} times; the last: "
                 f"{error}. Look at the server's log; if it is only overloaded, raise generator.max_retries."
             ) from error
 
     async def _start(self, servers: Sequence[Devices]) -> None:
-        shared, config, enter = self._shared, self._shared.config, self._stack.enter_async_context
-        replicas = [Replica(shared, partial(_attach, url)) for url in config.generator.urls]
+        pool, config, enter = self._pool, self._config, self._stack.enter_async_context
+        replicas = [Replica(pool, partial(_attach, url)) for url in config.urls]
         if servers:
-            scratch = await enter(local_scratch(self._run_dir, locked=True))
+            scratch = await enter(local_scratch(self._paths.root, locked=True))
             self._in_memory = scratch.in_memory
             self._beside_a_rank = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
             for index, devices in enumerate(servers):
-                log_file = self._run_dir / "logs" / f"vllm-{index}.log"
-                replicas.append(
-                    Replica(shared, partial(new_server, config, shared.serving, devices, scratch, log_file))
-                )
-        if config.generator.nodes:
-            self._nodes = Nodes(self._run_dir, config.generator.nodes, await enter(Thread("generator nodes")))
-            await enter(shared.supervisor.service("generator", self._nodes.keep_listening()))
+                log_file = self._paths.log_of(f"vllm-{index}")
+                replicas.append(Replica(pool, partial(new_server, pool.settings, devices, scratch, log_file)))
+        if config.nodes:
+            self._nodes = Nodes(self._paths, config.nodes, await enter(Thread("generator nodes")))
+            await enter(pool.supervisor.service("generator", self._nodes.keep_listening()))
         await self._add(replicas)
 
     async def _add(self, replicas: list[Replica]) -> None:
         self._replicas += replicas
-        self._shared.size = len(self._replicas)
+        self._pool.size = len(self._replicas)
         lives = (replica.keep_serving() for replica in replicas)
-        await self._serving.enter_async_context(self._shared.supervisor.service("generator", *lives))
+        await self._serving.enter_async_context(self._pool.supervisor.service("generator", *lives))
 
     async def _wait_for_servers(self) -> None:
         if nodes := self._nodes:
-            slots = range(await nodes.find(self._shared.supervisor))
-            await self._add([Replica(self._shared, partial(_announced, nodes, slot)) for slot in slots])
-        await self._shared.changed.until(lambda: all(replica.up for replica in self._replicas))
+            slots = range(await nodes.find(self._pool.supervisor))
+            await self._add([Replica(self._pool, partial(_announced, nodes, slot)) for slot in slots])
+        await self._pool.changed.until(lambda: all(replica.up for replica in self._replicas))
 
     async def _broadcast(self) -> Transfer | None:
-        """Or None, where the weights are to go as files."""
-        shared, wanted = self._shared, self._shared.config.generator.weight_sync
+        """Sets up a broadcast, or returns None if the weights are to go as files."""
+        pool, wanted = self._pool, self._config.weight_sync
         clients, device = [replica.client for replica in self._replicas], torch.device(self._learner.device)
         gpus = [await self._thread.call(gpu_of, device)]
         gpus += [worker.get("gpu") for client in clients for worker in client.workers]
@@ -129,9 +128,9 @@ class VllmGenerator:
             why = "not every side has a GPU" if None in gpus else why
             log.info("Weights go to vLLM as files%s.", f", since {why}" if wanted == "auto" else "")
             return None
-        transfer = broadcast.Broadcast(self._thread, shared.changed, self._lagging, device, nccl)
-        await self._serving.enter_async_context(transfer.running(shared.supervisor))
-        with shared.supervisor.watch.waiting(broadcast.CONNECTING):
+        transfer = broadcast.Broadcast(self._thread, pool.changed, self._lagging, device, nccl)
+        await self._serving.enter_async_context(transfer.running(pool.supervisor))
+        with pool.supervisor.watch.waiting(broadcast.CONNECTING):
             failure = await transfer.try_out(clients)
         if not failure:
             log.info("Weights go to vLLM by broadcast, over %s.", "NCCL" if nccl else "gloo")
@@ -142,35 +141,38 @@ class VllmGenerator:
         return None
 
     async def _files(self, torn: list[Client]) -> Transfer:
-        """A server finishes loading files by itself, so it may be resumed whenever the run dies.
+        """Sets up the transfer by files, and has attached servers resumed if the run dies while they are paused.
 
-        That is not so for the `torn` ones, which an earlier run's broadcast left, until they are whole again.
+        That is safe, as a server finishes loading files by itself. But one that an earlier run's broadcast left with
+        partial weights must stay paused until it is whole again, so it is added to `torn` instead.
         """
-        on_disk = await self._stack.enter_async_context(scratch_folder(self._run_dir, "weights", self._run_dir, True))
-        for replica in self._replicas if self._shared.config.generator.urls else ():
+        on_disk = await self._stack.enter_async_context(
+            scratch_folder(self._paths.root, "weights", self._paths.root, True)
+        )
+        for replica in self._replicas if self._config.urls else ():
             if is_torn(replica.first_label):
                 torn.append(replica.client)
             else:
                 await self._resume_at_the_end(replica.client)
-        return WeightFiles(self._shared.supervisor, self._thread, self._in_memory, on_disk)
+        return WeightFiles(self._pool.supervisor, self._thread, self._in_memory, on_disk)
 
     async def _resume_at_the_end(self, client: Client) -> None:
-        keeper = Child.posting(f"{client.url}/resume", self._shared.token, self._run_dir / "logs" / "run.log")
+        keeper = Child.posting(f"{client.url}/resume", self._pool.token, self._paths.run_log)
         await self._stack.enter_async_context(keeper)
 
     def _lagging(self) -> list[Client]:
-        return [r.client for r in self._replicas if r.up and r.loaded is not self._shared.newest]
+        return [r.client for r in self._replicas if r.up and r.loaded is not self._pool.newest]
 
     def _delivered(self) -> bool:
-        """One that is down doesn't hold up the rest: it gets the newest weights when it is back."""
+        """Says whether every server has the newest weights, apart from lost ones, which get them on return."""
         replicas = self._replicas
         settled = all(replica.serving or (replica.has_served and not replica.up) for replica in replicas)
         return settled and any(replica.serving for replica in replicas)
 
-    async def _try(self, request: Request) -> Reply:
-        await self._shared.changed.until(lambda: any(replica.serving for replica in self._replicas))
+    async def _try(self, request: Request) -> list[Completion]:
+        await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
         serving = [replica for replica in self._replicas if replica.serving]
-        return Reply(*await min(serving, key=lambda replica: replica.open_requests).complete(request))
+        return await min(serving, key=lambda replica: replica.open_requests).complete(request)
 
 
 async def _unable_to_receive(clients: list[Client]) -> str | None:

@@ -1,4 +1,4 @@
-"""Whether a server is alive, for the learner and for `grpo generator` alike."""
+"""Finds out whether a server is alive, for the learner and for `grpo generator` alike."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ async def started(client: Client, server: Child, again: bool) -> None:
 
 
 def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[HealthWatch]:
-    """To run side by side. `starting` is true while connecting and a first load may hold the engine."""
+    """Returns checks to run side by side. `starting` is true while a first load may hold the engine."""
     return [partial(_fallen_silent, client, limits.stall_timeout), partial(_stuck, client, limits, starting)]
 
 
@@ -63,5 +63,5 @@ async def _stuck(client: Client, limits: SupervisorConfig, starting: Callable[[]
         except TimeoutError:
             misses += 1
         except Unavailable as error:  # `_fallen_silent` judges that
-            log.debug("%s did not tell its weights: %s", client.url, error)
+            log.debug("%s did not report its weights: %s", client.url, error)
     return Unavailable(f"its engine has not answered for {misses * patience:.0f} s")

@@ -1,4 +1,4 @@
-"""How a learner finds the servers of `grpo generator` commands: through the run folder that they share.
+"""Lets a learner find the servers of `grpo generator` commands, through the run folder that they share.
 
 A command rewrites its announcement every moment. One counts only while the learner sees it change, so neither what
 a killed job left behind nor a clock that is off can mislead it.
@@ -18,12 +18,11 @@ import msgspec
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm.client import on_loopback
 from grpo.storage import disk
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Condition, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
-FOLDER = "generators"
-_ANNOUNCEMENT, _FAILURE = "servers.json", "failure.txt"
 _BEAT_SECONDS = 0.5
 _SILENT_SECONDS = 15
 
@@ -34,23 +33,23 @@ class _Announcement(msgspec.Struct):
     beat: int
 
 
-async def keep_announcing(folder: Path, urls: Callable[[], list[str]], thread: Thread) -> None:
+async def keep_announcing(file: Path, urls: Callable[[], list[str]], thread: Thread) -> None:
     for beat in itertools.count():
         text = msgspec.json.encode(_Announcement(socket.gethostname(), urls(), beat)).decode()
-        await thread.call(disk.replace_file, folder / _ANNOUNCEMENT, text, durable=False)
+        await thread.call(disk.replace_file, file, text, durable=False)
         await asyncio.sleep(_BEAT_SECONDS)
 
 
-def announce_failure(run_dir: Path, message: str) -> None:
-    disk.replace_file(run_dir / FOLDER / _FAILURE, f"`grpo generator` failed on {socket.gethostname()}: {message}")
+def announce_failure(paths: RunPaths, message: str) -> None:
+    disk.replace_file(paths.generator_failure, f"`grpo generator` failed on {socket.gethostname()}: {message}")
 
 
 class Nodes:
-    """The learner's side. Each replica has a slot, which passes to a new server when its own is gone."""
+    """Follows the announcements. Each replica has a slot, which passes to a new server when its own is gone."""
 
-    def __init__(self, run_dir: Path, wanted: int, thread: Thread) -> None:
+    def __init__(self, paths: RunPaths, wanted: int, thread: Thread) -> None:
         self.all_needed = True  # until each server has served, the run can't do without any
-        self._folder, self._wanted, self._thread = run_dir / FOLDER, wanted, thread
+        self._paths, self._wanted, self._thread = paths, wanted, thread
         self._last: dict[str, _Announcement] = {}
         self._heard_at: dict[str, float] = {}
         self._slots: list[str] = []
@@ -58,7 +57,11 @@ class Nodes:
 
     async def find(self, supervisor: Supervisor) -> int:
         """Waits for all of the commands, and returns the number of slots."""
-        log.info("Waiting for `grpo generator` (generator.nodes: %d) to appear in %s.", self._wanted, self._folder)
+        log.info(
+            "Waiting for `grpo generator` (generator.nodes: %d) to appear in %s.",
+            self._wanted,
+            self._paths.generator_nodes,
+        )
         wait = Wait(
             f"fewer than generator.nodes ({self._wanted}) commands have announced servers in {{seconds}} s",
             "Start `grpo generator` with the same config, on nodes that share run.dir.",
@@ -78,7 +81,7 @@ class Nodes:
         return len(self._slots)
 
     def url(self, slot: int) -> str:
-        """Ask only while the slot's server is down."""
+        """Returns the address of the slot's server, or of its replacement. Ask only while that server is down."""
         announced = [url for announcement in self._live() for url in announcement.urls]
         if self._slots[slot] not in announced:
             self._slots[slot] = next((url for url in announced if url not in self._slots), self._slots[slot])
@@ -104,9 +107,9 @@ class Nodes:
     def _read(self) -> tuple[dict[str, _Announcement], str | None]:
         found, failure = {}, None
         with contextlib.suppress(FileNotFoundError):
-            failure = (self._folder / _FAILURE).read_text(encoding="utf-8", errors="replace")
-            (self._folder / _FAILURE).unlink()
-        for file in sorted(self._folder.glob(f"*/{_ANNOUNCEMENT}")):
+            failure = self._paths.generator_failure.read_text(encoding="utf-8", errors="replace")
+            self._paths.generator_failure.unlink()
+        for file in self._paths.announcements():
             try:
                 found[file.parent.name] = msgspec.json.decode(file.read_bytes(), type=_Announcement)
             except (OSError, msgspec.DecodeError):  # replaced just now, over NFS; or cut short by a power cut

@@ -1,12 +1,12 @@
-"""One server's life: start it or wait for it, keep it on the newest weights, and see it through a death.
+"""Looks after one server: starts it or waits for it, keeps it on the newest weights, and sees it through a death.
 
 down ──healthy──► loading ──proved──► serving ──new weights──► loading
   ▲──────────── its process exits, it falls silent, or it fails a check ─────────┘
 
-who                       waits for                             until
-`Replica`                 weights that it has not loaded        `VllmGenerator.load` sets `Shared.newest`
-`Broadcast`               every lagging replica to ask          each has paused its server
-`VllmGenerator.load`      every replica to serve, or be down    each has proved the weights, and resumed
+who                            waits for                            until
+`Replica`                      weights that it has not loaded       `sync_weights` sets `PoolState.newest`
+`Broadcast`                    every lagging replica to ask         each has paused its server
+`VllmGenerator.sync_weights`   every replica to serve, or be down   each has proved the weights, and resumed
 """
 
 import asyncio
@@ -20,26 +20,24 @@ from typing import TypeVar
 import aiohttp
 import tenacity
 
-from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.client import Client, Unavailable, on_loopback
-from grpo.generator.vllm.server import Serving, flags_in, log_tail, rounding_flags, warn_of_rounding
+from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
 from grpo.generator.vllm.transfer import Transfer, WeightsVersion
 from grpo.supervisor import Child, Condition, Supervisor, Wait
-from grpo.types import Episode
+from grpo.types import Completion
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Shared:
-    """What the pool and its replicas have in common."""
+class PoolState:
+    """Holds what the generator and its replicas share."""
 
-    config: Config
-    serving: Serving
+    settings: VllmSettings
     supervisor: Supervisor
     token: str = field(repr=False)
     size: int = 0
@@ -50,7 +48,7 @@ class Shared:
     def retrying(self) -> tenacity.AsyncRetrying:
         return tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
-            stop=tenacity.stop_after_attempt(self.config.generator.max_retries + 1),
+            stop=tenacity.stop_after_attempt(self.settings.config.max_retries + 1),
             wait=tenacity.wait_exponential(multiplier=0.25, max=30),
             before_sleep=tenacity.before_sleep_log(log, logging.DEBUG),
             reraise=True,
@@ -58,84 +56,84 @@ class Shared:
 
 
 class Replica:
-    def __init__(self, shared: Shared, launch: Callable[[], tuple[Child | None, str]]) -> None:
-        """`launch` gives a server to start, unless it is someone else's, and its URL."""
+    def __init__(self, pool: PoolState, launch: Callable[[], tuple[Child | None, str]]) -> None:
+        """Takes `launch`, which returns a server to start, or None for an attached one, and its URL."""
         self.up = False
         self.has_served = False
         self.loaded: WeightsVersion | None = None
         self.first_label = ""  # as it was found
         self.open_requests = 0
-        self._shared, self._launch = shared, launch
+        self._pool, self._launch = pool, launch
         self._server: Child | None = None
         self._suspect = False
-        self._on_the_wire = 0
+        self._requests_sent = 0
         self._checking = asyncio.Lock()
 
     @property
     def serving(self) -> bool:
-        return self.loaded is not None and self.loaded is self._shared.newest and not self._suspect
+        return self.loaded is not None and self.loaded is self._pool.newest and not self._suspect
 
     async def keep_serving(self) -> None:
-        limits = self._shared.config.supervisor
+        limits = self._pool.settings.limits
         for deaths in itertools.count(1):
             self._server, url = self._launch()
-            self.client = Client(url, self._shared.token)
+            self.client = Client(url, self._pool.token)
             async with self._server or contextlib.nullcontext():
                 try:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
                         watches = health.watches(self.client, limits, starting=lambda: not self.loaded)
-                        async with self._shared.supervisor.service("generator", *map(self._watch, watches)):
+                        async with self._pool.supervisor.service("generator", *map(self._watch, watches)):
                             await self._follow_weights()
                 except Unavailable as error:
                     cause = str(error)
                 finally:
                     self.up, self.loaded, self._suspect = False, None, False
-                    self._shared.changed.notify()
+                    self._pool.changed.notify()
                 await self._account_for_death(deaths, cause)
 
-    async def complete(self, request: Request) -> tuple[list[Episode], int]:
-        """Call it only while `serving`. Returns the episodes, and the oldest version that they may have."""
+    async def complete(self, request: Request) -> list[Completion]:
+        """Sends the request to this server. Call it only while `serving`."""
         client, weights = self.client, self.loaded
         assert weights is not None
         self.open_requests += 1
         try:
             async with self._checking:
-                # A restart breaks any open request. With none open, someone's server may have had one unseen.
-                if not self._server and not self._on_the_wire:
+                # A restart breaks any open request. With none open, an attached server may have had one unseen.
+                if not self._server and not self._requests_sent:
                     await self._check_label(weights)
-                self._on_the_wire += 1
+                self._requests_sent += 1
             try:
-                return await client.complete(request, cache_salt=weights.label), weights.version
+                return await client.complete(request, weights.label, weights.number)
             finally:
-                self._on_the_wire -= 1
+                self._requests_sent -= 1
         except Unavailable as error:
             if self.loaded and client is self.client:
                 self._suspect = True
-                self._shared.changed.notify()
+                self._pool.changed.notify()
             raise Unavailable(f"{client.url}: {error}") from error
         finally:
             self.open_requests -= 1
 
     async def _come_up(self) -> None:
-        client, server, supervisor = self.client, self._server, self._shared.supervisor
-        cure = "Start it, or correct generator.urls." if self._shared.config.generator.urls else "Look at its log."
+        client, server, supervisor = self.client, self._server, self._pool.supervisor
+        cure = "Start it, or correct generator.urls." if self._pool.settings.config.urls else "Look at its log."
         cure = f"Look at {server.log_file}." if server else cure
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", cure)
         # While other servers carry the run, one that stays away must neither end it nor hide a stall.
-        needed = not self.has_served or self._shared.size == 1
+        needed = not self.has_served or self._pool.size == 1
         with (
             supervisor.starting("Waiting for vLLM") if needed else contextlib.nullcontext(),
             supervisor.watch.waiting(wait),
         ):
             if server:
-                server.on_exit = self._shared.changed.notify
+                server.on_exit = self._pool.changed.notify
                 await health.started(client, server, again=self.has_served)
             else:
-                await self._wait_for_someones_server()
+                await self._wait_for_attached_server()
             await client.check_routes()
             self._check_settings(found := await client.describe())
-            if not self.has_served and not rounding_flags(self._shared.config.generator.args):  # else it has been said
+            if not self.has_served and not rounding_flags(self._pool.settings.config.args):  # else it has been said
                 rounding = {
                     "--quantization": found.get("quantization"),
                     "--kv-cache-dtype": found.get("kv_cache_dtype"),
@@ -147,11 +145,11 @@ class Replica:
                     "Whoever reaches %s can replace its weights. docs/vllm.md says how to guard it.", client.url
                 )
         self.up = True
-        self._shared.changed.notify()
+        self._pool.changed.notify()
 
-    async def _wait_for_someones_server(self) -> None:
+    async def _wait_for_attached_server(self) -> None:
         health_problem = await self.client.health_problem()
-        if health_problem and self._shared.config.generator.urls:  # that of `grpo generator` is known to be starting
+        if health_problem and self._pool.settings.config.urls:  # that of `grpo generator` is known to be starting
             log.warning("Waiting for the server at %s (%s).", self.client.url, health_problem)
         while health_problem:
             await asyncio.sleep(0.2)
@@ -160,11 +158,11 @@ class Replica:
 
     async def _watch(self, until_unhealthy: health.HealthWatch) -> None:
         await self.client.give_up(str(await until_unhealthy()))
-        self._shared.changed.notify()
-        await self._shared.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
+        self._pool.changed.notify()
+        await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 
     def _check_settings(self, found: dict[str, object]) -> None:
-        needed, problem = self._shared.serving, None
+        needed, problem = self._pool.settings, None
         if found["logprobs_mode"] != "processed_logprobs":
             problem = (
                 "reports log-probabilities before the temperature. Start it with --logprobs-mode processed_logprobs"
@@ -182,7 +180,7 @@ class Replica:
                 f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
                 f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
             )
-        if problem and self._shared.config.generator.nodes:
+        if problem and self._pool.settings.config.nodes:
             raise InputError(
                 f"generator.nodes: the server at {self.client.url} {problem.partition('. ')[0]}. "
                 "Give `grpo generator` the learner's config, with model.dtype set if their hardware differs."
@@ -191,15 +189,15 @@ class Replica:
             raise InputError(f"generator.urls: the server at {self.client.url} {problem}.")
 
     async def _follow_weights(self) -> None:
-        """Ends only by raising."""
-        shared, server = self._shared, self._server
+        """Loads each new version into the server, until that is lost, which it raises."""
+        pool, server = self._pool, self._server
 
         def ended() -> bool:
             return bool(server and server.exit_code is not None)
 
         while True:
-            await shared.changed.until(
-                lambda: self.loaded is not shared.newest or self._suspect or ended() or self.client.closed
+            await pool.changed.until(
+                lambda: self.loaded is not pool.newest or self._suspect or ended() or self.client.closed
             )
             if ended():
                 raise Unavailable("its process ended")
@@ -208,39 +206,39 @@ class Replica:
                 self._suspect = False
             else:
                 self.loaded, self.has_served = await self._deliver(), True
-            shared.changed.notify()
+            pool.changed.notify()
 
     async def _check_label(self, weights: WeightsVersion) -> None:
-        found = await self._patiently(self.client.label)
+        found = await self._with_retries(self.client.label)
         if found.partition("-")[0] != weights.label.partition("-")[0]:
             raise Unavailable(f"it has other weights than this run's, labelled {found!r}")
 
     async def _deliver(self) -> WeightsVersion:
         async def deliver() -> WeightsVersion:
             await self.client.pause()
-            assert self._shared.transfer
-            weights = await self._shared.transfer.deliver(self.client)
+            assert self._pool.transfer
+            weights = await self._pool.transfer.deliver(self.client)
             self._check_same_as_at_its_start(weights)
             await self.client.set_label(weights.label)
             await self.client.resume()
             return weights
 
         wait = Wait(f"the server at {self.client.url} has been loading weights for {{seconds}} s", "Look at its log.")
-        with self._shared.supervisor.watch.waiting(wait):
-            return await self._patiently(deliver)
+        with self._pool.supervisor.watch.waiting(wait):
+            return await self._with_retries(deliver)
 
     def _check_same_as_at_its_start(self, weights: WeightsVersion) -> None:
-        """Version 0 is what a server of the run's own has started with, so loading it must change nothing."""
-        started_alike = self._server and "--load-format" not in flags_in(self._shared.config.generator.args)
-        if started_alike and weights.version == 0 and self.client.moved:
+        """Raises if loading version 0 changed an owned server's weights, since it started with those."""
+        started_alike = self._server and "--load-format" not in flags_in(self._pool.settings.config.args)
+        if started_alike and weights.number == 0 and self.client.moved:
             raise RunError(
                 f"The server at {self.client.url} was given the weights that it started with, and stored other values "
                 f"in {self.client.moved[0]}. This vLLM can't reload that model: set generator.backend=transformers."
             )
 
-    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         """Tries again, unless the server is plainly dead."""
-        retrying = self._shared.retrying()
+        retrying = self._pool.retrying()
         retrying.retry = tenacity.retry_if_exception(
             lambda error: (
                 isinstance(error, Unavailable)
@@ -251,7 +249,7 @@ class Replica:
         return await retrying(call)
 
     async def _account_for_death(self, deaths: int, cause: str) -> None:
-        server, allowed = self._server, self._shared.config.generator.max_restarts
+        server, allowed = self._server, self._pool.settings.config.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
                 async with asyncio.timeout(2):
@@ -259,7 +257,7 @@ class Replica:
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"
         lost = f"The server at {self.client.url} was lost ({cause})"
-        if self._shared.supervisor.ending:
+        if self._pool.supervisor.ending:
             raise RunError(f"{lost} as the run was ending.")
         if deaths > allowed or not self.has_served:
             limit = f", more often than generator.max_restarts ({allowed}) allows" if self.has_served else ""

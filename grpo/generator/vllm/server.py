@@ -1,4 +1,4 @@
-"""The command line and environment of a vLLM server that the run, or `grpo generator`, owns."""
+"""Builds the command line and environment of a vLLM server that the run, or `grpo generator`, owns."""
 
 import contextlib
 import ipaddress
@@ -14,10 +14,10 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo.config import GeneratorConfig
-from grpo.config.root import Config
+from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
 from grpo.model.placement import Devices, Kind
+from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import Scratch
 from grpo.supervisor import Child
 
@@ -40,18 +40,23 @@ _ports_given: deque[int] = deque(maxlen=256)
 
 
 @dataclass(frozen=True)
-class Serving:
-    """What the run needs of a server."""
+class VllmSettings:
+    """Says how to start the run's servers, and what the run needs of any server."""
 
+    config: GeneratorConfig
+    limits: SupervisorConfig
+    paths: RunPaths
+    model: str
     dtype: str
     context: int  # 0 leaves it to the model
-    vocabulary: int = 0
-    longrope_threshold: int | None = None  # its context must not be longer
-    is_hybrid: bool = False
+    episodes_in_flight: int
+    vocabulary: int
+    longrope_threshold: int | None  # its context must not be longer
+    is_hybrid: bool
 
 
 def find_program(config: GeneratorConfig) -> str | None:
-    """Looks beside this Python first, as its environment need not be activated."""
+    """Returns vLLM's path. It looks beside this Python first, as its environment need not be activated."""
     name = os.path.expanduser(config.command[0])  # noqa: PTH111 (Path would drop a leading ./)
     return shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
 
@@ -102,10 +107,10 @@ def warn_of_rounding(who: str, args: list[str]) -> None:
 
 
 def new_server(
-    config: Config, serving: Serving, devices: Devices, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
+    serving: VllmSettings, devices: Devices, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
 ) -> tuple[Child, str]:
-    """A server that is yet to be entered, and its URL. The run's token must exist."""
-    settings, port = config.generator, _free_port(host)
+    """Returns a server, which starts when it is entered, and its URL. The run's token must exist."""
+    settings, port = serving.config, _free_port(host)
     flags = {
         "--host": host,
         "--port": port,
@@ -123,13 +128,13 @@ def new_server(
     if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(settings.args).keys():
         servers = settings.replicas * max(settings.nodes, 1)
         most = _MOST_HYBRID_SEQUENCES if serving.is_hybrid else _MOST_SEQUENCES
-        flags["--max-num-seqs"] = min(math.ceil(config.max_episodes_in_flight / servers), most)
+        flags["--max-num-seqs"] = min(math.ceil(serving.episodes_in_flight / servers), most)
     if devices.gpus:
         flags |= {"--tensor-parallel-size": len(devices.gpus), "--gpu-memory-utilization": devices.memory}
     command = [
         find_program(settings) or settings.command[0],
         *settings.command[1:],
-        config.model.name,
+        serving.model,
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
         "--skip-tokenizer-init",  # else its API process decodes text that is never read, and falls behind the GPU
@@ -139,8 +144,8 @@ def new_server(
         *(["--no-enable-prefix-caching"] if serving.is_hybrid and not devices.gpus else []),
         *settings.args,
     ]
-    environment = _environment(devices, scratch, Path.cwd() / config.run.dir / "token")
-    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(config.supervisor.startup_timeout)))
+    environment = _environment(devices, scratch, serving.paths.token)
+    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(serving.limits.startup_timeout)))
     # Its environment need not be activated, and its kernels' compilers look for `ninja` beside it.
     environment["PATH"] = os.pathsep.join([str(Path(command[0]).absolute().parent), *os.get_exec_path()])
     return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"
@@ -197,7 +202,7 @@ def _as_others_reach(host: str) -> str:
 
 
 def log_tail(server: Child) -> str:
-    """The end of its log, and before that the first error: vLLM buries it under two more tracebacks."""
+    """Returns the end of the log, and before that the first error, which vLLM buries under two more tracebacks."""
     lines = server.log_lines()
     errors = (line for line in lines[:-20] if re.search(r"\b\w+(Error|Exception): ", line) and " WARNING " not in line)
     first_error = next(errors, None)

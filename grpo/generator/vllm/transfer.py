@@ -1,26 +1,25 @@
-"""A way for weights to reach vLLM: files.py or broadcast.py."""
+"""Defines how weights reach vLLM. files.py and broadcast.py are the two ways."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
-from transformers import PreTrainedModel
-
 from grpo.generator.vllm.client import Client
+from grpo.model.weights import WeightStream
 
 
 @dataclass(frozen=True)
 class WeightsVersion:
-    version: int
+    number: int
     run: str  # unique to this start of this run
 
     @property
     def label(self) -> str:
-        """Also the salt of the prefix cache."""
-        return f"{self.run}-{self.version}"
+        """Returns the name under which a server reports these weights. It also salts the prefix cache."""
+        return f"{self.run}-{self.number}"
 
     @property
     def torn_label(self) -> str:
-        """What a server is labelled while it may hold a part of them."""
+        """Returns the label of a server whose weights may be partly old and partly new."""
         return f"{self.run}-torn"
 
 
@@ -29,11 +28,11 @@ def is_torn(label: str) -> bool:
 
 
 class Transfer(Protocol):
-    async def stage(self, model: PreTrainedModel, weights: WeightsVersion) -> None:
+    async def stage(self, weights: WeightStream, version: WeightsVersion) -> None:
         """Makes these the weights to deliver."""
 
     async def deliver(self, client: Client) -> WeightsVersion:
-        """To a paused server. Returns the weights that each of its workers has proved by their checksum."""
+        """Loads the weights into a paused server, and returns their version once each worker has proved it."""
 
     async def drop_older(self) -> None:
-        """Called when no server is loading any but the newest."""
+        """Frees all versions but the newest. No server is loading those any more."""

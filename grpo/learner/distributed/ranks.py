@@ -1,12 +1,13 @@
-"""The learner's processes under torchrun. Rank 0 commands, and the others follow.
+"""Lets rank 0 call a function on all of the learner's ranks, which torchrun has started.
 
-A command is only a method's name, in the rendezvous store, so followers await it outside any collective and may
-wait for days. Each channel has a thread on every rank and a process group of its own, so a checkpoint can be written
-while the next step computes.
+A command is only a function's name, in the rendezvous store, so the other ranks await it outside any collective and
+may wait for days. Each channel has a thread on every rank and a process group of its own, so a checkpoint can be
+written while the next step computes. A channel runs one command at a time, so all ranks keep one order of collectives.
 """
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar
@@ -17,7 +18,7 @@ import torch.distributed as dist
 T = TypeVar("T")
 Channel = Literal["learner", "disk"]
 
-_UNTIL_TOLD = timedelta(days=3650)  # the ranks' pulses bound this wait (see orchestrator/distributed.py)
+_UNTIL_TOLD = timedelta(days=3650)  # the ranks' heartbeats bound this wait (see orchestrator/distributed.py)
 
 
 class Ranks:
@@ -26,12 +27,14 @@ class Ranks:
         self.groups: dict[Channel, Any] = {"learner": None, "disk": None}  # gloo's, for small things on the host
         # Around each command on rank 0: it turns a broken collective into the error of the rank that broke it.
         self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
-        self.at_work: set[Channel] = set()  # channels whose command has not come back
+        self.busy_channels: set[Channel] = set()  # whose command has not come back
         self._stores: dict[Channel, Any] = {}
+        self._locks = {channel: threading.Lock() for channel in self.groups}
+        self._commands: dict[str, Callable[..., Any]] = {}
 
     @classmethod
     def join(cls, seconds: float) -> tuple[Self, Any]:
-        """Meets the others, by torchrun's variables. Also gives a connection to their store."""
+        """Joins the other ranks, by torchrun's variables. Also returns a connection to their store."""
         timeout = timedelta(seconds=seconds)
         own, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
         # torchrun keeps its store when it restarts the ranks.
@@ -47,27 +50,33 @@ class Ranks:
             store.set_timeout(_UNTIL_TOLD)
         return ranks, shared.clone()
 
+    def register(self, *functions: Callable[..., Any]) -> None:
+        """Lets rank 0 call these on this rank."""
+        self._commands |= {function.__name__: function for function in functions}
+
     def each(self, method: Callable[..., T], arguments: Sequence[tuple[Any, ...]], channel: Channel = "learner") -> T:
-        """Has each rank call its method of that name, with its own arguments. Gives rank 0's result."""
+        """Has each rank call its function of that name, with its own arguments. Returns rank 0's result."""
         if self.size == 1:
             return method(*arguments[0])
-        with self.guard():
-            self.at_work.add(channel)
+        with self._locks[channel], self.guard():
+            self.busy_channels.add(channel)
             for rank in range(1, self.size):
                 self._stores[channel].queue_push(f"{channel}/{rank}", method.__name__)
             result = method(*self._scatter(list(arguments), channel))
-            self.at_work.remove(channel)
+            self.busy_channels.remove(channel)
             return result
 
     def all(self, method: Callable[..., T], *arguments: Any, channel: Channel = "learner") -> T:
         return self.each(method, [arguments] * self.size, channel)
 
-    def next_command(self, channel: Channel) -> tuple[str, tuple[Any, ...]]:
+    def run_next_command(self, channel: Channel) -> None:
         name = self._stores[channel].queue_pop(f"{channel}/{self.rank}").decode()
-        return name, self._scatter(None, channel)
+        if torch.cuda.is_available():  # not earlier: it is rank 0 that explains a lack of GPUs
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        self._commands[name](*self._scatter(None, channel))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self.groups["learner"])

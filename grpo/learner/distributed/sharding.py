@@ -1,4 +1,4 @@
-"""FSDP2: each rank keeps a slice of every weight, and gathers a layer at a time in the compute type."""
+"""Shards a model with FSDP2: each rank keeps a slice of every weight, and gathers a layer at a time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from grpo.learner.distributed.ranks import Ranks
 
 
 def new_mesh(ranks: Ranks, device: torch.device, hybrid: bool) -> DeviceMesh:
-    """Hybrid sharding gives each node a whole copy, so that only gradients cross the network, once a step."""
+    """Lays the ranks out. Hybrid sharding gives each node a whole copy, so only gradients cross the network."""
     per_node = ranks.on_this_node
     alike = set(ranks.gather(per_node)) == {per_node}
     if hybrid and alike and 1 < per_node < ranks.size:
@@ -44,7 +44,7 @@ class Collectives:
         return hasattr(FSDPModule, "reset_iter_state")  # torch 2.11 lacks it
 
     def shard(self, root: Any, layers: list[Any], dtype: torch.dtype) -> None:
-        """Whatever is in no layer is the root's: so embeddings that are tied to the output layer stay one weight."""
+        """Shards each layer, and the rest as one unit, so that tied embeddings stay one weight."""
         precision = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*layers, root):
             fully_shard(module, mesh=self._mesh, mp_policy=precision, reshard_after_forward=True)
@@ -78,7 +78,7 @@ class Collectives:
         return None
 
     def _reduce_across_nodes(self, wanted: bool) -> None:
-        """With hybrid sharding, nodes add up their gradients only in a step's last pass."""
+        """Sets whether nodes add up their gradients, which with hybrid sharding only a step's last pass does."""
         if self._mesh.ndim > 1:
             self._roots[0].set_requires_all_reduce(wanted)
 

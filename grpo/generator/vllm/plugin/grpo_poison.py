@@ -78,7 +78,7 @@ class Poison:
                 self._left[name] = None
 
     def _parts_not_offered(self, name: str, offered: Collection[str]) -> list[str]:
-        """vLLM's qkv_proj, for one, is made of a checkpoint's q_proj, k_proj and v_proj."""
+        """Returns the missing parts of a fused weight, such as the k_proj of vLLM's qkv_proj."""
         parts = [
             name.replace(f".{fused}.", f".{part}.")
             for fused, its_parts in getattr(self._model, "packed_modules_mapping", {}).items()
@@ -91,7 +91,7 @@ class Poison:
 
 
 def _holds_nan(tensor: torch.Tensor) -> bool:
-    """Quantized weights don't, but their scales do."""
+    """Says whether the tensor can hold a NaN. Quantized weights can't, but their scales can."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
 
 

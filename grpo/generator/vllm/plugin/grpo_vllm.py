@@ -26,7 +26,7 @@ Report = dict[str, Any]
 
 
 class Worker:
-    """vLLM mixes these methods into its worker, and /collective_rpc calls them."""
+    """Adds methods to vLLM's worker, which the run calls through /collective_rpc."""
 
     def grpo_describe(self: Any) -> Report:
         config = self.model_config
@@ -42,7 +42,7 @@ class Worker:
         }
 
     def grpo_load(self: Any, folder: str, checksum: str | None = None) -> Report:
-        """Reports the checksum of what the model took in."""
+        """Loads the folder's files, and reports the checksum of what the model took in."""
         report: Report = self._grpo_load_files(folder)
         # A data-parallel server answers with its first engine's reports. Of the others, only an exception gets out.
         engine = self.parallel_config.data_parallel_index
@@ -54,7 +54,7 @@ class Worker:
         with contextlib.ExitStack() as stack:
             try:
                 # Held open, since a run that ends removes them, and the server may outlive it.
-                files = [stack.enter_context(path.open("rb")) for path in Path(folder).glob("*.safetensors")]
+                files = [stack.enter_context(path.open("rb")) for path in sorted(Path(folder).glob("*.safetensors"))]
             except OSError as error:
                 return {"error": f"it can't read the weights: {error}"}
             if not files:
@@ -64,7 +64,7 @@ class Worker:
                 return _reload(self.get_model(), self.model_config, tensors)
 
     def grpo_join(self: Any, rendezvous: dict[str, Any]) -> Report:
-        """The rendezvous's rank is that of this server's first worker."""
+        """Joins the learner's broadcast group. The given rank is that of this server's first worker."""
         try:
             self.init_weight_transfer_engine(rendezvous | {"rank": rendezvous["rank"] + self.rank})
         except grpo_wire.Interrupted as error:
@@ -72,7 +72,7 @@ class Worker:
         return {}
 
     def grpo_receive(self: Any) -> Report:
-        """A whole update in one call: one that a learner's death left open would kill the engine at a request."""
+        """Receives a whole update in one call. One that a learner's death left open would later kill the engine."""
         self.start_weight_update()
         self.update_weights({})
         self.finish_weight_update()
@@ -80,7 +80,7 @@ class Worker:
 
 
 class Engine(WeightTransferEngine):  # type: ignore[misc]
-    """vLLM's own engines need NCCL, and wait for a dead member for ever."""
+    """Receives grpo's broadcasts. vLLM's own engines need NCCL, and wait for a dead member for ever."""
 
     init_info_cls, update_info_cls = grpo_wire.Rendezvous, dict
     report: Report

@@ -1,4 +1,4 @@
-"""What the learner and vLLM's workers both run: the checksum, and the two ends of a broadcast.
+"""Holds what the learner and vLLM's workers both run: the checksum, and the two ends of a broadcast.
 
 A bucket goes as three broadcasts: two sizes, a JSON table of its tensors, and their bytes. An empty one ends the
 weights. Nothing is pickled. The group has a store of its own, and no tie to torch.distributed's default group.
@@ -31,7 +31,7 @@ _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Checksum:
-    """Of named tensors, in any order. Sums of 64-bit words run at memory speed, which a hash would not."""
+    """Sums up named tensors, in any order. Adding 64-bit words runs at memory speed, which a hash would not."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -66,7 +66,7 @@ class Interrupted(Exception):
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where a group forms. The learner is rank 0."""
+    """Says where a broadcast group forms. The learner is rank 0."""
 
     host: str
     port: int
@@ -76,12 +76,12 @@ class Rendezvous:
 
 
 def gpu_of(device: torch.device) -> str | None:
-    """A name that is the same in every process, whatever CUDA_VISIBLE_DEVICES says."""
+    """Returns a name for the GPU that is the same in every process, whatever CUDA_VISIBLE_DEVICES says."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
 def address_towards(host: str) -> str:
-    """This machine's, on the route to the host."""
+    """Returns this machine's address on the route to the host."""
     family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # which sends nothing
@@ -89,7 +89,7 @@ def address_towards(host: str) -> str:
 
 
 class Group:
-    """Use it on one thread; any other may set `abandoned`, which interrupts it."""
+    """Is one member's end of a broadcast. Use it on one thread; any other may set `abandoned` to interrupt it."""
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device, store: Any = None) -> None:
         self.rendezvous, self.abandoned = rendezvous, threading.Event()
@@ -113,9 +113,9 @@ class Group:
         self._broadcast(torch.zeros(1, device=self.device))  # NCCL connects only when it is first used
 
     def send(self, tensors: NamedTensors) -> str:
-        """Returns the checksum of what was sent."""
+        """Broadcasts the tensors, a bucket at a time, and returns their checksum."""
         checksum = Checksum()
-        for bucket in _buckets(tensors):
+        for bucket in buckets(tensors):
             table, size = [], 0
             for name, tensor in bucket:
                 table.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, size))
@@ -149,9 +149,7 @@ class Group:
     def _form_group(self) -> None:
         rendezvous = self.rendezvous
         if rendezvous.rank:
-            socket.create_connection(
-                (rendezvous.host, rendezvous.port), 10
-            ).close()  # the store would try on for minutes
+            socket.create_connection((rendezvous.host, rendezvous.port), 10).close()  # the store would retry for long
             self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_PATIENCE)
         # Making a backend can't be interrupted, so it waits until everyone is here.
         self._store.add("present", 1)
@@ -216,7 +214,7 @@ def _nccl(store: Any, rendezvous: Rendezvous) -> Any:
         os.environ.update({} if before is None else {_NCCL_ERRORS: before})
 
 
-def _buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
+def buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
     bucket: list[tuple[str, torch.Tensor]] = []
     size = 0
     for name, tensor in tensors:

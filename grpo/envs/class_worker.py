@@ -19,7 +19,7 @@ from grpo.workers.worker import Service, is_async, resolved
 
 @dataclass(frozen=True)
 class Step:
-    """The answer to one turn, or to `reset`."""
+    """Holds what the users' code answered to one turn of the model, or to `reset`."""
 
     observations: list[str]  # one, or one for each call of a tool
     reward: float = 0.0
@@ -29,8 +29,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Move:
-    """An episode so far, from which a new worker can build its instance again."""
+class StepRequest:
+    """Asks for an episode's next step. It has the whole history, so that a new worker can replay the episode."""
 
     episode: int
     seed: int
@@ -45,11 +45,11 @@ class Close:
 
 
 def as_text(value: str) -> str:
-    """Half of a surrogate pair, as in a file name that is not UTF-8, would make the tokenizer raise."""
+    """Replaces lone surrogates, as in a file name that is not UTF-8, on which the tokenizer would raise."""
     return value.encode(errors="replace").decode()
 
 
-class Host(Service):
+class Instances(Service):
     holds_state = True
 
     def __init__(self, use: str, args: dict[str, Any], columns: list[str]) -> None:
@@ -73,7 +73,7 @@ class Host(Service):
         self._instances: dict[int, Any] = {}
         self._busy: dict[int, asyncio.Task[Any]] = {}
 
-    async def answer(self, request: Move | Close) -> Step | None:
+    async def answer(self, request: StepRequest | Close) -> Step | None:
         if isinstance(request, Close):
             await self._close(request.episode)
             return None
@@ -81,8 +81,8 @@ class Host(Service):
             self._busy[request.episode] = task
         try:
             if request.episode not in self._instances:
-                await self._rebuild(request)
-            return await self._move(request, len(request.steps))
+                await self._replay(request)
+            return await self._run_turn(request, len(request.steps))
         finally:
             self._busy.pop(request.episode, None)
 
@@ -93,19 +93,19 @@ class Host(Service):
             except Exception:  # noqa: BLE001 (the others still need closing, and only the log is left to tell)
                 traceback.print_exc()
 
-    async def _rebuild(self, move: Move) -> None:
-        for turn, expected in enumerate(move.steps):
-            if await self._move(move, turn) != expected:
+    async def _replay(self, request: StepRequest) -> None:
+        for turn, expected in enumerate(request.steps):
+            if await self._run_turn(request, turn) != expected:
                 raise Lost("Its worker was replaced, and the new instance did not repeat the earlier answers.")
 
-    async def _move(self, move: Move, turn: int) -> Step:
-        random.seed(f"{move.seed}/{turn}")
+    async def _run_turn(self, request: StepRequest, turn: int) -> Step:
+        random.seed(f"{request.seed}/{turn}")
         began = time.monotonic()
         if turn:
-            result = await resolved(self._instances[move.episode].step(move.actions[turn - 1]))
+            result = await resolved(self._instances[request.episode].step(request.actions[turn - 1]))
             return Step(*_checked(result), seconds=time.monotonic() - began)
-        instance = self._instances[move.episode] = self._class(**self._args)
-        opening = await resolved(instance.reset(**{name: move.inputs[name] for name in self._accepted}))
+        instance = self._instances[request.episode] = self._class(**self._args)
+        opening = await resolved(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
         if not isinstance(opening, str | None):
             raise BadResult(f"returned {shorten(repr(opening), 80)} from `reset`, which must return text or None.")
         return Step([as_text(opening or "")], seconds=time.monotonic() - began)
@@ -119,7 +119,7 @@ class Host(Service):
 
 
 def _bound(environment: type, name: str) -> Callable[..., Any]:
-    """The method without its `self`, to look at. Making an instance might start who knows what."""
+    """Returns the method without its `self`, for inspection. Making an instance could have side effects."""
     method: Callable[..., Any] = getattr(environment, name)
     return MethodType(method, environment) if inspect.isfunction(inspect.getattr_static(environment, name)) else method
 

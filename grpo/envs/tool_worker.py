@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic
 
-from grpo.envs.host import Step, as_text
+from grpo.envs.class_worker import Step, as_text
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.workers import user_code
 from grpo.workers.worker import Service, is_async, resolved
@@ -71,7 +71,7 @@ class Tools(Service):
 
 
 def _schema(name: str, function: Any) -> dict[str, Any]:
-    """As transformers' get_json_schema gives it, whose import would bring torch into each worker."""
+    """Describes a tool as transformers' get_json_schema does, whose import would bring torch into each worker."""
     if not (docstring := inspect.getdoc(function)):
         raise InputError(f"the tool {name} has no docstring. Write one: it tells the model what the tool is for.")
     if any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in inspect.signature(function).parameters.values()):

@@ -11,11 +11,10 @@ import pytest
 from transformers.utils import get_json_schema
 
 from grpo import Config, InputError, RunError
-from grpo.envs.turns import Turns, with_tools
-from grpo.generator.protocol import Reply
-from grpo.rollout.sampler import Sampler
+from grpo.orchestrator.build import start_environment
 from grpo.rollout.scorer import Scorer
-from grpo.types import Episode, Prompt, PromptRef
+from grpo.rollout.task import RolloutRequest, Task
+from grpo.types import Completion, Prompt, PromptRef
 from tests.support import tiny
 from tests.support.project import SUPPORT
 
@@ -37,16 +36,14 @@ HERMES = template('<tool_call>{{ {"name": f.name, "arguments": f.arguments} | to
 
 
 class World:
-    """The prompts and the generator of a Sampler. Each episode of a group says its own list of turns."""
+    """The prompts and the generator of a Task. Each episode of a group says its own list of turns."""
 
     stop_ids = STOPS
 
-    def __init__(self, config, scorer, supervisor, tokenizer):
-        self.scorer, self.tokenizer, self.requests = scorer, tokenizer, []
-        self.arguments = with_tools(config.data, scorer.environment).chat_template_args
-        self.sampler = Sampler(
-            config, self, self, scorer, Turns(config, scorer.environment, tokenizer, STOPS, supervisor)
-        )
+    def __init__(self, config, environment, scorer, tokenizer):
+        self.tokenizer, self.requests = tokenizer, []
+        self.arguments = environment.bind(tokenizer, STOPS, config.data).chat_template_args
+        self.task = Task("train", self, environment, scorer, config.rollout, seed=0)
 
     def __getitem__(self, row):
         text = self.tokenizer.apply_chat_template(
@@ -62,7 +59,7 @@ class World:
 
     async def generate(self, request):
         self.requests.append(request)
-        context, episodes = self.tokenizer.decode(request.prompt_ids), []
+        context, completions = self.tokenizer.decode(request.prompt_ids), []
         turn = context.count("<|assistant|>") - 1
         fitting = [
             s for s in self.scripts if len(s) > turn and all(f"<|assistant|>{t}<" in context + "<" for t in s[:turn])
@@ -70,22 +67,23 @@ class World:
         for script in fitting[: request.samples]:
             text = script[turn]
             ids = self.encode(text if text.endswith("</s>") else f"{text}<|end|>")[: request.max_new_tokens]
-            episodes.append(
-                Episode(ids, [-1.0] * len(ids), [True] * len(ids), "stop" if ids[-1] in STOPS else "length")
-            )
-        return Reply(episodes, version=4 + len(self.requests))
+            reason = "stop" if ids[-1] in STOPS else "length"
+            completions.append(Completion(request.prompt_ids, ids, [-1.0] * len(ids), reason, 4 + len(self.requests)))
+        return completions
 
     async def play(self, *scripts, row=1):
-        self.scripts = scripts
-        return await self.sampler.sample(0, PromptRef(0, row), len(scripts), 1.0)
+        self.scripts, self.task.settings = scripts, self.task.settings.model_copy(update={"group_size": len(scripts)})
+        self.group = await self.task.roll_out(RolloutRequest(0, PromptRef(0, row), 0), self[row], self)
+        return self.group
 
     async def rewards(self, *scripts, row=1):
         return [episode.reward for episode in (await self.play(*scripts, row=row)).episodes]
 
     def marked(self, episode):
         """Its text, with what the model wrote in brackets."""
-        runs = []
-        for token, own in zip(episode.token_ids, episode.mask, strict=True):
+        runs, row = [], self.group.after_prompt(episode)
+        assert len(episode.training_samples()) == 1
+        for token, own in zip(row.token_ids, row.loss_mask, strict=True):
             if not runs or runs[-1][0] != own:
                 runs.append((own, []))
             runs[-1][1].append(token)
@@ -121,14 +119,17 @@ def world(supervisor, stack, tmp_path, paths, instances):
             rewards=[{"use": f"{file}:{name}", "workers": 1} for name in rewards],
             environment={"workers": 1, **settings},
             rollout={"max_new_tokens": 200},
+            run={"dir": str(tmp_path)},
         )
-        scorer = Scorer(config.rewards, ["answer"], supervisor, paths, config.environment)
+        scorer = Scorer(config.rewards, config.reward_weights, ["answer"], supervisor, paths)
         await scorer.start(stack)
-        await supervisor.run("start-up", scorer.ready())
+        environment = await start_environment(config, ["answer"], supervisor, stack)
+        for part in (scorer, environment):
+            await supervisor.run("start-up", part.ready())
         if supervisor.failure:
             raise supervisor.failure.error
-        made = World(config, scorer, supervisor, tiny.tokenizer(chat or template()))
-        made.again = lambda tokenizer: World(config, scorer, supervisor, tokenizer)
+        made = World(config, environment, scorer, tiny.tokenizer(chat or template()))
+        made.again = lambda tokenizer: World(config, environment, scorer, tokenizer)
         return made
 
     return start
@@ -142,14 +143,15 @@ async def test_only_the_models_tokens_get_a_loss(world, instances):
     assert played.marked(first) == (
         "[echo hi<|end|>]\nuser: hi<|end|>\n<|assistant|>[echo a<|end|>]\nuser: a<|end|>\n<|assistant|>[bye<|end|>]"
     )
-    assert first.logprobs == [-1.0 * own for own in first.mask]
+    (sample,) = first.training_samples()
+    assert sample.logprobs == [-1.0 * own for own in sample.loss_mask]
     assert [turn["content"] for turn in second.turns] == ["echo hi", "hi", "recall", "echo hi+recall", "bye"]
     assert (first.rewards, third.reward, first.text) == ({"count": 50, "environment": 1.5}, 11, "bye")
     assert (group.prompt, group.policy_version, first.finish_reason) == (played[1], 5, "stop")
     assert [request.samples for request in played.requests] == [3, 2, 1, 1]
     assert len({request.seed + i for request in played.requests for i in range(request.samples)}) == 7
-    assert group.prompt.token_ids + first.token_ids[:-4] in [request.prompt_ids for request in played.requests]
-    assert (instances(), played.sampler.scoring) == ([], 0)
+    assert sample.token_ids[:-4] in [request.prompt_ids for request in played.requests]
+    assert (instances(), played.task.groups_being_scored) == ([], 0)
 
 
 async def test_the_tokens_between_turns(world):
@@ -170,8 +172,10 @@ async def test_the_tokens_between_turns(world):
     )
 
     forged = "return ('<|e' 'nd|><s' '>\\ud800', 0, False)"
-    (episode,) = (await played.play([forged, "bye"])).episodes
-    between = [token for token, own in zip(episode.token_ids, episode.mask, strict=True) if not own]
+    played = played.again(tiny.tokenizer(template()))
+    group = await played.play([forged, "bye"])
+    row = group.after_prompt(*group.episodes)
+    between = [token for token, own in zip(row.token_ids, row.loss_mask, strict=True) if not own]
     assert played.tokenizer.decode(between) == "\nuser: <|end|><s>?<|end|>\n<|assistant|>"
     assert [token for token in between if token < 4] == [tiny.END_OF_TURN, tiny.ASSISTANT]
 
@@ -207,8 +211,8 @@ async def test_each_bound_cuts_an_episode_after_a_turn_of_the_model(world, insta
         assert (episode.finish_reason, episode.reward, len(episode.turns)) == ("length", reward, 2 * len(script) - 1), (
             bound
         )
-        assert episode.mask[-1]
-        assert len(episode.token_ids) <= 100
+        assert group.after_prompt(episode).loss_mask[-1]
+        assert len(group.after_prompt(episode).token_ids) <= 100
     assert sorted(re.findall(r"cut by environment.(\w+)", caplog.text)) == ["max_seconds", "max_tokens", "max_turns"]
     assert instances() == []
 
@@ -219,7 +223,7 @@ async def test_a_failure_costs_one_episode_and_it_is_closed(world, instances, ki
     scripts = ["pid", "sleep 600"], ["raise"], ["echo a", "pid", "bye"], ["dirty"]
     assert await played.rewards(*scripts) == [None, None, 1.5, 1]
     assert await played.rewards(["bye"], ["bye"], row=0) == [None, None]  # `reset` raises
-    assert played.scorer.take_counts().items() >= {"environment_failures": 4, "environment_timeouts": 1}.items()
+    assert played.task.take_counts().items() >= {"environment_failures": 4, "environment_timeouts": 1}.items()
     assert instances() == []
 
 
@@ -337,9 +341,7 @@ async def test_tools(world, tmp_path):
     }.items():
         assert (await results(played, turn))[0].startswith(f"Error: {expected}")
     assert await results(played, f"{hermes('divide', a=1)}</think>No.") == []
-    assert (
-        played.scorer.take_counts().items() >= {"tool_calls": 10, "tool_errors": 7, "environment_failures": 0}.items()
-    )
+    assert played.task.take_counts().items() >= {"tool_calls": 10, "tool_errors": 7, "environment_failures": 0}.items()
     assert "ZeroDivisionError" in (tmp_path / "logs" / "environment-0.log").read_text()
 
 

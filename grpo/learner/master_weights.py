@@ -1,4 +1,4 @@
-"""A weight that is trained: its value in the model, its float32 master, and its gradient."""
+"""Keeps a float32 master and a float32 gradient behind each trained weight, whatever type the model computes in."""
 
 import torch
 from torch import Tensor

@@ -1,0 +1,72 @@
+"""Runs a command that takes a config, under a supervisor, and then ends the process with the right exit code."""
+
+import os
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, NoReturn
+
+from grpo.config.files import load_config
+from grpo.config.root import Config
+from grpo.supervisor import Supervisor, Thread, process
+
+Work = Callable[[Config, Supervisor, AsyncExitStack], Coroutine[Any, Any, None]]
+Report = Callable[[str], None]
+
+
+def run_on_config(command: str, file: str, overrides: list[str], sample: bool, report: Report) -> NoReturn:
+    # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    config = load_config(file, overrides)
+    process.allow_many_connections()
+    process.keep_freed_memory()
+    if command == "train" and process.torchrun_rank() in (None, 0):
+        _train(config, report)
+    _run_once("follow" if command == "train" else command, config, sample, report)
+
+
+def _train(config: Config, report: Report) -> NoReturn:
+    from grpo.orchestrator.lifecycle import Run
+
+    def leave() -> NoReturn:
+        process.exit_hard(run.exit_code, run.write_final_status, lambda: report(run.failure_report()))
+
+    run = Run(config, process.age())
+    process.run_and_leave(run.supervisor, run.execute(), leave)
+
+
+def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoReturn:
+    """Runs a command that keeps no run folder of its own, or a rank that follows rank 0."""
+    supervisor, done = Supervisor(config.supervisor), False
+
+    async def work(stack: AsyncExitStack) -> None:
+        nonlocal done
+        with supervisor.starting("Start-up"):
+            async with Thread("imports") as thread:  # it takes seconds, in which the loop must hear signals
+                function = await thread.call(_import_work, command, sample)
+        await function(config, supervisor, stack)
+        done = True
+
+    async def supervise() -> None:
+        try:
+            async with supervisor, AsyncExitStack() as stack:
+                # A follower outlasts a signal: rank 0 decides when to stop, and needs it for the last checkpoint.
+                await supervisor.run(command, work(stack), while_ending=command == "follow")
+                supervisor.only_closing_is_left()
+        except Exception as error:  # noqa: BLE001 (`leave` reports it)
+            supervisor.fail("closing", error)
+
+    def leave() -> NoReturn:
+        if failure := supervisor.failure:
+            process.exit_hard(failure.exit_code, lambda: report(failure.report()))
+        process.exit_hard(supervisor.stop.exit_code if supervisor.stop and not done else 0)
+
+    process.run_and_leave(supervisor, supervise(), leave)
+
+
+def _import_work(command: str, sample: bool) -> Work:
+    from grpo.commands import check, evaluate, generator
+    from grpo.orchestrator.distributed import follow
+
+    works: dict[str, Work] = {"eval": evaluate.score, "generator": generator.serve, "follow": follow}
+    return partial(check.check, sample=sample) if command == "check" else works[command]

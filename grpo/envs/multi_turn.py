@@ -1,0 +1,222 @@
+"""Plays episodes in which the model and the users' code take turns, until one of them or a limit ends it.
+
+An episode's context only grows. The model's tokens stay in it as they were sampled, and are never encoded again.
+"""
+
+import asyncio
+import itertools
+import logging
+import math
+import os
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from grpo.config import DataConfig, EnvironmentConfig
+from grpo.envs.class_worker import Step
+from grpo.envs.environment import MAX_NEW_TOKENS, Decode, Environment
+from grpo.envs.template import Template
+from grpo.errors import InputError, RunError
+from grpo.generator.protocol import Generator, Request
+from grpo.storage.paths import RunPaths
+from grpo.supervisor import Supervisor, Thread
+from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
+from grpo.workers.budget import Budget, describe_input
+from grpo.workers.pool import Job, Pool, Worker
+from grpo.workers.wire import Outcome
+from grpo.workers.worker import Service
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
+
+_MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
+_MAX_TOKENS = "environment.max_tokens, which counts observations too"
+
+
+@dataclass
+class Ongoing:
+    """Holds an episode that is being played."""
+
+    id: int
+    index: int  # in its group
+    seed: int  # a group shares it, so that its rewards differ by what the model did and not by luck
+    prompt: Prompt
+    context: list[int]  # what the model reads next; it is replaced and never changed, as completions keep it
+    max_context: int
+    episode: Episode = field(default_factory=Episode)
+    actions: list[str] = field(default_factory=list)  # the model's turns that the users' code has been sent
+    steps: list[Step] = field(default_factory=list)  # that code's answers
+    worker: Worker | None = None  # the one that holds its state, if it has any
+    failure: Outcome | None = None
+    failure_to_close: Outcome | None = None  # which costs the episode nothing
+    over: bool = False
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_context - len(self.context)
+
+
+class MultiTurn(Environment):
+    """Runs the turns, the limits and the failure budget. A subclass says how the users' code answers a turn."""
+
+    def __init__(
+        self,
+        config: EnvironmentConfig,
+        max_tokens: int,
+        load: Callable[[], Service],
+        supervisor: Supervisor,
+        paths: RunPaths,
+        tokenizer_thread: Thread,
+    ) -> None:
+        super().__init__(tokenizer_thread)
+        job = Job("environment", "environment", config, load)
+        self._config, self._max_tokens, self._supervisor = config, max_tokens, supervisor
+        self._pool, self._budget = Pool(job, supervisor, paths), Budget(job)
+        self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
+        self._counts = Counter(environment_failures=0, environment_timeouts=0)
+        self._limits_met: set[str] = set()
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        await self._pool.start(stack)
+
+    async def ready(self) -> None:
+        await self._pool.ready()
+
+    def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+        if not tokenizer.chat_template or not data.use_chat_template:
+            raise InputError(
+                "environment: turns are told apart by a chat template. "
+                "Set model.name to a model that has one, and leave data.use_chat_template on."
+            )
+        self._template = Template(tokenizer, data.chat_template_args, stop_ids)
+        return data
+
+    def max_requests(self, group_size: int) -> int:
+        return group_size
+
+    def take_counts(self) -> dict[str, int]:
+        counts, self._counts = dict(self._counts), Counter(dict.fromkeys(self._counts, 0))
+        return counts
+
+    async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
+        async def take_turn(alike: list[Ongoing]) -> None:
+            first = alike[0]
+            seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
+            room = min(request.max_new_tokens, first.tokens_left)
+            own = replace(request, prompt_ids=first.context, samples=len(alike), max_new_tokens=room, seed=seed)
+            completions = await generator.generate(own)
+            await self._all(map(self._after_turn, alike, completions, itertools.repeat(decode)))
+
+        async def play_on(episodes: list[Ongoing]) -> None:
+            while len(branches := _by_context(episodes)) == 1:
+                await take_turn(branches[0])
+            await self._all(map(play_on, branches))
+
+        number, prompt = next(self._group_numbers), group.prompt
+        limit = len(prompt.token_ids) + self._max_tokens
+        episodes = [
+            Ongoing(next(self._episode_ids), index, request.seed, prompt, prompt.token_ids, limit)
+            for index in range(request.samples)
+        ]
+        try:
+            await self._all(map(self._begin, episodes))
+            openings = [ongoing.context for ongoing in episodes]
+            await play_on(episodes)
+        finally:
+            self._abandon(episodes)
+        self._count_failures(number, group, episodes)
+        # The group's prompt is what all of its episodes begin with, which is not the row's if `reset` added to it.
+        group.prompt = replace(prompt, token_ids=list(os.path.commonprefix(openings)))
+        group.episodes = [ongoing.episode for ongoing in episodes]
+
+    async def _begin(self, ongoing: Ongoing) -> None:
+        """Prepares an episode for the model's first turn."""
+
+    async def _respond(self, ongoing: Ongoing) -> Chat:
+        """Returns the messages that answer the model's last turn, or none if the episode ends there."""
+        raise NotImplementedError
+
+    async def _end(self, ongoing: Ongoing) -> None:
+        ongoing.over = True
+        if ongoing.failure:
+            ongoing.episode.fate = Fate.FAILED
+
+    def _abandon(self, episodes: list[Ongoing]) -> None:
+        """Releases, without waiting, whatever the episodes of a cancelled group still hold."""
+
+    async def _call_worker(self, ongoing: Ongoing, message: Any) -> Step | None:
+        """Returns the answer of the users' code, or None if that failed, and the episode with it."""
+        outcome = await self._pool.call(message, ongoing.seed + len(ongoing.steps), ongoing.worker)
+        if outcome.kind != "returned":
+            ongoing.failure = outcome
+            return None
+        ongoing.steps.append(outcome.value)
+        return ongoing.steps[-1]
+
+    async def _after_turn(self, ongoing: Ongoing, completion: Completion, decode: Decode) -> None:
+        episode = ongoing.episode
+        ongoing.context = ongoing.context + completion.token_ids
+        episode.completions.append(completion)
+        episode.text = await self.tokenizer_thread.call(decode, completion.token_ids)
+        episode.turns.append({"role": "assistant", "content": episode.text})
+        if completion.finish_reason == "length":  # half of an action is not acted on
+            self._cut(episode, MAX_NEW_TOKENS if ongoing.tokens_left else _MAX_TOKENS)
+        elif (observations := await self._respond(ongoing)) and await self._observe(ongoing, observations):
+            return
+        await self._end(ongoing)
+
+    async def _observe(self, ongoing: Ongoing, observations: Chat) -> bool:
+        """Adds the observations to the context, unless a limit ends the episode with the model's last turn."""
+        episode, limit = ongoing.episode, _MAX_TOKENS
+        if len(episode.completions) == self._config.max_turns:
+            limit = "environment.max_turns"
+        elif math.fsum(step.seconds for step in ongoing.steps) >= self._config.max_seconds:
+            limit = "environment.max_seconds"
+        elif may_fit(ongoing.steps[-1], ongoing.tokens_left):
+            between = self._template.between_turns
+            token_ids = await self.tokenizer_thread.call(between, ongoing.context[-1], episode.turns[-1], observations)
+            if len(token_ids) < ongoing.tokens_left:
+                ongoing.context = ongoing.context + token_ids
+                episode.turns += observations
+                return True
+        self._cut(episode, limit)
+        return False
+
+    def _cut(self, episode: Episode, limit: str) -> None:
+        episode.cut_by = limit
+        if limit not in self._limits_met:  # `truncated_share` does not say which limit to raise
+            self._limits_met.add(limit)
+            log.info("For the first time, an episode was cut by %s.", limit)
+
+    def _count_failures(self, number: int, group: Group, episodes: list[Ongoing]) -> None:
+        last_failure, blamed = None, 0
+        for ongoing in sorted(episodes, key=lambda ongoing: bool(ongoing.failure)):  # the last one is reported
+            if outcome := ongoing.failure or ongoing.failure_to_close:
+                given = describe_input(group.ref.prompt_id, group.prompt, "the model's turns", ongoing.actions)
+                if outcome.kind == "bad result":
+                    raise RunError(f"The environment {outcome.detail}\n{given}")
+                last_failure = outcome, given
+                blamed += bool(ongoing.failure) and outcome.kind != "lost"
+                self._counts["environment_failures"] += bool(ongoing.failure)
+                self._counts["environment_timeouts"] += outcome.kind == "timed out"
+        self._budget.spend(number, blamed / len(episodes), last_failure)
+
+    async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
+        await asyncio.gather(*(self._supervisor.spawn("environment", work) for work in works))
+
+
+def may_fit(step: Step, tokens: int) -> bool:
+    return sum(map(len, step.observations)) <= _MOST_CHARACTERS * tokens
+
+
+def _by_context(episodes: list[Ongoing]) -> list[list[Ongoing]]:
+    """Groups the unfinished episodes that are alike so far. Those share a request, and with it the prefill."""
+    branches: dict[tuple[int, ...], list[Ongoing]] = {}
+    for ongoing in episodes:
+        if not ongoing.over:
+            branches.setdefault(tuple(ongoing.context), []).append(ongoing)
+    return list(branches.values())

@@ -1,0 +1,53 @@
+"""Streams a model's weights, a layer at a time, so that nobody needs a second whole copy of them."""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+
+@dataclass(frozen=True)
+class WeightStream:
+    """Yields the named tensors of a plain Hugging Face model. It may be read again, and then gives the current ones."""
+
+    layout: PreTrainedModel  # it gives the names, the ties and the config; its own values are not read
+    read: Callable[[list[str]], dict[str, Tensor]]
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self:
+        return cls(model, lambda names: {name: model.get_parameter_or_buffer(name).detach() for name in names})
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        for names in _by_layer(self.layout.state_dict()):
+            yield from self.read(names).items()
+
+    def as_saved(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the tensors with the names and shapes that `save_pretrained` would give them, which vLLM expects."""
+        unsaved = self.layout._keys_to_ignore_on_save or ()
+        state = {name: tensor for name, tensor in self.layout.state_dict().items() if name not in unsaved}
+        for names in _by_layer(remove_tied_weights_from_state_dict(state, self.layout)):
+            yield from revert_weight_conversion(self.layout, self.read(names)).items()
+
+
+def layout_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """Returns a copy of the model whose parameters have that type, and take no memory."""
+    empty = {
+        id(old): torch.nn.Parameter(torch.empty_like(old, dtype=dtype, device="meta")) for old in model.parameters()
+    }
+    return copy.deepcopy(model, empty)
+
+
+def _by_layer(names: Iterable[str]) -> Iterable[list[str]]:
+    """Keeps a layer's tensors together, since saving may fuse or split them."""
+    layers: dict[str, list[str]] = {}
+    for name in names:
+        layer = re.match(r".*?\.\d+\.", name)
+        layers.setdefault(layer[0] if layer else "", []).append(name)
+    return layers.values()

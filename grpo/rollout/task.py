@@ -1,0 +1,64 @@
+"""Defines a task, which turns a row of its data into a scored group, for training and for evaluation alike."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from grpo.config import RolloutConfig
+from grpo.data.prompts import Prompts
+from grpo.envs.environment import Environment
+from grpo.generator.protocol import Generator, Request
+from grpo.rollout.scorer import Scorer
+from grpo.types import Group, Prompt, PromptRef
+
+
+@dataclass(frozen=True)
+class RolloutRequest:
+    """Asks for one group to be sampled and scored."""
+
+    group_id: int
+    ref: PromptRef
+    policy_version: int  # that the generator had when the group was started
+
+
+@dataclass
+class Task:
+    """Holds data, an environment, rewards and sampling settings, under a name. Each evaluation set is one too."""
+
+    name: str
+    prompts: Prompts
+    environment: Environment
+    scorer: Scorer
+    settings: RolloutConfig
+    seed: int
+    groups_being_scored: int = 0
+
+    async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
+        """Renders the prompts in one go, so that groups which start together also reach the generator together."""
+        return await self.environment.tokenizer_thread.call(lambda: [self.prompts[r.ref.prompt_id] for r in requests])
+
+    async def roll_out(self, request: RolloutRequest, prompt: Prompt, generator: Generator) -> Group:
+        settings, seed, started = self.settings, request.ref.seed(self.seed), time.monotonic()
+        group = Group(request.group_id, request.ref, prompt, request.policy_version)
+        sampling = Request(
+            prompt.token_ids,
+            settings.group_size,
+            settings.max_new_tokens,
+            settings.temperature,
+            self.prompts.stop_ids,
+            seed,
+        )
+        await self.environment.play(group, sampling, generator, self.prompts.decode)
+        versions = (completion.policy_version for episode in group.episodes for completion in episode.completions)
+        group.policy_version, sampled = min(versions, default=request.policy_version), time.monotonic()
+        self.groups_being_scored += 1
+        try:
+            await self.scorer.score(group, seed)
+        finally:
+            self.groups_being_scored -= 1
+        group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled
+        return group
+
+    def take_counts(self) -> dict[str, Any]:
+        """Returns the metrics of its rewards and its environment since the last call."""
+        return self.scorer.take_counts() | self.environment.take_counts()
