@@ -170,7 +170,7 @@ def announcing(project, supervisor, monkeypatch):
         (folder := project.run_dir / "generators" / name).mkdir(parents=True)
         async with (
             Thread("disk") as thread,
-            supervisor.service(name, nodes.keep_announcing(folder, lambda: urls, thread)),
+            supervisor.service(name, nodes.keep_announcing(folder / "servers.json", lambda: urls, thread)),
         ):
             await asyncio.sleep(0.1)
             yield
