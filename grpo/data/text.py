@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import io
+import json
 import logging
 import zlib
 from collections.abc import Iterator
@@ -15,8 +16,8 @@ from grpo.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_SAMPLE_BYTES = 1 << 16
 _CODE_PAGES = [*(f"cp125{n}" for n in range(8)), "cp874", "cp932", "gb18030", "cp949", "cp950"]
-_UNICODE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 
 
 @contextlib.contextmanager
@@ -25,7 +26,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            encoding = _encoding(file, path)
+            encoding = _detect_encoding(file, path)
             file.seek(0)
             with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
                 yield text
@@ -44,30 +45,31 @@ def lines(file: IO[str], path: Path) -> Iterator[str]:
         yield line
 
 
-def _encoding(file: IO[bytes], path: Path) -> str:
-    sample = file.read(1 << 16)
-    if b"\0" in sample[:4] or sample.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return _detect(sample[: len(sample) // 4 * 4], _UNICODE, path)
-    while sample.isascii():
-        if not (sample := file.read(1 << 16)):
-            return "utf-8"
-    telling = [line for line in (sample + file.readline(MAX_SIZE * 4)).splitlines() if not line.isascii()]
-    try:
-        telling[0].decode()
-    except UnicodeDecodeError:
-        encoding = _detect(b"\n".join(telling), _CODE_PAGES, path)
-        log.warning("%s: is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+def _detect_encoding(file: IO[bytes], path: Path) -> str:
+    """Returns the file's encoding, which is UTF-8 if its first line with a non-ASCII byte is valid UTF-8."""
+    sample = file.read(_SAMPLE_BYTES)
+    if (encoding := json.detect_encoding(sample)) != "utf-8":  # a byte-order mark, or the zero bytes of UTF-16 or -32
         return encoding
-    return "utf-8-sig"
+    while sample.isascii():
+        if not (sample := file.read(_SAMPLE_BYTES)):
+            return "utf-8"
+    non_ascii = [line for line in (sample + file.readline(MAX_SIZE * 4)).splitlines() if not line.isascii()]
+    try:
+        non_ascii[0].decode()
+    except UnicodeDecodeError:
+        return _guess_code_page(b"\n".join(non_ascii), path)
+    return "utf-8"
 
 
-def _detect(sample: bytes, encodings: list[str], path: Path) -> str:
+def _guess_code_page(sample: bytes, path: Path) -> str:
     import charset_normalizer
 
-    # Text with many symbols is messy in any encoding, so no amount of mess rules one out.
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=encodings, threshold=100, preemptive_behaviour=False)
+    # Text with many symbols looks garbled in any code page, so the threshold rules none out.
+    matches = charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=100, preemptive_behaviour=False)
     # A few accents fit several code pages equally well. Then the most common one is the best guess.
     best = min(matches, key=lambda match: (match.chaos, "cp1252" not in match.could_be_from_charset), default=None)
     if best is None:
         raise InputError(f"{path}: is not text in any known encoding. Save it as UTF-8.")
-    return "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding
+    encoding = "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding
+    log.warning("%s: is not UTF-8, and is read as %s. If that is wrong, save it as UTF-8.", path, encoding)
+    return encoding
