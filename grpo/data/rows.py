@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow
+from grpo.data.compressed_list import CompressedList
 from grpo.data.layout import Layout, Wanted
 from grpo.data.record import MAX_SIZE, TOO_LARGE, folded
 from grpo.data.sources import Source, find_files
-from grpo.data.store import Store
 from grpo.data.table import Table
 from grpo.errors import InputError
 from grpo.types import REWARD_ARGUMENTS, Chat
@@ -40,7 +40,7 @@ class _Set:
     name: str
     table: Table
     layout: Layout
-    contents: Store[str | Chat]
+    contents: CompressedList[str | Chat]
     hashes: NDArray[np.uint64]  # of each prompt
     spellings: dict[str, str]  # by each name that rewards may use, the file's
     has_answers: bool
@@ -83,8 +83,7 @@ class Rows:
 
     def contents(self, ids: NDArray[np.int64]) -> Iterator[tuple[int, str | Chat]]:
         """Each of these ids with its prompt, much faster than row by row."""
-        numbers = ids.tolist()
-        return zip(numbers, self._set.contents.select(numbers), strict=True)
+        return ((prompt_id, self._set.contents[prompt_id]) for prompt_id in ids.tolist())
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ def _read_set(source: Source, wanted: Wanted, limit: int | None) -> _Set:
 
 @dataclass
 class _Scan:
-    contents: Store[str | Chat] = field(default_factory=Store)
+    contents: CompressedList[str | Chat] = field(default_factory=CompressedList)
     hashes: bytearray = field(default_factory=bytearray)
     unanswered: list[int] = field(default_factory=list)
     oddly_spaced: list[int] = field(default_factory=list)

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from grpo.data import files
+from grpo.data.compressed_list import CompressedList
 from grpo.data.record import Record, folded
-from grpo.data.store import Store
 from grpo.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _MAX_COLUMNS = 1000
 
 class Table:
     def __init__(self, paths: list[Path], expected: Collection[str], limit: int | None) -> None:
-        self.records: Store[Record] = Store()
+        self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
         self._paths = paths
         self._first_rows: list[int] = []

@@ -10,8 +10,8 @@ import pytest
 
 from grpo import InputError
 from grpo.config import DataConfig
+from grpo.data.compressed_list import CompressedList
 from grpo.data.rows import read_data
-from grpo.data.store import Store
 from tests.data.samples import pairs
 
 TYPED = ["007", "1.10", "1e5", "NA", "null", "nan", "TRUE", "2024-01-02", "1/2", "1,000", "9" * 30]
@@ -168,9 +168,9 @@ def test_a_row_over_the_limit_is_refused(read, kind, place):
         read([{"prompt": "a"}, {"prompt": "x" * 2**24 + "y"}, {"prompt": "b"}], f"a.{kind}")
 
 
-def test_the_store_finds_each_value_in_open_plain_and_compressed_blocks():
+def test_a_compressed_list_finds_each_value_in_its_blocks_and_its_tail():
     values = [{"n": n, "text": os.urandom(n % 2000).hex()} for n in range(1500)]
-    store = Store()
+    store = CompressedList()
     for value in values:
         store.append(value)
     assert list(store) == values
