@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
 from grpo.data import hub
 from grpo.data.files import SUFFIXES, suffix_of
@@ -53,7 +54,8 @@ def find_files(source: Source) -> tuple[list[Path], str]:
     """The files in their order, and the source in words."""
     path = Path(source.path)
     if path.is_dir():
-        names = [file.relative_to(path).as_posix() for file in _files_under(path)]
+        # Unlike Path.glob, this follows links and leaves out what is hidden.
+        names = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
         return _from_data_set(source, names, lambda chosen: [path / name for name in chosen])
     if not path.is_absolute() and not path.exists() and not glob.has_magic(source.path):
         repository = hub.Repository(source.path, source.path_key)
@@ -65,11 +67,6 @@ def find_files(source: Source) -> tuple[list[Path], str]:
     if not (files := _matches(path)):
         raise InputError(f"{source.path_key}: no file matches {path}. Check the path.")
     return files, f"{path} ({_count(files)})"
-
-
-def _files_under(folder: Path) -> list[Path]:
-    """Unlike Path.glob, this follows links and leaves out what is hidden."""
-    return [Path(name) for name in glob.glob(f"{glob.escape(str(folder))}/**", recursive=True)]  # noqa: PTH207
 
 
 def _matches(pattern: Path) -> list[Path]:
@@ -96,7 +93,7 @@ def _from_data_set(
     card = fetch([_CARD])[0] if _CARD in all_names else None
     try:
         subset, splits = _choose_subset(source, _subsets_in(card) if card else {}, names)
-    except (yaml.YAMLError, OSError, AttributeError, KeyError, TypeError, re.error) as error:
+    except (yaml.YAMLError, OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{card}: its front matter doesn't list `configs` as the Hub documents them ({error!r}). "
             f"Mend it, or set {source.path_key} to the files themselves."
@@ -141,14 +138,11 @@ def _choose_subset(source: Source, subsets: dict[str, Any], names: list[str]) ->
 
 
 def _matching(names: list[str], folder: str, patterns: str | list[str]) -> list[str]:
-    wildcards = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    found: dict[str, None] = {}
+    found: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        parts = re.split(r"(\*\*/?|[*?]|\[[^]]+\])", pattern.removeprefix("./"))
-        # Every second part is a wildcard, or a [class] of characters.
-        regex = "".join(wildcards.get(p, p.replace("[!", "[^")) if n % 2 else re.escape(p) for n, p in enumerate(parts))
-        found |= dict.fromkeys(filter(re.compile(re.escape(folder) + regex).fullmatch, names))
-    return list(found)
+        regex = re.compile(re.escape(folder) + glob_translate(pattern.removeprefix("./")))
+        found += filter(regex.match, names)
+    return list(dict.fromkeys(found))
 
 
 def _splits_by_name(names: list[str], folder: str) -> Splits:
