@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo.data.record import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, Record, folded, is_too_deep
+from grpo.data.record import MAX_DEPTH, TOO_DEEP, Record, folded, is_too_deep
 from grpo.data.text import lines, open_text
 from grpo.errors import InputError, shorten
 
@@ -81,8 +81,6 @@ def _checked(value: Any, source: str | None, path: Path, number: int) -> Record:
     if not isinstance(value, dict):
         shown = shorten(source or repr(value), 40)
         raise InputError(f'{path}, line {number}: is {shown}, not an object like {{"prompt": "..."}}.')
-    if source and len(source) > MAX_SIZE:
-        raise InputError(f"{path}, line {number}: {TOO_LARGE}. Shorten it.")
     if (not source or source.count("{") + source.count("[") > MAX_DEPTH) and is_too_deep(value):
         raise InputError(f"{path}, line {number}: {TOO_DEEP}.")
     return value

@@ -22,8 +22,6 @@ def records(path: Path) -> Iterator[tuple[int, Record]]:
             special = [field.name for field in file.schema_arrow if _has_special_values(field.type, 1, path)]
             number = 0
             for batch in file.iter_batches(_batch_size(file.metadata, path), use_threads=False):
-                if batch.nbytes > MAX_SIZE:
-                    _refuse_large_row(batch, number, path)
                 # The option makes it several times slower.
                 for record in batch.to_pylist(maps_as_pydicts="lossy" if special else None):
                     for name in special:
@@ -57,9 +55,3 @@ def _batch_size(metadata: Any, path: Path) -> int:
             raise InputError(f"{path}, row {first} (from 0) or one after it: {TOO_LARGE}. Shorten it.")
         first += group.num_rows
     return min(max(_BATCH_BYTES // widest, 1), 256)
-
-
-def _refuse_large_row(batch: Any, first: int, path: Path) -> None:
-    for index in range(len(batch)):
-        if batch.slice(index, 1).nbytes > MAX_SIZE:
-            raise InputError(f"{path}, row {first + index} (from 0): {TOO_LARGE}. Shorten it.")
