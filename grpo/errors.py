@@ -1,19 +1,19 @@
-"""The two errors whose message says it all, so that the command prints them without a traceback."""
+"""Defines the two errors that the command prints without a traceback, and helpers for their messages."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class InputError(Exception):
-    """A bad config, data file or run folder. The message names the place, the cause and the cure."""
+    """Reports a bad config, data file or run folder. The message says where, what is wrong, and how to fix it."""
 
 
 class RunError(Exception):
-    """A run that can't go on, for a known reason. The message names the cause and the cure."""
+    """Reports that a run can't go on, for a known reason. The message gives the reason and how to fix it."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the known words, or else lists them."""
+    """Returns a sentence that suggests the nearest of the known words, or else lists them."""
     known = list(known)
     if nearest := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {nearest[0]}?"

@@ -1,6 +1,7 @@
-"""Reads a config from YAML and overrides, with errors that name the key and the cure."""
+"""Reads a config from YAML and overrides, with errors that name the key and say how to fix it."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -19,7 +20,7 @@ _MAX_BYTES = 1 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_ON_THE_HUB = {
+_HUB_NAME = {
     "model": re.compile(r"\w[\w.-]*(/[\w.-]+)?"),
     "data": re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.[ct]sv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"),
 }
@@ -28,6 +29,12 @@ _EXAMPLES = {
     "data.train": "data: {train: train.jsonl}",
     "path": "path: test.jsonl",
     "use": "use: math_answer",
+}
+_TYPE_PROBLEMS = {
+    "int_type": "should be a whole number",
+    "bool_type": "should be true or false",
+    "string_type": "should be text (put it in quotes)",
+    "list_type": "should be a list, like [a, b]",
 }
 
 
@@ -49,8 +56,8 @@ class _Dumper(yaml.SafeDumper):
     """Quotes the text "1e-6", which `_Loader` would read back as a number."""
 
 
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver(
+for _yaml_class in (_Loader, _Dumper):
+    _yaml_class.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
     )
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
@@ -60,12 +67,12 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
     path = _find(Path(config))
     tree = _read(path)
-    _anchor_inputs(tree, path.parent)
+    _resolve_paths(tree, path.parent)
     if any(override.startswith("learner.loss=") for override in overrides):
-        _forget_the_objectives_defaults(tree.get("learner"))
+        _drop_objective_defaults(tree.get("learner"))
     for override in overrides:
-        _apply(tree, override)
-        _anchor_inputs(tree, Path.cwd())
+        _apply_override(tree, override)
+        _resolve_paths(tree, Path.cwd())
     for section in ("model", "data", "run"):
         tree.setdefault(section, {})
     if isinstance(run := tree["run"], dict) and isinstance(run.setdefault("dir", f"runs/{path.stem}"), str):
@@ -75,14 +82,14 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     except ValidationError as error:
         problems = [_explain(details, tree) for details in error.errors()]
     else:
-        problems = list(_unusable_inputs(tree))
+        problems = list(_missing_files(tree))
     if problems:
         raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in problems))
     return loaded
 
 
 def read_saved_config(path: Path) -> Config:
-    """A run's config.yaml, whose data and rewards need no longer be there."""
+    """Reads a run's config.yaml, without checking that its data and reward files still exist."""
     try:
         return Config.model_validate(tree := _read(path))
     except ValidationError as error:
@@ -110,32 +117,31 @@ def _read(path: Path) -> dict[str, Any]:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: can't be read: {error.strerror}.") from None
-    if not data.startswith((b"\xff\xfe", b"\xfe\xff")):  # PyYAML reads UTF-16 itself
-        try:
-            data.decode()
-        except UnicodeDecodeError:
-            data = data.decode("cp1252", errors="replace").encode()
-    tree = _parse(data, str(path))
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    tree = _parse(text, str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path}: holds no settings. It needs at least model.name, data.train and rewards.")
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
 
 
-def _parse(text: str | bytes, place: str) -> Any:
+def _parse(text: str, location: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tabs = "\\t" in str(error.problem)
         cure = "Indent with spaces, not tabs." if tabs else "Check the indentation, brackets and quotes."
-        raise InputError(f"{place}{line}: not valid YAML: {error.problem}. {cure}") from None
+        raise InputError(f"{location}{line}: not valid YAML: {error.problem}. {cure}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise InputError(f"{place}: not valid YAML: {shorten(str(error), 200)}") from None
+        raise InputError(f"{location}: not valid YAML: {shorten(str(error), 200)}") from None
 
 
 def _rewards(tree: dict[str, Any]) -> list[Any]:
-    """The list of rewards, with `- math_answer` spelled out in place."""
+    """Returns the list of rewards, after expanding `- math_answer` to `- use: math_answer` in the tree."""
     if not isinstance(rewards := tree.get("rewards"), list):
         return []
     rewards[:] = [{"use": reward} if isinstance(reward, str) else reward for reward in rewards]
@@ -148,7 +154,7 @@ def _reward_name(reward: Any) -> str:
     return str(reward.get("name") or str(reward.get("use", "")).rpartition(":")[2])
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts):
@@ -158,7 +164,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         sets = data.get("eval") if isinstance(data := tree.get("data"), dict) else None
         if isinstance(sets, dict) and sets and "eval" not in sets and parts[2] != "path":
             raise InputError(f"{key}: name the set, as in data.eval.{next(iter(sets))}.{parts[2]}.")
-        parts.insert(2, "eval")  # the name of a set that has none
+        parts.insert(2, "eval")  # what an unnamed set is called
     if parts[0] == "rewards" and len(parts) > 1:
         by_name = {name: reward for reward in _rewards(tree) if (name := _reward_name(reward))}
         if parts[1] not in by_name:
@@ -177,8 +183,8 @@ def _apply(tree: dict[str, Any], override: str) -> None:
     node[parts[-1]] = text if is_prose else _parse(text, key)
 
 
-def _forget_the_objectives_defaults(learner: Any) -> None:
-    """A run's saved config spells them all out, and they would outlast a change of the objective."""
+def _drop_objective_defaults(learner: Any) -> None:
+    """Removes the objective's defaults from a saved config, where they would override another objective's."""
     if isinstance(learner, dict) and "loss" in learner:
         defaults = objective_defaults(str(learner["loss"]))
         for key in defaults if learner.keys() >= defaults.keys() else ():
@@ -190,17 +196,17 @@ def _absolute(name: str, base: Path) -> str:
     return os.path.normpath(base / os.path.expanduser(name))  # noqa: PTH111 (Path raises on "~nobody")
 
 
-def _inputs(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
-    """Each setting that may name a file: its kind, its key, and the container and index that hold it.
+def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
+    """Yields each setting that may name a file: its kind, its key, and the container and index that hold it.
 
-    The short forms of rewards and evaluation sets are spelled out in place, so that each path has a container.
+    The short forms of rewards and evaluation sets are expanded in the tree, so that each path has a container.
     """
 
     def section(name: str) -> dict[str, Any]:
         return found if isinstance(found := tree.get(name), dict) else {}
 
     data, environment = section("data"), section("environment")
-    places: list[tuple[str, str, Any, Any]] = [
+    settings: list[tuple[str, str, Any, Any]] = [
         ("model", "model.name", section("model"), "name"),
         ("data", "data.train", data, "train"),
         ("code", "environment.use", environment, "use"),
@@ -208,28 +214,30 @@ def _inputs(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
     ]
     if isinstance(sets := named_sets(data.get("eval")), dict) and sets:
         data["eval"] = {name: {"path": given} if isinstance(given, str) else given for name, given in sets.items()}
-        places += [("data", f"data.eval.{name}", given, "path") for name, given in data["eval"].items()]
-    places += [("code", f"rewards.{_reward_name(reward)}.use", reward, "use") for reward in _rewards(tree)]
-    yield from (place for place in places if isinstance(place[2], dict) and isinstance(place[2].get(place[3]), str))
+        settings += [("data", f"data.eval.{name}", given, "path") for name, given in data["eval"].items()]
+    settings += [("code", f"rewards.{_reward_name(reward)}.use", reward, "use") for reward in _rewards(tree)]
+    for kind, key, holder, index in settings:
+        if isinstance(holder, dict) and isinstance(holder.get(index), str):
+            yield kind, key, holder, index
     if isinstance(tools := environment.get("tools"), list):
         yield from (("code", "environment.tools", tools, n) for n, tool in enumerate(tools) if isinstance(tool, str))
 
 
-def _anchor_inputs(tree: dict[str, Any], base: Path) -> None:
-    """Makes the inputs' relative paths absolute. What stays relative is a name on the Hub, or a module's."""
-    for kind, _, holder, index in _inputs(tree):
+def _resolve_paths(tree: dict[str, Any], base: Path) -> None:
+    """Makes the settings' relative paths absolute. What stays relative is a name on the Hub, or a module's."""
+    for kind, _, holder, index in _path_settings(tree):
         name = holder[index]
         if kind == "code":
             file, _, function = name.rpartition(":")
             if file.endswith(".py"):
                 holder[index] = f"{_absolute(file, base)}:{function}"
-        elif name and (not _ON_THE_HUB[kind].fullmatch(name) or (base / name).exists()):
+        elif name and (not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
             holder[index] = _absolute(name, base)
 
 
-def _unusable_inputs(tree: dict[str, Any]) -> Iterator[str]:
+def _missing_files(tree: dict[str, Any]) -> Iterator[str]:
     cure = "A relative path counts from the config's folder, or in an override from the working directory."
-    for kind, key, holder, index in _inputs(tree):
+    for kind, key, holder, index in _path_settings(tree):
         path = Path(holder[index].rpartition(":")[0] if kind == "code" else holder[index])
         if not path.is_absolute():
             continue
@@ -253,18 +261,10 @@ def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
             problem = str(error["ctx"]["error"])
             return (f"{key}: " if key else "") + problem + ("" if problem.endswith((".", "?")) else ".")
         case "model_type":
-            wanted = f"should hold keys ({', '.join(_section_at(parts).model_fields)})"
-        case "int_type":
-            wanted = "should be a whole number"
-        case "bool_type":
-            wanted = "should be true or false"
-        case "string_type":
-            wanted = "should be text (put it in quotes)"
-        case "list_type":
-            wanted = "should be a list, like [a, b]"
-        case _:
-            wanted = error["msg"].partition(" ")[2]
-    return f"{key}: {wanted}, but is {shorten(repr(error['input']), 80)}."
+            problem = f"should hold keys ({', '.join(_section_at(parts).model_fields)})"
+        case kind:
+            problem = _TYPE_PROBLEMS.get(kind) or error["msg"].partition(" ")[2]
+    return f"{key}: {problem}, but is {shorten(repr(error['input']), 80)}."
 
 
 def _hint_for_unknown(parts: list[str]) -> str:
@@ -282,7 +282,7 @@ def _hint_for_unknown(parts: list[str]) -> str:
 
 
 def _section_at(parts: list[str]) -> type[Section]:
-    """The names of rewards and of evaluation sets are no fields, and lead nowhere deeper."""
+    """Returns the section class at this key path, skipping the names of rewards and of evaluation sets."""
     section: type[Section] = Config
     for part in parts:
         if field := section.model_fields.get(part):

@@ -1,1 +1,1 @@
-"""From users' files to prompts, in a seeded order."""
+"""Reads the user's data files, turns their rows into prompts, and puts those in a seeded order."""

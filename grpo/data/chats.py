@@ -1,11 +1,11 @@
-"""Turns the ways that chats are stored into {role, content} messages."""
+"""Converts chats, in the forms that data sets store them in, to lists of {role, content} messages."""
 
 import ast
 import json
 import re
 from typing import Any
 
-from grpo.data.record import composed, folded, is_too_deep
+from grpo.data.record import is_too_deep, normalize_accents, normalize_name
 from grpo.errors import shorten
 from grpo.types import Chat
 
@@ -19,11 +19,11 @@ CHAT_AS_TEXT = re.compile(r"""\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|huma
 
 
 class BadRow(Exception):
-    """The cause and the cure; the caller knows the place."""
+    """Says what is wrong with a row and how to fix it. The caller adds the file and line."""
 
 
 def parse_cell(text: str, column: str) -> Any:
-    """A table holds a list or an object as text: JSON, or Python's own notation if pandas wrote it."""
+    """Parses a list or an object that a cell holds as text: JSON, or Python's own notation if pandas wrote it."""
     for parse in (json.loads, ast.literal_eval):
         try:
             value = parse(text)
@@ -35,11 +35,11 @@ def parse_cell(text: str, column: str) -> Any:
 
 
 def read_chat(value: Any, column: str) -> tuple[Chat, str | None]:
-    """The prompt's messages, and the text of a final assistant's turn, which is no part of them."""
+    """Returns the prompt's messages and, apart from them, the text of a final assistant's turn if there is one."""
     given = parse_cell(value, column) if isinstance(value, str) else value
     if not isinstance(given, list):
         raise _not_a_chat(value, column)
-    chat = [_message(message, column) for message in given]
+    chat = [_read_message(message, column) for message in given]
     if chat[-1]["role"] == "user" and chat[-1]["content"].strip():
         return chat, None
     reply = chat[-1]["content"] if chat[-1]["role"] == "assistant" else None
@@ -50,13 +50,13 @@ def read_chat(value: Any, column: str) -> tuple[Chat, str | None]:
     return chat, reply
 
 
-def _message(given: Any, column: str) -> dict[str, Any]:
+def _read_message(given: Any, column: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise _not_a_chat(given, column)
     role, content = given.get("role"), given.get("content")
     if len(given) == 2 and role in ("user", "assistant", "system") and isinstance(content, str):
-        return {"role": role, "content": composed(content)}
-    # Parquet gives each message every key that any has, and templates ask which keys are there.
+        return {"role": role, "content": normalize_accents(content)}
+    # Parquet pads a message with the other messages' keys, and chat templates test which keys are there.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
@@ -66,9 +66,9 @@ def _message(given: Any, column: str) -> dict[str, Any]:
         content = "".join(part["text"] for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise _not_a_chat(given, column)
-    if folded(role) not in _ROLES:  # a template may drop its message, and an answer could pass for a prompt
+    if normalize_name(role) not in _ROLES:  # a template may drop its message, and an answer could pass for a prompt
         raise BadRow(f"`{column}` has the role {shorten(repr(role), 40)}. Make it system, user, assistant or tool")
-    return {"role": _ROLES[folded(role)], "content": composed(content), **message}
+    return {"role": _ROLES[normalize_name(role)], "content": normalize_accents(content), **message}
 
 
 def _not_a_chat(value: Any, column: str) -> BadRow:

@@ -4,10 +4,9 @@ import csv
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Literal
 
-from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, folded
-from grpo.data.text import lines, open_text
+from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, normalize_name
+from grpo.data.text import open_text, read_lines
 from grpo.errors import InputError
 
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
@@ -15,18 +14,18 @@ _SEPARATORS = (_NO_SEPARATOR, ",", "\t", ";", "|")
 _HEADER_WITHIN = 50  # lines
 
 
-def records(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_SIZE))
     with open_text(path) as file:
-        above, separator = _find_header(list(itertools.islice(lines(file, path), _HEADER_WITHIN)), expected)
+        above, separator = _find_header(list(itertools.islice(read_lines(file, path), _HEADER_WITHIN)), expected)
 
-        def table() -> Iterator[str]:
+        def lines_from_header() -> Iterator[str]:
             file.seek(0)
-            return itertools.islice(lines(file, path), above, None)
+            return itertools.islice(read_lines(file, path), above, None)
 
         # Spreadsheets quote their cells. Scripts often write TSV without, and then a quote is only text.
-        quoted = separator not in ("\t", _NO_SEPARATOR) or _is_well_quoted(table(), separator)
-        rows = _rows(table(), separator, quoted, path, above)
+        quoted = separator not in ("\t", _NO_SEPARATOR) or _is_well_quoted(lines_from_header(), separator)
+        rows = _rows(lines_from_header(), separator, quoted, path, above)
         number, header = next(rows, (0, []))
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{path}, line {number}: the header has `{twice[0]}` twice. Rename one.")
@@ -41,28 +40,28 @@ def records(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record
 
 
 def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int, str]:
-    """How many lines are above it, and its separator: those that show the most expected names, or else a table."""
+    """Returns the header's line index and separator: those that give the most expected names, or else a table."""
     best, found, quotes = (0, False, 0, 0), (0, ","), 0
     for above, line in enumerate(first_lines):
         in_a_cell, quotes = quotes % 2, quotes + line.count('"')
         below = next(filter(str.strip, first_lines[above + 1 :]), "")
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = {folded(cell) for cell in cells} - {""}
-            fit = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
-            # A known name above may be a title. But not above a row that has another between its commas.
+            names = {normalize_name(cell) for cell in cells} - {""}
+            score = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
+            # An expected name on an earlier line may be a title, but a data row that mentions one is no header.
             heads_a_table = separator in below or '"' in below  # a quoted cell may go on for lines
-            is_a_row = fit[0] == 1 and (" " in cells[0].strip() or not heads_a_table)
+            is_a_row = score[0] == 1 and (" " in cells[0].strip() or not heads_a_table)
             if best[0] and above > found[0] and (in_a_cell or is_a_row):
                 continue
-            if names and (fit > best or not any(best)):
-                best, found = fit, (above, separator)
+            if names and (score > best or not any(best)):
+                best, found = score, (above, separator)
     return found
 
 
-def _is_well_quoted(table: Iterable[str], separator: str) -> bool:
+def _is_well_quoted(lines: Iterable[str], separator: str) -> bool:
     try:
-        for _ in csv.reader(table, delimiter=separator, skipinitialspace=True, strict=True):
+        for _ in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
             pass
     except csv.Error:
         return False
@@ -70,11 +69,12 @@ def _is_well_quoted(table: Iterable[str], separator: str) -> bool:
 
 
 def _rows(
-    table: Iterable[str], separator: str, quoted: bool, path: Path, above: int
+    lines: Iterable[str], separator: str, quoted: bool, path: Path, above: int
 ) -> Iterator[tuple[int, list[str]]]:
-    """The rows that aren't empty, each with its first line."""
-    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(table, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    """Yields the cells of each row that isn't empty, with the number of the row's first line."""
+    reader = csv.reader(
+        lines, delimiter=separator, quotechar='"' if quoted else None, skipinitialspace=True, strict=True
+    )
     number = above + 1
     try:
         for row in reader:

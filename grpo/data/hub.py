@@ -1,4 +1,4 @@
-"""A data set on the Hugging Face Hub, through its cache. Only the files that are asked for are downloaded."""
+"""Lists the files of a data set on the Hugging Face Hub, and downloads only those that are asked for."""
 
 import contextlib
 import glob
@@ -6,26 +6,26 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
+from huggingface_hub import HfApi, get_cached_repo_tree, snapshot_download
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
 from grpo.errors import InputError, shorten
 
 log = logging.getLogger(__name__)
 
-_ANSWER_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
-class Repository:
+class HubDataset:
     def __init__(self, name: str, key: str) -> None:
-        from huggingface_hub import HfApi, get_cached_repo_tree
-        from huggingface_hub.errors import CachedRepoTreeNotFoundError
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
         self._name, self._key, self._offline = name, key, False
         disable_progress_bars()
         with self._as_input_error():
             try:
-                info = HfApi().dataset_info(name, timeout=_ANSWER_SECONDS)
+                info = HfApi().dataset_info(name, timeout=_TIMEOUT_SECONDS)
                 self.names = [file.rfilename for file in info.siblings or []]
-            except Exception as error:  # noqa: BLE001 (an earlier download serves a node with no network)
+            except Exception as error:  # noqa: BLE001 (a node with no network can use an earlier download)
                 try:
                     self.names = [file.path for file in get_cached_repo_tree(name, repo_type="dataset")]
                 except CachedRepoTreeNotFoundError:
@@ -34,8 +34,6 @@ class Repository:
                 log.info("The Hub didn't answer for %s (%s); using the cached copy.", name, type(error).__name__)
 
     def fetch(self, names: list[str]) -> list[Path]:
-        from huggingface_hub import snapshot_download
-
         if not self._offline:
             log.info("Fetching %s of %s from the Hub.", shorten(", ".join(names), 100), self._name)
         with self._as_input_error():
@@ -44,7 +42,7 @@ class Repository:
                 repo_type="dataset",
                 allow_patterns=[glob.escape(name) for name in names],
                 local_files_only=self._offline,
-                etag_timeout=_ANSWER_SECONDS,
+                etag_timeout=_TIMEOUT_SECONDS,
             )
         return [Path(folder, name) for name in names]
 

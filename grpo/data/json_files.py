@@ -6,61 +6,61 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from grpo.data.record import MAX_DEPTH, TOO_DEEP, Record, folded, is_too_deep
-from grpo.data.text import lines, open_text
+from grpo.data.record import MAX_DEPTH, TOO_DEEP, Record, is_too_deep, normalize_name
+from grpo.data.text import open_text, read_lines
 from grpo.errors import InputError, shorten
 
 _MAX_DOCUMENT = 1 << 30
-# What people and editors leave between rows: commas, comments, code fences, the marks of joined files.
+# What people and editors leave between rows: commas, comments, code fences, the byte-order marks of joined files.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|//.*|```.*)*+")
 _DECODER = json.JSONDecoder()
 
 
-def from_lines(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+def read_jsonl(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
     with open_text(path) as file:
         start = file.read(4096)
-        if re.match(r"\[|\{\s*\n", start[_skip(start, 0) :]):  # one array, or objects that span lines
-            yield from from_document(path, expected)
+        if re.match(r"\[|\{\s*\n", start[_skip_filler(start, 0) :]):  # one array, or objects that span lines
+            yield from read_json(path, expected)
             return
         file.seek(0)
-        for number, line in enumerate(lines(file, path), start=1):
+        for number, line in enumerate(read_lines(file, path), start=1):
             at = 0
-            while (at := _skip(line, at)) < len(line):
-                value, end = _decode(line, at, path, number)
-                yield number, _checked(value, line[at:end], path, number)
+            while (at := _skip_filler(line, at)) < len(line):
+                value, end = _parse_value(line, at, path, number)
+                yield number, _as_record(value, line[at:end], path, number)
                 at = end
 
 
-def from_document(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
-    """An array is taken apart here, so that each row has its line."""
+def read_json(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+    """Yields each row of a JSON document with its line. An array is parsed item by item, to know those lines."""
     with open_text(path) as file:
         text = "".join(piece for _ in range(_MAX_DOCUMENT >> 20) if (piece := file.read(1 << 20)))
         if file.read(1):
             raise InputError(f"{path}: is over the limit of 1 GiB for a JSON document. Save it as .jsonl.")
     at, counted, number, in_array = 0, 0, 1, False
-    while (at := _skip(text, at)) < len(text):
+    while (at := _skip_filler(text, at)) < len(text):
         if text[at] == ("]" if in_array else "["):
             at, in_array = at + 1, not in_array
             continue
         number, counted = number + text.count("\n", counted, at), at
-        value, end = _decode(text, at, path)
-        is_all = at == _skip(text, 0) and _skip(text, end) == len(text)
-        if is_all and isinstance(value, dict) and (rows := _rows_inside(value, expected)):
-            yield from ((number, _checked(row, None, path, number)) for row in rows)
+        value, end = _parse_value(text, at, path)
+        is_only_value = at == _skip_filler(text, 0) and _skip_filler(text, end) == len(text)
+        if is_only_value and isinstance(value, dict) and (rows := _unwrap_rows(value, expected)):
+            yield from ((number, _as_record(row, None, path, number)) for row in rows)
         else:
-            yield number, _checked(value, text[at:end], path, number)
+            yield number, _as_record(value, text[at:end], path, number)
         at = end
     if in_array:
         raise InputError(f"{path}: ends after the row at line {number}, with no closing ]. Is the file cut short?")
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_filler(text: str, at: int) -> int:
     between = _BETWEEN_ROWS.match(text, at)
     return between.end() if between else at
 
 
-def _decode(text: str, at: int, path: Path, number: int | None = None) -> tuple[Any, int]:
-    """`number` is the line's, if the text is one line."""
+def _parse_value(text: str, at: int, path: Path, number: int | None = None) -> tuple[Any, int]:
+    """Returns the JSON value that starts at `at`, and its end. Pass the line's `number` if the text is one line."""
     try:
         return _DECODER.raw_decode(text, at)
     except json.JSONDecodeError as error:
@@ -77,23 +77,24 @@ def _decode(text: str, at: int, path: Path, number: int | None = None) -> tuple[
     raise InputError(f"{path}, line {number}: {problem}.")
 
 
-def _checked(value: Any, source: str | None, path: Path, number: int) -> Record:
+def _as_record(value: Any, source: str | None, path: Path, number: int) -> Record:
     if not isinstance(value, dict):
         shown = shorten(source or repr(value), 40)
         raise InputError(f'{path}, line {number}: is {shown}, not an object like {{"prompt": "..."}}.')
+    # Counting brackets is much faster than walking the value.
     if (not source or source.count("{") + source.count("[") > MAX_DEPTH) and is_too_deep(value):
         raise InputError(f"{path}, line {number}: {TOO_DEEP}.")
     return value
 
 
-def _rows_inside(whole: Record, expected: Collection[str]) -> list[Any]:
-    """The rows of {"data": [...]}, or of a table saved by columns as pandas does; none if it is one row itself."""
+def _unwrap_rows(whole: Record, expected: Collection[str]) -> list[Any]:
+    """Returns the rows of {"data": [...]} or of a table saved by columns, or none if the object is one row itself."""
     columns = list(whole.values())
     if all(isinstance(column, dict) and all(key.isdigit() for key in column) for column in columns):
         keys = {key: None for column in columns for key in column}
         return [{name: column.get(key) for name, column in whole.items()} for key in keys]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if not any(folded(name) in expected for name in whole):
+    if not any(normalize_name(name) in expected for name in whole):
         tables = [column for column in lists if isinstance(column[0], dict)]
         return tables[0] if len(tables) == 1 else []
     is_chat = any(isinstance(column[0], dict) and {"role", "from"} & column[0].keys() for column in lists)

@@ -1,17 +1,16 @@
-"""Rows as the model reads them: the chat template applied once, and exactly one BOS."""
+"""Tokenises prompts, with the chat template applied once and exactly one BOS, and skips those that are too long."""
 
 import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
-from grpo.data.lengths import TokenBound
 from grpo.data.rows import Rows
 from grpo.errors import InputError
 from grpo.types import Chat, Prompt
@@ -23,11 +22,33 @@ log = logging.getLogger(__name__)
 
 _BATCH = 256
 _NO_LIMIT = 1 << 40
-_COUNTED = 4000  # prompts that are tokenised in any case
+_COUNTED = 4000  # a set of up to this many prompts is tokenised in full
 _SLACK = 4  # tokens: a BOS, and words that split differently beside the template's text
-# Templates put a fixed frame around such chats, unless they look into a message in order to refuse it.
+# A template adds a fixed number of tokens to such chats, so it needn't run on each, unless it may refuse some.
 _ONE_TURN = {("user",), ("system", "user")}
 _REFUSES_CONTENT = re.compile(r"if\b[^%]*content[^%]*%\}[-\s{]*raise_exception")
+_MAX_CACHED_WORDS = 200_000
+_RARE_WORD = re.compile(r"\d{4}|^.{40}", re.DOTALL)  # these would crowd common words out of the cache
+
+
+class TokenBound(dict[str, int]):
+    """Gives an upper bound on a text's tokens, many times faster than tokenising it.
+
+    Tokenizers merge nothing across a space, so each word's count is cached. No token is shorter than a byte.
+    """
+
+    def __init__(self, count: Callable[[str], int]) -> None:
+        self._count = count
+
+    def __call__(self, text: str) -> int:
+        first, *words = text.split(" ")
+        return len(first.encode()) + sum(map(self.__getitem__, words))
+
+    def __missing__(self, word: str) -> int:
+        if len(self) >= _MAX_CACHED_WORDS or _RARE_WORD.search(word):
+            return len(word.encode()) + 1
+        self[word] = count = self._count(f" {word}")
+        return count
 
 
 class Prompts:
@@ -39,11 +60,11 @@ class Prompts:
         stop_ids: frozenset[int],
         room: int | None,
     ) -> None:
-        """`room` is the longest prompt that the model's context takes beside a whole completion."""
+        """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
         self.stop_ids = stop_ids
         self._rows, self._config, self._tokenizer = rows, config, tokenizer
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
-        # The wrapper is slow on small inputs, looks at each id in Python, and may tidy the spaces that the model wrote.
+        # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
         self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._bos = tokenizer.bos_token_id
         self._wants_bos = tokenizer.encode("a")[0] == self._bos
@@ -60,7 +81,7 @@ class Prompts:
             )
         if skipped := len(rows) - len(self.usable_ids):
             message = "Skipping %s of %s prompts that are over %d tokens (the first: %s). %s to keep them."
-            log.warning(message, f"{skipped:,}", f"{len(rows):,}", limit, rows.place(int(rows.ids[~fits][0])), cure)
+            log.warning(message, f"{skipped:,}", f"{len(rows):,}", limit, rows.location(int(rows.ids[~fits][0])), cure)
         self.longest = int(lengths[fits].max())
 
     def __getitem__(self, prompt_id: int) -> Prompt:
@@ -73,7 +94,7 @@ class Prompts:
         return str(self._backend.decode(token_ids, skip_special_tokens=True))
 
     def _measure(self, limit: int) -> NDArray[np.int64]:
-        """Each prompt's tokens. In a large set, an upper bound stands for those that surely fit."""
+        """Returns each prompt's length in tokens. In a large set, a prompt that surely fits gets an upper bound."""
         ids = self._rows.ids
         if len(self._rows) <= _COUNTED:
             return self._count(ids, limit)
@@ -92,33 +113,33 @@ class Prompts:
         texts = itertools.starmap(self._render, self._rows.contents(ids))
         counts: list[int] = []
         while batch := list(itertools.islice(texts, _BATCH)):
-            counts += map(len, self._encode([self._enough_of(text, limit) for text in batch]))
+            counts += map(len, self._encode([self._start_if_too_long(text, limit) for text in batch]))
         return np.array(counts, np.int64)
 
-    def _enough_of(self, text: str, limit: int) -> str:
-        """Tokenising megabytes takes seconds, where their start shows that they are over the limit."""
+    def _start_if_too_long(self, text: str, limit: int) -> str:
+        """Returns only the text's start if that is over the limit, since tokenising megabytes takes seconds."""
         start = text[: max(16 * limit, 1 << 14)]
         return start if len(start) < len(text) and len(self._encode([start])[0]) > limit else text
 
     def _bounds(self) -> Iterator[int]:
         bound = TokenBound(lambda text: len(self._backend.encode(text, add_special_tokens=False)))
-        of_system = functools.lru_cache(maxsize=64)(bound.__call__)
-        is_picky = bool(_REFUSES_CONTENT.search(str(self._tokenizer.chat_template)))
+        system_bound = functools.lru_cache(maxsize=64)(bound.__call__)
+        may_refuse = bool(_REFUSES_CONTENT.search(str(self._tokenizer.chat_template)))
         overheads: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
         for prompt_id, content in self._rows.contents(self._rows.ids):
             chat = self._wrap(content)
             roles = () if isinstance(chat, str) else tuple([m["role"] if len(m) == 2 else "" for m in chat])
-            if isinstance(chat, str) or is_picky or roles not in _ONE_TURN:
+            if isinstance(chat, str) or may_refuse or roles not in _ONE_TURN:
                 yield bound(self._render(prompt_id, content)) + _SLACK
                 continue
             if roles not in overheads:
                 text = self._render(prompt_id, [{"role": role, "content": "a"} for role in roles])
                 overheads[roles] = len(self._encode([text])[0]) + _SLACK
-            system = of_system(chat[0]["content"]) if len(chat) == 2 else 0
+            system = system_bound(chat[0]["content"]) if len(chat) == 2 else 0
             yield overheads[roles] + system + bound(chat[-1]["content"])
 
     def _wrap(self, content: str | Chat) -> str | Chat:
-        """The prompt as rewards get it: with the system prompt, and as a chat where the model takes one."""
+        """Returns the prompt as rewards get it: with the system prompt, and as a chat where the model takes one."""
         system = self._config.system_prompt
         if isinstance(content, str):
             if self._reply_header and self._reply_header in content:
@@ -135,7 +156,7 @@ class Prompts:
             return content
         if not self._tokenizer.chat_template:
             raise InputError(
-                f"{self._rows.place(prompt_id)}: is a chat, but the model has no chat template. "
+                f"{self._rows.location(prompt_id)}: is a chat, but the model has no chat template. "
                 "Use text prompts, or set model.name to an instruction-tuned model."
             )
         return self._apply_template(content, prompt_id, reply=True)
@@ -147,14 +168,14 @@ class Prompts:
                 self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=reply, **arguments)
             )
         except Exception as error:  # a template is a program, and may raise anything
-            place = "A user's message" if prompt_id is None else self._rows.place(prompt_id)
+            location = "A user's message" if prompt_id is None else self._rows.location(prompt_id)
             raise InputError(
-                f"{place}: the model's chat template refuses it: {error}. "
+                f"{location}: the model's chat template refuses it: {error}. "
                 "Check the messages' roles and contents, data.system_prompt and data.chat_template_args."
             ) from error
 
     def _find_reply_header(self) -> str:
-        """The marked-up line that opens the assistant's turn. Text that has it has been rendered already."""
+        """Returns the template's line that opens the assistant's turn. A prompt that has it is rendered already."""
         if not self._wraps_text:
             return ""
         chat = [{"role": "user", "content": "a"}]

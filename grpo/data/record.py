@@ -1,4 +1,4 @@
-"""A row as its file has it, and the limits on one."""
+"""Defines a record, which is a row as its file stores it, and the limits on its size and depth."""
 
 import unicodedata
 from functools import partial
@@ -12,11 +12,11 @@ TOO_LARGE = "is over the limit of 16 MiB for a row"
 TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} levels. Flatten it"
 
 # macOS stores an accent apart from its letter; models read and write the two as one character.
-composed = partial(unicodedata.normalize, "NFC")
+normalize_accents = partial(unicodedata.normalize, "NFC")
 
 
-def folded(name: str) -> str:
-    """Columns are told apart by this, so that neither letter case nor stray spaces matter."""
+def normalize_name(name: str) -> str:
+    """Returns the form in which names are compared, so that neither letter case nor stray spaces matter."""
     return name.strip().lower()
 
 

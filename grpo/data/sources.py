@@ -1,4 +1,4 @@
-"""Which files a source means: a file, a glob, or a split of a data set in a folder or on the Hub.
+"""Finds the files of a data source: a file, a glob, or a split of a data set in a folder or on the Hub.
 
 A data set is laid out as the Hub documents it. The `datasets` library would do this too, but it also converts
 the values ("007" to 7, "NA" to None), and can't tell a split's files offline.
@@ -13,10 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from fsspec.utils import glob_translate  # type: ignore[import-untyped]
 
-from grpo.data import hub
-from grpo.data.files import SUFFIXES, suffix_of
+from grpo.data.table import SUFFIXES, suffix_of
 from grpo.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -29,17 +27,22 @@ _SPLIT_WORDS = {
     "validation": {"validation", "valid", "dev", "val"},
     "test": {"test", "testing", "eval", "evaluation"},
 }
-_UNNAMED = ""  # the split of files whose names tell none
+_UNNAMED = ""  # the split of files whose names mention no split
 
 Splits = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Source:
-    key: str  # what its other keys start with: data, or data.eval.NAME
+class DataSource:
+    """Holds the config's settings for one training or evaluation set."""
+
+    key: str  # its section of the config: data, or data.eval.NAME
     path: str
     subset: str | None
     split: str | None
+    prompt: str | None = None
+    answer: str | None = None
+    limit: int | None = None
 
     @property
     def is_training(self) -> bool:
@@ -50,26 +53,28 @@ class Source:
         return "data.train" if self.is_training else self.key
 
 
-def find_files(source: Source) -> tuple[list[Path], str]:
-    """The files in their order, and the source in words."""
+def find_files(source: DataSource) -> tuple[list[Path], str]:
+    """Returns the source's files in reading order, and a description of it for messages."""
     path = Path(source.path)
     if path.is_dir():
         # Unlike Path.glob, this follows links and leaves out what is hidden.
         names = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
         return _from_data_set(source, names, lambda chosen: [path / name for name in chosen])
     if not path.is_absolute() and not path.exists() and not glob.has_magic(source.path):
-        repository = hub.Repository(source.path, source.path_key)
-        return _from_data_set(source, repository.names, repository.fetch)
+        from grpo.data.hub import HubDataset  # slow to import
+
+        remote = HubDataset(source.path, source.path_key)
+        return _from_data_set(source, remote.names, remote.fetch)
     if source.subset or source.split:
         log.warning("%s: subset and split are for folders and the Hub, so all of %s is read.", source.key, path)
     if path.is_file():
         return [path], source.path
-    if not (files := _matches(path)):
+    if not (files := _glob_files(path)):
         raise InputError(f"{source.path_key}: no file matches {path}. Check the path.")
-    return files, f"{path} ({_count(files)})"
+    return files, f"{path} ({_count_files(files)})"
 
 
-def _matches(pattern: Path) -> list[Path]:
+def _glob_files(pattern: Path) -> list[Path]:
     # The config's own folder may have brackets in its name.
     root = next(parent for parent in pattern.parents if parent.is_dir())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
@@ -81,18 +86,18 @@ def _is_data(name: str) -> bool:
     return suffix_of(name) in SUFFIXES and not _NOT_DATA.search(name)
 
 
-def _count(files: Sequence[object]) -> str:
+def _count_files(files: Sequence[object]) -> str:
     return "1 file" if len(files) == 1 else f"{len(files):,} files"
 
 
 def _from_data_set(
-    source: Source, all_names: list[str], fetch: Callable[[list[str]], list[Path]]
+    source: DataSource, all_names: list[str], fetch: Callable[[list[str]], list[Path]]
 ) -> tuple[list[Path], str]:
     if not (names := sorted(filter(_is_data, all_names))):
         raise InputError(f"{source.path_key}: {source.path} has no file of these types: {', '.join(SUFFIXES)}.")
     card = fetch([_CARD])[0] if _CARD in all_names else None
     try:
-        subset, splits = _choose_subset(source, _subsets_in(card) if card else {}, names)
+        subset, splits = _choose_subset(source, _read_subsets(card) if card else {}, names)
     except (yaml.YAMLError, OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{card}: its front matter doesn't list `configs` as the Hub documents them ({error!r}). "
@@ -101,19 +106,19 @@ def _from_data_set(
     split = _choose_split(source, splits)
     if split != _UNNAMED and (unnamed := splits.get(_UNNAMED)):
         message = "%s: leaving out %s whose name tells no split, such as %s. A glob would read them all."
-        log.warning(message, source.path, _count(unnamed), unnamed[0])
-    parts = [subset and f"subset {subset}", split and f"split {split}", _count(splits[split])]
+        log.warning(message, source.path, _count_files(unnamed), unnamed[0])
+    parts = [subset and f"subset {subset}", split and f"split {split}", _count_files(splits[split])]
     return fetch(splits[split]), f"{source.path} ({', '.join(filter(None, parts))})"
 
 
-def _subsets_in(card: Path) -> dict[str, Any]:
+def _read_subsets(card: Path) -> dict[str, Any]:
     front = re.match(r"\s*---\s*\n(.*?)\n---", card.read_text("utf-8-sig", errors="replace"), re.DOTALL)
     metadata = yaml.safe_load(front[1]) if front else None
     configs = metadata.get("configs") if isinstance(metadata, dict) else None
     return {str(config["config_name"]): config for config in configs or []}
 
 
-def _choose_subset(source: Source, subsets: dict[str, Any], names: list[str]) -> tuple[str | None, Splits]:
+def _choose_subset(source: DataSource, subsets: dict[str, Any], names: list[str]) -> tuple[str | None, Splits]:
     chosen = source.subset
     if not subsets:  # then a subset is a folder
         if chosen in (None, "default"):
@@ -132,12 +137,14 @@ def _choose_subset(source: Source, subsets: dict[str, Any], names: list[str]) ->
     folder = f"{subsets[chosen].get('data_dir') or ''}/".removeprefix("./").lstrip("/").replace("//", "/")
     files = subsets[chosen].get("data_files") or "**"
     if isinstance(files, list) and isinstance(files[0], dict):
-        return chosen, {str(entry["split"]): _matching(names, folder, entry["path"]) for entry in files}
-    found = _matching(names, folder, files)
+        return chosen, {str(entry["split"]): _match_patterns(names, folder, entry["path"]) for entry in files}
+    found = _match_patterns(names, folder, files)
     return chosen, {"train": found} if subsets[chosen].get("data_files") else _splits_by_name(found, folder)
 
 
-def _matching(names: list[str], folder: str, patterns: str | list[str]) -> list[str]:
+def _match_patterns(names: list[str], folder: str, patterns: str | list[str]) -> list[str]:
+    from fsspec.utils import glob_translate  # type: ignore[import-untyped]
+
     found: list[str] = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         regex = re.compile(re.escape(folder) + glob_translate(pattern.removeprefix("./")))
@@ -153,7 +160,7 @@ def _splits_by_name(names: list[str], folder: str) -> Splits:
 
 
 def _split_of(name: str) -> str:
-    """A shard's prefix, or else the word in the outermost part of its path that has one."""
+    """Returns a file's split: a shard's prefix, or else the first split that a part of its path mentions."""
     if shard := _SHARD.match(name):
         return shard[1]
     for part in name.lower().split("/"):
@@ -163,18 +170,18 @@ def _split_of(name: str) -> str:
     return _UNNAMED
 
 
-def _choose_split(source: Source, splits: Splits) -> str:
+def _choose_split(source: DataSource, splits: Splits) -> str:
     named = [split for split in splits if split != _UNNAMED]
     if not named and source.split in (None, "train"):
-        wanted = [_UNNAMED]
+        candidates = [_UNNAMED]
     elif source.split:
-        wanted = [source.split, *(split for split, words in _SPLIT_WORDS.items() if source.split in words)]
+        candidates = [source.split, *(split for split, words in _SPLIT_WORDS.items() if source.split in words)]
     else:
-        wanted = ["train"] if source.is_training else ["test", "validation", *(named if len(named) == 1 else [])]
-    if (split := next((split for split in wanted if split in splits), None)) is None:
+        candidates = ["train"] if source.is_training else ["test", "validation", *(named if len(named) == 1 else [])]
+    if (split := next((split for split in candidates if split in splits), None)) is None:
         others = f"Set it to one of: {', '.join(named)}" if named else "Set it to null"
         raise InputError(
-            f"{source.key}.split: {source.path} has no split {' or '.join(dict.fromkeys(wanted))}. "
+            f"{source.key}.split: {source.path} has no split {' or '.join(dict.fromkeys(candidates))}. "
             f"{others}; or set {source.path_key} to a file or a glob."
         )
     if not splits[split]:

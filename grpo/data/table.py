@@ -1,65 +1,85 @@
-"""All the records of a source's files, each with its place."""
+"""Reads a source's files into one table, and remembers the file and line that each record came from."""
 
 import bisect
 import itertools
 import logging
 from array import array
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from grpo.data import files
+from grpo.data import csv_files, json_files, parquet_files
 from grpo.data.compressed_list import CompressedList
-from grpo.data.record import Record, folded
+from grpo.data.record import Record, normalize_name
 from grpo.errors import InputError
 
 log = logging.getLogger(__name__)
 
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _SLOW_BYTES = 32 << 20
 _MAX_COLUMNS = 1000
 
 
 class Table:
     def __init__(self, paths: list[Path], expected: Collection[str], limit: int | None) -> None:
+        """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header."""
         self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
         self._paths = paths
         self._first_rows: list[int] = []
-        self._numbers = array("q")
+        self._numbers = array("q")  # each record's line in its file, or its row in Parquet
         if not limit and (size := sum(path.stat().st_size for path in paths if path.exists())) > _SLOW_BYTES:
             log.info("Reading %s MB of data.", f"{size // 10**6:,}")
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)
 
-    def place(self, row: int) -> str:
-        return files.place(self._paths[bisect.bisect_right(self._first_rows, row) - 1], self._numbers[row])
+    def location(self, row: int) -> str:
+        path, number = self._paths[bisect.bisect_right(self._first_rows, row) - 1], self._numbers[row]
+        return f"{path}, row {number} (from 0)" if suffix_of(path) == ".parquet" else f"{path}, line {number}"
 
     def _read(self, expected: Collection[str]) -> Iterator[Record]:
         known: set[str] = set()
         for path in self._paths:
             self._first_rows.append(len(self._numbers))
-            for number, record in files.records(path, expected):
+            for number, record in _read_file(path, expected):
                 if not any(record.values()) and all(value in (None, "") for value in record.values()):
                     continue
                 self._numbers.append(number)
                 if not known.issuperset(record):
-                    record = self._respell(record)
+                    record = self._unify_names(record)
                     known.update(record)
                 yield record
 
-    def _respell(self, record: Record) -> Record:
-        """A column keeps the spelling that it was first seen in."""
-        spellings = {folded(name): name for name in self.names}
-        respelled: Record = {}
+    def _unify_names(self, record: Record) -> Record:
+        """Returns the record with each column spelled as it first was in the table, and adds new ones to `names`."""
+        spellings = {normalize_name(name): name for name in self.names}
+        renamed: Record = {}
         for given, value in record.items():
-            name = given if given in self.names else spellings.get(folded(given), given.strip())
-            if name != given and (name in record or name in respelled):  # the row has both: two columns
+            name = given if given in self.names else spellings.get(normalize_name(given), given.strip())
+            if name != given and (name in record or name in renamed):  # the row has both: two columns
                 name = given
-            respelled[name] = value
+            renamed[name] = value
             if name not in self.names:
                 self.names.append(name)
             if len(self.names) > _MAX_COLUMNS:
                 raise InputError(
-                    f"{self.place(len(self._numbers) - 1)}: takes the data over the limit of {_MAX_COLUMNS:,} "
+                    f"{self.location(len(self._numbers) - 1)}: takes the data over the limit of {_MAX_COLUMNS:,} "
                     "columns. Give all rows the same few columns."
                 )
-        return respelled
+        return renamed
+
+
+def suffix_of(path: str | PurePath) -> str:
+    return PurePath(str(path).lower().removesuffix(".gzip").removesuffix(".gz")).suffix
+
+
+def _read_file(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+    match suffix_of(path):
+        case ".jsonl" | ".ndjson":
+            return json_files.read_jsonl(path, expected)
+        case ".json":
+            return json_files.read_json(path, expected)
+        case ".parquet":
+            return parquet_files.read_parquet(path)
+        case ".csv" | ".tsv" | ".txt":  # the last is Excel's "Unicode Text"
+            return csv_files.read_csv(path, expected)
+    raise InputError(f"{path}: is of no type that can be read. Save or name it as one of: {', '.join(SUFFIXES)}.")

@@ -1,4 +1,4 @@
-"""A text file's characters, however it was saved."""
+"""Opens a text file, which may be gzipped and in any common encoding."""
 
 import contextlib
 import gzip
@@ -22,7 +22,7 @@ _CODE_PAGES = [*(f"cp125{n}" for n in range(8)), "cp874", "cp932", "gb18030", "c
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Lines end in "\\n". A stray byte becomes a lone surrogate, so that its row can be named later."""
+    """Opens the file as text. An invalid byte becomes a lone surrogate, so that a later error can name its row."""
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
@@ -38,7 +38,7 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         raise InputError(f"{path}: can't be read: {error.strerror or error}.") from None
 
 
-def lines(file: IO[str], path: Path) -> Iterator[str]:
+def read_lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_SIZE + 1), ""), start=1):
         if len(line) > MAX_SIZE:
             raise InputError(f"{path}, line {number}: {TOO_LARGE}. Put one row on a line, or shorten it.")

@@ -7,9 +7,8 @@ import transformers
 
 from grpo import InputError
 from grpo.config import DataConfig
-from grpo.data.lengths import TokenBound
 from grpo.data.order import Order
-from grpo.data.prompts import Prompts
+from grpo.data.prompts import Prompts, TokenBound
 from grpo.data.rows import read_data
 from tests.support import tiny
 

@@ -13,7 +13,7 @@ import grpo
 from grpo import InputError
 from grpo.config import DataConfig
 from grpo.data.rows import read_data
-from grpo.data.sources import Source, find_files
+from grpo.data.sources import DataSource, find_files
 from tests.data.samples import pairs, save
 
 CARD = """---
@@ -77,7 +77,7 @@ def test_splits_have_the_files_that_the_datasets_library_finds(tmp_path, names, 
     expected = datasets.load_dataset_builder(folder, subset, cache_dir=str(tmp_path / "cache")).config.data_files
     assert expected
     for split, files in expected.items():
-        assert [str(file) for file in find_files(Source("data", folder, subset, str(split)))[0]] == list(files)
+        assert [str(file) for file in find_files(DataSource("data", folder, subset, str(split)))[0]] == list(files)
 
 
 def test_the_bundled_gsm8k_config_reads_a_copy_of_the_data_set(tmp_path):
@@ -92,7 +92,7 @@ def test_folders_and_globs(tmp_path, caplog):
     data = read_data(DataConfig(train=folder, eval=f"{folder}/**/[bc].*"))
     assert prompts(data.train) == ["a.jsonl.gz", "b.csv", "sub/c.parquet"]
     assert prompts(data.evals["eval"]) == ["b.csv", "sub/c.parquet"]
-    assert data.train[1].place == f"{folder}/b.csv, line 2"
+    assert data.train[1].location == f"{folder}/b.csv, line 2"
     assert prompts(read_data(DataConfig(train=folder, subset="sub")).train) == ["sub/c.parquet"]
 
     data_set(Path(folder), ["train.jsonl", "valid.jsonl"])
