@@ -7,7 +7,6 @@ import secrets
 import select
 import signal
 import socket
-import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,7 +45,7 @@ def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterato
 
 
 @contextlib.contextmanager
-def _wandb(paths: RunPaths, _: int, orders: dict[str, Any]) -> Iterator[Write]:
+def _wandb(paths: RunPaths, _: int, spec: dict[str, Any]) -> Iterator[Write]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
@@ -57,12 +56,12 @@ def _wandb(paths: RunPaths, _: int, orders: dict[str, Any]) -> Iterator[Write]:
     if not (identity := paths.sink_run_id("wandb")).exists():
         disk.replace_file(identity, secrets.token_hex(6))
     with wandb.init(
-        project=orders["project"],
+        project=spec["project"],
         name=os.environ.get("WANDB_NAME") or paths.root.name,
         id=identity.read_text(),
         resume="allow",
         dir=paths.root,
-        config=orders["settings"],
+        config=spec["settings"],
         settings=wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True),
     ) as run:
         # W&B's own step can't go back, and would drop the steps that a resume takes again.
@@ -70,14 +69,16 @@ def _wandb(paths: RunPaths, _: int, orders: dict[str, Any]) -> Iterator[Write]:
         yield write
 
 
-def _follow(orders: dict[str, Any], channel: socket.socket) -> None:
-    paths = RunPaths(orders["run_dir"])
-    (bookmark := paths.sink_progress(orders["sink"])).parent.mkdir(exist_ok=True)
-    sent = min(int(bookmark.read_text()), orders["step"]) if bookmark.exists() else 0
+def follow_run(channel: socket.socket, sink: str, spec_json: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the run says when to finish
+    spec = json.loads(spec_json)
+    paths = RunPaths(spec["run_dir"])
+    (bookmark := paths.sink_progress(sink)).parent.mkdir(exist_ok=True)
+    sent = min(int(bookmark.read_text()), spec["step"]) if bookmark.exists() else 0
     # That step again, since its evaluation may have come after it was sent.
     metrics, evaluations = Tail(paths.metrics, sent), Tail(paths.eval_scores, sent)
     disk.replace_file(bookmark, str(sent))
-    with {"tensorboard": _tensorboard, "wandb": _wandb}[orders["sink"]](paths, sent, orders) as write:
+    with {"tensorboard": _tensorboard, "wandb": _wandb}[sink](paths, sent, spec) as write:
         while True:
             ending = bool(select.select([channel], [], [], _POLL_SECONDS)[0])
             step = read_status(paths.root)["step"]
@@ -93,10 +94,3 @@ def _follow(orders: dict[str, Any], channel: socket.socket) -> None:
                 disk.replace_file(bookmark, str(sent), durable=False)
             if ending:
                 return
-
-
-def main() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the run says when to finish
-    orders = json.loads(sys.argv[1])
-    with socket.socket(fileno=int(sys.argv[2])) as channel:
-        _follow(orders, channel)

@@ -7,13 +7,13 @@ import json
 import logging
 import os
 import socket
-import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from grpo.config import ServiceConfig
 from grpo.errors import InputError, shorten
+from grpo.service.sink_process import follow_run
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Child, Supervisor
 
@@ -21,10 +21,6 @@ log = logging.getLogger(__name__)
 
 _SILENT_SECONDS = 120.0
 _FLUSH_SECONDS, _HURRIED_FLUSH_SECONDS = 10.0, 1.5
-# A checkout that is not installed is on no path that the child knows.
-_START = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import grpo.service.sink_process as p; p.main()"
-)
 _CATCHES_UP = "The run's own files have everything, and a later start sends what is missing."
 
 
@@ -43,14 +39,9 @@ def _wanted(config: ServiceConfig) -> list[str]:
 async def feeding_sinks(
     config: ServiceConfig, settings: dict[str, Any], supervisor: Supervisor, folder: RunFolder
 ) -> AsyncIterator[None]:
-    orders = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.wandb, "settings": settings}
+    spec = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.wandb, "settings": settings}
     ending = asyncio.Event()
-    feeds = {
-        supervisor.spawn(
-            name, _feed(name, json.dumps(orders | {"sink": name}), folder.paths.log_of(name), ending)
-        ): name
-        for name in _wanted(config)
-    }
+    feeds = [supervisor.spawn(name, _feed(name, spec, folder.paths.log_of(name), ending)) for name in _wanted(config)]
     try:
         yield
     finally:
@@ -61,39 +52,32 @@ async def feeding_sinks(
                 with supervisor.saving("Flushing the sinks"):
                     _, late = await asyncio.wait(feeds, timeout=_HURRIED_FLUSH_SECONDS if hurried else _FLUSH_SECONDS)
                 for feed in late:
-                    log.warning("The sink %s did not finish in time. %s", feeds[feed], _CATCHES_UP)
+                    log.warning("The sink %s did not finish in time. %s", feed.get_name(), _CATCHES_UP)
         finally:
             await supervisor.cancel(*feeds)
 
 
-async def _feed(name: str, orders: str, log_file: Path, ending: asyncio.Event) -> None:
+async def _feed(name: str, spec: dict[str, Any], log_file: Path, ending: asyncio.Event) -> None:
     """The child sends a byte now and then to show that it is alive, and finishes when its socket closes."""
     loop = asyncio.get_running_loop()
     try:
-        async with contextlib.AsyncExitStack() as stack:
-            ours, theirs = socket.socketpair()
-            stack.enter_context(ours).setblocking(False)
-            with theirs:
-                # -P: a folder called wandb in the working directory must not stand in for the package.
-                command = [sys.executable, "-P", "-u", "-c", _START, orders, str(theirs.fileno())]
-                child = Child.running(command, log_file, os.environ, theirs.fileno())
-                await stack.enter_async_context(child)
+        async with Child.calling(follow_run, log_file, os.environ, name, json.dumps(spec)) as (child, channel):
+            channel.setblocking(False)
             heard_at, warned = loop.time(), False
             while child.exit_code is None and not ending.is_set():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(0.5):
                         await ending.wait()
                 with contextlib.suppress(BlockingIOError):  # nothing has come
-                    heard_at, warned = (loop.time(), False) if ours.recv(4096) else (heard_at, warned)
+                    if channel.recv(4096):
+                        heard_at, warned = loop.time(), False
                 if loop.time() - heard_at > _SILENT_SECONDS and not warned:
                     warned = True
-                    log.warning("The sink %s has hung for %g s; see %s.", name, _SILENT_SECONDS, child.log_file)
-            ours.shutdown(socket.SHUT_WR)
+                    log.warning("The sink %s has hung for %g s; see %s.", name, _SILENT_SECONDS, log_file)
+            channel.shutdown(socket.SHUT_WR)
             await child.wait()
             if child.exit_code:
                 cause = shorten(next(reversed(child.log_lines()), "It gave no reason."), 300)
-                log.warning(
-                    "The sink %s %s: %s See %s. %s", name, child.how_it_ended(), cause, child.log_file, _CATCHES_UP
-                )
+                log.warning("The sink %s %s: %s See %s. %s", name, child.how_it_ended(), cause, log_file, _CATCHES_UP)
     except OSError as error:
         log.warning("The sink %s could not run: %s. %s", name, error, _CATCHES_UP)

@@ -8,7 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
 _CLOSE_SECONDS = 4.5  # a little more than the keeper gives itself
 _TAIL_BYTES = 64_000
+_PACKAGE_PARENT = str(Path(__file__).parents[2])  # a checkout that is not installed is not on a child's sys.path
 
 
 class Child:
@@ -30,17 +31,33 @@ class Child:
         self.on_exit: Callable[[], None] = lambda: None
         self._arguments = keeper_arguments
         self._env = env
-        self._channels: list[int] = []
+        self._pass_fds: list[int] = []
         self._exited = asyncio.Event()
 
     @classmethod
-    def running(
-        cls, command: Sequence[str], log_file: Path, env: Mapping[str, str], channel: int | None = None
-    ) -> Self:
-        """`channel` is a file descriptor that the command inherits."""
-        child = cls(["run", *([] if channel is None else [f"--fd={channel}"]), *command], log_file, env)
-        child._channels = [] if channel is None else [channel]
-        return child
+    def running(cls, command: Sequence[str], log_file: Path, env: Mapping[str, str]) -> Self:
+        return cls(["run", *command], log_file, env)
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def calling(
+        cls, function: Callable[..., None], log_file: Path, env: Mapping[str, str], *arguments: str
+    ) -> AsyncIterator[tuple[Self, socket.socket]]:
+        """Calls `function(channel, *arguments)` in a new Python, and yields the child and our end of that socket."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            script = (
+                f"import socket, sys; sys.path.append({_PACKAGE_PARENT!r}); "
+                f"from {function.__module__} import {function.__name__} as main; "
+                f"main(socket.socket(fileno={theirs.fileno()}), *sys.argv[1:])"
+            )
+            # -P: a math.py or a wandb/ in the working directory must not shadow the real module.
+            command = [sys.executable, "-P", "-u", "-c", script, *arguments]
+            child = cls(["run", f"--fd={theirs.fileno()}", *command], log_file, env)
+            child._pass_fds.append(theirs.fileno())
+            async with child:
+                theirs.close()  # so that our end sees the child's exit
+                yield child, ours
 
     @classmethod
     def removing(cls, folder: Path, log_file: Path) -> Self:
@@ -53,7 +70,21 @@ class Child:
         return cls(["post", url], log_file, os.environ | {"GRPO_TOKEN": token})
 
     async def __aenter__(self) -> Self:
-        self._start()
+        self._lifeline, theirs = socket.socketpair()
+        with contextlib.ExitStack() as on_error, theirs:
+            on_error.callback(self._lifeline.close)
+            with self.log_file.open("ab") as output:
+                self._log_start = output.tell()
+                self._keeper = subprocess.Popen(
+                    [*_KEEPER, *self._arguments],
+                    stdin=theirs.fileno(),
+                    stdout=output,
+                    stderr=output,
+                    env=self._env,
+                    pass_fds=self._pass_fds,
+                    start_new_session=True,
+                )
+            on_error.pop_all()
         asyncio.get_running_loop().add_reader(self._lifeline, self._keeper_exited)
         return self
 
@@ -89,23 +120,6 @@ class Child:
         with self.log_file.open("rb") as file:
             file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()
-
-    def _start(self) -> None:
-        self._lifeline, theirs = socket.socketpair()
-        with contextlib.ExitStack() as on_error, theirs:
-            on_error.callback(self._lifeline.close)
-            with self.log_file.open("ab") as output:
-                self._log_start = output.tell()
-                self._keeper = subprocess.Popen(
-                    [*_KEEPER, *self._arguments],
-                    stdin=theirs.fileno(),
-                    stdout=output,
-                    stderr=output,
-                    env=self._env,
-                    pass_fds=self._channels,
-                    start_new_session=True,
-                )
-            on_error.pop_all()
 
     def _keeper_exited(self) -> None:
         asyncio.get_running_loop().remove_reader(self._lifeline)

@@ -8,9 +8,8 @@ import contextlib
 import itertools
 import logging
 import os
-import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,16 +19,13 @@ from grpo.errors import InputError, RunError
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.workers.wire import Greeting, Outcome, receive, send
-from grpo.workers.worker import Service
+from grpo.workers.worker import Service, serve
 
 log = logging.getLogger(__name__)
 
 _ASYNC_CALLS = 64  # at once, in each worker
 _GRACE = 1.0  # for a worker to end a call at its time-out, which it can't while the call blocks it
 _MAX_IDLE_DEATHS = 3
-# A checkout that is not installed is on no path that the worker knows.
-_PACKAGE_PARENT = str(Path(__file__).parents[2])
-_START = "import sys; sys.path.append(sys.argv[1]); from grpo.workers.worker import main; main(int(sys.argv[2]))"
 
 
 @dataclass(frozen=True)
@@ -54,14 +50,20 @@ class Worker:
         self._changed = Condition()
 
     async def keep_running(self) -> None:
+        environment = {"OMP_NUM_THREADS": "1", **os.environ}
         while True:
-            async with self._started() as (child, reader, writer):
-                self._process = child, writer
-                self._changed.notify()
-                while reply := await receive(reader):
-                    if (future := self._open_calls.get(reply[0])) and not future.done():
-                        future.set_result(reply[1])
-                killed_by_us, self._process = self._process is None, None
+            async with Child.calling(serve, self._log_file, environment) as (child, channel):
+                reader, writer = await asyncio.open_connection(sock=channel)
+                try:
+                    self.greeting = await self._load(child, reader, writer)
+                    self._process = child, writer
+                    self._changed.notify()
+                    while reply := await receive(reader):
+                        if (future := self._open_calls.get(reply[0])) and not future.done():
+                            future.set_result(reply[1])
+                    killed_by_us, self._process = self._process is None, None
+                finally:
+                    writer.transport.abort()
             self._report_death(child, killed_by_us)
 
     async def ready(self) -> None:
@@ -94,31 +96,18 @@ class Worker:
         finally:
             del self._open_calls[call_id]
 
-    @contextlib.asynccontextmanager
-    async def _started(self) -> AsyncIterator[tuple[Child, asyncio.StreamReader, asyncio.StreamWriter]]:
+    async def _load(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Greeting:
         job = self._job
-        async with contextlib.AsyncExitStack() as stack:
-            ours, theirs = socket.socketpair()
-            stack.enter_context(ours)
-            with theirs:
-                # -P: a math.py in the working directory must not stand in for the real one.
-                command = [sys.executable, "-P", "-u", "-c", _START, _PACKAGE_PARENT, str(theirs.fileno())]
-                environment = {"OMP_NUM_THREADS": "1", **os.environ}
-                child = Child.running(command, self._log_file, environment, theirs.fileno())
-                await stack.enter_async_context(child)
-            reader, writer = await asyncio.open_connection(sock=ours)
-            stack.callback(writer.transport.abort)
-            send(writer, sys.path)
-            send(writer, (job.load, job.config.timeout))
-            greeting = await receive(reader)
-            if isinstance(greeting, str):
-                raise InputError(f"{job.key}: {greeting}")
-            if greeting is None:
-                await child.wait()
-                ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'the tools'}"
-                raise InputError(f"{job.key}: {ended}.\n{_log_tail(child)}")
-            self.greeting = greeting
-            yield child, reader, writer
+        send(writer, sys.path)
+        send(writer, (job.load, job.config.timeout))
+        reply: Greeting | str | None = await receive(reader)
+        if isinstance(reply, str):
+            raise InputError(f"{job.key}: {reply}")
+        if reply is None:
+            await child.wait()
+            ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'the tools'}"
+            raise InputError(f"{job.key}: {ended}.\n{_log_tail(child)}")
+        return reply
 
     def _report_death(self, child: Child, killed_by_us: bool) -> None:
         death = Outcome("died", detail=f"Its worker {child.how_it_ended()}.\n{_log_tail(child)}")

@@ -131,13 +131,13 @@ async def _serve_async(service: Service, seconds: float, reader: Any, writer: An
     await service.close()
 
 
-def main(channel: int) -> None:
+def serve(channel: socket.socket) -> None:
     faulthandler.enable()  # a segfault leaves its stack in the log
     # Slurm signals every process of a job; when to stop is the run's decision.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     loop = asyncio.new_event_loop()
-    reader, writer = loop.run_until_complete(asyncio.open_connection(sock=socket.socket(fileno=channel)))
+    reader, writer = loop.run_until_complete(asyncio.open_connection(sock=channel))
     sys.path[:] = loop.run_until_complete(receive(reader)) or sys.path
     if (setup := loop.run_until_complete(receive(reader))) is None:
         return
