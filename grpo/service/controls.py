@@ -5,6 +5,8 @@ from collections.abc import Callable
 from grpo.errors import InputError
 from grpo.supervisor import Condition, Stop, Supervisor
 
+COMMANDS = ("pause", "resume", "checkpoint", "eval", "stop")
+
 
 class Controls:
     """Only the event loop touches it."""
@@ -16,23 +18,16 @@ class Controls:
         self.pipeline: Callable[[], dict[str, int]] = dict
         self._supervisor, self.can_evaluate = supervisor, can_evaluate
 
-    def pause(self) -> None:
-        self.wants_pause = True
+    def request(self, command: str) -> None:
+        match command:
+            case "pause" | "resume":
+                self.wants_pause = command == "pause"
+            case "checkpoint":
+                self.wants_checkpoint = True
+            case "eval":
+                if not self.can_evaluate:
+                    raise InputError("This run has nothing to evaluate on. Set data.eval or data.holdout.")
+                self.wants_evaluation = True
+            case "stop":
+                self._supervisor.request_stop(Stop("request", 0))
         self.changed.notify()
-
-    def resume(self) -> None:
-        self.wants_pause = False
-        self.changed.notify()
-
-    def checkpoint(self) -> None:
-        self.wants_checkpoint = True
-        self.changed.notify()
-
-    def evaluate(self) -> None:
-        if not self.can_evaluate:
-            raise InputError("This run has nothing to evaluate on. Set data.eval or data.holdout.")
-        self.wants_evaluation = True
-        self.changed.notify()
-
-    def stop(self) -> None:
-        self._supervisor.request_stop(Stop("request", 0))

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
+from aiohttp import web
+
 from grpo.errors import shorten
 from grpo.monitor import alarms
 from grpo.monitor.console import RECENT_STEPS
 from grpo.service.controls import Controls
-from grpo.service.guard import Refusal
 from grpo.service.history import History
 from grpo.service.prometheus import Exporter
 from grpo.service.summary import with_progress
@@ -57,24 +57,16 @@ class Live:
     def __init__(
         self, info: RunInfo, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
     ) -> None:
-        self.folder, self.warnings = folder, RecentWarnings()
+        self.folder, self.controls, self.warnings = folder, controls, RecentWarnings()
         self.closed, self._caught_up = asyncio.Event(), asyncio.Event()
-        self.commands = {
-            "pause": controls.pause,
-            "resume": controls.resume,
-            "checkpoint": controls.checkpoint,
-            "eval": controls.evaluate,
-            "stop": controls.stop,
-        }
-        self._info, self._supervisor, self._controls, self._thread = info, supervisor, controls, thread
+        self._info, self._supervisor, self._thread = info, supervisor, thread
         self._history, self._exporter = History(folder.paths), Exporter(folder.status["step"])
-        self._last_lines: deque[Line] = deque(maxlen=RECENT_STEPS)  # the thread's
-        self._recent: list[Line] = []  # its copy, for the loop
+        self._recent: list[Line] = []  # the thread replaces it and never changes it, as the event loop reads it
         self._turn, self._waiting, self._rested_at = asyncio.Lock(), 0, 0.0
 
     def status(self) -> dict[str, Any]:
         """From memory, so that it answers while the disk does not."""
-        controls, supervisor = self._controls, self._supervisor
+        controls, supervisor = self.controls, self._supervisor
         status = with_progress(self.folder.status | self._last_word(), self._recent)
         asked = {
             "pause": controls.wants_pause and status["state"] != "paused",
@@ -93,20 +85,19 @@ class Live:
             "recent_warnings": self.warnings.last,
         }
 
-    async def view(self, known: dict[str, int]) -> dict[str, Any]:
+    async def view(self, training: tuple[int, int], evaluation: tuple[int, int]) -> dict[str, Any]:
         """All that the page draws, without the points that it has already."""
 
         def curves() -> dict[str, Any]:
             self._read_on()
-            training = self._history.training.view(known.get("step", 0), known.get("width", 0))
-            evaluation = self._history.evaluation.view(known.get("eval_step", 0), known.get("eval_width", 0))
-            return {"training": training, "evaluation": evaluation}
+            history = self._history
+            return {"training": history.training.view(*training), "evaluation": history.evaluation.view(*evaluation)}
 
         with contextlib.suppress(TimeoutError):  # then the page gets the first steps, and the rest later
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 await self._caught_up.wait()
         run = {"name": self.folder.path.name, "model": self._info.settings["model.name"]}
-        return run | await self.read(curves) | {"can_evaluate": self._controls.can_evaluate, "status": self.status()}
+        return run | await self.read(curves) | {"can_evaluate": self.controls.can_evaluate, "status": self.status()}
 
     async def prometheus(self) -> bytes:
         await self.read(self._read_on)
@@ -123,14 +114,14 @@ class Live:
                 self._rested_at = max(self._rested_at, time.monotonic()) + rest
 
         if self._waiting >= _WAITING_READS:
-            raise Refusal(429, "Too many requests are waiting. Try again in a moment.")
+            raise web.HTTPTooManyRequests(text="Too many requests are waiting. Try again in a moment.")
         self._waiting += 1
         try:
             async with asyncio.timeout(_READ_SECONDS), self._turn:
                 await asyncio.sleep(self._rested_at - time.monotonic() - _BURST_SECONDS / _CORE_SHARE)
                 return await self._thread.call(timed)
         except TimeoutError:
-            raise Refusal(503, f"The run folder could not be read in {_READ_SECONDS:g} s.") from None
+            raise web.HTTPServiceUnavailable(text=f"The run folder could not be read in {_READ_SECONDS:g} s.") from None
         finally:
             self._waiting -= 1
 
@@ -154,9 +145,7 @@ class Live:
         step = self.folder.status["step"]
         metrics, evaluations = self._history.read_on(step)
         self._exporter.add(metrics, evaluations)
-        if metrics:
-            self._last_lines.extend(metrics)
-            self._recent = list(self._last_lines)
+        self._recent = [*self._recent, *metrics][-RECENT_STEPS:]
         return any(lines and lines[-1]["step"] < step for lines in (metrics, evaluations))
 
     def _last_word(self) -> dict[str, Any]:

@@ -3,23 +3,42 @@
 import asyncio
 import contextlib
 import json
-import math
-from collections.abc import Callable
-from typing import Any
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
+from pydantic import BaseModel, Field, ValidationError
 
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.service import page
-from grpo.service.guard import Refusal
+from grpo.service.controls import COMMANDS
 from grpo.service.live import Live
 from grpo.storage import episodes
 from grpo.storage.lines import Tail
-from grpo.types import Fate
 
 _LARGEST = 10**12
 _WAIT_SECONDS = 2.0
+_Whole = Annotated[int, Field(ge=0, le=_LARGEST)]
+_Query = TypeVar("_Query", bound=BaseModel)
+
+
+class _MetricsQuery(BaseModel):
+    after: _Whole = 0
+    limit: int = Field(200, ge=1, le=1000)
+
+
+class _EpisodesQuery(episodes.Filter):
+    step: _Whole = _LARGEST
+    offset: _Whole = 0
+    limit: int = Field(10, ge=1, le=100)
+
+
+class _ViewQuery(BaseModel):
+    wait: _Whole = 0
+    step: _Whole = 0
+    width: _Whole = 0
+    eval_step: _Whole = 0
+    eval_width: _Whole = 0
 
 
 class Routes:
@@ -35,7 +54,7 @@ class Routes:
             web.get("/api/metrics", self._metrics),
             web.get("/api/episodes", self._episodes),
             web.get("/view", self._view),
-            *(web.post(f"/api/{name}", self._command) for name in self._live.commands),
+            *(web.post(f"/api/{name}", self._command) for name in COMMANDS),
         ]
 
     async def _page(self, _: web.Request) -> web.Response:
@@ -54,84 +73,50 @@ class Routes:
         return web.json_response(self._live.status())
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        query = _query(request, after=_whole(0, _LARGEST), limit=_whole(1, 1000))
-        folder = self._live.folder
-        tail, step = Tail(folder.paths.metrics, query.get("after", 0) + 1), folder.status["step"]
+        query, folder = _parse_query(request, _MetricsQuery), self._live.folder
+        tail, step = Tail(folder.paths.metrics, query.after + 1), folder.status["step"]
 
-        def read() -> bytes:
-            lines = tail.read(min(step, query.get("after", 0) + query.get("limit", 200)))
+        def read() -> bytes:  # it encodes too, to keep large replies off the event loop
+            lines = tail.read(min(step, query.after + query.limit))
             more = lines and lines[-1]["step"] < step
             return msgspec.json.encode({"metrics": lines, "next": {"after": lines[-1]["step"]} if more else None})
 
-        return _encoded(await self._live.read(read))
+        return web.json_response(body=await self._live.read(read))
 
     async def _episodes(self, request: web.Request) -> web.Response:
-        whole = _whole(0, _LARGEST)
-        place = {"step": whole, "offset": whole, "limit": _whole(1, 100)}
-        query = _query(request, **place, fate=_fate, min_reward=_number, max_reward=_number, prompt_id=whole)
-        folder = self._live.folder
-        step = min(query.pop("step", _LARGEST), folder.status["step"])
-        offset, limit, wanted = query.pop("offset", 0), query.pop("limit", 10), episodes.Filter(**query)
-        found = await self._live.read(
-            lambda: json.dumps(episodes.find(folder.paths, wanted, step, offset, limit)).encode()
-        )
-        return _encoded(found)
+        query, folder = _parse_query(request, _EpisodesQuery), self._live.folder
+        step = min(query.step, folder.status["step"])
+
+        def read() -> bytes:
+            return json.dumps(episodes.find(folder.paths, query, step, query.offset, query.limit)).encode()
+
+        return web.json_response(body=await self._live.read(read))
 
     async def _view(self, request: web.Request) -> web.Response:
-        """The page's own. It waits here between its updates, so that it is told when the run ends."""
-        known = _query(
-            request, **dict.fromkeys(("wait", "step", "width", "eval_step", "eval_width"), _whole(0, _LARGEST))
-        )
-        if known.get("wait"):
+        """Answers the dashboard's poll. The page waits here between updates, so that it hears when the run ends."""
+        query = _parse_query(request, _ViewQuery)
+        if query.wait:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS):
                     await self._live.closed.wait()
-        return web.json_response(await self._live.view(known))
+        return web.json_response(await self._live.view((query.step, query.width), (query.eval_step, query.eval_width)))
 
     async def _command(self, request: web.Request) -> web.Response:
-        _query(request)
+        if request.query:
+            raise web.HTTPBadRequest(text=f"{shorten(min(request.query), 40)}: is no parameter. This route takes none.")
         try:
-            self._live.commands[request.path.removeprefix("/api/")]()
+            self._live.controls.request(request.path.removeprefix("/api/"))
         except InputError as error:
-            raise Refusal(409, str(error)) from None
+            raise web.HTTPConflict(text=str(error)) from None
         return web.json_response(self._live.status())
 
 
-def _encoded(body: bytes) -> web.Response:
-    """Large replies are encoded on the readers' thread."""
-    return web.Response(body=body, content_type="application/json")
-
-
-def _query(request: web.Request, **readers: Callable[[str], Any]) -> dict[str, Any]:
-    values = {}
-    for key, text in request.query.items():
-        if key not in readers:
-            advice = did_you_mean(key, readers) if readers else "This route takes none."
-            raise Refusal(400, f"{shorten(key, 40)}: is no parameter. {advice}")
-        try:
-            values[key] = readers[key](text)
-        except ValueError as error:
-            raise Refusal(400, f"{key}: {error}") from None
-    return values
-
-
-def _whole(low: int, high: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if text.isascii() and text.isdecimal() and len(text) < 20 and low <= int(text) <= high:
-            return int(text)
-        raise ValueError(f"should be a whole number from {low} to {high:,}.")
-
-    return read
-
-
-def _number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(text)):
-            return number
-    raise ValueError("should be a number.")
-
-
-def _fate(text: str) -> str:
-    if text not in list(Fate):
-        raise ValueError(f"is no fate. {did_you_mean(text, Fate)}")
-    return text
+def _parse_query(request: web.Request, model: type[_Query]) -> _Query:
+    if unknown := [key for key in request.query if key not in model.model_fields]:
+        advice = did_you_mean(unknown[0], model.model_fields)
+        raise web.HTTPBadRequest(text=f"{shorten(unknown[0], 40)}: is no parameter. {advice}")
+    try:
+        return model.model_validate(dict(request.query.items()))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise web.HTTPBadRequest(text=f"{problem['loc'][0]}: {problem['msg']}.") from None

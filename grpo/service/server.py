@@ -13,7 +13,7 @@ from aiohttp import web
 from grpo.config import ServiceConfig
 from grpo.errors import InputError
 from grpo.service import page
-from grpo.service.controls import Controls
+from grpo.service.controls import COMMANDS, Controls
 from grpo.service.guard import BODY_BYTES, guard
 from grpo.service.live import Live, RunInfo
 from grpo.service.routes import Routes
@@ -114,8 +114,8 @@ async def _post(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> 
         try:
             for name, command in await thread.call(mailbox.take):
                 reply: dict[str, Any] = {"error": "it began again, or its token has changed. Try again."}
-                if command in live.commands and command != "eval":
-                    live.commands[command]()
+                if command in COMMANDS and command != "eval":
+                    live.controls.request(command)
                     reply = {"step": live.folder.status["step"], "seconds": info.longest_command_seconds}
                 await thread.call(mailbox.reply, name, reply)
             if live.warnings.last != live.folder.status.get("recent_warnings", []):

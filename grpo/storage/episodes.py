@@ -4,10 +4,12 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt
+
 from grpo.storage.paths import RunPaths
+from grpo.types import Fate
 
 Group = dict[str, Any]
 
@@ -18,14 +20,13 @@ _OF_GROUP = ("group_id", "prompt_id", "epoch", "policy_version")
 _OF_EPISODE = ("fate", "reward", "rewards", "advantage", "finish_reason")
 
 
-@dataclass(frozen=True)
-class Filter:
+class Filter(BaseModel):
     """A group passes if one of its episodes does, and is given whole: an advantage means nothing alone."""
 
-    fate: str | None = None
-    min_reward: float | None = None
-    max_reward: float | None = None
-    prompt_id: int | None = None
+    fate: Fate | None = None
+    min_reward: FiniteFloat | None = None
+    max_reward: FiniteFloat | None = None
+    prompt_id: NonNegativeInt | None = None
 
     def passes(self, episode: dict[str, Any]) -> bool:
         reward = math.nan if episode["reward"] is None else episode["reward"]
