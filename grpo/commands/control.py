@@ -34,13 +34,10 @@ def run_command(name: str, run_dir: Path, as_json: bool) -> int:
     try:
         if name != "status":
             _steer(name, run_dir)
-    except KeyboardInterrupt:
-        return 130
     except OSError as error:
         raise RunError(f"Can't leave a command in {run_dir}: {error.strerror}. Check the disk and its owner.") from None
     status = summary_of(run_dir)
-    text = json.dumps(status, indent=1) if as_json else printable(_describe(run_dir, status))
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print(json.dumps(status, indent=1) if as_json else printable(_describe(run_dir, status)))
     return 0
 
 
@@ -109,13 +106,11 @@ def _describe(run_dir: Path, status: Status) -> str:
         head += f", {timedelta(seconds=left)} left"
     elif status.get("stop_reason") not in (None, "steps"):
         head += f" ({status['stop_reason']})"
-    figures = {"reward": "{:.3f}", "completion_tokens": "{:.0f}", "entropy": "{:.3f}", "tokens_per_second": "{:,.0f}"}
+    formats = {"reward": "{:.3f}", "completion_tokens": "{:.0f}", "entropy": "{:.3f}", "tokens_per_second": "{:,.0f}"}
     saved, error = status.get("checkpoint_step"), status.get("error")
+    figures = [f"{key} {form.format(last[key])}" for key, form in formats.items() if last.get(key) is not None]
     rows = [
-        (
-            "last step",
-            ", ".join(f"{key} {form.format(last[key])}" for key, form in figures.items() if last.get(key) is not None),
-        ),
+        ("last step", ", ".join(figures)),
         ("checkpoint", f"step {saved:,}" if saved else "none"),
         ("process", status["alive"] and f"{status.get('pid')} on {status.get('host')}"),
         ("dashboard", status["alive"] and status.get("url")),

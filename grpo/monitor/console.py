@@ -70,7 +70,6 @@ class Console(logging.Handler):
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
         self._steps = steps
-        self._last: dict[str, Any] = {}
         self._sample: tuple[str, str, float | None] | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._step_ended = time.monotonic()
@@ -102,16 +101,15 @@ class Console(logging.Handler):
         if record.levelno >= logging.ERROR:
             return
         warning, line = record.levelno == logging.WARNING, self.format(record)
-        stream = sys.stderr if warning else sys.stdout
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        with contextlib.suppress(OSError):  # the reader or the terminal has gone; the log file has every line
+        # The reader or the terminal has gone, or can't show this text. The log file has every line.
+        with contextlib.suppress(OSError, UnicodeEncodeError):
             if self._live:
                 self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
             else:
-                print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+                print(line, file=sys.stderr if warning else sys.stdout, flush=True)
 
     def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
-        self._last, self._step_ended = metrics, time.monotonic()
+        self._step_ended = time.monotonic()
         self._recent.append(metrics)
         group = next(group for group in groups if group.trainable)
         content, episode = group.prompt.content, group.trainable[0]
@@ -146,12 +144,12 @@ class Console(logging.Handler):
     def _time_left(self) -> timedelta:
         a_step = seconds_a_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
-        return timedelta(seconds=round(max((self._steps - self._last["step"]) * a_step - done, 0)))
+        return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
 
     def _display(self) -> rich.console.RenderableType:
         if not self._sample:
             return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
-        last, (prompt, completion, reward) = self._last, self._sample
+        last, (prompt, completion, reward) = self._recent[-1], self._sample
         bar = Table.grid(padding=(0, 1))
         figures = f"reward {last['reward']:.2f}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
         bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)

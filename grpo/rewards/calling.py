@@ -41,9 +41,7 @@ class Reward(Service):
         self._function, self._args = _load(use), args
         self.is_async = is_async(self._function)
         self._is_verls = "solution_str" in inspect.signature(self._function).parameters.keys() - {*columns}
-        inputs = [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
-        if self._is_verls:
-            inputs = list(_VERL_ARGUMENTS)
+        inputs = list(_VERL_ARGUMENTS) if self._is_verls else [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
         self._accepted = accepted(self._function, args, inputs)
         if self._is_verls and "ground_truth" in self._accepted and "answer" not in columns:
             raise InputError("it needs `ground_truth`, but the data has none. Set data.answer to its column.")

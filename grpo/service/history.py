@@ -39,7 +39,7 @@ class _Point:
         for name, (total, count) in sums.items():
             before, counted = self.sums.get(name, (0, 0))
             self.sums[name] = before + total, counted + count
-        self.peaks = {**self.peaks, **{name: max(peak, self.peaks.get(name, peak)) for name, peak in peaks.items()}}
+        self.peaks |= {name: max(peak, self.peaks.get(name, peak)) for name, peak in peaks.items()}
 
     def values(self) -> dict[str, float]:
         means = {name: total / count for name, (total, count) in self.sums.items()}

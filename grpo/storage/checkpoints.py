@@ -46,7 +46,7 @@ class Checkpoints:
         damaged: dict[Path, str] = {}
         for folder in map(self._folder, reversed(self.steps())):
             try:
-                checkpoint = Checkpoint(folder, _verified(folder))
+                checkpoint = _verified(folder)
             except (OSError, ValueError) as error:
                 damaged[folder] = shorten(" ".join(str(error).split()), 200)
                 continue
@@ -65,7 +65,7 @@ class Checkpoints:
 
     def open(self, step: int) -> Checkpoint:
         try:
-            return Checkpoint(self._folder(step), _verified(self._folder(step)))
+            return _verified(self._folder(step))
         except (OSError, ValueError) as error:
             raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
 
@@ -91,7 +91,7 @@ class Checkpoints:
         return self._root / f"step-{step:06d}"
 
 
-def _verified(folder: Path) -> Manifest:
+def _verified(folder: Path) -> Checkpoint:
     content = json.loads((folder / _MANIFEST).read_bytes())
     if not isinstance(content, dict) or content.pop("crc", None) != _crc_of(content):
         raise ValueError(f"{_MANIFEST} does not match its checksum")
@@ -101,7 +101,7 @@ def _verified(folder: Path) -> Manifest:
     for name, crc in manifest.files.items():
         if _crc(folder / name) != crc:
             raise ValueError(f"{name} does not match its checksum")
-    return manifest
+    return Checkpoint(folder, manifest)
 
 
 def _crc_of(content: dict[str, Any]) -> int:

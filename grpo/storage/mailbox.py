@@ -60,6 +60,5 @@ class Mailbox:
             reply.unlink(missing_ok=True)
 
     def _proof(self, request: Path, command: str) -> str:
-        return hmac.new(
-            self._token.encode(), f"{self._start_id} {request.stem} {command}".encode(), "sha256"
-        ).hexdigest()
+        message = f"{self._start_id} {request.stem} {command}"
+        return hmac.digest(self._token.encode(), message.encode(), "sha256").hex()

@@ -29,7 +29,8 @@ async def scratch_folder(parent: Path, purpose: str, run_dir: Path, locked: bool
     """With the run folder `locked`, any other of this purpose was left when a keeper was killed too."""
     prefix = f"grpo-{purpose}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}{'-' if locked else '+'}"
     if locked:
-        _remove_leftovers(parent, prefix)
+        for leftover in parent.glob(f"{prefix}*"):  # noqa: ASYNC240 (only during start-up)
+            shutil.rmtree(leftover, ignore_errors=True)  # its keeper may be removing it right now
     folder = parent / f"{prefix}{secrets.token_hex(4)}"
     async with Child.removing(folder, RunPaths(run_dir).run_log):
         folder.mkdir(0o777 if parent == run_dir else 0o700)
@@ -45,8 +46,3 @@ async def local_scratch(run_dir: Path, locked: bool) -> AsyncIterator[Scratch]:
         scratch_folder(temporary, "tmp", run_dir, locked) as on_disk,
     ):
         yield Scratch(in_memory, on_disk)
-
-
-def _remove_leftovers(parent: Path, prefix: str) -> None:
-    for leftover in parent.glob(f"{prefix}*"):
-        shutil.rmtree(leftover, ignore_errors=True)  # its keeper may be at it this moment

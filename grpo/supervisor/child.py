@@ -75,7 +75,7 @@ class Child:
             on_error.callback(self._lifeline.close)
             with self.log_file.open("ab") as output:
                 self._log_start = output.tell()
-                self._keeper = subprocess.Popen(
+                self._keeper = subprocess.Popen(  # noqa: ASYNC220 (it returns once the keeper has started)
                     [*_KEEPER, *self._arguments],
                     stdin=theirs.fileno(),
                     stdout=output,

@@ -67,7 +67,7 @@ class Supervisor:
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
-        self.watch.__enter__()
+        self.watch.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -75,7 +75,7 @@ class Supervisor:
             await self.cancel(*self._tasks)
         finally:
             self._loop = None
-            self.watch.__exit__()
+            self.watch.close()
 
     @property
     def ending(self) -> bool:

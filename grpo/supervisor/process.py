@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
 import psutil
@@ -79,18 +79,8 @@ def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, on a thread of its own where this one already runs a loop, as in a notebook."""
     if asyncio._get_running_loop() is None:
         return asyncio.run(work)
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(asyncio.run(work))
-        except BaseException as error:  # noqa: BLE001 (raised again in the caller)
-            outcome.set_exception(error)
-
-    thread = threading.Thread(target=run, name="grpo event loop", daemon=True)
-    thread.start()
-    thread.join()  # bounded by the run's own stall watch
-    return outcome.result()
+    with ThreadPoolExecutor(1, "grpo event loop") as executor:
+        return executor.submit(asyncio.run, work).result()  # bounded by the run's own stall watch
 
 
 def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:

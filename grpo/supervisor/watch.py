@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from grpo.errors import RunError
 
@@ -58,12 +58,11 @@ class Watch:
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="grpo stall watch", daemon=True)
 
-    def __enter__(self) -> Self:
+    def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._thread.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._closed.set()
         self._thread.join(1)
 

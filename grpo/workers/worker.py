@@ -16,6 +16,9 @@ from typing import Any
 from grpo.errors import InputError
 from grpo.workers.wire import BadResult, Greeting, Lost, Outcome, receive, send
 
+# Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
+_side_loop = functools.cache(asyncio.new_event_loop)
+
 
 class Service:
     """What a worker runs: a reward, an environment or tools. Making one loads the users' code."""
@@ -51,12 +54,6 @@ async def resolved(result: Any) -> Any:
         return _side_loop().run_until_complete(task)
     finally:
         task.cancel()
-
-
-@functools.cache
-def _side_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a connection belongs to the loop that opened it."""
-    return asyncio.new_event_loop()
 
 
 def _without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
