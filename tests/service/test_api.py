@@ -110,6 +110,19 @@ async def test_bad_requests_are_refused_and_change_nothing(run, capfd, caplog):
     assert (await run.get("/api/status"))["pending"] == ["pause"]
 
 
+async def test_a_bad_parameter_is_named_in_the_error(run):
+    errors = {
+        "/api/metrics?limit=1001": "limit: ",
+        "/api/episodes?fate=lost": "fate: ",
+        "/api/episodes?promt_id=1": "promt_id: is no parameter. Did you mean prompt_id?",
+        "/view?%FF=1": "\N{REPLACEMENT CHARACTER}: is no parameter.",
+    }
+    for path, start in errors.items():
+        async with run.client.get(path) as response:
+            assert response.status == 400
+            assert (await response.json())["error"].startswith(start)
+
+
 async def test_beyond_loopback_reading_needs_the_token_too(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "is_loopback", lambda _: False)  # tests listen on nothing else
     async with Staged(tmp_path / "secret-name").served() as run:

@@ -74,7 +74,7 @@ async def test_a_sink_that_fails_and_one_that_hangs_are_warnings(tmp_path, monke
     monkeypatch.setattr(sinks, "_SILENT_SECONDS", 1)
     monkeypatch.setattr(sinks, "_FLUSH_SECONDS", 0.2)
     (tmp_path / "wandb.py").write_text("import time; time.sleep(600)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     before = psutil.Process().children(recursive=True)
     run = Staged(tmp_path / "run", service={"tensorboard": True, "wandb": "trial"})
     run.path.mkdir()
