@@ -1,4 +1,4 @@
-"""Child processes and scratch folders that can't outlive the run: each has a keeper (see keeper.py)."""
+"""Starts child processes and clean-up jobs under a keeper (see keeper.py), so that nothing outlives the run."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ _PACKAGE_PARENT = str(Path(__file__).parents[2])  # a checkout that is not insta
 
 
 class Child:
-    """A process in a session of its own. When it ends or is closed, all its descendants end too."""
+    """Runs a process in a session of its own. When it ends or is closed, all its descendants end too."""
 
     def __init__(self, keeper_arguments: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None):
         self.log_file = log_file
@@ -61,18 +61,18 @@ class Child:
 
     @classmethod
     def removing(cls, folder: Path, log_file: Path) -> Self:
-        """Removes the folder when it is closed, or when this process dies."""
+        """Returns a child that removes the folder when it is closed, or when this process dies."""
         return cls(["remove", str(folder)], log_file)
 
     @classmethod
     def posting(cls, url: str, token: str, log_file: Path) -> Self:
-        """Sends an empty POST when it is closed, or when this process dies."""
+        """Returns a child that sends an empty POST when it is closed, or when this process dies."""
         return cls(["post", url], log_file, os.environ | {"GRPO_TOKEN": token})
 
     async def __aenter__(self) -> Self:
-        self._lifeline, theirs = socket.socketpair()
+        self._keeper_socket, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_error, theirs:
-            on_error.callback(self._lifeline.close)
+            on_error.callback(self._keeper_socket.close)
             with self.log_file.open("ab") as output:
                 self._log_start = output.tell()
                 self._keeper = subprocess.Popen(  # noqa: ASYNC220 (it returns once the keeper has started)
@@ -85,7 +85,7 @@ class Child:
                     start_new_session=True,
                 )
             on_error.pop_all()
-        asyncio.get_running_loop().add_reader(self._lifeline, self._keeper_exited)
+        asyncio.get_running_loop().add_reader(self._keeper_socket, self._keeper_exited)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -98,13 +98,13 @@ class Child:
             self._kill_session()
             self._keeper_exited()
         finally:
-            asyncio.get_running_loop().remove_reader(self._lifeline)
-            self._lifeline.close()
+            asyncio.get_running_loop().remove_reader(self._keeper_socket)
+            self._keeper_socket.close()
 
     def release(self) -> None:
         """Tells the keeper to clean up, without waiting for it."""
         with contextlib.suppress(OSError):  # it has ended already
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._keeper_socket.shutdown(socket.SHUT_WR)
 
     async def wait(self) -> None:
         await self._exited.wait()
@@ -116,14 +116,14 @@ class Child:
         return f"exited with code {code}"
 
     def log_lines(self) -> list[str]:
-        """The last of what this process, and no earlier one, wrote to the log file."""
+        """Returns the last lines that this process wrote to the log file, without those of earlier processes."""
         with self.log_file.open("rb") as file:
             file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()
 
     def _keeper_exited(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._lifeline)
-        self.exit_code = self._keeper.wait(_CLOSE_SECONDS)  # it has closed its files: this is a moment
+        asyncio.get_running_loop().remove_reader(self._keeper_socket)
+        self.exit_code = self._keeper.wait(_CLOSE_SECONDS)  # brief, as it has closed its files already
         if self.exit_code < 0:  # the keeper itself was killed, and cleaned up nothing
             self._kill_session()
         self._exited.set()

@@ -1,4 +1,4 @@
-"""Tasks, and the decision that a run ends: by its first failure, or by a request to stop."""
+"""Runs a run's tasks, and decides when the run ends: at its first failure, or on a request to stop."""
 
 import asyncio
 import contextlib
@@ -31,12 +31,12 @@ class Failure:
 
     @property
     def summary(self) -> dict[str, str]:
-        """For the status."""
+        """Returns the failure as status.json records it."""
         kind = "" if isinstance(self.error, InputError | RunError) else f"{type(self.error).__name__}: "
         return {"task": self.task, "message": f"{kind}{self.error}"}
 
     def report(self) -> str:
-        """Only an error that we did not foresee needs its traceback."""
+        """Returns the message for the user, with a traceback only if the error was unexpected."""
         if isinstance(self.error, InputError):
             return str(self.error)
         if isinstance(self.error, RunError):
@@ -51,17 +51,17 @@ class Stop:
 
 
 class Supervisor:
-    """`fail`, `request_stop` and `abort` may be called from any thread, and from a signal handler."""
+    """Owns a run's tasks. `fail`, `request_stop` and `abort` are safe in any thread and in a signal handler."""
 
     def __init__(self, config: SupervisorConfig) -> None:
         self.failure: Failure | None = None
         self.stop: Stop | None = None
         self.aborted = False  # the run ends without saving
-        self.give_up: Callable[[], None] = lambda: None  # the last resort, when closing overruns
-        self.watch = Watch(config.stall_timeout, self._stalled, self._closing_overran)
+        self.give_up: Callable[[], None] = lambda: None  # the last resort, when closing times out
+        self.watch = Watch(config.stall_timeout, self._stalled, self._closing_timed_out)
         self._config = config
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._last_work = self._work_is_over = False
+        self._in_final_work = self._all_saved = False
         self._changed = Condition()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -86,7 +86,7 @@ class Supervisor:
         return self.failure is not None and self.failure.task == _WATCH
 
     def fail(self, task: str, error: BaseException) -> None:
-        """The first failure is the run's; later ones are mostly its echoes, and are logged."""
+        """Records the run's first failure. Later ones mostly follow from it, so they are only logged."""
         if self.failure is None:
             self.failure = Failure(task, error)
             self._wake()
@@ -102,8 +102,8 @@ class Supervisor:
         self._wake()
 
     def only_closing_is_left(self) -> None:
-        """All is saved. From here on a close that overruns is cut short, and changes no outcome."""
-        self._work_is_over = True
+        """Marks everything as saved. From here on, slow clean-up is cut short and doesn't change the run's outcome."""
+        self._all_saved = True
         self.watch.ending()
         self.watch.progress()
 
@@ -127,13 +127,13 @@ class Supervisor:
             await self.cancel(*tasks)
 
     async def run(self, name: str, work: Coroutine[Any, Any, T], *, while_ending: bool = False) -> T | None:
-        """The work's result, or None when the run began to end first.
+        """Runs the work and returns its result, or None if it fails or the run starts to end first.
 
-        Work `while_ending` is the last: only an abort cuts it short, and a stall in it is one.
+        With `while_ending` it is the run's final work: only an abort cuts it short, and a stall in it aborts.
         """
         task = self.spawn(name, work)
         task.add_done_callback(lambda _: self._changed.notify())
-        self._last_work = while_ending
+        self._in_final_work = while_ending
         try:
             await self._changed.until(lambda: task.done() or (self.aborted if while_ending else self.ending))
         finally:
@@ -148,7 +148,7 @@ class Supervisor:
         return task.result()
 
     async def stopping_on_cancel(self, run: Coroutine[Any, Any, None]) -> None:
-        """Cancelling the caller asks the run to save and stop, and waits for that. A second time aborts it."""
+        """Awaits the run. Cancelling the caller waits for the run to save and stop; cancelling it again aborts."""
         task = asyncio.create_task(run, name="run")
         cancelled = None
         while not task.done():  # bounded by the stall watch
@@ -186,12 +186,12 @@ class Supervisor:
             self.fail(name, error or RuntimeError(f"the task {name!r} ended early, without an error"))
 
     def _stalled(self, error: RunError) -> None:
-        if self.ending or self._last_work:  # what overran is the saving that the ending waits for
+        if self.ending or self._in_final_work:  # the final save is what stalled, so don't wait for it
             self.abort()
         self.fail(_WATCH, error)
 
-    def _closing_overran(self) -> None:
-        if not self._work_is_over:
+    def _closing_timed_out(self) -> None:
+        if not self._all_saved:
             if not self.aborted:
                 self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
             self.abort()
@@ -204,7 +204,7 @@ class Supervisor:
 
 
 class Background:
-    """Work beside the learner's step, one piece at a time. Cancelling whoever waits leaves it running."""
+    """Runs one job at a time alongside the learner's step. Cancelling a waiter leaves the job running."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
         self._supervisor, self._name = supervisor, name
@@ -219,13 +219,13 @@ class Background:
         self._task = self._supervisor.spawn(self._name, work)
 
     async def idle(self) -> None:
-        """Returns when the work has succeeded, so that nothing is ever built on work that failed."""
+        """Waits for the job and raises its error, if any, so that nothing builds on a job that failed."""
         await self.over()
         if self._task:
             self._task.result()
 
     async def over(self) -> None:
-        """Returns when the work is over, however it went: the supervisor has its failure."""
+        """Waits for the job and raises nothing, since the supervisor has recorded any failure."""
         if self._task and self.busy:
             await asyncio.wait([self._task])
 

@@ -41,14 +41,14 @@ def _descendants() -> list[int]:
 
 
 def _reap(child: subprocess.Popen[bytes]) -> None:
-    """Collects the child, and the orphans that were handed to us."""
+    """Reaps the child and any adopted orphans that have exited."""
     with contextlib.suppress(ChildProcessError):  # none is left
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child.pid:
                 child.returncode = os.waitstatus_to_exitcode(ended[1])
 
 
-def _end_all(child: subprocess.Popen[bytes]) -> None:
+def _kill_descendants(child: subprocess.Popen[bytes]) -> None:
     start = time.monotonic()
     while (left := _descendants()) and (waited := time.monotonic() - start) < _KILL_SECONDS:
         for pid in left:
@@ -59,7 +59,7 @@ def _end_all(child: subprocess.Popen[bytes]) -> None:
                     os.kill(pid, signal.SIGKILL)
         time.sleep(0.01)
         _reap(child)
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # what works where there is no /proc
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # for systems without /proc
         os.killpg(child.pid, signal.SIGKILL)
 
 
@@ -82,7 +82,7 @@ def _run(command: list[str]) -> int:
     while child.returncode is None and time.monotonic() < deadline:
         time.sleep(0.01)
         _reap(child)
-    _end_all(child)
+    _kill_descendants(child)
     code = -signal.SIGKILL if child.returncode is None else child.returncode
     return 128 - code if code < 0 else code
 
@@ -99,7 +99,7 @@ def _remove(folder: str) -> int:
 
 
 def _post(url: str) -> int:
-    import urllib.request  # slow to import, and the other modes start processes
+    import urllib.request  # slow to import, which would delay the start of every child
 
     request = urllib.request.Request(url, b"")
     request.add_unredirected_header("Authorization", f"Bearer {os.environ['GRPO_TOKEN']}")
@@ -112,7 +112,7 @@ def _post(url: str) -> int:
 
 
 def main(mode: str, *arguments: str) -> int:
-    # Slurm signals every process of a job. A handler, as the child would inherit SIG_IGN.
+    # Slurm signals every process of a job. Use an empty handler, as the child would inherit SIG_IGN.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
         signal.signal(number, lambda *_: None)
     if mode == "run":

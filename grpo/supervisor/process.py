@@ -1,4 +1,4 @@
-"""What concerns the whole process: signals, an event loop to run on, and the exit that can't hang."""
+"""Manages the whole process: its resource limits, its signals, its event loop, and an exit that can't hang."""
 
 import asyncio
 import contextlib
@@ -23,24 +23,24 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def age() -> float:
-    """Seconds since this process began. Its start is known to a second only, hence the clamp."""
+    """Returns the seconds since this process began. The start time is only known to a second, hence the clamp."""
     return min(max(time.time() - psutil.Process().create_time(), 0), 60)
 
 
 def torchrun_rank() -> int | None:
-    """None unless this is one of several ranks."""
+    """Returns this process's rank, or None unless torchrun started several."""
     return int(os.environ["RANK"]) if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1" else None
 
 
 def allow_many_connections() -> None:
-    """Each group in flight holds a connection, and the usual soft limit is 1,024 files."""
+    """Raises the limit on open files, which is usually 1,024, since each group in flight holds a connection."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < 65536 and hard != resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65536), hard))
 
 
 def keep_freed_memory() -> None:
-    """glibc gives each large tensor back to the kernel, and on a CPU the next one pays for its pages again."""
+    """Stops glibc from returning each large tensor to the kernel, which costs the next CPU tensor page faults."""
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
@@ -53,7 +53,7 @@ def release_freed_memory() -> None:
 
 @contextlib.contextmanager
 def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
-    """A signal asks for a checkpoint and a stop. Only a second SIGINT aborts: launchers repeat SIGTERM."""
+    """Makes signals save and stop the run. Only a second SIGINT aborts, since launchers repeat SIGTERM."""
     interrupts = 0
 
     def handle(number: int, _: object) -> None:
@@ -76,7 +76,7 @@ def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
 
 
 def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, on a thread of its own where this one already runs a loop, as in a notebook."""
+    """Calls `asyncio.run`, on another thread if this one already runs a loop, as in a notebook."""
     if asyncio._get_running_loop() is None:
         return asyncio.run(work)
     with ThreadPoolExecutor(1, "grpo event loop") as executor:
@@ -84,7 +84,7 @@ def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
 
 
 def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:
-    """A command's life. If closing overruns, the stall watch calls `leave` without waiting for the work."""
+    """Runs a command's work and then calls `leave`. If closing times out, the stall watch calls `leave` instead."""
     supervisor.give_up = leave
     with stopping_on_signals(supervisor):
         run_to_completion(work)
@@ -93,7 +93,7 @@ def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave
 
 def exit_hard(code: int, *final_writes: Callable[[], None]) -> NoReturn:
     """Exits within a second, whatever is stuck. The keepers then end the children."""
-    threads = [threading.Thread(target=write, name="grpo last words", daemon=True) for write in final_writes]
+    threads = [threading.Thread(target=write, name="grpo final write", daemon=True) for write in final_writes]
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -1,4 +1,4 @@
-"""Waiting for a condition on state that only the event loop changes."""
+"""Lets tasks wait for a condition on state that only the event loop changes."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 
 class Condition:
-    """A condition variable with no lock, so that plain functions can notify.
+    """Wakes waiting tasks like `asyncio.Condition`, but has no lock, so that plain functions can notify.
 
     Its waits have no time-out of their own: the stall watch bounds them all.
     """
@@ -24,7 +24,7 @@ class Condition:
 
 
 class Gate:
-    """Unlike an event, one that is opened and shut with no await between lets nobody through."""
+    """Lets tasks pass while it is open. Unlike an event, it lets none through if it shuts again before they run."""
 
     def __init__(self, is_open: bool) -> None:
         self._is_open, self._changed = is_open, Condition()

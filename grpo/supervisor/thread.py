@@ -1,4 +1,4 @@
-"""A thread that runs blocking calls for the event loop, one at a time and in order."""
+"""Runs blocking calls for the event loop on another thread."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ _JOIN_SECONDS = 1.0
 
 
 class Thread:
-    """A daemon, unlike ThreadPoolExecutor's threads, so that a stuck call can't hold the process."""
+    """Runs calls one at a time, in order. Unlike an executor, it is a daemon, so a stuck call can't block exit."""
 
     def __init__(self, name: str) -> None:
         # Each caller awaits its call, so the queue is never longer than the number of tasks.
@@ -38,7 +38,7 @@ class Thread:
             log.debug("The thread %r is still busy; it ends when its call returns.", self._thread.name)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Cancelling this ends the wait; a call that has begun runs to its end."""
+        """Runs the function on the thread and returns its result. Cancelling doesn't stop a call that has begun."""
         future: Future[T] = Future()
         self._calls.put((future, partial(function, *args, **kwargs)))
         try:
@@ -49,11 +49,11 @@ class Thread:
 
     def _serve(self) -> None:
         while call := self._calls.get():
-            _settle(*call)
+            _run_call(*call)
             del call  # an idle thread must not keep the last call's tensors alive
 
 
-def _settle(future: Future[T], function: Callable[[], T]) -> None:
+def _run_call(future: Future[T], function: Callable[[], T]) -> None:
     if not future.set_running_or_notify_cancel():
         return
     try:

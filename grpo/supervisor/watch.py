@@ -1,4 +1,4 @@
-"""The stall watch: a thread of its own, so that it works while the event loop is blocked."""
+"""Detects a stalled run, from a thread of its own, so that it works while the event loop is blocked."""
 
 import asyncio
 import contextlib
@@ -24,11 +24,11 @@ _BLOCKED_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Wait:
-    """What a part waits for, as it should read if that is what stalls the run."""
+    """Describes what a task is waiting for, in the words of the error that is shown if this wait stalls the run."""
 
     sentence: str  # may hold {count}, the number of such waits, and {seconds}, the age of the oldest
     cure: str
-    on_nobody: bool = False  # it is no queue behind another wait, so if it is old, it is the cause
+    on_nobody: bool = False  # it can't be stuck behind another wait, so if it is old, it is the cause
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class _Phase:
 
 
 class Watch:
-    """Ends a run in which no step finishes, or a phase overruns, and names the cause.
+    """Ends a run in which no step finishes, or a phase times out, and names the cause.
 
     It reads what the loop's thread writes, without a lock: only single values, and copies taken in one call.
     """
@@ -68,21 +68,21 @@ class Watch:
 
     @property
     def quiet_seconds(self) -> float:
-        """Since the last progress, without the time spent in phases."""
+        """Returns the seconds since the last progress, without the time spent in phases."""
         return self._clock - self._progress_at
 
     def progress(self) -> None:
         self._progress_at, self._warned = self._clock, False
 
     def ending(self) -> None:
-        """From now on, what is timed is the closing."""
+        """Switches from timing steps to timing the run's shutdown."""
         if not self._ending:
             self.progress()
             self._ending = True
 
     @contextlib.contextmanager
     def phase(self, name: str, setting: str, seconds: float) -> Iterator[None]:
-        """Slow but healthy work. It has a bound of its own, and the stall clock stands still meanwhile."""
+        """Marks slow but healthy work, which has its own time limit. The stall clock pauses meanwhile."""
         self._phases.append(phase := _Phase(name, setting, seconds, self._clock))
         try:
             yield
@@ -110,7 +110,7 @@ class Watch:
     def _tick(self, elapsed: float) -> None:
         if not self._pinged:
             self._pinged = True
-            self._loop.call_soon_threadsafe(self._answer)
+            self._loop.call_soon_threadsafe(self._pong)
         phases = [phase for phase in self._phases.copy() if phase.seconds > 0]
         if phases:
             self._progress_at = min(self._progress_at + elapsed, self._clock)
@@ -119,36 +119,36 @@ class Watch:
                 cause = self._blocked(phase.seconds / 2) or self._longest_wait(phase.seconds / 4) or ""
                 overrun = f"{phase.name} took over {phase.seconds:g} s{': ' if cause else '.'}{cause}"
                 phase.seconds = 0
-                self._end(f"{overrun} If it is only slow, raise {phase.setting}.")
+                self._report_stall(f"{overrun} If it is only slow, raise {phase.setting}.")
         quiet = self.quiet_seconds
         if self._ending:
             if quiet > _CLOSING_SECONDS or (self._blocked(2 * _BLOCKED_SECONDS) and not phases):
-                self._ending_overran()
+                self._closing_timed_out()
         elif quiet > self._stall_timeout:
-            self._end(f"No step finished in {self._stall_timeout:g} s: {self._cause(quiet)}")
+            self._report_stall(f"No step finished in {self._stall_timeout:g} s: {self._cause(quiet)}")
         elif quiet > self._stall_timeout / 2 and not self._warned:
             self._warned = True
             message = f"No step has finished for {quiet:.0f} s, and at {self._stall_timeout:g} s the run ends"
-            self._aside(log.warning, f"{message}: {self._cause(quiet)}")
+            self._write_safely(log.warning, f"{message}: {self._cause(quiet)}")
 
-    def _answer(self) -> None:
+    def _pong(self) -> None:
         self._loop_answered_at, self._pinged = self._clock, False
 
-    def _end(self, message: str) -> None:
+    def _report_stall(self, message: str) -> None:
         if self.stacks_file:
-            self._aside(self.stacks_file.write_text, _stacks(self._loop))
+            self._write_safely(self.stacks_file.write_text, _stacks(self._loop))
             message += f" Every task's and thread's stack is in {self.stacks_file}."
         self._fail(RunError(message))
 
-    def _ending_overran(self) -> None:
+    def _closing_timed_out(self) -> None:
         if self.exit_stacks_file and not self._closed.is_set():
-            self._aside(self.exit_stacks_file.write_text, _stacks(self._loop))
-            self._aside(log.warning, f"Closing takes too long; {self.exit_stacks_file} shows where it stands.")
+            self._write_safely(self.exit_stacks_file.write_text, _stacks(self._loop))
+            self._write_safely(log.warning, f"Closing takes too long; {self.exit_stacks_file} shows where it stands.")
         self._closed.set()
         self._give_up()
 
-    def _aside(self, write: Callable[[str], Any], text: str) -> None:
-        """Writes from a thread of its own, since a stuck disk or terminal may be the very stall."""
+    def _write_safely(self, write: Callable[[str], Any], text: str) -> None:
+        """Calls `write` on a thread of its own, since a stuck disk or terminal may be the cause of the stall."""
         thread = threading.Thread(target=write, args=(text,), name="grpo stall report", daemon=True)
         thread.start()
         thread.join(0.5)

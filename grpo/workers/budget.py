@@ -16,39 +16,41 @@ _FIRST_GROUPS = 4
 
 
 class Budget:
-    """Counts in groups, so that one bad row weighs the same whether it is one call or eight."""
+    """Ends the run when too many calls fail. It counts groups, so a bad row weighs the same as one call or eight."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._failed_lately: deque[float] = deque(maxlen=_WINDOW)
-        self._failed_at_first = self._mishaps = 0
+        self._recent_shares: deque[float] = deque(maxlen=_WINDOW)
+        self._first_groups_failed = self._failures = 0
 
-    def spend(self, number: int, failed_share: float, mishap: tuple[Outcome, str] | None) -> None:
-        """Takes a group's last mishap, if any, with its input. Groups are numbered from 0 as they start:
-        failures tend to come back first, so the order of finishing would overstate them."""
-        self._failed_lately.append(failed_share)
-        self._failed_at_first += number < _FIRST_GROUPS and failed_share == 1
-        if mishap is None:
+    def spend(self, number: int, failed_share: float, failure: tuple[Outcome, str] | None) -> None:
+        """Records a group's share of failures, and its last failure with that call's input. Raises if over budget.
+
+        `number` counts groups from 0 as they start. Failures tend to finish first, so that order would overstate them.
+        """
+        self._recent_shares.append(failed_share)
+        self._first_groups_failed += number < _FIRST_GROUPS and failed_share == 1
+        if failure is None:
             return
-        (outcome, given), config, key, title = mishap, self._job.config, self._job.key, self._job.title
+        (outcome, call_input), config, key, title = failure, self._job.config, self._job.key, self._job.title
         is_reward = isinstance(config, RewardConfig)
         what = "lost an episode" if outcome.kind == "lost" else str(outcome.kind)
         cure = "Mend it, or have it return None for what it can't score." if is_reward else "Mend it."
         if outcome.kind == "timed out":
             what = f"timed out after {config.timeout:g} s"
             cure = f"Raise {key}.timeout{f', or give such calls a score with {key}.on_timeout' * is_reward}."
-        report = "\n".join(part for part in (outcome.detail.rstrip(), given) if part)
-        if self._failed_at_first == _FIRST_GROUPS:
+        report = "\n".join(part for part in (outcome.detail.rstrip(), call_input) if part)
+        if self._first_groups_failed == _FIRST_GROUPS:
             lead = f"failed on all of its first {_FIRST_GROUPS} groups"
-        elif (failed := sum(self._failed_lately)) > config.max_failure_share * _WINDOW:
-            lead = f"failed on {failed:g} of its last {len(self._failed_lately)} groups, over {key}.max_failure_share"
+        elif (failed := sum(self._recent_shares)) > config.max_failure_share * _WINDOW:
+            lead = f"failed on {failed:g} of its last {len(self._recent_shares)} groups, over {key}.max_failure_share"
         else:
-            self._mishaps += 1
+            self._failures += 1
             log.debug("The %s %s.\n%s", title, what, report)
-            if self._mishaps.bit_count() == 1:  # the 1st, 2nd, 4th...: seen, but never a flood
+            if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
                 last = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
                 message = "The %s %s%s. That makes %d so far; logs/run.log has each one."
-                log.warning(message, title, what, last, self._mishaps)
+                log.warning(message, title, what, last, self._failures)
             return
         raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{report}")
 

@@ -1,4 +1,4 @@
-"""The processes of one reward or environment. One that overruns or dies is killed, with its children, and replaced.
+"""Runs the worker processes of one reward or environment, and replaces any that times out or dies, children and all.
 
 The standard library's pools can't kill one call, and none of them runs async calls side by side.
 """
@@ -18,13 +18,13 @@ from grpo.config import EnvironmentConfig, RewardConfig
 from grpo.errors import InputError, RunError
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child, Condition, Supervisor, Wait
-from grpo.workers.wire import Greeting, Outcome, receive, send
+from grpo.workers.wire import Outcome, WorkerInfo, receive, send
 from grpo.workers.worker import Service, serve
 
 log = logging.getLogger(__name__)
 
 _ASYNC_CALLS = 64  # at once, in each worker
-_GRACE = 1.0  # for a worker to end a call at its time-out, which it can't while the call blocks it
+_GRACE_SECONDS = 1.0  # for a worker to end a timed-out call by itself, which it can't while the call blocks it
 _MAX_IDLE_DEATHS = 3
 
 
@@ -37,10 +37,10 @@ class Job:
 
 
 class Worker:
-    """One place in the pool, which a new process takes whenever the last has gone."""
+    """Keeps one process of the pool running, and starts a new one whenever it dies."""
 
     def __init__(self, job: Job, log_file: Path) -> None:
-        self.greeting = Greeting(False, False, None)
+        self.info = WorkerInfo(False, False, None)
         self.guests = 0  # episodes whose state it holds
         self._job, self._log_file = job, log_file
         self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
@@ -55,7 +55,7 @@ class Worker:
             async with Child.calling(serve, self._log_file, environment) as (child, channel):
                 reader, writer = await asyncio.open_connection(sock=channel)
                 try:
-                    self.greeting = await self._load(child, reader, writer)
+                    self.info = await self._load(child, reader, writer)
                     self._process = child, writer
                     self._changed.notify()
                     while reply := await receive(reader):
@@ -70,12 +70,12 @@ class Worker:
         await self._changed.until(lambda: self._process)
 
     async def call(self, request: Any, seed: int) -> Outcome:
-        # An async call that was only a bystander gets a second try.
+        # Try again if another async call in the same process may have killed it.
         outcome = await self._try(request, seed) or await self._try(request, seed)
         return outcome or Outcome("died", detail="Its worker was lost twice while this call was open.")
 
     async def _try(self, request: Any, seed: int) -> Outcome | None:
-        """None when the process was lost, and another call may be to blame."""
+        """Returns the call's outcome, or None if the process was lost and another call may be to blame."""
         await self.ready()
         assert self._process is not None
         child, writer = self._process
@@ -83,24 +83,24 @@ class Worker:
         self._open_calls[call_id] = asyncio.get_running_loop().create_future()
         try:
             send(writer, (call_id, request, seed))
-            async with asyncio.timeout(self._job.config.timeout + self.greeting.ends_overruns * _GRACE):
+            async with asyncio.timeout(self._job.config.timeout + self.info.enforces_timeout * _GRACE_SECONDS):
                 return await self._open_calls[call_id]
         except TimeoutError:
             if self._process and self._process[0] is child:
                 self._process = None
                 child.release()
-                for bystander in self._open_calls.values():
-                    if not bystander.done():
-                        bystander.set_result(None)
+                for future in self._open_calls.values():
+                    if not future.done():
+                        future.set_result(None)
             return Outcome("timed out", detail=_log_tail(child))
         finally:
             del self._open_calls[call_id]
 
-    async def _load(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Greeting:
+    async def _load(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> WorkerInfo:
         job = self._job
         send(writer, sys.path)
         send(writer, (job.load, job.config.timeout))
-        reply: Greeting | str | None = await receive(reader)
+        reply: WorkerInfo | str | None = await receive(reader)
         if isinstance(reply, str):
             raise InputError(f"{job.key}: {reply}")
         if reply is None:
@@ -132,8 +132,8 @@ class Pool:
         name = job.title.replace(" ", "-", 1)
         self._job, self._supervisor = job, supervisor
         self._workers = [Worker(job, paths.log_of(f"{name}-{n}")) for n in range(count)]
-        # Places for calls, in each worker and in all. A call's time counts from when it has one.
-        self._places: dict[Worker, asyncio.Semaphore] = {}
+        # Slots for calls, by worker and for the whole pool. A call's time-out starts once it has a slot.
+        self._slots: dict[Worker, asyncio.Semaphore] = {}
         self._free: asyncio.Queue[Worker] = asyncio.Queue(count * _ASYNC_CALLS)
         self._calls_open = Wait(
             f"the {job.title} has had {{count}} calls open for {{seconds}} s",
@@ -142,7 +142,7 @@ class Pool:
 
     @property
     def offer(self) -> Any:
-        return self._workers[0].greeting.offer
+        return self._workers[0].info.offer
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         running = [worker.keep_running() for worker in self._workers]
@@ -153,17 +153,17 @@ class Pool:
         with self._supervisor.watch.waiting(wait):
             for worker in self._workers:
                 await worker.ready()
-        if not self._places:
-            width = _ASYNC_CALLS if self._workers[0].greeting.is_async else 1
-            self._places = {worker: asyncio.Semaphore(width) for worker in self._workers}
+        if not self._slots:
+            width = _ASYNC_CALLS if self._workers[0].info.is_async else 1
+            self._slots = {worker: asyncio.Semaphore(width) for worker in self._workers}
             for worker in self._workers * width:
                 self._free.put_nowait(worker)
 
     async def call(self, request: Any, seed: int, host: Worker | None = None) -> Outcome:
-        """In `host`, or else in the first worker that is free."""
+        """Runs the request in `host`, or else in the first worker that is free."""
         with self._supervisor.watch.waiting(self._calls_open):
             if host:
-                async with self._places[host]:
+                async with self._slots[host]:
                     return await host.call(request, seed)
             worker = await self._free.get()
             try:

@@ -1,4 +1,4 @@
-"""Finds what a config names as `file.py:name` or `package.module:name`."""
+"""Imports the code that a config names as `file.py:name` or `package.module:name`."""
 
 import functools
 import importlib
@@ -14,7 +14,7 @@ from grpo.errors import InputError, did_you_mean
 
 
 def load(use: str) -> Any:
-    """A function, a class or another thing that can be called."""
+    """Returns the function, class or other callable that `use` names."""
     source, _, name = use.rpartition(":")
     if not source:
         raise InputError(f"{use} names no file. Write file.py:{name} or package.module:{name}.")
@@ -29,7 +29,7 @@ def load(use: str) -> Any:
 def _import(source: str) -> ModuleType:
     try:
         if not source.endswith(".py"):
-            sys.path.append(str(Path.cwd()))  # as `python -m` would have it
+            sys.path.append(str(Path.cwd()))  # as `python -m` does
             return importlib.import_module(source)
         path = Path(source)
         sys.path.append(str(path.parent))  # for the files beside it; last, so that it shadows nothing

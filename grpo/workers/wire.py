@@ -1,4 +1,4 @@
-"""Messages between the run and its workers: pickles with a length in front, on a socket pair."""
+"""Carries messages between the run and its workers, as length-prefixed pickles on a socket pair."""
 
 import asyncio
 import pickle
@@ -9,25 +9,25 @@ _LENGTH_BYTES = 8
 
 
 class BadResult(Exception):
-    """Users' code returned something of the wrong kind. The message goes on from its name: "returned ..."."""
+    """Reports that users' code returned a wrong kind of value. The message follows its name: "returned ..."."""
 
 
 class Lost(Exception):
-    """The call needs state that went with an earlier worker, through no fault of its own."""
+    """Reports that a call needs state which died with an earlier worker, so the call is not to blame."""
 
 
 @dataclass(frozen=True)
-class Greeting:
-    """What a worker says once it has loaded the users' code."""
+class WorkerInfo:
+    """Describes a worker to the run. It is sent once the users' code has loaded."""
 
     is_async: bool
-    ends_overruns: bool  # it tries to end a call at its time-out by itself
+    enforces_timeout: bool  # it tries to end a call at its time-out by itself
     offer: Any
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one call went. `bad result` is a bug that ends the run; the rest may be survived."""
+    """Holds the result of one call. A `bad result` is a bug that ends the run, which may survive the other failures."""
 
     kind: Literal["returned", "raised", "timed out", "died", "lost", "bad result"]
     value: Any = None
@@ -35,13 +35,13 @@ class Outcome:
 
 
 def send(writer: asyncio.StreamWriter, message: Any) -> None:
-    """Doesn't wait: what is queued is bounded by the number of calls that a worker may have open."""
+    """Queues the message without waiting. The limit on a worker's open calls bounds the queue."""
     data = pickle.dumps(message)
     writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 
 
 async def receive(reader: asyncio.StreamReader) -> Any:
-    """The next message, or None when the other side has gone."""
+    """Returns the next message, or None if the other side has closed."""
     try:
         length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
         return pickle.loads(await reader.readexactly(length))

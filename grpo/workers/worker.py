@@ -1,4 +1,4 @@
-"""A worker process. Users' code runs on its main thread, since math-verify uses signals."""
+"""Answers calls inside a worker process. Users' code runs on the main thread, since math-verify uses signals."""
 
 import asyncio
 import contextlib
@@ -14,29 +14,29 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.workers.wire import BadResult, Greeting, Lost, Outcome, receive, send
+from grpo.workers.wire import BadResult, Lost, Outcome, WorkerInfo, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
 _side_loop = functools.cache(asyncio.new_event_loop)
 
 
 class Service:
-    """What a worker runs: a reward, an environment or tools. Making one loads the users' code."""
+    """Answers a worker's requests with a reward, an environment or tools. Its constructor loads the users' code."""
 
     is_async = False  # its calls run side by side
-    holds_state = False  # so a call that overruns is interrupted, and killing the process is the last resort
-    offer: Any = None  # for the run
+    holds_state = False  # if so, a call that times out is interrupted, and the process is killed only if that fails
+    offer: Any = None  # sent to the run after loading, such as the tools' schemas
 
     async def answer(self, request: Any) -> Any:
-        """Unless `is_async`, no loop runs meanwhile, and it may await nothing but `resolved`."""
+        """Handles one request. Unless `is_async`, no event loop is running, so it may await only `resolved`."""
         raise NotImplementedError
 
     async def close(self) -> None:
-        """The run has gone."""
+        """Cleans up after the run has closed the connection."""
 
 
-class _Overrun(BaseException):
-    """No Exception, which users' code would catch."""
+class _TimedOut(BaseException):
+    """Interrupts a call that has timed out. It is no Exception, which users' code might catch."""
 
 
 def is_async(function: Any) -> bool:
@@ -44,7 +44,7 @@ def is_async(function: Any) -> bool:
 
 
 async def resolved(result: Any) -> Any:
-    """What a function of the users' returned, be it a def, an async def, or one behind a plain decorator."""
+    """Returns the result of a user's function, awaited if need be: a plain decorator can hide an `async def`."""
     if not inspect.isawaitable(result):
         return result
     if asyncio._get_running_loop():
@@ -57,7 +57,7 @@ async def resolved(result: Any) -> Any:
 
 
 def _without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
-    """So that a plain function is free to run a loop of its own."""
+    """Runs the coroutine without an event loop, so that a plain function inside it may run a loop of its own."""
     try:
         work.send(None)
     except StopIteration as finished:
@@ -81,7 +81,7 @@ def _failed(error: Exception) -> Outcome:
 @contextlib.contextmanager
 def _interrupted_after(seconds: float) -> Iterator[None]:
     def interrupt(*_: object) -> None:
-        raise _Overrun("The time was up here.")
+        raise _TimedOut("The time was up here.")
 
     signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, seconds)
@@ -92,12 +92,12 @@ def _interrupted_after(seconds: float) -> Iterator[None]:
 
 
 def _call(service: Service, request: Any, seconds: float) -> Outcome:
-    # If the call overruns, the log will show where it stood.
+    # If the call times out, the log will show its stack.
     faulthandler.dump_traceback_later(seconds * 0.9)
     try:
         with _interrupted_after(seconds) if service.holds_state else contextlib.nullcontext():
             return Outcome("returned", _without_a_loop(service.answer(request)))
-    except _Overrun as error:
+    except _TimedOut as error:
         return Outcome("timed out", detail=_traceback(error))
     except Exception as error:  # noqa: BLE001 (reported to the run)
         return _failed(error)
@@ -144,7 +144,7 @@ def serve(channel: socket.socket) -> None:
     except InputError as error:
         send(writer, str(error))
         raise
-    send(writer, Greeting(service.is_async, service.is_async or service.holds_state, service.offer))
+    send(writer, WorkerInfo(service.is_async, service.is_async or service.holds_state, service.offer))
     if service.is_async:
         loop.run_until_complete(_serve_async(service, seconds, reader, writer))
         return
