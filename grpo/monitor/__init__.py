@@ -1,1 +1,1 @@
-"""Shows people a run: its metrics, its warnings and its console."""
+"""Computes a run's metrics and warnings, and shows them on the console."""

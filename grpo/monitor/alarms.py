@@ -1,4 +1,4 @@
-"""Warnings about a run that makes progress, but may be wasting its time."""
+"""Warns about a run that makes progress but may be wasting its time."""
 
 import logging
 import math
@@ -12,7 +12,6 @@ from grpo.storage.lines import Line
 
 log = logging.getLogger(__name__)
 
-
 # Rounding alone gives 0.02 to 0.04 in bfloat16; a stale output layer has given 0.16.
 _ON_POLICY_GAP = 0.1
 _OFF_POLICY_GAP = 0.5
@@ -20,8 +19,8 @@ _FIRST_STEPS, _RECENT_STEPS = 10, 20
 
 
 @dataclass(frozen=True)
-class _Standing:
-    """An evaluation, and the training reward at its time, each with its standard error."""
+class _EvalPoint:
+    """Holds an evaluation's reward and the training reward at that step, each with its standard error."""
 
     step: int
     reward: float
@@ -31,12 +30,12 @@ class _Standing:
 
 
 class Alarms:
-    """Holds the last steps against the first. A warning is logged when it begins, and is active while it holds."""
+    """Compares the latest steps with the first. A warning is logged when it begins, and is active while it holds."""
 
     def __init__(self) -> None:
         self._first: list[Line] = []
         self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
-        self._best: dict[str, _Standing] = {}  # by evaluation set
+        self._best: dict[str, _EvalPoint] = {}  # by evaluation set
         self._falling: dict[str, str] = {}
         self._active: dict[str, str] = {}
         self._logged_at: dict[str, int] = {}
@@ -46,20 +45,20 @@ class Alarms:
         return [{"name": name, "message": message} for name, message in self._active.items()]
 
     def recall(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
-        """Takes in the steps before a resume, without warning of them again."""
+        """Loads the steps from before a resume, without warning about them again."""
         by_step = {step: list(lines) for step, lines in groupby(evaluations, lambda line: line["step"])}
-        self._compare(by_step.get(0, []))
+        self._compare_with_best(by_step.get(0, []))
         for line in metrics:
             self._add(line)
             if line["step"] in by_step:
-                self._compare(by_step[line["step"]])
+                self._compare_with_best(by_step[line["step"]])
 
     def check(self, metrics: Line) -> None:
         self._add(metrics)
         self._update(metrics["step"])
 
     def check_evaluation(self, lines: list[Line]) -> None:
-        self._compare(lines)
+        self._compare_with_best(lines)
         if lines and self._recent:
             self._update(lines[0]["step"])
 
@@ -79,14 +78,14 @@ class Alarms:
         }
         active = {name: message for name, message in found.items() if message}
         for name in active:
-            # One that comes and goes is not repeated at each return.
+            # A warning that comes and goes is not logged each time that it returns.
             if name not in self._active and step >= self._logged_at.get(name, -math.inf) + _RECENT_STEPS:
                 self._logged_at[name] = step
                 log.warning("Step %d: %s", step, active[name])
         self._active = active
 
-    def _then_and_now(self, metric: str) -> tuple[float, float] | None:
-        """Means of the first and of the last steps, once those are different steps."""
+    def _first_and_latest(self, metric: str) -> tuple[float, float] | None:
+        """Returns the metric's mean over the first steps and over the latest, or None while those overlap."""
         if self._recent[0]["step"] <= self._first[-1]["step"]:
             return None
         return fmean(line[metric] for line in self._first), fmean(line[metric] for line in self._recent)
@@ -108,7 +107,7 @@ class Alarms:
         return None
 
     def _growing_gap(self) -> str | None:
-        then, now = self._then_and_now("logprob_gap") or (0, 0)
+        then, now = self._first_and_latest("logprob_gap") or (0, 0)
         if now <= min(max(_ON_POLICY_GAP, 3 * then), max(_OFF_POLICY_GAP, 1.5 * then)):
             return None
         return (
@@ -117,7 +116,7 @@ class Alarms:
         )
 
     def _collapsing_entropy(self) -> str | None:
-        then, now = self._then_and_now("entropy") or (0, 0)
+        then, now = self._first_and_latest("entropy") or (0, 0)
         if now >= then / 10 or now >= 0.2:
             return None
         return (
@@ -126,7 +125,7 @@ class Alarms:
         )
 
     def _rising_truncation(self) -> str | None:
-        then, now = self._then_and_now("truncated_share") or (0, 0)
+        then, now = self._first_and_latest("truncated_share") or (0, 0)
         if now <= then + 0.2:
             return None
         return (
@@ -158,14 +157,14 @@ class Alarms:
             "trained on. Check that the rows have what it needs, such as a gold value that it can read (data.answer)."
         )
 
-    def _compare(self, lines: list[Line]) -> None:
-        """Each set against its best, since which the training reward may have risen."""
+    def _compare_with_best(self, lines: list[Line]) -> None:
+        """Flags each evaluation set that has fallen from its best while the training reward has risen."""
         rewards = [line["reward"] for line in self._recent if line["reward"] is not None]
         for line in lines:
             if line["reward"] is None:
                 continue
-            name, standing = line["set"], (line["step"], line["reward"], line["reward_stderr"] or 0)
-            now = _Standing(*standing, *_mean_and_error(rewards))
+            name, evaluated = line["set"], (line["step"], line["reward"], line["reward_stderr"] or 0)
+            now = _EvalPoint(*evaluated, *_mean_and_error(rewards))
             best = self._best.setdefault(name, now)
             self._falling.pop(name, None)
             if now.reward >= best.reward:

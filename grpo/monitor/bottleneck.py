@@ -1,4 +1,4 @@
-"""The closing summary: where the time went, and the setting that helps."""
+"""Writes a run's closing summary: where the time went, and which setting would speed it up."""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Measures how long each part of a training step takes."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ class Clock:
         self._seconds[part] += time.monotonic() - began
 
     def lap(self) -> dict[str, float]:
-        """The times since the last lap."""
+        """Returns the seconds spent in each part since the last call, and starts again from zero."""
         now, seconds = time.monotonic(), self._seconds
         step_seconds, self._lap_began, self._seconds = now - self._lap_began, now, dict.fromkeys(seconds, 0.0)
         training = step_seconds - seconds["eval_seconds"] - seconds["pause_seconds"]

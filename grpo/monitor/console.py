@@ -1,4 +1,4 @@
-"""The log, on the console and in logs/run.log, and on a terminal the progress display under it."""
+"""Writes the log to the console and to logs/run.log, and on a terminal shows a progress display below it."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
 
-RECENT_STEPS = 30  # steps differ, so rates are over several
+RECENT_STEPS = 30  # rates are averaged over this many steps, since single steps vary
 
 # Control characters and text-direction overrides, with which a completion could drive the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def seconds_a_step(recent: Iterable[dict[str, Any]]) -> float:
-    """Without pauses and evaluations, which say nothing of the steps to come."""
+    """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
     return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
 
@@ -45,7 +45,7 @@ class _Printable(logging.Formatter):
 
 
 class _LogFile(logging.FileHandler):
-    """On a full disk it says so once, in place of a traceback for every line."""
+    """Writes the log file. On a full disk it warns once, in place of a traceback for every line."""
 
     _reported = False
 
@@ -62,7 +62,7 @@ class _LogFile(logging.FileHandler):
 
 
 class Console(logging.Handler):
-    """Shows the package's log while it is entered. A failure is the caller's to show."""
+    """Prints the package's log inside `showing_log`, except for errors, which the caller reports."""
 
     def __init__(self, steps: int) -> None:
         super().__init__(logging.INFO)
@@ -124,7 +124,7 @@ class Console(logging.Handler):
         )
 
     async def show_progress(self) -> None:
-        """Runs until it is cancelled."""
+        """Updates the progress display on a terminal. With or without one, it runs until it is cancelled."""
         try:
             if self._terminal.is_interactive:
                 with Live(console=self._terminal, auto_refresh=False, transient=True) as self._live:

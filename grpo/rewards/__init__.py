@@ -1,4 +1,4 @@
-"""The built-in rewards: functions in TRL's convention, which a config names and users' code may import."""
+"""Exports the built-in rewards: functions in TRL's convention, which a config names and users' code may import."""
 
 from grpo.rewards.answers import exact_match, last_number, math_answer
 from grpo.rewards.form import length_penalty, matches_format

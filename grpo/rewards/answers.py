@@ -1,4 +1,4 @@
-"""Rewards that compare a completion with the gold value: 1 or 0, and None for a row that has none."""
+"""Compares completions with gold answers. Each reward gives 1 or 0, or None for a row with no gold answer."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def text_of(completion: str | Chat) -> str:
 def exact_match(
     completions: Completions, answer: Sequence[Any], *, ignore_case: bool = False, **_: Any
 ) -> list[float | None]:
-    """The whole completion is the answer, or one of a list of answers, apart from white space around it."""
+    """Gives 1 if the whole completion equals the answer, or one of a list of answers, ignoring outer white space."""
 
     def normal(text: str) -> str:
         return text.strip().casefold() if ignore_case else text.strip()
@@ -40,7 +40,7 @@ def exact_match(
 
 
 def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """The completion's last number equals the answer's, so that "1,000.0" is 1000."""
+    """Gives 1 if the completion's last number equals the answer's by value, so that "1,000.0" matches 1000."""
 
     def read_gold(given: Any) -> Decimal | None:
         word = next((word for word in reversed(_as_text(given).split()) if _NUMBER.search(word)), "")
@@ -50,8 +50,8 @@ def last_number(completions: Completions, answer: Sequence[Any], **_: Any) -> li
 
 
 def math_answer(completions: Completions, answer: Sequence[Any], **_: Any) -> list[float | None]:
-    """The completion's final answer is mathematically equal to the gold one, as math-verify judges."""
-    from math_verify import parse, verify  # it brings sympy, a second that the other rewards needn't pay
+    """Gives 1 if math-verify finds the completion's final answer mathematically equal to the gold one."""
+    from math_verify import parse, verify  # sympy takes a second to import, and other rewards don't need it
 
     def read_gold(given: Any) -> list[Any] | None:
         text = _as_text(given)
@@ -89,7 +89,7 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def _marked_answer(text: str) -> str | None:
-    """What the last `\\boxed{}` holds, or else the number or formula on the last `####` line, whatever follows."""
+    """Returns the content of the last `\\boxed{}`, or else the number or formula that starts the last `####` line."""
     if (start := text.rfind("\\boxed{")) >= 0:
         depth = 0
         for brace in re.finditer(r"(?<!\\)[{}]", text[start:]):

@@ -17,12 +17,12 @@ from grpo.workers.worker import Service, is_async, resolved
 
 _TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
-_LONGEST_NOTE = 10_000
+_MAX_EXTRA_CHARACTERS = 10_000
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """What rewards read of transformers' class of this name."""
+    """Holds the fields that rewards read from transformers' class of this name."""
 
     global_step: int
     max_steps: int
@@ -40,16 +40,16 @@ class Reward(Service):
     def __init__(self, use: str, args: dict[str, Any], columns: list[str]) -> None:
         self._function, self._args = _load(use), args
         self.is_async = is_async(self._function)
-        self._is_verls = "solution_str" in inspect.signature(self._function).parameters.keys() - {*columns}
-        inputs = list(_VERL_ARGUMENTS) if self._is_verls else [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
+        self._is_verl = "solution_str" in inspect.signature(self._function).parameters.keys() - {*columns}
+        inputs = list(_VERL_ARGUMENTS) if self._is_verl else [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
         self._accepted = accepted(self._function, args, inputs)
-        if self._is_verls and "ground_truth" in self._accepted and "answer" not in columns:
+        if self._is_verl and "ground_truth" in self._accepted and "answer" not in columns:
             raise InputError("it needs `ground_truth`, but the data has none. Set data.answer to its column.")
         if _is_built_in(self._function):  # given no completions, each checks its arguments and returns
             asyncio.run(self._call({name: [] for name in inputs}))
 
     async def answer(self, request: dict[str, Any]) -> Scored:
-        return await (self._score_as_verl(request) if self._is_verls else self._score_as_trl(request))
+        return await (self._score_as_verl(request) if self._is_verl else self._score_as_trl(request))
 
     async def _call(self, inputs: dict[str, Any]) -> Any:
         return await resolved(self._function(**{name: inputs[name] for name in self._accepted}, **self._args))
@@ -58,7 +58,7 @@ class Reward(Service):
         scored = Scored()
 
         def log_extra(column: str, values: Iterable[Any]) -> None:
-            scored.extra.setdefault(str(column), []).extend(map(_note, values))
+            scored.extra.setdefault(str(column), []).extend(map(_as_json, values))
 
         def log_metric(name: str, value: float) -> None:
             if math.isfinite(value):
@@ -67,10 +67,10 @@ class Reward(Service):
         result = await self._call(inputs | {"log_extra": log_extra, "log_metric": log_metric})
         result = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
         if isinstance(result, str | bytes | Mapping | set) or not isinstance(result, Iterable):
-            raise _no_scores(f"{shorten(repr(result), 80)}, not a list")
+            raise _bad_trl_result(f"{shorten(repr(result), 80)}, not a list")
         if len(values := list(result)) != len(inputs["completions"]):
-            raise _no_scores(f"{len(values)} scores for {len(inputs['completions'])} completions")
-        scored.scores = [score(value, _no_scores) for value in values]
+            raise _bad_trl_result(f"{len(values)} scores for {len(inputs['completions'])} completions")
+        scored.scores = [score(value, _bad_trl_result) for value in values]
         return scored
 
     async def _score_as_verl(self, inputs: dict[str, Any]) -> Scored:
@@ -81,32 +81,32 @@ class Reward(Service):
             results = [await self._call(row) for row in rows]
         scored = Scored()
         for index, result in enumerate(results):
-            notes = dict(result) if isinstance(result, Mapping) and "score" in result else {"score": result}
-            scored.scores.append(score(notes.pop("score"), _no_verl_score))
-            for name, value in notes.items():
-                scored.extra.setdefault(str(name), [None] * len(rows))[index] = note = _note(value)
-                if isinstance(note, int | float):
-                    scored.metrics.append((str(name), float(note)))
+            extras = dict(result) if isinstance(result, Mapping) and "score" in result else {"score": result}
+            scored.scores.append(score(extras.pop("score"), _bad_verl_result))
+            for name, value in extras.items():
+                scored.extra.setdefault(str(name), [None] * len(rows))[index] = extra = _as_json(value)
+                if isinstance(extra, int | float):
+                    scored.metrics.append((str(name), float(extra)))
         return scored
 
 
-def score(value: Any, refusal: Callable[[str], BadResult]) -> float | None:
+def score(value: Any, make_error: Callable[[str], BadResult]) -> float | None:
     if value is None:
         return None
     is_array = bool(getattr(value, "shape", None))
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or is_array:
-        raise refusal(f"{shorten(repr(value), 80)} as a score")
+        raise make_error(f"{shorten(repr(value), 80)} as a score")
     if math.isinf(number := float(value)):
-        raise refusal(f"{number} as a score")
+        raise make_error(f"{number} as a score")
     return None if math.isnan(number) else number
 
 
 def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[str]) -> list[str]:
-    """The inputs that the function takes. One without `**kwargs` gets only those that it names."""
+    """Returns the inputs that the function takes: all with `**kwargs`, else those it names. Raises on bad `args`."""
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    # The built-in rewards take any column, but none may pass for a setting, nor a misspelt setting for a column.
+    # Built-in rewards take any column. Keep columns from filling their settings, and refuse a misspelt setting.
     settings = [name for name, p in named.items() if p.kind is p.KEYWORD_ONLY and _is_built_in(function)]
     inputs = [name for name in inputs if name not in settings]
     for name in args:
@@ -123,11 +123,11 @@ def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[st
     return [name for name in inputs if name not in args and (takes_any or name in named)]
 
 
-def _no_scores(what: str) -> BadResult:
+def _bad_trl_result(what: str) -> BadResult:
     return BadResult(f"returned {what}. It must return a list with a finite number, or None, for each completion.")
 
 
-def _no_verl_score(what: str) -> BadResult:
+def _bad_verl_result(what: str) -> BadResult:
     return BadResult(f"returned {what}. It must return a finite number, or a dict that has one as `score`.")
 
 
@@ -144,17 +144,17 @@ def _verl_inputs(inputs: dict[str, Any], index: int) -> dict[str, Any]:
         "data_source": column("data_source") or "",
         "solution_str": "\n".join(turns),
         "ground_truth": column("answer"),
-        "extra_info": dict(info) if isinstance(info, dict) else info,  # the completions share the row's
+        "extra_info": dict(info) if isinstance(info, dict) else info,  # a copy, as the completions share one row
     }
 
 
-def _note(value: Any) -> Any:
-    """As plain JSON of a bounded size: the run could not unpickle the users' own classes."""
+def _as_json(value: Any) -> Any:
+    """Converts a value to plain JSON of a bounded size, since the run can't unpickle the users' own classes."""
     try:
         text = json.dumps(value.tolist() if hasattr(value, "tolist") else value, allow_nan=False)
     except (TypeError, ValueError):
-        return shorten(str(value), _LONGEST_NOTE)
-    return json.loads(text) if len(text) <= _LONGEST_NOTE else shorten(str(value), _LONGEST_NOTE)
+        return shorten(str(value), _MAX_EXTRA_CHARACTERS)
+    return json.loads(text) if len(text) <= _MAX_EXTRA_CHARACTERS else shorten(str(value), _MAX_EXTRA_CHARACTERS)
 
 
 def _is_built_in(function: Callable[..., Any]) -> bool:

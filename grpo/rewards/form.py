@@ -1,4 +1,4 @@
-"""Rewards for how a completion is written, whatever it says."""
+"""Scores the format and length of a completion, whatever it says."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from grpo.rewards.answers import Completions, text_of
 
 
 def matches_format(completions: Completions, *, pattern: str, anywhere: bool = False, **_: Any) -> list[float]:
-    """The regular expression matches the whole stripped completion, or with `anywhere` a part. `.` takes line ends."""
+    """Gives 1 if `pattern` matches the whole stripped completion, or with `anywhere` a part. `.` matches newlines."""
     try:
         expression = re.compile(pattern, re.DOTALL)
     except (re.error, TypeError) as error:
@@ -21,7 +21,7 @@ def matches_format(completions: Completions, *, pattern: str, anywhere: bool = F
 def length_penalty(
     completion_ids: Sequence[Sequence[int]], *, max_tokens: int, soft_tokens: int | None = None, **_: Any
 ) -> list[float]:
-    """DAPO's soft punishment: 0, then down to -1 over the last `soft_tokens` (a fifth) of `max_tokens`."""
+    """Gives DAPO's overlong penalty: 0, falling to -1 over the last `soft_tokens` (default a fifth) of `max_tokens`."""
     require_positive(max_tokens=max_tokens)
     soft = max_tokens / 5 if soft_tokens is None else soft_tokens
     require_positive(soft_tokens=soft)

@@ -1,4 +1,4 @@
-"""A reward from another model, behind any OpenAI-compatible endpoint."""
+"""Scores completions with another model, behind any OpenAI-compatible endpoint."""
 
 import asyncio
 import json
@@ -24,17 +24,19 @@ Grade by this: {rubric}
 Reason briefly. Then end with a line of its own, `Score: N`, where N is a number from 0 (worst) to 10 (best)."""
 # Only the last line counts, and only as a whole: above it, the judge may quote the completion.
 _VERDICT = re.compile(r"((?:final )?score\s*[:=]\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
-_TAG = re.compile(r"<(?=[^\s<>]{1,60}>)")  # such as <|im_end|>, which the judge's tokenizer would take for its own
+_TAG = re.compile(
+    r"<(?=[^\s<>]{1,60}>)"
+)  # such as <|im_end|>, which the judge's tokenizer would read as a special token
 _TRIES = 4
 _LONGEST_REPLY = 1 << 20
 
 
 class JudgeError(Exception):
-    """The judge gave no grade."""
+    """Reports that the judge gave no grade."""
 
 
 class _Busy(JudgeError):
-    """It may give one later."""
+    """Reports a failure that is worth a retry."""
 
 
 async def llm_judge(
@@ -49,15 +51,15 @@ async def llm_judge(
     request: dict[str, Any] | None = None,
     **_: Any,
 ) -> list[float]:
-    """The judge's grade, from 0 to 1. `api_key_env` names the variable that holds the key."""
-    import aiohttp  # a fifth of a second that the other rewards needn't pay
+    """Returns the judge's grades, from 0 to 1. `api_key_env` names the environment variable that holds the key."""
+    import aiohttp  # it takes 0.2 s to import, and other rewards don't need it
 
     endpoint, headers = _endpoint(url), _authorization(api_key_env)
     if not isinstance(request, dict | None):
         raise InputError("`request` holds more fields for the endpoint. Write it like {temperature: 0.5}.")
     system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)}
     settings = {"model": model, "temperature": 0} | (request or {})
-    cases = list(map(_quoted, prompts, completions, answer or [None] * len(prompts)))
+    cases = list(map(_case_as_json, prompts, completions, answer or [None] * len(prompts)))
     # Equal completions are graded once, so that a judge's noise gives neither of them an advantage.
     bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases}
     async with aiohttp.ClientSession(headers=headers) as session:
@@ -85,7 +87,7 @@ def _authorization(variable: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-def _quoted(prompt: str | Chat, completion: str | Chat, reference: Any) -> str:
+def _case_as_json(prompt: str | Chat, completion: str | Chat, reference: Any) -> str:
     if not isinstance(completion, str) and len(completion) == 1:
         completion = completion[0]["content"]
     case = {"prompt": prompt} | ({} if reference is None else {"reference": reference}) | {"completion": completion}
@@ -102,7 +104,7 @@ async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str
         stop=tenacity.stop_after_attempt(_TRIES),
         reraise=True,
     )
-    reply: str = await retrying(_post, session, endpoint, body)
+    reply: str = await retrying(_send_request, session, endpoint, body)
     try:
         text = json.loads(reply)["choices"][0]["message"]["content"] or ""
     except (ValueError, LookupError, TypeError):
@@ -114,7 +116,7 @@ async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str
     return float(verdict[2]) / 10
 
 
-async def _post(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> str:
+async def _send_request(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> str:
     async with session.post(endpoint, json=body, allow_redirects=False) as response:
         data = b""
         while len(data) < _LONGEST_REPLY and (chunk := await response.content.readany()):

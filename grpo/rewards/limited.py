@@ -1,6 +1,6 @@
-"""Limits its own process, runs a program and its tests, and writes the proof if they pass.
+"""Runs a program and its tests under resource limits, and prints the request's random `proof` if they pass.
 
-It is run as a script, on the standard library alone, in an empty folder, with its order as JSON on standard input.
+It is run as a script, on the standard library alone, in an empty folder, with the request as JSON on standard input.
 """
 
 import ctypes
@@ -18,8 +18,8 @@ _FILE_BYTES = 1 << 20
 _PR_SET_KEEPCAPS, _CAPABILITIES_VERSION, _CAP_DAC_READ_SEARCH = 8, 0x20080522, 1 << 2
 
 
-def _leave_root() -> None:
-    """No limit binds root. The right to read stays where root has it, since Python may be in root's home."""
+def _drop_root() -> None:
+    """Becomes the user nobody, as limits don't bind root. It keeps read access, since Python may be in root's home."""
     libc = ctypes.CDLL(None)
     os.chown(".", _NOBODY, _NOBODY)
     libc.prctl(_PR_SET_KEEPCAPS, 1, 0, 0, 0)
@@ -33,7 +33,7 @@ def _leave_root() -> None:
 
 def _limit(seconds: float, memory_mb: float) -> None:
     if os.geteuid() == 0:
-        _leave_root()
+        _drop_root()
     for kind, most in (
         (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # in case it turns the timer off
         (resource.RLIMIT_AS, int(memory_mb * 2**20)),
@@ -47,7 +47,7 @@ def _limit(seconds: float, memory_mb: float) -> None:
 
 
 def _run(program: str, tests: str) -> None:
-    module = sys.modules["solution"] = types.ModuleType("solution")  # not __main__: its demonstration is not run
+    module = sys.modules["solution"] = types.ModuleType("solution")  # not __main__, so its example code is skipped
     names: dict[str, Any] = vars(module)
     exec(compile(program, "solution", "exec"), names)
     before = dict(names)
@@ -59,7 +59,7 @@ def _run(program: str, tests: str) -> None:
             _call(test)
         elif isinstance(test, type) and (unit := sys.modules.get("unittest")) and issubclass(test, unit.TestCase):
             assert unit.defaultTestLoader.loadTestsFromTestCase(test).run(unit.TestResult()).wasSuccessful()
-        elif isinstance(test, type) and name.startswith("Test"):  # as pytest has them
+        elif isinstance(test, type) and name.startswith("Test"):  # a pytest-style class
             _run_class(test)
 
 
@@ -81,12 +81,12 @@ def _call(test: Any) -> None:
 
 
 def main() -> None:
-    order, verdict = json.load(sys.stdin), os.dup(1)
-    _limit(order["seconds"], order["memory_mb"])
+    request, verdict = json.load(sys.stdin), os.dup(1)
+    _limit(request["seconds"], request["memory_mb"])
     for stream in (1, 2):  # until here, an error of ours goes to the reward's log
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    _run(order["program"], order["tests"])
-    os.write(verdict, order["proof"].encode())
+    _run(request["program"], request["tests"])
+    os.write(verdict, request["proof"].encode())
     os._exit(0)
 
 

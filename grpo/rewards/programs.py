@@ -1,4 +1,4 @@
-"""A reward that runs the model's Python against the row's tests. limited.py holds it back, but is no sandbox."""
+"""Scores the model's Python by running the row's tests. limited.py limits its resources, but is no sandbox."""
 
 import functools
 import json
@@ -20,9 +20,9 @@ _COMMAND = [sys.executable, "-I", "-B", str(Path(__file__).with_name("limited.py
 # Threads count as processes, so numpy must start none.
 _VARIABLES = {"LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
-# The limit is on the processor's time, so that a busy machine fails no program. This one is for those that wait.
+# The limit is on CPU time, so that a busy machine fails no program. This wall-time factor ends programs that sleep.
 _WALL_FACTOR = 4
-# Any name can be imported from it, so that an import alone can't pass for a test.
+# This stub exports every name, so tests that only import the solution pass with it and are caught as empty.
 _NO_PROGRAM = """
 def __getattr__(name):
     if name.startswith("__"):
@@ -56,7 +56,7 @@ def python_tests(
     memory_mb: float = 1024,
     **columns: Any,
 ) -> list[float | None]:
-    """The completion's last block of Python passes all of the row's tests."""
+    """Gives 1 if the completion's last block of Python passes all of the row's tests."""
     if run_untrusted_code is not True:
         raise InputError(
             "it runs what the model writes on this machine, where that can read files and reach the network "
@@ -96,7 +96,7 @@ def _program(text: str) -> str:
 
 @functools.cache
 def _check_limits(limits: _Limits) -> None:
-    """Else every program would fail, or run without limits, and nobody would be told."""
+    """Raises unless the limits work here. Otherwise every program would silently fail, or run without limits."""
     if not _passes(limits, "", _PROBE):
         raise InputError(
             "a trivial program fails under its limits, or they don't hold here. Raise `memory_mb` or `seconds`. "
@@ -105,14 +105,14 @@ def _check_limits(limits: _Limits) -> None:
 
 
 def _passes(limits: _Limits, program: str, tests: str) -> bool:
-    """An exit code would not do: the program could exit with 0 before any test has run."""
+    """Returns whether the program passes. It must print a random proof, since it could exit with 0 before any test."""
     proof = secrets.token_hex(16)
-    order = json.dumps({"program": program, "tests": tests, "proof": proof, **asdict(limits)})
+    request = json.dumps({"program": program, "tests": tests, "proof": proof, **asdict(limits)})
     with tempfile.TemporaryDirectory(prefix="grpo-tests-") as folder, tempfile.TemporaryFile() as verdict:
         try:
             subprocess.run(  # under the worker's keeper
                 _COMMAND,
-                input=order.encode(),
+                input=request.encode(),
                 stdout=verdict,
                 cwd=folder,
                 env=_VARIABLES | {"HOME": folder, "TMPDIR": folder},
