@@ -1,4 +1,4 @@
-"""`grpo status`, `pause`, `resume`, `checkpoint` and `stop`. They need only the run folder."""
+"""Implements `grpo status`, `pause`, `resume`, `checkpoint` and `stop`, which need only the run folder."""
 
 import json
 import sys
@@ -30,10 +30,10 @@ _IS_DONE: dict[str, Callable[[Status, int], bool]] = {
 
 
 def run_command(name: str, run_dir: Path, as_json: bool) -> int:
-    """Returns when the command has had its effect, and prints the status then."""
+    """Sends the command, waits until it has taken effect, and prints the run's status."""
     try:
         if name != "status":
-            _steer(name, run_dir)
+            _send_and_wait(name, run_dir)
     except OSError as error:
         raise RunError(f"Can't leave a command in {run_dir}: {error.strerror}. Check the disk and its owner.") from None
     status = summary_of(run_dir)
@@ -41,7 +41,7 @@ def run_command(name: str, run_dir: Path, as_json: bool) -> int:
     return 0
 
 
-def _steer(name: str, run_dir: Path) -> None:
+def _send_and_wait(name: str, run_dir: Path) -> None:
     status = status_of(run_dir)
     if not status["alive"] and name == "stop":
         return
@@ -49,7 +49,7 @@ def _steer(name: str, run_dir: Path) -> None:
         if name == "stop" and _IS_DONE[name](status_of(run_dir), 0):
             return
         raise RunError(
-            f"Can't {name} {run_dir}: {_ending(status_of(run_dir))}. "
+            f"Can't {name} {run_dir}: {_how_it_ended(status_of(run_dir))}. "
             f"To train on, run its command again, or: grpo train --config {RunPaths(run_dir).config}"
         )
     if "error" in reply:
@@ -57,7 +57,7 @@ def _steer(name: str, run_dir: Path) -> None:
     began, told = time.monotonic(), False
     while not _IS_DONE[name](now := status_of(run_dir), reply["step"]):
         if not now["alive"] or now.get("start_id") != status["start_id"]:
-            raise RunError(f"Before the run could {name}, {_ending(now)}. See: grpo status {run_dir}")
+            raise RunError(f"Before the run could {name}, {_how_it_ended(now)}. See: grpo status {run_dir}")
         if (waited := time.monotonic() - began) > reply["seconds"]:
             raise RunError(
                 f"The run took the request, but did not {name} in {waited:.0f} s. See: grpo status {run_dir}"
@@ -69,7 +69,7 @@ def _steer(name: str, run_dir: Path) -> None:
 
 
 def _send(name: str, run_dir: Path, status: Status) -> Status | None:
-    """The run's reply, or None if it has ended."""
+    """Sends the command through the mailbox and returns the run's reply, or None if the run has ended."""
     deadline = time.monotonic() + _REPLY_SECONDS
 
     def wait() -> Status:
@@ -85,14 +85,14 @@ def _send(name: str, run_dir: Path, status: Status) -> Status | None:
         status.update(wait())
     if not status["alive"]:
         return None
-    with Mailbox(RunPaths(run_dir), run_token(run_dir), status["start_id"]).sending(name) as look:
-        while not (reply := look()):
+    with Mailbox(RunPaths(run_dir), run_token(run_dir), status["start_id"]).sending(name) as poll:
+        while not (reply := poll()):
             if not wait()["alive"]:
-                return look()
+                return poll()
     return reply
 
 
-def _ending(status: Status) -> str:
+def _how_it_ended(status: Status) -> str:
     how = {"killed": "was killed", "failed": "failed", "stopped": "was stopped", "finished": "finished"}
     return f"it {how.get(status['state'], 'was started again')} at step {status['step']}"
 

@@ -1,4 +1,4 @@
-"""`grpo report`: the dashboard's view of one run or of several, as one HTML file."""
+"""Implements `grpo report`, which writes the dashboard of one or several runs as one HTML file."""
 
 import json
 from pathlib import Path
@@ -19,7 +19,7 @@ _MOST_STEPS, _LEAST_STEPS = 512, 16
 
 
 def write_report(run_dirs: list[Path], output: Path | None) -> Path:
-    """By default to report.html, in the run's folder, or for several in the working directory."""
+    """Writes the report and returns its path: by default report.html, in the run's folder or for several runs here."""
     if len(run_dirs) > _MOST_RUNS:
         raise InputError(f"A report holds up to {_MOST_RUNS} runs, and {len(run_dirs)} were given. Give fewer.")
     output = output or RunPaths(run_dirs[0] if len(run_dirs) == 1 else Path()).report
@@ -45,7 +45,7 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
 def _view(run_dir: Path, room: int) -> dict[str, Any]:
     paths = RunPaths(run_dir)
     status, history, settings = summary_of(run_dir), History(paths), _settings(paths.config)
-    while any(history.read_on(status["step"])):
+    while any(history.read_more(status["step"])):
         pass
     return {
         "model": settings.get("model.name", ""),
@@ -67,7 +67,7 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _sample_of_episodes(paths: RunPaths, last: int, room: int) -> dict[str, Any]:
-    """As many as there is room for, from steps all over the run."""
+    """Returns as many groups as fit in `room` characters, from steps all over the run."""
     groups: list[episodes.Group] = []
     steps, used, whole = _spread(last), 0, True
     for step in steps:
@@ -83,7 +83,7 @@ def _sample_of_episodes(paths: RunPaths, last: int, room: int) -> dict[str, Any]
 
 
 def _spread(last: int) -> list[int]:
-    """The last step, the first, the middle one, the quarters and so on: wherever it is cut, it covers the run."""
+    """Returns the last step, the first, the middle one, the quarters and so on, so that any prefix spans the run."""
     halvings = (2**power for power in range(_MOST_STEPS.bit_length()))
     steps = (last - (last - 1) * part // parts for parts in halvings for part in range(parts + 1))
     return list(dict.fromkeys(steps)) if last else []

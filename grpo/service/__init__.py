@@ -1,1 +1,1 @@
-"""Lets people watch and steer a run: the API, the dashboard and the sinks."""
+"""Lets people watch and control a run, through the HTTP API, the dashboard, TensorBoard and Weights & Biases."""

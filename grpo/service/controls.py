@@ -1,4 +1,4 @@
-"""What people may ask of a live run. Each request is safe to repeat, and is met at a step's boundary."""
+"""Records the commands that people send to a live run. Each is safe to repeat, and takes effect between steps."""
 
 from collections.abc import Callable
 
@@ -9,12 +9,12 @@ COMMANDS = ("pause", "resume", "checkpoint", "eval", "stop")
 
 
 class Controls:
-    """Only the event loop touches it."""
+    """Holds the pending commands for the training loop to act on. Only the event loop may use it."""
 
     def __init__(self, supervisor: Supervisor, can_evaluate: bool) -> None:
         self.wants_pause = self.wants_checkpoint = self.wants_evaluation = False
         self.changed = Condition()
-        # Groups by stage: generating, scoring, buffered, training. Empty until the run has started up.
+        # Counts the groups that are generating, scoring, buffered and training. It is empty during start-up.
         self.pipeline: Callable[[], dict[str, int]] = dict
         self._supervisor, self.can_evaluate = supervisor, can_evaluate
 

@@ -1,4 +1,4 @@
-"""Decides which HTTP requests are answered."""
+"""Checks each HTTP request's host, origin, token and body, and turns errors into JSON replies."""
 
 import asyncio
 import hmac
@@ -54,7 +54,7 @@ async def _check(request: web.Request, token: str, own_host: str, on_loopback: b
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:
         raise web.HTTPBadRequest(text="The Host header is malformed.") from None
-    # Another name means a page elsewhere whose name was pointed at this machine. A tunnel changes only the port.
+    # Any other name means DNS rebinding by a foreign page. An SSH tunnel changes only the port.
     if on_loopback and not is_loopback(name) and name != own_host.lower():
         raise web.HTTPForbidden(text="The Host header is foreign. Use localhost, or set service.host.")
     if (origin := request.headers.get("Origin")) and origin.lower() not in (f"http://{host}", f"https://{host}"):

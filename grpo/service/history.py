@@ -9,12 +9,12 @@ from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
 
 _POINTS = 800
-# A mean over many steps would hide what matters of these, so their largest value is kept too.
+# A mean over many steps would hide these metrics' spikes, so their maximum is kept too.
 _SPIKY = ("grad_norm", "logprob_gap", "staleness_max", "completion_tokens_max")
 
 
 def columns(lines: list[Line], prefix: str = "") -> Iterator[tuple[str, list[float]]]:
-    """The numbers under each name, as in rewards/brevity. By column, since that is several times as fast."""
+    """Yields each metric's flat name, such as rewards/brevity, and its values. Row by row is several times slower."""
     for key in dict.fromkeys(chain.from_iterable(lines)):
         values = [value for line in lines if (value := line.get(key)) is not None]
         if values and isinstance(values[0], dict):
@@ -23,14 +23,14 @@ def columns(lines: list[Line], prefix: str = "") -> Iterator[tuple[str, list[flo
             yield f"{prefix}{key}", values
 
 
-def by_set(line: Line) -> Line:
-    """An evaluation's figures, under names like eval/holdout/reward."""
+def nest_by_set(line: Line) -> Line:
+    """Nests an evaluation's metrics under its set, so that they get names like eval/holdout/reward."""
     return {"step": line["step"], "eval": {line["set"]: {key: line[key] for key in line if key != "step"}}}
 
 
 class _Point:
     def __init__(self) -> None:
-        self.step = 0  # the last that it covers
+        self.step = 0  # the last step that the point covers
         self.sums: dict[str, tuple[float, int]] = {}
         self.peaks: dict[str, float] = {}
 
@@ -47,7 +47,7 @@ class _Point:
 
 
 class Curves:
-    """Every figure of a run in at most 800 points, each the mean over `width` steps, which doubles as needed."""
+    """Holds each metric in at most 800 points. A point is the mean over `width` steps, which doubles as needed."""
 
     def __init__(self) -> None:
         self.width = 1
@@ -55,18 +55,18 @@ class Curves:
 
     def add(self, lines: list[Line]) -> None:
         for key, grouped in groupby(lines, lambda line: self._key(line["step"])):
-            alike = list(grouped)
-            found = dict(columns(alike))
+            in_point = list(grouped)
+            found = dict(columns(in_point))
             sums = {name: (sum(values), len(values)) for name, values in found.items()}
             peaks = {name: max(found[name]) for name in _SPIKY if name in found}
-            self._points.setdefault(key, _Point()).add(alike[-1]["step"], sums, peaks)
+            self._points.setdefault(key, _Point()).add(in_point[-1]["step"], sums, peaks)
         while len(self._points) > _POINTS:
             self.width, narrow, self._points = 2 * self.width, self._points.values(), {}
             for point in narrow:
                 self._points.setdefault(self._key(point.step), _Point()).add(point.step, point.sums, point.peaks)
 
     def view(self, known_step: int = 0, known_width: int = 0) -> dict[str, Any]:
-        """For a reader that has the points up to that step, only the rest: it keeps its first `kept` ones."""
+        """Returns the points that a reader at `known_step` lacks. They follow the first `kept` of those that it has."""
         keys = list(self._points)
         kept = bisect.bisect_left(keys, self._key(known_step)) if known_width == self.width else 0
         points = [self._points[key] for key in keys[kept:]]
@@ -84,20 +84,20 @@ class Curves:
 
 
 class History:
-    """A run's curves, of training and of evaluation."""
+    """Builds a run's training and evaluation curves from metrics.jsonl and eval.jsonl."""
 
     def __init__(self, paths: RunPaths) -> None:
         self.training, self.evaluation = Curves(), Curves()
         self._metrics, self._evaluations = Tail(paths.metrics), Tail(paths.eval_scores)
 
-    def read_on(self, step: int) -> tuple[list[Line], list[Line]]:
-        """Takes in the next piece of each file, up to the status's step, and gives it."""
-        cuts = self._metrics.cuts, self._evaluations.cuts
+    def read_more(self, step: int) -> tuple[list[Line], list[Line]]:
+        """Adds the next chunk of each file to the curves, up to `step`, and returns the new lines of both."""
+        restarts = self._metrics.restarts, self._evaluations.restarts
         metrics, evaluations = self._metrics.read(step), self._evaluations.read(step)
-        if self._metrics.cuts > cuts[0]:
+        if self._metrics.restarts > restarts[0]:
             self.training = Curves()
-        if self._evaluations.cuts > cuts[1]:
+        if self._evaluations.restarts > restarts[1]:
             self.evaluation = Curves()
         self.training.add(metrics)
-        self.evaluation.add([by_set(line) for line in evaluations])
+        self.evaluation.add([nest_by_set(line) for line in evaluations])
         return metrics, evaluations

@@ -1,4 +1,4 @@
-"""The page, as one file with its styles and scripts inside: the live dashboard, or with runs in it, a report."""
+"""Renders the dashboard as one HTML file, with its styles and scripts inline."""
 
 import base64
 import functools
@@ -15,15 +15,16 @@ _SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "overview.js", "charts.js",
 
 
 def render(runs: list[dict[str, Any]] | None) -> str:
+    """Returns a static report of `runs`, or the live dashboard if that is None."""
     style, script = ("\n".join(map(_read, names)) for names in (_STYLES, _SCRIPTS))
     script = f"/* uPlot: {_read('vendor/uPlot-LICENSE')} */\n{script}"
     server = "'self'" if runs is None else "'none'"
-    # Only these two run. The scripts make no markup of text; this would stop it if they did.
+    # The policy allows only this script and style, in case a bug ever lets a completion's text become markup.
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
         f"connect-src {server}; base-uri 'none'; form-action 'none'"
     )
-    data = json.dumps(runs).replace("<", "\\u003c")  # so that no text can end its element
+    data = json.dumps(runs).replace("<", "\\u003c")  # so that no text can close the script element
     parts = {
         "policy": f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         "style": f"<style>{style}</style>",

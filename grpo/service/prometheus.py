@@ -1,4 +1,4 @@
-"""/metrics: the last step's figures as gauges, and counters that begin with this start, as a process's do."""
+"""Renders /metrics: gauges for the last step, and counters that start from zero with each process."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -59,8 +59,8 @@ class Exporter(Collector):
         yield _gauge("state", "1 for the run's state", {state: state == status["state"] for state in LIVE}, "state")
         yield _gauge("warning", "1 for each active warning", {each["name"]: 1 for each in status["warnings"]}, "name")
         yield _gauge("pipeline_groups", "Groups in each stage", status["pipeline"], "stage")
-        for key, (name, meaning) in _GAUGES.items():
-            yield _gauge(name, meaning, last.get(key))
+        for key, (name, description) in _GAUGES.items():
+            yield _gauge(name, description, last.get(key))
         yield _gauge("reward_part", "Each reward's mean in the last step", last.get("rewards", {}), "name")
         rewards = {name: line["reward"] for name, line in self._evaluations.items()}
         yield _gauge("eval_reward", "Mean reward of the last evaluation", rewards, "set")
@@ -76,10 +76,14 @@ class Exporter(Collector):
 
 
 def _family(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, meaning: str, value: Any, label: str | None = None
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    description: str,
+    value: Any,
+    label: str | None = None,
 ) -> Metric:
-    """With a label, `value` has a number for each of its values. None is left out."""
-    family = kind(f"grpo_{name}", meaning, labels=[label] if label else [])
+    """Builds a metric from a number, or with `label` from a dict of numbers by label value. It skips None."""
+    family = kind(f"grpo_{name}", description, labels=[label] if label else [])
     for key, number in value.items() if label else [("", value)]:
         if number is not None:
             family.add_metric([key] if label else [], number)

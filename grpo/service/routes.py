@@ -1,4 +1,4 @@
-"""The HTTP routes. Each reply is bounded, and no request names a file."""
+"""Defines the HTTP routes. Every reply has a bounded size, and no request can name a file."""
 
 import asyncio
 import contextlib
@@ -28,6 +28,7 @@ class _MetricsQuery(BaseModel):
 
 
 class _EpisodesQuery(episodes.Filter):
+    prompt_id: _Whole | None = None
     step: _Whole = _LARGEST
     offset: _Whole = 0
     limit: int = Field(10, ge=1, le=100)

@@ -1,4 +1,4 @@
-"""Starts and ends all that serves a live run: HTTP, the commands' mailbox and the sinks."""
+"""Starts and stops the services of a live run: the HTTP server, the command mailbox and the metric sinks."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _CONNECTIONS = 128
 _CLOSING_SECONDS = 0.5
 # aiohttp answers a malformed request with 400. It would also log the request's bytes, a token among them.
-_UNHEARD = logging.Logger("http", logging.CRITICAL)
+_SILENT_LOGGER = logging.Logger("http", logging.CRITICAL)
 
 
 @contextlib.asynccontextmanager
@@ -49,13 +49,15 @@ async def serving(
         on_loopback = is_loopback(listener.getsockname()[0])
         app = web.Application(middlewares=[guard(token, config.host, on_loopback)], client_max_size=BODY_BYTES)
         app.add_routes(Routes(live).table())
-        await stack.enter_async_context(_answering(app, listener))
+        await stack.enter_async_context(_http_server(app, listener))
         stack.callback(live.closed.set)
 
         mailbox, url = Mailbox(folder.paths, token, start_id), _url(config, listener)
         await mail.call(mailbox.clear)
         await mail.call(folder.update_status, url=url, start_id=start_id)
-        await stack.enter_async_context(supervisor.service("service", live.follow(), _post(info, live, mailbox, mail)))
+        await stack.enter_async_context(
+            supervisor.service("service", live.follow(), _poll_mailbox(info, live, mailbox, mail))
+        )
         log.info("The dashboard is at %s%s", url, "" if on_loopback else f" and asks for {folder.paths.token}")
         yield
 
@@ -79,8 +81,8 @@ def _url(config: ServiceConfig, listener: socket.socket) -> str:
 
 
 @contextlib.asynccontextmanager
-async def _answering(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
-    options: dict[str, Any] = {"access_log": None, "logger": _UNHEARD, "auto_decompress": False}
+async def _http_server(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    options: dict[str, Any] = {"access_log": None, "logger": _SILENT_LOGGER, "auto_decompress": False}
     runner = web.AppRunner(app, shutdown_timeout=_CLOSING_SECONDS, **options)
     await runner.setup()
     server = runner.server
@@ -90,7 +92,7 @@ async def _answering(app: web.Application, listener: socket.socket) -> AsyncIter
         return [connection.transport for connection in server.connections if connection.transport]
 
     def accept() -> asyncio.Protocol:
-        # The oldest go, so that idle clients can neither use up the run's files nor shut out a probe.
+        # Drop the oldest, so that idle clients can neither use up file descriptors nor lock out a health probe.
         for transport in transports()[:-_CONNECTIONS]:
             transport.abort()
         return server()
@@ -100,15 +102,15 @@ async def _answering(app: web.Application, listener: socket.socket) -> AsyncIter
         yield
     finally:
         accepting.close()
-        last = transports()
+        still_open = transports()
         await runner.cleanup()
-        for transport in last:  # closing would wait for a client that doesn't read
+        for transport in still_open:  # closing would wait for a client that doesn't read
             transport.abort()
 
 
-async def _post(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> None:
-    """Answers the mailbox, and tells the status of the log's warnings: all that `grpo status` and the rest need."""
-    troubled = False
+async def _poll_mailbox(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> None:
+    """Answers commands from the mailbox and copies recent warnings to status.json, for the command line."""
+    warned = False
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
@@ -121,6 +123,6 @@ async def _post(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> 
             if live.warnings.last != live.folder.status.get("recent_warnings", []):
                 await thread.call(live.folder.update_status, recent_warnings=live.warnings.last)
         except OSError as error:
-            if not troubled:
+            if not warned:
                 log.warning("Commands such as `grpo stop` may not reach this run: %s", error)
-            troubled = True
+            warned = True

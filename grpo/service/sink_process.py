@@ -1,4 +1,4 @@
-"""A sink's process: it follows the run folder's files, from where the last start's sink had got to."""
+"""Sends a run's metrics files to TensorBoard or W&B, from where the last start left off. It runs in a child process."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from grpo.service.history import by_set, columns
+from grpo.service.history import columns, nest_by_set
 from grpo.storage import disk
 from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
@@ -22,10 +22,6 @@ Write = Callable[[list[Line]], None]
 _POLL_SECONDS = 1.0
 
 
-def _figures(line: Line) -> dict[str, float]:
-    return {name: values[0] for name, values in columns([line])}
-
-
 @contextlib.contextmanager
 def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterator[Write]:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -34,7 +30,7 @@ def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterato
 
     def write(lines: list[Line]) -> None:
         for line in lines:
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in _figures(line).items()]
+            values = [Summary.Value(tag=name, simple_value=value) for name, (value,) in columns([line])]
             writer.add_event(Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values)))
         writer.flush()
 
@@ -51,14 +47,14 @@ def _wandb(paths: RunPaths, _: int, spec: dict[str, Any]) -> Iterator[Write]:
 
     def write(lines: list[Line]) -> None:
         for line in lines:
-            run.log({"step": line["step"], **_figures(line)})
+            run.log({"step": line["step"], **{name: value for name, (value,) in columns([line])}})
 
-    if not (identity := paths.sink_run_id("wandb")).exists():
-        disk.replace_file(identity, secrets.token_hex(6))
+    if not (id_file := paths.sink_run_id("wandb")).exists():
+        disk.replace_file(id_file, secrets.token_hex(6))
     with wandb.init(
         project=spec["project"],
         name=os.environ.get("WANDB_NAME") or paths.root.name,
-        id=identity.read_text(),
+        id=id_file.read_text(),
         resume="allow",
         dir=paths.root,
         config=spec["settings"],
@@ -73,11 +69,11 @@ def follow_run(channel: socket.socket, sink: str, spec_json: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the run says when to finish
     spec = json.loads(spec_json)
     paths = RunPaths(spec["run_dir"])
-    (bookmark := paths.sink_progress(sink)).parent.mkdir(exist_ok=True)
-    sent = min(int(bookmark.read_text()), spec["step"]) if bookmark.exists() else 0
-    # That step again, since its evaluation may have come after it was sent.
+    (progress_file := paths.sink_progress(sink)).parent.mkdir(exist_ok=True)
+    sent = min(int(progress_file.read_text()), spec["step"]) if progress_file.exists() else 0
+    # Send the last step again, since its evaluation may have been written after it was sent.
     metrics, evaluations = Tail(paths.metrics, sent), Tail(paths.eval_scores, sent)
-    disk.replace_file(bookmark, str(sent))
+    disk.replace_file(progress_file, str(sent))
     with {"tensorboard": _tensorboard, "wandb": _wandb}[sink](paths, sent, spec) as write:
         while True:
             ending = bool(select.select([channel], [], [], _POLL_SECONDS)[0])
@@ -85,12 +81,12 @@ def follow_run(channel: socket.socket, sink: str, spec_json: str) -> None:
             while True:
                 if lines := metrics.read(step):
                     sent = lines[-1]["step"]
-                lines += map(by_set, evaluations.read(sent))
-                with contextlib.suppress(BlockingIOError):  # the run has signs of life enough
+                lines += map(nest_by_set, evaluations.read(sent))
+                with contextlib.suppress(BlockingIOError):  # the socket is full of unread heartbeats
                     channel.send(b".", socket.MSG_DONTWAIT)
                 if not lines:
                     break
                 write(sorted(lines, key=lambda line: line["step"]))
-                disk.replace_file(bookmark, str(sent), durable=False)
+                disk.replace_file(progress_file, str(sent), durable=False)
             if ending:
                 return

@@ -1,4 +1,4 @@
-"""Feeds TensorBoard and Weights & Biases, each from a child process, which can't hold or end the training."""
+"""Feeds TensorBoard and Weights & Biases from a child process each, so that neither can block or end the training."""
 
 import asyncio
 import contextlib
@@ -25,13 +25,13 @@ _CATCHES_UP = "The run's own files have everything, and a later start sends what
 
 
 def require_extras(config: ServiceConfig) -> None:
-    for name in _wanted(config):
-        # A run's own folder of that name, in the working directory, is found too, but has no origin.
+    for name in _enabled(config):
+        # A plain folder of that name in the working directory is found too, but has no origin.
         if not (found := importlib.util.find_spec(name)) or not found.origin:
             raise InputError(f"service.{name}: {name} is not installed. Run `pip install {name}`, or remove the key.")
 
 
-def _wanted(config: ServiceConfig) -> list[str]:
+def _enabled(config: ServiceConfig) -> list[str]:
     return [name for name in ("tensorboard", "wandb") if getattr(config, name)]
 
 
@@ -41,7 +41,7 @@ async def feeding_sinks(
 ) -> AsyncIterator[None]:
     spec = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.wandb, "settings": settings}
     ending = asyncio.Event()
-    feeds = [supervisor.spawn(name, _feed(name, spec, folder.paths.log_of(name), ending)) for name in _wanted(config)]
+    feeds = [supervisor.spawn(name, _feed(name, spec, folder.paths.log_of(name), ending)) for name in _enabled(config)]
     try:
         yield
     finally:
@@ -58,7 +58,7 @@ async def feeding_sinks(
 
 
 async def _feed(name: str, spec: dict[str, Any], log_file: Path, ending: asyncio.Event) -> None:
-    """The child sends a byte now and then to show that it is alive, and finishes when its socket closes."""
+    """Runs one sink, and warns if it fails or its heartbeat stops. Closing its socket tells it to finish."""
     loop = asyncio.get_running_loop()
     try:
         async with Child.calling(follow_run, log_file, os.environ, name, json.dumps(spec)) as (child, channel):

@@ -1,4 +1,4 @@
-"""What `grpo status`, /api/status and a report say of a run, beyond its status.json."""
+"""Adds liveness and progress to a run's status.json, for `grpo status`, /api/status and reports."""
 
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from grpo.storage.run_folder import LIVE, is_alive, read_status
 
 
 def status_of(run_dir: Path) -> dict[str, Any]:
-    """Its state is `killed` where the run had no last word."""
+    """Returns the run's status with `alive` added. The state is `killed` if it died without recording its end."""
     try:
         status = read_status(run_dir)
     except OSError as error:
@@ -36,7 +36,7 @@ def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:
 
 
 def telling_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Those that tell runs apart. They leave the run folder, so none is a place for arguments of the user's own."""
+    """Returns the settings by which runs are compared. It omits users' `args`, since the result gets shared."""
     settings = {
         f"{section}.{key}": value
         for section in ("model", "learner", "rollout")

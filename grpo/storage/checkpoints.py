@@ -1,4 +1,4 @@
-"""The folder of checkpoints: each is whole or not there, and is checked before it is trusted."""
+"""Stores a run's checkpoints. Each is written atomically, and its checksums are verified before it is used."""
 
 import json
 import logging
@@ -38,22 +38,22 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, root: Path, keep: int = 1, check: Callable[[], None] = lambda: None) -> None:
-        """`check` raises if a checkpoint that has been written must no longer take its place."""
+        """Opens the folder. `check` runs just before a new checkpoint is put in place, and may raise to stop that."""
         self._root, self._keep, self._check = root, keep, check
 
     def newest(self) -> Checkpoint | None:
-        """The newest whole one. Damaged ones after it are set aside; if all are damaged, it refuses."""
+        """Returns the newest intact checkpoint, if any, and renames newer damaged ones. Raises if all are damaged."""
         damaged: dict[Path, str] = {}
         for folder in map(self._folder, reversed(self.steps())):
             try:
-                checkpoint = _verified(folder)
+                checkpoint = _load_verified(folder)
             except (OSError, ValueError) as error:
                 damaged[folder] = shorten(" ".join(str(error).split()), 200)
                 continue
             for path, cause in damaged.items():
-                aside = path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns() // 10**6}"))
+                renamed = path.rename(path.with_name(f"{path.name}.damaged-{time.time_ns() // 10**6}"))
                 message = "The checkpoint %s is damaged (%s). It is now %s, and %s is used."
-                log.warning(message, path, cause, aside.name, folder.name)
+                log.warning(message, path, cause, renamed.name, folder.name)
             return checkpoint
         if damaged:
             causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
@@ -65,7 +65,7 @@ class Checkpoints:
 
     def open(self, step: int) -> Checkpoint:
         try:
-            return _verified(self._folder(step))
+            return _load_verified(self._folder(step))
         except (OSError, ValueError) as error:
             raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
 
@@ -91,7 +91,7 @@ class Checkpoints:
         return self._root / f"step-{step:06d}"
 
 
-def _verified(folder: Path) -> Checkpoint:
+def _load_verified(folder: Path) -> Checkpoint:
     content = json.loads((folder / _MANIFEST).read_bytes())
     if not isinstance(content, dict) or content.pop("crc", None) != _crc_of(content):
         raise ValueError(f"{_MANIFEST} does not match its checksum")

@@ -1,4 +1,4 @@
-"""Writes that a crash or a power cut leaves either whole or not there."""
+"""Writes files and folders atomically, so that a crash or a power cut leaves each one whole or absent."""
 
 import contextlib
 import os
@@ -27,9 +27,9 @@ def replace_file(path: Path, text: str, durable: bool = True) -> None:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """Gives an empty folder to fill, which takes the path's place once it is on the disk and `check` agrees."""
+    """Yields an empty folder to fill, which replaces `path` once it is synced to disk, unless `check` raises."""
     partial = _hidden(path, _PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)  # of a writer that was killed
+    shutil.rmtree(partial, ignore_errors=True)  # left by a writer that was killed
     partial.mkdir()
     try:
         yield partial
@@ -48,12 +48,12 @@ def replacing_folder(path: Path, check: Callable[[], None] = lambda: None) -> It
 
 
 def remove_folder(path: Path) -> None:
-    """Renames it first, so that half of a folder is never taken for a whole one."""
+    """Removes the folder after renaming it, so that half of a folder is never taken for a whole one."""
     shutil.rmtree(path.rename(_hidden(path, _PARTIAL)))
 
 
 def clear_leftovers(parent: Path) -> None:
-    """Mends what a kill in the middle of the functions above left in this folder."""
+    """Cleans up after writes in this folder that a kill interrupted, and restores a folder that was being replaced."""
     for old in parent.glob(f".*{_OLD}"):
         if (path := parent / old.name[1 : -len(_OLD)]).exists():
             shutil.rmtree(old)

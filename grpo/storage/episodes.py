@@ -1,4 +1,4 @@
-"""Finds groups in episodes/, newest first, in bounded time and size. All of it blocks on the disk."""
+"""Finds groups in episodes/, newest first, in bounded time and size. Every call blocks on the disk."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt
+from pydantic import BaseModel, FiniteFloat
 
 from grpo.storage.paths import RunPaths
 from grpo.types import Fate
@@ -16,17 +16,17 @@ Group = dict[str, Any]
 _SEARCH_SECONDS = 0.2
 _PAGE_CHARACTERS = 2_000_000  # a page ends with the group that passes this
 _TEXT_CHARACTERS = 60_000
-_OF_GROUP = ("group_id", "prompt_id", "epoch", "policy_version")
-_OF_EPISODE = ("fate", "reward", "rewards", "advantage", "finish_reason")
+_GROUP_KEYS = ("group_id", "prompt_id", "epoch", "policy_version")
+_EPISODE_KEYS = ("fate", "reward", "rewards", "advantage", "finish_reason")
 
 
 class Filter(BaseModel):
-    """A group passes if one of its episodes does, and is given whole: an advantage means nothing alone."""
+    """Selects episodes. A group with one that passes is returned whole, since an advantage means nothing alone."""
 
     fate: Fate | None = None
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
-    prompt_id: NonNegativeInt | None = None
+    prompt_id: int | None = None
 
     def passes(self, episode: dict[str, Any]) -> bool:
         reward = math.nan if episode["reward"] is None else episode["reward"]
@@ -39,7 +39,7 @@ class Filter(BaseModel):
 
 
 def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) -> dict[str, Any]:
-    """From that place on. A page may be short or empty: `next` is where to go on, and None after step 1."""
+    """Returns a page of groups from `step` and `offset` on, maybe short or empty. `next` is None after step 1."""
     deadline, size = time.monotonic() + _SEARCH_SECONDS, 0
     groups: list[Group] = []
     while step >= 1:
@@ -56,17 +56,17 @@ def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) ->
 
 
 def groups_of(paths: RunPaths, step: int, wanted: Filter, offset: int = 0) -> Iterator[tuple[Group | None, int]]:
-    """Each group of a step, or None for one that doesn't pass, with the offset at which the next begins."""
+    """Yields each group of a step, or None for one that doesn't pass, with the offset at which the next begins."""
     try:
         file = paths.episodes_of(step).open("rb")
     except FileNotFoundError:  # old ones may be deleted to save space
         return
     with file:
-        for episodes, end in _runs_of_one_group(file, offset, wanted.prompt_id):
-            yield _shown(step, episodes, wanted) if any(map(wanted.passes, episodes)) else None, end
+        for episodes, end in _read_groups(file, offset, wanted.prompt_id):
+            yield _for_display(step, episodes, wanted) if any(map(wanted.passes, episodes)) else None, end
 
 
-def _runs_of_one_group(file: BinaryIO, offset: int, prompt_id: int | None) -> Iterator[tuple[list[Any], int]]:
+def _read_groups(file: BinaryIO, offset: int, prompt_id: int | None) -> Iterator[tuple[list[Any], int]]:
     # Looking for a prompt goes through a whole run, and looking at bytes is far faster than parsing them.
     mark = b'"prompt_id": ' if prompt_id is None else b'"prompt_id": %d,' % prompt_id
     episodes: list[dict[str, Any]] = []
@@ -87,29 +87,29 @@ def _parse(text: bytes) -> dict[str, Any] | None:
         episode = json.loads(text, parse_constant=lambda _: None)  # unlike msgspec, it takes half a surrogate pair
     except ValueError:  # cut short by a kill, or a reader's offset that is no line's start
         return None
-    return episode if isinstance(episode, dict) and episode.keys() >= {*_OF_GROUP, *_OF_EPISODE} else None
+    return episode if isinstance(episode, dict) and episode.keys() >= {*_GROUP_KEYS, *_EPISODE_KEYS} else None
 
 
-def _shown(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> Group:
+def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> Group:
     return {
         "step": step,
-        **{key: episodes[0][key] for key in _OF_GROUP},
-        "prompt": _cut(episodes[0].get("prompt")),
+        **{key: episodes[0][key] for key in _GROUP_KEYS},
+        "prompt": _shorten_texts(episodes[0].get("prompt")),
         "episodes": [
-            {key: episode[key] for key in _OF_EPISODE}
-            | {key: _cut(episode[key]) for key in ("completion", "turns", "extra") if key in episode}
+            {key: episode[key] for key in _EPISODE_KEYS}
+            | {key: _shorten_texts(episode[key]) for key in ("completion", "turns", "extra") if key in episode}
             | {"matches": wanted.passes(episode)}
             for episode in episodes
         ],
     }
 
 
-def _cut(value: Any) -> Any:
-    """A long text loses its middle, since the answer is at the end."""
+def _shorten_texts(value: Any) -> Any:
+    """Removes the middle of each long text, and keeps the end, where the answer is."""
     if isinstance(value, list):
-        return [_cut(item) for item in value]
+        return [_shorten_texts(item) for item in value]
     if isinstance(value, dict):
-        return {key: _cut(item) for key, item in value.items()}
+        return {key: _shorten_texts(item) for key, item in value.items()}
     if isinstance(value, str) and (extra := len(value) - _TEXT_CHARACTERS) > 0:
         half = _TEXT_CHARACTERS // 2
         return f"{value[:half]}\n[... {extra:,} more characters are in episodes/ ...]\n{value[-half:]}"

@@ -16,15 +16,15 @@ _decode = msgspec.json.Decoder(Line).decode
 
 
 class Tail:
-    """Follows a file of lines in the order of their steps, which grows, and which a resume cuts back."""
+    """Follows a file of JSON lines in step order, which grows, and which a resume may truncate."""
 
     def __init__(self, path: Path, first_step: int = 0) -> None:
-        self.cuts = 0  # times that what had been read was found gone, so that reading began again
+        self.restarts = 0  # how often the file was found truncated, so that reading began again
         self._path, self._first_step = path, first_step
         self._offset, self._last_text = 0, b""
 
     def read(self, last_step: float) -> list[Line]:
-        """The next whole lines, up to that step: later ones may be left over from a start that was killed."""
+        """Returns the next chunk of whole lines up to `last_step`. Later ones may be left over from a killed run."""
         try:
             file = self._path.open("rb")
         except FileNotFoundError:
@@ -32,7 +32,7 @@ class Tail:
         with file:
             file.seek(self._offset - len(self._last_text))
             if file.read(len(self._last_text)) != self._last_text:
-                self.cuts, self._offset, self._last_text = self.cuts + 1, 0, b""
+                self.restarts, self._offset, self._last_text = self.restarts + 1, 0, b""
             if not self._offset and self._first_step:
                 self._offset = _offset_of(file, self._first_step)
             file.seek(self._offset)
@@ -55,7 +55,7 @@ def parse_line(text: bytes) -> Line | None:
 
 
 def _offset_of(file: BinaryIO, step: int) -> int:
-    """Of the first line whose step is not before this one."""
+    """Returns the offset of the first line at or after `step`, by binary search."""
 
     def next_line(offset: int) -> int:
         file.seek(max(offset - 1, 0))

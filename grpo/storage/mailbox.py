@@ -1,7 +1,7 @@
 """Carries commands through the run folder, for a login node that can't reach the job's port.
 
-A request is a file. Its proof is a keyed hash that needs the token, and holds only for one start of the run.
-Whoever removes the file has it: the run, which then replies, or the sender, who has given up. All of it blocks.
+A request is a file, signed with an HMAC that needs the run's token and is valid for only one start of the run.
+Whoever deletes the file owns the request: the run, which then replies, or a sender who gives up. Every call blocks.
 """
 
 import contextlib
@@ -27,20 +27,20 @@ class Mailbox:
         self._folder, self._token, self._start_id = paths.mailbox, token, start_id
 
     def clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)  # what stays has a proof for an earlier start
+        shutil.rmtree(self._folder, ignore_errors=True)  # any request that survives is signed for an earlier start
         self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def take(self) -> list[tuple[str, str | None]]:
-        """The waiting requests, oldest first, each as its name and its command, or None if its proof is wrong."""
+        """Removes and returns waiting requests, oldest first, as (name, command). A bad signature gives no command."""
         taken: list[tuple[str, str | None]] = []
         for path in sorted(self._folder.glob("[0-9]*.request"))[:_AT_ONCE]:
             if not path.is_file():
                 continue
             with contextlib.suppress(FileNotFoundError):  # its sender has given up
                 with path.open("rb") as file:
-                    command, _, proof = file.read(_REQUEST_BYTES).decode("ascii", "ignore").partition(" ")
+                    command, _, mac = file.read(_REQUEST_BYTES).decode("ascii", "ignore").partition(" ")
                 path.unlink()
-                taken.append((path.stem, command if hmac.compare_digest(proof, self._proof(path, command)) else None))
+                taken.append((path.stem, command if hmac.compare_digest(mac, self._sign(path, command)) else None))
         return taken
 
     def reply(self, name: str, reply: dict[str, Any]) -> None:
@@ -48,17 +48,17 @@ class Mailbox:
 
     @contextlib.contextmanager
     def sending(self, command: str) -> Iterator[Callable[[], dict[str, Any] | None]]:
-        """Gives a function that looks for the reply. A request that the run has not taken is withdrawn."""
+        """Sends the command and yields a function that polls for the reply. Leaving withdraws an untaken request."""
         request = self._folder / f"{time.time_ns()}-{secrets.token_hex(4)}.request"
         reply = request.with_suffix(".reply")
-        disk.replace_file(request, f"{command} {self._proof(request, command)}")
+        disk.replace_file(request, f"{command} {self._sign(request, command)}")
         try:
-            # A listing, since NFS remembers for a while that a name was not there.
+            # List the folder, since NFS caches for a while that a name does not exist.
             yield lambda: json.loads(reply.read_bytes()) if reply in self._folder.glob("*.reply") else None
         finally:
             request.unlink(missing_ok=True)
             reply.unlink(missing_ok=True)
 
-    def _proof(self, request: Path, command: str) -> str:
+    def _sign(self, request: Path, command: str) -> str:
         message = f"{self._start_id} {request.stem} {command}"
         return hmac.digest(self._token.encode(), message.encode(), "sha256").hex()

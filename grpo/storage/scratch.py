@@ -1,4 +1,4 @@
-"""Folders that are removed however the run ends."""
+"""Creates scratch folders that are removed however the run ends."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 @dataclass(frozen=True)
 class Scratch:
-    """What a server on this machine gets."""
+    """Holds the scratch folders of a generator server on this machine."""
 
     in_memory: Path
     temporary: Path  # not in memory, where a container allows no compiled kernel to run
@@ -26,7 +26,7 @@ class Scratch:
 
 @contextlib.asynccontextmanager
 async def scratch_folder(parent: Path, purpose: str, run_dir: Path, locked: bool) -> AsyncIterator[Path]:
-    """With the run folder `locked`, any other of this purpose was left when a keeper was killed too."""
+    """Yields a new folder. If we have `locked` the run folder, it first removes those that killed keepers left."""
     prefix = f"grpo-{purpose}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}{'-' if locked else '+'}"
     if locked:
         for leftover in parent.glob(f"{prefix}*"):  # noqa: ASYNC240 (only during start-up)

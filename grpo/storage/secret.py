@@ -1,4 +1,4 @@
-"""The run's token, which guards its API and its servers, and the addresses that only this machine reaches."""
+"""Provides the token that guards a run's API and servers, and recognizes loopback addresses."""
 
 import contextlib
 import ipaddress
@@ -12,7 +12,7 @@ from grpo.storage.paths import RunPaths
 
 
 def run_token(run_dir: Path) -> str:
-    """Made once, by whichever node asks first, and kept, so that a relaunched learner can use the same servers."""
+    """Returns the run's token. The first node to ask creates it, and it stays, so a new learner can reuse servers."""
     path = RunPaths(run_dir).token
     try:
         if not path.exists():
