@@ -1,4 +1,4 @@
-"""The log, on the console and in logs/run.log, and on a terminal the progress display under it."""
+"""Writes the log to the console and to logs/run.log, and on a terminal shows a progress display below it."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
 
-RECENT_STEPS = 30  # steps differ, so rates are over several
+RECENT_STEPS = 30  # rates are averaged over this many steps, since single steps vary
 
 # Control characters and text-direction overrides, with which a completion could drive the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def seconds_a_step(recent: Iterable[dict[str, Any]]) -> float:
-    """Without pauses and evaluations, which say nothing of the steps to come."""
+    """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
     return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
 
@@ -45,7 +45,7 @@ class _Printable(logging.Formatter):
 
 
 class _LogFile(logging.FileHandler):
-    """On a full disk it says so once, in place of a traceback for every line."""
+    """Writes the log file. On a full disk it warns once, in place of a traceback for every line."""
 
     _reported = False
 
@@ -62,7 +62,7 @@ class _LogFile(logging.FileHandler):
 
 
 class Console(logging.Handler):
-    """Shows the package's log while it is entered. A failure is the caller's to show."""
+    """Prints the package's log inside `showing_log`, except for errors, which the caller reports."""
 
     def __init__(self, steps: int) -> None:
         super().__init__(logging.INFO)
@@ -70,7 +70,6 @@ class Console(logging.Handler):
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
         self._steps = steps
-        self._last: dict[str, Any] = {}
         self._sample: tuple[str, str, float | None] | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._step_ended = time.monotonic()
@@ -102,16 +101,15 @@ class Console(logging.Handler):
         if record.levelno >= logging.ERROR:
             return
         warning, line = record.levelno == logging.WARNING, self.format(record)
-        stream = sys.stderr if warning else sys.stdout
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        with contextlib.suppress(OSError):  # the reader or the terminal has gone; the log file has every line
+        # The reader or the terminal has gone, or can't show this text. The log file has every line.
+        with contextlib.suppress(OSError, UnicodeEncodeError):
             if self._live:
                 self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
             else:
-                print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+                print(line, file=sys.stderr if warning else sys.stdout, flush=True)
 
     def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
-        self._last, self._step_ended = metrics, time.monotonic()
+        self._step_ended = time.monotonic()
         self._recent.append(metrics)
         group = next(group for group in groups if group.trainable)
         content, episode = group.prompt.content, group.trainable[0]
@@ -126,7 +124,7 @@ class Console(logging.Handler):
         )
 
     async def show_progress(self) -> None:
-        """Runs until it is cancelled."""
+        """Updates the progress display on a terminal. With or without one, it runs until it is cancelled."""
         try:
             if self._terminal.is_interactive:
                 with Live(console=self._terminal, auto_refresh=False, transient=True) as self._live:
@@ -146,12 +144,12 @@ class Console(logging.Handler):
     def _time_left(self) -> timedelta:
         a_step = seconds_a_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
-        return timedelta(seconds=round(max((self._steps - self._last["step"]) * a_step - done, 0)))
+        return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
 
     def _display(self) -> rich.console.RenderableType:
         if not self._sample:
             return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
-        last, (prompt, completion, reward) = self._last, self._sample
+        last, (prompt, completion, reward) = self._recent[-1], self._sample
         bar = Table.grid(padding=(0, 1))
         figures = f"reward {last['reward']:.2f}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
         bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)

@@ -1,4 +1,4 @@
-"""Folders that are removed however the run ends."""
+"""Creates scratch folders that are removed however the run ends."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ SHARED_MEMORY = Path("/dev/shm")
 
 @dataclass(frozen=True)
 class Scratch:
-    """What a server on this machine gets."""
+    """Holds the scratch folders of a generator server on this machine."""
 
     in_memory: Path
     temporary: Path  # not in memory, where a container allows no compiled kernel to run
@@ -26,10 +26,11 @@ class Scratch:
 
 @contextlib.asynccontextmanager
 async def scratch_folder(parent: Path, purpose: str, run_dir: Path, locked: bool) -> AsyncIterator[Path]:
-    """With the run folder `locked`, any other of this purpose was left when a keeper was killed too."""
+    """Yields a new folder. If we have `locked` the run folder, it first removes those that killed keepers left."""
     prefix = f"grpo-{purpose}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}{'-' if locked else '+'}"
     if locked:
-        _remove_leftovers(parent, prefix)
+        for leftover in parent.glob(f"{prefix}*"):  # noqa: ASYNC240 (only during start-up)
+            shutil.rmtree(leftover, ignore_errors=True)  # its keeper may be removing it right now
     folder = parent / f"{prefix}{secrets.token_hex(4)}"
     async with Child.removing(folder, RunPaths(run_dir).run_log):
         folder.mkdir(0o777 if parent == run_dir else 0o700)
@@ -45,8 +46,3 @@ async def local_scratch(run_dir: Path, locked: bool) -> AsyncIterator[Scratch]:
         scratch_folder(temporary, "tmp", run_dir, locked) as on_disk,
     ):
         yield Scratch(in_memory, on_disk)
-
-
-def _remove_leftovers(parent: Path, prefix: str) -> None:
-    for leftover in parent.glob(f"{prefix}*"):
-        shutil.rmtree(leftover, ignore_errors=True)  # its keeper may be at it this moment
