@@ -102,6 +102,7 @@ def _on_a_run(command: str, options: argparse.Namespace) -> int:
 
 
 def run_and_exit() -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a completion may hold any character
     command, options = _parse(sys.argv[1:])
     try:
         if command in _ON_A_CONFIG:

@@ -32,7 +32,7 @@ def _train(config: Config, report: Report) -> NoReturn:
         process.exit_hard(run.exit_code, run.write_final_status, lambda: report(run.failure_report()))
 
     run = Run(config, process.age())
-    process.run_and_leave(run.supervisor, run.execute(), leave)
+    process.run_then_exit(run.supervisor, run.execute(), leave)
 
 
 def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoReturn:
@@ -52,7 +52,7 @@ def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoR
             async with supervisor, AsyncExitStack() as stack:
                 # A follower outlasts a signal: rank 0 decides when to stop, and needs it for the last checkpoint.
                 await supervisor.run(command, work(stack), while_ending=command == "follow")
-                supervisor.only_closing_is_left()
+                supervisor.begin_shutdown()
         except Exception as error:  # noqa: BLE001 (`leave` reports it)
             supervisor.fail("closing", error)
 
@@ -61,7 +61,7 @@ def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoR
             process.exit_hard(failure.exit_code, lambda: report(failure.report()))
         process.exit_hard(supervisor.stop.exit_code if supervisor.stop and not done else 0)
 
-    process.run_and_leave(supervisor, supervise(), leave)
+    process.run_then_exit(supervisor, supervise(), leave)
 
 
 def _import_work(command: str, sample: bool) -> Work:

@@ -9,7 +9,7 @@ import yaml
 from grpo.errors import InputError
 from grpo.service import page
 from grpo.service.history import History
-from grpo.service.summary import summary_of, telling_settings
+from grpo.service.summary import comparable_settings, summary_of
 from grpo.storage import episodes
 from grpo.storage.paths import RunPaths
 
@@ -59,7 +59,7 @@ def _view(run_dir: Path, room: int) -> dict[str, Any]:
 
 def _settings(path: Path) -> dict[str, Any]:
     try:
-        return telling_settings(yaml.safe_load(path.read_bytes()))
+        return comparable_settings(yaml.safe_load(path.read_bytes()))
     except FileNotFoundError:  # it ended in its start-up
         return {}
     except (yaml.YAMLError, AttributeError, KeyError, TypeError):

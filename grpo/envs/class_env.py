@@ -33,7 +33,7 @@ class ClassEnvironment(MultiTurn):
 
     async def _begin(self, ongoing: Ongoing) -> None:
         ongoing.worker = self._pool.least_busy()
-        ongoing.worker.guests += 1
+        ongoing.worker.open_episodes += 1
         if (step := await self._step(ongoing)) and (text := step.observations[0]):
             opening = None
             if may_fit(step, self._max_tokens):
@@ -63,7 +63,7 @@ class ClassEnvironment(MultiTurn):
             ongoing.episode.rewards["environment"] = math.fsum(step.reward for step in ongoing.steps)
         if worker := ongoing.worker:
             outcome = await self._pool.call(Close(ongoing.id), ongoing.seed, worker)
-            worker.guests -= 1
+            worker.open_episodes -= 1
             ongoing.worker, ongoing.failure_to_close = None, None if outcome.kind == "returned" else outcome
 
     def _abandon(self, episodes: list[Ongoing]) -> None:

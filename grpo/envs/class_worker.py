@@ -13,8 +13,8 @@ from typing import Any
 from grpo.errors import InputError, shorten
 from grpo.rewards.calling import accepted, score
 from grpo.workers import user_code
-from grpo.workers.wire import BadResult, Lost
-from grpo.workers.worker import Service, is_async, resolved
+from grpo.workers.wire import BadResult, StateLost
+from grpo.workers.worker import Service, is_async, maybe_await
 
 
 @dataclass(frozen=True)
@@ -96,16 +96,16 @@ class Instances(Service):
     async def _replay(self, request: StepRequest) -> None:
         for turn, expected in enumerate(request.steps):
             if await self._run_turn(request, turn) != expected:
-                raise Lost("Its worker was replaced, and the new instance did not repeat the earlier answers.")
+                raise StateLost("Its worker was replaced, and the new instance did not repeat the earlier answers.")
 
     async def _run_turn(self, request: StepRequest, turn: int) -> Step:
         random.seed(f"{request.seed}/{turn}")
         began = time.monotonic()
         if turn:
-            result = await resolved(self._instances[request.episode].step(request.actions[turn - 1]))
+            result = await maybe_await(self._instances[request.episode].step(request.actions[turn - 1]))
             return Step(*_checked(result), seconds=time.monotonic() - began)
         instance = self._instances[request.episode] = self._class(**self._args)
-        opening = await resolved(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
+        opening = await maybe_await(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
         if not isinstance(opening, str | None):
             raise BadResult(f"returned {shorten(repr(opening), 80)} from `reset`, which must return text or None.")
         return Step([as_text(opening or "")], seconds=time.monotonic() - began)
@@ -115,7 +115,7 @@ class Instances(Service):
             task.cancel()
             await asyncio.wait([task])
         if close := getattr(self._instances.pop(episode, None), "close", None):
-            await resolved(close())
+            await maybe_await(close())
 
 
 def _bound(environment: type, name: str) -> Callable[..., Any]:

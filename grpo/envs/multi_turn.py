@@ -23,7 +23,7 @@ from grpo.generator.protocol import Generator, Request
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
-from grpo.workers.budget import Budget, describe_input
+from grpo.workers.budget import FailureBudget, describe_input
 from grpo.workers.pool import Job, Pool, Worker
 from grpo.workers.wire import Outcome
 from grpo.workers.worker import Service
@@ -75,7 +75,7 @@ class MultiTurn(Environment):
         super().__init__(tokenizer_thread)
         job = Job("environment", "environment", config, load)
         self._config, self._max_tokens, self._supervisor = config, max_tokens, supervisor
-        self._pool, self._budget = Pool(job, supervisor, paths), Budget(job)
+        self._pool, self._budget = Pool(job, supervisor, paths), FailureBudget(job)
         self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
         self._limits_met: set[str] = set()
@@ -203,7 +203,7 @@ class MultiTurn(Environment):
                 blamed += bool(ongoing.failure) and outcome.kind != "lost"
                 self._counts["environment_failures"] += bool(ongoing.failure)
                 self._counts["environment_timeouts"] += outcome.kind == "timed out"
-        self._budget.spend(number, blamed / len(episodes), last_failure)
+        self._budget.record(number, blamed / len(episodes), last_failure)
 
     async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
         await asyncio.gather(*(self._supervisor.spawn("environment", work) for work in works))

@@ -16,7 +16,7 @@ class ToolEnvironment(MultiTurn):
     def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         if "tools" in data.chat_template_args:
             raise InputError("data.chat_template_args.tools: environment.tools sets this. Remove it.")
-        schemas = self._pool.offer
+        schemas = self._pool.metadata
         data = data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": schemas}})
         super().bind(tokenizer, stop_ids, data)
         self._format = ToolCalls(schemas, self._template, tokenizer)

@@ -14,7 +14,7 @@ import pydantic
 from grpo.envs.class_worker import Step, as_text
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.workers import user_code
-from grpo.workers.worker import Service, is_async, resolved
+from grpo.workers.worker import Service, is_async, maybe_await
 
 _LONGEST_ERROR = 500
 # Google's style of docstring, which transformers reads too.
@@ -31,7 +31,7 @@ class Call:
 class Tools(Service):
     def __init__(self, uses: list[str]) -> None:
         self._tools: dict[str, Callable[..., Any]] = {}
-        self.is_async, self.offer = True, []
+        self.is_async, self.metadata = True, []
         for use in uses:
             name, function = use.rpartition(":")[2], user_code.load(use)
             if name in self._tools:
@@ -39,7 +39,7 @@ class Tools(Service):
             if not inspect.isroutine(function):
                 raise InputError(f"the tool {name} is no function. Name a def or an async def.")
             try:
-                self.offer.append(_schema(name, function))
+                self.metadata.append(_schema(name, function))
                 self._tools[name] = pydantic.validate_call(function)
             except (pydantic.PydanticUserError, NameError) as error:
                 cause = str(error).partition(". ")[0].splitlines()[0]
@@ -61,7 +61,7 @@ class Tools(Service):
         if call.name not in self._tools:
             return False, f"there is no tool {shorten(call.name, 60)}. {did_you_mean(call.name[:60], self._tools)}"
         try:
-            result = await resolved(self._tools[call.name](**call.arguments))
+            result = await maybe_await(self._tools[call.name](**call.arguments))
             return True, result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except pydantic.ValidationError as error:
             return False, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())

@@ -44,7 +44,7 @@ class Alarms:
     def active(self) -> list[dict[str, str]]:
         return [{"name": name, "message": message} for name, message in self._active.items()]
 
-    def recall(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
+    def restore(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
         """Loads the steps from before a resume, without warning about them again."""
         by_step = {step: list(lines) for step, lines in groupby(evaluations, lambda line: line["step"])}
         self._compare_with_best(by_step.get(0, []))

@@ -6,7 +6,7 @@ from typing import Any
 _SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward", "eval")
 
 
-class Totals:
+class TimeBreakdown:
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
 

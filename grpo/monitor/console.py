@@ -33,7 +33,7 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def seconds_a_step(recent: Iterable[dict[str, Any]]) -> float:
+def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
     """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
     return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
@@ -139,10 +139,10 @@ class Console(logging.Handler):
             await asyncio.Event().wait()
 
     def _rate(self) -> float:
-        return fmean(metrics["trained_tokens"] for metrics in self._recent) / seconds_a_step(self._recent)
+        return fmean(metrics["trained_tokens"] for metrics in self._recent) / seconds_per_step(self._recent)
 
     def _time_left(self) -> timedelta:
-        a_step = seconds_a_step(self._recent)
+        a_step = seconds_per_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
         return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
 

@@ -46,18 +46,18 @@ class BetweenSteps:
 
     async def _evaluate(self, step: int) -> None:
         if not self.recorder.has_evaluated(step):
-            with self.recorder.clock("eval_seconds"):
-                await self.syncing.idle()
+            with self.recorder.timer("eval_seconds"):
+                await self.syncing.result()
                 await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
 
     async def _wait_for_a_request(self) -> None:
         controls = self.controls
-        with self.recorder.clock("pause_seconds"), self.supervisor.watch.phase("Pausing", "", math.inf):
+        with self.recorder.timer("pause_seconds"), self.supervisor.watch.phase("Pausing", "", math.inf):
             await controls.changed.until(
                 lambda: not controls.wants_pause or controls.wants_checkpoint or controls.wants_evaluation
             )
 
     async def _write(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
-        await self.writing.idle()
+        await self.writing.result()
         self.writing.start(work(*arguments))
-        await self.writing.idle()
+        await self.writing.result()

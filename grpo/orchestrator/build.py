@@ -26,7 +26,7 @@ from grpo.service.controls import Controls
 from grpo.service.live import RunInfo
 from grpo.service.server import serving
 from grpo.service.sinks import require_extras
-from grpo.service.summary import telling_settings
+from grpo.service.summary import comparable_settings
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
@@ -85,7 +85,7 @@ async def build(
         scale_advantages=config.learner.advantage_scaling == "std",
         in_lockstep=setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request,
     )
-    supervisor.watch.explain_fates, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
+    supervisor.watch.explain_drops, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
     return TrainingLoop(
         steps=config.learner.steps,
         rollout=rollout,
@@ -132,7 +132,7 @@ def batching(config: Config) -> Batching:
 def run_info(config: Config) -> RunInfo:
     limits = config.supervisor
     longest = limits.startup_timeout + limits.stall_timeout + config.eval.timeout + 2 * limits.save_timeout
-    return RunInfo(telling_settings(config.model_dump(mode="json")), limits.stall_timeout, longest)
+    return RunInfo(comparable_settings(config.model_dump(mode="json")), limits.stall_timeout, longest)
 
 
 async def _keep_status_fresh(folder: RunFolder, thread: Thread) -> None:

@@ -151,7 +151,7 @@ class Run:
                 if self._loop:
                     await stack.enter_async_context(supervisor.service("console", self._console.show_progress()))
                     self._finish_reason = await self._loop.run()
-                supervisor.only_closing_is_left()
+                supervisor.begin_shutdown()
         except Exception as error:  # noqa: BLE001 (`result` raises it)
             supervisor.fail("closing", error)
 

@@ -44,7 +44,7 @@ class TrainingLoop:
         self._updating = Background(self.supervisor, "learner")
         self._syncing = Background(self.supervisor, "weight sync")
         self._writing = Background(self.supervisor, "writing the run folder")
-        self._timed = self.recorder.clock
+        self._timed = self.recorder.timer
         self._between_steps = BetweenSteps(
             self.supervisor, self.controls, self.evaluation, self.recorder, self._syncing, self._writing
         )
@@ -79,16 +79,16 @@ class TrainingLoop:
             )
         await self._wait_for_sync()
         with self._timed("write_wait_seconds"):
-            await self._writing.idle()
+            await self._writing.result()
         self._updating.start(self._update(metrics))
-        await self._updating.idle()
+        await self._updating.result()
 
     async def _update(self, metrics: dict[str, Any]) -> None:
         with self._timed("update_seconds"), self._watching_the_learner():
             metrics["lr"] = await self.learner_thread.call(self.learner.update)
         groups, state = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
-        metrics |= self.rollout.task.take_counts() | self.recorder.clock.lap()
+        metrics |= self.rollout.task.take_counts() | self.recorder.timer.lap()
         self._writing.start(self.recorder.record(metrics, groups, state))
         if (state.step < self.steps or self.evaluation.tasks) and not self.supervisor.ending:
             self._syncing.start(self._sync_weights(state.step))
@@ -100,7 +100,7 @@ class TrainingLoop:
 
     async def _wait_for_sync(self) -> None:
         with self._timed("sync_wait_seconds"):
-            await self._syncing.idle()
+            await self._syncing.result()
 
     async def _evaluate_and_take_requests(self, is_last: bool = False) -> None:
         with self.rollout.paused(), self.generator_may_run.opened():
@@ -110,14 +110,14 @@ class TrainingLoop:
         if self.supervisor.stalled and (self._updating.busy or self._writing.busy or self.learner.ranks.busy_channels):
             return  # what is stuck is the update, with the weights half changed, or the disk, or a collective
         with self.supervisor.saving("Finishing the last step"):
-            await self._updating.over()
-            await self._writing.over()
+            await self._updating.wait()
+            await self._writing.wait()
         await self.recorder.finish(self.rollout.buffer.dropped, export=finished)
 
     def _watching_the_learner(self) -> AbstractContextManager[None]:
         wait = Wait(
             f"the learner is stuck in step {self.rollout.buffer.step}, {{seconds}} s into it",
             "If it is only slow, raise supervisor.stall_timeout or lower learner.groups_per_step.",
-            on_nobody=True,
+            is_root_cause=True,
         )
         return self.supervisor.watch.waiting(wait)

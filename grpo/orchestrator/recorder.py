@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from grpo.config import CheckpointConfig
 from grpo.monitor import metrics as step_metrics
 from grpo.monitor.alarms import Alarms
-from grpo.monitor.bottleneck import Totals
-from grpo.monitor.clock import Clock
-from grpo.monitor.console import Console, seconds_a_step
+from grpo.monitor.bottleneck import TimeBreakdown
+from grpo.monitor.console import Console, seconds_per_step
+from grpo.monitor.timer import StepTimer
 from grpo.orchestrator.resume import Start
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
@@ -43,7 +43,7 @@ class Recorder:
     _supervisor: Supervisor
 
     def __post_init__(self) -> None:
-        self.clock, self.totals, self._alarms = Clock(), Totals(), Alarms()
+        self.timer, self.totals, self._alarms = StepTimer(), TimeBreakdown(), Alarms()
         self.exported = False
         self._state = self._start.state  # of the last step whose metrics and episodes are on the disk
         self._saved_step, self._saved_at, self._save_seconds = self._state.step, time.monotonic(), 0.0
@@ -57,7 +57,7 @@ class Recorder:
     async def begin(self, config: str) -> None:
         self._evaluations = await self._thread.call(self._folder.rewind, self._state.step, config)
         if self._state.step:
-            await self._thread.call(self._alarms.recall, all_lines(self._folder.paths.metrics), self._evaluations)
+            await self._thread.call(self._alarms.restore, all_lines(self._folder.paths.metrics), self._evaluations)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
 
@@ -66,7 +66,7 @@ class Recorder:
             await self._thread.call(self._folder.update_status, **changes)
 
     async def record(self, measured: dict[str, Any], groups: list[Group], state: DataState) -> None:
-        measured["tokens_per_second"] = measured["trained_tokens"] / (seconds := seconds_a_step([measured]))
+        measured["tokens_per_second"] = measured["trained_tokens"] / (seconds := seconds_per_step([measured]))
         flops, peak = measured.pop("flops"), self._learner.peak_flops
         measured["mfu"] = flops / seconds / peak if peak else None
         with self._supervisor.watch.waiting(_WRITING):

@@ -13,7 +13,7 @@ from grpo.errors import InputError, did_you_mean, shorten
 from grpo.types import REWARD_ARGUMENTS
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult
-from grpo.workers.worker import Service, is_async, resolved
+from grpo.workers.worker import Service, is_async, maybe_await
 
 _TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -52,7 +52,7 @@ class Reward(Service):
         return await (self._score_as_verl(request) if self._is_verl else self._score_as_trl(request))
 
     async def _call(self, inputs: dict[str, Any]) -> Any:
-        return await resolved(self._function(**{name: inputs[name] for name in self._accepted}, **self._args))
+        return await maybe_await(self._function(**{name: inputs[name] for name in self._accepted}, **self._args))
 
     async def _score_as_trl(self, inputs: dict[str, Any]) -> Scored:
         scored = Scored()

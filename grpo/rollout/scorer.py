@@ -16,7 +16,7 @@ from grpo.rewards.calling import Reward, Scored, TrainerState
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
-from grpo.workers.budget import Budget, describe_input
+from grpo.workers.budget import FailureBudget, describe_input
 from grpo.workers.pool import Job, Pool
 
 _MAX_LOGGED = 100  # names of metrics in a step
@@ -42,7 +42,7 @@ class Scorer:
             for c in configs
         }
         self._pools = {name: Pool(job, supervisor, paths) for name, job in jobs.items()}
-        self._budgets = {name: Budget(job) for name, job in jobs.items()}
+        self._budgets = {name: FailureBudget(job) for name, job in jobs.items()}
         self._group_numbers = itertools.count()
         # Since the last `take_counts`:
         self._counts: Counter[str] = Counter()
@@ -100,7 +100,7 @@ class Scorer:
             failed += episodes if score is None else []
             self._counts["reward_failures"] += in_training and score is None
             self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
-        self._budgets[config.name].spend(number, len(failed) / len(group.episodes), last_failure)
+        self._budgets[config.name].record(number, len(failed) / len(group.episodes), last_failure)
         for episode in failed if config.weight else []:
             episode.fate = Fate.FAILED
 

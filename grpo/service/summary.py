@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.monitor.console import RECENT_STEPS, seconds_a_step
+from grpo.monitor.console import RECENT_STEPS, seconds_per_step
 from grpo.storage.lines import Line, last_lines
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import LIVE, is_alive, read_status
@@ -30,12 +30,12 @@ def summary_of(run_dir: Path) -> dict[str, Any]:
 def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:
     left = None
     if recent and status["state"] in LIVE:
-        left = round(max(status["steps"] - status["step"], 0) * seconds_a_step(recent))
+        left = round(max(status["steps"] - status["step"], 0) * seconds_per_step(recent))
     last = recent[-1] if recent else None
     return status | {"warnings": status.get("warnings", []), "seconds_left": left, "metrics": last}
 
 
-def telling_settings(config: dict[str, Any]) -> dict[str, Any]:
+def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the settings by which runs are compared. It omits users' `args`, since the result gets shared."""
     settings = {
         f"{section}.{key}": value

@@ -101,7 +101,7 @@ class Supervisor:
         self.aborted = True
         self._wake()
 
-    def only_closing_is_left(self) -> None:
+    def begin_shutdown(self) -> None:
         """Marks everything as saved. From here on, slow clean-up is cut short and doesn't change the run's outcome."""
         self._all_saved = True
         self.watch.ending()
@@ -215,16 +215,16 @@ class Background:
         return self._task is not None and not self._task.done()
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
-        assert not self.busy, "await idle() first"
+        assert not self.busy, "await result() first"
         self._task = self._supervisor.spawn(self._name, work)
 
-    async def idle(self) -> None:
+    async def result(self) -> None:
         """Waits for the job and raises its error, if any, so that nothing builds on a job that failed."""
-        await self.over()
+        await self.wait()
         if self._task:
             self._task.result()
 
-    async def over(self) -> None:
+    async def wait(self) -> None:
         """Waits for the job and raises nothing, since the supervisor has recorded any failure."""
         if self._task and self.busy:
             await asyncio.wait([self._task])

@@ -83,7 +83,7 @@ def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
         return executor.submit(asyncio.run, work).result()  # bounded by the run's own stall watch
 
 
-def run_and_leave(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:
+def run_then_exit(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:
     """Runs a command's work and then calls `leave`. If closing times out, the stall watch calls `leave` instead."""
     supervisor.give_up = leave
     with stopping_on_signals(supervisor):

@@ -38,5 +38,5 @@ class Gate:
         finally:
             self._is_open = before
 
-    async def passed(self) -> None:
+    async def wait_open(self) -> None:
         await self._changed.until(lambda: self._is_open)

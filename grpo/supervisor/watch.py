@@ -28,7 +28,7 @@ class Wait:
 
     sentence: str  # may hold {count}, the number of such waits, and {seconds}, the age of the oldest
     cure: str
-    on_nobody: bool = False  # it can't be stuck behind another wait, so if it is old, it is the cause
+    is_root_cause: bool = False  # it can't be stuck behind another wait, so if it is old, it is the cause
 
 
 @dataclass(eq=False)
@@ -48,7 +48,7 @@ class Watch:
     def __init__(self, stall_timeout: float, fail: Callable[[RunError], None], give_up: Callable[[], None]):
         self.stacks_file: Path | None = None
         self.exit_stacks_file: Path | None = None
-        self.explain_fates: Callable[[], str | None] = lambda: None
+        self.explain_drops: Callable[[], str | None] = lambda: None
         self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
         self._clock = 0.0  # seconds in which this process was not suspended
         self._progress_at = self._loop_answered_at = 0.0
@@ -157,7 +157,7 @@ class Watch:
         return (
             self._blocked(min(quiet / 2, _BLOCKED_SECONDS))
             or self._longest_wait(quiet / 2)
-            or self.explain_fates()
+            or self.explain_drops()
             or "every part is at work, but the step takes longer. Raise supervisor.stall_timeout."
         )
 
@@ -176,7 +176,7 @@ class Watch:
         if not (old := [wait for wait in ages if max(ages[wait]) >= at_least]):
             return None
         # Of the old waits the latest is the most specific: the earlier ones are queued behind it.
-        wait = min(reversed(old), key=lambda wait: (not wait.on_nobody, max(ages[wait])))
+        wait = min(reversed(old), key=lambda wait: (not wait.is_root_cause, max(ages[wait])))
         sentence = wait.sentence.replace("{count}", str(len(ages[wait])))
         return f"{sentence.replace('{seconds}', f'{max(ages[wait]):.0f}')}. {wait.cure}"
 

@@ -15,7 +15,7 @@ _WINDOW = 100
 _FIRST_GROUPS = 4
 
 
-class Budget:
+class FailureBudget:
     """Ends the run when too many calls fail. It counts groups, so a bad row weighs the same as one call or eight."""
 
     def __init__(self, job: Job) -> None:
@@ -23,7 +23,7 @@ class Budget:
         self._recent_shares: deque[float] = deque(maxlen=_WINDOW)
         self._first_groups_failed = self._failures = 0
 
-    def spend(self, number: int, failed_share: float, failure: tuple[Outcome, str] | None) -> None:
+    def record(self, number: int, failed_share: float, failure: tuple[Outcome, str] | None) -> None:
         """Records a group's share of failures, and its last failure with that call's input. Raises if over budget.
 
         `number` counts groups from 0 as they start. Failures tend to finish first, so that order would overstate them.

@@ -41,7 +41,7 @@ class Worker:
 
     def __init__(self, job: Job, log_file: Path) -> None:
         self.info = WorkerInfo(False, False, None)
-        self.guests = 0  # episodes whose state it holds
+        self.open_episodes = 0  # episodes whose state it holds
         self._job, self._log_file = job, log_file
         self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
         self._open_calls: dict[int, asyncio.Future[Outcome | None]] = {}
@@ -141,8 +141,8 @@ class Pool:
         )
 
     @property
-    def offer(self) -> Any:
-        return self._workers[0].info.offer
+    def metadata(self) -> Any:
+        return self._workers[0].info.metadata
 
     async def start(self, stack: contextlib.AsyncExitStack) -> None:
         running = [worker.keep_running() for worker in self._workers]
@@ -172,4 +172,4 @@ class Pool:
                 self._free.put_nowait(worker)
 
     def least_busy(self) -> Worker:
-        return min(self._workers, key=lambda worker: worker.guests)
+        return min(self._workers, key=lambda worker: worker.open_episodes)

@@ -12,7 +12,7 @@ class BadResult(Exception):
     """Reports that users' code returned a wrong kind of value. The message follows its name: "returned ..."."""
 
 
-class Lost(Exception):
+class StateLost(Exception):
     """Reports that a call needs state which died with an earlier worker, so the call is not to blame."""
 
 
@@ -22,7 +22,7 @@ class WorkerInfo:
 
     is_async: bool
     enforces_timeout: bool  # it tries to end a call at its time-out by itself
-    offer: Any
+    metadata: Any
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.workers.wire import BadResult, Lost, Outcome, WorkerInfo, receive, send
+from grpo.workers.wire import BadResult, Outcome, StateLost, WorkerInfo, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
 _side_loop = functools.cache(asyncio.new_event_loop)
@@ -25,10 +25,10 @@ class Service:
 
     is_async = False  # its calls run side by side
     holds_state = False  # if so, a call that times out is interrupted, and the process is killed only if that fails
-    offer: Any = None  # sent to the run after loading, such as the tools' schemas
+    metadata: Any = None  # sent to the run after loading, such as the tools' schemas
 
     async def answer(self, request: Any) -> Any:
-        """Handles one request. Unless `is_async`, no event loop is running, so it may await only `resolved`."""
+        """Handles one request. Unless `is_async`, no event loop is running, so it may await only `maybe_await`."""
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -43,7 +43,7 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-async def resolved(result: Any) -> Any:
+async def maybe_await(result: Any) -> Any:
     """Returns the result of a user's function, awaited if need be: a plain decorator can hide an `async def`."""
     if not inspect.isawaitable(result):
         return result
@@ -73,7 +73,7 @@ def _traceback(error: BaseException) -> str:
 
 
 def _failed(error: Exception) -> Outcome:
-    if isinstance(error, BadResult | Lost):
+    if isinstance(error, BadResult | StateLost):
         return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=str(error))
     return Outcome("raised", detail=_traceback(error))
 
@@ -144,7 +144,7 @@ def serve(channel: socket.socket) -> None:
     except InputError as error:
         send(writer, str(error))
         raise
-    send(writer, WorkerInfo(service.is_async, service.is_async or service.holds_state, service.offer))
+    send(writer, WorkerInfo(service.is_async, service.is_async or service.holds_state, service.metadata))
     if service.is_async:
         loop.run_until_complete(_serve_async(service, seconds, reader, writer))
         return

@@ -77,6 +77,6 @@ def test_training_up_and_evaluation_down_is_reported_only_beyond_their_noise(bes
 def test_a_resumed_run_remembers_how_it_began():
     lines = [*steps(1, 30), *steps(31, 90, entropy=0.05, reward=0.6)]
     alarms = Alarms()
-    alarms.recall(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])
+    alarms.restore(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])
     alarms.check_evaluation([evaluation(90, 0.3)])
     assert list(fed(alarms, steps(91, 91, entropy=0.05, reward=0.6))) == ["entropy", "evaluation"]

@@ -122,7 +122,7 @@ class EmbeddedGenerator:
     async def _serve(self) -> None:
         while True:
             await self._changed.until(lambda: self._waiting or self._batch.busy)
-            await self._turn.passed()
+            await self._turn.wait_open()
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)

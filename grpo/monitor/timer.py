@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _PARTS = ("wait", "backward", "update", "sync", "sync_wait", "write_wait", "eval", "pause")
 
 
-class Clock:
+class StepTimer:
     def __init__(self) -> None:
         self._seconds = dict.fromkeys((f"{part}_seconds" for part in _PARTS), 0.0)
         self._lap_began = time.monotonic()
