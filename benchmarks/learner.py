@@ -16,7 +16,7 @@ from benchmarks.shapes import SHAPES, random_model
 from grpo.config import LearnerConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings
 from grpo.model.hardware import compute_dtype
 from grpo.types import TrainingSample
 

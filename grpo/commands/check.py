@@ -19,6 +19,7 @@ from grpo.config import GeneratorConfig, RewardConfig
 from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
+from grpo.envs.kinds import new_environment
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
 from grpo.generator.vllm.server import find_program, generator_kind
@@ -28,7 +29,7 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.build import set_up, start_environment
+from grpo.orchestrator.build import set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, read_prompts
 from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.scorer import Scorer
@@ -73,7 +74,8 @@ class _Trial:
         source = await self._attempt(Source.open, config.model.name)
         columns = data.columns if data else ["answer"]
         async with self._isolated(data) as (inner, stack):
-            environment = await start_environment(config.beside_the_run(str(self._paths.root)), columns, inner, stack)
+            environment = new_environment(config.environment, config.max_episode_tokens, columns, inner, self._paths)
+            await environment.start(stack)
             await inner.run("loading", environment.ready())
             if data and source and not inner.failure:
                 settings = await self._attempt(environment.bind, source.tokenizer, source.stop_ids, config.data)

@@ -4,44 +4,30 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from grpo.config import (
-    CheckpointConfig,
-    DataConfig,
-    EnvironmentConfig,
-    EvalConfig,
-    GeneratorConfig,
-    LearnerConfig,
-    ModelConfig,
-    RewardConfig,
-    RolloutConfig,
-    RunConfig,
-    Section,
-    ServiceConfig,
-    SupervisorConfig,
-)
+from grpo import config as sections
 from grpo.errors import did_you_mean
 
 _LEAST_EVALUATED_AT_ONCE = 256  # episodes
 
 
-class Config(Section):
+class Config(sections.Section):
     """Holds a whole run's settings. `load_config` builds one from YAML, and checks the files that it names.
 
     The settings are public, and the properties and methods below are not.
     """
 
-    model: ModelConfig
-    data: DataConfig
-    rewards: list[RewardConfig] = []
-    environment: EnvironmentConfig | None = None
-    rollout: RolloutConfig = RolloutConfig()
-    generator: GeneratorConfig = GeneratorConfig()
-    learner: LearnerConfig = LearnerConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    supervisor: SupervisorConfig = SupervisorConfig()
-    service: ServiceConfig = ServiceConfig()
-    run: RunConfig = RunConfig()
+    model: sections.ModelConfig
+    data: sections.DataConfig
+    rewards: list[sections.RewardConfig] = []
+    environment: sections.EnvironmentConfig | None = None
+    rollout: sections.RolloutConfig = sections.RolloutConfig()
+    generator: sections.GeneratorConfig = sections.GeneratorConfig()
+    learner: sections.LearnerConfig = sections.LearnerConfig()
+    eval: sections.EvalConfig = sections.EvalConfig()
+    checkpoint: sections.CheckpointConfig = sections.CheckpointConfig()
+    supervisor: sections.SupervisorConfig = sections.SupervisorConfig()
+    service: sections.ServiceConfig = sections.ServiceConfig()
+    run: sections.RunConfig = sections.RunConfig()
 
     @model_validator(mode="before")
     @classmethod

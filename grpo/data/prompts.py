@@ -5,7 +5,6 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +12,7 @@ from numpy.typing import NDArray
 from grpo.config import DataConfig
 from grpo.data.rows import Rows
 from grpo.errors import InputError
-from grpo.types import Chat, Prompt
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from grpo.types import Chat, Prompt, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +49,7 @@ class TokenBound(dict[str, int]):
 
 class Prompts:
     def __init__(
-        self,
-        rows: Rows,
-        config: DataConfig,
-        tokenizer: "PreTrainedTokenizerBase",
-        stop_ids: frozenset[int],
-        room: int | None,
+        self, rows: Rows, config: DataConfig, tokenizer: Tokenizer, stop_ids: frozenset[int], room: int | None
     ) -> None:
         """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
         self.stop_ids = stop_ids

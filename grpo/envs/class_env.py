@@ -4,16 +4,12 @@ import asyncio
 import logging
 import math
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 from grpo.config import DataConfig
 from grpo.envs.class_worker import Close, Step, StepRequest
 from grpo.envs.multi_turn import MultiTurn, Ongoing, may_fit
-from grpo.types import Chat
+from grpo.types import Chat, Tokenizer
 from grpo.workers.wire import Outcome
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +22,7 @@ class ClassEnvironment(MultiTurn):
         self._closing: set[asyncio.Task[None]] = set()
         stack.push_async_callback(self._finish_closing)
 
-    def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         super().bind(tokenizer, stop_ids, data)
         self._template.check({}, {"role": "user"})
         return data

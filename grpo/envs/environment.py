@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
 from grpo.config import DataConfig
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Thread
-from grpo.types import Chat, Episode, Group, Prompt
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from grpo.types import Chat, Episode, Group, Prompt, Tokenizer
 
 Decode = Callable[[list[int]], str]
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
@@ -19,8 +15,8 @@ MAX_NEW_TOKENS = "rollout.max_new_tokens"
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and the rest only if it runs users' code."""
 
-    def __init__(self, tokenizer_thread: Thread) -> None:
-        self.tokenizer_thread = tokenizer_thread  # chat templates and long texts would block the event loop
+    def __init__(self) -> None:
+        self.tokenizer_thread = Thread("tokenizer")  # chat templates and long texts would block the event loop
 
     async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
         """Gives the group its episodes. The request has the group's prompt, size, seed and sampling settings."""
@@ -31,12 +27,13 @@ class Environment:
         return 1
 
     async def start(self, stack: AsyncExitStack) -> None:
-        """Starts loading the users' code."""
+        """Starts its thread, and the loading of any users' code."""
+        await stack.enter_async_context(self.tokenizer_thread)
 
     async def ready(self) -> None:
         """Waits until the users' code has loaded."""
 
-    def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         """Checks that the model can play, and returns the settings to render prompts with. Call it after `ready`."""
         return data
 

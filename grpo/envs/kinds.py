@@ -9,20 +9,16 @@ from grpo.envs.environment import Environment, SingleTurn
 from grpo.envs.tool_env import ToolEnvironment
 from grpo.envs.tool_worker import Tools
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Supervisor, Thread
+from grpo.supervisor import Supervisor
+from grpo.workers.budget import Job
+from grpo.workers.pool import Pool
 
 
 def new_environment(
-    config: EnvironmentConfig | None,
-    max_tokens: int,
-    columns: list[str],
-    supervisor: Supervisor,
-    paths: RunPaths,
-    tokenizer_thread: Thread,
+    config: EnvironmentConfig | None, max_tokens: int, columns: list[str], supervisor: Supervisor, paths: RunPaths
 ) -> Environment:
     if config is None:
-        return SingleTurn(tokenizer_thread)
-    if config.use:
-        load = partial(Instances, config.use, config.args, columns)
-        return ClassEnvironment(config, max_tokens, load, supervisor, paths, tokenizer_thread)
-    return ToolEnvironment(config, max_tokens, partial(Tools, config.tools), supervisor, paths, tokenizer_thread)
+        return SingleTurn()
+    load = partial(Instances, config.use, config.args, columns) if config.use else partial(Tools, config.tools)
+    pool = Pool(Job("environment", "environment", config, load), supervisor, paths)
+    return (ClassEnvironment if config.use else ToolEnvironment)(config, max_tokens, pool, supervisor)

@@ -9,10 +9,10 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpo.config import DataConfig, EnvironmentConfig
 from grpo.envs.class_worker import Step
@@ -20,16 +20,11 @@ from grpo.envs.environment import MAX_NEW_TOKENS, Decode, Environment
 from grpo.envs.template import Template
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Generator, Request
-from grpo.storage.paths import RunPaths
-from grpo.supervisor import Supervisor, Thread
-from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
-from grpo.workers.budget import FailureBudget, describe_input
-from grpo.workers.pool import Job, Pool, Worker
+from grpo.supervisor import Supervisor
+from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
+from grpo.workers.budget import describe_input
+from grpo.workers.pool import Pool, Worker
 from grpo.workers.wire import Outcome
-from grpo.workers.worker import Service
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger(__name__)
 
@@ -63,30 +58,21 @@ class Ongoing:
 class MultiTurn(Environment):
     """Runs the turns, the limits and the failure budget. A subclass says how the users' code answers a turn."""
 
-    def __init__(
-        self,
-        config: EnvironmentConfig,
-        max_tokens: int,
-        load: Callable[[], Service],
-        supervisor: Supervisor,
-        paths: RunPaths,
-        tokenizer_thread: Thread,
-    ) -> None:
-        super().__init__(tokenizer_thread)
-        job = Job("environment", "environment", config, load)
-        self._config, self._max_tokens, self._supervisor = config, max_tokens, supervisor
-        self._pool, self._budget = Pool(job, supervisor, paths), FailureBudget(job)
+    def __init__(self, config: EnvironmentConfig, max_tokens: int, pool: Pool, supervisor: Supervisor) -> None:
+        super().__init__()
+        self._config, self._max_tokens, self._pool, self._supervisor = config, max_tokens, pool, supervisor
         self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
         self._limits_met: set[str] = set()
 
     async def start(self, stack: AsyncExitStack) -> None:
+        await super().start(stack)
         await self._pool.start(stack)
 
     async def ready(self) -> None:
         await self._pool.ready()
 
-    def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         if not tokenizer.chat_template or not data.use_chat_template:
             raise InputError(
                 "environment: turns are told apart by a chat template. "
@@ -203,7 +189,7 @@ class MultiTurn(Environment):
                 blamed += bool(ongoing.failure) and outcome.kind != "lost"
                 self._counts["environment_failures"] += bool(ongoing.failure)
                 self._counts["environment_timeouts"] += outcome.kind == "timed out"
-        self._budget.record(number, blamed / len(episodes), last_failure)
+        self._pool.budget.record(number, blamed / len(episodes), last_failure)
 
     async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
         await asyncio.gather(*(self._supervisor.spawn("environment", work) for work in works))

@@ -6,13 +6,10 @@ earlier turns. A short conversation with a placeholder turn is rendered instead,
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpo.errors import InputError, RunError
-from grpo.types import Chat, Prompt
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from grpo.types import Chat, Prompt, Tokenizer
 
 PLACEHOLDER = "grpo0stand0in"
 _BREAK = "\ufdd0"  # a noncharacter, where text is cut before it is encoded
@@ -20,7 +17,7 @@ _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 
 
 class Template:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", arguments: dict[str, Any], stop_ids: frozenset[int]):
+    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]):
         self._tokenizer, self._arguments = tokenizer, arguments
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
         source = str(tokenizer.chat_template)

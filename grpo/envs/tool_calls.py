@@ -5,15 +5,12 @@ import json
 import math
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpo.envs.template import PLACEHOLDER, Template
 from grpo.envs.tool_worker import Call
 from grpo.errors import InputError
-from grpo.types import Chat
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from grpo.types import Chat, Tokenizer
 
 _UNKNOWN = "unknown"
 _DEEPEST = 32
@@ -26,7 +23,7 @@ _XML_ARGUMENT = re.compile(
 
 
 class ToolCalls:
-    def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._template = tokenizer, template
         self._arguments = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
         question = [{"role": "user", "content": "a"}]

@@ -1,19 +1,14 @@
 """Plays episodes in which the model may call the users' functions. They run in tool_worker.py."""
 
-from typing import TYPE_CHECKING
-
 from grpo.config import DataConfig
 from grpo.envs.multi_turn import MultiTurn, Ongoing
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
-from grpo.types import Chat
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from grpo.types import Chat, Tokenizer
 
 
 class ToolEnvironment(MultiTurn):
-    def bind(self, tokenizer: "PreTrainedTokenizerBase", stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         if "tools" in data.chat_template_args:
             raise InputError("data.chat_template_args.tools: environment.tools sets this. Remove it.")
         schemas = self._pool.metadata

@@ -23,8 +23,7 @@ from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
-from grpo.learner.policy import Policy, Root
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings, Policy, Root
 from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source

@@ -4,8 +4,7 @@ Generators get the adapter merged into the base, and in bfloat16 merging rounds 
 that kept the two apart would train another policy than the one that is sampled from.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +55,11 @@ class Adapted(Linear):
     def scale(self) -> float:
         return float(self.scaling[_ADAPTER])
 
+    def merged_weight(self, whole: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns the weight that this layer computes with. `whole` gathers a tensor that may be sharded."""
+        weight, down, up = map(whole, self.parts)
+        return merged(weight, down, up, self.scale)
+
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
         if not self.is_on:
             return self.base_layer(x)
@@ -85,19 +89,6 @@ def adapt(model: PreTrainedModel, config: LoraConfig, seed: int) -> PreTrainedMo
         for part in (layer.lora_A, layer.lora_B):
             part.float()
     return model.eval()  # type: ignore[no-any-return]
-
-
-@contextlib.contextmanager
-def switched_off(model: PreTrainedModel) -> Iterator[None]:
-    """Turns the adapters off. peft's own switch would also change which parameters want a gradient, and upset FSDP."""
-    layers = [module for module in model.modules() if isinstance(module, Adapted)]
-    for layer in layers:
-        layer.is_on = False
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.is_on = True
 
 
 def save_adapter(model: PreTrainedModel, adapter: dict[str, Tensor], base: str, folder: Path) -> None:

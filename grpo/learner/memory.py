@@ -10,8 +10,7 @@ import torch
 
 from grpo.learner import logprobs, out_of_memory, packing
 from grpo.learner.dry_run import DryRun, fused_attention
-from grpo.learner.policy import Root, adapted
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model import packs
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source

@@ -6,6 +6,7 @@ computes wholly in the compute type. The learner computes with the very numbers 
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -15,9 +16,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.master_weights import TrainedWeight
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.optimizer import TrainedWeight
 from grpo.model.saving import save_model
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream, layout_of
@@ -26,6 +27,19 @@ if TYPE_CHECKING:
     from grpo.learner.distributed.sharding import Collectives
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LearnerSettings:
+    """Holds what the learner needs of several sections of the config."""
+
+    config: LearnerConfig
+    context: int  # the most tokens in a training sample
+    max_episode_tokens: int  # the most of those that follow its prompt
+    temperature: float = 1.0  # of sampling
+    lora: LoraConfig | None = None
+    seed: int = 0
+    trace: tuple[int, Path] | None = None  # the step to profile, and the file to write
 
 
 class Root(torch.nn.Module):
@@ -50,7 +64,7 @@ class Policy:
         self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ):
         self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
-        self._lora, config = settings.lora, settings.config
+        self.lora, config = settings.lora, settings.config
         ranks.register(self._gather_on_rank)
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
@@ -58,7 +72,9 @@ class Policy:
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
-        self.root = self._build(dtype if self._lora else torch.float32, partial(adapted, settings=settings))
+        self.root = self._build(dtype if self.lora else torch.float32, partial(adapted, settings=settings))
+        modules = self.root.model.named_modules()
+        self._adapted: dict[str, Any] = {name: module for name, module in modules if hasattr(module, "merged_weight")}
         # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
         stored = torch.float32 if self.collectives else dtype
         self.trained: dict[str, TrainedWeight] = {}
@@ -75,7 +91,7 @@ class Policy:
 
     def new_reference(self) -> Root:
         """Returns the starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off."""
-        if self._lora:
+        if self.lora:
             return self.root
         reference = self._build(self._dtype, lambda model: model.requires_grad_(False))
         reference.model.set_attn_implementation(self.root.model.config._attn_implementation)
@@ -83,12 +99,15 @@ class Policy:
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
-        with torch.no_grad(), contextlib.ExitStack() as stack:
-            if self._lora:
-                from grpo.learner import lora
-
-                stack.enter_context(lora.switched_off(self.root.model))
-            yield
+        """Turns any adapters off. peft's own switch would also freeze their parameters, which upsets FSDP."""
+        try:
+            for layer in self._adapted.values():
+                layer.is_on = False
+            with torch.no_grad():
+                yield
+        finally:
+            for layer in self._adapted.values():
+                layer.is_on = True
 
     def follow_masters(self) -> None:
         """Rounds the master weights into the model, after they have changed."""
@@ -99,10 +118,6 @@ class Policy:
     def weights(self) -> WeightStream:
         """Returns the policy as a plain model, in the compute type. Only rank 0 may read it, from any thread."""
         return WeightStream(self._layout, partial(self._ranks.all, self._gather_on_rank))
-
-    @property
-    def has_adapter(self) -> bool:
-        return self._lora is not None
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from."""
@@ -119,13 +134,9 @@ class Policy:
     def _plain_tensor(self, name: str) -> Tensor:
         """Returns a whole tensor: gathered from all ranks, and with its adapter merged in."""
         path, _, leaf = name.rpartition(".")
-        module: Any = self.root.model.get_submodule(path)
-        if self._lora and leaf == "weight" and hasattr(module, "base_layer"):
-            from grpo.learner import lora
-
-            weight, down, up = map(self._whole, module.parts)
-            return lora.merged(weight, down, up, module.scale)
-        return self._whole(getattr(module, leaf))
+        if leaf == "weight" and path in self._adapted:
+            return cast(Tensor, self._adapted[path].merged_weight(self._whole))
+        return self._whole(getattr(self.root.model.get_submodule(path), leaf))
 
     def _whole(self, tensor: Any) -> Tensor:
         if not isinstance(tensor, torch.nn.Parameter):  # a buffer, which is neither sharded nor cast

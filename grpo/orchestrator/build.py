@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING
 
 from grpo.config.files import dump_config
 from grpo.config.root import Config
-from grpo.data.order import Order
 from grpo.data.rows import Data, read_data
-from grpo.envs.environment import Environment
 from grpo.envs.kinds import new_environment
 from grpo.monitor.console import Console
 from grpo.orchestrator.loop import TrainingLoop
@@ -21,6 +19,7 @@ from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.resume import find_start, in_epochs_of
 from grpo.rollout.buffer import Batching
 from grpo.rollout.loop import Rollout
+from grpo.rollout.prompt_source import Order
 from grpo.rollout.scorer import Scorer
 from grpo.service.controls import Controls
 from grpo.service.live import RunInfo
@@ -75,16 +74,9 @@ async def build(
     task, order = setup.task, Order(setup.task.prompts.usable_ids, config.run.seed, config.data.shuffle)
     # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
     one_request = task.environment.max_requests(config.rollout.group_size) == 1
-    rollout = Rollout(
-        task,
-        generator,
-        batching(config),
-        order,
-        in_epochs_of(len(order), start.state),
-        supervisor,
-        scale_advantages=config.learner.advantage_scaling == "std",
-        in_lockstep=setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request,
-    )
+    in_lockstep = setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request
+    state = in_epochs_of(len(order), start.state)
+    rollout = Rollout(task, generator, batching(config, in_lockstep), order, state, supervisor)
     supervisor.watch.explain_drops, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
     return TrainingLoop(
         steps=config.learner.steps,
@@ -107,26 +99,17 @@ async def set_up(
     paths = RunPaths(config.run.dir)
     scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, config.learner.steps)
     await scorer.start(stack)
-    environment = await start_environment(config, data.columns, supervisor, stack)
+    environment = new_environment(config.environment, config.max_episode_tokens, data.columns, supervisor, paths)
+    await environment.start(stack)
     setup = await thread.call(_import_setup)
     await scorer.ready()
     await environment.ready()
     return await thread.call(setup, config, supervisor, data, environment, scorer, learners)
 
 
-async def start_environment(
-    config: Config, columns: list[str], supervisor: Supervisor, stack: AsyncExitStack
-) -> Environment:
-    thread, paths = await stack.enter_async_context(Thread("tokenizer")), RunPaths(config.run.dir)
-    environment = new_environment(config.environment, config.max_episode_tokens, columns, supervisor, paths, thread)
-    await environment.start(stack)
-    return environment
-
-
-def batching(config: Config) -> Batching:
-    learner, rollout = config.learner, config.rollout
-    waits = rollout.on_stale == "wait"
-    return Batching(learner.steps, learner.groups_per_step, rollout.max_staleness, waits, config.max_dropped_groups)
+def batching(config: Config, in_lockstep: bool = False) -> Batching:
+    learner, staleness, waits = config.learner, config.rollout.max_staleness, config.rollout.on_stale == "wait"
+    return Batching(learner.steps, learner.groups_per_step, staleness, waits, config.max_dropped_groups, in_lockstep)
 
 
 def run_info(config: Config) -> RunInfo:

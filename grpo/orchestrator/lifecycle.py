@@ -80,11 +80,7 @@ class Run:
         """Builds the parts, trains, and closes them. It raises nothing: any failure is left with the supervisor."""
         supervisor = self.supervisor
         try:
-            with (
-                self._console.showing_log(),
-                self._folder,
-                self._console.writing_log(self._folder.paths.run_log),
-            ):
+            with self._console.showing_log(), self._folder, self._console.writing_log(self._folder.paths.run_log):
                 supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = (
                     self._folder.paths.stacks,
                     self._folder.paths.stacks_at_exit,

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 from grpo.config import CheckpointConfig
 from grpo.monitor import metrics as step_metrics
 from grpo.monitor.alarms import Alarms
-from grpo.monitor.bottleneck import TimeBreakdown
 from grpo.monitor.console import Console, seconds_per_step
-from grpo.monitor.timer import StepTimer
+from grpo.monitor.timing import StepTimer, TimeBreakdown
 from grpo.orchestrator.resume import Start
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
@@ -158,7 +157,7 @@ class Recorder:
 
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
-        if policy.has_adapter:
+        if policy.lora:
             with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as partial:
                 policy.export_adapter(partial)
         with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as partial:

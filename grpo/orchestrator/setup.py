@@ -26,7 +26,7 @@ from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import VllmSettings, flags_in, generator_kind, warn_of_rounding
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings
 from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.model.shape import is_hybrid, longrope_threshold
@@ -60,7 +60,8 @@ class Setup:
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = source = Source.open(config.model.name)
         read = partial(read_prompts, config, source, environment.bind(source.tokenizer, source.stop_ids, config.data))
-        self.task = Task("train", read(data.train), environment, scorer, config.rollout, config.run.seed)
+        scaled = config.learner.advantage_scaling == "std"
+        self.task = Task("train", read(data.train), environment, scorer, config.rollout, config.run.seed, scaled)
         temperature = config.eval.temperature or config.rollout.temperature
         sampling = config.rollout.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
         self._eval_tasks = [

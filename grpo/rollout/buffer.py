@@ -8,13 +8,14 @@ from grpo.types import DataState, Fate, Group
 
 @dataclass(frozen=True)
 class Batching:
-    """Holds the settings that decide which step may train on a group."""
+    """Holds the settings that decide when a group may start, and which step may train on it."""
 
     steps: int
     groups_per_step: int
     max_staleness: int
     waits_for_slow_groups: bool  # or else drops them as stale
     max_dropped_groups: int  # in one step
+    in_lockstep: bool = False  # groups start only when none is in flight, so that timing decides nothing
 
     def last_step_for(self, policy_version: int) -> int:
         """Returns the last step that may train on a group from these weights."""

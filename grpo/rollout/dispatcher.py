@@ -25,7 +25,7 @@ class Dispatcher:
     def room(self) -> int:
         """Returns how many groups may start now."""
         batching, buffer = self._batching, self._buffer
-        if buffer.dropped_too_many:
+        if buffer.dropped_too_many or (batching.in_lockstep and self._in_flight):
             return 0
         steps_left = min(batching.last_step_for(self.policy_version), batching.steps) - buffer.step
         return steps_left * batching.groups_per_step - len(self._in_flight) - len(buffer.ready)

@@ -9,14 +9,13 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from grpo.data.order import Order
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator
 from grpo.rollout import drops
 from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.dispatcher import Dispatcher
-from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
 from grpo.types import DataState, Fate, Group, Prompt
@@ -31,22 +30,18 @@ class Rollout:
         order: Order,
         state: DataState,
         supervisor: Supervisor,
-        scale_advantages: bool,
-        in_lockstep: bool,
     ) -> None:
-        """Sets the loop up. With `in_lockstep`, groups start only when none is in flight, so timing decides nothing."""
         source = PromptSource(order, state)
         self.task, self.buffer = task, Buffer(batching, source, state)
         self._dispatcher = Dispatcher(batching, source, self.buffer)
         self._generator, self._supervisor = generator, supervisor
-        self._scale_advantages, self._in_lockstep = scale_advantages, in_lockstep
         self._changed, self._paused = Condition(), False
 
     async def run(self) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
             while True:
-                await self._changed.until(self._may_start_groups)
+                await self._changed.until(lambda: self._dispatcher.room > 0 and not self._paused)
                 requests = self._dispatcher.start_groups()
                 for request, prompt in zip(requests, await self.task.tokenize(requests), strict=True):
                     running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompt)))
@@ -56,7 +51,7 @@ class Rollout:
 
     async def _roll_out(self, request: RolloutRequest, prompt: Prompt) -> None:
         group = await self.task.roll_out(request, prompt, self._generator)
-        compute_advantages(group.episodes, self.task.settings, self._scale_advantages)
+        compute_advantages(group.episodes, self.task.settings, self.task.scales_advantages)
         self._dispatcher.finish(group)
         self._changed.notify()
 
@@ -99,7 +94,3 @@ class Rollout:
         """Says why groups were dropped, if that is what the next step waits for. The stall watch's thread calls it."""
         dropped = self.buffer.dropped.copy()
         return drops.explain(dropped, self.task.settings) if len(dropped) > len(self.buffer.ready) else None
-
-    def _may_start_groups(self) -> bool:
-        dispatcher = self._dispatcher
-        return dispatcher.room > 0 and not self._paused and not (self._in_lockstep and dispatcher.in_flight)

@@ -1,14 +1,36 @@
 """Hands out the data's prompts in order, and remembers each one until it is settled: trained or dropped for good."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from grpo.types import DataState, PromptRef
 
 
+class Order:
+    """Gives the nth prompt of a run, as a pure function of the seed."""
+
+    def __init__(self, prompt_ids: ArrayLike, seed: int, shuffle: bool) -> None:
+        self._prompt_ids = np.asarray(prompt_ids)
+        self._seed, self._shuffle = seed, shuffle
+        self._epoch, self._epoch_ids = -1, self._prompt_ids
+
+    def __len__(self) -> int:
+        return len(self._prompt_ids)
+
+    def __call__(self, drawn: int) -> PromptRef:
+        epoch, index = divmod(drawn, len(self))
+        if self._shuffle and epoch != self._epoch:
+            # numpy keeps a bit generator's raw stream the same in every version, unlike `permutation`.
+            keys = np.random.PCG64([self._seed, epoch]).random_raw(len(self))
+            self._epoch, self._epoch_ids = epoch, self._prompt_ids[np.argsort(keys, kind="stable")]
+        return PromptRef(epoch, int(self._epoch_ids[index]))
+
+
 class PromptSource:
-    def __init__(self, order: Callable[[int], PromptRef], state: DataState) -> None:
+    def __init__(self, order: Order, state: DataState) -> None:
         self._order, self._epoch_size = order, state.epoch_size
         self._drawn, self._next_group_id = state.drawn, state.next_group_id
         self._unsettled: dict[int, PromptRef] = {}  # by group id

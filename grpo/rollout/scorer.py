@@ -16,8 +16,8 @@ from grpo.rewards.calling import Reward, Scored, TrainerState
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
-from grpo.workers.budget import FailureBudget, describe_input
-from grpo.workers.pool import Job, Pool
+from grpo.workers.budget import Job, describe_input
+from grpo.workers.pool import Pool
 
 _MAX_LOGGED = 100  # names of metrics in a step
 
@@ -37,12 +37,10 @@ class Scorer:
         penalties = {config.name for config in configs if config.use == "length_penalty"}
         # Of the rewards whose best score is above 0:
         self.earning_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
-        jobs = {
-            c.name: Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns))
-            for c in configs
-        }
-        self._pools = {name: Pool(job, supervisor, paths) for name, job in jobs.items()}
-        self._budgets = {name: FailureBudget(job) for name, job in jobs.items()}
+        self._pools: dict[str, Pool] = {}
+        for c in configs:
+            job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns))
+            self._pools[c.name] = Pool(job, supervisor, paths)
         self._group_numbers = itertools.count()
         # Since the last `take_counts`:
         self._counts: Counter[str] = Counter()
@@ -100,7 +98,7 @@ class Scorer:
             failed += episodes if score is None else []
             self._counts["reward_failures"] += in_training and score is None
             self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
-        self._budgets[config.name].record(number, len(failed) / len(group.episodes), last_failure)
+        pool.budget.record(number, len(failed) / len(group.episodes), last_failure)
         for episode in failed if config.weight else []:
             episode.fate = Fate.FAILED
 

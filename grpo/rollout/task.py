@@ -31,6 +31,7 @@ class Task:
     scorer: Scorer
     settings: RolloutConfig
     seed: int
+    scales_advantages: bool = True  # by their group's standard deviation
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
@@ -40,14 +41,8 @@ class Task:
     async def roll_out(self, request: RolloutRequest, prompt: Prompt, generator: Generator) -> Group:
         settings, seed, started = self.settings, request.ref.seed(self.seed), time.monotonic()
         group = Group(request.group_id, request.ref, prompt, request.policy_version)
-        sampling = Request(
-            prompt.token_ids,
-            settings.group_size,
-            settings.max_new_tokens,
-            settings.temperature,
-            self.prompts.stop_ids,
-            seed,
-        )
+        size, stop_ids = settings.group_size, self.prompts.stop_ids
+        sampling = Request(prompt.token_ids, size, settings.max_new_tokens, settings.temperature, stop_ids, seed)
         await self.environment.play(group, sampling, generator, self.prompts.decode)
         versions = (completion.policy_version for episode in group.episodes for completion in episode.completions)
         group.policy_version, sampled = min(versions, default=request.policy_version), time.monotonic()

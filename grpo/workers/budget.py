@@ -2,17 +2,29 @@
 
 import logging
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from grpo.config import RewardConfig
+from grpo.config import EnvironmentConfig, RewardConfig
 from grpo.errors import RunError, shorten
 from grpo.types import Prompt
-from grpo.workers.pool import Job
 from grpo.workers.wire import Outcome
+from grpo.workers.worker import Service
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 100
 _FIRST_GROUPS = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """Says what a pool runs: one reward, or the environment."""
+
+    title: str  # as in "reward brevity"
+    key: str  # its place in the config
+    config: RewardConfig | EnvironmentConfig
+    load: Callable[[], Service]  # pickled, and called in each worker
 
 
 class FailureBudget:

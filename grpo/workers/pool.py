@@ -9,31 +9,21 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo.config import EnvironmentConfig, RewardConfig
 from grpo.errors import InputError, RunError
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child, Condition, Supervisor, Wait
+from grpo.workers.budget import FailureBudget, Job
 from grpo.workers.wire import Outcome, WorkerInfo, receive, send
-from grpo.workers.worker import Service, serve
+from grpo.workers.worker import serve
 
 log = logging.getLogger(__name__)
 
 _ASYNC_CALLS = 64  # at once, in each worker
 _GRACE_SECONDS = 1.0  # for a worker to end a timed-out call by itself, which it can't while the call blocks it
 _MAX_IDLE_DEATHS = 3
-
-
-@dataclass(frozen=True)
-class Job:
-    title: str  # as in "reward brevity"
-    key: str  # its place in the config
-    config: RewardConfig | EnvironmentConfig
-    load: Callable[[], Service]  # pickled, and called in each worker
 
 
 class Worker:
@@ -130,6 +120,7 @@ class Pool:
     def __init__(self, job: Job, supervisor: Supervisor, paths: RunPaths) -> None:
         count = job.config.workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
         name = job.title.replace(" ", "-", 1)
+        self.budget = FailureBudget(job)
         self._job, self._supervisor = job, supervisor
         self._workers = [Worker(job, paths.log_of(f"{name}-{n}")) for n in range(count)]
         # Slots for calls, by worker and for the whole pool. A call's time-out starts once it has a slot.

@@ -7,9 +7,9 @@ import transformers
 
 from grpo import InputError
 from grpo.config import DataConfig
-from grpo.data.order import Order
 from grpo.data.prompts import Prompts, TokenBound
 from grpo.data.rows import read_data
+from grpo.rollout.prompt_source import Order
 from tests.support import tiny
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]

@@ -11,7 +11,7 @@ import pytest
 from transformers.utils import get_json_schema
 
 from grpo import Config, InputError, RunError
-from grpo.orchestrator.build import start_environment
+from grpo.envs.kinds import new_environment
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.types import Completion, Prompt, PromptRef
@@ -119,11 +119,11 @@ def world(supervisor, stack, tmp_path, paths, instances):
             rewards=[{"use": f"{file}:{name}", "workers": 1} for name in rewards],
             environment={"workers": 1, **settings},
             rollout={"max_new_tokens": 200},
-            run={"dir": str(tmp_path)},
         )
         scorer = Scorer(config.rewards, config.reward_weights, ["answer"], supervisor, paths)
         await scorer.start(stack)
-        environment = await start_environment(config, ["answer"], supervisor, stack)
+        environment = new_environment(config.environment, config.max_episode_tokens, ["answer"], supervisor, paths)
+        await environment.start(stack)
         for part in (scorer, environment):
             await supervisor.run("start-up", part.ready())
         if supervisor.failure:

@@ -12,7 +12,7 @@ from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Abandoned, Learner
 from grpo.learner.optimizer import learning_rate
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings
 from grpo.model.source import Source
 from grpo.types import TrainingSample
 from tests.support import families, naive, tiny

@@ -10,7 +10,7 @@ from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.memory import Memory
-from grpo.learner.settings import LearnerSettings
+from grpo.learner.policy import LearnerSettings
 from grpo.model.source import Source
 from tests.learner.test_gradient import sample
 from tests.support import families

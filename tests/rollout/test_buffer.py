@@ -6,10 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from grpo.data.order import Order
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.dispatcher import Dispatcher
-from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.types import DataState, Episode, Fate, Group, Prompt
 
 ORDER = Order(range(5), seed=0, shuffle=True)

@@ -46,12 +46,7 @@ class VllmGenerator:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(
-        cls,
-        supervisor: Supervisor,
-        settings: VllmSettings,
-        servers: Sequence[Devices],
-        *,
-        learner: Devices = _CPU,
+        cls, supervisor: Supervisor, settings: VllmSettings, servers: Sequence[Devices], learner: Devices = _CPU
     ) -> AsyncIterator["VllmGenerator"]:
         """Starts a server on each of these devices, or attaches. The first weight sync waits for them."""
         async with Thread("weights") as thread, contextlib.AsyncExitStack() as stack:
@@ -88,7 +83,7 @@ class VllmGenerator:
 
     async def _start(self, servers: Sequence[Devices]) -> None:
         pool, config, enter = self._pool, self._config, self._stack.enter_async_context
-        replicas = [Replica(pool, partial(_attach, url)) for url in config.urls]
+        replicas = [Replica(pool, partial(str, url)) for url in config.urls]
         if servers:
             scratch = await enter(local_scratch(self._paths.root, locked=True))
             self._in_memory = scratch.in_memory
@@ -110,7 +105,7 @@ class VllmGenerator:
     async def _wait_for_servers(self) -> None:
         if nodes := self._nodes:
             slots = range(await nodes.find(self._pool.supervisor))
-            await self._add([Replica(self._pool, partial(_announced, nodes, slot)) for slot in slots])
+            await self._add([Replica(self._pool, partial(nodes.url, slot)) for slot in slots])
         await self._pool.changed.until(lambda: all(replica.up for replica in self._replicas))
 
     async def _broadcast(self) -> Transfer | None:
@@ -182,11 +177,3 @@ async def _unable_to_receive(clients: list[Client]) -> str | None:
         if await client.is_data_parallel():
             return f"{client.url} can't take a broadcast, as it is data-parallel"
     return None
-
-
-def _attach(url: str) -> tuple[None, str]:
-    return None, url
-
-
-def _announced(nodes: Nodes, slot: int) -> tuple[None, str]:
-    return None, nodes.url(slot)

@@ -56,8 +56,8 @@ class PoolState:
 
 
 class Replica:
-    def __init__(self, pool: PoolState, launch: Callable[[], tuple[Child | None, str]]) -> None:
-        """Takes `launch`, which returns a server to start, or None for an attached one, and its URL."""
+    def __init__(self, pool: PoolState, launch: Callable[[], tuple[Child, str] | str]) -> None:
+        """Takes `launch`, which returns a server to start and its URL, or just the URL of one to attach to."""
         self.up = False
         self.has_served = False
         self.loaded: WeightsVersion | None = None
@@ -76,7 +76,7 @@ class Replica:
     async def keep_serving(self) -> None:
         limits = self._pool.settings.limits
         for deaths in itertools.count(1):
-            self._server, url = self._launch()
+            self._server, url = (None, launched) if isinstance(launched := self._launch(), str) else launched
             self.client = Client(url, self._pool.token)
             async with self._server or contextlib.nullcontext():
                 try:
@@ -153,7 +153,7 @@ class Replica:
             log.warning("Waiting for the server at %s (%s).", self.client.url, health_problem)
         while health_problem:
             await asyncio.sleep(0.2)
-            self.client.url = self._launch()[1]  # `grpo generator` may have started another in its place
+            self.client.url = str(self._launch())  # `grpo generator` may have started another in its place
             health_problem = await self.client.health_problem()
 
     async def _watch(self, until_unhealthy: health.HealthWatch) -> None:
@@ -238,15 +238,12 @@ class Replica:
 
     async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         """Tries again, unless the server is plainly dead."""
-        retrying = self._pool.retrying()
-        retrying.retry = tenacity.retry_if_exception(
-            lambda error: (
-                isinstance(error, Unavailable)
-                and not isinstance(error.__cause__, aiohttp.ClientConnectorError)
-                and not self.client.closed
-            )
-        )
-        return await retrying(call)
+
+        def may_help(error: BaseException) -> bool:
+            refused = isinstance(error.__cause__, aiohttp.ClientConnectorError)
+            return isinstance(error, Unavailable) and not refused and not self.client.closed
+
+        return await self._pool.retrying().copy(retry=tenacity.retry_if_exception(may_help))(call)
 
     async def _account_for_death(self, deaths: int, cause: str) -> None:
         server, allowed = self._server, self._pool.settings.config.max_restarts
