@@ -28,6 +28,8 @@ VARIANTS = [
     {"model.dtype": "bfloat16"},
     {"model.dtype": "bfloat16", "generator.command": [real_vllm.PROGRAM, "serve"]},
 ]
+# vLLM takes only chunks that are whole blocks of its KV cache. The completions must still outgrow them.
+CHUNK = 128
 ONE_LOAD_AT_A_TIME = threading.Lock()  # transformers patches its classes while it loads
 FAILURES = {
     "got no new value": "refused: a load leaves weights out",
@@ -44,14 +46,23 @@ def train(folder, start, settings):
     if project.process.wait(900):
         print(project.output[-3000:], flush=True)
         return next((cell for words, cell in FAILURES.items() if words in project.output), "failed"), None
-    with ONE_LOAD_AT_A_TIME:
+    with # vLLM takes only chunks that are whole blocks of its KV cache. The completions must still outgrow them.
+CHUNK = 128
+ONE_LOAD_AT_A_TIME:
         assert_whole_and_trained(project.run_dir / "model", start)
     gap = max(line["logprob_gap"] for line in project.metrics)
     return "< 0.001" if gap < 1e-3 else f"{gap:.3f}", "The learner computes" not in project.output
 
 
+def save(folder, name):
+    is_chunked = "chunked" in families.FAMILIES[name].kind
+    return families.save(folder, name, **{"attention_chunk_size": CHUNK} if is_chunked else {})
+
+
 def row(name, start):
-    cells, packed = zip(*(train(start.parent / f"{name}-{n}", start, v) for n, v in enumerate(VARIANTS)), strict=True)
+    longer = {"rollout.max_new_tokens": CHUNK + 20} if "chunked" in families.FAMILIES[name].kind else {}
+    runs = (train(start.parent / f"{name}-{n}", start, variant | longer) for n, variant in enumerate(VARIANTS))
+    cells, packed = zip(*runs, strict=True)
     print(
         line := f"| `{name}` | {families.FAMILIES[name].kind} | {'yes' if packed[0] else 'no'} | {' | '.join(cells)} |"
     )
@@ -64,7 +75,7 @@ if __name__ == "__main__":
     names = parser.parse_args().names
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        starts = [families.save(Path(scratch, name), name) for name in names]
+        starts = [save(Path(scratch, name), name) for name in names]
         new = dict(zip(names, pool.map(row, names, starts), strict=True))
     before, table, after = re.split(rf"(?<={re.escape(HEAD)})((?:\|.*\n)*)", PAGE.read_text())
     rows = {line.split("`")[1]: line for line in table.splitlines()} | new
