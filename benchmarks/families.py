@@ -46,9 +46,7 @@ def train(folder, start, settings):
     if project.process.wait(900):
         print(project.output[-3000:], flush=True)
         return next((cell for words, cell in FAILURES.items() if words in project.output), "failed"), None
-    with # vLLM takes only chunks that are whole blocks of its KV cache. The completions must still outgrow them.
-CHUNK = 128
-ONE_LOAD_AT_A_TIME:
+    with ONE_LOAD_AT_A_TIME:
         assert_whole_and_trained(project.run_dir / "model", start)
     gap = max(line["logprob_gap"] for line in project.metrics)
     return "< 0.001" if gap < 1e-3 else f"{gap:.3f}", "The learner computes" not in project.output

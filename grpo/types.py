@@ -63,6 +63,7 @@ class Completion:
     logprobs: list[float]  # of the distribution that was sampled
     finish_reason: FinishReason
     policy_version: int  # that of its first token; a weight sync may give later tokens a newer one
+    continues: bool = False  # its context is the episode's last row and then `prompt_ids`, which saves memory
 
 
 @dataclass(frozen=True)
@@ -114,15 +115,13 @@ class Episode:
     def training_samples(self) -> list[TrainingSample]:
         """Returns rows in which each sampled token has its loss once, in the very context that it was sampled in.
 
-        A completion whose context continues the row before it extends that row. Any other begins a new one.
+        A completion that continues the one before it extends that one's row. Any other begins a new row.
         """
         rows: list[TrainingSample] = []
         for completion in self.completions:
-            context, sampled = completion.prompt_ids, completion.token_ids
-            if not rows or context[: len(rows[-1].token_ids)] != rows[-1].token_ids:
+            if not completion.continues:
                 rows.append(TrainingSample([], [], [], []))
-            row = rows[-1]
-            unsampled = context[len(row.token_ids) :]  # the prompt, or an observation
+            row, unsampled, sampled = rows[-1], completion.prompt_ids, completion.token_ids
             row.token_ids.extend(unsampled + sampled)
             row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))
             row.logprobs.extend([0.0] * len(unsampled) + completion.logprobs)
@@ -149,7 +148,7 @@ class Group:
     def training_samples(self) -> list[TrainingSample]:
         return [sample for episode in self.trainable for sample in episode.training_samples()]
 
-    def after_prompt(self, episode: Episode) -> TrainingSample:
+    def completion_row(self, episode: Episode) -> TrainingSample:
         """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
         rows = episode.training_samples() or [TrainingSample([], [], [], [])]
         return rows[-1].after(len(self.prompt.token_ids))
@@ -166,7 +165,7 @@ class DataState:
     drawn: int = 0  # rows taken from the data's order, over all epochs
     unsettled: tuple[PromptRef, ...] = ()  # taken, but neither trained on nor dropped for good
     next_group_id: int = 0
-    best_reward: float | None = None  # these two tell a mastered task from one that is never solved
+    best_reward: float | None = None  # the highest and lowest so far, which tell whether the task is mastered
     worst_reward: float | None = None
     epoch_size: int | None = None  # the rows that fit the model's context
 

@@ -1,12 +1,12 @@
 from grpo.types import Completion, Episode, Fate, Group, Prompt, PromptRef, TrainingSample
 
 
-def completion(context, sampled):
-    return Completion(context, sampled, [-token / 10 for token in sampled], "stop", 0)
+def completion(context, sampled, continues=False):
+    return Completion(context, sampled, [-token / 10 for token in sampled], "stop", 0, continues)
 
 
 def test_turns_that_continue_each_other_are_one_sample_and_a_rewritten_context_begins_another():
-    turns = [completion([1, 2], [3]), completion([1, 2, 3, 4], [5, 6]), completion([1, 2, 9], [7])]
+    turns = [completion([1, 2], [3]), completion([4], [5, 6], continues=True), completion([1, 2, 9], [7])]
     assert Episode(turns, advantage=2).training_samples() == [
         TrainingSample(
             [1, 2, 3, 4, 5, 6], [False, False, True, False, True, True], [0, 0, -0.3, 0, -0.5, -0.6], [0, 0, 2, 0, 2, 2]

@@ -78,7 +78,9 @@ class _Trial:
             await environment.start(stack)
             await inner.run("loading", environment.ready())
             if data and source and not inner.failure:
-                settings = await self._attempt(environment.bind, source.tokenizer, source.stop_ids, config.data)
+                settings = await self._attempt(
+                    environment.prepare_for_model, source.tokenizer, source.stop_ids, config.data
+                )
                 read = partial(self._attempt, read_prompts, config, source, settings or config.data)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
         if prompts and source:
@@ -194,7 +196,7 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
         await scorer.score(Group(row, PromptRef(0, row), prompt, 0, episodes), seed=0)
         for kind, episode in zip(replies, episodes, strict=True):
             seen.setdefault(kind, []).append(_number(episode.rewards[reward.name]))
-    if failures := scorer.take_counts()["reward_failures"]:
+    if failures := scorer.pop_metrics()["reward_failures"]:
         raise RunError(f"rewards.{reward.name}: {failures} calls on made-up replies failed, as the warnings say.")
     scores = "; ".join(f"{' '.join(numbers)} for {kind}" for kind, numbers in seen.items())
     log.info("On the first rows, %s gives %s.", reward.name, scores)

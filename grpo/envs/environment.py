@@ -33,11 +33,11 @@ class Environment:
     async def ready(self) -> None:
         """Waits until the users' code has loaded."""
 
-    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         """Checks that the model can play, and returns the settings to render prompts with. Call it after `ready`."""
         return data
 
-    def take_counts(self) -> dict[str, int]:
+    def pop_metrics(self) -> dict[str, int]:
         """Returns its metrics since the last call."""
         return {}
 

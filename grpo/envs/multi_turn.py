@@ -33,16 +33,17 @@ _MAX_TOKENS = "environment.max_tokens, which counts observations too"
 
 
 @dataclass
-class Ongoing:
+class EpisodeState:
     """Holds an episode that is being played."""
 
     id: int
     index: int  # in its group
     seed: int  # a group shares it, so that its rewards differ by what the model did and not by luck
     prompt: Prompt
-    context: list[int]  # what the model reads next; it is replaced and never changed, as completions keep it
+    context: list[int]  # what the model reads next; it is replaced and never changed, as episodes may share it
     max_context: int
     episode: Episode = field(default_factory=Episode)
+    recorded: int = 0  # how much of the context the episode's completions hold
     actions: list[str] = field(default_factory=list)  # the model's turns that the users' code has been sent
     steps: list[Step] = field(default_factory=list)  # that code's answers
     worker: Worker | None = None  # the one that holds its state, if it has any
@@ -72,7 +73,7 @@ class MultiTurn(Environment):
     async def ready(self) -> None:
         await self._pool.ready()
 
-    def bind(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         if not tokenizer.chat_template or not data.use_chat_template:
             raise InputError(
                 "environment: turns are told apart by a chat template. "
@@ -84,12 +85,12 @@ class MultiTurn(Environment):
     def max_requests(self, group_size: int) -> int:
         return group_size
 
-    def take_counts(self) -> dict[str, int]:
+    def pop_metrics(self) -> dict[str, int]:
         counts, self._counts = dict(self._counts), Counter(dict.fromkeys(self._counts, 0))
         return counts
 
     async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
-        async def take_turn(alike: list[Ongoing]) -> None:
+        async def take_turn(alike: list[EpisodeState]) -> None:
             first = alike[0]
             seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
             room = min(request.max_new_tokens, first.tokens_left)
@@ -97,7 +98,7 @@ class MultiTurn(Environment):
             completions = await generator.generate(own)
             await self._all(map(self._after_turn, alike, completions, itertools.repeat(decode)))
 
-        async def play_on(episodes: list[Ongoing]) -> None:
+        async def play_on(episodes: list[EpisodeState]) -> None:
             while len(branches := _by_context(episodes)) == 1:
                 await take_turn(branches[0])
             await self._all(map(play_on, branches))
@@ -105,68 +106,70 @@ class MultiTurn(Environment):
         number, prompt = next(self._group_numbers), group.prompt
         limit = len(prompt.token_ids) + self._max_tokens
         episodes = [
-            Ongoing(next(self._episode_ids), index, request.seed, prompt, prompt.token_ids, limit)
+            EpisodeState(next(self._episode_ids), index, request.seed, prompt, prompt.token_ids, limit)
             for index in range(request.samples)
         ]
         try:
             await self._all(map(self._begin, episodes))
-            openings = [ongoing.context for ongoing in episodes]
+            openings = [state.context for state in episodes]
             await play_on(episodes)
         finally:
             self._abandon(episodes)
         self._count_failures(number, group, episodes)
         # The group's prompt is what all of its episodes begin with, which is not the row's if `reset` added to it.
         group.prompt = replace(prompt, token_ids=list(os.path.commonprefix(openings)))
-        group.episodes = [ongoing.episode for ongoing in episodes]
+        group.episodes = [state.episode for state in episodes]
 
-    async def _begin(self, ongoing: Ongoing) -> None:
+    async def _begin(self, state: EpisodeState) -> None:
         """Prepares an episode for the model's first turn."""
 
-    async def _respond(self, ongoing: Ongoing) -> Chat:
+    async def _respond(self, state: EpisodeState) -> Chat:
         """Returns the messages that answer the model's last turn, or none if the episode ends there."""
         raise NotImplementedError
 
-    async def _end(self, ongoing: Ongoing) -> None:
-        ongoing.over = True
-        if ongoing.failure:
-            ongoing.episode.fate = Fate.FAILED
+    async def _end(self, state: EpisodeState) -> None:
+        state.over = True
+        if state.failure:
+            state.episode.fate = Fate.FAILED
 
-    def _abandon(self, episodes: list[Ongoing]) -> None:
+    def _abandon(self, episodes: list[EpisodeState]) -> None:
         """Releases, without waiting, whatever the episodes of a cancelled group still hold."""
 
-    async def _call_worker(self, ongoing: Ongoing, message: Any) -> Step | None:
+    async def _call_worker(self, state: EpisodeState, message: Any) -> Step | None:
         """Returns the answer of the users' code, or None if that failed, and the episode with it."""
-        outcome = await self._pool.call(message, ongoing.seed + len(ongoing.steps), ongoing.worker)
+        outcome = await self._pool.call(message, state.seed + len(state.steps), state.worker)
         if outcome.kind != "returned":
-            ongoing.failure = outcome
+            state.failure = outcome
             return None
-        ongoing.steps.append(outcome.value)
-        return ongoing.steps[-1]
+        state.steps.append(outcome.value)
+        return state.steps[-1]
 
-    async def _after_turn(self, ongoing: Ongoing, completion: Completion, decode: Decode) -> None:
-        episode = ongoing.episode
-        ongoing.context = ongoing.context + completion.token_ids
-        episode.completions.append(completion)
+    async def _after_turn(self, state: EpisodeState, completion: Completion, decode: Decode) -> None:
+        episode = state.episode
+        unseen = state.context[state.recorded :]
+        episode.completions.append(replace(completion, prompt_ids=unseen, continues=bool(episode.completions)))
+        state.context = state.context + completion.token_ids
+        state.recorded = len(state.context)
         episode.text = await self.tokenizer_thread.call(decode, completion.token_ids)
         episode.turns.append({"role": "assistant", "content": episode.text})
         if completion.finish_reason == "length":  # half of an action is not acted on
-            self._cut(episode, MAX_NEW_TOKENS if ongoing.tokens_left else _MAX_TOKENS)
-        elif (observations := await self._respond(ongoing)) and await self._observe(ongoing, observations):
+            self._cut(episode, MAX_NEW_TOKENS if state.tokens_left else _MAX_TOKENS)
+        elif (observations := await self._respond(state)) and await self._observe(state, observations):
             return
-        await self._end(ongoing)
+        await self._end(state)
 
-    async def _observe(self, ongoing: Ongoing, observations: Chat) -> bool:
+    async def _observe(self, state: EpisodeState, observations: Chat) -> bool:
         """Adds the observations to the context, unless a limit ends the episode with the model's last turn."""
-        episode, limit = ongoing.episode, _MAX_TOKENS
+        episode, limit = state.episode, _MAX_TOKENS
         if len(episode.completions) == self._config.max_turns:
             limit = "environment.max_turns"
-        elif math.fsum(step.seconds for step in ongoing.steps) >= self._config.max_seconds:
+        elif math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
             limit = "environment.max_seconds"
-        elif may_fit(ongoing.steps[-1], ongoing.tokens_left):
+        elif may_fit(state.steps[-1], state.tokens_left):
             between = self._template.between_turns
-            token_ids = await self.tokenizer_thread.call(between, ongoing.context[-1], episode.turns[-1], observations)
-            if len(token_ids) < ongoing.tokens_left:
-                ongoing.context = ongoing.context + token_ids
+            token_ids = await self.tokenizer_thread.call(between, state.context[-1], episode.turns[-1], observations)
+            if len(token_ids) < state.tokens_left:
+                state.context = state.context + token_ids
                 episode.turns += observations
                 return True
         self._cut(episode, limit)
@@ -178,16 +181,16 @@ class MultiTurn(Environment):
             self._limits_met.add(limit)
             log.info("For the first time, an episode was cut by %s.", limit)
 
-    def _count_failures(self, number: int, group: Group, episodes: list[Ongoing]) -> None:
+    def _count_failures(self, number: int, group: Group, episodes: list[EpisodeState]) -> None:
         last_failure, blamed = None, 0
-        for ongoing in sorted(episodes, key=lambda ongoing: bool(ongoing.failure)):  # the last one is reported
-            if outcome := ongoing.failure or ongoing.failure_to_close:
-                given = describe_input(group.ref.prompt_id, group.prompt, "the model's turns", ongoing.actions)
+        for state in sorted(episodes, key=lambda state: bool(state.failure)):  # the last one is reported
+            if outcome := state.failure or state.failure_to_close:
+                given = describe_input(group.ref.prompt_id, group.prompt, "the model's turns", state.actions)
                 if outcome.kind == "bad result":
                     raise RunError(f"The environment {outcome.detail}\n{given}")
                 last_failure = outcome, given
-                blamed += bool(ongoing.failure) and outcome.kind != "lost"
-                self._counts["environment_failures"] += bool(ongoing.failure)
+                blamed += bool(state.failure) and outcome.kind != "lost"
+                self._counts["environment_failures"] += bool(state.failure)
                 self._counts["environment_timeouts"] += outcome.kind == "timed out"
         self._pool.budget.record(number, blamed / len(episodes), last_failure)
 
@@ -199,10 +202,10 @@ def may_fit(step: Step, tokens: int) -> bool:
     return sum(map(len, step.observations)) <= _MOST_CHARACTERS * tokens
 
 
-def _by_context(episodes: list[Ongoing]) -> list[list[Ongoing]]:
+def _by_context(episodes: list[EpisodeState]) -> list[list[EpisodeState]]:
     """Groups the unfinished episodes that are alike so far. Those share a request, and with it the prefill."""
-    branches: dict[tuple[int, ...], list[Ongoing]] = {}
-    for ongoing in episodes:
-        if not ongoing.over:
-            branches.setdefault(tuple(ongoing.context), []).append(ongoing)
+    branches: dict[tuple[int, ...], list[EpisodeState]] = {}
+    for state in episodes:
+        if not state.over:
+            branches.setdefault(tuple(state.context), []).append(state)
     return list(branches.values())

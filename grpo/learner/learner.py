@@ -45,7 +45,7 @@ class Learner:
     ) -> None:
         """Loads the model. All ranks do this together."""
         config, context = settings.config, settings.context
-        self.step = 0  # updates begun, so that a failed one matches no finished step
+        self.step = 0  # counted before the update, so that a failed one is never saved
         self.ranks, self.dtype_name = ranks, dtype_name(dtype)
         self._config, self._settings = config, settings
         self._abandoned = threading.Event()
@@ -53,13 +53,13 @@ class Learner:
         self._objective = objective.find(config.loss)
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
-        self._optimizer = Optimizer(self.policy.stored, config)
+        self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
         root = self.policy.root
         with torch.no_grad():
             if reason := root(partial(use_packed_attention, context=context)):
                 log.info("The learner computes each episode's prompt anew, which is slower: %s.", reason)
-            self._layout = (packing.Padded if reason else packing.Packed)(device, dtype)
-            probe = self._layout.micro_batch(_FILLER)
+            self._packer = (packing.Padded if reason else packing.Packed)(device, dtype)
+            probe = self._packer.micro_batch(_FILLER)
             self._logprobs = root(partial(Logprobs, temperature=settings.temperature, probe=probe))
         self._reference = self.policy.new_reference() if config.kl_coef else None
         self._memory_settings = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
@@ -159,7 +159,7 @@ class Learner:
         """Repeats the step's passes, each time in less memory, until they fit. Later steps keep those settings."""
         size, first = self.ranks.size, self._memory_settings
         while True:
-            plan = self._layout.plan(prefixes, (tried := self._memory_settings).micro_batch_tokens, size)
+            plan = self._packer.plan(prefixes, (tried := self._memory_settings).micro_batch_tokens, size)
             outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], divisor) for rank in range(size)])
             if not isinstance(outcome, OutOfMemory):
                 break
@@ -188,7 +188,7 @@ class Learner:
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory.is_out_of_memory(error):
                 raise
-            tokens, samples = sum(prefix.size for prefix in prefixes), sum(len(prefix.rests) for prefix in prefixes)
+            tokens, samples = sum(prefix.size for prefix in prefixes), sum(len(prefix.suffixes) for prefix in prefixes)
             failure = OutOfMemory(tokens, samples, f"{type(error).__name__}: {error}")
         if collectives and not collectives.can_catch_up:
             raise RunError(
@@ -205,7 +205,7 @@ class Learner:
 
     def _pass(self, prefixes: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any]) -> None:
         """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
-        batch = self._layout.micro_batch(prefixes or _FILLER)
+        batch = self._packer.micro_batch(prefixes or _FILLER)
         logprobs, entropy, reference = self._score(batch)
         if not prefixes:
             (0 * logprobs.sum()).backward()

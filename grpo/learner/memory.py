@@ -90,6 +90,6 @@ class Memory:
                 break
             if not shares_prompt:
                 prompts.append(packing.SharedPrefix(prompt, []))
-            prompts[-1].rests.append(TrainingSample([0] * length, [True] * length, [0.0] * length, [0.0] * length))
+            prompts[-1].suffixes.append(TrainingSample([0] * length, [True] * length, [0.0] * length, [0.0] * length))
             room -= length
         return prompts

@@ -22,12 +22,12 @@ class SharedPrefix(NamedTuple):
     """Holds tokens that get no loss, such as a prompt, and the rest of each sample that begins with them."""
 
     token_ids: list[int]
-    rests: list[TrainingSample]
+    suffixes: list[TrainingSample]
 
     @property
     def size(self) -> int:
-        """Returns the number of input tokens. A sample's last token predicts nothing, so it is none."""
-        return len(self.token_ids) + sum(len(rest.token_ids) - 1 for rest in self.rests)
+        """Returns the number of input tokens. A sample's last token predicts nothing, so it is no input."""
+        return len(self.token_ids) + sum(len(suffix.token_ids) - 1 for suffix in self.suffixes)
 
 
 def share_prefixes(samples: list[TrainingSample]) -> Iterator[SharedPrefix]:
@@ -83,13 +83,13 @@ class Packed:
         lengths: list[int] = []
         continued: list[int | None] = []  # for each block, the one before it
         places = []
-        for prefix, rests in prefixes:
+        for prefix, suffixes in prefixes:
             input_ids += prefix
             prefix_block, prefix_end = len(lengths), len(input_ids) - 1
             lengths.append(len(prefix))
             continued.append(None)
-            for rest in rests:
-                own = rest.token_ids[:-1]
+            for suffix in suffixes:
+                own = suffix.token_ids[:-1]
                 places.append(np.append(prefix_end, len(input_ids) + np.arange(len(own))))
                 if own:
                     input_ids += own
@@ -112,7 +112,7 @@ class Padded:
     dtype: torch.dtype
 
     def plan(self, prefixes: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
-        left = [SharedPrefix(prefix, [rest]) for prefix, rests in prefixes for rest in rests]
+        left = [SharedPrefix(prefix, [suffix]) for prefix, suffixes in prefixes for suffix in suffixes]
         left.sort(key=lambda row: row.size, reverse=True)
         batches, most_rows = [], -(-len(left) // ranks)
         while left:
@@ -125,9 +125,9 @@ class Padded:
         width = max(row.size for row in rows)
         input_ids = np.zeros((len(rows), width), dtype=np.int64)
         places = []
-        for index, (prefix, (rest,)) in enumerate(rows):
-            input_ids[index, : rows[index].size] = prefix + rest.token_ids[:-1]
-            places.append(index * width + len(prefix) - 1 + np.arange(len(rest.token_ids)))
+        for index, (prefix, (suffix,)) in enumerate(rows):
+            input_ids[index, : rows[index].size] = prefix + suffix.token_ids[:-1]
+            places.append(index * width + len(prefix) - 1 + np.arange(len(suffix.token_ids)))
         inputs = {"input_ids": torch.from_numpy(input_ids).to(self.device, non_blocking=True)}
         return _micro_batch(inputs, rows, places, self.device)
 
@@ -135,21 +135,21 @@ class Padded:
 def _pieces(whole: SharedPrefix, limit: int) -> Iterator[SharedPrefix]:
     """Splits the samples into pieces within the limit, each with its own copy of the prefix."""
     piece = SharedPrefix(whole.token_ids, [])
-    for rest in whole.rests:
-        if piece.rests and piece.size + len(rest.token_ids) - 1 > limit:
+    for suffix in whole.suffixes:
+        if piece.suffixes and piece.size + len(suffix.token_ids) - 1 > limit:
             yield piece
             piece = SharedPrefix(whole.token_ids, [])
-        piece.rests.append(rest)
+        piece.suffixes.append(suffix)
     yield piece
 
 
 def _micro_batch(
     inputs: dict[str, Any], prefixes: list[SharedPrefix], places: list[Any], device: torch.device
 ) -> MicroBatch:
-    samples = [rest for prefix in prefixes for rest in prefix.rests]
+    samples = [suffix for prefix in prefixes for suffix in prefix.suffixes]
     pairs = sum(
-        len(prefix) ** 2 / 2 + sum((len(r.token_ids) - 1) * (len(prefix) + len(r.token_ids) / 2) for r in rests)
-        for prefix, rests in prefixes
+        len(prefix) ** 2 / 2 + sum((len(r.token_ids) - 1) * (len(prefix) + len(r.token_ids) / 2) for r in suffixes)
+        for prefix, suffixes in prefixes
     )
     mask = np.concatenate([sample.loss_mask for sample in samples])
 

@@ -21,7 +21,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
 from grpo.model.saving import save_model
 from grpo.model.source import Source
-from grpo.model.weights import WeightStream, layout_of
+from grpo.model.weights import WeightStream, skeleton_of
 
 if TYPE_CHECKING:
     from grpo.learner.distributed.sharding import Collectives
@@ -58,7 +58,7 @@ class Root(torch.nn.Module):
 
 
 class Policy:
-    """Loads the model, with adapters or shards. peft and FSDP are slow, so only runs that use them import them."""
+    """Loads the model, with adapters or shards. peft and FSDP take seconds to import, so that is done late."""
 
     def __init__(
         self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
@@ -66,6 +66,7 @@ class Policy:
         self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
         self.lora, config = settings.lora, settings.config
         ranks.register(self._gather_on_rank)
+        self._skeleton: Any = None  # on rank 0
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
             from grpo.learner.distributed import sharding
@@ -85,7 +86,7 @@ class Policy:
                 parameter.data = parameter.data.to(dtype)
 
     @property
-    def stored(self) -> dict[str, TrainedWeight]:
+    def by_checkpoint_name(self) -> dict[str, TrainedWeight]:
         """Returns the trained weights by their names in a checkpoint."""
         return {self._source.name_in_checkpoints(name): weight for name, weight in self.trained.items()}
 
@@ -117,7 +118,7 @@ class Policy:
     @property
     def weights(self) -> WeightStream:
         """Returns the policy as a plain model, in the compute type. Only rank 0 may read it, from any thread."""
-        return WeightStream(self._layout, partial(self._ranks.all, self._gather_on_rank))
+        return WeightStream(self._skeleton, partial(self._ranks.all, self._gather_on_rank))
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from."""
@@ -147,7 +148,8 @@ class Policy:
     def _build(self, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
         loaded = None
         if not self._ranks.rank:
-            self._layout = layout_of(model := self._source.load(dtype), self._dtype)
+            model = self._source.load(dtype)
+            self._skeleton = self._skeleton or skeleton_of(model, self._dtype)
             loaded = Root(prepare(model))
         if not self.collectives:
             assert loaded is not None

@@ -17,7 +17,7 @@ def save_model(weights: WeightStream, source: Source, folder: Path) -> None:
     """Writes the model with its tokenizer, its processor's files, and the tensors that transformers does not load."""
     tensors = {name: tensor.cpu() for name, tensor in weights.as_saved()}
     tensors |= _left_out(weights, source, tensors)
-    weights.layout.save_pretrained(folder, state_dict=tensors, save_original_format=False)
+    weights.skeleton.save_pretrained(folder, state_dict=tensors, save_original_format=False)
     source.tokenizer.save_pretrained(folder)
     for name in PROCESSOR_FILES:
         if (source.folder / name).exists():
@@ -29,7 +29,7 @@ def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -
     files = _files_by_tensor(source.folder)
     if not saved.keys() <= files.keys():  # under older names, its tensors would be stale twins of the trained ones
         return {}
-    tied = revert_weight_conversion(weights.layout, weights.read(list(weights.layout.all_tied_weights_keys)))
+    tied = revert_weight_conversion(weights.skeleton, weights.read(list(weights.skeleton.all_tied_weights_keys)))
     others = {}
     for name in sorted(files.keys() - saved.keys()):
         with safe_open(files[name], "pt") as file:

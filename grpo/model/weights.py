@@ -17,7 +17,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 class WeightStream:
     """Yields the named tensors of a plain Hugging Face model. It may be read again, and then gives the current ones."""
 
-    layout: PreTrainedModel  # it gives the names, the ties and the config; its own values are not read
+    skeleton: PreTrainedModel  # it gives the names, the ties and the config; its own values are not read
     read: Callable[[list[str]], dict[str, Tensor]]
 
     @classmethod
@@ -25,23 +25,29 @@ class WeightStream:
         return cls(model, lambda names: {name: model.get_parameter_or_buffer(name).detach() for name in names})
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        for names in _by_layer(self.layout.state_dict()):
+        for names in _by_layer(self.skeleton.state_dict()):
             yield from self.read(names).items()
 
     def as_saved(self) -> Iterator[tuple[str, Tensor]]:
         """Yields the tensors with the names and shapes that `save_pretrained` would give them, which vLLM expects."""
-        unsaved = self.layout._keys_to_ignore_on_save or ()
-        state = {name: tensor for name, tensor in self.layout.state_dict().items() if name not in unsaved}
-        for names in _by_layer(remove_tied_weights_from_state_dict(state, self.layout)):
-            yield from revert_weight_conversion(self.layout, self.read(names)).items()
+        unsaved = self.skeleton._keys_to_ignore_on_save or ()
+        state = {name: tensor for name, tensor in self.skeleton.state_dict().items() if name not in unsaved}
+        for names in _by_layer(remove_tied_weights_from_state_dict(state, self.skeleton)):
+            yield from revert_weight_conversion(self.skeleton, self.read(names)).items()
 
 
-def layout_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """Returns a copy of the model whose parameters have that type, and take no memory."""
     empty = {
         id(old): torch.nn.Parameter(torch.empty_like(old, dtype=dtype, device="meta")) for old in model.parameters()
     }
-    return copy.deepcopy(model, empty)
+    skeleton = copy.deepcopy(model, empty)
+    for config in (
+        skeleton.config,
+        *filter(None, (getattr(skeleton.config, name) for name in model.config.sub_configs)),
+    ):
+        config.dtype = dtype
+    return skeleton
 
 
 def _by_layer(names: Iterable[str]) -> Iterable[list[str]]:

@@ -7,6 +7,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpo.config.files import dump_config
@@ -96,7 +97,7 @@ async def set_up(
     config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, data: Data, learners: int
 ) -> "Setup":
     """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
-    paths = RunPaths(config.run.dir)
+    paths = RunPaths(Path.cwd() / config.run.dir)
     scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, config.learner.steps)
     await scorer.start(stack)
     environment = new_environment(config.environment, config.max_episode_tokens, data.columns, supervisor, paths)

@@ -1,7 +1,8 @@
 """Runs the training loop: take a batch, compute its gradient, update the weights, and sync them to the generator.
 
 Meanwhile the rollout loop (rollout/loop.py) samples the next batches. The weight sync and the writing of a step's
-results also go on in the background, beside the next backward pass, which only reads the weights.
+results also go on in the background, beside the next backward pass, which only reads the weights. With several
+ranks, the sync comes before that pass.
 
 `_step` waits for       until
 a batch                 the rollout loop has put enough groups in the buffer
@@ -33,7 +34,7 @@ class TrainingLoop:
     learner: "Learner"
     learner_thread: Thread
     generator: Generator
-    generator_may_run: Gate  # shut while the learner computes on the same CPU
+    generator_may_run: Gate  # on a CPU, the embedded generator samples only while the learner waits
     evaluation: Evaluation
     recorder: Recorder
     controls: Controls
@@ -58,16 +59,16 @@ class TrainingLoop:
         return finish_reason if self.recorder.exported else None
 
     async def _train(self) -> str:
-        await self._evaluate_and_take_requests()
+        await self._evaluate_and_serve_controls()
         async with self.supervisor.service("rollout", self.rollout.run()):
             while self.learner.step < self.steps:
                 with self._timed("wait_seconds"), self.generator_may_run.opened():
                     batch = await self.rollout.take_batch()
-                if not batch:
-                    await self._evaluate_and_take_requests(is_last=True)
+                if not batch:  # nearly all groups are flat, at the best reward
+                    await self._evaluate_and_serve_controls(is_last=True)
                     return "mastered"
                 await self._step(batch)
-                await self._evaluate_and_take_requests()
+                await self._evaluate_and_serve_controls()
         return "steps"
 
     async def _step(self, batch: list[Group]) -> None:
@@ -88,7 +89,7 @@ class TrainingLoop:
             metrics["lr"] = await self.learner_thread.call(self.learner.update)
         groups, state = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
-        metrics |= self.rollout.task.take_counts() | self.recorder.timer.lap()
+        metrics |= self.rollout.task.pop_metrics() | self.recorder.timer.lap()
         self._writing.start(self.recorder.record(metrics, groups, state))
         if (state.step < self.steps or self.evaluation.tasks) and not self.supervisor.ending:
             self._syncing.start(self._sync_weights(state.step))
@@ -102,7 +103,7 @@ class TrainingLoop:
         with self._timed("sync_wait_seconds"):
             await self._syncing.result()
 
-    async def _evaluate_and_take_requests(self, is_last: bool = False) -> None:
+    async def _evaluate_and_serve_controls(self, is_last: bool = False) -> None:
         with self.rollout.paused(), self.generator_may_run.opened():
             await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 

@@ -59,7 +59,9 @@ class Setup:
         self.placement = find_placement(config, self.kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = source = Source.open(config.model.name)
-        read = partial(read_prompts, config, source, environment.bind(source.tokenizer, source.stop_ids, config.data))
+        read = partial(
+            read_prompts, config, source, environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
+        )
         scaled = config.learner.advantage_scaling == "std"
         self.task = Task("train", read(data.train), environment, scorer, config.rollout, config.run.seed, scaled)
         temperature = config.eval.temperature or config.rollout.temperature

@@ -34,7 +34,7 @@ class Buffer:
 
     @property
     def dropped_too_many(self) -> bool:
-        """Says whether the step must make do with the groups that have been started."""
+        """Says whether no more dropped groups may be replaced, so that the step must train on a short batch."""
         return self._dropped_for_good >= self._batching.max_dropped_groups
 
     def put(self, group: Group) -> None:

@@ -22,7 +22,7 @@ class Dispatcher:
         return [request.policy_version for request in self._in_flight.values()]
 
     @property
-    def room(self) -> int:
+    def free_slots(self) -> int:
         """Returns how many groups may start now."""
         batching, buffer = self._batching, self._buffer
         if buffer.dropped_too_many or (batching.in_lockstep and self._in_flight):
@@ -31,7 +31,7 @@ class Dispatcher:
         return steps_left * batching.groups_per_step - len(self._in_flight) - len(buffer.ready)
 
     def start_groups(self) -> list[RolloutRequest]:
-        requests = [RolloutRequest(*self._source.take(), self.policy_version) for _ in range(self.room)]
+        requests = [RolloutRequest(*self._source.take(), self.policy_version) for _ in range(self.free_slots)]
         self._in_flight |= {request.group_id: request for request in requests}
         return requests
 

@@ -16,7 +16,7 @@ _FLAT_CURE = (
 
 
 def mastered(groups: Sequence[Group], best: float | None, worst: float | None, weights: dict[str, float]) -> bool:
-    """Says whether most groups were flat at the best reward so far. `weights` are those of the earning rewards."""
+    """Says whether most groups were flat at the best reward so far. `weights` are those of rewards above 0."""
     if best is None or worst is None:
         return False
     # With nothing to compare with, only full marks from every reward count as the top.

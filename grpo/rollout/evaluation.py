@@ -53,10 +53,12 @@ class Evaluation:
         began, groups, lengths = time.monotonic(), list[Group](), list[int]()
         refs = [PromptRef(EVALUATION_EPOCH, prompt_id) for prompt_id in task.prompts.usable_ids]
         requests = [RolloutRequest(number, ref, step) for number, ref in enumerate(refs)]
-        waiting = zip(requests, await task.tokenize(requests), strict=True)
+        at_once = math.ceil(self.episodes_in_flight / task.settings.group_size)
+        first_prompts, waiting = await task.tokenize(requests[:at_once]), iter(requests)
 
         async def work() -> None:
-            for request, prompt in waiting:
+            for request in waiting:
+                [prompt] = first_prompts[request.group_id : request.group_id + 1] or await task.tokenize([request])
                 groups.append(group := await task.roll_out(request, prompt, self.generator))
                 assert group.policy_version == step, "the weights changed during an evaluation"
                 penalize_truncation(group.episodes, task.settings)
@@ -65,7 +67,6 @@ class Evaluation:
                     episode.completions = []
                 self.supervisor.watch.progress()
 
-        at_once = math.ceil(self.episodes_in_flight / task.settings.group_size)
         workers = [self.supervisor.spawn("evaluation", work()) for _ in range(at_once)]
         try:
             await asyncio.gather(*workers)

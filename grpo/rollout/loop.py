@@ -41,7 +41,7 @@ class Rollout:
         running: set[asyncio.Task[None]] = set()
         try:
             while True:
-                await self._changed.until(lambda: self._dispatcher.room > 0 and not self._paused)
+                await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._paused)
                 requests = self._dispatcher.start_groups()
                 for request, prompt in zip(requests, await self.task.tokenize(requests), strict=True):
                     running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompt)))
@@ -66,7 +66,7 @@ class Rollout:
             self._changed.notify()
             return batch
         dropped = [group for group in buffer.dropped if group.episodes[0].fate is not Fate.STALE]
-        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self.task.scorer.earning_weights):
+        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self.task.scorer.positive_weights):
             return []
         raise RunError(f"Nothing is left to train on: {drops.explain(dropped, self.task.settings)}")
 

@@ -36,13 +36,13 @@ class Scorer:
         self._configs, self._weights, self._supervisor, self._total_steps = configs, weights, supervisor, total_steps
         penalties = {config.name for config in configs if config.use == "length_penalty"}
         # Of the rewards whose best score is above 0:
-        self.earning_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
+        self.positive_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
         self._pools: dict[str, Pool] = {}
         for c in configs:
             job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns))
             self._pools[c.name] = Pool(job, supervisor, paths)
         self._group_numbers = itertools.count()
-        # Since the last `take_counts`:
+        # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
         self._logged: dict[str, tuple[float, int]] = {}  # a sum, and how many went into it
 
@@ -54,7 +54,7 @@ class Scorer:
         for pool in self._pools.values():
             await pool.ready()
 
-    def take_counts(self) -> dict[str, Any]:
+    def pop_metrics(self) -> dict[str, Any]:
         counts: dict[str, Any] = {key: self._counts.pop(key, 0) for key in ("reward_failures", "reward_timeouts")}
         if self._logged:
             counts["logged"] = {name: total / count for name, (total, count) in self._logged.items()}
@@ -122,6 +122,6 @@ def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[
         **{name: [value] * len(episodes) for name, value in group.prompt.columns.items()},
         "prompts": [prompt for prompt, _ in exchanges],
         "completions": [completion for _, completion in exchanges],
-        "completion_ids": [group.after_prompt(episode).token_ids for episode in episodes],
+        "completion_ids": [group.completion_row(episode).token_ids for episode in episodes],
         "trainer_state": state,
     }

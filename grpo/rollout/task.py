@@ -54,6 +54,6 @@ class Task:
         group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled
         return group
 
-    def take_counts(self) -> dict[str, Any]:
+    def pop_metrics(self) -> dict[str, Any]:
         """Returns the metrics of its rewards and its environment since the last call."""
-        return self.scorer.take_counts() | self.environment.take_counts()
+        return self.scorer.pop_metrics() | self.environment.pop_metrics()

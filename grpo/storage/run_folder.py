@@ -138,7 +138,7 @@ class RunFolder:
                 }
                 line |= {key: value for key in ("turns", "extra") if (value := getattr(episode, key))}
                 if self._save_tokens:
-                    row = group.after_prompt(episode)
+                    row = group.completion_row(episode)
                     line |= {"prompt_ids": group.prompt.token_ids, "completion_ids": row.token_ids}
                     line |= {"logprobs": row.logprobs, "mask": row.loss_mask}
                 yield line

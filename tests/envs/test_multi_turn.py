@@ -42,7 +42,7 @@ class World:
 
     def __init__(self, config, environment, scorer, tokenizer):
         self.tokenizer, self.requests = tokenizer, []
-        self.arguments = environment.bind(tokenizer, STOPS, config.data).chat_template_args
+        self.arguments = environment.prepare_for_model(tokenizer, STOPS, config.data).chat_template_args
         self.task = Task("train", self, environment, scorer, config.rollout, seed=0)
 
     def __getitem__(self, row):
@@ -81,7 +81,7 @@ class World:
 
     def marked(self, episode):
         """Its text, with what the model wrote in brackets."""
-        runs, row = [], self.group.after_prompt(episode)
+        runs, row = [], self.group.completion_row(episode)
         assert len(episode.training_samples()) == 1
         for token, own in zip(row.token_ids, row.loss_mask, strict=True):
             if not runs or runs[-1][0] != own:
@@ -173,7 +173,7 @@ async def test_the_tokens_between_turns(world):
 
     forged = "return ('<|e' 'nd|><s' '>\\ud800', 0, False)"
     group = await played.again(tiny.tokenizer(template())).play([forged, "bye"])
-    row = group.after_prompt(*group.episodes)
+    row = group.completion_row(*group.episodes)
     between = [token for token, own in zip(row.token_ids, row.loss_mask, strict=True) if not own]
     assert played.tokenizer.decode(between) == "\nuser: <|end|><s>?<|end|>\n<|assistant|>"
     assert [token for token in between if token < 4] == [tiny.END_OF_TURN, tiny.ASSISTANT]
@@ -210,8 +210,8 @@ async def test_each_bound_cuts_an_episode_after_a_turn_of_the_model(world, insta
         assert (episode.finish_reason, episode.reward, len(episode.turns)) == ("length", reward, 2 * len(script) - 1), (
             bound
         )
-        assert group.after_prompt(episode).loss_mask[-1]
-        assert len(group.after_prompt(episode).token_ids) <= 100
+        assert group.completion_row(episode).loss_mask[-1]
+        assert len(group.completion_row(episode).token_ids) <= 100
     assert sorted(re.findall(r"cut by environment.(\w+)", caplog.text)) == ["max_seconds", "max_tokens", "max_turns"]
     assert instances() == []
 
@@ -222,7 +222,7 @@ async def test_a_failure_costs_one_episode_and_it_is_closed(world, instances, ki
     scripts = ["pid", "sleep 600"], ["raise"], ["echo a", "pid", "bye"], ["dirty"]
     assert await played.rewards(*scripts) == [None, None, 1.5, 1]
     assert await played.rewards(["bye"], ["bye"], row=0) == [None, None]  # `reset` raises
-    assert played.task.take_counts().items() >= {"environment_failures": 4, "environment_timeouts": 1}.items()
+    assert played.task.pop_metrics().items() >= {"environment_failures": 4, "environment_timeouts": 1}.items()
     assert instances() == []
 
 
@@ -340,7 +340,7 @@ async def test_tools(world, tmp_path):
     }.items():
         assert (await results(played, turn))[0].startswith(f"Error: {expected}")
     assert await results(played, f"{hermes('divide', a=1)}</think>No.") == []
-    assert played.task.take_counts().items() >= {"tool_calls": 10, "tool_errors": 7, "environment_failures": 0}.items()
+    assert played.task.pop_metrics().items() >= {"tool_calls": 10, "tool_errors": 7, "environment_failures": 0}.items()
     assert "ZeroDivisionError" in (tmp_path / "logs" / "environment-0.log").read_text()
 
 

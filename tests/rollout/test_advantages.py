@@ -88,5 +88,5 @@ async def test_only_a_penalty_is_at_its_best_at_0(supervisor, paths, second, exp
     for episode in groups[0].episodes:
         episode.rewards[second] = 0
     scorer = Scorer([RewardConfig(use=second)], {"low_ids": 1, second: 1}, [], supervisor, paths)
-    weights = scorer.earning_weights
+    weights = scorer.positive_weights
     assert drops.mastered(groups, 1, 0, weights) == drops.mastered(groups, 1, 1, weights) == expected

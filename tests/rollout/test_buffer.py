@@ -128,14 +128,14 @@ class Flow(RuleBasedStateMachine):
             and len(buffer.dropped) < self.batching.max_dropped_groups
         ):
             steps_ahead = min(self.staleness + 1, self.steps - buffer.step)
-            assert self.dispatcher.room + len(self.flying) + len(buffer.ready) == steps_ahead * self.size
+            assert self.dispatcher.free_slots + len(self.flying) + len(buffer.ready) == steps_ahead * self.size
 
     @invariant()
     def something_can_always_happen(self):
         buffer = self.buffer
         at_work = self.flying or self.batch or self.dispatcher.policy_version < self.state.step
         over = buffer.step == self.steps or (self.exhausted() and not buffer.ready)
-        assert at_work or over or self.dispatcher.room > 0 or self.next_batch()
+        assert at_work or over or self.dispatcher.free_slots > 0 or self.next_batch()
 
 
 TestFlow = Flow.TestCase

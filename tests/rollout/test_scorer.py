@@ -73,7 +73,7 @@ async def test_the_calling_convention_is_trls(scorer):
     checking = await scorer({"use": "FILE:check"}, code=code)
     assert await scored(checking, "a", "bb") == [0, 2]
     assert await scored(checking, "a", "bb", content=[{"role": "user", "content": "Q"}]) == [1, 2]
-    assert checking.take_counts()["logged"] == {"chat": 0.5}
+    assert checking.pop_metrics()["logged"] == {"chat": 0.5}
     assert [e.extra for e in await episodes_of(checking, "a", "bb")] == [{"note": {"a": 1}}, {"note": "mine"}]
 
 
@@ -90,7 +90,7 @@ async def test_verls_compute_score(scorer):
     both = await scorer(*rewards, code=code, columns=["answer", *columns])
     right, wrong = await episodes_of(both, "7", "88", content=[{"role": "user", "content": "Q"}], **columns)
     assert (right.reward, wrong.reward, wrong.extra) == (13, 22, {"acc": False, "pred": "88"})
-    assert both.take_counts()["logged"] == {"acc": 0.5}
+    assert both.pop_metrics()["logged"] == {"acc": 0.5}
 
 
 async def test_built_in_and_module_rewards(scorer):
@@ -131,7 +131,7 @@ async def test_a_failed_call_costs_its_episodes_and_the_worker_is_replaced(score
     touchy = await scorer({"use": "FILE:touchy", "per": per, "timeout": 1.5}, {"use": "FILE:other"}, code=TOUCHY)
     assert await scored(touchy, "ok", text) == expected
     assert await scored(touchy, "ok") == [11]
-    assert touchy.take_counts() == {"reward_failures": 1, "reward_timeouts": int(text == "hang")}
+    assert touchy.pop_metrics() == {"reward_failures": 1, "reward_timeouts": int(text == "hang")}
     wait_until(lambda: not any(unless_gone(p.name) == "sleep" for p in psutil.Process().children(recursive=True)), 10)
 
 
@@ -142,7 +142,7 @@ async def test_on_timeout_gives_a_score(scorer, function, text):
     touchy = await scorer({"use": f"FILE:{function}", "timeout": 1.5, "on_timeout": -1}, code=TOUCHY)
     assert await scored(touchy, text) == [-1]
     assert await scored(touchy, "ok") == [1]
-    assert touchy.take_counts() == {"reward_failures": 0, "reward_timeouts": 1}
+    assert touchy.pop_metrics() == {"reward_failures": 0, "reward_timeouts": 1}
 
 
 async def test_a_bystander_of_a_blocked_async_worker_is_tried_again(scorer):

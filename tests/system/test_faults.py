@@ -95,7 +95,7 @@ CASES = {
     ),
     "the learner raises": Case(
         1,
-        ["Traceback", "in backward_together", "FloatingPointError"],
+        ["Traceback", "in _backward_on_rank", "FloatingPointError"],
         sabotage=("backward raises", 3),
         task="learner",
         saved=2,
@@ -180,7 +180,7 @@ def test_fault(project, tiny_model, case):
         assert project.checkpoints == [f"step-{case.saved:06d}"]
     if case.task == "stall watch":
         stacks = (project.run_dir / "logs" / "stacks.txt").read_text()
-        assert all(part in stacks for part in ("Thread grpo learner", "in hold", "Task rollout", "in _learn"))
+        assert all(part in stacks for part in ("Thread grpo learner", "in hold", "Task rollout", "in _train"))
 
 
 @pytest.mark.parametrize("fault", [Fault(COMPLETE, "die", 5), Fault(LOAD, "die", 3)], ids=["generating", "loading"])

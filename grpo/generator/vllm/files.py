@@ -40,13 +40,12 @@ class WeightFiles:
     def _write(self, weights: WeightStream, name: str) -> tuple[Path, str]:
         if self._root is None:
             # Two versions exist for a moment, and vLLM needs shared memory of its own.
-            needed = 3 * weights.layout.get_memory_footprint()
+            needed = 3 * weights.skeleton.get_memory_footprint()
             fits = self._in_memory and shutil.disk_usage(self._in_memory).free > needed
             self._root = self._in_memory if fits and self._in_memory else self._on_disk
         (folder := self._root / name).mkdir(exist_ok=True)
         checksum = Checksum()
-        for number, bucket in enumerate(buckets(weights.as_saved())):
-            tensors = {key: tensor.contiguous() for key, tensor in checksum.passing(bucket)}
-            save_file(tensors, folder / f"{number:05d}.safetensors")
-            del bucket, tensors  # before the next one is read
+        on_host = ((key, tensor.contiguous().cpu()) for key, tensor in weights.as_saved())
+        for number, bucket in enumerate(buckets(checksum.passing(on_host))):
+            save_file(dict(bucket), folder / f"{number:05d}.safetensors")
         return folder, str(checksum)

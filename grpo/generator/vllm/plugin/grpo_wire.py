@@ -127,6 +127,7 @@ class Group:
             self._broadcast(torch.tensor([len(text), size], device=self.device))
             self._broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device))
             self._broadcast(data)
+            del data, place  # before the next bucket is read
         self._broadcast(torch.tensor([0, 0], device=self.device))
         return str(checksum)
 
@@ -220,7 +221,8 @@ def buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
     for name, tensor in tensors:
         if bucket and size + tensor.nbytes > _BUCKET_BYTES:
             yield bucket
-            bucket, size = [], 0
+            bucket.clear()  # frees its tensors, though the caller still holds the list
+            size = 0
         bucket.append((name, tensor))
         size += tensor.nbytes
     if bucket:
