@@ -157,7 +157,7 @@ class _Node:
             if present or status != last:
                 seen = time.monotonic()
             if present and not was_present:
-                log.info("VllmSettings the learner on %s.", status.get("host"))
+                log.info("Serving the learner on %s.", status.get("host"))
             elif was_present and not present:
                 log.info("The learner has gone. Waiting %g s for it to come back (generator.linger).", linger)
         if came:

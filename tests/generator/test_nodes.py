@@ -14,6 +14,7 @@ from grpo.generator.vllm import nodes
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage import disk
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Thread
 from tests.generator.test_contract import REQUEST, ROUNDING
@@ -123,7 +124,7 @@ def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, comm
     def hold_it_through_a_first_load():
         with RunFolder(project.run_dir, False) as folder:
             folder.begin(0, 6)
-            project.wait_for(lambda: "VllmSettings the learner" in project.output)
+            project.wait_for(lambda: "Serving the learner" in project.output)
             (project.folder / "engine-is-held").touch()
             time.sleep(4)  # twice as long as a running learner's engine may be held
             assert "was lost" not in project.output
@@ -135,7 +136,8 @@ def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, comm
 
 def test_an_unguarded_server_beyond_loopback_is_ended(project, command):
     (script := project.folder / "no_loopback.py").write_text(
-        "import grpo.main, grpo.commands.generator\ngrpo.serve.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
+        "import grpo.main, grpo.commands.generator\n"
+        "grpo.commands.generator.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
     )
     code, said = command({}, program=[script])
     assert (code, "answers without the run's token" in said) == (1, True)
@@ -183,7 +185,7 @@ async def test_a_learner_waits_for_all_live_nodes_and_follows_a_restarted_server
 ):
     with ScriptedServer(tiny_model).running() as earlier:
         async with announcing("killed", [earlier.url]):
-            nodes.announce_failure(project.run_dir, "its vLLM crashed")
+            nodes.announce_failure(RunPaths(project.run_dir), "its vLLM crashed")
         generator, model = await attach(nodes=2), tiny.model(seed=1)
         loading = asyncio.ensure_future(generator.sync_weights(WeightStream.of(model), 0))
         async with announcing("a", [scripted.url]), contextlib.AsyncExitStack() as stack:
@@ -205,7 +207,7 @@ async def test_a_learner_does_not_wait_for_a_node_that_has_failed(announcing, at
     generator = await attach(nodes=2)
     async with announcing("a", []):
         await asyncio.sleep(0.2)
-        nodes.announce_failure(project.run_dir, "its vLLM crashed")
+        nodes.announce_failure(RunPaths(project.run_dir), "its vLLM crashed")
         await supervisor.run("load", generator.sync_weights(WeightStream.of(tiny.model()), 0))
     assert isinstance(supervisor.failure.error, RunError)
     assert "its vLLM crashed" in str(supervisor.failure.error)
