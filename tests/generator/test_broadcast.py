@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import InputError, RunError
+from grpo.generator.vllm.client import is_torn
 from grpo.generator.vllm.plugin import grpo_wire
-from grpo.generator.vllm.transfer import is_torn
 from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, tiny

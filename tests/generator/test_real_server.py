@@ -12,9 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 from grpo import RunError
-from grpo.generator.vllm.client import Client
+from grpo.generator.vllm.client import Client, is_torn
 from grpo.generator.vllm.plugin import grpo_wire
-from grpo.generator.vllm.transfer import is_torn
 from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
 from tests.support import naive, real_vllm, tiny

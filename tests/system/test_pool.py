@@ -7,8 +7,7 @@ import sys
 import psutil
 import pytest
 
-from grpo.generator.vllm.client import Client
-from grpo.generator.vllm.transfer import is_torn
+from grpo.generator.vllm.client import Client, is_torn
 from tests.support import scripted_server
 from tests.support.project import ENDLESS, command_line, wait_until
 from tests.support.scripted_server import RECEIVE, Fault

@@ -42,9 +42,11 @@ class ContinuousBatch:
 
     @property
     def room(self) -> int:
+        """Returns how many more groups may join now."""
         return len(self._owners) - len(self._slots)
 
     def advance(self, joining: list[list[Sequence]]) -> None:
+        """Gives the joining groups their first token, or if there are none, every sequence its next."""
         self._close_gaps()  # of groups that were abandoned meanwhile
         if joining:
             self._prefill(joining)

@@ -8,7 +8,6 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import psutil
 import torch
@@ -35,17 +34,7 @@ _MAX_WIDTH = 16  # a larger group takes several slots, as a slot's scores grow w
 _PREFILL_TOKENS = 4096
 _CPU_CACHE_SHARE = 0.15  # of the machine's memory
 
-
-class Batch(Protocol):
-    @property
-    def busy(self) -> bool: ...
-
-    @property
-    def room(self) -> int:
-        """Returns how many more groups may join now."""
-
-    def advance(self, joining: list[list[Sequence]]) -> None:
-        """Gives the joining groups their first token, or if there are none, every sequence its next."""
+Batch = ContinuousBatch | PaddedBatch
 
 
 @dataclass(frozen=True)
@@ -126,7 +115,7 @@ class EmbeddedGenerator:
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)
-            for job in [job for job in self._running if all(c.over for c in job.sequences)]:
+            for job in [job for job in self._running if all(sequence.over for sequence in job.sequences)]:
                 self._running.remove(job)
                 if not job.done.cancelled():
                     job.done.set_result(None)

@@ -18,9 +18,8 @@ from urllib.parse import urlsplit
 import torch
 
 from grpo.errors import RunError
-from grpo.generator.vllm.client import Client, Report, Unavailable
+from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
-from grpo.generator.vllm.transfer import WeightsVersion
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Supervisor, Thread, Wait
 

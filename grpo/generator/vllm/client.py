@@ -1,6 +1,7 @@
 """Speaks vLLM's HTTP protocol with one server. No reply is trusted until it has been checked."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, cast
 from urllib.parse import urlsplit
@@ -52,6 +53,28 @@ class _WorldSize(msgspec.Struct):
 
 class _Reports(msgspec.Struct):
     results: Annotated[list[Report], msgspec.Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class WeightsVersion:
+    """Names one version of the policy's weights, as a server knows it."""
+
+    number: int
+    run: str  # unique to this start of this run
+
+    @property
+    def label(self) -> str:
+        """Returns the name under which a server reports these weights. It also salts the prefix cache."""
+        return f"{self.run}-{self.number}"
+
+    @property
+    def torn_label(self) -> str:
+        """Returns the label of a server whose weights may be partly old and partly new."""
+        return f"{self.run}-torn"
+
+
+def is_torn(label: str) -> bool:
+    return label.endswith("-torn")
 
 
 def on_loopback(url: str) -> bool:

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from grpo.generator.vllm.client import Client
+from grpo.generator.vllm.client import Client, WeightsVersion
 from grpo.generator.vllm.plugin.grpo_wire import Checksum, buckets
-from grpo.generator.vllm.transfer import WeightsVersion
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Supervisor, Thread, Wait
 
@@ -23,15 +22,18 @@ class WeightFiles:
         self._written: list[tuple[WeightsVersion, Path, str]] = []
 
     async def stage(self, weights: WeightStream, version: WeightsVersion) -> None:
+        """Writes the weights, which makes them the ones to deliver."""
         with self._supervisor.watch.waiting(_WRITING):
             self._written.append((version, *await self._thread.call(self._write, weights, version.label)))
 
     async def deliver(self, client: Client) -> WeightsVersion:
+        """Loads the weights into a paused server, and returns their version once each worker has proved it."""
         version, folder, checksum = self._written[-1]
         await client.load_files(folder, checksum)
         return version
 
     async def drop_older(self) -> None:
+        """Frees all versions but the newest. No server is loading those any more."""
         while len(self._written) > 1:
             _, folder, _ = self._written.pop(0)
             if folder != self._written[-1][1]:  # else a version was loaded twice

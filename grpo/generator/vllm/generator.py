@@ -12,13 +12,12 @@ import torch
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.generator.vllm import broadcast
-from grpo.generator.vllm.client import SET_UP, Client, Unavailable
+from grpo.generator.vllm.client import SET_UP, Client, Unavailable, WeightsVersion, is_torn
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
-from grpo.generator.vllm.transfer import Transfer, WeightsVersion, is_torn
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
@@ -108,7 +107,7 @@ class VllmGenerator:
             await self._add([Replica(self._pool, partial(nodes.url, slot)) for slot in slots])
         await self._pool.changed.until(lambda: all(replica.up for replica in self._replicas))
 
-    async def _broadcast(self) -> Transfer | None:
+    async def _broadcast(self) -> broadcast.Broadcast | None:
         """Sets up a broadcast, or returns None if the weights are to go as files."""
         pool, wanted = self._pool, self._config.weight_sync
         clients, device = [replica.client for replica in self._replicas], torch.device(self._learner.device)
@@ -135,7 +134,7 @@ class VllmGenerator:
         log.warning("Weights go to vLLM as files, since the servers could not join a broadcast: %s.", failure)
         return None
 
-    async def _files(self, torn: list[Client]) -> Transfer:
+    async def _files(self, torn: list[Client]) -> WeightFiles:
         """Sets up the transfer by files, and has attached servers resumed if the run dies while they are paused.
 
         That is safe, as a server finishes loading files by itself. But one that an earlier run's broadcast left with

@@ -23,9 +23,10 @@ import tenacity
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
-from grpo.generator.vllm.client import Client, Unavailable, on_loopback
+from grpo.generator.vllm.broadcast import Broadcast
+from grpo.generator.vllm.client import Client, Unavailable, WeightsVersion, on_loopback
+from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
-from grpo.generator.vllm.transfer import Transfer, WeightsVersion
 from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.types import Completion
 
@@ -41,7 +42,7 @@ class PoolState:
     supervisor: Supervisor
     token: str = field(repr=False)
     size: int = 0
-    transfer: Transfer | None = None
+    transfer: Broadcast | WeightFiles | None = None  # chosen at the first weight sync
     newest: WeightsVersion | None = None
     changed: Condition = field(default_factory=Condition)
 
