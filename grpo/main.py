@@ -78,13 +78,6 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     return "train", commands["train"].parse_intermixed_args(arguments)
 
 
-def _report(problem: str) -> None:
-    from grpo.monitor.console import printable
-
-    if problem:
-        print(f"Error: {printable(problem)}", file=sys.stderr, flush=True)
-
-
 def _on_a_run(command: str, options: argparse.Namespace) -> int:
     if command == "export":
         from grpo.commands.export import export
@@ -108,10 +101,12 @@ def run_and_exit() -> NoReturn:
         if command in _ON_A_CONFIG:
             from grpo.commands.on_config import run_on_config
 
-            run_on_config(command, options.config, options.overrides, getattr(options, "sample", False), _report)
+            run_on_config(command, options.config, options.overrides, getattr(options, "sample", False))
         sys.exit(_on_a_run(command, options))
     except (InputError, RunError) as error:
-        _report(str(error))
+        from grpo.monitor.console import print_error
+
+        print_error(str(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

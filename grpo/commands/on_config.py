@@ -8,34 +8,34 @@ from typing import Any, NoReturn
 
 from grpo.config.files import load_config
 from grpo.config.root import Config
+from grpo.monitor.console import print_error
 from grpo.supervisor import Supervisor, Thread, process
 
 Work = Callable[[Config, Supervisor, AsyncExitStack], Coroutine[Any, Any, None]]
-Report = Callable[[str], None]
 
 
-def run_on_config(command: str, file: str, overrides: list[str], sample: bool, report: Report) -> NoReturn:
+def run_on_config(command: str, file: str, overrides: list[str], sample: bool) -> NoReturn:
     # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     config = load_config(file, overrides)
     process.allow_many_connections()
     process.keep_freed_memory()
     if command == "train" and process.torchrun_rank() in (None, 0):
-        _train(config, report)
-    _run_once("follow" if command == "train" else command, config, sample, report)
+        _train(config)
+    _run_once("follow" if command == "train" else command, config, sample)
 
 
-def _train(config: Config, report: Report) -> NoReturn:
+def _train(config: Config) -> NoReturn:
     from grpo.orchestrator.lifecycle import Run
 
     def leave() -> NoReturn:
-        process.exit_hard(run.exit_code, run.write_final_status, lambda: report(run.failure_report()))
+        process.exit_hard(run.exit_code, run.write_final_status, lambda: print_error(run.failure_report()))
 
     run = Run(config, process.age())
     process.run_then_exit(run.supervisor, run.execute(), leave)
 
 
-def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoReturn:
+def _run_once(command: str, config: Config, sample: bool) -> NoReturn:
     """Runs a command that keeps no run folder of its own, or a rank that follows rank 0."""
     supervisor, done = Supervisor(config.supervisor), False
 
@@ -58,7 +58,7 @@ def _run_once(command: str, config: Config, sample: bool, report: Report) -> NoR
 
     def leave() -> NoReturn:
         if failure := supervisor.failure:
-            process.exit_hard(failure.exit_code, lambda: report(failure.report()))
+            process.exit_hard(failure.exit_code, lambda: print_error(failure.report()))
         process.exit_hard(supervisor.stop.exit_code if supervisor.stop and not done else 0)
 
     process.run_then_exit(supervisor, supervise(), leave)

@@ -2,7 +2,6 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -40,14 +39,9 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
     return {leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}
 
 
-@contextlib.contextmanager
-def fused_attention() -> Iterator[None]:
+class FusedAttentionMode(TorchFunctionMode, contextlib.ContextDecorator):
     """Has attention keep what a fused kernel keeps. On the meta device, torch would compute and keep every score."""
-    with _FusedAttentionMode():
-        yield
 
-
-class _FusedAttentionMode(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.nn.functional.scaled_dot_product_attention:
             mask = args[3] if len(args) > 3 else (kwargs or {}).get("attn_mask")

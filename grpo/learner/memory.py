@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 
 from grpo.learner import logprobs, out_of_memory, packing
-from grpo.learner.dry_run import DryRun, fused_attention
+from grpo.learner.dry_run import DryRun, FusedAttentionMode
 from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model import packs
 from grpo.model.shape import attention_shapes
@@ -66,7 +66,7 @@ class Memory:
             if parameter.requires_grad:  # its gradient joins a sum that is counted already
                 parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
         for layer in self._root.layers:  # for each layer, since checkpointing calls it again in the backward pass
-            layer.forward = fused_attention()(layer.forward)
+            layer.forward = FusedAttentionMode()(layer.forward)
         layout = packing.Packed(meta, self._dtype) if is_packed else packing.Padded(meta, self._dtype)
         batch = layout.micro_batch(self._fullest_micro_batch(is_packed))
         with DryRun() as memory:

@@ -33,6 +33,11 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def print_error(problem: str) -> None:
+    if problem:
+        print(f"Error: {printable(problem)}", file=sys.stderr, flush=True)
+
+
 def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
     """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
     return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)

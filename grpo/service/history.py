@@ -92,11 +92,10 @@ class History:
 
     def read_more(self, step: int) -> tuple[list[Line], list[Line]]:
         """Adds the next chunk of each file to the curves, up to `step`, and returns the new lines of both."""
-        restarts = self._metrics.restarts, self._evaluations.restarts
         metrics, evaluations = self._metrics.read(step), self._evaluations.read(step)
-        if self._metrics.restarts > restarts[0]:
+        if self._metrics.restarted:
             self.training = Curves()
-        if self._evaluations.restarts > restarts[1]:
+        if self._evaluations.restarted:
             self.evaluation = Curves()
         self.training.add(metrics)
         self.evaluation.add([nest_by_set(line) for line in evaluations])

@@ -5,7 +5,7 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.monitor.console import RECENT_STEPS, seconds_per_step
-from grpo.storage.lines import Line, last_lines
+from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import LIVE, is_alive, read_status
 
@@ -24,7 +24,8 @@ def status_of(run_dir: Path) -> dict[str, Any]:
 
 def summary_of(run_dir: Path) -> dict[str, Any]:
     status = status_of(run_dir)
-    return with_progress(status, last_lines(RunPaths(run_dir).metrics, status["step"], RECENT_STEPS))
+    recent = Tail(RunPaths(run_dir).metrics, first_step=max(status["step"] - RECENT_STEPS + 1, 0))
+    return with_progress(status, recent.read(status["step"]))
 
 
 def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:

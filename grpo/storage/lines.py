@@ -19,12 +19,13 @@ class Tail:
     """Follows a file of JSON lines in step order, which grows, and which a resume may truncate."""
 
     def __init__(self, path: Path, first_step: int = 0) -> None:
-        self.restarts = 0  # how often the file was found truncated, so that reading began again
+        self.restarted = False  # the last read found the file truncated, and began again at its start
         self._path, self._first_step = path, first_step
         self._offset, self._last_text = 0, b""
 
     def read(self, last_step: float) -> list[Line]:
         """Returns the next chunk of whole lines up to `last_step`. Later ones may be left over from a killed run."""
+        self.restarted = False
         try:
             file = self._path.open("rb")
         except FileNotFoundError:
@@ -32,7 +33,7 @@ class Tail:
         with file:
             file.seek(self._offset - len(self._last_text))
             if file.read(len(self._last_text)) != self._last_text:
-                self.restarts, self._offset, self._last_text = self.restarts + 1, 0, b""
+                self.restarted, self._offset, self._last_text = True, 0, b""
             if not self._offset and self._first_step:
                 self._offset = _offset_of(file, self._first_step)
             file.seek(self._offset)
@@ -72,7 +73,3 @@ def all_lines(path: Path) -> Iterator[Line]:
     tail = Tail(path)
     while lines := tail.read(math.inf):
         yield from lines
-
-
-def last_lines(path: Path, step: int, count: int) -> list[Line]:
-    return Tail(path, max(step - count + 1, 0)).read(step)
