@@ -93,9 +93,8 @@ class _Leader:
                     self._supervisor.request_stop(Stop(*state["stop"]))
             failed = next((state for state in heartbeats.states.values() if state.get("error")), None)
             beats_since_error += bool(failed)
-            if (
-                failed and beats_since_error * _BEAT_SECONDS > _SUSPECT_SECONDS
-            ):  # it may be the result of another's death
+            # Wait before reporting a rank's error, as it may be the result of another's death.
+            if failed and beats_since_error * _BEAT_SECONDS > _SUSPECT_SECONDS:
                 own = RunError(f"{failed['who']} failed.\n{failed['error']}")
                 self._abort(heartbeats.silent_for(_SUSPECT_SECONDS) or own)
             elif silent := heartbeats.silent_for(_SIGNALLED_SECONDS if self._supervisor.stop else heartbeats.patience):

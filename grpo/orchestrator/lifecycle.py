@@ -78,13 +78,10 @@ class Run:
 
     async def execute(self) -> None:
         """Builds the parts, trains, and closes them. It raises nothing: any failure is left with the supervisor."""
-        supervisor = self.supervisor
+        supervisor, paths = self.supervisor, self._folder.paths
         try:
-            with self._console.showing_log(), self._folder, self._console.writing_log(self._folder.paths.run_log):
-                supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = (
-                    self._folder.paths.stacks,
-                    self._folder.paths.stacks_at_exit,
-                )
+            with self._console.showing_log(), self._folder, self._console.writing_log(paths.run_log):
+                supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = paths.stacks, paths.stacks_at_exit
                 async with supervisor:
                     await self._train_and_close()
                     self.write_final_status()

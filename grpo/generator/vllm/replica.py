@@ -24,7 +24,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.broadcast import Broadcast
-from grpo.generator.vllm.client import Client, Unavailable, WeightsVersion, on_loopback
+from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion, on_loopback
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
 from grpo.supervisor import Child, Condition, Supervisor, Wait
@@ -62,11 +62,11 @@ class Replica:
         self.up = False
         self.has_served = False
         self.loaded: WeightsVersion | None = None
-        self.first_label = ""  # as it was found
+        self.first_label = ""  # of the weights that the server had when it came up
         self.open_requests = 0
-        self._pool, self._launch = pool, launch
+        self._pool, self._config, self._launch = pool, pool.settings.config, launch
         self._server: Child | None = None
-        self._suspect = False
+        self._suspect = False  # a request to it has failed, and it gets no more until it has been checked
         self._requests_sent = 0
         self._checking = asyncio.Lock()
 
@@ -91,7 +91,7 @@ class Replica:
                 finally:
                     self.up, self.loaded, self._suspect = False, None, False
                     self._pool.changed.notify()
-                await self._account_for_death(deaths, cause)
+                await self._report_loss(deaths, cause)
 
     async def complete(self, request: Request) -> list[Completion]:
         """Sends the request to this server. Call it only while `serving`."""
@@ -118,7 +118,7 @@ class Replica:
 
     async def _come_up(self) -> None:
         client, server, supervisor = self.client, self._server, self._pool.supervisor
-        cure = "Start it, or correct generator.urls." if self._pool.settings.config.urls else "Look at its log."
+        cure = "Start it, or correct generator.urls." if self._config.urls else "Look at its log."
         cure = f"Look at {server.log_file}." if server else cure
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", cure)
         # While other servers carry the run, one that stays away must neither end it nor hide a stall.
@@ -134,7 +134,7 @@ class Replica:
                 await self._wait_for_attached_server()
             await client.check_routes()
             self._check_settings(found := await client.describe())
-            if not self.has_served and not rounding_flags(self._pool.settings.config.args):  # else it has been said
+            if not self.has_served and not rounding_flags(self._config.args):  # else it has been said
                 rounding = {
                     "--quantization": found.get("quantization"),
                     "--kv-cache-dtype": found.get("kv_cache_dtype"),
@@ -150,7 +150,7 @@ class Replica:
 
     async def _wait_for_attached_server(self) -> None:
         health_problem = await self.client.health_problem()
-        if health_problem and self._pool.settings.config.urls:  # that of `grpo generator` is known to be starting
+        if health_problem and self._config.urls:  # that of `grpo generator` is known to be starting
             log.warning("Waiting for the server at %s (%s).", self.client.url, health_problem)
         while health_problem:
             await asyncio.sleep(0.2)
@@ -162,7 +162,7 @@ class Replica:
         self._pool.changed.notify()
         await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 
-    def _check_settings(self, found: dict[str, object]) -> None:
+    def _check_settings(self, found: Report) -> None:
         needed, problem = self._pool.settings, None
         if found["logprobs_mode"] != "processed_logprobs":
             problem = (
@@ -174,14 +174,14 @@ class Replica:
             problem = (
                 f"computes in {found['dtype']}, and the learner in {needed.dtype}. Set its --dtype, or model.dtype"
             )
-        elif int(str(found["context"])) < needed.context:
+        elif found["context"] < needed.context:
             problem = f"has a context of {found['context']} tokens. Start it with --max-model-len {needed.context}"
-        elif needed.longrope_threshold and int(str(found["context"])) > needed.longrope_threshold:
+        elif needed.longrope_threshold and found["context"] > needed.longrope_threshold:
             problem = (
                 f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
                 f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
             )
-        if problem and self._pool.settings.config.nodes:
+        if problem and self._config.nodes:
             raise InputError(
                 f"generator.nodes: the server at {self.client.url} {problem.partition('. ')[0]}. "
                 "Give `grpo generator` the learner's config, with model.dtype set if their hardware differs."
@@ -190,7 +190,7 @@ class Replica:
             raise InputError(f"generator.urls: the server at {self.client.url} {problem}.")
 
     async def _follow_weights(self) -> None:
-        """Loads each new version into the server, until that is lost, which it raises."""
+        """Loads each new version of the weights into the server. It raises Unavailable when the server is lost."""
         pool, server = self._pool, self._server
 
         def ended() -> bool:
@@ -219,7 +219,7 @@ class Replica:
             await self.client.pause()
             assert self._pool.transfer
             weights = await self._pool.transfer.deliver(self.client)
-            self._check_same_as_at_its_start(weights)
+            self._check_starting_weights_unchanged(weights)
             await self.client.set_label(weights.label)
             await self.client.resume()
             return weights
@@ -228,9 +228,9 @@ class Replica:
         with self._pool.supervisor.watch.waiting(wait):
             return await self._with_retries(deliver)
 
-    def _check_same_as_at_its_start(self, weights: WeightsVersion) -> None:
+    def _check_starting_weights_unchanged(self, weights: WeightsVersion) -> None:
         """Raises if loading version 0 changed an owned server's weights, since it started with those."""
-        started_alike = self._server and "--load-format" not in flags_in(self._pool.settings.config.args)
+        started_alike = self._server and "--load-format" not in flags_in(self._config.args)
         if started_alike and weights.number == 0 and self.client.moved:
             raise RunError(
                 f"The server at {self.client.url} was given the weights that it started with, and stored other values "
@@ -238,7 +238,7 @@ class Replica:
             )
 
     async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
-        """Tries again, unless the server is plainly dead."""
+        """Makes the call, and tries it again if it fails, unless the server is plainly dead."""
 
         def may_help(error: BaseException) -> bool:
             refused = isinstance(error.__cause__, aiohttp.ClientConnectorError)
@@ -246,8 +246,8 @@ class Replica:
 
         return await self._pool.retrying().copy(retry=tenacity.retry_if_exception(may_help))(call)
 
-    async def _account_for_death(self, deaths: int, cause: str) -> None:
-        server, allowed = self._server, self._pool.settings.config.max_restarts
+    async def _report_loss(self, deaths: int, cause: str) -> None:
+        server, allowed = self._server, self._config.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
                 async with asyncio.timeout(2):
