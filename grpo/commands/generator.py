@@ -84,21 +84,21 @@ class _Node:
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))
         with supervisor.starting("Start-up"):
-            serving, servers = await thread.call(_settings_and_devices, self._config)
+            vllm, servers = await thread.call(_settings_and_devices, self._config)
         scratch = await enter(local_scratch(self._run_dir, locked=False))
         announcement = self._paths.announcement(self._name)
         await enter(Child.removing(announcement.parent, self._paths.run_log))
         announcement.parent.mkdir()
         # The servers' tasks run first, and each has a URL before it first waits: so no announcement lacks one.
-        serving_each = [self._keep_serving(index, serving, devices, scratch) for index, devices in enumerate(servers)]
+        serving_each = [self._keep_serving(index, vllm, devices, scratch) for index, devices in enumerate(servers)]
         announcing = nodes.keep_announcing(announcement, lambda: list(self._urls.values()), thread)
         await enter(supervisor.service("generator", *serving_each, announcing))
         return await self._wait_for_the_learners_end(status, thread)
 
-    async def _keep_serving(self, index: int, serving: VllmSettings, devices: Devices, scratch: Scratch) -> None:
+    async def _keep_serving(self, index: int, vllm: VllmSettings, devices: Devices, scratch: Scratch) -> None:
         settings, log_file = self._config.generator, self._paths.log_of(f"vllm-{self._name}-{index}")
         for deaths in itertools.count(1):
-            server, self._urls[index] = new_server(serving, devices, scratch, log_file, settings.host)
+            server, self._urls[index] = new_server(vllm, devices, scratch, log_file, settings.host)
             async with server, Client(self._urls[index], self._token) as client:
                 try:
                     await self._come_up(server, client, again=deaths > 1)
@@ -117,7 +117,7 @@ class _Node:
     async def _come_up(self, server: Child, client: Client, again: bool) -> None:
         wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", f"Look at {server.log_file}.")
         with self._supervisor.starting("Waiting for vLLM"), self._supervisor.watch.waiting(wait):
-            await health.started(client, server, again)
+            await health.wait_until_started(client, server, again)
             unguarded = not on_loopback(client.url) and await client.answers_without_token()
         if unguarded:
             raise RunError(
@@ -139,9 +139,9 @@ class _Node:
 
     async def _wait_for_the_learners_end(self, status: dict[str, Any], thread: Thread) -> str:
         """Watches the run's status. Only a change shows a learner, as the first status may be an earlier job's."""
-        linger, never = self._config.generator.linger, self._config.supervisor.startup_timeout
+        linger, startup_timeout = self._config.generator.linger, self._config.supervisor.startup_timeout
         seen, came, present = time.monotonic(), False, False
-        while time.monotonic() - seen < (linger if came else never):
+        while time.monotonic() - seen < (linger if came else startup_timeout):
             await asyncio.sleep(0.25)
             try:
                 last, status = status, await thread.call(read_status, self._run_dir)
@@ -163,8 +163,8 @@ class _Node:
         if came:
             return f"The learner did not come back within {linger:g} s."
         raise RunError(
-            f"No learner came to {self._run_dir} within {never:g} s. Start one with the same config, on a node that "
-            "shares that folder; if it is only slow, raise supervisor.startup_timeout."
+            f"No learner came to {self._run_dir} within {startup_timeout:g} s. Start one with the same config, "
+            "on a node that shares that folder; if it is only slow, raise supervisor.startup_timeout."
         )
 
 

@@ -12,7 +12,7 @@ from grpo.storage import tensors
 
 
 def learning_rate(step: int, config: LearnerConfig) -> float:
-    """Returns the rate of a step, counted from 1. It is never 0, so that no step is wasted."""
+    """Returns the learning rate of a step, counted from 1. It is never 0, so that no step is wasted."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
     done = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)

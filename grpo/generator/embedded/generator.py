@@ -62,9 +62,9 @@ class EmbeddedGenerator:
     is_vllm = False
 
     def __init__(
-        self, supervisor: Supervisor, thread: Thread, turn: Gate, width: int, model: PreTrainedModel, batch: Batch
+        self, supervisor: Supervisor, thread: Thread, may_run: Gate, width: int, model: PreTrainedModel, batch: Batch
     ) -> None:
-        self._supervisor, self._thread, self._turn = supervisor, thread, turn
+        self._supervisor, self._thread, self._may_run = supervisor, thread, may_run
         self._width, self._model, self._batch = width, model, batch
         self._version = -1  # only the thread touches it
         self._waiting: deque[_Job] = deque()
@@ -77,15 +77,15 @@ class EmbeddedGenerator:
         cls,
         supervisor: Supervisor,
         thread: Thread,
-        turn: Gate,
+        may_run: Gate,
         source: Source,
         dtype: torch.dtype,
         devices: Devices,
         capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
-        """Loads the model. The generator samples on `thread`, and only while `turn` is open."""
+        """Loads the model. The generator samples on `thread`, and only while `may_run` is open."""
         prepared = await thread.call(_prepare, source, dtype, devices, capacity)
-        generator = cls(supervisor, thread, turn, capacity.width, *prepared)
+        generator = cls(supervisor, thread, may_run, capacity.width, *prepared)
         async with supervisor.service("generator", generator._serve()):
             yield generator
 
@@ -111,7 +111,7 @@ class EmbeddedGenerator:
     async def _serve(self) -> None:
         while True:
             await self._changed.until(lambda: self._waiting or self._batch.busy)
-            await self._turn.wait_open()
+            await self._may_run.wait_open()
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)

@@ -39,7 +39,7 @@ class Sequence:
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:
     """Draws each sequence's next token from its row of logits, with one random number a row."""
-    draws = [(c.request.temperature, c.rng.random() * _BELOW_ONE) for c in sequences]
+    draws = [(sequence.request.temperature, sequence.rng.random() * _BELOW_ONE) for sequence in sequences]
     temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
     probabilities = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal()).softmax(1)
     cumulative = probabilities.cumsum(1)

@@ -49,7 +49,7 @@ class Broadcast:
         self, thread: Thread, changed: Condition, lagging: Callable[[], list[Client]], device: torch.device, nccl: bool
     ) -> None:
         self._thread, self._changed, self._lagging, self._device, self._nccl = thread, changed, lagging, device, nccl
-        self._asking: dict[Client, asyncio.Future[WeightsVersion]] = {}
+        self._waiting: dict[Client, asyncio.Future[WeightsVersion]] = {}
         self._staged: _Staged | None = None
         self._group: Group | None = None
         self._members: list[Client] = []
@@ -67,8 +67,8 @@ class Broadcast:
                     async with asyncio.timeout(1):
                         await self._thread.call(self._group.close)
 
-    async def try_out(self, clients: list[Client]) -> str | None:
-        """Forms the group, which touches no weights. Says why that failed, if it did."""
+    async def try_connecting(self, clients: list[Client]) -> str | None:
+        """Forms the process group, which touches no weights. Returns why that failed, or None."""
         try:
             await self._form_group(clients)
         except Interrupted as error:
@@ -81,12 +81,12 @@ class Broadcast:
     async def deliver(self, client: Client) -> WeightsVersion:
         assert self._staged
         await client.set_label(self._staged.version.torn_label)
-        self._asking[client] = answer = asyncio.Future[WeightsVersion]()
+        self._waiting[client] = answer = asyncio.Future[WeightsVersion]()
         self._changed.notify()
         try:
             return await answer
         finally:
-            self._asking.pop(client, None)
+            self._waiting.pop(client, None)
 
     async def drop_older(self) -> None:
         """Does nothing, as a broadcast keeps no copy."""
@@ -94,7 +94,7 @@ class Broadcast:
     async def _keep_sending(self) -> None:
         failures = 0
         while True:
-            await self._changed.until(self._everyone_asks)
+            await self._changed.until(self._all_lagging_are_waiting)
             assert self._staged
             clients = self._lagging()
             try:
@@ -108,12 +108,12 @@ class Broadcast:
                     raise RunError(f"Broadcasting the weights failed {_TRIES} times: {error}. {CURE}") from error
                 log.warning("A broadcast of the weights was interrupted (%s). Sending them again.", error)
 
-    def _asks(self, client: Client) -> bool:
-        return client in self._asking and not self._asking[client].done()
+    def _is_waiting(self, client: Client) -> bool:
+        return client in self._waiting and not self._waiting[client].done()
 
-    def _everyone_asks(self) -> bool:
+    def _all_lagging_are_waiting(self) -> bool:
         lagging = self._lagging()
-        return bool(self._staged and not self._staged.changed_since and lagging and all(map(self._asks, lagging)))
+        return bool(self._staged and not self._staged.changed_since and lagging and all(map(self._is_waiting, lagging)))
 
     async def _form_group(self, clients: list[Client]) -> None:
         if clients == self._members:
@@ -122,7 +122,7 @@ class Broadcast:
         ranks = list(itertools.accumulate((len(client.workers) for client in clients), initial=1))
         self._group = group = await self._thread.call(self._host, [client.url for client in clients], ranks.pop())
         arguments = [{"rendezvous": asdict(replace(group.rendezvous, rank=rank))} for rank in ranks]
-        await self._together(group.join, "grpo_join", dict(zip(clients, arguments, strict=True)))
+        await self._run_on_both_sides(group.join, "grpo_join", dict(zip(clients, arguments, strict=True)))
         self._members = clients
 
     async def _send(self, clients: list[Client], staged: _Staged) -> None:
@@ -130,17 +130,17 @@ class Broadcast:
         assert group
         # A sharded learner gives nothing out during a backward pass, and the workers would not wait that long.
         await self._thread.call(staged.weights.read, [])
-        checksum, reports = await self._together(
+        checksum, reports = await self._run_on_both_sides(
             lambda: group.send(staged.weights.as_saved()), "grpo_receive", {client: {} for client in clients}
         )
         staged.checksum = staged.checksum or checksum
         staged.changed_since = checksum != staged.checksum
         for client, its_reports in zip(clients, reports, strict=True):
             client.check_delivery(its_reports, checksum)
-            if self._asks(client) and not staged.changed_since:  # else it stays paused until the next weights
-                self._asking[client].set_result(staged.version)
+            if self._is_waiting(client) and not staged.changed_since:  # else it stays paused until the next weights
+                self._waiting[client].set_result(staged.version)
 
-    async def _together(
+    async def _run_on_both_sides(
         self, ours: Callable[[], Any], method: str, arguments: dict[Client, dict[str, Any]]
     ) -> tuple[Any, list[list[Report]]]:
         """Runs our side beside the workers'. The first to fail calls the others off."""
@@ -164,8 +164,8 @@ class Broadcast:
                 reports = await client.in_workers(method, **arguments[client])
             except Unavailable as error:
                 lost.append(client)
-                if self._asks(client):  # its replica finds out what is wrong with it
-                    self._asking[client].set_exception(error)
+                if self._is_waiting(client):  # its replica finds out what is wrong with it
+                    self._waiting[client].set_exception(error)
                 reports = [{"interrupted": str(error)}]
             client.check_delivery([report for report in reports if "error" in report], "")
             if cause := next((report["interrupted"] for report in reports if "interrupted" in report), None):

@@ -39,7 +39,7 @@ class VllmGenerator:
         self._replicas: list[Replica] = []
         self._nodes: Nodes | None = None
         self._in_memory: Path | None = None
-        self._beside_a_rank = False
+        self._shares_a_learner_gpu = False
         self._serving = contextlib.AsyncExitStack()
 
     @classmethod
@@ -86,7 +86,7 @@ class VllmGenerator:
         if servers:
             scratch = await enter(local_scratch(self._paths.root, locked=True))
             self._in_memory = scratch.in_memory
-            self._beside_a_rank = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
+            self._shares_a_learner_gpu = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
             for index, devices in enumerate(servers):
                 log_file = self._paths.log_of(f"vllm-{index}")
                 replicas.append(Replica(pool, partial(new_server, pool.settings, devices, scratch, log_file)))
@@ -98,8 +98,8 @@ class VllmGenerator:
     async def _add(self, replicas: list[Replica]) -> None:
         self._replicas += replicas
         self._pool.size = len(self._replicas)
-        lives = (replica.keep_serving() for replica in replicas)
-        await self._serving.enter_async_context(self._pool.supervisor.service("generator", *lives))
+        tasks = (replica.keep_serving() for replica in replicas)
+        await self._serving.enter_async_context(self._pool.supervisor.service("generator", *tasks))
 
     async def _wait_for_servers(self) -> None:
         if nodes := self._nodes:
@@ -113,7 +113,7 @@ class VllmGenerator:
         clients, device = [replica.client for replica in self._replicas], torch.device(self._learner.device)
         gpus = [await self._thread.call(gpu_of, device)]
         gpus += [worker.get("gpu") for client in clients for worker in client.workers]
-        nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._beside_a_rank  # it needs a GPU each
+        nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._shares_a_learner_gpu  # a GPU for each
         unable = await _unable_to_receive(clients) if wanted == "broadcast" or (wanted == "auto" and nccl) else None
         if wanted == "broadcast" and unable:
             raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
@@ -125,7 +125,7 @@ class VllmGenerator:
         transfer = broadcast.Broadcast(self._thread, pool.changed, self._lagging, device, nccl)
         await self._serving.enter_async_context(transfer.running(pool.supervisor))
         with pool.supervisor.watch.waiting(broadcast.CONNECTING):
-            failure = await transfer.try_out(clients)
+            failure = await transfer.try_connecting(clients)
         if not failure:
             log.info("Weights go to vLLM by broadcast, over %s.", "NCCL" if nccl else "gloo")
             return transfer

@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 HealthWatch = Callable[[], Coroutine[Any, Any, Unavailable]]
 
 
-async def started(client: Client, server: Child, again: bool) -> None:
-    """Waits for a server of our own; the caller bounds that."""
+async def wait_until_started(client: Client, server: Child, again: bool) -> None:
+    """Waits until a server that we started is healthy, and raises if it exits first. The caller sets a time-out."""
     log.info("Starting vLLM at %s; its log is %s.", client.url, server.log_file)
     while await client.health_problem():
         if server.exit_code is not None:
@@ -35,23 +35,26 @@ async def started(client: Client, server: Child, again: bool) -> None:
 
 def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[HealthWatch]:
     """Returns checks to run side by side. `starting` is true while a first load may hold the engine."""
-    return [partial(_fallen_silent, client, limits.stall_timeout), partial(_stuck, client, limits, starting)]
+    return [
+        partial(_until_unhealthy, client, limits.stall_timeout),
+        partial(_until_engine_is_stuck, client, limits, starting),
+    ]
 
 
-async def _fallen_silent(client: Client, stall_timeout: float) -> Unavailable:
-    """Returns when it has long failed its health check. A frozen process or a lost machine breaks no connection."""
-    patience, well = min(stall_timeout / 4, 60), time.monotonic()
+async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
+    """Returns once /health has failed for long. A frozen process or a lost machine breaks no connection."""
+    patience, healthy_at = min(stall_timeout / 4, 60), time.monotonic()
     failures = 0
     while True:
         await asyncio.sleep(min(patience / 4, 5))
         if not (health_problem := await client.health_problem()):
-            well, failures = time.monotonic(), 0
-        elif (failures := failures + 1) > 1 and (seconds := time.monotonic() - well) > patience:
+            healthy_at, failures = time.monotonic(), 0
+        elif (failures := failures + 1) > 1 and (seconds := time.monotonic() - healthy_at) > patience:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
 
 
-async def _stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
-    """Returns when its engine has long not answered, which /health does not show. A load or a long step delays it."""
+async def _until_engine_is_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
+    """Returns once the engine has been silent for long, which /health does not show. A load or a step delays it."""
     patience, misses = limits.stall_timeout / 4, 0
     # One miss may be a job that was suspended.
     while misses < 2 or (starting() and misses * patience < limits.startup_timeout):
@@ -62,6 +65,6 @@ async def _stuck(client: Client, limits: SupervisorConfig, starting: Callable[[]
             misses = 0
         except TimeoutError:
             misses += 1
-        except Unavailable as error:  # `_fallen_silent` judges that
+        except Unavailable as error:  # `_until_unhealthy` judges that
             log.debug("%s did not report its weights: %s", client.url, error)
     return Unavailable(f"its engine has not answered for {misses * patience:.0f} s")

@@ -129,7 +129,7 @@ class Replica:
         ):
             if server:
                 server.on_exit = self._pool.changed.notify
-                await health.started(client, server, again=self.has_served)
+                await health.wait_until_started(client, server, again=self.has_served)
             else:
                 await self._wait_for_attached_server()
             await client.check_routes()

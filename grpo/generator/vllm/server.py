@@ -107,15 +107,15 @@ def warn_of_rounding(who: str, args: list[str]) -> None:
 
 
 def new_server(
-    serving: VllmSettings, devices: Devices, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
+    settings: VllmSettings, devices: Devices, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
 ) -> tuple[Child, str]:
     """Returns a server, which starts when it is entered, and its URL. The run's token must exist."""
-    settings, port = serving.config, _free_port(host)
+    config, port = settings.config, _free_port(host)
     flags = {
         "--host": host,
         "--port": port,
-        "--dtype": serving.dtype,
-        **({"--max-model-len": serving.context} if serving.context else {}),
+        "--dtype": settings.dtype,
+        **({"--max-model-len": settings.context} if settings.context else {}),
         "--generation-config": "vllm",
         "--logprobs-mode": "processed_logprobs",  # else they ignore the temperature
         "--worker-extension-cls": "grpo_vllm.Worker",
@@ -125,27 +125,27 @@ def new_server(
         "--config-format": "hf",
         "--load-format": "hf",
     }
-    if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(settings.args).keys():
-        servers = settings.replicas * max(settings.nodes, 1)
-        most = _MOST_HYBRID_SEQUENCES if serving.is_hybrid else _MOST_SEQUENCES
-        flags["--max-num-seqs"] = min(math.ceil(serving.episodes_in_flight / servers), most)
+    if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(config.args).keys():
+        servers = config.replicas * max(config.nodes, 1)
+        most = _MOST_HYBRID_SEQUENCES if settings.is_hybrid else _MOST_SEQUENCES
+        flags["--max-num-seqs"] = min(math.ceil(settings.episodes_in_flight / servers), most)
     if devices.gpus:
         flags |= {"--tensor-parallel-size": len(devices.gpus), "--gpu-memory-utilization": devices.memory}
     command = [
-        find_program(settings) or settings.command[0],
-        *settings.command[1:],
-        serving.model,
+        find_program(config) or config.command[0],
+        *config.command[1:],
+        settings.model,
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
         "--skip-tokenizer-init",  # else its API process decodes text that is never read, and falls behind the GPU
         "--language-model-only",
         *([] if devices.gpus else _CPU_FLAGS),
         # vLLM can cache a hybrid model's prefixes only with chunked prefill.
-        *(["--no-enable-prefix-caching"] if serving.is_hybrid and not devices.gpus else []),
-        *settings.args,
+        *(["--no-enable-prefix-caching"] if settings.is_hybrid and not devices.gpus else []),
+        *config.args,
     ]
-    environment = _environment(devices, scratch, serving.paths.token)
-    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(serving.limits.startup_timeout)))
+    environment = _environment(devices, scratch, settings.paths.token)
+    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(settings.limits.startup_timeout)))
     # Its environment need not be activated, and its kernels' compilers look for `ninja` beside it.
     environment["PATH"] = os.pathsep.join([str(Path(command[0]).absolute().parent), *os.get_exec_path()])
     return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"

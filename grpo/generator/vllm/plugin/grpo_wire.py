@@ -89,7 +89,7 @@ def address_towards(host: str) -> str:
 
 
 class Group:
-    """Is one member's end of a broadcast. Use it on one thread; any other may set `abandoned` to interrupt it."""
+    """Sends or receives a broadcast's weights. Use it on one thread; any other may set `abandoned` to interrupt it."""
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device, store: Any = None) -> None:
         self.rendezvous, self.abandoned = rendezvous, threading.Event()
