@@ -75,15 +75,12 @@ class Memory:
         return int(memory.peak)
 
     def _fullest_micro_batch(self, is_packed: bool) -> list[packing.SharedPrefix]:
-        learner, group_size = self._config, self._group_size
-        longest = self._settings.max_episode_tokens
-        prompt, room = (
-            [0] * max(self._settings.context - longest, 1),
-            max(learner.micro_batch_tokens, self._settings.context),
-        )
+        longest, context = self._settings.max_episode_tokens, self._settings.context
+        prompt = [0] * max(context - longest, 1)
+        room = max(self._config.micro_batch_tokens, context)
         prompts: list[packing.SharedPrefix] = []
-        for index in range(learner.groups_per_step * group_size):
-            shares_prompt = is_packed and index % group_size
+        for index in range(self._config.groups_per_step * self._group_size):
+            shares_prompt = is_packed and index % self._group_size
             room -= 0 if shares_prompt else len(prompt)
             length = min(longest, room)
             if length < (1 if is_packed else longest) and prompts:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -47,11 +47,9 @@ class MemorySettings:
     def after(self, failure: OutOfMemory, can_checkpoint: bool) -> "MemorySettings":
         """Returns the settings to try next, or raises if none takes less memory."""
         if failure.samples > 1:
-            return MemorySettings(
-                max(min(self.micro_batch_tokens, failure.tokens) // 2, 1), self.activation_checkpointing
-            )
+            return replace(self, micro_batch_tokens=max(min(self.micro_batch_tokens, failure.tokens) // 2, 1))
         if can_checkpoint and not self.activation_checkpointing:
-            return MemorySettings(self.micro_batch_tokens, True)
+            return replace(self, activation_checkpointing=True)
         raise RunError(
             f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone"
             f"{' and with activation checkpointing' * self.activation_checkpointing}. Set "

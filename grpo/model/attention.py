@@ -144,17 +144,11 @@ class Blocks:
     @cached_property
     def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
         own, seen = ([len(block) for block in blocks] for blocks in (self._own, self._seen))
-        starts = (
+        own_starts, seen_starts = (
             torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device, non_blocking=True)
             for n in (own, seen)
         )
-        return (
-            torch.cat(self._seen).to(self._device, non_blocking=True),
-            next(starts),
-            next(starts),
-            max(own),
-            max(seen),
-        )
+        return torch.cat(self._seen).to(self._device, non_blocking=True), own_starts, seen_starts, max(own), max(seen)
 
     @cached_property
     def _bundles(self) -> tuple[list[_Bundle], Tensor]:

@@ -37,7 +37,7 @@ def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], boo
     """Returns checks to run side by side. `starting` is true while a first load may hold the engine."""
     return [
         partial(_until_unhealthy, client, limits.stall_timeout),
-        partial(_until_engine_is_stuck, client, limits, starting),
+        partial(_until_stuck, client, limits, starting),
     ]
 
 
@@ -53,7 +53,7 @@ async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
 
 
-async def _until_engine_is_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
+async def _until_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
     """Returns once the engine has been silent for long, which /health does not show. A load or a step delays it."""
     patience, misses = limits.stall_timeout / 4, 0
     # One miss may be a job that was suspended.
