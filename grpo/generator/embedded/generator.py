@@ -8,7 +8,6 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import psutil
 import torch
@@ -35,17 +34,7 @@ _MAX_WIDTH = 16  # a larger group takes several slots, as a slot's scores grow w
 _PREFILL_TOKENS = 4096
 _CPU_CACHE_SHARE = 0.15  # of the machine's memory
 
-
-class Batch(Protocol):
-    @property
-    def busy(self) -> bool: ...
-
-    @property
-    def room(self) -> int:
-        """Returns how many more groups may join now."""
-
-    def advance(self, joining: list[list[Sequence]]) -> None:
-        """Gives the joining groups their first token, or if there are none, every sequence its next."""
+Batch = ContinuousBatch | PaddedBatch
 
 
 @dataclass(frozen=True)
@@ -73,9 +62,9 @@ class EmbeddedGenerator:
     is_vllm = False
 
     def __init__(
-        self, supervisor: Supervisor, thread: Thread, turn: Gate, width: int, model: PreTrainedModel, batch: Batch
+        self, supervisor: Supervisor, thread: Thread, may_run: Gate, width: int, model: PreTrainedModel, batch: Batch
     ) -> None:
-        self._supervisor, self._thread, self._turn = supervisor, thread, turn
+        self._supervisor, self._thread, self._may_run = supervisor, thread, may_run
         self._width, self._model, self._batch = width, model, batch
         self._version = -1  # only the thread touches it
         self._waiting: deque[_Job] = deque()
@@ -88,15 +77,15 @@ class EmbeddedGenerator:
         cls,
         supervisor: Supervisor,
         thread: Thread,
-        turn: Gate,
+        may_run: Gate,
         source: Source,
         dtype: torch.dtype,
         devices: Devices,
         capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
-        """Loads the model. The generator samples on `thread`, and only while `turn` is open."""
+        """Loads the model. The generator samples on `thread`, and only while `may_run` is open."""
         prepared = await thread.call(_prepare, source, dtype, devices, capacity)
-        generator = cls(supervisor, thread, turn, capacity.width, *prepared)
+        generator = cls(supervisor, thread, may_run, capacity.width, *prepared)
         async with supervisor.service("generator", generator._serve()):
             yield generator
 
@@ -122,11 +111,11 @@ class EmbeddedGenerator:
     async def _serve(self) -> None:
         while True:
             await self._changed.until(lambda: self._waiting or self._batch.busy)
-            await self._turn.wait_open()
+            await self._may_run.wait_open()
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)
-            for job in [job for job in self._running if all(c.over for c in job.sequences)]:
+            for job in [job for job in self._running if all(sequence.over for sequence in job.sequences)]:
                 self._running.remove(job)
                 if not job.done.cancelled():
                     job.done.set_result(None)

@@ -12,13 +12,12 @@ import torch
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.generator.vllm import broadcast
-from grpo.generator.vllm.client import SET_UP, Client, Unavailable
+from grpo.generator.vllm.client import SET_UP, Client, Unavailable, WeightsVersion, is_torn
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
-from grpo.generator.vllm.transfer import Transfer, WeightsVersion, is_torn
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
@@ -40,7 +39,7 @@ class VllmGenerator:
         self._replicas: list[Replica] = []
         self._nodes: Nodes | None = None
         self._in_memory: Path | None = None
-        self._beside_a_rank = False
+        self._shares_a_learner_gpu = False
         self._serving = contextlib.AsyncExitStack()
 
     @classmethod
@@ -87,7 +86,7 @@ class VllmGenerator:
         if servers:
             scratch = await enter(local_scratch(self._paths.root, locked=True))
             self._in_memory = scratch.in_memory
-            self._beside_a_rank = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
+            self._shares_a_learner_gpu = any(set(devices.gpus) & set(self._learner.gpus) for devices in servers)
             for index, devices in enumerate(servers):
                 log_file = self._paths.log_of(f"vllm-{index}")
                 replicas.append(Replica(pool, partial(new_server, pool.settings, devices, scratch, log_file)))
@@ -99,8 +98,8 @@ class VllmGenerator:
     async def _add(self, replicas: list[Replica]) -> None:
         self._replicas += replicas
         self._pool.size = len(self._replicas)
-        lives = (replica.keep_serving() for replica in replicas)
-        await self._serving.enter_async_context(self._pool.supervisor.service("generator", *lives))
+        tasks = (replica.keep_serving() for replica in replicas)
+        await self._serving.enter_async_context(self._pool.supervisor.service("generator", *tasks))
 
     async def _wait_for_servers(self) -> None:
         if nodes := self._nodes:
@@ -108,13 +107,13 @@ class VllmGenerator:
             await self._add([Replica(self._pool, partial(nodes.url, slot)) for slot in slots])
         await self._pool.changed.until(lambda: all(replica.up for replica in self._replicas))
 
-    async def _broadcast(self) -> Transfer | None:
+    async def _broadcast(self) -> broadcast.Broadcast | None:
         """Sets up a broadcast, or returns None if the weights are to go as files."""
         pool, wanted = self._pool, self._config.weight_sync
         clients, device = [replica.client for replica in self._replicas], torch.device(self._learner.device)
         gpus = [await self._thread.call(gpu_of, device)]
         gpus += [worker.get("gpu") for client in clients for worker in client.workers]
-        nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._beside_a_rank  # it needs a GPU each
+        nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._shares_a_learner_gpu  # a GPU for each
         unable = await _unable_to_receive(clients) if wanted == "broadcast" or (wanted == "auto" and nccl) else None
         if wanted == "broadcast" and unable:
             raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
@@ -126,7 +125,7 @@ class VllmGenerator:
         transfer = broadcast.Broadcast(self._thread, pool.changed, self._lagging, device, nccl)
         await self._serving.enter_async_context(transfer.running(pool.supervisor))
         with pool.supervisor.watch.waiting(broadcast.CONNECTING):
-            failure = await transfer.try_out(clients)
+            failure = await transfer.try_connecting(clients)
         if not failure:
             log.info("Weights go to vLLM by broadcast, over %s.", "NCCL" if nccl else "gloo")
             return transfer
@@ -135,7 +134,7 @@ class VllmGenerator:
         log.warning("Weights go to vLLM as files, since the servers could not join a broadcast: %s.", failure)
         return None
 
-    async def _files(self, torn: list[Client]) -> Transfer:
+    async def _files(self, torn: list[Client]) -> WeightFiles:
         """Sets up the transfer by files, and has attached servers resumed if the run dies while they are paused.
 
         That is safe, as a server finishes loading files by itself. But one that an earlier run's broadcast left with
