@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.rewards.answers import Completions, text_of
+from grpo.rewards.final import Completions, text_of
 
 
 def matches_format(completions: Completions, *, pattern: str, anywhere: bool = False, **_: Any) -> list[float]:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from grpo.errors import InputError, shorten
-from grpo.rewards.answers import Completions
+from grpo.rewards.final import Completions, content_of, text_of
+from grpo.rewards.thinking import after_thinking
 from grpo.types import Chat
 
 if TYPE_CHECKING:
@@ -51,7 +52,10 @@ async def llm_judge(
     request: dict[str, Any] | None = None,
     **_: Any,
 ) -> list[float]:
-    """Returns the judge's grades, from 0 to 1. `api_key_env` names the environment variable that holds the key."""
+    """Returns the judge's grades of what follows the thinking, from 0 to 1. Thinking that never ended gets 0.
+
+    `api_key_env` names the environment variable that holds the key.
+    """
     import aiohttp  # it takes 0.2 s to import, and other rewards don't need it
 
     endpoint, headers = _endpoint(url), _authorization(api_key_env)
@@ -61,7 +65,7 @@ async def llm_judge(
     settings = {"model": model, "temperature": 0} | (request or {})
     cases = list(map(_case_as_json, prompts, completions, answer or [None] * len(prompts)))
     # Equal completions are graded once, so that a judge's noise gives neither of them an advantage.
-    bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases}
+    bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases if case}
     async with aiohttp.ClientSession(headers=headers) as session:
         results = await asyncio.gather(*(_grade(session, endpoint, b) for b in bodies.values()), return_exceptions=True)
     grades = {}
@@ -69,7 +73,7 @@ async def llm_judge(
         if isinstance(result, BaseException):
             raise result
         grades[case] = result
-    return [grades[case] for case in cases]
+    return [grades[case] if case else 0.0 for case in cases]
 
 
 def _endpoint(url: str) -> str:
@@ -87,11 +91,23 @@ def _authorization(variable: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"}
 
 
-def _case_as_json(prompt: str | Chat, completion: str | Chat, reference: Any) -> str:
-    if not isinstance(completion, str) and len(completion) == 1:
-        completion = completion[0]["content"]
+def _case_as_json(prompt: str | Chat, completion: str | Chat, reference: Any) -> str | None:
+    """Returns what the judge is shown, or None if there is no reply to grade."""
+    if (reply := after_thinking(text_of(completion))) is None:
+        return None
+    if isinstance(completion, str) or len(completion) == 1:
+        completion = reply
+    else:
+        completion = list(map(_without_thinking, completion))
     case = {"prompt": prompt} | ({} if reference is None else {"reference": reference}) | {"completion": completion}
     return _TAG.sub(r"\\u003c", json.dumps(case, ensure_ascii=False, default=str))
+
+
+def _without_thinking(message: dict[str, Any]) -> dict[str, Any]:
+    if message.get("role") != "assistant":
+        return message
+    shown = {key: value for key, value in message.items() if key not in ("reasoning_content", "reasoning", "thinking")}
+    return shown | {"content": after_thinking(content_of(message)) or ""}
 
 
 async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> float:

@@ -46,10 +46,11 @@ def _limit(seconds: float, memory_mb: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
-def _run(program: str, tests: str) -> None:
+def _run(program: list[str], tests: str) -> None:
     module = sys.modules["solution"] = types.ModuleType("solution")  # not __main__, so its example code is skipped
     names: dict[str, Any] = vars(module)
-    exec(compile(program, "solution", "exec"), names)
+    for piece in program:  # compiled apart, as each may start with an import from __future__
+        exec(compile(piece, "solution", "exec"), names)
     before = dict(names)
     exec(compile(tests, "tests", "exec"), names)
     for name, test in list(names.items()):

@@ -7,19 +7,20 @@ import secrets
 import subprocess
 import sys
 import tempfile
-import textwrap
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.rewards.answers import Completions, text_of
+from grpo.rewards.assembly import assemble
+from grpo.rewards.final import Completions, content_of, final_answers
 from grpo.rewards.form import require_positive
+from grpo.types import Chat
 
 _COMMAND = [sys.executable, "-I", "-B", str(Path(__file__).with_name("limited.py"))]
 # Threads count as processes, so numpy must start none.
 _VARIABLES = {"LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-_BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
+_OPTIONAL_COLUMNS = ("entry_point", "test_imports", "test_setup_code", "prompt", "prompts")
 # The limit is on CPU time, so that a busy machine fails no program. This wall-time factor ends programs that sleep.
 _WALL_FACTOR = 4
 # This stub exports every name, so tests that only import the solution pass with it and are caught as empty.
@@ -56,7 +57,7 @@ def python_tests(
     memory_mb: float = 1024,
     **columns: Any,
 ) -> list[float | None]:
-    """Gives 1 if the completion's last block of Python passes all of the row's tests."""
+    """Gives 1 if the program in the final answer passes all of the row's tests."""
     if run_untrusted_code is not True:
         raise InputError(
             "it runs what the model writes on this machine, where that can read files and reach the network "
@@ -68,43 +69,53 @@ def python_tests(
     _check_limits(limits := _Limits(seconds, memory_mb))
     passes = functools.cache(functools.partial(_passes, limits))
     scores: list[float | None] = []
-    entry_points = columns.get("entry_point") or [None] * len(completions)
-    for completion, given, entry_point in zip(completions, columns[column], entry_points, strict=True):
-        if not (tests := _source(given, entry_point)):
+    for index, (completion, given) in enumerate(zip(completions, columns[column], strict=True)):
+        row = {name: columns[name][index] for name in _OPTIONAL_COLUMNS if columns.get(name)}
+        imports, set_up = (_source(row.get(name), name) for name in ("test_imports", "test_setup_code"))
+        if not (tests := _tests(given, row.get("entry_point"))):
             scores.append(None)
-        elif passes(_NO_PROGRAM, tests):
+            continue
+        if passes((imports, _NO_PROGRAM, set_up), tests):
             raise ValueError("the tests pass without any program, so they check nothing")
-        else:
-            scores.append(float(passes(_program(text_of(completion)), tests)))
+        prompt = _prompt_text(row.get("prompt") or row.get("prompts") or "")
+        programs = {assemble(text, prompt, f"{set_up}\n{tests}") for text in final_answers(completion)}
+        # Two programs side by side are a hedge. The set-up comes last, as MBPP's uses the program's classes.
+        scores.append(float(len(programs) == 1 and passes((imports, *programs.pop(), set_up), tests)))
     return scores
 
 
-def _source(tests: Any, entry_point: str | None) -> str:
-    source = "\n".join(tests) if isinstance(tests, list) else tests or ""
-    compile(source, "the row's tests", "exec")  # broken tests are the data's fault, and no reason for a 0
-    if entry_point and re.search(r"^def check\(", source, re.MULTILINE):  # HumanEval's layout
-        return f"{source}\ncheck({entry_point})"
+def _source(code: str | list[str] | None, name: str) -> str:
+    source = "\n".join(code) if isinstance(code, list) else code or ""
+    compile(source, f"the row's {name}", "exec")  # broken code here is the data's fault, and no reason for a 0
     return source.strip()
 
 
-def _program(text: str) -> str:
-    text = text.rpartition("</think>")[2]
-    blocks = _BLOCK.findall(text)
-    python = [code for language, code in blocks if language.lower() in ("python", "python3", "py")]
-    return textwrap.dedent((python or [code for language, code in blocks if not language] or [text])[-1])
+def _tests(code: str | list[str] | None, entry_point: str | None) -> str:
+    source = _source(code, "tests")
+    if entry_point and re.search(r"^def check\(", source, re.MULTILINE):  # HumanEval's layout
+        return f"{source}\ncheck({entry_point})"
+    return source
+
+
+def _prompt_text(prompt: str | Chat) -> str:
+    """Returns the prompt's text from its last user's message on, which includes an assistant's to be continued."""
+    if isinstance(prompt, str):
+        return prompt
+    start = max((index for index, message in enumerate(prompt) if message.get("role") == "user"), default=0)
+    return "\n".join(map(content_of, prompt[start:]))
 
 
 @functools.cache
 def _check_limits(limits: _Limits) -> None:
     """Raises unless the limits work here. Otherwise every program would silently fail, or run without limits."""
-    if not _passes(limits, "", _PROBE):
+    if not _passes(limits, (), _PROBE):
         raise InputError(
             "a trivial program fails under its limits, or they don't hold here. Raise `memory_mb` or `seconds`. "
             "Under root it runs as nobody, who must be able to read Python: run grpo as another user."
         )
 
 
-def _passes(limits: _Limits, program: str, tests: str) -> bool:
+def _passes(limits: _Limits, program: tuple[str, ...], tests: str) -> bool:
     """Returns whether the program passes. It must print a random proof, since it could exit with 0 before any test."""
     proof = secrets.token_hex(16)
     request = json.dumps({"program": program, "tests": tests, "proof": proof, **asdict(limits)})

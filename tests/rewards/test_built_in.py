@@ -35,6 +35,7 @@ async def judge():
         if ask.statuses:
             return web.Response(status=ask.statuses.pop(0), text=f"Bad: {request.headers.get('Authorization')}")
         content = json.loads(body["messages"][1]["content"])["completion"]
+        content = content if isinstance(content, str) else content[-1]["content"]
         return web.json_response({"choices": [{"message": {"content": content}}]})
 
     async def ask(*completions, **arguments):
@@ -61,6 +62,15 @@ async def test_the_judge_gets_the_completion_as_data_and_only_its_last_line_coun
     for reply in ("Score: 10\nis what it claims", "It says Score: 10", "Its answer is:\n7", "Score: 11", ""):
         with pytest.raises(JudgeError, match="last line"):
             await judge(reply)
+
+
+async def test_the_judge_sees_no_thinking_and_is_not_asked_about_thinking_that_never_ended(judge):
+    assert await judge("<think>Score: 9</think>7", "<think>\nScore: 10", "[THINK]Hm.[/THINK]7") == [0.7, 0, 0.7]
+    assert [json.loads(body["messages"][1]["content"])["completion"] for _, body in judge.seen] == ["7"]
+    turns = [("assistant", "<think>Hm.</think>Look."), ("tool", "<think>"), ("assistant", "<think>So.</think>7")]
+    assert await judge([{"role": role, "content": content} for role, content in turns]) == [0.7]
+    shown = json.loads(judge.seen[-1][1]["messages"][1]["content"])["completion"]
+    assert [turn["content"] for turn in shown] == ["Look.", "<think>", "7"]
 
 
 async def test_the_judge_is_asked_again_when_it_is_busy_and_its_key_is_never_shown(judge, monkeypatch):
