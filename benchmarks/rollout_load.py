@@ -64,6 +64,7 @@ async def measure(project, url, groups):
         )
         await scorer.ready()
         await (environment := SingleTurn()).start(stack)
+        environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
         servers = await stack.enter_async_context(VllmGenerator.open(supervisor, settings, []))
         await servers.sync_weights(WeightStream.of(tiny.model(vocab_size=VOCABULARY)), 0)
         task, generator = Task("train", prompts, environment, scorer, config.rollout, 0), Unsynced(servers)

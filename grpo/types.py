@@ -52,6 +52,8 @@ class Prompt:
     content: str | Chat
     token_ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
+    template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
+    reply_start: str = ""  # the row's beginning of the reply, which the model continues
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,12 @@ class TrainingSample:
     loss_mask: list[bool]  # True where the policy sampled the token
     logprobs: list[float]  # the generator's; 0 where there is no loss
     advantages: list[float]
+    policy_version: int = 0  # of the weights that sampled its first token
 
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
-        return type(self)(*(values[count:] for values in vars(self).values()))
+        tokens, mask = self.token_ids[count:], self.loss_mask[count:]
+        return type(self)(tokens, mask, self.logprobs[count:], self.advantages[count:], self.policy_version)
 
 
 class Fate(StrEnum):
@@ -120,7 +124,7 @@ class Episode:
         rows: list[TrainingSample] = []
         for completion in self.completions:
             if not completion.continues:
-                rows.append(TrainingSample([], [], [], []))
+                rows.append(TrainingSample([], [], [], [], completion.policy_version))
             row, unsampled, sampled = rows[-1], completion.prompt_ids, completion.token_ids
             row.token_ids.extend(unsampled + sampled)
             row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))

@@ -71,7 +71,7 @@ class _Trial:
     async def try_parts(self) -> Data | None:
         config, prompts = self._config, None
         data = await self._attempt(read_data, config.data)
-        source = await self._attempt(Source.open, config.model.name)
+        source = await self._attempt(Source.open, config.model.name, config.model.chat_template)
         columns = data.columns if data else ["answer"]
         async with self._isolated(data) as (inner, stack):
             environment = new_environment(config.environment, config.max_episode_tokens, columns, inner, self._paths)

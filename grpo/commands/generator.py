@@ -172,4 +172,4 @@ def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, 
     servers, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
     context = longest + config.max_episode_tokens if longest else 0
-    return vllm_settings(config, Source.open(config.model.name), dtype, context), servers
+    return vllm_settings(config, Source.open(config.model.name, config.model.chat_template), dtype, context), servers

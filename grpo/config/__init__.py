@@ -83,7 +83,9 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: Text
-    """A Hub name or a folder."""
+    """A Hub name or a folder, of a model or of a PEFT adapter."""
+    chat_template: Text | None = None
+    """A file with a chat template, in place of the tokenizer's."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
     lora: LoraConfig | None = None
@@ -146,6 +148,10 @@ class DataConfig(Section):
     """Wrap a text prompt as one user message, where the tokenizer has a chat template."""
     chat_template_args: dict[str, Any] = {}
     """Passed to the chat template, as in {enable_thinking: false}."""
+    continue_final_message: bool | None = None
+    """Have the model continue a chat's final assistant's message. When null it does not, and a warning says so."""
+    ignore_columns: list[Text] = []
+    """Columns to keep out of the prompt without a warning, such as `system`, `tools` or `context`."""
 
 
 class RewardConfig(Section):
@@ -157,6 +163,8 @@ class RewardConfig(Section):
     """Its factor in the sum of rewards."""
     args: dict[str, Any] = {}
     """More keyword arguments for each call."""
+    as_text: bool = False
+    """Give it each prompt and completion as one string, not as a list of messages."""
     per: Literal["group", "episode"] = "group"
     """Call it once a group, or once an episode, so that a failure costs one episode only."""
     timeout: Seconds = 30
@@ -219,7 +227,7 @@ class RolloutConfig(Section):
     max_staleness: Annotated[int, Field(ge=0)] = 2
     """Optimizer steps that a trained episode may lag behind; 0 is synchronous GRPO."""
     on_stale: Literal["wait", "drop"] = "wait"
-    """Wait for a group that would miss its last step, or drop it and sample its prompt again."""
+    """Wait for a group that would miss its last step, or drop it once and sample its prompt again."""
     drop_flat_groups: bool = True
     """Drop a group whose rewards are all equal, and sample another prompt in its place."""
     max_dropped_groups: Count | None = None
@@ -363,6 +371,8 @@ class EvalConfig(Section):
     """Completions of each prompt; pass@k is given for k up to this."""
     temperature: Annotated[float, Field(ge=0.01)] | None = None
     """The temperature of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
+    metric: Text | None = None
+    """The reward that pass@k and the best step go by; when null, the weighted sum."""
     pass_reward: float = 1.0
     """The least reward with which a completion passes."""
     timeout: Seconds = 3600

@@ -208,6 +208,7 @@ def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
     data, environment = section("data"), section("environment")
     settings: list[tuple[str, str, Any, Any]] = [
         ("model", "model.name", section("model"), "name"),
+        ("file", "model.chat_template", section("model"), "chat_template"),
         ("data", "data.train", data, "train"),
         ("code", "environment.use", environment, "use"),
         ("code", "learner.loss", section("learner"), "loss"),
@@ -231,7 +232,7 @@ def _resolve_paths(tree: dict[str, Any], base: Path) -> None:
             file, _, function = name.rpartition(":")
             if file.endswith(".py"):
                 holder[index] = f"{_absolute(file, base)}:{function}"
-        elif name and (not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
+        elif name and (kind == "file" or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
             holder[index] = _absolute(name, base)
 
 
@@ -241,8 +242,8 @@ def _missing_files(tree: dict[str, Any]) -> Iterator[str]:
         path = Path(holder[index].rpartition(":")[0] if kind == "code" else holder[index])
         if not path.is_absolute():
             continue
-        if kind == "model" and not (path / "config.json").is_file():
-            yield f"{key}: there is no model (config.json) in {path}. {cure}"
+        if kind == "model" and not any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+            yield f"{key}: there is no model (config.json) or adapter (adapter_config.json) in {path}. {cure}"
         elif not path.exists() and not (kind == "data" and glob.has_magic(str(path))):
             yield f"{key}: there is no file {path}. {cure}"
 

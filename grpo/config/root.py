@@ -53,6 +53,8 @@ class Config(sections.Section):
             )
         if self.eval.every and not self.data.eval and not self.data.holdout:
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
+        if (metric := self.eval.metric) and metric not in self.reward_weights:
+            raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, self.reward_weights)}")
         if self.data.holdout and "holdout" in self.data.eval:
             raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
         return self

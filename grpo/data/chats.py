@@ -1,13 +1,15 @@
 """Converts chats, in the forms that data sets store them in, to lists of {role, content} messages."""
 
 import ast
+import contextlib
+import copy
 import json
 import re
 from typing import Any
 
 from grpo.data.record import is_too_deep, normalize_accents, normalize_name
 from grpo.errors import shorten
-from grpo.types import Chat
+from grpo.types import Chat, Tokenizer
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
@@ -34,20 +36,54 @@ def parse_cell(text: str, column: str) -> Any:
     raise BadRow(f"`{column}` is {shorten(text, 60)}, which is not a list or an object in valid JSON. Mend it")
 
 
-def read_chat(value: Any, column: str) -> tuple[Chat, str | None]:
-    """Returns the prompt's messages and, apart from them, the text of a final assistant's turn if there is one."""
+def read_chat(value: Any, column: str) -> tuple[Chat, Chat]:
+    """Returns the messages that the model is to answer and, apart from them, any assistant's messages at the end."""
     given = parse_cell(value, column) if isinstance(value, str) else value
     if not isinstance(given, list):
         raise _not_a_chat(value, column)
     chat = [_read_message(message, column) for message in given]
+    replies: Chat = []
     if chat[-1]["role"] == "user" and chat[-1]["content"].strip():
-        return chat, None
-    reply = chat[-1]["content"] if chat[-1]["role"] == "assistant" else None
+        return chat, []
     while chat and chat[-1]["role"] == "assistant":
-        chat.pop()
+        replies.insert(0, chat.pop())
     if not any(message["content"].strip() for message in chat if message["role"] != "system"):
         raise BadRow(f"`{column}` has no message for the model to answer. Give it a user's turn, or remove the row")
-    return chat, reply
+    return chat, replies
+
+
+def without_nulls(value: Any) -> Any:
+    """Drops every key whose value is null. Parquet gives each object in a column the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def render(tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any], reply_start: str = "") -> str:
+    """Applies the chat template, so that the text ends where the model is to go on writing."""
+    if reply_start:
+        chat = [*chat, {"role": "assistant", "content": reply_start}]
+    options: dict[str, Any] = arguments | {
+        "add_generation_prompt": not reply_start,
+        "continue_final_message": bool(reply_start),
+    }
+    if (parsed := [_with_parsed_arguments(message) for message in chat]) != chat:
+        with contextlib.suppress(TypeError):  # DeepSeek's template takes the arguments only as text
+            return str(tokenizer.apply_chat_template(parsed, tokenize=False, **options))
+    return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
+
+
+def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+    """Parses a tool call's arguments. OpenAI's API has them as JSON text, which a template would encode again."""
+    if not isinstance(message.get("tool_calls"), list):
+        return message
+    message = copy.deepcopy(message)
+    for call in message["tool_calls"]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+            with contextlib.suppress(ValueError, RecursionError):  # a malformed call stays as it was written
+                function["arguments"] = json.loads(text or "{}")
+    return message
 
 
 def _read_message(given: Any, column: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from grpo.errors import InputError
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _SEPARATORS = (_NO_SEPARATOR, ",", "\t", ";", "|")
 _HEADER_WITHIN = 50  # lines
+_NO_NAME = re.compile(r"[?!+=]|\.$|^[\d.,]+$|(\s\S+){4}")  # a sentence, a sum or a number
 
 
 def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
@@ -41,7 +43,7 @@ def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Recor
 
 def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int, str]:
     """Returns the header's line index and separator: those that give the most expected names, or else a table."""
-    best, found, quotes = (0, False, 0, 0), (0, ","), 0
+    best, found, quotes, header = (0, False, 0, 0), (0, ","), 0, list[str]()
     for above, line in enumerate(first_lines):
         in_a_cell, quotes = quotes % 2, quotes + line.count('"')
         below = next(filter(str.strip, first_lines[above + 1 :]), "")
@@ -54,9 +56,22 @@ def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int
             is_a_row = score[0] == 1 and (" " in cells[0].strip() or not heads_a_table)
             if best[0] and above > found[0] and (in_a_cell or is_a_row):
                 continue
+            if above > found[0] and separator == found[1] and _is_a_row_under(header, cells, expected):
+                continue
             if names and (score > best or not any(best)):
-                best, found = score, (above, separator)
+                best, found, header = score, (above, separator), cells
     return found
+
+
+def _is_a_row_under(header: list[str], cells: list[str], expected: Collection[str]) -> bool:
+    """Says whether the cells are data under that header, though some of them may be a column's name."""
+    width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
+    if width < 2 or len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        return False  # the earlier line is a title
+    above, below = ({normalize_name(cell) for cell in line} - {""} for line in (header, cells))
+    if any(_NO_NAME.search(name) for name in below):
+        return True
+    return "prompt" in above or (not above.isdisjoint(expected) and not below.issubset(expected))
 
 
 def _is_well_quoted(lines: Iterable[str], separator: str) -> bool:

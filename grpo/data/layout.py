@@ -1,9 +1,12 @@
 """Finds the prompt and the gold value among a table's columns, and fills in data.template."""
 
+import contextlib
 import json
 import logging
 import re
-from typing import Any
+import string
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from grpo.config import DataConfig
 from grpo.data.chats import CHAT_AS_TEXT, BadRow, parse_cell, read_chat
@@ -18,24 +21,39 @@ _VERL_ANSWER = "reward_model.ground_truth"
 # The first name of each wins, since converting a data set adds that column. Any other tie is an error.
 _PROMPTS = ("prompt", "messages", "conversations", "conversation", "question", "problem")
 _ANSWERS = ("answer", "solution", "ground_truth")
+_FINAL_ANSWERS = ("final_answer", "expected_answer")  # these win over a worked `solution`
 _LAYOUT_NAMES = {"prompt": "TRL", "messages": "chat", "conversations": "ShareGPT", "conversation": "chat"}
 # Unlike in str.format, the braces of \boxed{}, of \boxed{answer} and of a JSON example are text.
-_TEMPLATE_FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w. -]*)\}")
+_TEMPLATE_FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w. -]*)(:lettered)?\}")
 
 Column = tuple[str, ...]  # a column's name, then the keys inside its values
+
+
+class Parsed(NamedTuple):
+    content: str | Chat  # with data.template applied
+    answer: Any
+    reply_start: str = ""  # a final assistant's message that the model is to continue
+    dropped_reply: bool = False  # there is one that it is not shown
 
 
 def expected_names(source: DataSource, config: DataConfig) -> set[str]:
     """Returns the names, in lower case, of the columns that a layout may look for."""
     given = [source.prompt, source.answer, config.prompt, config.answer, *_template_fields(config.template)]
-    names = {normalize_name(name) for name in [*given, *_PROMPTS, *_ANSWERS, _VERL_ANSWER] if name}
+    names = {
+        normalize_name(name)
+        for name in [*given, *_PROMPTS, *_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER, "input", "target"]
+        if name
+    }
     return names | {name.partition(".")[0] for name in names}
 
 
 class Layout:
-    def __init__(self, source: DataSource, config: DataConfig, names: list[str], label: str) -> None:
+    def __init__(
+        self, source: DataSource, config: DataConfig, names: list[str], label: str, records: Iterable[Record]
+    ) -> None:
         """Chooses among the column `names`. An evaluation set tries the training set's settings first."""
         self._key, self._template, self._names, self._label = source.key, config.template, names, label
+        self._records, self._continues = records, config.continue_final_message
         fields = _template_fields(config.template)
         if config.template and not fields:
             raise InputError("data.template: names no column, so all prompts would be the same. Add {prompt} to it.")
@@ -43,23 +61,33 @@ class Layout:
         self.prompt: Column | None = None
         if not fields or "prompt" in fields:
             self.prompt = self._choose("prompt", source.prompt, [config.prompt], _PROMPTS)
+            self.prompt = self.prompt or (self._find("input") if self._find("target") else None)
             if not self.prompt:
                 raise InputError(
                     f"{label}: no column looks like the prompt. Set {source.key}.prompt to one of: {', '.join(names)}."
                 )
-        self.answer = self._choose("answer", source.answer, [config.answer, _VERL_ANSWER], _ANSWERS)
+        final = next(filter(None, map(self._find, _FINAL_ANSWERS)), None)
+        usual = tuple(name for name in _ANSWERS if name != "solution" or not final)
+        self.answer = self._choose("answer", source.answer, [config.answer, _VERL_ANSWER], usual) or final
+        if not self.answer and normalize_name(_dotted(self.prompt)) == "input":
+            self.answer = self._find("target")
         if self.answer in self._fields.values():
             log.warning(
                 "data.template puts `%s` in the prompt, which shows the model the answer.", _dotted(self.answer)
             )
         self._is_verl = normalize_name(_dotted(self.answer)) == _VERL_ANSWER
         self._may_be_boxed = normalize_name(_dotted(self.answer)) != "answer"
-        self._system = self._find("system") if normalize_name(_dotted(self.prompt)) == "conversations" else None
+        self._is_final = bool(final) and self.answer == final
+        # ShareGPT's system message is read here, as it is part of the prompt's hash, which chooses data.holdout.
+        is_sharegpt = normalize_name(_dotted(self.prompt)) == "conversations"
+        self._system = self._find("system") if is_sharegpt and "system" not in config.ignore_columns else None
+        self._row_options = self._find("chat_template_kwargs")
+        used = (self.prompt, self.answer, *self._fields.values())
+        self.columns_in_use = {normalize_name(column[0]) for column in used if column}
         self.extractions: set[str] = set()  # how gold values were extracted so far, for the log
 
-    def read(self, record: Record) -> tuple[str | Chat, Any]:
-        """Returns the record's prompt, with data.template applied, and its gold value."""
-        content, reply = self._read_prompt(record) if self.prompt else ("", None)
+    def read(self, record: Record) -> Parsed:
+        content, replies = self._read_prompt(record) if self.prompt else ("", [])
         if self._template:
             values = {name: _value(record, column) for name, column in self._fields.items()}
             if isinstance(content, str):
@@ -69,10 +97,24 @@ class Layout:
                 last["content"] = _fill_template(self._template, values | {"prompt": last["content"]})
         if isinstance(content, str) and not content.strip():
             raise BadRow("the columns of data.template are empty. Fill them, or remove the row")
-        answer = _value(record, self.answer) if self.answer else reply
+        reply = replies[-1]["content"] if replies else None
+        is_continued = bool(reply and reply.strip()) and self._is_continued(record, replies[-1])
+        answer = _value(record, self.answer) if self.answer else None if is_continued else reply
+        if self._is_final and isinstance(answer, list):  # OlympiadBench lists an answer's parts
+            answer = ", ".join(map(str, answer)) or None
         if isinstance(answer, str) and not self._is_verl:
             answer = self._extract_gold(normalize_accents(answer))
-        return content, None if answer != answer else answer  # NaN is how pandas writes a missing value
+        answer = None if answer != answer else answer  # NaN is how pandas writes a missing value
+        if is_continued:
+            return Parsed([*content, *replies[:-1]], answer, reply or "")
+        return Parsed(content, answer, dropped_reply=any(message["content"].strip() for message in replies))
+
+    def _is_continued(self, record: Record, message: dict[str, Any]) -> bool:
+        """Follows data.continue_final_message, or else a row that says so as Mistral's API or transformers would."""
+        if self._continues is not None:
+            return self._continues
+        own = _value(record, (*self._row_options, "continue_final_message")) if self._row_options else None
+        return own is True or message.get("prefix") is True
 
     def describe(self, has_answers: bool) -> str:
         prompt = f"`{_dotted(self.prompt)}`" if self.prompt else "data.template"
@@ -87,18 +129,18 @@ class Layout:
         gold = f"the answer is {answer}" if has_answers else "there is no answer"
         return f"{f'{name} layout: ' if name else ''}the prompt is {prompt}, and {gold}"
 
-    def _read_prompt(self, record: Record) -> tuple[str | Chat, str | None]:
+    def _read_prompt(self, record: Record) -> tuple[str | Chat, Chat]:
         assert self.prompt
         value, column = _value(record, self.prompt), self.prompt[-1]
         if value in (None, "", []) or (isinstance(value, str) and value.isspace()):
             raise BadRow(f"`{column}` is missing or empty. Give the row a prompt, or remove it")
         if isinstance(value, str) and not CHAT_AS_TEXT.match(value):
-            return normalize_accents(value), None
-        chat, reply = read_chat(value, column)
+            return normalize_accents(value), []
+        chat, replies = read_chat(value, column)
         system = self._system and _value(record, self._system)
         if system and isinstance(system, str) and chat[0]["role"] != "system":
             chat.insert(0, {"role": "system", "content": system})
-        return chat, reply
+        return chat, replies
 
     def _extract_gold(self, text: str) -> str:
         head, mark, tail = text.rstrip().rpartition("####")
@@ -120,12 +162,16 @@ class Layout:
         if column := next(filter(None, (self._find(name) for name in [*first, usual[0]] if name)), None):
             return column
         found = list(filter(None, map(self._find, usual)))
-        if len(found) > 1:
+        if len(found) > 1 and not all(self._agree(record, found) for record in self._records):
             raise InputError(
                 f"{self._label}: {' and '.join(map(_dotted, found))} could each be the {role}. "
                 f"Set {key} to one of its columns: {', '.join(self._names)}."
             )
         return found[0] if found else None
+
+    def _agree(self, record: Record, columns: list[Column]) -> bool:
+        first, *others = (_as_text(_value(record, column)).strip() for column in columns)
+        return all(other == first for other in others)
 
     def _template_column(self, name: str) -> Column:
         if column := self._find(name):
@@ -146,11 +192,28 @@ class Layout:
 
 
 def _template_fields(template: str | None) -> list[str]:
-    return [normalize_name(name) for _, name in _TEMPLATE_FIELD.findall(template or "") if name]
+    return [normalize_name(name) for _, name, _ in _TEMPLATE_FIELD.findall(template or "") if name]
 
 
 def _fill_template(template: str, values: dict[str, Any]) -> str:
-    return _TEMPLATE_FIELD.sub(lambda match: match[1] or _as_text(values[normalize_name(match[2])]), template)
+    def fill(match: re.Match[str]) -> str:
+        return match[1] or (_lettered if match[3] else _as_text)(values[normalize_name(match[2])])
+
+    return _TEMPLATE_FIELD.sub(fill, template)
+
+
+def _lettered(options: Any) -> str:
+    """Puts each option on a line of its own, after its letter."""
+    if isinstance(options, str):
+        with contextlib.suppress(BadRow):  # then it is plain text, and stays so
+            options = parse_cell(options, "")
+    if isinstance(options, dict) and options.keys() == {"label", "text"}:  # as ARC has them
+        options = dict(zip(options["label"], options["text"], strict=False))
+    if isinstance(options, list):
+        options = dict(zip(string.ascii_uppercase, options, strict=False)) if len(options) <= 26 else options
+    if not isinstance(options, dict):
+        return _as_text(options)
+    return "\n".join(f"{letter}. {_as_text(text)}" for letter, text in options.items() if text is not None)
 
 
 def _as_text(value: Any) -> str:

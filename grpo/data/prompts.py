@@ -4,12 +4,16 @@ import functools
 import itertools
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
+from grpo.data.chats import render
+from grpo.data.extras import Shown
 from grpo.data.rows import Rows
 from grpo.errors import InputError
 from grpo.types import Chat, Prompt, Tokenizer
@@ -60,6 +64,7 @@ class Prompts:
         self._bos = tokenizer.bos_token_id
         self._wants_bos = tokenizer.encode("a")[0] == self._bos
         self._reply_header = self._find_reply_header()
+        self._checked: set[str] = set()  # the parts of a row that are known to reach the model, or not to
 
         limit = config.max_prompt_tokens or room or _NO_LIMIT
         lengths = self._measure(limit)
@@ -74,15 +79,17 @@ class Prompts:
             message = "Skipping %s of %s prompts that are over %d tokens (the first: %s). %s to keep them."
             log.warning(message, f"{skipped:,}", f"{len(rows):,}", limit, rows.location(int(rows.ids[~fits][0])), cure)
         self.longest = int(lengths[fits].max())
+        self._subset_sizes = Counter(map(rows.subset, self.usable_ids))
 
     def __getitem__(self, prompt_id: int) -> Prompt:
         row = self._rows[prompt_id]
-        return Prompt(self._wrap(row.content), self._encode([self._render(prompt_id, row.content)])[0], row.columns)
+        [token_ids] = self._encode([self._render(prompt_id, row.shown)])
+        return Prompt(self._wrap(row.shown), token_ids, row.columns, self._own_args(row.shown), row.shown.reply_start)
 
-    def decode(self, token_ids: list[int]) -> str:
-        if token_ids[-1] in self.stop_ids:  # not every stop token is marked as special
-            token_ids = token_ids[:-1]
-        return str(self._backend.decode(token_ids, skip_special_tokens=True))
+    def subset(self, prompt_id: int) -> tuple[str, int]:
+        """Returns the name of the prompt's part of the data, and how many prompts that has."""
+        part = self._rows.subset(prompt_id)
+        return f"{part} in {self._rows.name}" if part else self._rows.name, self._subset_sizes[part]
 
     def _measure(self, limit: int) -> NDArray[np.int64]:
         """Returns each prompt's length in tokens. In a large set, a prompt that surely fits gets an upper bound."""
@@ -117,21 +124,27 @@ class Prompts:
         system_bound = functools.lru_cache(maxsize=64)(bound.__call__)
         may_refuse = bool(_REFUSES_CONTENT.search(str(self._tokenizer.chat_template)))
         overheads: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
-        for prompt_id, content in self._rows.contents(self._rows.ids):
-            chat = self._wrap(content)
+        for prompt_id, shown in self._rows.contents(self._rows.ids):
+            chat = self._wrap(shown)
             roles = () if isinstance(chat, str) else tuple([m["role"] if len(m) == 2 else "" for m in chat])
-            if isinstance(chat, str) or may_refuse or roles not in _ONE_TURN:
-                yield bound(self._render(prompt_id, content)) + _SLACK
+            if (
+                isinstance(chat, str)
+                or may_refuse
+                or roles not in _ONE_TURN
+                or shown.template_args
+                or shown.reply_start
+            ):
+                yield bound(self._render(prompt_id, shown)) + _SLACK
                 continue
             if roles not in overheads:
-                text = self._render(prompt_id, [{"role": role, "content": "a"} for role in roles])
+                text = self._render(prompt_id, Shown([{"role": role, "content": "a"} for role in roles]))
                 overheads[roles] = len(self._encode([text])[0]) + _SLACK
             system = system_bound(chat[0]["content"]) if len(chat) == 2 else 0
             yield overheads[roles] + system + bound(chat[-1]["content"])
 
-    def _wrap(self, content: str | Chat) -> str | Chat:
+    def _wrap(self, shown: Shown) -> str | Chat:
         """Returns the prompt as rewards get it: with the system prompt, and as a chat where the model takes one."""
-        system = self._config.system_prompt
+        content, system = shown.content, shown.system or self._config.system_prompt
         if isinstance(content, str):
             if self._reply_header and self._reply_header in content:
                 return content
@@ -142,35 +155,60 @@ class Prompts:
             return [{"role": "system", "content": system}, *content]
         return content
 
-    def _render(self, prompt_id: int, content: str | Chat) -> str:
-        if isinstance(content := self._wrap(content), str):
-            return content
-        if not self._tokenizer.chat_template:
+    def _own_args(self, shown: Shown) -> dict[str, Any]:
+        """Returns the row's arguments for the template. The run's tools win, as only those can be called."""
+        has_tools = "tools" in self._config.chat_template_args
+        return {key: value for key, value in shown.template_args.items() if key != "tools" or not has_tools}
+
+    def _render(self, prompt_id: int, shown: Shown) -> str:
+        chat = self._wrap(shown)
+        if not isinstance(chat, str) and not self._tokenizer.chat_template:
             raise InputError(
                 f"{self._rows.location(prompt_id)}: is a chat, but the model has no chat template. "
-                "Use text prompts, or set model.name to an instruction-tuned model."
+                "Set model.chat_template to a file that has one, or use text prompts."
             )
-        return self._apply_template(content, prompt_id, reply=True)
-
-    def _apply_template(self, chat: Chat, prompt_id: int | None, reply: bool) -> str:
         try:
-            arguments = self._config.chat_template_args
-            return str(
-                self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=reply, **arguments)
-            )
+            arguments = self._config.chat_template_args | self._own_args(shown)
+            text = chat if isinstance(chat, str) else render(self._tokenizer, chat, arguments, shown.reply_start)
         except Exception as error:  # a template is a program, and may raise anything
-            location = "A user's message" if prompt_id is None else self._rows.location(prompt_id)
-            raise InputError(
-                f"{location}: the model's chat template refuses it: {error}. "
-                "Check the messages' roles and contents, data.system_prompt and data.chat_template_args."
-            ) from error
+            raise _refusal(self._rows.location(prompt_id), error) from error
+        self._warn_of_what_is_not_shown(prompt_id, shown, chat, text)
+        return text
+
+    def _warn_of_what_is_not_shown(self, prompt_id: int, shown: Shown, chat: str | Chat, text: str) -> None:
+        """Checks each part of a row once, at the first row that has it. A template may ignore any of them."""
+        template = "" if isinstance(chat, str) else str(self._tokenizer.chat_template)
+        is_shown = {f"`{key}`": key in template for key in shown.template_args}
+        if "tools" in shown.template_args and "tools" not in self._own_args(shown):
+            is_shown["`tools`"] = False
+        if shown.system:
+            is_shown["`system`"] = shown.system.strip() in text
+        if not isinstance(chat, str) and any("tool_calls" in message for message in chat):
+            is_shown["earlier tool calls"] = "tool_calls" in template
+        for part in is_shown.keys() - self._checked:
+            self._checked.add(part)
+            if not is_shown[part]:
+                why = "the chat template has no place for it. Set model.chat_template to one that has"
+                if isinstance(chat, str):
+                    why = "no chat template is applied to this text. Give the row messages, or use data.template"
+                elif part == "`tools`" and "tools" in self._config.chat_template_args:
+                    why = "the run's own tools take its place. To end this warning, set data.ignore_columns=[tools]"
+                log.warning(
+                    "%s: the model is not shown the row's %s, as %s.", self._rows.location(prompt_id), part, why
+                )
 
     def _find_reply_header(self) -> str:
         """Returns the template's line that opens the assistant's turn. A prompt that has it is rendered already."""
         if not self._wraps_text:
             return ""
-        chat = [{"role": "user", "content": "a"}]
-        closed, opened = (self._apply_template(chat, None, reply) for reply in (False, True))
+        apply = functools.partial(
+            self._tokenizer.apply_chat_template, [{"role": "user", "content": "a"}], tokenize=False
+        )
+        try:
+            arguments = self._config.chat_template_args
+            closed, opened = (str(apply(add_generation_prompt=reply, **arguments)) for reply in (False, True))
+        except Exception as error:  # a template is a program, and may raise anything
+            raise _refusal("A user's message", error) from error
         header = opened.removeprefix(closed).strip().partition("\n")[0] if opened.startswith(closed) else ""
         return header if any(token in header for token in self._tokenizer.get_added_vocab()) else ""
 
@@ -182,3 +220,10 @@ class Prompts:
         if self._wants_bos or ids[:1] == [self._bos]:
             return [self._bos, *itertools.dropwhile(lambda token: token == self._bos, ids)]
         return ids
+
+
+def _refusal(location: str, error: Exception) -> InputError:
+    return InputError(
+        f"{location}: the model's chat template refuses it: {error}. "
+        "Check the messages' roles and contents, data.system_prompt and data.chat_template_args."
+    )

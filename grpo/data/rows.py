@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,24 +15,30 @@ from numpy.typing import NDArray
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow
 from grpo.data.compressed_list import CompressedList
+from grpo.data.extras import Extras, Shown
 from grpo.data.layout import Layout, expected_names
 from grpo.data.record import MAX_SIZE, TOO_LARGE, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
-from grpo.errors import InputError
+from grpo.errors import InputError, shorten
 from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
 
 _MAX_PROBLEMS = 10
+_SUBSETS = ("data_source", "task", "task_type", "dataset", "source", "ability")  # columns that name a row's task
 _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
 
 @dataclass(frozen=True)
 class Row:
     location: str
-    content: str | Chat
+    shown: Shown
     columns: dict[str, Any]  # the file's own, and the gold value as `answer`
+
+    @property
+    def content(self) -> str | Chat:
+        return self.shown.content
 
 
 class _Dataset:
@@ -41,8 +49,13 @@ class _Dataset:
         self.table = Table(paths, expected_names(source, config), source.limit)
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
-        self.layout = Layout(source, config, self.table.names, self.name)
-        self.contents: CompressedList[str | Chat] = CompressedList()
+        self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
+        self._extras = Extras(config, self.layout, self.table.names, self.name)
+        self.contents: CompressedList[Shown] = CompressedList()
+        self._subset_column = next(
+            (n for wanted in _SUBSETS for n in self.table.names if normalize_name(n) == wanted), None
+        )
+        self.subsets: list[str] = []  # of each row, if a column names them
         self._unanswered: list[int] = []
         self._oddly_spaced: list[int] = []
         self.prompt_hashes, self.digest = self._check_rows()
@@ -60,18 +73,21 @@ class _Dataset:
         digest = hashlib.sha256(ascii([normalize_name(name) for name in names]).encode())
         for row, record in enumerate(self.table.records):
             try:
-                content, answer = self.layout.read(record)
+                content, answer, *_ = parsed = self.layout.read(record)
                 # Text and a lone user's message are the same prompt.
                 is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
                 prompt = _encode(content[0]["content"] if is_lone else content)  # type: ignore[index]
                 digest.update(_encode(list(map(record.get, names))))
+                shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
             except BadRow as problem:
                 problems.append(f"{self.table.location(row)}: {problem}.")
                 if len(problems) == _MAX_PROBLEMS:
                     problems.append("Later rows were not checked.")
                     break
                 continue
-            self.contents.append(content)
+            self.contents.append(shown)
+            if column := self._subset_column:
+                self.subsets.append(sys.intern(f"{column}={shorten(str(record.get(column)), 60)}"))
             hashes += hashlib.blake2b(prompt, digest_size=8).digest()
             if answer is None or answer == "":
                 self._unanswered.append(row)
@@ -84,7 +100,9 @@ class _Dataset:
     def _log_findings(self, source: DataSource) -> None:
         count = f"{len(self.contents):,}"
         title = "Data" if source.is_training else f"Evaluation set {source.key.removeprefix('data.eval.')}"
-        log.info("%s: %s rows from %s; %s.", title, count, self.name, self.layout.describe(self.has_answers))
+        also = f" The prompt also takes `{'`, `'.join(sorted(self._extras.used))}`." * bool(self._extras.used)
+        log.info("%s: %s rows from %s; %s.%s", title, count, self.name, self.layout.describe(self.has_answers), also)
+        self._extras.warn_of_columns_left_out()
         if (answer := self.layout.answer) and not self.has_answers:
             log.warning("%s: no row has a value in `%s`. Check %s.answer.", self.name, ".".join(answer), source.key)
         elif self.has_answers and (rows := self._unanswered):
@@ -119,12 +137,11 @@ class Rows:
 
     def __getitem__(self, prompt_id: int) -> Row:
         record = self._dataset.table.records[prompt_id]
-        content, answer = self._dataset.layout.read(record)
         columns = dict.fromkeys(self.columns)
         columns |= {name: record.get(stored) for name, stored in self._dataset.reward_columns.items()}
         if "answer" in columns:
-            columns["answer"] = answer
-        return Row(self.location(prompt_id), content, columns)
+            columns["answer"] = self._dataset.layout.read(record).answer
+        return Row(self.location(prompt_id), self._dataset.contents[prompt_id], columns)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, self.ids.tolist())
@@ -132,7 +149,11 @@ class Rows:
     def location(self, prompt_id: int) -> str:
         return self._dataset.table.location(prompt_id)
 
-    def contents(self, ids: NDArray[np.int64]) -> Iterator[tuple[int, str | Chat]]:
+    def subset(self, prompt_id: int) -> str:
+        """Returns the row's part of a mixed data set, such as `data_source=gsm8k`, or nothing if it has no parts."""
+        return self._dataset.subsets[prompt_id] if self._dataset.subsets else ""
+
+    def contents(self, ids: NDArray[np.int64]) -> Iterator[tuple[int, Shown]]:
         """Yields each of these ids with its prompt, much faster than reading whole rows."""
         return ((prompt_id, self._dataset.contents[prompt_id]) for prompt_id in ids.tolist())
 

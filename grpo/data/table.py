@@ -24,7 +24,7 @@ class Table:
         """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header."""
         self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
-        self._paths = paths
+        self._paths, self._parquet = paths, [suffix_of(path) == ".parquet" for path in paths]
         self._first_rows: list[int] = []
         self._numbers = array("q")  # each record's line in its file, or its row in Parquet
         if not limit and (size := sum(path.stat().st_size for path in paths if path.exists())) > _SLOW_BYTES:
@@ -32,9 +32,12 @@ class Table:
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)
 
+    def is_parquet(self, row: int) -> bool:
+        return self._parquet[bisect.bisect_right(self._first_rows, row) - 1]
+
     def location(self, row: int) -> str:
         path, number = self._paths[bisect.bisect_right(self._first_rows, row) - 1], self._numbers[row]
-        return f"{path}, row {number} (from 0)" if suffix_of(path) == ".parquet" else f"{path}, line {number}"
+        return f"{path}, row {number} (from 0)" if self.is_parquet(row) else f"{path}, line {number}"
 
     def _read(self, expected: Collection[str]) -> Iterator[Record]:
         known: set[str] = set()

@@ -1,14 +1,13 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 from grpo.config import DataConfig
+from grpo.envs.decoding import Decoder
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Thread
 from grpo.types import Chat, Episode, Group, Prompt, Tokenizer
 
-Decode = Callable[[list[int]], str]
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
 
 
@@ -18,7 +17,7 @@ class Environment:
     def __init__(self) -> None:
         self.tokenizer_thread = Thread("tokenizer")  # chat templates and long texts would block the event loop
 
-    async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
+    async def play(self, group: Group, request: Request, generator: Generator) -> None:
         """Gives the group its episodes. The request has the group's prompt, size, seed and sampling settings."""
         raise NotImplementedError
 
@@ -35,6 +34,7 @@ class Environment:
 
     def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
         """Checks that the model can play, and returns the settings to render prompts with. Call it after `ready`."""
+        self._decode = Decoder(tokenizer, stop_ids)
         return data
 
     def pop_metrics(self) -> dict[str, int]:
@@ -43,9 +43,11 @@ class Environment:
 
 
 class SingleTurn(Environment):
-    async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
+    async def play(self, group: Group, request: Request, generator: Generator) -> None:
         completions = await generator.generate(request)
-        texts = await self.tokenizer_thread.call(lambda: [decode(completion.token_ids) for completion in completions])
+        texts = await self.tokenizer_thread.call(
+            lambda: [self._decode(c, group.prompt.reply_start) for c in completions]
+        )
         group.episodes = [
             Episode([completion], text, cut_by=MAX_NEW_TOKENS if completion.finish_reason == "length" else None)
             for completion, text in zip(completions, texts, strict=True)

@@ -12,11 +12,12 @@ from collections import Counter
 from collections.abc import Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from grpo.config import DataConfig, EnvironmentConfig
 from grpo.envs.class_worker import Step
-from grpo.envs.environment import MAX_NEW_TOKENS, Decode, Environment
+from grpo.envs.environment import MAX_NEW_TOKENS, Environment
 from grpo.envs.template import Template
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Generator, Request
@@ -77,10 +78,10 @@ class MultiTurn(Environment):
         if not tokenizer.chat_template or not data.use_chat_template:
             raise InputError(
                 "environment: turns are told apart by a chat template. "
-                "Set model.name to a model that has one, and leave data.use_chat_template on."
+                "Set model.chat_template to a file that has one, and leave data.use_chat_template on."
             )
         self._template = Template(tokenizer, data.chat_template_args, stop_ids)
-        return data
+        return super().prepare_for_model(tokenizer, stop_ids, data)
 
     def max_requests(self, group_size: int) -> int:
         return group_size
@@ -89,14 +90,14 @@ class MultiTurn(Environment):
         counts, self._counts = dict(self._counts), Counter(dict.fromkeys(self._counts, 0))
         return counts
 
-    async def play(self, group: Group, request: Request, generator: Generator, decode: Decode) -> None:
+    async def play(self, group: Group, request: Request, generator: Generator) -> None:
         async def take_turn(alike: list[EpisodeState]) -> None:
             first = alike[0]
             seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
             room = min(request.max_new_tokens, first.tokens_left)
             own = replace(request, prompt_ids=first.context, samples=len(alike), max_new_tokens=room, seed=seed)
             completions = await generator.generate(own)
-            await self._all(map(self._after_turn, alike, completions, itertools.repeat(decode)))
+            await self._all(map(self._after_turn, alike, completions))
 
         async def play_on(episodes: list[EpisodeState]) -> None:
             while len(branches := _by_context(episodes)) == 1:
@@ -144,13 +145,14 @@ class MultiTurn(Environment):
         state.steps.append(outcome.value)
         return state.steps[-1]
 
-    async def _after_turn(self, state: EpisodeState, completion: Completion, decode: Decode) -> None:
+    async def _after_turn(self, state: EpisodeState, completion: Completion) -> None:
         episode = state.episode
+        reply_start = "" if episode.completions else state.prompt.reply_start
         unseen = state.context[state.recorded :]
         episode.completions.append(replace(completion, prompt_ids=unseen, continues=bool(episode.completions)))
         state.context = state.context + completion.token_ids
         state.recorded = len(state.context)
-        episode.text = await self.tokenizer_thread.call(decode, completion.token_ids)
+        episode.text = await self.tokenizer_thread.call(self._decode, completion, reply_start)
         episode.turns.append({"role": "assistant", "content": episode.text})
         if completion.finish_reason == "length":  # half of an action is not acted on
             self._cut(episode, MAX_NEW_TOKENS if state.tokens_left else _MAX_TOKENS)
@@ -166,7 +168,7 @@ class MultiTurn(Environment):
         elif math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
             limit = "environment.max_seconds"
         elif may_fit(state.steps[-1], state.tokens_left):
-            between = self._template.between_turns
+            between = partial(self._template.between_turns, **state.prompt.template_args)
             token_ids = await self.tokenizer_thread.call(between, state.context[-1], episode.turns[-1], observations)
             if len(token_ids) < state.tokens_left:
                 state.context = state.context + token_ids

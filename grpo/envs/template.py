@@ -8,6 +8,7 @@ import os
 import re
 from typing import Any
 
+from grpo.data.chats import render
 from grpo.errors import InputError, RunError
 from grpo.types import Chat, Prompt, Tokenizer
 
@@ -33,12 +34,9 @@ class Template:
         decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         return str(decoder.decode(token_ids, skip_special_tokens=False))
 
-    def render(self, chat: Chat, **changes: Any) -> str:
-        arguments = self._arguments | changes
+    def render(self, chat: Chat, reply_start: str = "", /, **changes: Any) -> str:
         try:
-            return str(
-                self._tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **arguments)
-            )
+            return render(self._tokenizer, chat, self._arguments | changes, reply_start)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
                 f"environment: the model's chat template refuses the roles {', '.join(m['role'] for m in chat)}: "
@@ -53,20 +51,19 @@ class Template:
                 "Give the prompts as plain text or messages, not rendered already."
             )
         *earlier, last = prompt.content
-        ids = self._encode(
-            self.render([*earlier, last | {"content": f"{last['content']}\n\n{self._escaped(observation)}"}])
-        )
+        chat = [*earlier, last | {"content": f"{last['content']}\n\n{self._escaped(observation)}"}]
+        ids = self._encode(self.render(chat, prompt.reply_start, **prompt.template_args))
         bos = self._tokenizer.bos_token_id
         return prompt.token_ids[:1] + ids if prompt.token_ids[0] == bos != ids[0] else ids
 
-    def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat) -> list[int]:
+    def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
         escaped = [message | {"content": self._escaped(message["content"])} for message in observations]
         if calls := turn.get("tool_calls"):
             placeholder: dict[str, Any] = {"content": "", "tool_calls": [_with_placeholder(call) for call in calls]}
         else:
             placeholder = {"content": PLACEHOLDER}
-        text = self.render([{"role": "user", "content": "a"}, {"role": "assistant"} | placeholder, *escaped])
+        text = self.render([{"role": "user", "content": "a"}, {"role": "assistant"} | placeholder, *escaped], **changes)
         rest = text.rpartition(PLACEHOLDER)[2] if PLACEHOLDER in text else ""
         # What stands before the template's stop token is the end of a call, or space and tags: the model's to write.
         if (stop := self._stops.search(rest)) and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):

@@ -99,11 +99,15 @@ class ToolCalls:
         return calls
 
     def _typed(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Parses as JSON those arguments for which the tool takes no text, since XML has only text."""
+        """Gives each argument the type that its schema has, since XML has only text."""
         typed = dict(arguments)
         for key, schema in self._arguments.get(name, {}).items():
-            takes_text = any(choice.get("type") == "string" for choice in schema.get("anyOf", [schema]))
-            if isinstance(typed.get(key), str) and not takes_text:
+            if not isinstance(typed.get(key), str):
+                continue
+            kinds = {choice.get("type") for choice in schema.get("anyOf", [schema])}
+            if "null" in kinds and typed[key].strip() in ("null", "None"):
+                typed[key] = None
+            elif "string" not in kinds:
                 with contextlib.suppress(ValueError):  # the tool's own check will report it
                     typed[key] = _json(typed[key])
         return typed

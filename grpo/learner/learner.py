@@ -50,6 +50,7 @@ class Learner:
         self._config, self._settings = config, settings
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
+        self._rounding_variance = 0.0  # of a token's log-ratio, in the last on-policy samples
         self._objective = objective.find(config.loss)
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
@@ -90,6 +91,8 @@ class Learner:
         prefixes = [prefix for samples in batch for prefix in packing.share_prefixes(samples)]
         with self._tracing():
             sums = self._backward_within_memory(prefixes, divisor)
+        on_policy, squares = sums.pop("on_policy"), sums.pop("on_policy_squares")
+        self._rounding_variance = squares / on_policy if on_policy else self._rounding_variance
         loss, flops, computed = (sums.pop(name) for name in ("loss", "flops", "tokens"))
         metrics = {"loss": loss} | {name: total / computed for name, total in sums.items()}
         if not math.isfinite(loss) or not math.isfinite(self._gradient_norm):
@@ -122,9 +125,10 @@ class Learner:
             self._abandoned.set()
 
     def _backward_on_rank(
-        self, share: list[list[packing.SharedPrefix]], divisor: int
+        self, share: list[list[packing.SharedPrefix]], divisor: int, policy_version: int, rounding_variance: float
     ) -> dict[str, float] | OutOfMemory:
         """Returns the sums of the step's metrics over all ranks, or on every rank the micro-batch that did not fit."""
+        self._policy_version, self._rounding_variance = policy_version, rounding_variance
         self._optimizer.clear_gradient()
         sums: dict[str, Any] = {}
         for number, prefixes in enumerate(share, start=1):
@@ -160,7 +164,10 @@ class Learner:
         size, first = self.ranks.size, self._memory_settings
         while True:
             plan = self._packer.plan(prefixes, (tried := self._memory_settings).micro_batch_tokens, size)
-            outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], divisor) for rank in range(size)])
+            outcome = self.ranks.each(
+                self._backward_on_rank,
+                [(plan[rank::size], divisor, self.step, self._rounding_variance) for rank in range(size)],
+            )
             if not isinstance(outcome, OutOfMemory):
                 break
             self._memory_settings = self._smaller_settings(outcome)
@@ -229,9 +236,15 @@ class Learner:
         config, log_ratio = self._config, logprobs.detach() - batch.sampled_logprobs
         # With truncated importance sampling, the weight stands for all that differs from the generator.
         old = logprobs.detach() if config.importance_cap else batch.sampled_logprobs
-        tokens = (logprobs, old, batch.advantages, batch.samples, batch.lengths)
-        loss, metrics = self._objective(objective.Tokens(*tokens, config.clip_low, config.clip_high))
+        tokens = objective.Tokens(
+            logprobs, old, batch.advantages, batch.samples, batch.lengths, config.clip_low, config.clip_high
+        )
+        on_policy = batch.policy_versions == self._policy_version
+        if config.loss == "gspo":
+            tokens = objective.without_rounding(tokens, on_policy, self._rounding_variance)
+        loss, metrics = self._objective(tokens)
         metrics = {**metrics, "logprob_gap": log_ratio.abs()}
+        metrics |= {"on_policy": on_policy, "on_policy_squares": torch.where(on_policy, log_ratio.square(), 0)}
         if config.importance_cap:
             loss = loss * log_ratio.exp().clamp(max=config.importance_cap)
             metrics["capped_share"] = log_ratio.exp() > config.importance_cap

@@ -4,7 +4,7 @@ docs/algorithm.md has the formulas, and grpo/config/ the settings that each pape
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -42,6 +42,17 @@ def token_clipped(tokens: Tokens) -> Loss:
 def gspo(tokens: Tokens) -> Loss:
     """Clips one ratio for a whole episode: the geometric mean of its tokens' ratios."""
     return _clipped(tokens.episode_mean(tokens.logprobs - tokens.old_logprobs), tokens)
+
+
+def without_rounding(tokens: Tokens, on_policy: Tensor, variance: float) -> Tokens:
+    """Takes out of each episode's ratio what the generator's rounding explains, which exceeds GSPO's clip range.
+
+    That is all of it for an on-policy episode. For an older one it is up to three standard errors, by the `variance`
+    of a token's log-ratio in on-policy episodes, and the bias of sampling from the rounded policy, which is half that.
+    """
+    margin = torch.where(on_policy, torch.inf, 3 * (variance / tokens.lengths).sqrt() + variance / 2)
+    log_ratio = tokens.episode_mean(tokens.logprobs.detach() - tokens.old_logprobs)
+    return replace(tokens, old_logprobs=tokens.old_logprobs + log_ratio.clamp(-margin, margin))
 
 
 def cispo(tokens: Tokens) -> Loss:

@@ -50,6 +50,7 @@ class MicroBatch:
     advantages: Tensor
     samples: Tensor  # numbered from 0
     lengths: Tensor  # the number of such tokens in its sample
+    policy_versions: Tensor
 
 
 @dataclass(frozen=True)
@@ -165,5 +166,6 @@ def _micro_batch(
         sampled_logprobs=trained([sample.logprobs for sample in samples], torch.float32),
         advantages=trained([sample.advantages for sample in samples], torch.float32),
         samples=trained([np.full(len(s.loss_mask), number) for number, s in enumerate(samples)], torch.int64),
+        policy_versions=trained([np.full(len(s.loss_mask), s.policy_version) for s in samples], torch.int64),
         lengths=trained([np.full(len(s.loss_mask), sum(s.loss_mask)) for s in samples], torch.int64),
     )

@@ -5,8 +5,9 @@ computes wholly in the compute type. The learner computes with the very numbers 
 """
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -19,6 +20,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
+from grpo.model import adapters
 from grpo.model.saving import save_model
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream, skeleton_of
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from grpo.learner.distributed.sharding import Collectives
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -124,10 +127,18 @@ class Policy:
         """Writes the policy just as it was sampled from."""
         save_model(self.weights, self._source, folder)
 
+    def can_export_adapter(self) -> bool:
+        if self.lora and (start := self._source.adapter) and not adapters.can_be_joined(start):
+            log.warning("No adapter is written, as %s is more than plain LoRA. The whole model has both.", start)
+            return False
+        return self.lora is not None
+
     def export_adapter(self, folder: Path) -> None:
         from grpo.learner import lora
 
         lora.save_adapter(self.root.model, self.weights.read(list(self.trained)), self._source.name, folder)
+        if start := self._source.adapter:
+            adapters.join(replace(self._source, adapter=None).load(self._dtype), start, folder)
 
     def _gather_on_rank(self, names: list[str]) -> dict[str, Tensor]:
         return {name: self._plain_tensor(name) for name in names}

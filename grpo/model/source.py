@@ -15,6 +15,8 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo.errors import InputError, shorten
+from grpo.model import adapters
+from grpo.model.chat_template import use_template_file, with_end_of_turn
 from grpo.model.shape import longrope_threshold
 
 log = logging.getLogger(__name__)
@@ -31,19 +33,25 @@ PROCESSOR_FILES = (
 
 @dataclass(frozen=True)
 class Source:
-    name: str
+    name: str  # of the model whose weights are loaded, which for an adapter is its base
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     folder: Path  # its own, or that in the Hub's cache
+    adapter: str | None = None  # merged into the weights as they are loaded
 
     @classmethod
-    def open(cls, name: str) -> "Source":
+    def open(cls, name: str, chat_template: str | None = None) -> "Source":
         """Reads the config and the tokenizer, but not the weights."""
         transformers.logging.disable_progress_bar()
         with _as_input_error(name):
+            adapter, with_tokenizer = None, name
+            if adapter_config := _fetch(name, adapters.CONFIG_FILE):
+                adapter, name = name, adapters.base_of(Path(adapter_config))
+                with_tokenizer = adapter if _fetch(adapter, "tokenizer_config.json") else name
+        with _as_input_error(f"{name}, the base of the adapter {adapter}" if adapter else name):
             config = transformers.AutoConfig.from_pretrained(name)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(with_tokenizer)
             named: list[Any] = [
                 tokenizer.eos_token_id,
                 getattr(config.get_text_config(), "eos_token_id", None),
@@ -61,7 +69,10 @@ class Source:
         if not tokenizer.encode("a", add_special_tokens=False):
             raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        return cls(name, config, tokenizer, frozenset(token for token in ids if token is not None), folder)
+        if chat_template:
+            use_template_file(tokenizer, Path(chat_template))
+        stop_ids = with_end_of_turn(tokenizer, frozenset(token for token in ids if token is not None))
+        return cls(name, config, tokenizer, stop_ids, folder, adapter)
 
     def name_in_checkpoints(self, parameter: str) -> str:
         """Returns a parameter's name in the text-only class, where a multimodal model has one: format 1 stores that."""
@@ -86,7 +97,7 @@ class Source:
             loaded = self._auto_class.from_pretrained(
                 self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
             )
-        model = _only_text_trainable(loaded[0].eval())
+        model = loaded[0]
         if missing := sorted(loaded[1]["missing_keys"]):
             raise InputError(
                 f"model.name: {self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which "
@@ -98,7 +109,14 @@ class Source:
         except ValueError:
             log.debug("Leaving out the model's sampling defaults.", exc_info=True)
             model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
-        return model
+        named = model.generation_config.eos_token_id
+        named = [named] if isinstance(named, int) else list(named or [])
+        if unnamed := sorted(self.stop_ids.difference(named)):  # the trained model must stop where it did in training
+            model.generation_config.eos_token_id = named + unnamed
+        if self.adapter:
+            with _as_input_error(self.adapter):
+                model = adapters.merged(model, self.adapter)
+        return _only_text_trainable(model.eval())
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the meta device, where its weights take no memory."""

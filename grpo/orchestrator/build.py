@@ -68,7 +68,16 @@ async def build(
     )
     fingerprints = {name: rows.fingerprint[:16] for name, rows in data.evals.items()}
     recorder = Recorder(
-        config.checkpoint, folder, checkpoints, start, fingerprints, learner, console, disk_thread, supervisor
+        config.checkpoint,
+        folder,
+        checkpoints,
+        start,
+        fingerprints,
+        config.eval.metric,
+        learner,
+        console,
+        disk_thread,
+        supervisor,
     )
     await recorder.begin(dump_config(config))
 

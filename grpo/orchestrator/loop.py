@@ -69,6 +69,7 @@ class TrainingLoop:
                     return "mastered"
                 await self._step(batch)
                 await self._evaluate_and_serve_controls()
+        self.rollout.task.scorer.check_each_has_worked()
         return "steps"
 
     async def _step(self, batch: list[Group]) -> None:

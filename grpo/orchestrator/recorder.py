@@ -36,6 +36,7 @@ class Recorder:
     _checkpoints: Checkpoints
     _start: Start
     _fingerprints: dict[str, str]  # of each evaluation set's rows
+    _metric: str | None  # the reward that the best step goes by
     _learner: "Learner"
     _console: Console
     _thread: Thread
@@ -54,9 +55,14 @@ class Recorder:
         return self._save_seconds or self._learner.checkpoint_bytes / _UNMEASURED_BYTES_PER_SECOND
 
     async def begin(self, config: str) -> None:
-        self._evaluations = await self._thread.call(self._folder.rewind, self._state.step, config)
+        lines = await self._thread.call(self._folder.rewind, self._state.step, config)
+        # An earlier release's lines don't say which rewards gave them. It was those of its checkpoint.
+        self._evaluations = [line | {"scoring": line.get("scoring", self._start.earlier_scoring)} for line in lines]
+        if self._evaluations != lines:
+            await self._thread.call(self._folder.write_eval_scores, self._evaluations)
         if self._state.step:
-            await self._thread.call(self._alarms.restore, all_lines(self._folder.paths.metrics), self._evaluations)
+            comparable = list(filter(self._is_comparable, self._evaluations))
+            await self._thread.call(self._alarms.restore, all_lines(self._folder.paths.metrics), comparable)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
 
@@ -81,12 +87,13 @@ class Recorder:
 
     def has_evaluated(self, step: int) -> bool:
         return set(self._fingerprints) <= {
-            line["set"] for line in self._evaluations if line["step"] == step and self._is_of_a_current_set(line)
+            line["set"] for line in self._evaluations if line["step"] == step and self._is_comparable(line)
         }
 
     async def record_evaluation(self, scores: list[Scores]) -> None:
         """Writes the scores. A best step is saved first, so after a kill between the two it is evaluated again."""
-        step, lines = self._state.step, [s.line | {"fingerprint": self._fingerprints[s.line["set"]]} for s in scores]
+        step, scoring = self._state.step, self._start.scoring
+        lines = [s.line | {"fingerprint": self._fingerprints[s.line["set"]], "scoring": scoring} for s in scores]
         for line in lines:
             log.info("eval at step %d  %s", step, describe(line))
         evaluations = [line for line in self._evaluations if line["step"] != step] + lines
@@ -137,14 +144,16 @@ class Recorder:
         """Returns the first of the best trained steps, among those that were scored on all of the current sets."""
         sets, rewards = self._fingerprints, dict[int, list[float]]()
         for line in evaluations:
-            if line["step"] and self._is_of_a_current_set(line) and line["reward"] is not None:
-                rewards.setdefault(line["step"], []).append(line["reward"])
+            score = line["rewards"].get(self._metric) if self._metric else line["reward"]
+            if line["step"] and self._is_comparable(line) and score is not None:
+                rewards.setdefault(line["step"], []).append(score)
         whole = [step for step in rewards if len(rewards[step]) == len(sets) and self._config.keep_best]
         return max(whole, key=lambda step: fmean(rewards[step]), default=None)
 
-    def _is_of_a_current_set(self, line: dict[str, Any]) -> bool:
-        """Compares the rows and not only the name, since a resume may give an old name to other rows."""
-        return line["set"] in self._fingerprints and line.get("fingerprint") == self._fingerprints[line["set"]]
+    def _is_comparable(self, line: dict[str, Any]) -> bool:
+        """Says whether the line is of a current set's rows under the current rewards. A resume may change either."""
+        same_rows = line["set"] in self._fingerprints and line.get("fingerprint") == self._fingerprints[line["set"]]
+        return same_rows and bool(line["scoring"] == self._start.scoring)
 
     async def _show_warnings(self) -> None:
         if self._alarms.active != self._folder.status.get("warnings"):
@@ -157,7 +166,7 @@ class Recorder:
 
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
-        if policy.lora:
+        if policy.can_export_adapter():
             with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as partial:
                 policy.export_adapter(partial)
         with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as partial:

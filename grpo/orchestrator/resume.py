@@ -1,5 +1,6 @@
 """Decides where a run starts: anew, from its newest checkpoint, or not at all."""
 
+import hashlib
 import json
 import logging
 from dataclasses import dataclass, replace
@@ -17,9 +18,11 @@ log = logging.getLogger(__name__)
 
 # If one of these changes, a position in the data's order means other rows.
 _ORDER_KEYS = ("data.", "run.seed")
+_SCORING_KEYS = ("rewards.", "environment", "rollout.truncated")
 _FREE_TO_CHANGE = {
     "model.dtype",
     "data.eval",
+    "data.ignore_columns",  # it is set to end a warning, which should not cost the run its place in the data
     "data.subset",  # the rows count by what they say
     "data.split",
     "rollout.max_dropped_groups",
@@ -40,6 +43,17 @@ class Start:
     state: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
     finished: bool = False
+    earlier_scoring: str | None = None  # that of the checkpoint
+
+    @property
+    def scoring(self) -> str:
+        return _scoring_of(self.settings)
+
+
+def _scoring_of(settings: dict[str, Any]) -> str:
+    """Returns a hash of the settings that decide an episode's score. Scores are comparable only under the same one."""
+    deciding = {key: value for key, value in settings.items() if key.startswith(_SCORING_KEYS) and value}
+    return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
@@ -65,7 +79,10 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
     changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
     if any(key.startswith(_ORDER_KEYS) for key in changed):
         state = _from_the_first_epoch(state, "The data or its order has changed")
-    return Start(settings, state, checkpoint.folder, finished and not changed)
+    if (earlier_scoring := _scoring_of(checkpoint.manifest.settings)) != _scoring_of(settings):
+        log.info("The rewards have changed, so the best step and the best reward are found anew.")
+        state = replace(state, best_reward=None, worst_reward=None)
+    return Start(settings, state, checkpoint.folder, finished and not changed, earlier_scoring)
 
 
 def in_epochs_of(size: int, state: DataState) -> DataState:
@@ -89,14 +106,17 @@ def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
     }
     for reward in config.rewards:
         settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
-        for key in ("weight", "args", "on_timeout"):
+        for key in ("weight", "args", "on_timeout", "as_text"):
             settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
     settings["environment"] = config.environment and {
         "code": [PurePath(use).name for use in config.environment.tools or [config.environment.use or ""]],
         **config.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
     }
     settings["data.train"] = f"rows {fingerprint[:16]}"
+    settings["data.continue_final_message"] = config.data.continue_final_message or None  # false only ends a warning
     settings["learner.loss"] = PurePath(config.learner.loss).name
+    if template := config.model.chat_template:
+        settings["model.chat_template"] = f"text {hashlib.sha256(Path(template).read_bytes()).hexdigest()[:16]}"
     settings["run.seed"] = config.run.seed
     return {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
 

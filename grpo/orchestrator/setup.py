@@ -58,7 +58,7 @@ class Setup:
         self.kind = generator_kind(config.generator)
         self.placement = find_placement(config, self.kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
-        self.source = source = Source.open(config.model.name)
+        self.source = source = Source.open(config.model.name, config.model.chat_template)
         read = partial(
             read_prompts, config, source, environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
         )
@@ -92,7 +92,9 @@ class Setup:
         devices, lora, ranks = self.placement.learner, self._config.model.lora, ranks or Ranks()
         where = f"{ranks.size} ranks ({torch.device(devices.device).type})" if ranks.size > 1 else devices.device
         adapters = f", with LoRA of rank {lora.rank}" if lora else ""
-        log.info("Learner: %s on %s, in %s%s.", self.source.name, where, hardware.dtype_name(self.dtype), adapters)
+        log.info(
+            "Learner: %s on %s, in %s%s.", self._config.model.name, where, hardware.dtype_name(self.dtype), adapters
+        )
         # A server loads beside the learner, unless they share a GPU: it measures the free memory as it starts.
         if not self.placement.shares_a_gpu:
             generator = await self._open_generator(stack, thread)
@@ -168,7 +170,8 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         config=config.generator,
         limits=config.supervisor,
         paths=RunPaths(Path(config.run.dir).absolute()),
-        model=config.model.name,
+        model=source.name,
+        has_adapter=source.adapter is not None,
         dtype=hardware.dtype_name(dtype),
         context=context,
         episodes_in_flight=config.max_episodes_in_flight,

@@ -10,6 +10,7 @@ from typing import Any
 
 from grpo import rewards
 from grpo.errors import InputError, did_you_mean, shorten
+from grpo.rewards import messages
 from grpo.types import REWARD_ARGUMENTS
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult
@@ -34,11 +35,12 @@ class Scored:
     scores: list[float | None] = field(default_factory=list)
     extra: dict[str, list[Any]] = field(default_factory=dict)  # a value for each completion
     metrics: list[tuple[str, float]] = field(default_factory=list)
+    took_messages_for_text: bool = False
 
 
 class Reward(Service):
-    def __init__(self, use: str, args: dict[str, Any], columns: list[str]) -> None:
-        self._function, self._args = _load(use), args
+    def __init__(self, use: str, args: dict[str, Any], columns: list[str], gets_text: bool = False) -> None:
+        self._function, self._args, self._gets_text = _load(use), args, gets_text
         self.is_async = is_async(self._function)
         self._is_verl = "solution_str" in inspect.signature(self._function).parameters.keys() - {*columns}
         inputs = list(_VERL_ARGUMENTS) if self._is_verl else [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
@@ -64,7 +66,19 @@ class Reward(Service):
             if math.isfinite(value):
                 scored.metrics.append((str(name), float(value)))
 
-        result = await self._call(inputs | {"log_extra": log_extra, "log_metric": log_metric})
+        if self._gets_text:
+            inputs["prompts"] = [messages.as_text(prompt, "user") for prompt in inputs["prompts"]]
+            inputs["completions"] = [messages.as_text(reply, "assistant") for reply in inputs["completions"]]
+        elif not _is_built_in(self._function):
+            inputs["completions"] = [c if isinstance(c, str) else messages.Messages(c) for c in inputs["completions"]]
+        watched = [completion for completion in inputs["completions"] if isinstance(completion, messages.Messages)]
+        try:
+            result = await self._call(inputs | {"log_extra": log_extra, "log_metric": log_metric})
+        except (TypeError, AttributeError) as error:
+            if watched and "Messages" in str(error):
+                error.add_note(f"Each completion is a list of messages, not a string. {messages.CURE}")
+            raise
+        scored.took_messages_for_text = any(completion.taken_for_text for completion in watched)
         result = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
         if isinstance(result, str | bytes | Mapping | set) or not isinstance(result, Iterable):
             raise _bad_trl_result(f"{shorten(repr(result), 80)}, not a list")
@@ -135,14 +149,10 @@ def _verl_inputs(inputs: dict[str, Any], index: int) -> dict[str, Any]:
     def column(name: str) -> Any:
         return inputs[name][index] if name in inputs else None
 
-    completion = column("completions")
-    turns = (
-        [completion] if isinstance(completion, str) else [m["content"] for m in completion if m["role"] == "assistant"]
-    )
     info = column("extra_info") or {}
     return {
         "data_source": column("data_source") or "",
-        "solution_str": "\n".join(turns),
+        "solution_str": messages.as_text(column("completions"), "assistant"),
         "ground_truth": column("answer"),
         "extra_info": dict(info) if isinstance(info, dict) else info,  # a copy, as the completions share one row
     }

@@ -1,8 +1,10 @@
 """Holds finished groups, and hands them to the learner in batches, oldest first. It neither waits nor does I/O."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.task import RolloutRequest
 from grpo.types import DataState, Fate, Group
 
 
@@ -50,21 +52,20 @@ class Buffer:
             self._dropped_for_good += 1
             self._source.settle(group.id)
 
-    def next_batch(self, in_flight: list[int]) -> list[Group]:
+    def next_batch(self, in_flight: Collection[RolloutRequest]) -> list[Group]:
         """Returns the oldest ready groups, or an empty list if the step must wait.
 
-        `in_flight` has the policy version of each group that is being sampled. The step waits for a slow one if the
-        later steps would have no room for it before it is stale.
+        The step waits for a slow group that must not be dropped, if the later steps would have no room for it.
         """
         size = self._batching.groups_per_step
         if len(self.ready) < size and (in_flight or not self.dropped_too_many):
             return []
-        self.ready.sort(key=lambda group: (group.policy_version, group.id))
-        if self._batching.waits_for_slow_groups:
-            left = [group.policy_version for group in self.ready[size:]] + in_flight
-            for count, version in enumerate(sorted(left), start=1):
-                if count > (self._batching.last_step_for(version) - (self.step + 1)) * size:
-                    return []
+        self.ready.sort(key=lambda group: (self._may_drop(group), group.policy_version, group.id))
+        left: list[Group | RolloutRequest] = [*self.ready[size:], *in_flight]
+        versions = sorted(group.policy_version for group in left if not self._may_drop(group))
+        for count, version in enumerate(versions, start=1):
+            if count > (self._batching.last_step_for(version) - (self.step + 1)) * size:
+                return []
         return self.ready[:size]
 
     def start_step(self, batch: list[Group]) -> None:
@@ -84,8 +85,12 @@ class Buffer:
         state = self._source.state(self.step)
         return groups, replace(state, best_reward=self.best_reward, worst_reward=self.worst_reward)
 
+    def _may_drop(self, group: Group | RolloutRequest) -> bool:
+        """Allows one drop for a prompt in an epoch. Else one that is always slow would be sampled again without end."""
+        return not self._batching.waits_for_slow_groups and not group.ref.attempt
+
     def _drop_stale(self) -> None:
-        """Drops the groups whose last step has begun. There are none if `next_batch` waits for slow groups."""
+        """Drops the groups whose last step has begun. `next_batch` has left room for those that it must keep."""
         for group in self.ready:
             if self._batching.last_step_for(group.policy_version) <= self.step:
                 for episode in group.episodes:

@@ -4,6 +4,8 @@ A group starts only if some step will have room for it before it is stale. That 
 generator, the bound on memory, and the bound on how far off-policy an episode can be.
 """
 
+from collections.abc import Collection
+
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.prompt_source import PromptSource
 from grpo.rollout.task import RolloutRequest
@@ -17,9 +19,9 @@ class Dispatcher:
         self._in_flight: dict[int, RolloutRequest] = {}
 
     @property
-    def in_flight(self) -> list[int]:
-        """Returns the policy version of each group that has started, and is not in the buffer yet."""
-        return [request.policy_version for request in self._in_flight.values()]
+    def in_flight(self) -> Collection[RolloutRequest]:
+        """Returns the groups that have started, and are not in the buffer yet."""
+        return self._in_flight.values()
 
     @property
     def free_slots(self) -> int:

@@ -73,22 +73,30 @@ class Evaluation:
         finally:
             await self.supervisor.cancel(*workers)
         groups.sort(key=lambda group: group.id)
-        line = {"step": step, "set": task.name, **summarize(groups, self.config.pass_reward)}
+        line = {"step": step, "set": task.name, **summarize(groups, self.config.pass_reward, self.config.metric)}
         return Scores(line | {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}, groups)
 
 
-def summarize(groups: list[Group], pass_reward: float) -> dict[str, Any]:
+def summarize(groups: list[Group], pass_reward: float, metric: str | None = None) -> dict[str, Any]:
     """Returns a set's figures. The standard error is that of the prompts' means, as one prompt's samples are alike."""
     episodes, samples = [episode for group in groups for episode in group.episodes], len(groups[0].episodes)
     scores = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
     means = [fmean(of_prompt) for of_prompt in scores if of_prompt]
-    passed = [sum(score >= pass_reward - 1e-9 for score in of_prompt) for of_prompt in scores]
+    rewards = mean_rewards(episodes)
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+    def passes(name: str | None) -> dict[str, float]:
+        given = [[e.rewards.get(name) if name else e.reward for e in group.episodes] for group in groups]
+        passed = [sum(score is not None and score >= pass_reward - 1e-9 for score in of_prompt) for of_prompt in given]
+        return {f"pass@{k}": fmean(pass_at(k, samples, count) for count in passed) for k in ks}
+
     return {
         "reward": fmean(means) if means else None,
         "reward_stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
-        "rewards": mean_rewards(episodes),
-        **{f"pass@{k}": fmean(pass_at(k, samples, count) for count in passed) for k in ks},
+        "rewards": rewards,
+        "metric": metric,
+        **passes(metric),
+        "passes": {name: passes(name) for name in rewards},
         "prompts": len(groups),
         "samples": samples,
         "unscored": len(episodes) - sum(map(len, scores)),
@@ -98,6 +106,10 @@ def summarize(groups: list[Group], pass_reward: float) -> dict[str, Any]:
 def describe(line: dict[str, Any]) -> str:
     reward = "no reward gave a score" if line["reward"] is None else f"reward {line['reward']:.3f}"
     error = "" if line["reward_stderr"] is None else f" ± {line['reward_stderr']:.3f}"
-    passes = "".join(f"  {key} {value:.3f}" for key, value in line.items() if key.startswith("pass@"))
+    by_reward = {f"  {name}:": figures for name, figures in line["passes"].items()}
+    if len(by_reward) == 1 and not line["metric"]:
+        by_reward = {"": {key: value for key, value in line.items() if key.startswith("pass@")}}
+    # Of several rewards, that of their sum is not shown: a bonus for the format alone may reach eval.pass_reward.
+    passes = "".join(name + "".join(f"  {k} {v:.3f}" for k, v in at.items()) for name, at in by_reward.items())
     unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] else ""
     return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored})"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import math
 from collections import Counter
 from dataclasses import replace
@@ -13,11 +14,14 @@ from grpo.config import RewardConfig
 from grpo.envs.environment import prompt_and_completion
 from grpo.errors import RunError
 from grpo.rewards.calling import Reward, Scored, TrainerState
+from grpo.rewards.messages import CURE
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
 from grpo.workers.budget import Job, describe_input
 from grpo.workers.pool import Pool
+
+log = logging.getLogger(__name__)
 
 _MAX_LOGGED = 100  # names of metrics in a step
 
@@ -39,9 +43,10 @@ class Scorer:
         self.positive_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
         self._pools: dict[str, Pool] = {}
         for c in configs:
-            job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns))
+            job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns, c.as_text))
             self._pools[c.name] = Pool(job, supervisor, paths)
         self._group_numbers = itertools.count()
+        self._warned: set[str] = set()
         # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
         self._logged: dict[str, tuple[float, int]] = {}  # a sum, and how many went into it
@@ -61,11 +66,14 @@ class Scorer:
             self._logged = {}
         return counts
 
-    async def score(self, group: Group, seed: int) -> None:
-        """Sets each episode's rewards. A call that fails leaves its episodes unscored, not short of a term."""
+    async def score(self, group: Group, seed: int, subset: tuple[str, int] = ("", 0)) -> None:
+        """Sets each episode's rewards. A call that fails leaves its episodes unscored, not short of a term.
+
+        `subset` is the name and the size of the part of the data that the group's prompt is from.
+        """
         if played := [episode for episode in group.episodes if episode.fate is not Fate.FAILED]:
             number, part, spawn = next(self._group_numbers), replace(group, episodes=played), self._supervisor.spawn
-            calls = [spawn(f"reward {c.name}", self._score_with(c, part, number, seed)) for c in self._configs]
+            calls = [spawn(f"reward {c.name}", self._score_with(c, part, number, seed, subset)) for c in self._configs]
             await asyncio.gather(*calls)
         for episode in group.episodes:
             # In the config's order, whichever answered first.
@@ -77,10 +85,13 @@ class Scorer:
             ]
             episode.reward = math.fsum(terms) if terms and episode.fate is not Fate.FAILED else None
 
-    async def _score_with(self, config: RewardConfig, group: Group, number: int, seed: int) -> None:
+    async def _score_with(
+        self, config: RewardConfig, group: Group, number: int, seed: int, subset: tuple[str, int]
+    ) -> None:
         state = TrainerState(group.policy_version, self._total_steps, float(group.ref.epoch))
         parts = [group.episodes] if config.per == "group" else [[episode] for episode in group.episodes]
         pool = self._pools[config.name]
+        pool.budget.begin(subset[0])
         calls = [pool.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
         outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
         failed, last_failure = [], None
@@ -99,10 +110,23 @@ class Scorer:
             self._counts["reward_failures"] += in_training and score is None
             self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
         pool.budget.record(number, len(failed) / len(group.episodes), last_failure)
+        pool.budget.end(*subset, group.ref.prompt_id, last_failure if len(failed) == len(group.episodes) else None)
         for episode in failed if config.weight else []:
             episode.fate = Fate.FAILED
 
+    def check_each_has_worked(self) -> None:
+        for pool in self._pools.values():
+            pool.budget.check_has_worked()
+
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
+        if scored.took_messages_for_text and reward not in self._warned:
+            self._warned.add(reward)
+            log.warning(
+                "The reward %s treats a completion as a string, but with chat prompts it is a list of messages, so "
+                "its scores are wrong. %s",
+                reward,
+                CURE,
+            )
         for episode, score in zip(episodes, scored.scores, strict=True):
             episode.rewards[reward] = score
         for column, values in scored.extra.items():

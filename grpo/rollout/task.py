@@ -43,12 +43,12 @@ class Task:
         group = Group(request.group_id, request.ref, prompt, request.policy_version)
         size, stop_ids = settings.group_size, self.prompts.stop_ids
         sampling = Request(prompt.token_ids, size, settings.max_new_tokens, settings.temperature, stop_ids, seed)
-        await self.environment.play(group, sampling, generator, self.prompts.decode)
+        await self.environment.play(group, sampling, generator)
         versions = (completion.policy_version for episode in group.episodes for completion in episode.completions)
         group.policy_version, sampled = min(versions, default=request.policy_version), time.monotonic()
         self.groups_being_scored += 1
         try:
-            await self.scorer.score(group, seed)
+            await self.scorer.score(group, seed, self.prompts.subset(request.ref.prompt_id))
         finally:
             self.groups_being_scored -= 1
         group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled

@@ -1,7 +1,7 @@
 """Decides which of a reward's or an environment's failures a run survives."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -34,6 +34,35 @@ class FailureBudget:
         self._job = job
         self._recent_shares: deque[float] = deque(maxlen=_WINDOW)
         self._first_groups_failed = self._failures = 0
+        # By subset of the data: the groups being scored, and until one has worked, the prompts that have failed.
+        self._open: Counter[str] = Counter()
+        self._failed_prompts: dict[str, set[int]] = {}
+        self._worked: set[str] = set()
+        self._last_failure = ""
+
+    def begin(self, subset: str) -> None:
+        self._open[subset] += 1
+
+    def end(self, subset: str, size: int, prompt_id: int, failure: tuple[Outcome, str] | None) -> None:
+        """Raises if a subset's prompts only ever fail. A small one would stay within the budget, and go untrained."""
+        self._open -= Counter([subset])
+        if failure is None:
+            self._worked.add(subset if size > 1 else "")
+            self._failed_prompts.pop(subset, None)
+            return
+        self._last_failure = f"{failure[0].detail.rstrip()}\n{failure[1]}"
+        if size > 1 and subset not in self._worked:  # one row alone is a bad row, and within the budget
+            (failed := self._failed_prompts.setdefault(subset, set())).add(prompt_id)
+            if len(failed) >= min(size, _FIRST_GROUPS) and not self._open[subset]:  # failures tend to finish first
+                raise RunError(
+                    f"The {self._job.title} has failed on each of the {len(failed)} prompts of {subset} that it has "
+                    f"had. Mend it, or have it return None for what it can't score.\n{self._last_failure}"
+                )
+
+    def check_has_worked(self) -> None:
+        """Raises if every call has failed, in a run too short for the other limits."""
+        if self._last_failure and not self._worked:
+            raise RunError(f"The {self._job.title} failed on every group of the run. Mend it.\n{self._last_failure}")
 
     def record(self, number: int, failed_share: float, failure: tuple[Outcome, str] | None) -> None:
         """Records a group's share of failures, and its last failure with that call's input. Raises if over budget.

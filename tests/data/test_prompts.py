@@ -109,10 +109,6 @@ def test_a_chat_that_the_model_cannot_take_names_its_line(prompts):
         prompts(["a", CHAT], tiny.tokenizer(template=strict))
 
 
-def test_decoding_leaves_out_a_stop_token_that_is_plain_text(prompts):
-    assert prompts(["a"]).decode([40, 50]) == tiny.tokenizer().decode([40])
-
-
 def test_each_epoch_is_its_own_seeded_permutation():
     def epochs(seed, shuffle=True):
         order = Order(range(10, 30), seed, shuffle)

@@ -54,8 +54,8 @@ class World:
     def encode(self, text, **options):
         return self.tokenizer.encode(text, add_special_tokens=False, **options)
 
-    def decode(self, ids):
-        return self.tokenizer.decode(ids, skip_special_tokens=True)
+    def subset(self, row):
+        return "train", 1
 
     async def generate(self, request):
         self.requests.append(request)
@@ -379,3 +379,19 @@ async def test_the_format_of_calls_is_the_templates(world):
         own = played.again(unusual)
         assert await results(own, f'CALL {{"name": "divide", "arguments": {given}}};') == ["1.57"]
         assert (await results(own, "CALL {;"))[0].startswith("Error: the call can't be read")
+
+
+@pytest.mark.parametrize(("value", "expected"), [("null", "None"), ("None", "None"), ("\nnull\n", "None"), ("3", None)])
+async def test_null_in_an_xml_call_is_none_where_the_schema_allows_it(world, value, expected):
+    code = """
+        def show(number: int | None, word: str | None, text: str):
+            'Shows its arguments.'
+            return f"{number!r} {word!r} {text.strip()!r}"
+        def one(completions): return [1] * len(completions)
+    """
+    each = "{% for k, v in f.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>{% endfor %}"
+    chat = template(f"<tool_call><function={{{{ f.name }}}}>{each}")
+    played = await world(chat=chat, code=code, tools=["show"], rewards=["one"])
+    given = "".join(f"<parameter={name}>{value}</parameter>" for name in ("number", "word", "text"))
+    shown = f"None None {value.strip()!r}" if expected else "3 '3' '3'"
+    assert await results(played, f"<tool_call><function=show>{given}") == [shown]

@@ -27,9 +27,10 @@ def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=Non
     return Learner(Source.open(str(folder)), settings, torch.device(device), dtype, ranks or Ranks())
 
 
-def sample(prompt, tokens, logprobs, advantage, mask=None):
+def sample(prompt, tokens, logprobs, advantage, mask=None, policy_version=-1):
     mask = [False] * len(prompt) + (mask or [True] * len(tokens))
-    return TrainingSample(prompt + tokens, mask, [0.0] * len(prompt) + logprobs, [advantage * own for own in mask])
+    advantages = [advantage * own for own in mask]
+    return TrainingSample(prompt + tokens, mask, [0.0] * len(prompt) + logprobs, advantages, policy_version)
 
 
 def make_groups(model, noise=0.3):

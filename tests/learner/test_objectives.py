@@ -3,11 +3,12 @@
 from functools import partial
 
 import pytest
+import torch
 
 from grpo import InputError
 from grpo.learner import objective
 from grpo.rollout.advantages import advantages
-from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner
+from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner, sample
 from tests.support import naive
 
 CASES = {
@@ -65,3 +66,24 @@ def test_a_mistake_in_an_objective_shows_at_once(tmp_path, body, message):
     (file := tmp_path / "mine.py").write_text(f"def loss(tokens): return {body}")
     with pytest.raises(InputError, match=f"learner.loss: .*{message}"):
         objective.find(f"{file}:loss")
+
+
+def sampled_in_bfloat16(folder, policy_version, shift=0.0):
+    """The generator rounds otherwise than the learner does: it has another attention kernel, and no packs."""
+    model, chance = naive.load(folder, torch.bfloat16), torch.Generator().manual_seed(policy_version)
+    rows = torch.randint(4, 260, (16, 40), generator=chance).tolist()
+    logprobs = [(naive.logprobs(model, row[:8], row[8:], TEMPERATURE) - shift).tolist() for row in rows]
+    return [
+        [sample(r[:8], r[8:], p, (-1) ** n, None, policy_version)]
+        for n, (r, p) in enumerate(zip(rows, logprobs, strict=True))
+    ]
+
+
+def test_gspo_clips_the_policys_change_and_not_rounding(tiny_model):
+    learner = make_learner(tiny_model, torch.bfloat16, loss="gspo", lr=1e-12)
+    on_policy = learner.backward(sampled_in_bfloat16(tiny_model, 0))
+    assert on_policy["logprob_gap"] > 10 * 4e-4  # the clip's range
+    assert on_policy["clip_share"] == 0
+    learner.update()  # which changes nothing at this rate
+    assert learner.backward(sampled_in_bfloat16(tiny_model, 0))["clip_share"] == 0
+    assert learner.backward(sampled_in_bfloat16(tiny_model, 0, shift=0.05))["clip_share"] == 0.5

@@ -100,6 +100,7 @@ class Flow(RuleBasedStateMachine):
             assert group.episodes[0].fate is not None
             if group.episodes[0].fate is Fate.STALE:
                 assert not self.waits
+                assert group.ref.attempt == 0  # so a prompt is sampled at most twice
             else:
                 self.settled[group.ref.epoch, group.ref.prompt_id] += 1
 

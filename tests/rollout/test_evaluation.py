@@ -22,3 +22,10 @@ def test_the_error_is_over_prompts_and_an_unscored_episode_does_not_pass():
     line = summarize(groups, pass_reward=1)
     assert {key: line[key] for key in expected} == pytest.approx(expected)
     assert (line["prompts"], line["unscored"]) == (4, 4)
+
+
+def test_a_format_bonus_does_not_pass_for_accuracy():
+    episodes = [Episode(reward=1.0, rewards={"accuracy": 0.0, "format": 1.0}) for _ in range(2)]
+    line = summarize([Group(0, PromptRef(0, 0), Prompt("", []), 0, episodes)], 1, "accuracy")
+    assert line["passes"] == {"accuracy": {"pass@1": 0, "pass@2": 0}, "format": {"pass@1": 1, "pass@2": 1}}
+    assert (line["pass@1"], line["pass@2"]) == (0, 0)

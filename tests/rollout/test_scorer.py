@@ -192,3 +192,36 @@ async def test_a_result_of_the_wrong_kind_names_the_reward(scorer, result):
 async def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, settings, code, message):
     with pytest.raises(InputError, match=message):
         await scorer(settings, code=code)
+
+
+@pytest.mark.parametrize(
+    ("expression", "warns", "as_text"),
+    [
+        ("'yes' in c", True, [1, 0]),
+        ("c == 'yes'", True, [1, 0]),
+        ("c != 'yes'", True, [0, 1]),
+        ("c.count('y')", True, [1, 0]),
+        ("len(c)", True, [3, 2]),
+        ("c in ('yes', 'y')", True, [1, 0]),
+        ("'yes' in c[0]['content']", False, None),
+        ("len(c) and len(c[-1]['content'])", False, None),
+        ("sum(len(m['content']) for m in c)", False, None),
+        ("isinstance(c, list) and 'yes' in str(c)", False, None),
+    ],
+)
+async def test_a_reward_that_takes_messages_for_text(scorer, caplog, expression, warns, as_text):
+    code, chat = f"def f(completions): return [{expression} for c in completions]", [{"role": "user", "content": "Q"}]
+    await scored(await scorer({"use": "FILE:f"}, code=code), "yes", "no", content=chat)
+    assert ("set `as_text: true`" in caplog.text) == warns
+    if as_text:
+        assert (
+            await scored(await scorer({"use": "FILE:f", "as_text": True}, code=code), "yes", "no", content=chat)
+            == as_text
+        )
+
+
+@pytest.mark.parametrize("expression", ["c.strip() == 'a'", "bool(__import__('re').search('a', c))"])
+async def test_a_reward_that_raises_on_messages_is_told_the_cure(scorer, caplog, expression):
+    failing = await scorer({"use": "FILE:f"}, code=f"def f(completions): return [{expression} for c in completions]")
+    assert await scored(failing, "a", content=[{"role": "user", "content": "Q"}]) == [None]
+    assert "as_text: true" in caplog.text

@@ -53,6 +53,7 @@ class VllmSettings:
     vocabulary: int
     longrope_threshold: int | None  # its context must not be longer
     is_hybrid: bool
+    has_adapter: bool  # so that the run's first weights are not those that the server starts with
 
 
 def find_program(config: GeneratorConfig) -> str | None:

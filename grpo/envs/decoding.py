@@ -1,0 +1,32 @@
+"""Turns a completion's tokens into the text that rewards, environments and people read."""
+
+from grpo.rewards.thinking import MARKERS
+from grpo.types import Completion, Tokenizer
+
+_KEPT = [marker for pair in MARKERS for marker in pair] + ["<answer>", "</answer>"]
+_TAIL_TOKENS = 24  # of a context: enough for any opening marker, even as a token for each byte
+
+
+class Decoder:
+    """Leaves out special tokens, but not those that mark thinking: without them, it would pass for the answer."""
+
+    def __init__(self, tokenizer: Tokenizer, stop_ids: frozenset[int]) -> None:
+        # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
+        self._backend, self._stop_ids = getattr(tokenizer, "backend_tokenizer", tokenizer), stop_ids
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._hidden = {number for number, text in special.items() if not any(text in marker for marker in _KEPT)}
+
+    def __call__(self, completion: Completion, reply_start: str = "") -> str:
+        """Returns the whole reply, with its `reply_start`, or with the marker if the prompt opened the thinking."""
+        token_ids = completion.token_ids
+        if token_ids[-1] in self._stop_ids:  # not every stop token is marked as special
+            token_ids = token_ids[:-1]
+        text = self._decode([token for token in token_ids if token not in self._hidden])
+        tail = self._decode(completion.prompt_ids[-_TAIL_TOKENS:])
+        if reply_start:  # a template may have trimmed its end
+            return (reply_start if tail.endswith(reply_start[-1]) else reply_start.rstrip()) + text
+        opened = (tail[tail.rindex(opening) :] for opening, _ in MARKERS if tail.rstrip().endswith(opening))
+        return next(opened, "") + text
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))

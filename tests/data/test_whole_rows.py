@@ -1,0 +1,223 @@
+"""Nothing in a row that belongs in its prompt is dropped without a word."""
+
+import json
+import re
+
+import pytest
+import transformers
+import yaml
+
+from grpo import InputError
+from grpo.config import DataConfig
+from grpo.data.prompts import Prompts
+from grpo.data.rows import read_data
+from tests.data.samples import pairs, save
+from tests.support import templates, tiny
+
+
+def tool(name, **properties):
+    described = {key: {"type": kind, "description": f"The {key}."} for key, kind in properties.items()}
+    parameters = {"type": "object", "properties": described, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "description": f"Does {name}.", "parameters": parameters}}
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def exchange(name, arguments):
+    call = {"id": "call00001", "type": "function", "function": {"name": name, "arguments": arguments}}
+    return [says("assistant", "", tool_calls=[call]), says("tool", "Found.", tool_call_id="call00001")]
+
+
+TOOLS = [tool("convert_units", value="number"), tool("find_book", isbn="string")]
+QUESTION = says("user", "Which book?")
+ARGUMENTS = [{"isbn": "123"}, {"value": 2.5}]
+REAL = ["qwen3", "qwen2_5", "qwen3_coder", "llama3_1", "glm4moe", "gptoss", "gemma4"]
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    def make(rows, tokenizer=None, name="train.jsonl", **settings):
+        config = DataConfig(train=save(tmp_path / name, rows), **settings)
+        return Prompts(read_data(config).train, config, tokenizer or tiny.tokenizer(), frozenset([tiny.EOS]), None)
+
+    return make
+
+
+@pytest.fixture
+def shown(prompts):
+    def show(rows, tokenizer=None, name="train.jsonl", **settings):
+        tokenizer = tokenizer or tiny.tokenizer()
+        return tokenizer.decode(prompts(rows, tokenizer, name, **settings)[0].token_ids)
+
+    return show
+
+
+@pytest.mark.parametrize("stored", ["objects", "text", "parquet"])
+@pytest.mark.parametrize("name", REAL)
+def test_a_whole_row_has_the_ids_that_transformers_gives_it(prompts, caplog, name, stored):
+    tokenizer, rows, expected = templates.tokenizer(name), [], []
+    for arguments, offered, options in zip(
+        ARGUMENTS, TOOLS[::-1], [{"enable_thinking": False}, {"reasoning_effort": "low"}], strict=True
+    ):
+        called, encode = offered["function"]["name"], json.dumps if stored == "text" else lambda value: value
+        whole = [says("system", "In French."), QUESTION, *exchange(called, arguments)]
+        expected.append(tokenizer.apply_chat_template(whole, [offered], add_generation_prompt=True, **options))
+        row = {"messages": [QUESTION, *exchange(called, encode(arguments))], "system": "In French."}
+        rows.append(row | {"tools": encode([offered]), "chat_template_kwargs": encode(options)})
+    made = prompts(rows, tokenizer, "train.parquet" if stored == "parquet" else "train.jsonl")
+    assert [made[row].token_ids for row in range(2)] == [encoded["input_ids"] for encoded in expected]
+    assert all(words in tokenizer.decode(made[0].token_ids) for words in ("Does find_book", "In French", "123"))
+    assert not re.search("tools|system|tool calls", caplog.text)
+
+
+@pytest.mark.parametrize("name", [*REAL, "mistral_v3", "deepseekv3", "phi3", "smollm2"])
+def test_a_final_message_is_continued_as_transformers_does(prompts, name):
+    tokenizer, chat = templates.tokenizer(name), [QUESTION, says("assistant", "def area(r):")]
+    made = prompts([{"messages": chat}], tokenizer, continue_final_message=True)[0]
+    assert made.token_ids == tokenizer.apply_chat_template(chat, continue_final_message=True)["input_ids"]
+    assert tokenizer.decode(made.token_ids).endswith("def area(r):")
+    assert (made.content, made.columns.get("answer")) == ([QUESTION], None)
+
+
+def test_a_whole_row_on_a_real_tokenizer(prompts, smol_model):
+    tokenizer, reply = transformers.AutoTokenizer.from_pretrained(smol_model), says("assistant", "Le", prefix=True)
+    made = prompts([{"messages": [QUESTION, reply], "system": "In French."}], tokenizer)[0]
+    whole = [says("system", "In French."), QUESTION, reply]
+    assert made.token_ids == tokenizer.apply_chat_template(whole, continue_final_message=True)["input_ids"]
+
+
+def test_a_template_that_wants_arguments_as_text_gets_them_so(prompts):
+    call = "{% for c in m.tool_calls or [] %}{{ 'call ' + c.function.arguments }}{% endfor %}"
+    tokenizer = tiny.tokenizer(f"{{% for m in messages %}}{{{{ m.content }}}}{call}{{% endfor %}}")
+    made = prompts([{"messages": [QUESTION, *exchange("f", '{"a":1}')]}], tokenizer)
+    assert 'call {"a":1}' in tokenizer.decode(made[0].token_ids)
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"prompt": "Hi", "system": "S"}, {}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
+        ({"prompt": "Hi", "System_Prompt": "S"}, {}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
+        ({"prompt": "Hi", "system": "S"}, {"system_prompt": "O"}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
+        ({"prompt": "Hi", "system": ""}, {"system_prompt": "O"}, "<s>system: O<|end|>user: Hi<|end|><|assistant|>"),
+        ({"prompt": "Hi", "system": "S"}, {"use_chat_template": False}, "<s>S\n\nHi"),
+        ({"prompt": "Hi", "system": "S"}, {"ignore_columns": ["system"]}, "<s>user: Hi<|end|><|assistant|>"),
+        ({"q": "Hi", "system": "S"}, {"template": "{system} {q}"}, "<s>user: S Hi<|end|><|assistant|>"),
+        (
+            {"prompt": "Hi", "chat_template_kwargs": {"mood": "own"}},
+            {"chat_template_args": {"mood": "all"}},
+            "<s>user: Hi<|end|><|assistant|>own",
+        ),
+        (
+            {"prompt": [QUESTION, says("assistant", "It")], "chat_template_kwargs": {"continue_final_message": True}},
+            {},
+            "<s>user: Which book?<|end|>assistant: It",
+        ),
+        (
+            {"prompt": [QUESTION, says("assistant", "It")]},
+            {"continue_final_message": False},
+            "<s>user: Which book?<|end|><|assistant|>",
+        ),
+    ],
+)
+def test_what_is_shown(shown, caplog, row, settings, expected):
+    assert shown([row], **settings) == expected
+    assert "WARNING" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"prompt": [QUESTION, says("assistant", "def f():")]}, "set data.continue_final_message=true"),
+        ({"prompt": "Hi", "tools": TOOLS}, "not shown the row's `tools`, as the chat template has no place"),
+        ({"prompt": "Hi", "tools": "calculator"}, "`tools` is 'calculator', which is no list of tools' schemas"),
+        ({"prompt": "Hi", "tools": ["search"]}, "which is no list of tools' schemas"),
+        ({"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": False}}, "not shown the row's `enable_thinking`"),
+        ({"prompt": "Hi", "chat_template_kwargs": "[1]"}, "which is no object"),
+        ({"prompt": "Hi", "system": 3}, "`system` is 3, which is not text"),
+        ({"prompt": [says("system", "A"), QUESTION], "system": "B"}, "differs from the chat's own system message"),
+        ({"prompt": [QUESTION, *exchange("f", {})]}, "not shown the row's earlier tool calls"),
+        ({"prompt": "user: Hi<|end|><|assistant|>", "system": "S"}, "no chat template is applied to this text"),
+    ],
+)
+def test_what_cannot_be_shown_gets_one_warning(prompts, caplog, row, warning):
+    prompts([row, row])
+    [message] = caplog.messages
+    assert warning in message
+    assert "train.jsonl, line 1" in message
+
+
+def test_a_chat_without_a_template_names_the_key(prompts):
+    with pytest.raises(InputError, match=r"line 1: is a chat.*Set model\.chat_template"):
+        prompts([{"prompt": [QUESTION]}], tiny.tokenizer(None))
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"question": "Q?", "options": ["x", "y"], "answer": "B"}, "Q?\n\nA. x\nB. y"),
+        ({"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answer": "A"}, "Q?\n\nA. x\nB. y"),
+        ({"question": "Q?", "options": {"A": "x", "B": "y"}, "answer": "B"}, "Q?\n\nA. x\nB. y"),
+        ({"question": "Q?", "Options": '["x", "y"]', "answer": "(B)"}, "Q?\n\nA. x\nB. y"),
+        ({"question": "Q?", "options": "A) x B) y", "answer": "B"}, "Q?\n\nA) x B) y"),
+        ({"Body": "Tom has 3.", "Question": "Q?", "Answer": 3}, "Tom has 3.\n\nQ?"),
+        ({"question": "Q?", "context": "C.", "choices": ["x", "y"], "answer": "B"}, "C.\n\nQ?\n\nA. x\nB. y"),
+        ({"question": "Q?", "starter_code": "def f():"}, "Q?\n\ndef f():"),
+    ],
+)
+def test_the_template_that_a_warning_gives_puts_the_column_in_the_prompt(read, caplog, row, expected):
+    assert read([row])[0].content == "Q?"
+    pasted = yaml.safe_load(re.search("template: .*", caplog.text)[0])
+    ignored = yaml.safe_load(re.search(r"ignore_columns=(.*)\.", caplog.text)[1])
+    caplog.clear()
+    assert read([row], **pasted)[0].content == expected
+    assert read([row], ignore_columns=ignored)[0].content == "Q?"
+    assert not caplog.messages
+
+
+def test_no_warning_for_a_column_that_is_empty_or_in_the_prompt_already(read, caplog):
+    read([{"prompt": "C. Q? A. x B. y", "context": "C.", "options": ["x", "y"], "body": None}])
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"problem": "Q", "question": "Q", "answer": "7"}, "7"),
+        ({"problem": "Q", "question": "Q ", "solution": "7", "ground_truth": 7}, "7"),
+        ({"problem": "Q", "solution": "First, 3 and 4.", "final_answer": "7"}, "7"),
+        ({"question": "Q", "solution": ["Worked."], "final_answer": ["7", "8"]}, "7, 8"),
+        ({"problem": "Q", "solution": "Worked.", "expected_answer": "7"}, "7"),
+        ({"problem": "Q", "answer": "7", "final_answer": "8"}, "7"),
+        ({"input": "Q", "target": "7"}, "7"),
+        ({"Input": "Q", "Target": "7", "id": 1}, "7"),
+    ],
+)
+def test_public_layouts(read, row, expected):
+    [(content, answer)] = pairs(read([row]))
+    assert (content.strip(), answer) == ("Q", expected)
+
+
+def test_candidates_that_differ_in_any_row_are_ambiguous(read):
+    rows = [{"problem": "Q", "question": "Q"}] * 2000 + [{"problem": "Q", "question": "Other"}]
+    with pytest.raises(InputError, match="question and problem could each be the prompt"):
+        read(rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("prompt,kind,expects\nWhat is 2+2?,question,answer\nB,c,d\n", "What is 2+2?"),
+        ("prompt,kind,expects\nHello,question,answer\nB,c,d\n", "Hello"),
+        ("prompt;a;b\nproblem;solution;answer\nB;c;d\n", "problem"),
+        ("question,tag,other\nSay it,prompt,answer\nB,c,d\n", "Say it"),
+        ("prompt,kind,expects\nA,b,c\nWhy?,question,answer\n", "A"),
+        ("Exported sums,,\nid,question,answer\n1,A,b\n2,B,c\n", "A"),
+        ("Prompt\n\nquestion,answer\nA,b\nB,c\n", "A"),
+    ],
+)
+def test_a_data_row_is_not_taken_for_the_header(read, text, first):
+    rows = read(text, "train.csv")
+    assert (rows[0].content, len(rows)) == (first, 2)
