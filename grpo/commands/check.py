@@ -60,7 +60,8 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         raise InputError(f"{len(problems)} problem{'s' * (len(problems) > 1)}:{listed}")
     if sample and data:
         await trial.sample(stack, data)
-    log.info("\nNo problem was found%s.", "" if sample else "; with --sample it also tries the model on a few prompts")
+    more = "" if sample else " With --sample, the check also tries the model on a few prompts."
+    log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
 
 
 class _Trial:
