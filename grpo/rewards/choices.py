@@ -4,17 +4,17 @@ import re
 
 from grpo.rewards.hedges import Mark, corrects, doubts, is_denied, offered
 
-_MARKUP = re.compile(r"\\(?:text\w{0,6}|math\w{2}|[()\[\],; ])|[${}`]")
+_MARKUP = re.compile(r"\\(?:text\w{0,6}|math\w{2}|[()\[\],; ])|[${}`\"]")
 _LETTER = re.compile(
     r"(?<![\w\\'/^=+-])(?<!\w[(.])(?:\(([A-Ja-j])\)|\[([A-J])\]|([A-Ja-j])\)?)(?![\w'^=+]|[.-]\w)|(?<=[A-J]/)([A-J])\b"
 )
 # A bare "A" or "I" before a word is English, unless that word can only follow a name.
-_ENGLISH = re.compile(r" +(?!(?:is|was|or|and|because|since|as|seems|fits|matches|but)\b)[\w\"]")
+_ENGLISH = re.compile(r" +(?!(?:is|was|or|and|because|since|as|seems|fits|matches|but)\b)\w")
 _NOUN = r"(?:option|choice|letter)"
 _CALLED_OPTION = re.compile(rf"{_NOUN}s?[ :*]*$", re.IGNORECASE)
 _ANNOUNCED = re.compile(
     rf"(?:(?:answers?|(?:correct|right|best|final) {_NOUN}s?|the {_NOUN}|my {_NOUN})\**"
-    r"(?: to (?:the|this) question)?(?: is| are| would be| should be| must be|:|\n)(?: therefore| clearly| either)?"
+    r"(?: to (?:the|this) question)?(?: is| are| would be| should be| must be| ?:|\n)(?: therefore| clearly| either)?"
     rf"|\bI(?:'d|'ll| would| will)? (?:choose|pick|select|go with)|####)[\s:*]*(?:{_NOUN}[ *]*)?$",
     re.IGNORECASE,
 )

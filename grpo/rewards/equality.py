@@ -94,7 +94,7 @@ def _names_differ(gold: Sequence[str], given: Sequence[str]) -> bool:
 
 
 def _same(gold: str, given: str) -> bool:
-    if without_text(gold) == without_text(given):
+    if without_text(gold).rstrip(".") == without_text(given).rstrip("."):
         return True
     if is_words(gold):
         return _letters(gold) == _letters(given.rpartition("=")[2])
@@ -135,6 +135,8 @@ def _verify(gold: str, given: str) -> bool:
 
 def _far_apart(gold: Any, given: Any) -> bool:
     """Returns whether two numbers that math-verify finds equal differ in their leading digits."""
+    if hasattr(gold, "rhs") and hasattr(given, "rhs"):  # equal equations may have any right sides
+        return False
     gold, given = (getattr(value, "rhs", value) for value in (gold, given))
     if gold == given or not all(getattr(value, "is_number", False) for value in (gold, given)):
         return False

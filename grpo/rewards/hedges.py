@@ -25,7 +25,8 @@ _DOUBT = (
     r"\b(?:maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also| well)? be|can also be"
     r"|(?:another|other|alternative|second) (?:possible )?(?:answer|possibility|option|guess|candidate)"
     r"|(?:if|unless|in case)\b[^.\n]{0,40}?\b(?:not|wrong|incorrect|mistaken?))\b"
-    r"|^\W*or\b(?! rather)|\bor\b(?: else| even| also| it is| it's| the answer is| option)?\W*(?:\w{1,3} ?=\W*)?$"
+    r"|^\W*or\b(?! rather| more| less| fewer| so\b)"
+    r"|\bor\b(?: else| even| also| it is| it's| the answer is| option)?\W*(?:\w{1,3} ?=\W*)?$"
 )
 _CORRECTION = (
     r"\b(?:wait|actually|oops|sorry|rather|instead|mistaken?|wrong|incorrect|error|correction|corrected|correct answer"
@@ -40,6 +41,8 @@ _LIST_WORDS = re.compile(
     re.IGNORECASE,
 )
 _ANNOUNCED = re.compile(r"(final )?answer(?: is)?\W*$", re.IGNORECASE)
+_ALSO_POSSIBLE = re.compile(r"[$\\) ]{1,5}(?:is also (?:possible|plausible)|(?:could|might|may) also be)")
+_CONDITIONAL = re.compile(r"\b[Ii]f\b[^.;\n]*$")
 _DENIED = re.compile(r"(?<!if )(?:\bnot|n't(?: be)?|rather than|instead of)[ $*(\\]{0,5}$", re.IGNORECASE)
 
 
@@ -85,10 +88,12 @@ def label(text: str, mark: Mark) -> str:
 
 def _go_together(text: str, earlier: Mark, later: Mark) -> bool:
     gap = text[earlier.end : later.start]
-    if doubts(gap):
+    if doubts(gap) or _ALSO_POSSIBLE.match(text, later.end):
         return True
     if corrects(gap):
         return False
+    if all(_CONDITIONAL.search(text, max(0, mark.start - 80), mark.start) for mark in (earlier, later)):
+        return True
     first, second = (_ANNOUNCED.search(_words(text[max(0, m.start - 40) : m.start])) for m in (earlier, later))
     if first and second:  # two claims to be the answer, of which only a final one outranks the other
         return bool(first[1] or not second[1])

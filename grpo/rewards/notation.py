@@ -12,7 +12,7 @@ _FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4",
 _FRACTION = re.compile(rf"(?:(\d) ?)?([{''.join(_FRACTIONS)}])")
 _DIGIT_GROUP = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\N{NARROW NO-BREAK SPACE})(?=\d{3}(?!\d))")
 _SCIENTIFIC = re.compile(
-    r"(?<![\w.^])(\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})"
+    r"(?<![\w.^/])(\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})"
     r"(?:[eE]([-+]?\d{1,3})"
     r"|(?: |\\,){0,2}(?:\\times|\\cdot|[x*·⋅\N{MULTIPLICATION SIGN}])(?: |\\,){0,2}10 ?(?:\^|\*\*) ?"
     r"(?:\{ ?([-+]?\d{1,3}) ?\}|\(([-+]?\d{1,3})\)|([-+]?\d{1,3})))(?!\.?\d|\^)"
@@ -26,6 +26,7 @@ _DECORATION = re.compile(
     r"\\(?:left|right)(?![a-z])|\\displaystyle|\\!|(?<!\\)\\[()\[\]]|(?<![\w)])\*\*|\*\*(?![\w(-])"
 )
 _SPACE = re.compile(r"(?:\s|~|(?<!\\)\\[,;: ]|\\q?quad)+")
+_LEAD_IN = re.compile(r"^(?:\\text\{)?[A-Z][a-z ]{2,40}(?: is|:) ?\}? ?(?=[-\d\\$])")  # as in "Total: 45"
 _DOLLARS = re.compile(r"(?<!\\)\$")
 _PIECE = re.compile(
     r"(?P<thousands>(?<![\d.,])[1-9]\d{0,2}(?:[, ]\d{3})+(?!,?\d))|(?P<opening>[(\[{])|(?P<closing>[)\]}])"
@@ -66,7 +67,7 @@ def tidy(answer: str) -> str:
     answer = TEXT.sub(lambda text: f" {text[1]} " if re.search(r"[\d,]|\b(?:and|or)\b", text[1]) else text[0], answer)
     answer = _SPACE.sub(" ", plain_numbers(answer)).replace("±", "\\pm ").replace("π", "\\pi ")
     answer = re.sub(r"√ ?(\d+|[a-z])", r"\\sqrt{\1}", answer)
-    return plain_fractions(answer).strip().rstrip(". ")
+    return _LEAD_IN.sub("", plain_fractions(answer).strip().rstrip(". "))
 
 
 def without_text(answer: str) -> str:

@@ -19,10 +19,12 @@ _OR = r"[ ,(]{1,3}or (?:maybe |perhaps |possibly )?"
 _RIVAL_AFTER = re.compile(rf"(?:\$|\\\))?{_OR}\$?({_FRACTION}|{_DECIMAL})\$?(?=\)|[.,]?(?:\n|$)|[.,] )")
 _RIVAL_BEFORE = re.compile(rf"(?<!\S)\$?({_FRACTION}|{_DECIMAL})\$?{_OR}(?:\$|\\\()?$")
 _ANNOUNCED = re.compile(r"answers?\**(?: is| are|:)[\s:*]{0,10}+(?:either )?([^\n]{1,200}?)(?:\. |\n|$)", re.IGNORECASE)
+_BOLD = re.compile(r"\*\*([^*\n]{1,100})\*\*")
 _QUANTITY = re.compile(rf"(?:[a-z] ?= ?)?{_DECIMAL}(?:/\d+)?")
 _PROSE = re.compile(
-    r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log|exp|inf|[bpv]?matrix)(?=[a-z]*[aeiou])[A-Za-z]{3}|\b(?:is|[Ss]o)\b"
+    r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp|inf|[bpv]?matrix)(?![a-z]))(?=[a-z]*[aeiou])[A-Za-z]{3}"
 )
+_SENTENCE = re.compile(r"\b(?:is|[Ss]o) |[:.] |^[=#]|!$|\n")
 _WINDOW = 2000  # math-verify's search takes more than linear time, so it sees this much of a text's end
 
 
@@ -56,12 +58,13 @@ def boxes_in(text: str) -> list[Mark]:
 def unmarked(text: str, parts: int, wants_words: bool) -> list[str]:
     """Returns the answer of a text that marks none. It gives nothing for a hedge between two numbers."""
     text = plain_fractions(plain_numbers(_window(text.strip())))
-    if "\n" not in text and _is_bare(text):
+    if _is_bare(text):
         return [text]
     statements = [Mark(found[1], *found.span(1)) for found in _ANNOUNCED.finditer(text)]
     announced = [mark.content for mark in offered(text, statements)]
     if wants_words:
-        return announced or [text]
+        bold = [Mark(found[1], *found.span()) for found in _BOLD.finditer(text)]
+        return announced or [mark.content for mark in offered(text, bold)] or [text]
     numbers = last_numbers(text, parts + 1)
     if parts == 1 and is_hedged(text, numbers):
         return []
@@ -115,11 +118,13 @@ def _window(text: str) -> str:
 
 
 def _is_bare(text: str) -> bool:
-    """Returns whether a line is nothing but an answer, as the content of `<answer>` tags usually is."""
+    """Returns whether a text is nothing but an answer, as the content of `<answer>` tags usually is."""
+    if len(text) > 200 or _SENTENCE.search(text):
+        return False
     values = [split_unit(member)[0] for member in members([text])]
     if len(values) == 1 and is_words(values[0]):
         return " " not in without_text(values[0])
-    return len(text) <= 200 and not any(_PROSE.search(value) for value in values)
+    return all(_QUANTITY.fullmatch(value) or (not _PROSE.search(value) and len(parsed(value)) == 2) for value in values)
 
 
 def _math_verifys_choice(text: str) -> list[str]:
@@ -129,14 +134,14 @@ def _math_verifys_choice(text: str) -> list[str]:
     found = parse(text.replace("\\boxed", " "))  # a box that is left is empty or unclosed
     if len(found) < 2:
         return [str(reading) for reading in found]
-    value, spelling = found
-    if not value.is_Number and len(parsed(spelling)) < 2:  # the spelling is that of a match which it could not parse
+    value, spelling = found[0], found[1].strip().rstrip(". ")
+    if len(parsed(spelling)) < 2:  # the spelling is that of a match which it could not parse
         return [latex(value)]
-    if value.is_Number and not re.fullmatch(f"{_FRACTION}|{_DECIMAL}", spelling):
+    if getattr(value, "is_Number", False) and not re.fullmatch(f"{_FRACTION}|{_DECIMAL}", spelling):
         return [latex(value)]
     if value.has(UnevaluatedExpr) and "%" not in spelling:
         return [spelling + "%"]
-    if (start := text.rfind(spelling := spelling.strip())) < 0:
+    if (start := text.rfind(spelling)) < 0:
         return [spelling]
     mark = Mark(spelling, start, start + len(spelling))
     return [spelling + leading_measure(text[mark.end :]), *_rivals(text, mark)]

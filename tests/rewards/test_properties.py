@@ -120,4 +120,4 @@ def test_a_long_text_is_read_quickly(piece):
             assert reward([text], ["7"]) == [0]
         assert math_answer([text], ["D"]) == [0]
         assemble(text, "def f():\n", "assert f()")
-        assert time.process_time() - start < 3
+        assert time.process_time() - start < 5  # math-verify's time-out; a quadratic search takes minutes
