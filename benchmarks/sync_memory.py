@@ -16,7 +16,7 @@ from tests.support import tiny
 from tests.support.forked import rank_environments
 from tests.support.project import ENDLESS, ROOT, Project
 
-SHAPE = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 32}
+SHAPE = {"num_hidden_layers": 28, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 16}
 SETTINGS = ENDLESS | {"rollout.group_size": 8, "learner.groups_per_step": 1, "rollout.max_staleness": 0}
 CASES = {"two ranks": (2, {}), "LoRA": (1, {"model.lora": {}})}
 
@@ -25,16 +25,17 @@ def peaks(project, code, ranks, settings):
     """Returns each rank's largest resident size in GB, from the end of step 1 to the end of step 4."""
     command = [sys.executable, "-m", "grpo.main", "--config", project.configure(SETTINGS | settings)]
     with rank_environments(ranks) as environments, contextlib.ExitStack() as stack:
-        processes = []
+        processes, output = [], stack.enter_context((project.folder / "output").open("w"))
         for environment in environments:
             variables = os.environ | environment | {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"}
-            processes.append(psutil.Popen(command, cwd=project.folder, env=variables, stdout=subprocess.DEVNULL))
-            stack.callback(processes[-1].wait, 60)
-            stack.callback(processes[-1].kill)
+            started = subprocess.Popen(command, cwd=project.folder, env=variables, stdout=output, stderr=output)
+            stack.callback(started.wait, 60)
+            stack.callback(started.kill)
+            processes.append(psutil.Process(started.pid))
         largest, deadline = [0] * ranks, time.monotonic() + 900
         while (steps := len(project.metrics)) < 4:
             assert time.monotonic() < deadline
-            assert processes[0].poll() is None
+            assert processes[0].status() != psutil.STATUS_ZOMBIE, project.output
             if steps:
                 largest = [max(peak, p.memory_info().rss) for peak, p in zip(largest, processes, strict=True)]
             time.sleep(0.01)

@@ -74,7 +74,7 @@ FAMILIES = {
     "gpt_oss": Family("sliding window, sinks, MoE", _SLIDING | _MOE | {"num_local_experts": 4}),
     "llama4_text": Family("chunked, MoE", _LLAMA4),
     "qwen3_next": Family("hybrid, MoE", _DELTA | _QWEN_MOE),
-    "lfm2": Family("hybrid", {"layer_types": ["conv", "full_attention"], "conv_dim": 64}),
+    "lfm2": Family("hybrid", {"layer_types": ["conv", "full_attention"], "conv_dim": 64, "block_dim": 64}),
     "falcon_h1": Family("hybrid", _MAMBA | {"mamba_d_ssm": 128} | _UNTIED),
     "granitemoehybrid": Family("hybrid, MoE", _MAMBA | {"layer_types": ["mamba", "attention"], "num_local_experts": 4}),
     "nemotron_h": Family(
