@@ -43,7 +43,7 @@ class ScriptedServer:
         """Of its `workers`, as with tensor parallelism, each takes part in a broadcast, and the last one loads."""
         self.faults, self.calls, self.requests, self.peers = list(faults), Counter(), [], deque(maxlen=10)
         self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
-        self.description |= {"gpu": None, "broadcast": True}
+        self.description |= {"gpu": None, "broadcast": True, "quantization": None, "kv_cache_dtype": "auto"}
         self.routes, self.engines = dict(ROUTES), 1
         self.port, self._folder, self._workers, self._token = 0, folder, workers, token
         self.forget()

@@ -139,6 +139,10 @@ class Client:
             if "grpo_describe" in str(error):
                 raise RunError(f"The server at {self.url} lacks grpo's worker extension. {SET_UP}") from error
             raise
+        if "kv_cache_dtype" not in self.workers[0]:  # the first release's extension can't prove a load
+            raise RunError(
+                f"The server at {self.url} has an earlier grpo's worker extension. Restart it with this one's. {SET_UP}"
+            )
         return self.workers[0]
 
     async def is_data_parallel(self) -> bool:

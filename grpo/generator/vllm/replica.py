@@ -136,8 +136,8 @@ class Replica:
             self._check_settings(found := await client.describe())
             if not self.has_served and not rounding_flags(self._config.args):  # else it has been said
                 rounding = {
-                    "--quantization": found.get("quantization"),
-                    "--kv-cache-dtype": found.get("kv_cache_dtype"),
+                    "--quantization": found["quantization"],
+                    "--kv-cache-dtype": found["kv_cache_dtype"],
                 }
                 warn_of_rounding(f"The server at {client.url}", [f"{flag}={v}" for flag, v in rounding.items() if v])
             self.first_label = await client.label()
