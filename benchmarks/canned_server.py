@@ -15,9 +15,9 @@ transformers.logging.disable_progress_bar()
 
 
 class CannedServer(ScriptedServer):
-    def __init__(self, folder, median, sigma, tokens):
+    def __init__(self, folder, median, sigma, tokens, seed):
         super().__init__(folder)
-        self._chance, self._median, self._sigma = random.Random(0), median, sigma
+        self._chance, self._median, self._sigma = random.Random(seed), median, sigma
         self._replies = [json.dumps({"choices": [self._choice(tokens) for _ in range(8)]}) for _ in range(16)]
 
     def _choice(self, length):
@@ -42,10 +42,12 @@ def _serve(pipe, *arguments):
 
 
 @contextlib.contextmanager
-def canned_server(folder, median, sigma, tokens):
+def canned_server(folder, median, sigma, tokens, seed=0):
     """Its URL. It runs in a process of its own, so that its work is not counted as the run's."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, folder, median, sigma, tokens))
+    process = multiprocessing.get_context("spawn").Process(
+        target=_serve, args=(theirs, folder, median, sigma, tokens, seed)
+    )
     process.start()
     try:
         assert ours.poll(120)

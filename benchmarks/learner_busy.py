@@ -1,12 +1,15 @@
-"""The learner's busy share in a whole run, against a server whose median latency is one learner step."""
+"""Measures the learner's busy share in a whole run, against a server whose median latency is one learner step."""
 
 import contextlib
 import io
+import itertools
+import math
 import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from statistics import fmean, median
 
 import torch
 
@@ -15,8 +18,10 @@ from grpo.learner.learner import Learner
 from tests.support import tiny
 from tests.support.project import Project
 
-STEP_SECONDS, STALENESS, SIGMAS = 0.5, range(9), (0.3, 0.5, 1.0)
-WARM_UP = 3
+STEP_SECONDS, GROUPS, SEEDS = 0.5, 16, range(3)
+CASES = list(itertools.product(("keep", "wait"), (1.0, 0.5), (2, 3)))  # on_stale, sigma, max_staleness
+STEPS = {"keep": 150, "wait": 60}
+EDGE = 8  # steps left out at either end, where the pipeline fills and drains
 backward = Learner.backward
 
 
@@ -28,25 +33,35 @@ def as_on_a_gpu(self, groups):
     return metrics
 
 
-def busy_shares(sigma):
+def measure(on_stale, sigma, staleness, seed):
+    """Returns the busy share, the mean and largest staleness, and the trained groups' latency over the server's."""
     torch.set_num_threads(1)
-    Learner.backward, shares = as_on_a_gpu, []
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+    Learner.backward, quiet = as_on_a_gpu, io.StringIO()
+    settings = {"learner.groups_per_step": GROUPS, "rollout.group_size": 8, "rollout.max_new_tokens": 2}
+    settings |= {"rollout.on_stale": on_stale, "rollout.max_staleness": staleness}
+    settings |= {"learner.lr": 1e-6, "learner.steps": STEPS[on_stale] + 2 * EDGE}
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         project = Project(Path(folder), model := tiny.save(Path(folder, "model")))
-        settings = {"learner.groups_per_step": 16, "rollout.group_size": 8, "rollout.max_new_tokens": 2}
-        with canned_server(model, STEP_SECONDS, sigma, tokens=2) as url, contextlib.redirect_stderr(io.StringIO()):
-            for staleness in STALENESS:
-                project.run_dir, steps = Path(folder, str(staleness)), {0: 10, 2: 60}.get(staleness, 20)
-                settings |= {"generator.urls": [url], "run.dir": str(project.run_dir), "learner.lr": 1e-6}
-                project.train(settings | {"rollout.max_staleness": staleness, "learner.steps": WARM_UP + steps})
-                steady = project.metrics[WARM_UP:]
-                busy = sum(line["learner_busy"] * line["step_seconds"] for line in steady)
-                shares.append(busy / sum(line["step_seconds"] for line in steady))
-    return shares
+        with canned_server(model, STEP_SECONDS, sigma, tokens=2, seed=seed) as url:
+            project.train(settings | {"generator.urls": [url]})
+        steady, episodes = project.metrics[EDGE:-EDGE], project.episodes
+    trained = {episode["group_id"] for episode in episodes if episode["fate"] == "trained"}
+    assert trained == set(range(GROUPS * settings["learner.steps"])), "a group was dropped"
+    busy = sum(line["learner_busy"] * line["step_seconds"] for line in steady)
+    return (
+        busy / sum(line["step_seconds"] for line in steady),
+        fmean(line["staleness_mean"] for line in steady),
+        max(line["staleness_max"] for line in steady),
+        fmean(line["generation_seconds"] for line in steady) / (STEP_SECONDS * math.exp(sigma**2 / 2)),
+    )
 
 
 if __name__ == "__main__":
-    print("max_staleness", *(f"{staleness:>4}" for staleness in STALENESS))
-    with ProcessPoolExecutor(len(SIGMAS), multiprocessing.get_context("spawn")) as pool:  # they mostly sleep
-        for sigma, shares in zip(SIGMAS, pool.map(busy_shares, SIGMAS), strict=True):
-            print(f"sigma {sigma:<7}", *(f"{share:4.0%}" for share in shares))
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:  # they mostly sleep
+        runs = {case: [pool.submit(measure, *case, seed) for seed in SEEDS] for case in CASES}
+        for (on_stale, sigma, staleness), futures in runs.items():
+            busy, mean, largest, latency = map(median, zip(*(future.result() for future in futures), strict=True))
+            print(
+                f"{on_stale}, sigma {sigma}, max_staleness {staleness}: busy {busy:.0%}; staleness {mean:.1f}, at most "
+                f"{largest}; the trained groups' mean latency is {latency:.2f} of the server's"
+            )

@@ -226,8 +226,10 @@ class RolloutConfig(Section):
     """The temperature of sampling, and of the learner's log-probabilities."""
     max_staleness: Annotated[int, Field(ge=0)] = 2
     """Optimizer steps that a trained episode may lag behind; 0 is synchronous GRPO."""
-    on_stale: Literal["wait", "drop"] = "wait"
-    """Wait for a group that would miss its last step, or drop it once and sample its prompt again."""
+    on_stale: Literal["wait", "drop", "keep"] = "wait"
+    """For a group that would miss its last step: wait for it, drop it once and sample again, or train it late."""
+    max_inflight: Count | None = None
+    """Episodes being sampled or scored at once; when null, as many as max_staleness allows."""
     drop_flat_groups: bool = True
     """Drop a group whose rewards are all equal, and sample another prompt in its place."""
     max_dropped_groups: Count | None = None

@@ -51,6 +51,11 @@ class Config(sections.Section):
                 f"rollout.truncated_reward: has no effect while rollout.truncated is "
                 f"{self.rollout.truncated}. Remove it, or set rollout.truncated=penalize"
             )
+        if self.rollout.max_inflight and self.rollout.max_inflight < self.rollout.group_size:
+            raise ValueError(
+                f"rollout.max_inflight: counts episodes, and must hold a whole group. Set it to "
+                f"{self.rollout.group_size} (rollout.group_size) or more"
+            )
         if self.eval.every and not self.data.eval and not self.data.holdout:
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
         if (metric := self.eval.metric) and metric not in self.reward_weights:
@@ -87,11 +92,13 @@ class Config(sections.Section):
 
     @property
     def max_groups_in_flight(self) -> int:
-        return (self.rollout.max_staleness + 1) * self.learner.groups_per_step
+        allowed, limit = (self.rollout.max_staleness + 1) * self.learner.groups_per_step, self.rollout.max_inflight
+        return min(allowed, limit // self.rollout.group_size) if limit else allowed
 
     @property
     def evaluation_episodes_in_flight(self) -> int:
-        return max(_LEAST_EVALUATED_AT_ONCE, self.learner.groups_per_step * self.rollout.group_size)
+        wanted = max(_LEAST_EVALUATED_AT_ONCE, self.learner.groups_per_step * self.rollout.group_size)
+        return min(wanted, self.rollout.max_inflight or wanted)
 
     @property
     def max_episodes_in_flight(self) -> int:

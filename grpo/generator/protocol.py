@@ -1,6 +1,6 @@
 """Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from grpo.supervisor import Wait
@@ -15,6 +15,10 @@ REQUESTS_OPEN = Wait(
 )
 
 
+class Session:
+    """Marks requests that share a prefix, such as an episode's turns, so that they reach the same prefix cache."""
+
+
 @dataclass(frozen=True)
 class Request:
     """Asks for completions of one prompt. No sampling setting comes from the model's own generation config."""
@@ -25,6 +29,7 @@ class Request:
     temperature: float
     stop_ids: frozenset[int]  # a stop token is part of its completion
     seed: int
+    session: Session = field(default_factory=Session, compare=False)  # `dataclasses.replace` hands it on
 
 
 class Generator(Protocol):

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from grpo.config import RolloutConfig
+
 _SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward", "eval")
 _PARTS = ("wait", "backward", "update", "sync", "sync_wait", "write_wait", "eval", "pause")
 
@@ -41,7 +43,7 @@ class TimeBreakdown:
         # With no staleness the learner's wait for episodes begins with a wait for its own weights.
         self._sums["sync"] += min(metrics["sync_seconds"], metrics["wait_seconds"])
 
-    def summary(self, max_staleness: int, uses_vllm: bool) -> str | None:
+    def summary(self, rollout: RolloutConfig, uses_vllm: bool) -> str | None:
         if not (sums := self._sums):
             return None
         for_episodes = max(sums["wait"] - sums["sync"], 0)
@@ -54,16 +56,20 @@ class TimeBreakdown:
             "writing": sums["write_wait"],
             **({"evaluation": sums["eval"]} if sums["eval"] else {}),
         }
+        waits = rollout.max_staleness and rollout.on_stale != "keep"
+        keep = "set rollout.on_stale=keep, so that no step waits for a slow group, or " if waits else ""
+        limit = ", and rollout.max_inflight" if rollout.max_inflight else ""
         if sums["trained"] < sums["sampled"] / 2:
             generation = "most sampled tokens were dropped, so see rollout.drop_flat_groups and rollout.truncated"
-        elif not max_staleness:
-            generation = "raise rollout.max_staleness"
+        elif not rollout.max_staleness:
+            generation = f"raise rollout.max_staleness{limit}"
         else:
-            generation = "raise generator.replicas or rollout.max_staleness" if uses_vllm else "use vLLM, on a GPU"
+            generation = f"{keep}raise generator.replicas or rollout.max_staleness{limit}"
+            generation = generation if uses_vllm else "use vLLM, on a GPU"
         cures = {
             "the learner": "raise learner.micro_batch_tokens, or try learner.compile=true",
             "generation": generation,
-            "rewards": "raise the slow reward's `workers`, or rollout.max_staleness",
+            "rewards": f"{keep}raise the slow reward's `workers`, or rollout.max_staleness{limit}",
             "syncing": "raise learner.groups_per_step, for fewer and larger steps",
             "writing": "raise checkpoint.every, or put run.dir on a faster disk",
             "evaluation": "raise eval.every, or give a set a `limit`",

@@ -118,8 +118,15 @@ async def set_up(
 
 
 def batching(config: Config, in_lockstep: bool = False) -> Batching:
-    learner, staleness, waits = config.learner, config.rollout.max_staleness, config.rollout.on_stale == "wait"
-    return Batching(learner.steps, learner.groups_per_step, staleness, waits, config.max_dropped_groups, in_lockstep)
+    return Batching(
+        steps=config.learner.steps,
+        groups_per_step=config.learner.groups_per_step,
+        max_staleness=config.rollout.max_staleness,
+        on_stale=config.rollout.on_stale,
+        max_dropped_groups=config.max_dropped_groups,
+        max_groups_in_flight=config.max_groups_in_flight,
+        in_lockstep=in_lockstep,
+    )
 
 
 def run_info(config: Config) -> RunInfo:

@@ -173,8 +173,8 @@ class Run:
                 log.info("%s", resumes)
             return
         result = self.result()
-        loop, staleness = self._loop, self._config.rollout.max_staleness
-        if loop and (summary := loop.recorder.totals.summary(staleness, loop.generator.is_vllm)):
+        loop = self._loop
+        if loop and (summary := loop.recorder.totals.summary(self._config.rollout, loop.generator.is_vllm)):
             log.info("%s", summary)
         if result.state == "stopped":
             why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)

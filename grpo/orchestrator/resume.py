@@ -26,6 +26,8 @@ _FREE_TO_CHANGE = {
     "data.subset",  # the rows count by what they say
     "data.split",
     "rollout.max_dropped_groups",
+    "rollout.max_inflight",
+    "rollout.on_stale",
     "learner.steps",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",

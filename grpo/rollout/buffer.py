@@ -2,10 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from grpo.rollout.prompt_source import PromptSource
 from grpo.rollout.task import RolloutRequest
 from grpo.types import DataState, Fate, Group
+
+# With `keep`, the learner waits for a group that has taken this many times the usual number of steps. If that group
+# never ends, no step does, and the stall watch names what it is stuck in.
+_OVERDUE = 32
 
 
 @dataclass(frozen=True)
@@ -15,13 +20,14 @@ class Batching:
     steps: int
     groups_per_step: int
     max_staleness: int
-    waits_for_slow_groups: bool  # or else drops them as stale
+    on_stale: Literal["wait", "drop", "keep"]
     max_dropped_groups: int  # in one step
+    max_groups_in_flight: int
     in_lockstep: bool = False  # groups start only when none is in flight, so that timing decides nothing
 
     def last_step_for(self, policy_version: int) -> int:
         """Returns the last step that may train on a group from these weights."""
-        return policy_version + self.max_staleness + 1
+        return policy_version + (self.max_staleness + 1) * (_OVERDUE if self.on_stale == "keep" else 1)
 
 
 class Buffer:
@@ -87,7 +93,7 @@ class Buffer:
 
     def _may_drop(self, group: Group | RolloutRequest) -> bool:
         """Allows one drop for a prompt in an epoch. Else one that is always slow would be sampled again without end."""
-        return not self._batching.waits_for_slow_groups and not group.ref.attempt
+        return self._batching.on_stale == "drop" and not group.ref.attempt
 
     def _drop_stale(self) -> None:
         """Drops the groups whose last step has begun. `next_batch` has left room for those that it must keep."""

@@ -1,7 +1,7 @@
 """Decides when a group may start. It neither waits nor does I/O.
 
-A group starts only if some step will have room for it before it is stale. That one rule is the back-pressure on the
-generator, the bound on memory, and the bound on how far off-policy an episode can be.
+A group starts only if one of the next `max_staleness + 1` steps has room for it. That one rule is the back-pressure on
+the generator and the bound on memory. It also makes `max_staleness` the most that groups lag behind on average.
 """
 
 from collections.abc import Collection
@@ -29,8 +29,9 @@ class Dispatcher:
         batching, buffer = self._batching, self._buffer
         if buffer.dropped_too_many or (batching.in_lockstep and self._in_flight):
             return 0
-        steps_left = min(batching.last_step_for(self.policy_version), batching.steps) - buffer.step
-        return steps_left * batching.groups_per_step - len(self._in_flight) - len(buffer.ready)
+        steps_left = min(self.policy_version + batching.max_staleness + 1, batching.steps) - buffer.step
+        room = steps_left * batching.groups_per_step - len(buffer.ready)
+        return min(room, batching.max_groups_in_flight) - len(self._in_flight)
 
     def start_groups(self) -> list[RolloutRequest]:
         requests = [RolloutRequest(*self._source.take(), self.policy_version) for _ in range(self.free_slots)]

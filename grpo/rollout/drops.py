@@ -48,7 +48,7 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
         cure = "Make at least one of `rewards` return a number for them."
     elif commonest is Fate.STALE:
         cause = f"{count} of the last {len(episodes)} episodes were too stale to train on"
-        cure = "Raise rollout.max_staleness, or set rollout.on_stale=wait."
+        cure = "Raise rollout.max_staleness, or set rollout.on_stale=keep."
     elif commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
         which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
         [(limit, _)] = Counter(episode.cut_by for episode in episodes if episode.cut_by).most_common(1)

@@ -1,7 +1,7 @@
 """Runs the rollout loop, which keeps the generator busy and the buffer full.
 
 who                      waits for                 until
-`run`                    room for a group          a weight sync ends, or a group is dropped
+`run`                    room for a group          a weight sync ends, or a group finishes
 `take_batch` (learner)   a batch that may start    `_roll_out` puts a group in the buffer
 """
 

@@ -10,7 +10,8 @@ import aiohttp
 import pytest
 import torch
 
-from grpo import InputError, RunError
+from grpo import InputError, RunError, train_async
+from grpo.generator.protocol import Session
 from grpo.generator.vllm.client import Client
 from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.server import generator_kind, new_server
@@ -171,6 +172,12 @@ async def test_someones_server_that_rounds_the_policy_is_noticed(attach, scripte
     assert f"{scripted.url} has --kv-cache-dtype fp8, so" in caplog.text
 
 
+async def test_a_server_with_the_first_releases_extension_is_refused_by_name(project, scripted):
+    del scripted.description["quantization"], scripted.description["kv_cache_dtype"]
+    with pytest.raises(RunError, match="an earlier grpo's worker extension"):
+        await train_async(project.config({"generator.urls": [scripted.url]}))
+
+
 def test_a_server_that_stores_its_own_weights_otherwise_when_it_reloads_them_is_refused(project):
     with pytest.raises(RunError, match="the weights that it started with, and stored other values in experts"):
         project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble"))})
@@ -255,3 +262,18 @@ async def test_a_guarded_server_is_not_left_paused(attach, project, supervisor, 
         assert server.paused
         await attach.end_run()
         assert not server.paused
+
+
+async def test_an_episodes_turns_stay_on_one_server_until_it_fails(attach, scripted, tiny_model):
+    with ScriptedServer(tiny_model).running() as other:
+        generator = await attach(scripted.url, other.url)
+        await generator.sync_weights(WeightStream.of(tiny.model()), 0)
+        first, second = (replace(REQUEST, session=Session(), seed=seed) for seed in (1, 2))
+        await asyncio.gather(generator.generate(first), generator.generate(second))
+        assert (len(scripted.requests), len(other.requests)) == (1, 1)
+        for turn in range(3):  # by load alone, each of these would go to the first server
+            await generator.generate(replace(second, prompt_ids=[5 + turn]))
+        assert (len(scripted.requests), len(other.requests)) == (1, 4)
+        other.faults.append(Fault(COMPLETE, "429"))
+        await generator.generate(second)
+        assert len(scripted.requests) == 2

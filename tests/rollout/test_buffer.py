@@ -31,13 +31,15 @@ class Flow(RuleBasedStateMachine):
     @initialize(
         groups=st.integers(1, 3),
         staleness=st.integers(0, 3),
-        on_stale=st.sampled_from(["wait", "drop"]),
+        on_stale=st.sampled_from(["wait", "drop", "keep"]),
+        limit=st.sampled_from([1, 2, 100]),
         dropped=st.sampled_from([1, 3, 64]),
         steps=st.sampled_from([3, 100]),
     )
-    def configure(self, groups, staleness, on_stale, dropped, steps):
-        self.batching = Batching(steps, groups, staleness, on_stale == "wait", dropped)
-        self.size, self.staleness, self.steps, self.waits = groups, staleness, steps, on_stale == "wait"
+    def configure(self, groups, staleness, on_stale, dropped, steps, limit):
+        self.batching = Batching(steps, groups, staleness, on_stale, dropped, limit)
+        self.size, self.staleness, self.steps, self.waits = groups, staleness, steps, on_stale != "drop"
+        self.oldest, self.limit = 32 * (staleness + 1) - 1 if on_stale == "keep" else staleness, limit
         self.saved = DataState(), Counter()
         self.resume()
 
@@ -89,7 +91,7 @@ class Flow(RuleBasedStateMachine):
         self.buffer.start_step(self.batch)
         assert len(self.batch) == self.size or self.exhausted()
         assert self.buffer.step <= self.steps
-        assert all(0 <= self.buffer.step - 1 - group.policy_version <= self.staleness for group in self.batch)
+        assert all(0 <= self.buffer.step - 1 - group.policy_version <= self.oldest for group in self.batch)
 
     @precondition(lambda self: self.batch)
     @rule()
@@ -116,7 +118,7 @@ class Flow(RuleBasedStateMachine):
     @invariant()
     def memory_is_bounded(self):
         slots = (self.staleness + 1) * self.size
-        assert len(self.dispatcher.in_flight) == len(self.flying)
+        assert len(self.dispatcher.in_flight) == len(self.flying) <= self.limit
         assert len(self.dispatcher.in_flight) + len(self.buffer.ready) <= slots
         assert len(self.state.unsettled) <= 2 * slots
 
@@ -129,7 +131,8 @@ class Flow(RuleBasedStateMachine):
             and len(buffer.dropped) < self.batching.max_dropped_groups
         ):
             steps_ahead = min(self.staleness + 1, self.steps - buffer.step)
-            assert self.dispatcher.free_slots + len(self.flying) + len(buffer.ready) == steps_ahead * self.size
+            room = steps_ahead * self.size - len(buffer.ready)
+            assert self.dispatcher.free_slots + len(self.flying) == min(room, self.limit)
 
     @invariant()
     def something_can_always_happen(self):
@@ -145,7 +148,7 @@ TestFlow.settings = settings(max_examples=300, stateful_step_count=40)
 
 def test_the_learner_waits_when_slow_groups_would_overfill_their_last_step():
     dispatcher, buffer = parts(
-        Batching(100, 1, max_staleness=2, waits_for_slow_groups=True, max_dropped_groups=64), DataState()
+        Batching(100, 1, max_staleness=2, on_stale="wait", max_dropped_groups=64, max_groups_in_flight=3), DataState()
     )
     first, second, third = dispatcher.start_groups()
     dispatcher.finish(sampled(first))
@@ -158,3 +161,17 @@ def test_the_learner_waits_when_slow_groups_would_overfill_their_last_step():
     dispatcher.finish(sampled(third))
     assert [group.id for group in buffer.next_batch(dispatcher.in_flight)] == [third.group_id]
     assert second.policy_version == 0
+
+
+def test_with_keep_steps_go_on_past_a_slow_group_until_it_is_overdue():
+    dispatcher, buffer = parts(Batching(1000, 1, 1, "keep", 64, 2), DataState())
+    slow, other = dispatcher.start_groups()
+    dispatcher.finish(sampled(other))
+    while batch := buffer.next_batch(dispatcher.in_flight):
+        buffer.start_step(batch)
+        buffer.finish_step()
+        dispatcher.policy_version = buffer.step
+        dispatcher.finish(sampled(*dispatcher.start_groups()))
+    assert (buffer.step, len(buffer.ready)) == (63, 1)
+    dispatcher.finish(sampled(slow))
+    assert [group.id for group in buffer.next_batch(dispatcher.in_flight)] == [slow.group_id]

@@ -38,6 +38,7 @@ def test_an_interrupted_run_ends_with_the_same_weights(project, dtype):
 
 @pytest.mark.timeout(900)
 def test_twenty_kills_lose_no_prompt_and_repeat_none(project):
+    """The first ten starts wait for slow groups, and the others train them when they arrive."""
     rows, chance = 120, random.Random(0)
     (project.folder / "train.jsonl").write_text(
         "\n".join(json.dumps({"prompt": "Go.", "answer": n}) for n in range(rows))
@@ -46,6 +47,9 @@ def test_twenty_kills_lose_no_prompt_and_repeat_none(project):
     settings = {"rewards": [reward("flat_for_some"), slow], "checkpoint.every": 2, "checkpoint.keep": 1}
     settings |= {"learner.steps": 135, "learner.lr": 1e-5}
     for kill in range(20):
+        if kill == 10:
+            assert 0 <= min(project.staleness()) <= max(project.staleness()) <= 2
+            settings["rollout.on_stale"] = "keep"
         process = project.start(settings)
         if kill % 5:  # some wait for a checkpoint, so that the run gets on however slow the machine is
             sign = "\nSaved " if kill % 5 == 4 else "\nstep "
@@ -59,7 +63,7 @@ def test_twenty_kills_lose_no_prompt_and_repeat_none(project):
     settled = Counter((episode["epoch"], episode["prompt_id"]) for episode in project.episodes)
     assert {settled[epoch, row] for epoch in range(3) for row in range(rows)} == set(settled.values()) == {4}
     assert set(Counter(episode["group_id"] for episode in project.episodes).values()) == {4}
-    assert 0 <= min(project.staleness()) <= max(project.staleness()) <= 2
+    assert min(project.staleness()) == 0
     assert project.checkpoints == ["step-000135"]
 
 

@@ -122,7 +122,7 @@ def test_the_run_folder(project):
 def test_the_summary_names_the_bottleneck_and_a_trace_can_be_had(project, capsys):
     slow = reward("slow_for_some", args={"seconds": 1})
     project.train({"rewards": [slow], "rollout.max_staleness": 0, "data.shuffle": False, "run.profile_step": 2})
-    assert "The bottleneck is rewards: raise the slow reward's `workers`" in capsys.readouterr().out
+    assert re.search("The bottleneck is rewards: .*raise the slow reward's `workers`", capsys.readouterr().out)
     trace = json.loads((project.run_dir / "logs" / "trace-step-000002.json").read_text())
     assert any(event.get("name") == "aten::mm" for event in trace["traceEvents"])
 

@@ -1,4 +1,4 @@
-"""Samples with a pool of vLLM servers. A request goes to the least loaded one that has the newest weights."""
+"""Samples with a pool of vLLM servers. A group goes to the least loaded one with the newest weights, and stays."""
 
 import contextlib
 import logging
@@ -6,11 +6,12 @@ import secrets
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 
 from grpo.errors import InputError, RunError
-from grpo.generator.protocol import REQUESTS_OPEN, Request
+from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
 from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Unavailable, WeightsVersion, is_torn
 from grpo.generator.vllm.files import WeightFiles
@@ -37,6 +38,7 @@ class VllmGenerator:
         self._pool, self._stack, self._thread, self._learner = pool, stack, thread, learner
         self._config, self._paths, self._run = pool.settings.config, pool.settings.paths, secrets.token_hex(8)
         self._replicas: list[Replica] = []
+        self._replica_of: WeakKeyDictionary[Session, Replica] = WeakKeyDictionary()
         self._nodes: Nodes | None = None
         self._in_memory: Path | None = None
         self._shares_a_learner_gpu = False
@@ -166,7 +168,13 @@ class VllmGenerator:
     async def _try(self, request: Request) -> list[Completion]:
         await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
         serving = [replica for replica in self._replicas if replica.serving]
-        return await min(serving, key=lambda replica: replica.open_requests).complete(request)
+        if (replica := self._replica_of.get(request.session)) is None or not replica.serving:
+            replica = self._replica_of[request.session] = min(serving, key=lambda replica: replica.open_requests)
+        try:
+            return await replica.complete(request)
+        except Unavailable:
+            self._replica_of.pop(request.session, None)  # the next try may go elsewhere
+            raise
 
 
 async def _unable_to_receive(clients: list[Client]) -> str | None:
