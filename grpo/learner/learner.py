@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from grpo.errors import InputError, RunError
-from grpo.learner import objective, out_of_memory, packing
+from grpo.learner import host_memory, objective, out_of_memory, packing
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
@@ -73,7 +73,7 @@ class Learner:
         self._flops = FlopCount(root.model, context)
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
         ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
-        ranks.register(self._save_on_rank, self._restore_on_rank)
+        ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -111,9 +111,13 @@ class Learner:
         self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
         return lr
 
-    def save(self, folder: Path) -> None:
-        """Writes the master weights and the optimizer's state. It may run on another thread, beside `backward`."""
-        self.ranks.all(self._save_on_rank, folder, channel="disk")
+    def take_snapshot(self) -> bool:
+        """Copies what `save` writes, and returns whether the host had room. It may run beside `backward`."""
+        return self.ranks.all(self._take_snapshot_on_rank, channel="disk")
+
+    def save(self, folder: Path, from_snapshot: bool = False) -> None:
+        """Writes the master weights and the optimizer's state. Only a snapshot may be written beside `update`."""
+        self.ranks.all(self._save_on_rank, folder, from_snapshot, channel="disk")
 
     def restore(self, folder: Path, step: int) -> None:
         self.ranks.all(self._restore_on_rank, folder)
@@ -152,8 +156,16 @@ class Learner:
         self._optimizer.update(lr, shrink)
         self.policy.follow_masters()
 
-    def _save_on_rank(self, folder: Path) -> None:
-        self._optimizer.save(folder, self.ranks.groups["disk"])
+    def _take_snapshot_on_rank(self) -> bool:
+        on_this_node = self.checkpoint_bytes * self.ranks.on_this_node / self.ranks.size
+        # Half stays free, since the kernel kills a job that runs out.
+        if fits := all(self.ranks.gather(2 * on_this_node < host_memory.free_bytes(), "disk")):
+            self._optimizer.take_snapshot()
+            self.ranks.gather(None, "disk")  # no update may begin until every rank has its copy
+        return fits
+
+    def _save_on_rank(self, folder: Path, from_snapshot: bool) -> None:
+        self._optimizer.save(folder, self.ranks.groups["disk"], from_snapshot)
 
     def _restore_on_rank(self, folder: Path) -> None:
         self._optimizer.load(folder, self.ranks.groups["learner"])

@@ -10,6 +10,8 @@ from torch import Tensor
 from grpo.config import LearnerConfig
 from grpo.storage import tensors
 
+State = tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]  # the masters, and each one's AdamW state
+
 
 def learning_rate(step: int, config: LearnerConfig) -> float:
     """Returns the learning rate of a step, counted from 1. It is never 0, so that no step is wasted."""
@@ -57,6 +59,7 @@ class TrainedWeight:
 class Optimizer:
     def __init__(self, weights: dict[str, TrainedWeight], config: LearnerConfig) -> None:
         self._weights, self._on_host = weights, config.offload_optimizer
+        self._snapshot: State | None = None
         masters = [weight.master for weight in weights.values()]
         beta1, beta2 = config.betas
         self._adamw = torch.optim.AdamW(
@@ -93,8 +96,15 @@ class Optimizer:
             for weight in together:
                 weight.clear_gradient()
 
-    def save(self, folder: Path, group: Any) -> None:
-        tensors.save(folder, *self._state(), group)
+    def take_snapshot(self) -> None:
+        """Copies the state to the host's memory, so that it can be saved while updates go on."""
+        masters, moments = self._state()
+        self._snapshot = _on_the_host(masters), {name: _on_the_host(state) for name, state in moments.items()}
+
+    def save(self, folder: Path, group: Any, from_snapshot: bool) -> None:
+        state, self._snapshot = self._snapshot if from_snapshot else self._state(), None
+        assert state
+        tensors.save(folder, *state, group)
 
     def load(self, folder: Path, group: Any) -> None:
         tensors.load(folder, *self._state(), group)
@@ -102,6 +112,10 @@ class Optimizer:
     def _gradients(self) -> list[Tensor]:
         return [weight.gradient for weight in self._weights.values() if weight.gradient is not None]
 
-    def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def _state(self) -> State:
         masters = {name: weight.master.detach() for name, weight in self._weights.items()}
         return masters, {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}
+
+
+def _on_the_host(named: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in named.items()}

@@ -31,7 +31,7 @@ class BetweenSteps:
         while True:
             if controls.wants_checkpoint:
                 controls.wants_checkpoint = False
-                await self._write(self.recorder.checkpoint)
+                await self._write(self.recorder.start_checkpoint)
             elif controls.wants_evaluation:
                 controls.wants_evaluation = False
                 await self._evaluate(step)

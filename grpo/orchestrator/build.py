@@ -77,6 +77,7 @@ async def build(
         learner,
         console,
         disk_thread,
+        await enter(Thread("checkpoint")),
         supervisor,
     )
     await recorder.begin(dump_config(config))

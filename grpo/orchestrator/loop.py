@@ -2,7 +2,7 @@
 
 Meanwhile the rollout loop (rollout/loop.py) samples the next batches. The weight sync and the writing of a step's
 results also go on in the background, beside the next backward pass, which only reads the weights. With several
-ranks, the sync comes before that pass.
+ranks, the sync comes before that pass. A checkpoint is written from a snapshot, beside the next steps.
 
 `_step` waits for       until
 a batch                 the rollout loop has put enough groups in the buffer
@@ -109,7 +109,8 @@ class TrainingLoop:
             await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 
     async def _save(self, finished: bool) -> None:
-        if self.supervisor.stalled and (self._updating.busy or self._writing.busy or self.learner.ranks.busy_channels):
+        is_busy = any(job.busy for job in (self._updating, self._writing, self.recorder.saving))
+        if self.supervisor.stalled and (is_busy or self.learner.ranks.busy_channels):
             return  # what is stuck is the update, with the weights half changed, or the disk, or a collective
         with self.supervisor.saving("Finishing the last step"):
             await self._updating.wait()

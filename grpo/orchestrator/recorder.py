@@ -1,8 +1,9 @@
-"""Writes each step's metrics and episodes, evaluations, checkpoints and the final model, on the disk's thread."""
+"""Writes each step's metrics and episodes, evaluations, checkpoints and the final model, off the event loop."""
 
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
-from grpo.supervisor import Supervisor, Thread, Wait
+from grpo.supervisor import Background, Supervisor, Thread, Wait
 from grpo.types import DataState, Group
 
 if TYPE_CHECKING:
@@ -40,11 +41,13 @@ class Recorder:
     _learner: "Learner"
     _console: Console
     _thread: Thread
+    _checkpoint_thread: Thread  # so that a step's metrics don't queue behind an earlier step's checkpoint
     _supervisor: Supervisor
 
     def __post_init__(self) -> None:
         self.timer, self.totals, self._alarms = StepTimer(), TimeBreakdown(), Alarms()
-        self.exported = False
+        self.saving = Background(self._supervisor, "writing the run folder")
+        self.exported = self._has_lacked_memory = False
         self._state = self._start.state  # of the last step whose metrics and episodes are on the disk
         self._saved_step, self._saved_at, self._save_seconds = self._state.step, time.monotonic(), 0.0
         self._evaluations: list[dict[str, Any]] = []
@@ -82,8 +85,9 @@ class Recorder:
         await self._show_warnings()
         self.totals.add(metrics)
         every, minutes = self._config.every, self._config.every_minutes
-        if (every and state.step % every == 0) or (minutes and time.monotonic() - self._saved_at > 60 * minutes):
-            await self.checkpoint()
+        is_time = minutes and time.monotonic() - self._saved_at > 60 * minutes and not self.saving.busy
+        if (every and state.step % every == 0) or is_time:
+            await self.start_checkpoint()
 
     def has_evaluated(self, step: int) -> bool:
         return set(self._fingerprints) <= {
@@ -98,7 +102,7 @@ class Recorder:
             log.info("eval at step %d  %s", step, describe(line))
         evaluations = [line for line in self._evaluations if line["step"] != step] + lines
         if (best := self._best_step(evaluations)) == step:
-            await self.checkpoint()
+            await self._checkpoint()
         with self._supervisor.watch.waiting(_WRITING):
             groups = {s.line["set"]: s.groups for s in scores}
             await self._thread.call(self._folder.write_eval_episodes, step, groups, in_training=True)
@@ -110,15 +114,40 @@ class Recorder:
         self._alarms.check_evaluation(lines)
         await self._show_warnings()
 
-    async def checkpoint(self) -> None:
-        """Saves the last step that was recorded, unless it has a checkpoint."""
-        state, began, checkpoints = self._state, time.monotonic(), self._checkpoints
-        if state.step <= self._saved_step:
+    async def start_checkpoint(self) -> None:
+        """Saves the last step that was recorded. It returns once the weights may change again, which is mostly at once.
+
+        Only one snapshot is held, so it first waits for an earlier checkpoint that is still being written.
+        """
+        await self.saving.result()
+        if (state := self._state).step <= self._saved_step:
             return
+        with self._supervisor.saving(f"Saving step {state.step}"):
+            has_snapshot = await self._checkpoint_thread.call(self._learner.take_snapshot)
+        if has_snapshot:
+            self.saving.start(self._write_checkpoint(state, from_snapshot=True))
+            return
+        if not self._has_lacked_memory:
+            self._has_lacked_memory = True
+            message = (
+                "Steps wait for checkpoints, as a snapshot (%.1f GB) would take over half of the free host memory."
+            )
+            log.info(message, self._learner.checkpoint_bytes / 1e9)
+        await self._checkpoint()
+
+    async def _checkpoint(self) -> None:
+        """Returns when the last step that was recorded has a checkpoint on the disk."""
+        await self.saving.wait()
+        if self._state.step > self._saved_step:
+            await self._write_checkpoint(self._state, from_snapshot=False)
+
+    async def _write_checkpoint(self, state: DataState, from_snapshot: bool) -> None:
+        began, checkpoints = time.monotonic(), self._checkpoints
         log.debug("Saving step %d.", state.step)
         with self._supervisor.saving(f"Saving step {state.step}"):
             settings, dtype = self._start.settings, self._learner.dtype_name
-            path = await self._thread.call(checkpoints.write, state, settings, dtype, self._learner.save)
+            save = partial(self._learner.save, from_snapshot=from_snapshot)
+            path = await self._checkpoint_thread.call(checkpoints.write, state, settings, dtype, save)
             await self._thread.call(checkpoints.prune, self._best_step(self._evaluations))
             await self.set_status(checkpoint_step=state.step)
         self._saved_step, self._saved_at = state.step, time.monotonic()
@@ -127,10 +156,11 @@ class Recorder:
 
     async def finish(self, unfinished: list[Group], export: bool) -> None:
         """Saves the last step, unless the weights and the record disagree on which it is."""
+        await self.saving.wait()
         if self._learner.step != self._state.step:
             log.warning("Step %d did not finish whole, so it can't be saved.", self._learner.step)
             return
-        await self.checkpoint()
+        await self._checkpoint()
         if export:
             with self._supervisor.saving("Writing the model"):
                 await self._thread.call(self._export)
@@ -167,7 +197,7 @@ class Recorder:
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
         if policy.can_export_adapter():
-            with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as partial:
-                policy.export_adapter(partial)
-        with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as partial:
-            policy.export(partial)
+            with disk.replacing_folder(folder.paths.adapter, folder.check_still_ours) as unfinished:
+                policy.export_adapter(unfinished)
+        with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as unfinished:
+            policy.export(unfinished)

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint
 
 HOW, FROM_CALL = sys.argv.pop(1), int(sys.argv.pop(1))
 
@@ -55,6 +56,8 @@ match HOW:
         before(torch, "searchsorted", fail)
     case "save holds":
         before(os, "fsync", hold, when=saving)
+    case "tensors' save holds":
+        before(torch.distributed.checkpoint, "save", hold)
     case "closing holds":
         before(torch, "set_num_threads", hold)
     case "start-up holds":

@@ -203,8 +203,10 @@ def test_a_restart_that_fails_is_tried_again(project):
 @pytest.mark.parametrize("moment", ["start-up", "step", "save"])
 def test_a_signal_saves_and_stops(project, number, moment):
     sabotage = {"start-up": ("start-up holds", 1), "step": ("backward holds", 4), "save": ("save holds", 1)}[moment]
-    process = project.start({"checkpoint.every": 3 if moment == "save" else 50}, sabotage)
+    process = project.start(ENDLESS | {"checkpoint.every": 3 if moment == "save" else 50}, sabotage)
     project.wait_for((project.folder / "held").exists)
+    if moment == "save":
+        project.wait_for_step(6)  # whose checkpoint waits for that of step 3
     for _ in range(3 if number == signal.SIGTERM else 1):  # launchers repeat SIGTERM
         process.send_signal(number)
     if moment == "save":
@@ -212,10 +214,10 @@ def test_a_signal_saves_and_stops(project, number, moment):
             process.wait(1.5)
         (project.folder / "released").touch()
     project.expect(128 + number, f"Stopped by {number.name}")
-    saved = None if moment == "start-up" else 3
+    saved = {"start-up": [], "step": [3], "save": [3, 6]}[moment]
     assert (project.status["state"], project.status["stop_reason"]) == ("stopped", number.name)
-    assert project.status["checkpoint_step"] == saved
-    assert project.checkpoints == ["step-000003"] * bool(saved)
+    assert project.status["checkpoint_step"] == max(saved, default=None)
+    assert project.checkpoints == [f"step-{step:06d}" for step in saved]
 
 
 def test_a_second_sigint_aborts_a_save(project):

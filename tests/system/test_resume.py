@@ -6,7 +6,9 @@ import shutil
 import signal
 import time
 from collections import Counter
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import grpo
@@ -153,3 +155,26 @@ def test_a_change_that_leaves_room_for_fewer_prompts_starts_the_data_again(proje
     project.train(longer | {"learner.steps": 3})
     assert "6 prompts now fit the context, not 24" in capsys.readouterr().err
     assert {e["prompt_id"] for e in project.episodes if e["step"] == 3} == {0, 4}
+
+
+def test_steps_go_on_beside_a_checkpoint_which_holds_its_own_steps_weights(project):
+    settings = {"rollout.max_staleness": 0, "learner.steps": 8, "checkpoint.every": 4}
+    project.train(settings)
+    expected = project.weights()
+    shutil.rmtree(project.run_dir)
+    project.start({}, ("tensors' save holds", 1))
+    project.wait_for_step(8)  # while not a tensor of step 4 has been read
+    assert "Saved" not in project.output
+    (project.folder / "released").touch()
+    project.expect(0, "Saved checkpoints/step-000004", "Saved checkpoints/step-000008")
+    for later in ("checkpoints/step-000008", "model"):
+        shutil.rmtree(project.run_dir / later)
+    project.train()
+    assert project.weights() == expected
+
+
+def test_without_room_for_a_snapshot_the_steps_wait(project, monkeypatch, capsys):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1000))
+    project.train({"checkpoint.every": 2, "checkpoint.keep": 3})
+    assert capsys.readouterr().out.count("Steps wait for checkpoints") == 1
+    assert project.checkpoints == ["step-000002", "step-000004", "step-000006"]

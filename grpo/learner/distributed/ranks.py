@@ -75,11 +75,11 @@ class Ranks:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         self._commands[name](*self._scatter(None, channel))
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, channel: Channel = "learner") -> list[T]:
         """Returns every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.groups["learner"])
+            dist.all_gather_object(values, value, self.groups[channel])
         return values
 
     def _scatter(self, arguments: list[Any] | None, channel: Channel) -> tuple[Any, ...]:
