@@ -72,7 +72,8 @@ def _stands_out(text: str, mark: Mark) -> bool:
     if mark.end - mark.start > 1 or before.endswith("**") or _CALLED_OPTION.search(before):
         return True
     if re.search(r"(?:^|\n)[- ]*$", before):
-        return bool(re.match(r"$|[.:,/\n]| (?:or|and|-|\()", after))
+        is_formula = text[mark.start].islower() and re.match(r"/| [-(]", after)  # as in "e - 1"
+        return not is_formula and bool(re.match(r"$|[.:,/\n]| (?:or|and|-|\()", after))
     ends_sentence = text[mark.start].isupper() and re.match(r"$|[.,!\n]| or ", after)
     return bool(ends_sentence and re.search(r"(?:\bis|\bbe|'s|:|\b[Ss]o,?) $", before))
 
@@ -100,7 +101,9 @@ def _with_alternatives(text: str, chosen: list[Mark], letters: list[Mark]) -> li
         is_listed = _SEPARATOR.fullmatch(gap) or (
             re.fullmatch(r"[^.\n]{0,20}(?:,| and) ", gap) and _stands_out(text, mark)
         )
-        if len(gap) > 200 or _is_rejected(text, mark):
+        # An option's own text may start with a letter, as in "(C) I and II".
+        is_its_text = text[last.end - 1] == ")" and not gap.strip(" *") and mark.end - mark.start == 1
+        if len(gap) > 200 or is_its_text or _is_rejected(text, mark):
             break
         if is_listed or doubts(gap):
             found.append(mark)

@@ -72,6 +72,7 @@ def parsed(answer: str) -> list[Any]:
 
     # Its own removal of units would make "5 h" equal "5 m", and "2ab" equal 2.
     rules = NormalizationConfig(units=False, malformed_operators=True, nits=True)
+    answer = re.sub(r"(?<=\d)i\b", " i", answer)  # it would take the i of "2i" for another than that of "2 i"
     return list(parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(normalization_config=rules)]))
 
 

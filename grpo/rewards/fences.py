@@ -18,7 +18,8 @@ def python_blocks(text: str) -> list[str]:
     blocks: list[tuple[str, str]] = []
     position = 0
     first = text.find("```")
-    if first > 0 and _CODE_START.match(text) and text[:first].strip() and _CLOSING.match(text, first):
+    has_ended = text[:first].rstrip()[-1:] not in ("", ":")  # a colon introduces a block
+    if first > 0 and _CODE_START.match(text) and has_ended and _CLOSING.match(text, first):
         blocks.append(("python", text[:first]))  # the prompt opened the fence
         position = first + len("```")
     while opening := _OPENING.search(text, position):

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from grpo.rewards.hedges import Mark, offered
-from grpo.rewards.thinking import after_thinking, is_quoted
+from grpo.rewards.thinking import after_thinking, tags_in
 from grpo.types import Chat
 
 Completions = Sequence[str | Chat]
@@ -39,7 +39,7 @@ def final_answers(completion: str | Chat, parts: int = 1) -> list[str]:
     reply = after_thinking(text_of(completion))
     if reply is None:
         return []
-    if not (tags := [tag for tag in _TAG.finditer(reply) if not is_quoted(tag)]):
+    if not (tags := list(tags_in(reply, _TAG))):
         return [reply]
     if marks := offered(reply, _tagged(reply, tags), parts):
         return list(dict.fromkeys(mark.content for mark in marks))

@@ -22,9 +22,10 @@ _NEAR = 200  # how many characters before a mark can still introduce it
 _MARKUP = re.compile(r"\\(?:text\w*|q?quad|[()\[\],;! ])|[$*{}`]")
 _SENTENCE_END = re.compile(r"[.!?]\s")
 _DOUBT = (
-    r"\b(?:maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may)(?: also| well)? be|can also be"
+    r"\b(?:maybe|perhaps|possibly|alternatively|otherwise|(?:could|might|may|can) (?:also|well) be"
     r"|(?:another|other|alternative|second) (?:possible )?(?:answer|possibility|option|guess|candidate)"
     r"|(?:if|unless|in case)\b[^.\n]{0,40}?\b(?:not|wrong|incorrect|mistaken?))\b"
+    r"|(?:^\W*|\b(?:it|this|that|answer|but|and|or) )(?:could|might|may) be\b(?! (?!option|choice|either)[a-z]{3})"
     r"|^\W*or\b(?! rather| more| less| fewer| so\b)"
     r"|\bor\b(?: else| even| also| it is| it's| the answer is| option)?\W*(?:\w{1,3} ?=\W*)?$"
 )
@@ -33,7 +34,7 @@ _CORRECTION = (
     r"|i meant?|scratch that|second thought|should be|not (?:right|correct)|mis(?:read|calculated|counted)"
     r"|re-?(?:check|calculat|comput|consider|count)\w*)\b|\bno ?[,:.!—-]"
 )
-_CUE = re.compile(rf"(?P<doubt>{_DOUBT})|{_CORRECTION}", re.IGNORECASE)
+_CUE = re.compile(rf"(?P<doubt>{_DOUBT})|{_CORRECTION}|, so\b", re.IGNORECASE)
 _CORRECTS = re.compile(_CORRECTION, re.IGNORECASE)
 _LABEL = re.compile(r"(?<![\w+\-*/^\\])(?<![+\-*/^] )([A-Za-z])(_?\{?\d\}?)? ?= ?[$\\( ]{0,4}$")
 _LIST_WORDS = re.compile(
@@ -95,8 +96,8 @@ def _go_together(text: str, earlier: Mark, later: Mark) -> bool:
     if all(_CONDITIONAL.search(text, max(0, mark.start - 80), mark.start) for mark in (earlier, later)):
         return True
     first, second = (_ANNOUNCED.search(_words(text[max(0, m.start - 40) : m.start])) for m in (earlier, later))
-    if first and second:  # two claims to be the answer, of which only a final one outranks the other
-        return bool(first[1] or not second[1])
+    if first and second:  # two claims to be the answer, of which a final or newly worked one outranks the other
+        return bool(first[1] or not second[1]) and "=" not in gap
     if name := label(text, later):
         if name != label(text, earlier) and re.search(r"[.\n]", gap):  # a new step, about something else
             return False

@@ -12,7 +12,7 @@ _FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4",
 _FRACTION = re.compile(rf"(?:(\d) ?)?([{''.join(_FRACTIONS)}])")
 _DIGIT_GROUP = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\N{NARROW NO-BREAK SPACE})(?=\d{3}(?!\d))")
 _SCIENTIFIC = re.compile(
-    r"(?<![\w.^/])(\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})"
+    r"(?<![\w.^/])(?<!sqrt )(\d{1,30}(?:\.\d{1,30})?|\.\d{1,30})"
     r"(?:[eE]([-+]?\d{1,3})"
     r"|(?: |\\,){0,2}(?:\\times|\\cdot|[x*·⋅\N{MULTIPLICATION SIGN}])(?: |\\,){0,2}10 ?(?:\^|\*\*) ?"
     r"(?:\{ ?([-+]?\d{1,3}) ?\}|\(([-+]?\d{1,3})\)|([-+]?\d{1,3})))(?!\.?\d|\^)"
@@ -60,7 +60,7 @@ def plain_fractions(text: str) -> str:
 
 def tidy(answer: str) -> str:
     """Returns an answer without its markup, with its numbers in plain form."""
-    answer = _DECORATION.sub("", _BOLD.sub(r"\1", answer))
+    answer = _DECORATION.sub("", _BOLD.sub(r"\1", answer)).replace("\\varnothing", "\\emptyset")
     if len(_DOLLARS.findall(answer)) % 2 == 0:  # an odd one is money
         answer = _DOLLARS.sub("", answer)
     # Text that holds a number or a second answer is no unit or name.

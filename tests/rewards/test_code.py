@@ -44,6 +44,11 @@ def score(completion, tests="assert triple(2) == 6", **row):
         (f"<think>{fenced(RIGHT)}", 0),
         (f"<answer>{WRONG}</answer><answer>{RIGHT}</answer>", 0),
         (fenced(f'TAGS = "<think>", "<answer>"\n{RIGHT}'), 1),
+        (fenced(f'PATTERN = "<answer>(.*?)</answer>"\n{RIGHT}'), 1),
+        ("<think>So.</think>" + fenced(f'{RIGHT}PATTERN = "<think>.*?</think>"\n'), 1),
+        (f"{RIGHT}# This has no <think> part.\n", 1),
+        (f"<think>\n```python\n{WRONG}</think>{fenced(RIGHT)}", 1),
+        (f"    Here is the code:\n```\n{RIGHT}```", 1),
     ],
 )
 def test_the_program_is_found(completion, expected):

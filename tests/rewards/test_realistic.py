@@ -72,6 +72,14 @@ RIGHT = [
     ("The answer is **42**.", "42"),
     ("The slope is \\( -\\frac{3}{4} \\).", "-0.75"),
     ("It falls on a **Tuesday**.", "Tuesday"),
+    ("The answer is \\boxed{6}.\n\nLet me double-check: 2*3+1 = 7.\n\nSo the answer is \\boxed{7}.", "7"),
+    ("The answer is (C) I and II only.", "C"),
+    ("The correct answer is **C) E. coli**", "C"),
+    ("\\boxed{\\sqrt 2 \\cdot 10^2}", "100\\sqrt2"),
+    ("\\boxed{2i}", "2\\mathrm{i}"),
+    ("\\boxed{3 + 2i}", "3+2 i"),
+    ("\\boxed{1 - 0.5i}", "1-\\frac{i}{2}"),
+    ("\\boxed{\\emptyset}", "\\varnothing"),
 ]
 WRONG = [
     (QWEN + "$$\\boxed{12} \\quad \\text{(or } \\boxed{13} \\text{ if we round up)}$$", "13"),
@@ -89,6 +97,10 @@ WRONG = [
     ("The answer is $3$ or $4$.", "4"),
     ("The answer is 3 and/or 4.", "4"),
     ("Let A be the area and B the base.", "B"),
+    ("\\boxed{e - 1}", "e"),
+    ("\\boxed{a/2}", "a"),
+    ("The answer is (A) (B)", "A"),
+    ("It is 3, but it could be 4.", "4"),
 ]
 
 
@@ -104,3 +116,16 @@ def test_a_wrong_or_hedged_reply_scores_0(text, gold):
 
 def test_an_or_in_the_working_is_no_hedge():
     assert last_number(["He scores 30 or more points, so $\\boxed{2}$", "It is 3/4 or 75%"], ["2", "75"]) == [1, 1]
+
+
+@pytest.mark.parametrize("reward", [math_answer, last_number])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It costs $5, so it could be bought 4 times.",
+        "With 20 eggs, the cartons could be 4.",
+        "Each gets 2 if there are not any left, so 4",
+    ],
+)
+def test_a_doubtful_word_in_a_step_is_no_hedge(reward, text):
+    assert reward([text], ["4"]) == [1]
