@@ -69,7 +69,7 @@ def _is_a_row_under(header: list[str], cells: list[str], expected: Collection[st
     if width < 2 or len(cells) < width or any(cell.strip() for cell in cells[width:]):
         return False  # the earlier line is a title
     above, below = ({normalize_name(cell) for cell in line} - {""} for line in (header, cells))
-    if any(_NO_NAME.search(name) for name in below):
+    if normalize_name(cells[0]) not in expected and any(_NO_NAME.search(name) for name in below):
         return True
     return "prompt" in above or (not above.isdisjoint(expected) and not below.issubset(expected))
 

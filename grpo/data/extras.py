@@ -118,7 +118,8 @@ def _is_within(value: Any, content: str | Chat) -> bool:
     if isinstance(value, list):
         return all(_is_within(item, content) for item in value if item is not None)
     text = content if isinstance(content, str) else "\n".join(message["content"] for message in content)
-    return str(value).strip() in text
+    whole = rf"(?<!\w){re.escape(str(value).strip())}(?!\w)"  # the option 1 is not in "12"
+    return bool(re.search(whole, text, re.ASCII))
 
 
 def _field(name: str, value: Any, answer: Any) -> str:

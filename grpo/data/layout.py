@@ -78,6 +78,7 @@ class Layout:
         self._is_verl = normalize_name(_dotted(self.answer)) == _VERL_ANSWER
         self._may_be_boxed = normalize_name(_dotted(self.answer)) != "answer"
         self._is_final = bool(final) and self.answer == final
+        self._worked = self._find("solution") if self._is_final and not (source.answer or config.answer) else None
         # ShareGPT's system message is read here, as it is part of the prompt's hash, which chooses data.holdout.
         is_sharegpt = normalize_name(_dotted(self.prompt)) == "conversations"
         self._system = self._find("system") if is_sharegpt and "system" not in config.ignore_columns else None
@@ -105,6 +106,8 @@ class Layout:
         if isinstance(answer, str) and not self._is_verl:
             answer = self._extract_gold(normalize_accents(answer))
         answer = None if answer != answer else answer  # NaN is how pandas writes a missing value
+        if answer in (None, "") and self._worked and isinstance(worked := _value(record, self._worked), str):
+            answer = _last_boxed(normalize_accents(worked))
         if is_continued:
             return Parsed([*content, *replies[:-1]], answer, reply or "")
         return Parsed(content, answer, dropped_reply=any(message["content"].strip() for message in replies))

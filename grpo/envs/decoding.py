@@ -21,12 +21,13 @@ class Decoder:
         token_ids = completion.token_ids
         if token_ids[-1] in self._stop_ids:  # not every stop token is marked as special
             token_ids = token_ids[:-1]
-        text = self._decode([token for token in token_ids if token not in self._hidden])
-        tail = self._decode(completion.prompt_ids[-_TAIL_TOKENS:])
+        token_ids = [token for token in token_ids if token not in self._hidden]
+        tail = self._decode(tail_ids := completion.prompt_ids[-_TAIL_TOKENS:])
         if reply_start:  # a template may have trimmed its end
+            text = self._decode(tail_ids + token_ids)[len(tail) :]  # SentencePiece drops a text's first space
             return (reply_start if tail.endswith(reply_start[-1]) else reply_start.rstrip()) + text
         opened = (tail[tail.rindex(opening) :] for opening, _ in MARKERS if tail.rstrip().endswith(opening))
-        return next(opened, "") + text
+        return next(opened, "") + self._decode(token_ids)
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))

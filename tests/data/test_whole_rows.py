@@ -177,6 +177,11 @@ def test_the_template_that_a_warning_gives_puts_the_column_in_the_prompt(read, c
     assert not caplog.messages
 
 
+def test_options_that_are_only_digits_of_the_question_get_a_warning(read, caplog):
+    read([{"question": "What is 34 mod 12?", "choices": ["1", "2", "3", "4"], "answer": "B"}])
+    assert "not shown the column choices" in caplog.text
+
+
 def test_no_warning_for_a_column_that_is_empty_or_in_the_prompt_already(read, caplog):
     read([{"prompt": "C. Q? A. x B. y", "context": "C.", "options": ["x", "y"], "body": None}])
     assert not caplog.messages
@@ -192,6 +197,8 @@ def test_no_warning_for_a_column_that_is_empty_or_in_the_prompt_already(read, ca
         ({"problem": "Q", "solution": "Worked.", "expected_answer": "7"}, "7"),
         ({"problem": "Q", "answer": "7", "final_answer": "8"}, "7"),
         ({"input": "Q", "target": "7"}, "7"),
+        ({"problem": "Q", "solution": "So \\boxed{7}.", "expected_answer": ""}, "7"),
+        ({"problem": "Q", "solution": "A proof.", "final_answer": None}, None),
         ({"Input": "Q", "Target": "7", "id": 1}, "7"),
     ],
 )
@@ -215,6 +222,7 @@ def test_candidates_that_differ_in_any_row_are_ambiguous(read):
         ("question,tag,other\nSay it,prompt,answer\nB,c,d\n", "Say it"),
         ("prompt,kind,expects\nA,b,c\nWhy?,question,answer\n", "A"),
         ("Exported sums,,\nid,question,answer\n1,A,b\n2,B,c\n", "A"),
+        ("Sums,v1,Bob\nquestion,answer,Checked?\nA,b,1\nB,c,1\n", "A"),
         ("Prompt\n\nquestion,answer\nA,b\nB,c\n", "A"),
     ],
 )

@@ -1,4 +1,6 @@
 import pytest
+import tokenizers
+import transformers
 
 from grpo.envs.decoding import Decoder
 from grpo.rewards import math_answer
@@ -38,3 +40,10 @@ def test_thinking_is_never_graded_as_the_answer(opening, closing, special):
 def test_a_continued_reply_is_whole():
     assert decoded("Q def f():\n", "  pass<|end|>", reply_start="def f():\n") == "def f():\n  pass"
     assert decoded("Q It is", " 7<|end|>", reply_start="It is ") == "It is 7"  # the template trimmed the space
+
+
+def test_a_continued_reply_keeps_the_space_that_sentencepiece_drops():
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁Step": 0, "▁1": 1, "▁2": 2}))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    decoder = Decoder(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
+    assert decoder(Completion([0, 1], [2], [0.0], "length", 0), "Step 1") == "Step 1 2"
