@@ -16,13 +16,14 @@ from tests.support import tiny
 from tests.support.forked import rank_environments
 from tests.support.project import ENDLESS, ROOT, Project
 
-SHAPE = {"num_hidden_layers": 28, "hidden_size": 512, "intermediate_size": 2048, "num_attention_heads": 16}
+SHAPE = {"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 32}
 SETTINGS = ENDLESS | {"rollout.group_size": 8, "learner.groups_per_step": 1, "rollout.max_staleness": 0}
 CASES = {"two ranks": (2, {}), "LoRA": (1, {"model.lora": {}})}
+LAST_STEP = 3
 
 
 def peaks(project, code, ranks, settings):
-    """Returns each rank's largest resident size in GB, from the end of step 1 to the end of step 4."""
+    """Returns each rank's largest resident size in GB, from the end of step 1 to the end of the last step."""
     command = [sys.executable, "-m", "grpo.main", "--config", project.configure(SETTINGS | settings)]
     with rank_environments(ranks) as environments, contextlib.ExitStack() as stack:
         processes, output = [], stack.enter_context((project.folder / "output").open("w"))
@@ -33,7 +34,7 @@ def peaks(project, code, ranks, settings):
             stack.callback(started.kill)
             processes.append(psutil.Process(started.pid))
         largest, deadline = [0] * ranks, time.monotonic() + 900
-        while (steps := len(project.metrics)) < 4:
+        while (steps := len(project.metrics)) < LAST_STEP:
             assert time.monotonic() < deadline
             assert processes[0].status() != psutil.STATUS_ZOMBIE, project.output
             if steps:
@@ -45,13 +46,15 @@ def peaks(project, code, ranks, settings):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--code", type=Path, default=ROOT, help="another checkout, whose package to measure")
-    code = parser.parse_args().code
+    parser.add_argument("--sync", nargs="+", default=["broadcast", "files"])
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny.save(Path(scratch, "model"), initializer_range=0.02, **SHAPE)
         print(f"The model takes {(model / 'model.safetensors').stat().st_size / 1e9:.2f} GB.")
         for name, (ranks, settings) in CASES.items():
-            for sync in ("broadcast", "files"):
+            for sync in options.sync:
                 (folder := Path(scratch, f"{ranks}-{sync}")).mkdir()
                 with canned_server(model, median=0.01, sigma=0, tokens=6) as url:
                     served = {"generator.urls": [url], "generator.weight_sync": sync}
-                    print(f"{name}, by {sync}: {peaks(Project(folder, model), code, ranks, settings | served)} GB")
+                    found = peaks(Project(folder, model), options.code, ranks, settings | served)
+                    print(f"{name}, by {sync}: {found} GB")
