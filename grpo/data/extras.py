@@ -55,6 +55,13 @@ class Extras:
             own, system = system, ""
             if content[0]["content"].strip() != own.strip():
                 self._leave_out("system", location, "differs from the chat's own system message, which is used")
+        if system and self._config.system_prompt and "system_prompt" not in self._warned:
+            self._warned.add("system_prompt")
+            log.warning(
+                "%s: the row's `system` takes the place of data.system_prompt. If that column is no system message, "
+                "list it in data.ignore_columns.",
+                location(),
+            )
         arguments = self._structured(column("chat_template_kwargs"), "chat_template_kwargs", dict, location) or {}
         if tools := self._structured(column("tools"), "tools", list, location):
             arguments = arguments | {"tools": tools}

@@ -100,7 +100,6 @@ def test_a_template_that_wants_arguments_as_text_gets_them_so(prompts):
     [
         ({"prompt": "Hi", "system": "S"}, {}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
         ({"prompt": "Hi", "System_Prompt": "S"}, {}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
-        ({"prompt": "Hi", "system": "S"}, {"system_prompt": "O"}, "<s>system: S<|end|>user: Hi<|end|><|assistant|>"),
         ({"prompt": "Hi", "system": ""}, {"system_prompt": "O"}, "<s>system: O<|end|>user: Hi<|end|><|assistant|>"),
         ({"prompt": "Hi", "system": "S"}, {"use_chat_template": False}, "<s>S\n\nHi"),
         ({"prompt": "Hi", "system": "S"}, {"ignore_columns": ["system"]}, "<s>user: Hi<|end|><|assistant|>"),
@@ -147,6 +146,11 @@ def test_what_cannot_be_shown_gets_one_warning(prompts, caplog, row, warning):
     [message] = caplog.messages
     assert warning in message
     assert "train.jsonl, line 1" in message
+
+
+def test_a_rows_system_message_wins_over_the_configs_with_a_warning(shown, caplog):
+    assert shown([{"prompt": "Hi", "system": "S"}], system_prompt="O").startswith("<s>system: S<|end|>user")
+    assert "takes the place of data.system_prompt" in caplog.text
 
 
 def test_a_chat_without_a_template_names_the_key(prompts):
