@@ -4,8 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow, parse_cell, without_nulls
@@ -19,15 +18,15 @@ log = logging.getLogger(__name__)
 # Columns that public data sets keep apart from the question, by where they go in a prompt.
 _BEFORE = ("instruction", "context", "body", "passage", "paragraph", "story", "article", "table")
 _AFTER = ("input", "starter_code", "options", "choices")
+_OWN = ("system", "system_prompt", "tools", "chat_template_kwargs")
 
 
-@dataclass(frozen=True)
-class Shown:
+class Shown(NamedTuple):
     """Holds all that the model is shown of a row."""
 
     content: str | Chat
     system: str = ""
-    template_args: dict[str, Any] = field(default_factory=dict)
+    template_args: dict[str, Any] = {}  # noqa: RUF012 (nothing changes it)
     reply_start: str = ""
 
 
@@ -38,16 +37,22 @@ class Extras:
         self._free = {normalize_name(name): name for name in names if normalize_name(name) not in taken}
         self._config, self._label = config, label
         self._unseen = [name for name in (*_BEFORE, *_AFTER) if name in self._free]
+        self._has_none = not self._unseen and self._free.keys().isdisjoint(_OWN)
         self._left_out: dict[str, str] = {}  # each one's field for data.template
         self._warned: set[str] = set()
         self.used: set[str] = set()
 
     def read(self, record: Record, parsed: Parsed, is_parquet: bool, location: Callable[[], str]) -> Shown:
+        content = parsed.content
+        if is_parquet and not isinstance(content, str) and max(map(len, content)) > 2:  # more than role and content
+            content = without_nulls(content)
+        if self._has_none and not parsed.dropped_reply:
+            return Shown(content, "", {}, parsed.reply_start)
+
         def column(name: str) -> Any:
             value = record.get(self._free.get(name, ""))
             return None if value in ("", [], {}, "[]", "{}") or value != value else value
 
-        content = without_nulls(parsed.content) if is_parquet else parsed.content
         system = column("system") or column("system_prompt") or ""
         if system and not isinstance(system, str):
             system = self._leave_out("system", location, f"is {shorten(repr(system), 40)}, which is not text")

@@ -20,7 +20,7 @@ from grpo.data.layout import Layout, expected_names
 from grpo.data.record import MAX_SIZE, TOO_LARGE, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
-from grpo.errors import InputError, shorten
+from grpo.errors import InputError
 from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,8 @@ class _Dataset:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
         self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
         self._extras = Extras(config, self.layout, self.table.names, self.name)
-        self.contents: CompressedList[Shown] = CompressedList()
-        self._subset_column = next(
+        self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
+        self.subset_column = next(
             (n for wanted in _SUBSETS for n in self.table.names if normalize_name(n) == wanted), None
         )
         self.subsets: list[str] = []  # of each row, if a column names them
@@ -85,9 +85,9 @@ class _Dataset:
                     problems.append("Later rows were not checked.")
                     break
                 continue
-            self.contents.append(shown)
-            if column := self._subset_column:
-                self.subsets.append(sys.intern(f"{column}={shorten(str(record.get(column)), 60)}"))
+            self.contents.append(tuple(shown))
+            if column := self.subset_column:
+                self.subsets.append(sys.intern(str(record.get(column))[:60]))
             hashes += hashlib.blake2b(prompt, digest_size=8).digest()
             if answer is None or answer == "":
                 self._unanswered.append(row)
@@ -141,7 +141,7 @@ class Rows:
         columns |= {name: record.get(stored) for name, stored in self._dataset.reward_columns.items()}
         if "answer" in columns:
             columns["answer"] = self._dataset.layout.read(record).answer
-        return Row(self.location(prompt_id), self._dataset.contents[prompt_id], columns)
+        return Row(self.location(prompt_id), Shown(*self._dataset.contents[prompt_id]), columns)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, self.ids.tolist())
@@ -151,11 +151,12 @@ class Rows:
 
     def subset(self, prompt_id: int) -> str:
         """Returns the row's part of a mixed data set, such as `data_source=gsm8k`, or nothing if it has no parts."""
-        return self._dataset.subsets[prompt_id] if self._dataset.subsets else ""
+        column = self._dataset.subset_column
+        return f"{column}={self._dataset.subsets[prompt_id]}" if column else ""
 
     def contents(self, ids: NDArray[np.int64]) -> Iterator[tuple[int, Shown]]:
         """Yields each of these ids with its prompt, much faster than reading whole rows."""
-        return ((prompt_id, self._dataset.contents[prompt_id]) for prompt_id in ids.tolist())
+        return ((prompt_id, Shown(*self._dataset.contents[prompt_id])) for prompt_id in ids.tolist())
 
 
 @dataclass(frozen=True)
