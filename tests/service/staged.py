@@ -83,10 +83,10 @@ class Staged:
         self.step = last
         self.add_steps(with_episodes)
 
-    def evaluate(self, reward, name="test"):
+    def evaluate(self, reward, name="test", **more):
         line = {"step": self.step, "set": name, "reward": reward, "reward_stderr": 0.01, "rewards": {"right": reward}}
         with (self.path / "eval.jsonl").open("a") as file:
-            file.write(json.dumps(line | {"pass@1": reward, "pass@2": reward**0.5, "samples": 2}) + "\n")
+            file.write(json.dumps(line | {"pass@1": reward, "pass@2": reward**0.5, "samples": 2} | more) + "\n")
 
     def line(self, step, groups):
         return metrics.of_groups(step, groups) | self._measured(step)

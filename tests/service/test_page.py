@@ -46,10 +46,12 @@ async def test_the_dashboard_of_a_run_that_fails_and_a_report_beside_a_long_run(
         async with opened(browser, run.url, viewport={"width": 360, "height": 700}) as page:
             await expect(page.locator("h1")).to_have_text("<i>short")
             run.add_steps(12)
-            run.evaluate(0.5, name="<b>test")
+            run.evaluate(0.5, name="<b>test", passes={"right": {"pass@1": 0.0}, "form": {"pass@1": 1.0}})
             run.folder.update_status(warnings=[{"name": "entropy", "message": HOSTILE}])
             await expect(page.locator(".alert")).to_contain_text([SHOWN])
             await expect(page.locator("#pipeline")).to_contain_text("flat 13%")
+            passed = page.locator("h3", has_text="Passed")
+            await expect(passed).to_have_text(["Passed: <b>test, right", "Passed: <b>test, form"])
             await check_episodes(page)
             assert await page.evaluate("document.documentElement.scrollWidth") == 360
             await page.wait_for_event("request", lambda request: "/view" in request.url)

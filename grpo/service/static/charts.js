@@ -20,11 +20,22 @@ function chartsFor(runs) {
         ]
       : [[name, ""]];
   const one = (title, name, help, more) => ({ title, help, series: [[name, ""]], ...more });
-  const passes = (set) =>
-    everyRun((run) => namesUnder(run.evaluation, `eval/${set}/pass@`)).map((k) => [
-      `eval/${set}/pass@${k}`,
+  const passed = (title, prefix) => ({
+    title: `Passed: ${title}`,
+    help: "Share of prompts that one of k completions passes.",
+    series: everyRun((run) => namesUnder(run.evaluation, `${prefix}/pass@`)).map((k) => [
+      `${prefix}/pass@${k}`,
       `pass@${k}`,
-    ]);
+    ]),
+    format: percent,
+  });
+  // Several rewards get a chart each: in their sum, a bonus for the format could pass a wrong answer.
+  const passes = (set) => {
+    const prefix = `eval/${set}/passes/`;
+    const rewards = everyRun((run) => namesUnder(run.evaluation, prefix).map((name) => name.split("/pass@")[0]));
+    if (rewards.length < 2) return [passed(set, `eval/${set}`)];
+    return rewards.map((reward) => passed(`${set}, ${reward}`, prefix + reward));
+  };
   return [
     one("Reward", "reward", "Mean over all scored episodes, dropped ones too.", { large: true }),
     {
@@ -37,12 +48,7 @@ function chartsFor(runs) {
     ...everyRun((run) => namesUnder(run.training, "rewards/")).map((name) =>
       one(`Reward: ${name}`, `rewards/${name}`, "Before weights and penalties."),
     ),
-    ...sets.map((set) => ({
-      title: `Passed: ${set}`,
-      help: "Share of prompts that one of k completions passes.",
-      series: passes(set),
-      format: percent,
-    })),
+    ...sets.flatMap(passes),
     {
       title: "Length",
       help: "Tokens of a completion.",
