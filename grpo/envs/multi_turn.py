@@ -20,7 +20,7 @@ from grpo.envs.class_worker import Step
 from grpo.envs.environment import MAX_NEW_TOKENS, Environment
 from grpo.envs.template import Template
 from grpo.errors import InputError, RunError
-from grpo.generator.protocol import Generator, Request
+from grpo.generator.protocol import Generator, Request, Session
 from grpo.supervisor import Supervisor
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
 from grpo.workers.budget import describe_input
@@ -91,6 +91,8 @@ class MultiTurn(Environment):
         return counts
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
+        request = replace(request, session=Session())
+
         async def take_turn(alike: list[EpisodeState]) -> None:
             first = alike[0]
             seed = hashed_seed(request.seed, first.index, len(first.episode.completions))

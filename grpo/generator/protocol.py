@@ -1,6 +1,6 @@
 """Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from grpo.supervisor import Wait
@@ -29,7 +29,7 @@ class Request:
     temperature: float
     stop_ids: frozenset[int]  # a stop token is part of its completion
     seed: int
-    session: Session = field(default_factory=Session, compare=False)  # `dataclasses.replace` hands it on
+    session: Session | None = None
 
 
 class Generator(Protocol):

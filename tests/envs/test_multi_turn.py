@@ -139,7 +139,9 @@ async def test_only_the_models_tokens_get_a_loss(world, instances):
     code = "def count(completions): return [10 * len(turns) for turns in completions]"
     played = await world(code=code, rewards=["count"])
     group = await played.play(["echo hi", "echo a", "bye"], ["echo hi", "recall", "bye"], ["bye"])
-    assert len({request.session for request in played.requests}) == 1 < len(played.requests)
+    first, *later = (request.session for request in played.requests)
+    assert first is not None
+    assert set(later) == {first}
     first, second, third = group.episodes
     assert played.marked(first) == (
         "[echo hi<|end|>]\nuser: hi<|end|>\n<|assistant|>[echo a<|end|>]\nuser: a<|end|>\n<|assistant|>[bye<|end|>]"

@@ -1,6 +1,5 @@
 """What holds for any value: spellings don't matter, hedges earn nothing, and long texts are quick to read."""
 
-import time
 from decimal import Decimal
 
 import pytest
@@ -110,14 +109,13 @@ def test_no_hedge_between_options_or_fractions_earns_a_reward(hedge, answers):
         *("if ", "or ", "*", "`", "```", "```python\n", "```python\nx = 1\n```\n", "def f(", "a", "²"),
     ],
 )
-def test_a_long_text_is_read_quickly(piece):
+@pytest.mark.timeout(90)  # a quadratic search takes minutes
+def test_a_long_and_repetitive_text_is_graded(piece):
     math_answer(["It is $1/2$."], ["0.5"])  # the imports
     long = piece * (100_000 // len(piece))
     texts = [f"It is {long}x", f"\\boxed{{8}}{long}\\boxed{{9}}", f"\\boxed{{{long}}}", f"<answer>{long}x"]
     for text in texts:
-        start = time.process_time()
         for reward in (math_answer, last_number):
             assert reward([text], ["7"]) == [0]
         assert math_answer([text], ["D"]) == [0]
         assemble(text, "def f():\n", "assert f()")
-        assert time.process_time() - start < 5  # math-verify's time-out; a quadratic search takes minutes

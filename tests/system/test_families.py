@@ -37,7 +37,9 @@ def test_each_family_trains_and_comes_back_whole(project, name):
     assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
     changed = assert_whole_and_trained(result, start)
     text = {key for key in tensors(start) if "vis" not in key and "projector" not in key}
-    assert len(changed) > 0.8 * len(text)
+    experts = {key for key in text if ".experts." in key}  # in so short a run, some get no token
+    assert len(changed - experts) > 0.8 * len(text - experts)
+    assert changed & experts or not experts
     if families.FAMILIES[name].text_type:
         assert (result / families.PROCESSOR_FILE).read_bytes() == (start / families.PROCESSOR_FILE).read_bytes()
 

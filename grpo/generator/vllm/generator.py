@@ -168,12 +168,13 @@ class VllmGenerator:
     async def _try(self, request: Request) -> list[Completion]:
         await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
         serving = [replica for replica in self._replicas if replica.serving]
-        if (replica := self._replica_of.get(request.session)) is None or not replica.serving:
-            replica = self._replica_of[request.session] = min(serving, key=lambda replica: replica.open_requests)
+        session = request.session or Session()
+        if (replica := self._replica_of.get(session)) is None or not replica.serving:
+            replica = self._replica_of[session] = min(serving, key=lambda replica: replica.open_requests)
         try:
             return await replica.complete(request)
         except Unavailable:
-            self._replica_of.pop(request.session, None)  # the next try may go elsewhere
+            self._replica_of.pop(session, None)  # the next try may go elsewhere
             raise
 
 
