@@ -60,12 +60,12 @@ class Extras:
             own, system = system, ""
             if content[0]["content"].strip() != own.strip():
                 self._leave_out("system", location, "differs from the chat's own system message, which is used")
-        if system and self._config.system_prompt and "system_prompt" not in self._warned:
-            self._warned.add("system_prompt")
-            log.warning(
-                "%s: the row's `system` takes the place of data.system_prompt. If that column is no system message, "
+        if system and self._config.system_prompt:
+            self._warn_once(
+                "system_prompt",
+                location,
+                "the row's `system` takes the place of data.system_prompt. If that column is no system message, "
                 "list it in data.ignore_columns.",
-                location(),
             )
         arguments = self._structured(column("chat_template_kwargs"), "chat_template_kwargs", dict, location) or {}
         if tools := self._structured(column("tools"), "tools", list, location):
@@ -79,12 +79,12 @@ class Extras:
             self._unseen.remove(name)
             if not _is_within(column(name), content):
                 self._left_out[name] = _field(self._free[name], column(name), parsed.answer)
-        if parsed.dropped_reply and self._config.continue_final_message is None and "reply" not in self._warned:
-            self._warned.add("reply")
-            log.warning(
-                "%s: ends with an assistant's message, which the model is not shown. If the model should continue such "
+        if parsed.dropped_reply and self._config.continue_final_message is None:
+            self._warn_once(
+                "reply",
+                location,
+                "ends with an assistant's message, which the model is not shown. If the model should continue such "
                 "messages, set data.continue_final_message=true; if they are reference answers, set it to false.",
-                location(),
             )
         return Shown(content, system, arguments, parsed.reply_start)
 
@@ -116,11 +116,14 @@ class Extras:
         return self._leave_out(name, location, f"is {shorten(repr(value), 40)}, which is {wanted}")
 
     def _leave_out(self, name: str, location: Callable[[], str], why: str) -> str:
-        if name not in self._warned:
-            self._warned.add(name)
-            message = "%s: `%s` %s. Such values are left out of the prompt; data.ignore_columns=[%s] ends this warning."
-            log.warning(message, location(), name, why, name)
+        cure = f"Such values are left out of the prompt; data.ignore_columns=[{name}] ends this warning."
+        self._warn_once(name, location, f"`{name}` {why}. {cure}")
         return ""
+
+    def _warn_once(self, topic: str, location: Callable[[], str], message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s: %s", location(), message)
 
 
 def _is_within(value: Any, content: str | Chat) -> bool:

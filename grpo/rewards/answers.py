@@ -11,7 +11,7 @@ from grpo.rewards.final import Completions, final_answers
 from grpo.rewards.hedges import offered
 from grpo.rewards.last_numbers import NUMBER, ending, is_hedged, last_numbers
 from grpo.rewards.notation import plain_numbers
-from grpo.rewards.stated import FORMULA, boxes_in, marked, unmarked
+from grpo.rewards.stated import BOX, FORMULA, boxes_in, marked, unmarked
 from grpo.types import Chat
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ def _ends_with_only(text: str, gold: Decimal) -> bool:
     numbers = last_numbers(end := plain_numbers(ending(text)))
     if not numbers or Decimal(numbers[-1].content) != gold or is_hedged(end, numbers):
         return False
-    if text.count("boxed") + text.count("fbox") < 2:  # finding boxes takes longer than all the rest
+    if len(BOX.findall(text)) < 2:  # matching their braces takes longer than all the rest
         return True
     boxes = [box.content for box in offered(text, boxes_in(text)) if NUMBER.fullmatch(box.content)]
     return len(boxes) < 2 or len(set(map(_last_value, boxes))) == 1

@@ -10,8 +10,8 @@ from grpo.rewards.units import leading_measure, split_unit
 
 FORMULA = re.compile(r"\\(?:sqrt|pi|[dt]?frac|cdot|times)|[\^√π]")
 
-_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
-_BRACE = re.compile(rf"(?P<box>{_BOX.pattern})|\\[{{}}\\]|[{{}}]")
+BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BRACE = re.compile(rf"(?P<box>{BOX.pattern})|\\[{{}}\\]|[{{}}]")
 _HASHED = re.compile(r"(?<!#)####[ \t]*\$?(-?\$?\d[\d,]*(?:[./]\d+)?)(.{0,200})")
 _DECIMAL = r"-?\d+(?:\.\d+)?"
 _FRACTION = r"-?(?:\d+/\d+|\\[dt]?frac\{\d+\}\{\d+\})"
@@ -41,7 +41,7 @@ def marked(text: str, parts: int = 1) -> list[str]:
 
 def boxes_in(text: str) -> list[Mark]:
     """Returns the innermost closed `\\boxed{}` of a text that hold something."""
-    if not (first := _BOX.search(text)):
+    if not (first := BOX.search(text)):
         return []
     boxes: list[Mark] = []
     opened = []
