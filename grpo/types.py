@@ -7,11 +7,12 @@ has the generator continue it (`Completion`), once or for several turns, and so 
 The rewards of one prompt's attempts (`Group`) are compared, which gives their advantages. The learner gets only rows
 of tokens (`TrainingSample`). A `Task`, in rollout/task.py, holds the data, environment and rewards that do all this.
 
-A policy version is the number of optimizer steps behind some weights: step n trains version n - 1 into version n.
+A policy version is the number of steps behind some weights: step n trains version n - 1 into version n.
 """
 
+import bisect
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
@@ -31,6 +32,11 @@ REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets
 def hashed_seed(*parts: int) -> int:
     """Derives a sampling seed. vLLM gives completion i the seed plus i, so neighbouring seeds would share samples."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 2
+
+
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Returns how many items two lists or texts have in common at their start."""
+    return bisect.bisect(range(min(len(a), len(b))), False, key=lambda last: a[: last + 1] != b[: last + 1])
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,9 @@ class TrainingSample:
     logprobs: list[float]  # the generator's; 0 where there is no loss
     advantages: list[float]
     policy_version: int = 0  # of the weights that sampled its first token
+    episode_tokens: int = 0  # those with a loss in all rows of its episode, if that has several
+    # Of each token with a loss, under the weights at its step's start. The learner fills them in if it needs them.
+    proximal_logprobs: list[float] = field(default_factory=list)
 
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
@@ -122,9 +131,10 @@ class Episode:
         A completion that continues the one before it extends that one's row. Any other begins a new row.
         """
         rows: list[TrainingSample] = []
+        total = self.sampled_tokens if sum(not c.continues for c in self.completions) > 1 else 0
         for completion in self.completions:
             if not completion.continues:
-                rows.append(TrainingSample([], [], [], [], completion.policy_version))
+                rows.append(TrainingSample([], [], [], [], completion.policy_version, total))
             row, unsampled, sampled = rows[-1], completion.prompt_ids, completion.token_ids
             row.token_ids.extend(unsampled + sampled)
             row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))

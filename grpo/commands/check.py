@@ -31,7 +31,7 @@ from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, read_prompts
-from grpo.rollout.advantages import compute_advantages
+from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import RolloutRequest
 from grpo.service.sinks import require_extras
@@ -93,6 +93,10 @@ class _Trial:
                 await inner.run("loading", scorer.ready())
                 if prompts and source and not inner.failure:
                     await inner.run("trial", _try_reward(reward, scorer, prompts, source))
+        if config.learner.advantage:
+            async with self._isolated(data) as (inner, stack):
+                await (function := OwnAdvantage(config.learner.advantage, inner, self._paths)).start(stack)
+                await inner.run("loading", function.ready())
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
@@ -113,7 +117,7 @@ class _Trial:
         rollouts = map(partial(setup.task.roll_out, generator=generator), requests, await setup.task.tokenize(requests))
         for task in [self._supervisor.spawn("rollout", work) for work in rollouts]:
             groups.append(group := await task)
-            compute_advantages(group.episodes, rollout)
+            await setup.task.compute_advantages(group)
             rewards = " ".join(_number(episode.reward) for episode in group.episodes)
             log.info("Row %d: rewards %s; one reply: %s", group.id, rewards, shorten(repr(group.episodes[0].text), 200))
         episodes = [episode for group in groups for episode in group.episodes]

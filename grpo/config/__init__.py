@@ -225,7 +225,7 @@ class RolloutConfig(Section):
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
     max_staleness: Annotated[int, Field(ge=0)] = 2
-    """Optimizer steps that a trained episode may lag behind; 0 is synchronous GRPO."""
+    """Steps that a trained episode may lag behind; 0 is synchronous GRPO."""
     on_stale: Literal["wait", "drop", "keep"] = "wait"
     """For a group that would miss its last step: wait for it, drop it once and sample again, or train it late."""
     max_inflight: Count | None = None
@@ -306,9 +306,11 @@ class GeneratorConfig(Section):
 
 class LearnerConfig(Section):
     steps: Count = 100
-    """Optimizer steps. Raise it to continue a finished run."""
+    """Steps, each on a new batch. Raise it to continue a finished run."""
     groups_per_step: Count = 16
     """Groups in each step's batch."""
+    updates_per_step: Count = 1
+    """Optimizer updates in a step, each on its own part of the groups. Staleness still counts steps."""
     lr: Annotated[float, Field(gt=0)] = 1e-6
     """AdamW's peak learning rate; with LoRA the default is 1e-5."""
     warmup_steps: Annotated[int, Field(ge=0)] = 0
@@ -322,17 +324,21 @@ class LearnerConfig(Section):
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Scale a longer gradient down to this norm; null turns that off."""
     loss: Text = "dapo"
-    """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the next four's defaults."""
+    """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is clipped at 1 minus this."""
     clip_high: Annotated[float, Field(ge=0)] = 0.28
     """The probability ratio is clipped at 1 plus this."""
     advantage_scaling: Literal["std", "none"] = "std"
     """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
+    advantage: Text | None = None
+    """Your own `file.py:function` from a group's rewards to its advantages, in place of that distance."""
     normalization: Literal["token", "episode", "constant"] = "token"
     """The loss is a mean over tokens, a mean of episodes' means, or a sum over the most tokens there could be."""
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Truncated importance sampling: in place of the clip, weigh each token by its ratio, up to this."""
+    """Truncated importance sampling: weigh each token by its ratio at the step's start, up to this."""
+    importance_mask: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2, max_length=2)] | None = None
+    """Masked importance sampling: the same weight, but 0 outside of this range, as in [0.5, 5]."""
     kl_coef: Annotated[float, Field(ge=0)] = 0.0
     """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
     micro_batch_tokens: Count = 4096
@@ -352,6 +358,14 @@ class LearnerConfig(Section):
         if isinstance(given, dict) and isinstance(loss := given.get("loss"), str):
             return _OBJECTIVES.get(loss, {}) | given
         return given
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.updates_per_step > self.groups_per_step:
+            raise ValueError(f"updates_per_step needs a group for each update. Lower it to {self.groups_per_step}")
+        if self.importance_mask and not self.importance_mask[0] < 1 < self.importance_mask[1]:
+            raise ValueError("importance_mask is the range of ratios to keep, and must have 1 inside, as in [0.5, 5]")
+        return self
 
     @field_validator("loss")
     @classmethod

@@ -212,6 +212,7 @@ def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
         ("data", "data.train", data, "train"),
         ("code", "environment.use", environment, "use"),
         ("code", "learner.loss", section("learner"), "loss"),
+        ("code", "learner.advantage", section("learner"), "advantage"),
     ]
     if isinstance(sets := named_sets(data.get("eval")), dict) and sets:
         data["eval"] = {name: {"path": given} if isinstance(given, str) else given for name, given in sets.items()}

@@ -1,14 +1,18 @@
-"""Takes optimizer steps, each in two calls.
+"""Takes training steps, each in two calls.
 
 `backward` only reads the weights, so it may be abandoned, and may run while they are synced or saved. `update` alone
-changes them. Only rank 0 calls the public methods, and they have every rank run one that ends in `_on_rank`.
+changes them: with learner.updates_per_step, `backward` has the first part of the batch, and `update` all the others.
+Only rank 0 calls the public methods, and they have every rank run one that ends in `_on_rank`.
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import threading
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +21,14 @@ import torch
 from torch import Tensor
 
 from grpo.errors import InputError, RunError
-from grpo.learner import host_memory, objective, out_of_memory, packing
+from grpo.learner import host_memory, out_of_memory, packing
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount, peak_flops
 from grpo.learner.logprobs import Logprobs
+from grpo.learner.loss import Loss
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
+from grpo.learner.packing import Samples
 from grpo.learner.policy import LearnerSettings, Policy, Root
 from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.packs import use_packed_attention
@@ -32,11 +38,21 @@ from grpo.types import TrainingSample
 log = logging.getLogger(__name__)
 
 # For probing, and for a rank that has nothing to train on: it must still take part in every collective.
-_FILLER = [packing.SharedPrefix([3, 1, 4], [TrainingSample([1, 5, 9], [True] * 3, [0.0] * 3, [0.0] * 3)])]
+_FILLER = [TrainingSample([3, 1, 4, 1, 5, 9], [False] * 3 + [True] * 3, [0.0] * 6, [0.0] * 6)]
 
 
 class Abandoned(Exception):
     """The run is ending, and does not wait for the rest of this step."""
+
+
+@dataclass(frozen=True)
+class _Update:
+    """Holds what every rank must know to compute one update's loss."""
+
+    divisor: float
+    is_first: bool  # of its step
+    policy_version: int  # at the step's start
+    rounding_variance: float
 
 
 class Learner:
@@ -51,7 +67,9 @@ class Learner:
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self._rounding_variance = 0.0  # of a token's log-ratio, in the last on-policy samples
-        self._objective = objective.find(config.loss)
+        self._loss = Loss(config, settings.max_episode_tokens)
+        self._later_parts: list[tuple[list[Samples], float]] = []  # of the step's batch, each with its divisor
+        self._sums: Counter[str] = Counter()  # of the step's metrics
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
@@ -73,43 +91,33 @@ class Learner:
         self._flops = FlopCount(root.model, context)
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
         ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
-        ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank)
+        ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank, self._score_on_rank)
 
     @property
     def checkpoint_bytes(self) -> int:
         return 3 * 4 * sum(weight.master.numel() for weight in self.policy.trained.values())
 
-    def backward(self, batch: list[list[TrainingSample]]) -> dict[str, float]:
-        """Computes the gradient of the step's loss, and returns its metrics. Each inner list may share a prefix."""
-        lengths = [sum(sample.loss_mask) for samples in batch for sample in samples]
-        most_tokens = len(lengths) * self._settings.max_episode_tokens
-        divisor = {"token": sum(lengths), "episode": len(lengths), "constant": most_tokens}[self._config.normalization]
-        if not self._reference and self._config.loss in objective.BUILT_IN:
-            # A sample with no advantage adds nothing to the gradient. If all are so, some run anyway, for the metrics.
-            useful = [[sample for sample in samples if any(sample.advantages)] for samples in batch]
-            batch = useful if any(useful) else batch[:1]
-        prefixes = [prefix for samples in batch for prefix in packing.share_prefixes(samples)]
+    def backward(self, batch: list[Samples]) -> dict[str, float]:
+        """Computes the gradient of the step's first update, and returns the metrics so far. It takes groups."""
+        count = min(self._config.updates_per_step, len(batch))
+        cuts = itertools.pairwise(len(batch) * part // count for part in range(count + 1))
+        first, *self._later_parts = (self._part(batch[start:end]) for start, end in cuts)
+        self._sums = Counter(trained_tokens=sum(sum(sample.loss_mask) for group in batch for sample in group))
         with self._tracing():
-            sums = self._backward_within_memory(prefixes, divisor)
-        on_policy, squares = sums.pop("on_policy"), sums.pop("on_policy_squares")
-        self._rounding_variance = squares / on_policy if on_policy else self._rounding_variance
-        loss, flops, computed = (sums.pop(name) for name in ("loss", "flops", "tokens"))
-        metrics = {"loss": loss} | {name: total / computed for name, total in sums.items()}
-        if not math.isfinite(loss) or not math.isfinite(self._gradient_norm):
-            raise RunError(
-                f"The loss ({loss:.3g}) or the gradient's norm ({self._gradient_norm:.3g}) of step "
-                f"{self.step + 1} is not finite; the weights are untouched. The log-probability gap was "
-                f"{metrics['logprob_gap']:.3g}. Lower learner.lr or rollout.max_staleness, or set model.dtype=float32."
-            )
-        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
-        return {**finite, "grad_norm": self._gradient_norm, "trained_tokens": sum(lengths), "flops": flops}
+            self._compute_gradient(*first, is_first=True)
+        if self._later_parts and self._loss.is_decoupled:
+            self._fill_in_proximal_logprobs([group for groups, _ in self._later_parts for group in groups])
+        return self._metrics()
 
-    def update(self) -> float:
-        """Applies the last `backward`. Returns the learning rate."""
+    def update(self) -> dict[str, float]:
+        """Applies the last `backward`, makes the step's other updates, and returns the whole step's metrics."""
         self.step += 1
         lr, limit = learning_rate(self.step, self._config), self._config.max_grad_norm
-        self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
-        return lr
+        while True:
+            self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
+            if not self._later_parts:
+                return self._metrics() | {"lr": lr}
+            self._compute_gradient(*self._later_parts.pop(0), is_first=False)
 
     def take_snapshot(self) -> bool:
         """Copies what `save` writes, and returns whether the host had room. It may run beside `backward`."""
@@ -128,23 +136,69 @@ class Learner:
         if self.ranks.size == 1:
             self._abandoned.set()
 
-    def _backward_on_rank(
-        self, share: list[list[packing.SharedPrefix]], divisor: int, policy_version: int, rounding_variance: float
-    ) -> dict[str, float] | OutOfMemory:
-        """Returns the sums of the step's metrics over all ranks, or on every rank the micro-batch that did not fit."""
-        self._policy_version, self._rounding_variance = policy_version, rounding_variance
-        self._optimizer.clear_gradient()
-        sums: dict[str, Any] = {}
-        for number, prefixes in enumerate(share, start=1):
+    def _part(self, groups: list[Samples]) -> tuple[list[Samples], float]:
+        """Returns the samples that one update must compute, and its loss's divisor."""
+        divisor = self._loss.divisor([sample for group in groups for sample in group])
+        if self._loss.needs_advantage:  # if no sample has one, some run anyway, for the metrics
+            useful = [[sample for sample in group if any(sample.advantages)] for group in groups]
+            groups = useful if any(useful) else groups[:1]
+        return groups, divisor
+
+    def _compute_gradient(self, groups: list[Samples], divisor: float, is_first: bool) -> None:
+        step = self.step + is_first
+        update = _Update(divisor, is_first, step - 1, self._rounding_variance)
+        sums = self._backward_within_memory(groups, update, step)
+        on_policy, squares = sums.pop("on_policy"), sums.pop("on_policy_squares")
+        self._rounding_variance = squares / on_policy if on_policy else self._rounding_variance
+        if not math.isfinite(sums["loss"]) or not math.isfinite(self._gradient_norm):
+            raise RunError(
+                f"The loss ({sums['loss']:.3g}) or the gradient's norm ({self._gradient_norm:.3g}) of step {step} is "
+                f"not finite{'; the weights are untouched' * is_first}. The log-probability gap was "
+                f"{sums['logprob_gap'] / sums['tokens']:.3g}. Lower learner.lr or rollout.max_staleness, or set "
+                "model.dtype=float32."
+            )
+        self._sums.update(sums | {"grad_norm": self._gradient_norm, "updates": 1})
+
+    def _metrics(self) -> dict[str, float]:
+        sums = dict(self._sums)
+        updates, tokens = sums.pop("updates"), sums.pop("tokens")
+        counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0}
+        metrics = {name: total / n if (n := counts.get(name, tokens)) else total for name, total in sums.items()}
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
+
+    def _fill_in_proximal_logprobs(self, groups: list[Samples]) -> None:
+        size = self.ranks.size
+        plan = self._packer.plan(groups, self._memory_settings.micro_batch_tokens, size)
+        by_rank = self.ranks.each(self._score_on_rank, [(plan[rank::size],) for rank in range(size)])
+        for rank, logprobs in enumerate(map(iter, by_rank)):
+            for sample in itertools.chain(*plan[rank::size]):
+                sample.proximal_logprobs[:] = itertools.islice(logprobs, sum(sample.loss_mask))
+
+    @torch.no_grad()
+    def _score_on_rank(self, share: list[Samples]) -> list[list[float]]:
+        """Returns the log-probabilities of each rank's trained tokens."""
+        scored = []
+        for samples in share:
             if self._abandoned.is_set():
                 raise Abandoned
-            failure = self._try_pass(prefixes, divisor, sums, is_last=number == len(share))
+            logprobs, _ = self.policy.root(partial(self._logprobs, batch=self._packer.micro_batch(samples or _FILLER)))
+            scored.append(logprobs if samples else logprobs[:0])
+        return self.ranks.gather(torch.cat(scored).tolist())
+
+    def _backward_on_rank(self, share: list[Samples], update: _Update) -> dict[str, float] | OutOfMemory:
+        """Returns the sums of the metrics over all ranks, or on every rank the micro-batch that did not fit."""
+        self._optimizer.clear_gradient()
+        sums: dict[str, Any] = {}
+        for number, samples in enumerate(share, start=1):
+            if self._abandoned.is_set() and update.is_first:  # half a step could not be saved
+                raise Abandoned
+            failure = self._try_pass(samples, update, sums, is_last=number == len(share))
             if failure := next(filter(None, self.ranks.gather(failure)), None):
                 if self.policy.collectives:
                     self.policy.collectives.reset()
                 return failure
         on_device = {name: total for name, total in sums.items() if isinstance(total, Tensor)}
-        # The step's one wait for the device.
+        # The update's one wait for the device.
         *totals, self._gradient_norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()
         everyones = self.ranks.gather(sums | dict(zip(on_device, totals, strict=True)))
         return {name: sum(sums.get(name, 0) for sums in everyones) for sums in everyones for name in sums}
@@ -171,44 +225,36 @@ class Learner:
         self._optimizer.load(folder, self.ranks.groups["learner"])
         self.policy.follow_masters()
 
-    def _backward_within_memory(self, prefixes: list[packing.SharedPrefix], divisor: int) -> dict[str, float]:
-        """Repeats the step's passes, each time in less memory, until they fit. Later steps keep those settings."""
+    def _backward_within_memory(self, groups: list[Samples], update: _Update, step: int) -> dict[str, float]:
+        """Repeats the update's passes, each time in less memory, until they fit. Later steps keep those settings."""
         size, first = self.ranks.size, self._memory_settings
         while True:
-            plan = self._packer.plan(prefixes, (tried := self._memory_settings).micro_batch_tokens, size)
-            outcome = self.ranks.each(
-                self._backward_on_rank,
-                [(plan[rank::size], divisor, self.step, self._rounding_variance) for rank in range(size)],
-            )
+            plan = self._packer.plan(groups, (tried := self._memory_settings).micro_batch_tokens, size)
+            outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], update) for rank in range(size)])
             if not isinstance(outcome, OutOfMemory):
                 break
             self._memory_settings = self._smaller_settings(outcome)
             message = "Step %d ran out of memory on a micro-batch of %d tokens. Repeating it with %s."
-            log.info(message, self.step + 1, outcome.tokens, self._memory_settings)
+            log.info(message, step, outcome.tokens, self._memory_settings)
             if self._memory_settings.activation_checkpointing != tried.activation_checkpointing:
                 self.ranks.all(self._checkpoint_activations_on_rank)
         if tried != first:
-            log.warning(
-                "Step %d fitted in memory with %s. Keep these settings for the next start.", self.step + 1, tried
-            )
+            log.warning("Step %d fitted in memory with %s. Keep these settings for the next start.", step, tried)
         return outcome
 
     def _smaller_settings(self, failure: OutOfMemory) -> MemorySettings:
         return self._memory_settings.after(failure, out_of_memory.can_checkpoint_activations(self.policy.root))
 
-    def _try_pass(
-        self, prefixes: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any], is_last: bool
-    ) -> OutOfMemory | None:
+    def _try_pass(self, samples: Samples, update: _Update, sums: dict[str, Any], is_last: bool) -> OutOfMemory | None:
         if collectives := self.policy.collectives:
             collectives.begin_pass(is_last)
         try:
-            self._pass(prefixes, divisor, sums)
+            self._pass(samples, update, sums)
             return None
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory.is_out_of_memory(error):
                 raise
-            tokens, samples = sum(prefix.size for prefix in prefixes), sum(len(prefix.suffixes) for prefix in prefixes)
-            failure = OutOfMemory(tokens, samples, f"{type(error).__name__}: {error}")
+            failure = OutOfMemory(self._packer.size(samples), len(samples), f"{type(error).__name__}: {error}")
         if collectives and not collectives.can_catch_up:
             raise RunError(
                 f"Rank {self.ranks.rank} ran out of memory on a micro-batch of {failure.tokens} tokens, and in this "
@@ -219,19 +265,20 @@ class Learner:
         out_of_memory.free_memory()
         if collectives:
             collectives.restart_pass()
-            self._pass([], divisor, sums)
+            self._pass([], update, sums)
         return failure
 
-    def _pass(self, prefixes: list[packing.SharedPrefix], divisor: int, sums: dict[str, Any]) -> None:
+    def _pass(self, samples: Samples, update: _Update, sums: dict[str, Any]) -> None:
         """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
-        batch = self._packer.micro_batch(prefixes or _FILLER)
+        batch = self._packer.micro_batch(samples or _FILLER)
         logprobs, entropy, reference = self._score(batch)
-        if not prefixes:
+        if not samples:
             (0 * logprobs.sum()).backward()
             return
-        loss, metrics = self._loss(batch, logprobs, reference)
-        (loss.sum() * (self.ranks.size / divisor)).backward()  # FSDP takes the mean over the ranks
-        by_token = {"loss": loss / divisor, "entropy": entropy, **metrics}
+        on_policy = (batch.policy_versions == update.policy_version) & update.is_first
+        loss, metrics = self._loss(batch, logprobs, reference, on_policy, update.rounding_variance)
+        (loss.sum() * (self.ranks.size / update.divisor)).backward()  # FSDP takes the mean over the ranks
+        by_token = {"loss": loss / update.divisor, "entropy": entropy, **metrics}
         totals = {name: values.detach().float().sum() for name, values in by_token.items()}
         for name, total in (totals | {"tokens": len(batch.targets), "flops": self._flops(batch)}).items():
             sums[name] = total + sums.get(name, 0)
@@ -243,27 +290,6 @@ class Learner:
                 reference, _ = self._reference(score)
         logprobs, entropy = self.policy.root(score)
         return logprobs, entropy, reference
-
-    def _loss(self, batch: packing.MicroBatch, logprobs: Tensor, reference: Tensor | None) -> objective.Loss:
-        config, log_ratio = self._config, logprobs.detach() - batch.sampled_logprobs
-        # With truncated importance sampling, the weight stands for all that differs from the generator.
-        old = logprobs.detach() if config.importance_cap else batch.sampled_logprobs
-        tokens = objective.Tokens(
-            logprobs, old, batch.advantages, batch.samples, batch.lengths, config.clip_low, config.clip_high
-        )
-        on_policy = batch.policy_versions == self._policy_version
-        if config.loss == "gspo":
-            tokens = objective.without_rounding(tokens, on_policy, self._rounding_variance)
-        loss, metrics = self._objective(tokens)
-        metrics = {**metrics, "logprob_gap": log_ratio.abs()}
-        metrics |= {"on_policy": on_policy, "on_policy_squares": torch.where(on_policy, log_ratio.square(), 0)}
-        if config.importance_cap:
-            loss = loss * log_ratio.exp().clamp(max=config.importance_cap)
-            metrics["capped_share"] = log_ratio.exp() > config.importance_cap
-        if reference is not None:
-            metrics["kl"] = objective.kl_estimate(logprobs, reference)
-            loss = loss + config.kl_coef * metrics["kl"]
-        return loss / batch.lengths if config.normalization == "episode" else loss, metrics
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -28,8 +28,14 @@ class Scaling:
     def __call__(self, product: Tensor) -> Tensor:
         logits = product.float()
         if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
-        return logits if self.scale == self.temperature else logits.mul_(self.scale / self.temperature)
+            return logits.mul(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
+        return logits * (self.scale / self.temperature)
+
+    def less(self, product: Tensor, offsets: Tensor) -> Tensor:
+        """Returns the logits less each row's offset, in float32. Without a cap, that is one pass over them."""
+        if self.cap:
+            return self(product).sub_(offsets[:, None])
+        return torch.add(-offsets[:, None], product, alpha=self.scale / self.temperature)
 
 
 def _parts(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -62,11 +68,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
         # Made at once: small results that outlive their chunks would keep the heap from reusing those.
         normalisers, means = torch.empty(2, len(parts), len(hidden), device=hidden.device)
         for index, part in enumerate(parts):
-            logits = scaling(_product(hidden, weight, bias, part))
-            columns, here = _targets_in(part, logits, targets)
-            chosen = torch.where(here, logits.gather(1, columns), chosen)
-            peak = logits.amax(1)
-            masses = logits.sub_(peak[:, None]).exp()
+            product = _product(hidden, weight, bias, part)
+            columns, here = _targets_in(part, product, targets)
+            chosen = torch.where(here, product.gather(1, columns), chosen)
+            logits = scaling.less(product, peak := scaling(product.amax(1)))
+            masses = logits.exp()
             total = masses.sum(1)
             normalisers[index], means[index] = peak + total.log(), peak + masses.mul_(logits).sum(1) / total
         normaliser = normalisers.logsumexp(0)
@@ -74,7 +80,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
         ctx.scaling = scaling
         ctx.mark_non_differentiable(entropy)
-        return chosen[:, 0] - normaliser, entropy
+        return scaling(chosen[:, 0]) - normaliser, entropy
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -85,12 +91,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in _parts(hidden, weight):
-            logits = scaling(_product(hidden, weight, bias, part))
-            columns, here = _targets_in(part, logits, targets)
-            slope = 1 - (logits * (scaling.temperature / scaling.cap)).square_() if scaling.cap else None
+            product = _product(hidden, weight, bias, part)
+            columns, here = _targets_in(part, product, targets)
             # d logprob / d logit is 1 at the target, less each token's probability.
-            gradient = logits.sub_(normaliser[:, None]).exp_().scatter_add_(1, columns, -here.float()).mul_(-factor)
-            gradient = (gradient if slope is None else gradient.mul_(slope)).to(hidden.dtype)
+            gradient = scaling.less(product, normaliser).exp_().scatter_add_(1, columns, -here.float())
+            if scaling.cap:
+                gradient.mul_(1 - (scaling(product) * (scaling.temperature / scaling.cap)).square_())
+            gradient = torch.mul(gradient, -factor, out=product)
             for_hidden += gradient @ weight[part]
             if for_weight is not None:
                 torch.mm(gradient.T, hidden, out=for_weight[part])

@@ -74,19 +74,16 @@ class Memory:
             logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
         return int(memory.peak)
 
-    def _fullest_micro_batch(self, is_packed: bool) -> list[packing.SharedPrefix]:
+    def _fullest_micro_batch(self, is_packed: bool) -> list[TrainingSample]:
         longest, context = self._settings.max_episode_tokens, self._settings.context
-        prompt = [0] * max(context - longest, 1)
-        room = max(self._config.micro_batch_tokens, context)
-        prompts: list[packing.SharedPrefix] = []
+        prompt, room = max(context - longest, 1), max(self._config.micro_batch_tokens, context)
+        samples: list[TrainingSample] = []
         for index in range(self._config.groups_per_step * self._group_size):
-            shares_prompt = is_packed and index % self._group_size
-            room -= 0 if shares_prompt else len(prompt)
+            room -= 0 if is_packed and index % self._group_size else prompt
             length = min(longest, room)
-            if length < (1 if is_packed else longest) and prompts:
+            if length < (1 if is_packed else longest) and samples:
                 break
-            if not shares_prompt:
-                prompts.append(packing.SharedPrefix(prompt, []))
-            prompts[-1].suffixes.append(TrainingSample([0] * length, [True] * length, [0.0] * length, [0.0] * length))
+            tokens, zeros = [index // self._group_size] * prompt + [index] * length, [0.0] * (prompt + length)
+            samples.append(TrainingSample(tokens, [False] * prompt + [True] * length, zeros, zeros))
             room -= length
-        return prompts
+        return samples

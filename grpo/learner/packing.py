@@ -5,37 +5,18 @@ Each is built when it is asked for, and copied without waiting, so a GPU compute
 
 import heapq
 import itertools
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpo.model.attention import Blocks
-from grpo.types import TrainingSample
+from grpo.types import TrainingSample, shared_length
 
-
-class SharedPrefix(NamedTuple):
-    """Holds tokens that get no loss, such as a prompt, and the rest of each sample that begins with them."""
-
-    token_ids: list[int]
-    suffixes: list[TrainingSample]
-
-    @property
-    def size(self) -> int:
-        """Returns the number of input tokens. A sample's last token predicts nothing, so it is no input."""
-        return len(self.token_ids) + sum(len(suffix.token_ids) - 1 for suffix in self.suffixes)
-
-
-def share_prefixes(samples: list[TrainingSample]) -> Iterator[SharedPrefix]:
-    """Splits off what the samples have in common before the first loss, so that it is computed once."""
-    for _, run in itertools.groupby(samples, lambda sample: sample.token_ids[0]):
-        alike = list(run)
-        prefix = list(os.path.commonprefix([sample.token_ids[: sample.loss_mask.index(True)] for sample in alike]))
-        yield SharedPrefix(prefix, [sample.after(len(prefix)) for sample in alike])
+Samples = list[TrainingSample]
 
 
 @dataclass(frozen=True)
@@ -43,66 +24,71 @@ class MicroBatch:
     inputs: dict[str, Any]  # for the model's call
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
-    # The rest has an entry for each token that gets a loss.
+    # The rest has an entry for each token that gets a loss, in the order of the samples.
     predictors: Tensor  # the place, in the flattened input, whose output predicts the token
     targets: Tensor
     sampled_logprobs: Tensor
+    proximal_logprobs: Tensor | None
     advantages: Tensor
     samples: Tensor  # numbered from 0
     lengths: Tensor  # the number of such tokens in its sample
+    episode_lengths: Tensor  # and in its episode
     policy_versions: Tensor
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Puts a micro-batch in one row, with no padding, and with one copy of each shared prefix."""
+    """Puts a micro-batch in one row, with no padding, as a prefix tree: tokens that samples begin with stand once."""
 
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, prefixes: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
+    def plan(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
         """Returns as few micro-batches as fit the limit, equally many for each rank.
 
         Ranks wait for each other in every layer, so the micro-batches are of like size. Some may be empty.
         """
-        fair_share = -(-sum(prefix.size for prefix in prefixes) // ranks)
-        pieces = [piece for prefix in prefixes for piece in _pieces(prefix, min(limit, fair_share))]
-        sized = sorted(((min(piece.size, limit), piece) for piece in pieces), key=lambda pair: -pair[0])
-        for rounds in itertools.count(-(-sum(size for size, _ in sized) // (limit * ranks))):
-            batches: list[list[SharedPrefix]] = [[] for _ in range(rounds * ranks)]
+        trees = [list(_depth_first(group)) for group in groups if group]
+        # What all samples begin with, such as a system prompt, is in every micro-batch once. The rest is shared out.
+        ends = [_inputs(tree[end][0]) for tree in trees for end in (0, -1)]
+        trunk = shared_length(min(ends), max(ends))
+        room = max(limit - trunk, 1)
+        total = sum(len(sample.token_ids) - 1 - max(shared, trunk) for tree in trees for sample, shared in tree)
+        pieces = [piece for tree in trees for piece in _pieces(tree, trunk, min(room, -(-total // ranks)))]
+        sized = sorted(((min(size, room), piece) for size, piece in pieces), key=lambda pair: -pair[0])
+        for rounds in itertools.count(-(-sum(size for size, _ in sized) // (room * ranks))):
+            batches: list[Samples] = [[] for _ in range(rounds * ranks)]
             loads = [(0, index) for index in range(len(batches))]
             for size, piece in sized:
                 load, index = loads[0]
                 heapq.heapreplace(loads, (load + size, index))
-                batches[index].append(piece)
-            if max(loads)[0] <= limit:
+                batches[index] += piece
+            if max(loads)[0] <= room:
                 break
         return [batches[index] for _, index in sorted(loads, reverse=True)]
 
-    def micro_batch(self, prefixes: list[SharedPrefix]) -> MicroBatch:
+    def size(self, samples: Samples) -> int:
+        """Returns the number of tokens that the model reads."""
+        return sum(len(sample.token_ids) - 1 - shared for sample, shared in _depth_first(samples))
+
+    def micro_batch(self, samples: Samples) -> MicroBatch:
         input_ids: list[int] = []
-        lengths: list[int] = []
-        continued: list[int | None] = []  # for each block, the one before it
-        places = []
-        for prefix, suffixes in prefixes:
-            input_ids += prefix
-            prefix_block, prefix_end = len(lengths), len(input_ids) - 1
-            lengths.append(len(prefix))
-            continued.append(None)
-            for suffix in suffixes:
-                own = suffix.token_ids[:-1]
-                places.append(np.append(prefix_end, len(input_ids) + np.arange(len(own))))
-                if own:
-                    input_ids += own
-                    lengths.append(len(own))
-                    continued.append(prefix_block)
-        blocks = Blocks(lengths, continued, self.device, self.dtype)
+        lengths, prefixes, places, path, pairs = [], [], {}, np.arange(0), 0.0
+        for sample, shared in _depth_first(samples):
+            if own := sample.token_ids[shared:-1]:
+                path = np.append(path[:shared], len(input_ids) + np.arange(len(own)))
+                input_ids += own
+                lengths.append(len(own))
+                prefixes.append(shared)
+                pairs += len(own) * (shared + len(own) / 2)
+            places[id(sample)] = path
+        blocks = Blocks(lengths, prefixes, self.device, self.dtype)
         inputs = {
             "input_ids": torch.tensor([input_ids]).to(self.device, non_blocking=True),
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
         }
-        return _micro_batch(inputs, prefixes, places, self.device)
+        return _micro_batch(inputs, len(input_ids), pairs, samples, [places[id(s)] for s in samples], self.device)
 
 
 @dataclass(frozen=True)
@@ -112,60 +98,83 @@ class Padded:
     device: torch.device
     dtype: torch.dtype
 
-    def plan(self, prefixes: Sequence[SharedPrefix], limit: int, ranks: int) -> list[list[SharedPrefix]]:
-        left = [SharedPrefix(prefix, [suffix]) for prefix, suffixes in prefixes for suffix in suffixes]
-        left.sort(key=lambda row: row.size, reverse=True)
+    def plan(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
+        left = sorted(itertools.chain(*groups), key=lambda sample: len(sample.token_ids), reverse=True)
         batches, most_rows = [], -(-len(left) // ranks)
         while left:
-            rows = min(max(limit // left[0].size, 1), most_rows)
+            rows = min(max(limit // self.size(left[:1]), 1), most_rows)
             batches.append(left[:rows])
             del left[:rows]
         return batches + [[] for _ in range(-len(batches) % ranks)]
 
-    def micro_batch(self, rows: list[SharedPrefix]) -> MicroBatch:
-        width = max(row.size for row in rows)
+    def size(self, samples: Samples) -> int:
+        return sum(len(sample.token_ids) - 1 for sample in samples)
+
+    def micro_batch(self, samples: Samples) -> MicroBatch:
+        rows = [_inputs(sample) for sample in samples]
+        width = max(map(len, rows))
         input_ids = np.zeros((len(rows), width), dtype=np.int64)
-        places = []
-        for index, (prefix, (suffix,)) in enumerate(rows):
-            input_ids[index, : rows[index].size] = prefix + suffix.token_ids[:-1]
-            places.append(index * width + len(prefix) - 1 + np.arange(len(suffix.token_ids)))
+        for index, row in enumerate(rows):
+            input_ids[index, : len(row)] = row
+        places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
         inputs = {"input_ids": torch.from_numpy(input_ids).to(self.device, non_blocking=True)}
-        return _micro_batch(inputs, rows, places, self.device)
+        pairs = sum(len(row) ** 2 / 2 for row in rows)
+        return _micro_batch(inputs, self.size(samples), pairs, samples, places, self.device)
 
 
-def _pieces(whole: SharedPrefix, limit: int) -> Iterator[SharedPrefix]:
-    """Splits the samples into pieces within the limit, each with its own copy of the prefix."""
-    piece = SharedPrefix(whole.token_ids, [])
-    for suffix in whole.suffixes:
-        if piece.suffixes and piece.size + len(suffix.token_ids) - 1 > limit:
-            yield piece
-            piece = SharedPrefix(whole.token_ids, [])
-        piece.suffixes.append(suffix)
-    yield piece
+def _inputs(sample: TrainingSample) -> list[int]:
+    """Returns the tokens that the model reads. The last one predicts nothing."""
+    return sample.token_ids[:-1]
+
+
+def _depth_first(samples: Samples) -> Iterator[tuple[TrainingSample, int]]:
+    """Walks the samples' prefix tree. Yields each sample, and how many of its inputs an earlier one has too."""
+    last: list[int] = []
+    for sample in sorted(samples, key=_inputs):  # so that none shares more with it than the one before it
+        yield sample, shared_length(last, inputs := _inputs(sample))
+        last = inputs
+
+
+def _pieces(tree: list[tuple[TrainingSample, int]], trunk: int, limit: int) -> Iterator[tuple[int, Samples]]:
+    """Cuts a tree into pieces within the limit, and yields each with its size. The trunk's tokens don't count."""
+    size, piece = 0, Samples()
+    for sample, shared in tree:
+        length = len(sample.token_ids) - 1
+        if piece and size + max(length - shared, 1) > limit:
+            yield size, piece
+            size, piece = 0, []
+        size += max(length - (shared if piece else trunk), 1)  # so that a limit of 1 parts even equal samples
+        piece.append(sample)
+    yield size, piece
 
 
 def _micro_batch(
-    inputs: dict[str, Any], prefixes: list[SharedPrefix], places: list[Any], device: torch.device
+    inputs: dict[str, Any], tokens: int, pairs: float, samples: Samples, places: list[Any], device: torch.device
 ) -> MicroBatch:
-    samples = [suffix for prefix in prefixes for suffix in prefix.suffixes]
-    pairs = sum(
-        len(prefix) ** 2 / 2 + sum((len(r.token_ids) - 1) * (len(prefix) + len(r.token_ids) / 2) for r in suffixes)
-        for prefix, suffixes in prefixes
-    )
-    mask = np.concatenate([sample.loss_mask for sample in samples])
+    """Takes in `places` where each sample's inputs are in the flattened input."""
+    trained = [np.flatnonzero(sample.loss_mask) for sample in samples]
 
-    def trained(by_sample: list[Any], dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(np.concatenate(by_sample)[mask]).to(device, dtype, non_blocking=True)
+    def joined(parts: Any, dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(parts))).to(device, dtype, non_blocking=True)
 
+    def by_token(rows: Any, dtype: torch.dtype) -> Tensor:
+        return joined((np.array(row[at[0] :])[at - at[0]] for row, at in zip(rows, trained, strict=True)), dtype)
+
+    def by_sample(values: Any) -> Tensor:
+        return joined(map(np.full, map(len, trained), values), torch.int64)
+
+    proximal = [sample.proximal_logprobs for sample in samples]
     return MicroBatch(
         inputs,
-        tokens=sum(prefix.size for prefix in prefixes),
-        pairs=pairs,
-        predictors=trained(places, torch.int64),
-        targets=trained([sample.token_ids for sample in samples], torch.int64),
-        sampled_logprobs=trained([sample.logprobs for sample in samples], torch.float32),
-        advantages=trained([sample.advantages for sample in samples], torch.float32),
-        samples=trained([np.full(len(s.loss_mask), number) for number, s in enumerate(samples)], torch.int64),
-        policy_versions=trained([np.full(len(s.loss_mask), s.policy_version) for s in samples], torch.int64),
-        lengths=trained([np.full(len(s.loss_mask), sum(s.loss_mask)) for s in samples], torch.int64),
+        tokens,
+        pairs,
+        predictors=joined((path[at - 1] for path, at in zip(places, trained, strict=True)), torch.int64),
+        targets=by_token((sample.token_ids for sample in samples), torch.int64),
+        sampled_logprobs=by_token((sample.logprobs for sample in samples), torch.float32),
+        proximal_logprobs=joined(proximal, torch.float32) if all(proximal) else None,
+        advantages=by_token((sample.advantages for sample in samples), torch.float32),
+        samples=by_sample(range(len(samples))),
+        lengths=by_sample(map(len, trained)),
+        episode_lengths=by_sample(s.episode_tokens or len(at) for s, at in zip(samples, trained, strict=True)),
+        policy_versions=by_sample(sample.policy_version for sample in samples),
     )

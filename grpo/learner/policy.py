@@ -21,6 +21,7 @@ from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
 from grpo.model import adapters
+from grpo.model.fused import fuse_norms
 from grpo.model.saving import save_model
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream, skeleton_of
@@ -51,6 +52,7 @@ class Root(torch.nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
+        fuse_norms(model)
 
     def forward(self, work: Callable[[PreTrainedModel], T]) -> T:
         return work(self.model)

@@ -1,5 +1,6 @@
-"""Computes attention for a pack: one row of tokens, with no padding, in which completions share their prompt."""
+"""Computes attention for a pack: one row of tokens, with no padding, in which samples share their prefixes."""
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ _MAX_PLAIN_SCORES = 1100**2
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
 _MAX_KEPT_KEYS = 2  # for each token of a pack
 _MAX_FLASH_HEAD_SIZE = 256
+# torch 2.11 lacks this option, and needs a copy of the keys for each query head.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @dataclass(frozen=True)
@@ -78,16 +81,12 @@ class Blocks:
     A mask over the whole pack would compute the scores of unrelated blocks too, and undo the gain of sharing.
     """
 
-    def __init__(
-        self, lengths: Sequence[int], prefixes: Sequence[int | None], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        """Takes each block's length, and in `prefixes` the index of the earlier block that it continues."""
+    def __init__(self, lengths: Sequence[int], prefixes: Sequence[int], device: torch.device, dtype: torch.dtype):
+        """Takes each block's length and its prefix's. The prefix is the start of what the block before it sees."""
         self._device, self._dtype = device, dtype
-        self._own = list(torch.arange(sum(lengths)).split(list(lengths)))
-        self._seen = [
-            own if prefix is None else torch.cat([self._own[prefix], own])
-            for own, prefix in zip(self._own, prefixes, strict=True)
-        ]
+        self._own, self._seen = list(torch.arange(sum(lengths)).split(list(lengths))), list[Tensor]()
+        for own, prefix in zip(self._own, prefixes, strict=True):
+            self._seen.append(torch.cat([self._seen[-1][:prefix], own]) if prefix else own)
         positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
         self.positions = torch.cat(positions).to(device, non_blocking=True)
         self._longest = max(map(len, self._seen))
@@ -104,13 +103,15 @@ class Blocks:
 
     def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         (seen, *layout), window = self._flash_layout, self._window(scoring)
-        options = {"scale": scoring.scale, "window_size": (window - 1 if window else -1, 0)}
+        options = {"scale": scoring.scale, "window_size": (window - 1 if window else -1, 0), **_GROUPED_HEADS}
 
         def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             size = value.shape[-1]
             if size < key.shape[-1]:  # MLA's values are narrower than its keys, and the kernel takes one size
                 value = pad(value, (0, key.shape[-1] - size))
-            key, value = (part[seen].repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+            key, value = (part[seen] if len(seen) > len(part) else part.contiguous() for part in (key, value))
+            if not _GROUPED_HEADS:
+                key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
             # Flash attention aligns its causal mask and its window to the end of the keys, as a prefix needs.
             return varlen_attn(query.contiguous(), key, value, *layout, **options)[..., :size]  # type: ignore[arg-type,call-overload]
 

@@ -97,7 +97,7 @@ def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int |
     The first completion's embeddings are NaN, so that any leak between the two shows, however small.
     """
     n, windows = _PROBE_TOKENS, []
-    blocks = Blocks([n, n, n], [None, 0, 0], model.device, model.dtype)
+    blocks = Blocks([n, n, n], [0, n, n], model.device, model.dtype)
 
     def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:
         embeddings[..., n : 2 * n, :] = torch.nan

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from grpo.config.files import dump_config
 from grpo.config.root import Config
 from grpo.data.rows import Data, read_data
+from grpo.envs.environment import Environment
 from grpo.envs.kinds import new_environment
 from grpo.monitor.console import Console
 from grpo.orchestrator.loop import TrainingLoop
@@ -20,6 +21,7 @@ from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.resume import find_start, in_epochs_of
 from grpo.rollout.buffer import Batching
 from grpo.rollout.loop import Rollout
+from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.prompt_source import Order
 from grpo.rollout.scorer import Scorer
 from grpo.service.controls import Controls
@@ -109,13 +111,15 @@ async def set_up(
     """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
     paths = RunPaths(Path.cwd() / config.run.dir)
     scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, config.learner.steps)
-    await scorer.start(stack)
     environment = new_environment(config.environment, config.max_episode_tokens, data.columns, supervisor, paths)
-    await environment.start(stack)
+    advantage = OwnAdvantage(use, supervisor, paths) if (use := config.learner.advantage) else None
+    parts: list[Scorer | Environment | OwnAdvantage] = [scorer, environment, *filter(None, [advantage])]
+    for part in parts:
+        await part.start(stack)
     setup = await thread.call(_import_setup)
-    await scorer.ready()
-    await environment.ready()
-    return await thread.call(setup, config, supervisor, data, environment, scorer, learners)
+    for part in parts:
+        await part.ready()
+    return await thread.call(setup, config, supervisor, data, environment, scorer, advantage, learners)
 
 
 def batching(config: Config, in_lockstep: bool = False) -> Batching:

@@ -76,18 +76,16 @@ class TrainingLoop:
         if self.learner.ranks.size > 1:  # the ranks gather the weights for the sync, and can't compute meanwhile
             await self._wait_for_sync()
         with self._timed("backward_seconds"), self._watching_the_learner():
-            metrics = await self.learner_thread.call(
-                lambda: self.learner.backward([group.training_samples() for group in batch])
-            )
+            await self.learner_thread.call(lambda: self.learner.backward([g.training_samples() for g in batch]))
         await self._wait_for_sync()
         with self._timed("write_wait_seconds"):
             await self._writing.result()
-        self._updating.start(self._update(metrics))
+        self._updating.start(self._update())
         await self._updating.result()
 
-    async def _update(self, metrics: dict[str, Any]) -> None:
+    async def _update(self) -> None:
         with self._timed("update_seconds"), self._watching_the_learner():
-            metrics["lr"] = await self.learner_thread.call(self.learner.update)
+            metrics: dict[str, Any] = await self.learner_thread.call(self.learner.update)
         groups, state = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
         metrics |= self.rollout.task.pop_metrics() | self.recorder.timer.lap()

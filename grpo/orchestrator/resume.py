@@ -117,6 +117,7 @@ def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
     settings["data.train"] = f"rows {fingerprint[:16]}"
     settings["data.continue_final_message"] = config.data.continue_final_message or None  # false only ends a warning
     settings["learner.loss"] = PurePath(config.learner.loss).name
+    settings["learner.advantage"] = config.learner.advantage and PurePath(config.learner.advantage).name
     if template := config.model.chat_template:
         settings["model.chat_template"] = f"text {hashlib.sha256(Path(template).read_bytes()).hexdigest()[:16]}"
     settings["run.seed"] = config.run.seed

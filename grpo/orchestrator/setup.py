@@ -33,6 +33,7 @@ from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
 from grpo.rollout.evaluation import Evaluation
+from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import Task
 from grpo.storage.paths import RunPaths
@@ -51,6 +52,7 @@ class Setup:
         data: Data,
         environment: Environment,
         scorer: Scorer,
+        advantage: OwnAdvantage | None,
         learners: int,
     ) -> None:
         """Finds all that can be known without the weights. `learners` counts the learner's ranks on this node."""
@@ -62,8 +64,8 @@ class Setup:
         read = partial(
             read_prompts, config, source, environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
         )
-        scaled = config.learner.advantage_scaling == "std"
-        self.task = Task("train", read(data.train), environment, scorer, config.rollout, config.run.seed, scaled)
+        scaled, seed = config.learner.advantage_scaling == "std", config.run.seed
+        self.task = Task("train", read(data.train), environment, scorer, config.rollout, seed, scaled, advantage)
         temperature = config.eval.temperature or config.rollout.temperature
         sampling = config.rollout.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
         self._eval_tasks = [

@@ -115,7 +115,7 @@ def score(value: Any, make_error: Callable[[str], BadResult]) -> float | None:
     return None if math.isnan(number) else number
 
 
-def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[str]) -> list[str]:
+def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[str], cure: str = "") -> list[str]:
     """Returns the inputs that the function takes: all with `**kwargs`, else those it names. Raises on bad `args`."""
     parameters = inspect.signature(function).parameters.values()
     named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
@@ -131,9 +131,10 @@ def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[st
         if parameter.default is parameter.empty and name not in inputs and name not in args:
             if not inputs or name in settings:
                 raise InputError(f"it needs `{name}`. Give it in `args`.")
-            cure = "Set data.answer to the gold values' column" if name == "answer" else "Add that column"
+            column = "Set data.answer to the gold values' column" if name == "answer" else "Add that column"
+            cure = cure or f"{column}, or give it in `args`"
             given = ", ".join(name for name in inputs if name not in _TRL_HELPERS)
-            raise InputError(f"it needs `{name}`, but gets only {given}. {cure}, or give it in `args`.")
+            raise InputError(f"it needs `{name}`, but gets only {given}. {cure}.")
     return [name for name in inputs if name not in args and (takes_any or name in named)]
 
 

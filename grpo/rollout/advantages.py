@@ -30,13 +30,21 @@ def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
 
 def compute_advantages(episodes: list[Episode], config: RolloutConfig, scaled: bool = True) -> None:
     """Sets each episode's advantage, and the fate of those that won't be trained."""
-    penalize_truncation(episodes, config)
-    cut = any(episode.finish_reason == "length" for episode in episodes)
-    scored = [episode for episode in episodes if episode.reward is not None]
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    for episode, advantage in zip(scored, advantages(rewards, scaled), strict=True):
-        episode.advantage = advantage
+    scored = scored_episodes(episodes, config)
+    set_advantages(episodes, advantages([episode.reward or 0.0 for episode in scored], scaled), config)
 
+
+def scored_episodes(episodes: list[Episode], config: RolloutConfig) -> list[Episode]:
+    """Returns the episodes that are compared with each other, with their final rewards."""
+    penalize_truncation(episodes, config)
+    return [episode for episode in episodes if episode.reward is not None]
+
+
+def set_advantages(episodes: list[Episode], values: list[float], config: RolloutConfig) -> None:
+    """Gives the scored episodes these advantages, and sets the fate of those that won't be trained."""
+    for episode, advantage in zip((e for e in episodes if e.reward is not None), values, strict=True):
+        episode.advantage = advantage
+    cut = any(episode.finish_reason == "length" for episode in episodes)
     for episode in episodes:
         if episode.reward is None:
             episode.fate = Fate.FAILED

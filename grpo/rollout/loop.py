@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator
 from grpo.rollout import drops
-from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.dispatcher import Dispatcher
 from grpo.rollout.prompt_source import Order, PromptSource
@@ -51,7 +50,7 @@ class Rollout:
 
     async def _roll_out(self, request: RolloutRequest, prompt: Prompt) -> None:
         group = await self.task.roll_out(request, prompt, self._generator)
-        compute_advantages(group.episodes, self.task.settings, self.task.scales_advantages)
+        await self.task.compute_advantages(group)
         self._dispatcher.finish(group)
         self._changed.notify()
 

@@ -8,6 +8,8 @@ from grpo.config import RolloutConfig
 from grpo.data.prompts import Prompts
 from grpo.envs.environment import Environment
 from grpo.generator.protocol import Generator, Request
+from grpo.rollout.advantages import compute_advantages, scored_episodes, set_advantages
+from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.types import Group, Prompt, PromptRef
 
@@ -32,6 +34,7 @@ class Task:
     settings: RolloutConfig
     seed: int
     scales_advantages: bool = True  # by their group's standard deviation
+    own_advantage: OwnAdvantage | None = None
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
@@ -53,6 +56,13 @@ class Task:
             self.groups_being_scored -= 1
         group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled
         return group
+
+    async def compute_advantages(self, group: Group) -> None:
+        if self.own_advantage:
+            values = await self.own_advantage(scored_episodes(group.episodes, self.settings), group.ref.seed(self.seed))
+            set_advantages(group.episodes, values, self.settings)
+        else:
+            compute_advantages(group.episodes, self.settings, self.scales_advantages)
 
     def pop_metrics(self) -> dict[str, Any]:
         """Returns the metrics of its rewards and its environment since the last call."""

@@ -222,7 +222,7 @@ def test_steps_equal_plain_adamw_with_clipping(tiny_model):
     groups = make_groups(model)
     for lr in (5e-4, 1e-3, 1e-3):
         metrics = learner.backward(groups)
-        assert learner.update() == lr
+        assert learner.update()["lr"] == lr
         naive.dapo_loss(model, groups, TEMPERATURE).backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         assert 0.5 < metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)

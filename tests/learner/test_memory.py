@@ -20,7 +20,7 @@ WIDER = {"hidden_size": 128, "intermediate_size": 384}
 
 
 def measured_peak(source, settings):
-    groups = [[sample([5] * PROMPT, [7] * COMPLETION, [-5.0] * COMPLETION, advantage=1)] * 8] * 2
+    groups = [[sample([g] * PROMPT, [e] * COMPLETION, [-5.0] * COMPLETION, 1) for e in range(8)] for g in (8, 9)]
     learner = Learner(source, settings, torch.device("cpu"), torch.float32, Ranks())
     with torch.profiler.profile(profile_memory=True) as profile:
         learner.backward(groups)

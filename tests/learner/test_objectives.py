@@ -11,6 +11,11 @@ from grpo.rollout.advantages import advantages
 from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner, sample
 from tests.support import naive
 
+
+def decoupled(**bounds):
+    return lambda model, *rest: naive.decoupled_loss(model, model, *rest, **bounds)
+
+
 CASES = {
     "grpo": ({"loss": "grpo"}, naive.grpo_loss),
     "dapo": ({"loss": "dapo"}, naive.dapo_loss),
@@ -18,6 +23,8 @@ CASES = {
     "gspo": ({"loss": "gspo"}, naive.gspo_loss),
     "cispo": ({"loss": "cispo"}, naive.cispo_loss),
     "truncated importance sampling": ({"importance_cap": 2}, partial(naive.truncated_importance_loss, cap=2)),
+    "masked importance sampling": ({"importance_mask": [0.5, 5]}, decoupled(mask=(0.5, 5))),
+    "masked and truncated": ({"importance_mask": [0.5, 5], "importance_cap": 2}, decoupled(mask=(0.5, 5), cap=2)),
 }
 
 
@@ -31,7 +38,8 @@ def test_value_and_gradient_are_the_papers(tiny_model, case, micro_batch_tokens)
     metrics = learner.backward(groups)
     (loss := formula(model, groups, TEMPERATURE)).backward()
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert 0 < metrics.get("capped_share", metrics["clip_share"]) < 1  # so both sides of the clip were compared
+    shares = [metrics[name] for name in ("capped_share", "masked_share") if name in metrics]
+    assert all(0 < share < 1 for share in shares or [metrics["clip_share"]])  # so both sides of a bound were compared
     assert_same_gradient(learner, model)
 
 

@@ -10,7 +10,6 @@ from hypothesis import given, strategies
 
 from grpo.learner import packing
 from grpo.learner.distributed.ranks import Ranks
-from grpo.types import TrainingSample
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, sample, weights_of
 from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
@@ -123,6 +122,36 @@ def test_sharded_steps_with_a_kl_term_end_where_one_ranks_do(tiny_model, setting
     assert (sharded - alone).norm() < 2e-3 * (alone - start).norm()
 
 
+def step_of_three_updates(learner, groups):
+    learner.backward(groups)
+    learner.abandon()  # too late: the step is taken whole
+    return learner.update(), weights_of(learner), learner.step
+
+
+@pytest.mark.parametrize(("size", "cap"), [(1, None), (1, 2), (3, 2)])
+def test_several_updates_a_step_equal_naive_ppo_on_each_part_in_turn(tiny_model, size, cap):
+    model, start = naive.load(tiny_model), naive.load(tiny_model).requires_grad_(False)
+    groups, optimizer = make_groups(model), torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0)
+    settings = {"updates_per_step": 3, "importance_cap": cap, "lr": 3e-3, "micro_batch_tokens": 25}
+    metrics, weights, step = on_ranks(size, tiny_model, settings, step_of_three_updates, groups)
+    losses, norms = [], []
+    for part in ([group] for group in groups):
+        loss = (
+            naive.decoupled_loss(model, start, part, TEMPERATURE, cap)
+            if cap
+            else naive.dapo_loss(model, part, TEMPERATURE)
+        )
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((sum(losses) / 3, sum(norms) / 3), rel=1e-3)
+    assert (step, metrics["clip_share"] > 0) == (1, True)  # with the cap, only a later update can be clipped
+    ours, theirs, before = (flat(dict(sorted(w.items()))) for w in (weights, model.state_dict(), start.state_dict()))
+    assert (ours - theirs).norm() < 5e-3 * (theirs - before).norm()
+
+
 def third_gradient(learner, folder):
     """Of episodes that are on-policy after two steps. Also gives those episodes, the policy and its masters."""
     model = naive.load(folder)
@@ -166,27 +195,42 @@ def test_in_bfloat16_a_later_gradient_is_that_of_float32_at_the_same_weights(tin
     assert (flat(ours) - exact).norm() < 2 * rounding
 
 
+def inputs_in_a_tree(samples):
+    return len({tuple(s.token_ids[:end]) for s in samples for end in range(1, len(s.token_ids))})
+
+
 @given(
-    strategies.lists(strategies.lists(strategies.integers(1, 300), min_size=1, max_size=8), min_size=1, max_size=8),
-    strategies.integers(1, 600),
+    strategies.lists(
+        strategies.lists(strategies.lists(strategies.integers(1, 2), min_size=1, max_size=12), min_size=1, max_size=8),
+        min_size=1,
+        max_size=8,
+    ),
+    strategies.integers(1, 60),
     strategies.integers(1, 5),
     strategies.sampled_from([packing.Packed, packing.Padded]),
 )
-def test_a_plan_has_each_episode_once_and_as_many_micro_batches_for_each_rank(lengths, limit, ranks, layout):
-    prompts = [packing.SharedPrefix([1] * 5, [TrainingSample([2] * n, [], [], []) for n in group]) for group in lengths]
-    plan = layout(torch.device("cpu"), torch.float32).plan(prompts, limit, ranks)
+def test_a_plan_has_each_sample_once_and_as_many_micro_batches_for_each_rank(rows, limit, ranks, layout):
+    groups = [[sample([1] * 5, tokens, [0.0] * len(tokens), 1) for tokens in group] for group in rows]
+    packer = layout(torch.device("cpu"), torch.float32)
+    plan = packer.plan(groups, limit, ranks)
     assert len(plan) % ranks == 0
-    planned = [id(episode) for batch in plan for _, episodes in batch for episode in episodes]
-    assert sorted(planned) == sorted(id(episode) for _, episodes in prompts for episode in episodes)
-    for batch in plan:
-        tokens = sum(len(prompt) + sum(len(e.token_ids) - 1 for e in episodes) for prompt, episodes in batch)
-        assert tokens <= limit or [len(episodes) for _, episodes in batch] == [1]
+    assert sorted(id(s) for batch in plan for s in batch) == sorted(id(s) for group in groups for s in group)
+    for batch in filter(None, plan):
+        tokens = packer.micro_batch(batch).tokens
+        assert tokens == packer.size(batch)
+        assert tokens == inputs_in_a_tree(batch) or layout is packing.Padded
+        assert tokens <= limit or len(batch) == 1
 
 
 def test_ranks_get_like_shares_of_the_tokens():
-    prompts = [
-        packing.SharedPrefix([1] * 10, [TrainingSample([2] * n, [], [], [])] * 4) for n in (400, 100, 100, 100, 100)
-    ]
-    plan = packing.Packed(torch.device("cpu"), torch.float32).plan(prompts, 10_000, 2)
-    first, second = (sum(len(e.token_ids) for _, episodes in batch for e in episodes) for batch in plan)
+    lengths = enumerate((400, 100, 100, 100, 100))
+    groups = [[sample([g] * 10, [e] * n, [0.0] * n, 1) for e in range(4)] for g, n in lengths]
+    plan = packing.Packed(torch.device("cpu"), torch.float32).plan(groups, 10_000, 2)
+    first, second = (sum(sum(s.loss_mask) for s in batch) for batch in plan)
     assert first == second
+
+
+def test_a_system_prompt_that_all_groups_have_counts_once_in_a_micro_batch():
+    groups = [[sample([1] * 1000 + [g], [e] * 10, [0.0] * 10, 1) for e in range(4)] for g in range(20)]
+    [batch] = packing.Packed(torch.device("cpu"), torch.float32).plan(groups, 1740, 1)
+    assert inputs_in_a_tree(batch) == 1740

@@ -16,21 +16,23 @@ def plain_varlen(query, key, value, query_starts, key_starts, longest_query, lon
     assert key.shape == value.shape
     assert varlen_attn(*arguments, longest_query, longest_key, **options).shape == query.shape
     assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
-    outputs = []
+    outputs, grouped = [], options.get("enable_gqa", False)
     for own, seen in zip(itertools.pairwise(query_starts), itertools.pairwise(key_starts), strict=True):
         q, k, v = (part[slice(*span)].transpose(0, 1) for part, span in ((query, own), (key, seen), (value, seen)))
         # Query i is at key i + offset, and sees `window_size[0]` keys to the left of that, or all for -1.
         (left, right), offset = options["window_size"], k.shape[1] - q.shape[1]
         mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(offset + right)
         mask = mask if left == -1 else mask.triu(offset - left)
-        outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=options["scale"]).transpose(0, 1))
+        outputs.append(
+            scaled_dot_product_attention(q, k, v, mask, scale=options["scale"], enable_gqa=grouped).transpose(0, 1)
+        )
     return torch.cat(outputs)
 
 
 @pytest.mark.parametrize(("window", "value_size"), [(None, 8), (4, 8), (45, 8), (None, 6)])
 def test_the_flash_layout_gives_what_the_bundles_give(monkeypatch, window, value_size):
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    blocks = attention.Blocks([5, 3, 40, 2, 1], [None, 0, 0, None, 3], torch.device("cpu"), torch.float32)
+    blocks = attention.Blocks([5, 3, 40, 2, 1], [0, 5, 4, 0, 2], torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
     parts = torch.randn(51, 6, 8), torch.randn(51, 2, 8), torch.randn(51, 2, value_size)
     scoring = attention.Scoring(0.3, window)
@@ -39,7 +41,7 @@ def test_the_flash_layout_gives_what_the_bundles_give(monkeypatch, window, value
 
 def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass(monkeypatch):
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
-    blocks = attention.Blocks([40, *[2] * 8], [None, *[0] * 8], torch.device("cpu"), torch.float32)
+    blocks = attention.Blocks([40, *[2] * 8], [0, *[40] * 8], torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
     parts, kept = [torch.randn(56, heads, 8, requires_grad=True) for heads in (6, 2, 2)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):

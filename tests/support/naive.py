@@ -1,5 +1,7 @@
 """The maths, one sequence at a time, on transformers' plain attention. It shares no code with the product."""
 
+import math
+
 import torch
 import transformers
 
@@ -73,6 +75,19 @@ def truncated_importance_loss(model, groups, temperature, cap):
         torch.exp(now.detach() - sampled).clamp(max=cap) * _clipped(torch.exp(now - now.detach()), a, 0.8, 1.28)
         for now, sampled, a, *_ in _episodes(model, groups, temperature)
     ]
+    return -torch.cat(terms).mean()
+
+
+def decoupled_loss(model, proximal, groups, temperature, cap=math.inf, mask=(0, math.inf)):
+    """Hilton et al., 2021, and AReaL: PPO against the proximal policy, weighted by its ratio to the sampler's.
+
+    IcePop (Ling Team, 2025) gives a token no weight if that ratio is outside of a range.
+    """
+    terms = []
+    for now, sampled, advantage, sample in _episodes(model, groups, temperature):
+        start = _trained_logprobs(proximal, sample, temperature).detach()
+        weights = [min(r, cap) if mask[0] <= r <= mask[1] else 0.0 for r in torch.exp(start - sampled).tolist()]
+        terms.append(torch.tensor(weights) * _clipped(torch.exp(now - start), advantage, 0.8, 1.28))
     return -torch.cat(terms).mean()
 
 

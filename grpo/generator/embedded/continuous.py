@@ -59,7 +59,7 @@ class ContinuousBatch:
     def _prefill(self, groups: list[list[Sequence]]) -> None:
         prompts = [group[0].request.prompt_ids for group in groups]
         lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
-        blocks, layers = Blocks(lengths, [None] * len(groups), device, self._model.dtype), itertools.count()
+        blocks, layers = Blocks(lengths, [0] * len(groups), device, self._model.dtype), itertools.count()
         slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
         self._owners[first:] = _EMPTY
         self._owners[slots, blocks.positions] = _PROMPT

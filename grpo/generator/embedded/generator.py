@@ -18,6 +18,7 @@ from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.protocol import REQUESTS_OPEN, Request
+from grpo.model.fused import fuse_norms
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
@@ -149,6 +150,7 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     if devices.gpus:  # this thread's own stream, or each token would wait behind the learner's backward pass
         torch.cuda.set_stream(torch.cuda.Stream(devices.device, priority=-1))
     model = source.load(dtype).to(devices.device).requires_grad_(False)
+    fuse_norms(model)
     context = capacity.prompt_tokens + capacity.new_tokens
     token_bytes = model.dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(model.config))
     if reason := use_packed_attention(model, context):

@@ -1,0 +1,37 @@
+"""Has a model's RMSNorm layers call torch's own, which on a GPU is one kernel where transformers launches eight."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def fuse_norms(model: torch.nn.Module) -> None:
+    """Switches each layer that computes a plain RMSNorm. Gemma's, which adds 1 to its weight, is one that stays."""
+    for module in model.modules():
+        eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
+        if type(module).__name__.endswith("RMSNorm") and eps and _is_plain(module, eps):
+            module.forward = partial(_forward, module, eps)
+
+
+def _forward(module: Any, eps: float, inputs: Tensor) -> Any:
+    if inputs.dtype != module.weight.dtype:  # then the type of the result is the class's to choose
+        return type(module).forward(module, inputs)
+    return torch.nn.functional.rms_norm(inputs, module.weight.shape, module.weight, eps)
+
+
+def _is_plain(module: torch.nn.Module, eps: float) -> bool:
+    """Tries the layer on made-up values, since no list of classes stays complete."""
+    shapes = {name: tensor.shape for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+    if (
+        list(shapes) != ["weight"]
+        or len(shapes["weight"]) != 1
+        or len(inspect.signature(module.forward).parameters) > 1
+    ):
+        return False
+    weight, *rows = torch.randn(3, *shapes["weight"], generator=torch.Generator().manual_seed(0))
+    inputs = torch.stack([rows[0], rows[1] * eps**0.5])[None]  # the second row is small enough to show the epsilon
+    expected = torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
+    return torch.allclose(torch.func.functional_call(module, {"weight": weight}, inputs), expected, atol=1e-5)

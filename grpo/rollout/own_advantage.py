@@ -1,0 +1,68 @@
+"""Calls the users' function for a group's advantages, in a worker, where it can't hang the run."""
+
+import math
+import numbers
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any
+
+from grpo.config import RewardConfig
+from grpo.errors import RunError, shorten
+from grpo.rewards.calling import accepted
+from grpo.storage.paths import RunPaths
+from grpo.supervisor import Supervisor
+from grpo.types import Episode
+from grpo.workers import user_code
+from grpo.workers.budget import Job
+from grpo.workers.pool import Pool
+from grpo.workers.wire import BadResult
+from grpo.workers.worker import Service, maybe_await
+
+_TIMEOUT = 30
+
+
+class OwnAdvantage:
+    def __init__(self, use: str, supervisor: Supervisor, paths: RunPaths) -> None:
+        limits = RewardConfig(use=use, timeout=_TIMEOUT, workers=1)
+        job = Job("advantage function", "learner.advantage", limits, partial(_Function, use))
+        self._pool = Pool(job, supervisor, paths)
+
+    async def start(self, stack: AsyncExitStack) -> None:
+        await self._pool.start(stack)
+
+    async def ready(self) -> None:
+        await self._pool.ready()
+
+    async def __call__(self, scored: list[Episode], seed: int) -> list[float]:
+        """Returns the episodes' advantages. A failure ends the run, as it would recur for like rewards."""
+        if not scored:
+            return []
+        outcome = await self._pool.call(inputs := _inputs(scored), seed)
+        if outcome.kind != "returned":
+            what = {"bad result": "", "timed out": f"took over {_TIMEOUT} s.\n"}.get(outcome.kind, f"{outcome.kind}.\n")
+            given = shorten(repr(inputs), 1000)
+            raise RunError(f"learner.advantage {what}{outcome.detail.rstrip()}\nMend it. Its input was {given}")
+        return list(outcome.value)
+
+
+def _inputs(episodes: list[Episode]) -> dict[str, Any]:
+    return {
+        "rewards": [episode.reward for episode in episodes],
+        "rewards_by_name": {name: [episode.rewards[name] for episode in episodes] for name in episodes[0].rewards},
+        "lengths": [episode.sampled_tokens for episode in episodes],
+        "truncated": [episode.finish_reason == "length" for episode in episodes],
+    }
+
+
+class _Function(Service):
+    def __init__(self, use: str) -> None:
+        self._function = user_code.load(use)
+        self._accepted = accepted(self._function, {}, list(_inputs([Episode()])), cure="Remove that argument")
+
+    async def answer(self, request: dict[str, Any]) -> list[float]:
+        result = await maybe_await(self._function(**{name: request[name] for name in self._accepted}))
+        result, count = result.tolist() if hasattr(result, "tolist") else result, len(request["lengths"])
+        is_list = isinstance(result, list | tuple) and len(result) == count
+        if not is_list or not all(isinstance(value, numbers.Real) and math.isfinite(value) for value in result):
+            raise BadResult(f"returned {shorten(repr(result), 200)}, and not a list of {count} finite numbers.")
+        return [float(value) for value in result]
