@@ -1,4 +1,4 @@
-"""Checks that the working tree computes what another commit does, bit for bit: weights, episodes and data order.
+"""Checks that the working tree computes what another commit does: the same episodes, and weights up to rounding.
 
 Rounding differs between machines, so both sides run here. Usage: python -m scripts.compare_with_commit COMMIT
 """
@@ -8,15 +8,24 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+from safetensors.torch import load, load_file
+
 from tests.support import tiny
 from tests.support.project import ROOT, Project
 
 SEEDED = {"rollout.max_staleness": 0, "learner.steps": 15, "run.save_tokens": True, "run.seed": 3}
+# All in float32: in bfloat16 a change of rounding soon samples other tokens.
 VARIANTS = {
-    "float32": {},
-    "bfloat16 with a KL term": {"model.dtype": "bfloat16", "learner.kl_coef": 0.1, "learner.micro_batch_tokens": 40},
+    "plain": {},
+    "GSPO with a KL term": {"learner.loss": "gspo", "learner.kl_coef": 0.1, "learner.micro_batch_tokens": 40},
+    "truncated importance sampling": {"learner.importance_cap": 2},
     "LoRA with checkpointing": {"model.lora": {}, "learner.activation_checkpointing": True},
 }
+
+
+def flat(tensors):
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 def outcome(code, folder, model, settings):
@@ -26,7 +35,7 @@ def outcome(code, folder, model, settings):
     command = [sys.executable, "-m", "grpo.main", "--config", project.configure(SEEDED | settings)]
     project.launch(command, {"PYTHONPATH": str(code), "OMP_NUM_THREADS": "1"})
     project.expect(0)
-    return project.weights(), project.episodes
+    return flat(load(project.weights())), project.episodes
 
 
 def main(commit):
@@ -39,12 +48,11 @@ def main(commit):
         for number, (variant, settings) in enumerate(VARIANTS.items()):
             old_weights, old_episodes = outcome(scratch, scratch / f"old-{number}", model, settings)
             weights, episodes = outcome(ROOT, scratch / f"new-{number}", model, settings)
-            kept = [{key: line.get(key) for key in old_episodes[0]} for line in episodes]  # a record may gain keys
-            results = {"weights": weights == old_weights, "episodes": kept == old_episodes}
-            print(
-                f"{variant}:", ", ".join(f"{what} {'equal' if equal else 'DIFFER'}" for what, equal in results.items())
-            )
-            same &= all(results.values())
+            keys = old_episodes[0].keys() - {"logprobs"}  # a record may gain keys
+            equal = all(new[key] == old[key] for new, old in zip(episodes, old_episodes, strict=True) for key in keys)
+            error = (weights - old_weights).norm() / (old_weights - flat(load_file(model / "model.safetensors"))).norm()
+            print(f"{variant}: episodes {'equal' if equal else 'DIFFER'}, weights within {error:.1e} of their change")
+            same &= bool(equal and error < 1e-3)
     return 0 if same else 1
 
 

@@ -1,6 +1,6 @@
 """Adds LoRA adapters through peft, and computes with the merged weight.
 
-Generators get the adapter merged into the base, and in bfloat16 merging rounds small updates away. A learner
+Generators sample with the adapter merged into the base, and in bfloat16 merging rounds small updates away. A learner
 that kept the two apart would train another policy than the one that is sampled from.
 """
 
@@ -59,6 +59,10 @@ class Adapted(Linear):
         """Returns the weight that this layer computes with. `whole` gathers a tensor that may be sharded."""
         weight, down, up = map(whole, self.parts)
         return merged(weight, down, up, self.scale)
+
+    def adapter(self, whole: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+        _, down, up = self.parts
+        return {"down": whole(down), "up": whole(up), "scale": torch.tensor(self.scale, dtype=torch.float64)}
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Any:
         if not self.is_on:

@@ -24,7 +24,7 @@ from grpo.model import adapters
 from grpo.model.fused import fuse_norms
 from grpo.model.saving import save_model
 from grpo.model.source import Source
-from grpo.model.weights import WeightStream, skeleton_of
+from grpo.model.weights import LoraParts, WeightStream, skeleton_of
 
 if TYPE_CHECKING:
     from grpo.learner.distributed.sharding import Collectives
@@ -70,7 +70,7 @@ class Policy:
     ):
         self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
         self.lora, config = settings.lora, settings.config
-        ranks.register(self._gather_on_rank)
+        ranks.register(self._gather_on_rank, self._adapter_on_rank)
         self._skeleton: Any = None  # on rank 0
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
@@ -123,7 +123,9 @@ class Policy:
     @property
     def weights(self) -> WeightStream:
         """Returns the policy as a plain model, in the compute type. Only rank 0 may read it, from any thread."""
-        return WeightStream(self._skeleton, partial(self._ranks.all, self._gather_on_rank))
+        read = partial(self._ranks.all, self._gather_on_rank)
+        lora = LoraParts(lambda names: read(names, False), partial(self._ranks.all, self._adapter_on_rank))
+        return WeightStream(self._skeleton, read, lora if self.lora else None)
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from."""
@@ -142,13 +144,16 @@ class Policy:
         if start := self._source.adapter:
             adapters.join(replace(self._source, adapter=None).load(self._dtype), start, folder)
 
-    def _gather_on_rank(self, names: list[str]) -> dict[str, Tensor]:
-        return {name: self._plain_tensor(name) for name in names}
+    def _gather_on_rank(self, names: list[str], merged: bool = True) -> dict[str, Tensor]:
+        return {name: self._plain_tensor(name, merged) for name in names}
 
-    def _plain_tensor(self, name: str) -> Tensor:
-        """Returns a whole tensor: gathered from all ranks, and with its adapter merged in."""
+    def _adapter_on_rank(self) -> dict[str, dict[str, Tensor]]:
+        return {f"{path}.weight": layer.adapter(self._whole) for path, layer in self._adapted.items()}
+
+    def _plain_tensor(self, name: str, merged: bool) -> Tensor:
+        """Returns a whole tensor, gathered from all ranks. `merged` says whether its adapter is added."""
         path, _, leaf = name.rpartition(".")
-        if leaf == "weight" and path in self._adapted:
+        if merged and leaf == "weight" and path in self._adapted:
             return cast(Tensor, self._adapted[path].merged_weight(self._whole))
         return self._whole(getattr(self.root.model.get_submodule(path), leaf))
 

@@ -25,11 +25,8 @@ def _forward(module: Any, eps: float, inputs: Tensor) -> Any:
 def _is_plain(module: torch.nn.Module, eps: float) -> bool:
     """Tries the layer on made-up values, since no list of classes stays complete."""
     shapes = {name: tensor.shape for name, tensor in (*module.named_parameters(), *module.named_buffers())}
-    if (
-        list(shapes) != ["weight"]
-        or len(shapes["weight"]) != 1
-        or len(inspect.signature(module.forward).parameters) > 1
-    ):
+    takes_more = len(inspect.signature(module.forward).parameters) > 1  # such as a gate
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or takes_more:
         return False
     weight, *rows = torch.randn(3, *shapes["weight"], generator=torch.Generator().manual_seed(0))
     inputs = torch.stack([rows[0], rows[1] * eps**0.5])[None]  # the second row is small enough to show the epsilon

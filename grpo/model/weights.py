@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -14,11 +14,20 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 
 @dataclass(frozen=True)
+class LoraParts:
+    """Holds what a LoRA policy's weights are merged from, so that a generator with the base needs only the rest."""
+
+    read_base: Callable[[list[str]], dict[str, Tensor]]
+    read_adapter: Callable[[], dict[str, dict[str, Tensor]]]  # `down`, `up` and `scale`, by the adapted weight's name
+
+
+@dataclass(frozen=True)
 class WeightStream:
     """Yields the named tensors of a plain Hugging Face model. It may be read again, and then gives the current ones."""
 
     skeleton: PreTrainedModel  # it gives the names, the ties and the config; its own values are not read
     read: Callable[[list[str]], dict[str, Tensor]]
+    lora: LoraParts | None = None
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -34,6 +43,13 @@ class WeightStream:
         state = {name: tensor for name, tensor in self.skeleton.state_dict().items() if name not in unsaved}
         for names in _by_layer(remove_tied_weights_from_state_dict(state, self.skeleton)):
             yield from revert_weight_conversion(self.skeleton, self.read(names)).items()
+
+    def saved_names(self) -> dict[str, str]:
+        """Returns the name in `as_saved` of each tensor that saving does no more to than to rename it."""
+        state = self.skeleton.state_dict()
+        names = {id(tensor): name for name, tensor in state.items()}
+        saved = replace(self, read=lambda wanted: {name: state[name] for name in wanted}).as_saved()
+        return {names[id(tensor)]: name for name, tensor in saved if id(tensor) in names}
 
 
 def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:

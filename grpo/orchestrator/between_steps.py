@@ -1,16 +1,21 @@
-"""Runs evaluations, and the checkpoints and pauses that people ask for, while the weights stand still."""
+"""Runs evaluations, and the checkpoints and pauses that people ask for, while the weights stand still.
 
+They still do during the next backward pass. So if that pass has its batch, an evaluation runs beside it.
+"""
+
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from grpo.orchestrator.recorder import Recorder
 from grpo.rollout.evaluation import Evaluation
+from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
-from grpo.supervisor import Background, Supervisor
+from grpo.supervisor import Background, Gate, Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +25,25 @@ class BetweenSteps:
     supervisor: Supervisor
     controls: Controls
     evaluation: Evaluation
+    rollout: Rollout
+    generator_may_run: Gate
     recorder: Recorder
     syncing: Background
     writing: Background
 
+    def __post_init__(self) -> None:
+        self.evaluating = Background(self.supervisor, "evaluation")
+
     async def run(self, step: int, is_last: bool) -> None:
+        with self._holding_the_rollout():
+            await self.wait_for_evaluation()
+            await self._serve(step, is_last)
+
+    async def wait_for_evaluation(self) -> None:
+        with self.recorder.timer("eval_seconds") if self.evaluating.busy else contextlib.nullcontext():
+            await self.evaluating.result()
+
+    async def _serve(self, step: int, is_last: bool) -> None:
         controls, every, paused = self.controls, self.evaluation.config.every, False
         is_due = is_last or step == 0 or (every and step % every == 0)
         controls.wants_evaluation |= bool(is_due and self.evaluation.tasks)
@@ -34,7 +53,10 @@ class BetweenSteps:
                 await self._write(self.recorder.start_checkpoint)
             elif controls.wants_evaluation:
                 controls.wants_evaluation = False
-                await self._evaluate(step)
+                self.evaluating.start(self._evaluate(step))
+                if self.rollout.has_batch and not (is_last or paused or controls.wants_pause):
+                    return
+                await self.wait_for_evaluation()
             elif paused != (controls.wants_pause and not is_last):
                 paused = not paused
                 await self._write(partial(self.recorder.set_status, state="paused" if paused else "running"))
@@ -46,9 +68,14 @@ class BetweenSteps:
 
     async def _evaluate(self, step: int) -> None:
         if not self.recorder.has_evaluated(step):
-            with self.recorder.timer("eval_seconds"):
+            with self._holding_the_rollout():
                 await self.syncing.result()
                 await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
+
+    @contextlib.contextmanager
+    def _holding_the_rollout(self) -> Iterator[None]:
+        with self.rollout.paused(), self.generator_may_run.opened():
+            yield
 
     async def _wait_for_a_request(self) -> None:
         controls = self.controls

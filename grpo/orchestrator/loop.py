@@ -8,6 +8,7 @@ ranks, the sync comes before that pass. A checkpoint is written from a snapshot,
 a batch                 the rollout loop has put enough groups in the buffer
 the gradient            the learner's thread has computed it
 the sync, the writing   they have finished with the last step's weights, which the update will change
+an evaluation           it has scored those weights
 """
 
 from contextlib import AbstractContextManager
@@ -47,13 +48,21 @@ class TrainingLoop:
         self._writing = Background(self.supervisor, "writing the run folder")
         self._timed = self.recorder.timer
         self._between_steps = BetweenSteps(
-            self.supervisor, self.controls, self.evaluation, self.recorder, self._syncing, self._writing
+            self.supervisor,
+            self.controls,
+            self.evaluation,
+            self.rollout,
+            self.generator_may_run,
+            self.recorder,
+            self._syncing,
+            self._writing,
         )
 
     async def run(self) -> str | None:
         """Returns why the run finished. If it failed or was stopped, it saves what it can, and returns None."""
         finish_reason = await self.supervisor.run("learner", self._train())
         self.learner.abandon()
+        await self._between_steps.evaluating.cancel()
         await self._syncing.cancel()
         await self.supervisor.run("saving", self._save(finish_reason is not None), while_ending=True)
         return finish_reason if self.recorder.exported else None
@@ -78,6 +87,7 @@ class TrainingLoop:
         with self._timed("backward_seconds"), self._watching_the_learner():
             await self.learner_thread.call(lambda: self.learner.backward([g.training_samples() for g in batch]))
         await self._wait_for_sync()
+        await self._between_steps.wait_for_evaluation()
         with self._timed("write_wait_seconds"):
             await self._writing.result()
         self._updating.start(self._update())
@@ -103,8 +113,7 @@ class TrainingLoop:
             await self._syncing.result()
 
     async def _evaluate_and_serve_controls(self, is_last: bool = False) -> None:
-        with self.rollout.paused(), self.generator_may_run.opened():
-            await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
+        await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 
     async def _save(self, finished: bool) -> None:
         is_busy = any(job.busy for job in (self._updating, self._writing, self.recorder.saving))

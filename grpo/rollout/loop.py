@@ -34,13 +34,13 @@ class Rollout:
         self.task, self.buffer = task, Buffer(batching, source, state)
         self._dispatcher = Dispatcher(batching, source, self.buffer)
         self._generator, self._supervisor = generator, supervisor
-        self._changed, self._paused = Condition(), False
+        self._changed, self._pauses = Condition(), 0
 
     async def run(self) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
             while True:
-                await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._paused)
+                await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._pauses)
                 requests = self._dispatcher.start_groups()
                 for request, prompt in zip(requests, await self.task.tokenize(requests), strict=True):
                     running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompt)))
@@ -53,6 +53,10 @@ class Rollout:
         await self.task.compute_advantages(group)
         self._dispatcher.finish(group)
         self._changed.notify()
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self.buffer.next_batch(self._dispatcher.in_flight))
 
     async def take_batch(self) -> list[Group]:
         """Waits for the next step's groups. Returns none if the model has mastered the task."""
@@ -77,11 +81,11 @@ class Rollout:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Keeps new groups from starting. Those in flight go on."""
-        self._paused = True
+        self._pauses += 1
         try:
             yield
         finally:
-            self._paused = False
+            self._pauses -= 1
             self._changed.notify()
 
     def groups_by_stage(self) -> dict[str, int]:

@@ -27,16 +27,16 @@ class Gate:
     """Lets tasks pass while it is open. Unlike an event, it lets none through if it shuts again before they run."""
 
     def __init__(self, is_open: bool) -> None:
-        self._is_open, self._changed = is_open, Condition()
+        self._openers, self._changed = int(is_open), Condition()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        before, self._is_open = self._is_open, True
+        self._openers += 1
         self._changed.notify()
         try:
             yield
         finally:
-            self._is_open = before
+            self._openers -= 1
 
     async def wait_open(self) -> None:
-        await self._changed.until(lambda: self._is_open)
+        await self._changed.until(lambda: self._openers)

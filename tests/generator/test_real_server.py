@@ -16,6 +16,7 @@ from grpo.generator.vllm.client import Client, is_torn
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
+from tests.learner.test_gradient import make_groups, make_learner
 from tests.support import naive, real_vllm, tiny
 
 pytestmark = real_vllm.MARKS
@@ -89,6 +90,18 @@ async def test_a_broadcast_that_breaks_off_is_not_served_from_and_the_next_run_m
     model = tiny.model(seed=3)
     await (await attach(real_url, weight_sync="broadcast")).sync_weights(WeightStream.of(model), 0)
     assert naive.gap(model, REQUEST.prompt_ids, await waiting) < ROUNDING
+
+
+async def test_the_server_merges_each_new_adapter_into_the_base(attach, real_url, tiny_model):
+    generator, learner = await attach(real_url, weight_sync="files"), make_learner(tiny_model, lora={}, lr=0.01)
+    model, start = naive.load(tiny_model), naive.load(tiny_model)
+    for version in range(3):
+        await generator.sync_weights(learner.policy.weights, version)
+        model.load_state_dict(dict(learner.policy.weights))
+        assert naive.gap(model, REQUEST.prompt_ids, completions := await generator.generate(REQUEST)) < ROUNDING
+        learner.backward(make_groups(start))
+        learner.update()
+    assert naive.gap(start, REQUEST.prompt_ids, completions) > 0.1
 
 
 async def test_every_route_but_health_needs_the_token(real_server, client):

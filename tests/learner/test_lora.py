@@ -1,10 +1,13 @@
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from grpo import InputError
+from grpo.generator.vllm.files import WeightFiles
+from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, merging
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, weights_of
-from tests.support import naive, tiny
+from tests.support import families, naive, tiny
 
 LORA = {"rank": 4, "alpha": 6}
 
@@ -53,3 +56,18 @@ def test_targets_by_name(tiny_model):
     assert all(".v_proj." in name for name in masters)
     with pytest.raises(InputError, match=r"no linear layer is called vproj\. Did you mean v_proj"):
         make_learner(tiny_model, lora={"targets": ["vproj"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", torch.bfloat16), ("gemma3", torch.float32), ("qwen3_moe", torch.float32)]
+)
+def test_after_the_first_sync_by_files_only_the_adapter_is_written_and_merges_to_the_very_policy(tmp_path, name, dtype):
+    learner = trained(families.save(tmp_path / "model", name), dtype=dtype)
+    files = WeightFiles(None, None, None, tmp_path)
+    files._write(learner.policy.weights, "first")
+    learner.backward(make_groups(naive.load(tmp_path / "model")))
+    learner.update()
+    folder, _ = files._write(learner.policy.weights, "second")
+    assert [file.name for file in folder.iterdir() if not file.is_symlink()] == [ADAPTER_FILE]
+    sent = [pair for file in (folder / ADAPTER_FILE, *folder.glob("*.safetensors")) for pair in load_file(file).items()]
+    torch.testing.assert_close(dict(merging(sent, "cpu")), dict(learner.policy.weights.as_saved()), atol=0, rtol=0)

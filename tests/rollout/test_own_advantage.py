@@ -17,10 +17,12 @@ def test_its_advantages_are_trained_on_in_several_updates(project):
         "    assert rewards == rewards_by_name['low_ids']\n"
         "    return (numpy.array(rewards) - max(rewards)) / lengths"
     )
-    train_with(project, source, {"learner.updates_per_step": 2, "learner.importance_mask": [0.5, 5]})
+    train_with(
+        project, source, {"learner.updates_per_step": 2, "learner.importance_mask": [0.5, 5], "run.save_tokens": True}
+    )
     for episode in project.episodes:
         best = max(e["reward"] for e in project.episodes if e["group_id"] == episode["group_id"])
-        assert episode["advantage"] == pytest.approx((episode["reward"] - best) / episode["completion_tokens"])
+        assert episode["advantage"] == pytest.approx((episode["reward"] - best) / len(episode["completion_ids"]))
     assert [(line["step"], "masked_share" in line) for line in project.metrics] == [(1, True), (2, True)]
 
 

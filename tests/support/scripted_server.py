@@ -21,7 +21,7 @@ import transformers
 from aiohttp import web
 from safetensors.torch import load_file
 
-from grpo.generator.vllm.plugin.grpo_wire import Checksum, Group, Interrupted, Rendezvous
+from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum, Group, Interrupted, Rendezvous, merging
 
 COMPLETE, LOAD, JOIN, RECEIVE = "/v1/completions", "grpo_load", "grpo_join", "grpo_receive"
 ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size"], "GET")
@@ -133,6 +133,7 @@ class ScriptedServer:
                 return {"results": [self.description] * self._workers}
             case "grpo_load":
                 files = sorted(Path(body["kwargs"]["folder"]).glob("*.safetensors"))
+                files[:0] = Path(body["kwargs"]["folder"]).glob(ADAPTER_FILE)
                 tensors = {name: tensor for file in files for name, tensor in load_file(file).items()}
                 return {"results": [self._load(tensors.items(), action, worker) for worker in range(self._workers)]}
             case "grpo_join" | "grpo_receive":
@@ -160,12 +161,16 @@ class ScriptedServer:
 
     def _load(self, tensors, action, worker):
         checksum, last, weights = Checksum(), worker == self._workers - 1, self.model.state_dict()
-        for index, (name, tensor) in enumerate(tensors):
-            if last and index == 3:
-                _midway(action)
-                if action == "corrupt":
-                    tensor = tensor + 1
-            checksum.add(name, tensor)
+
+        def received():
+            for index, (name, tensor) in enumerate(tensors):
+                if last and index == 3:
+                    _midway(action)
+                    if action == "corrupt":
+                        tensor = tensor + 1
+                yield name, tensor
+
+        for name, tensor in merging(checksum.passing(received()), "cpu"):
             if last and action != "pretend":
                 weights[name].copy_(tensor)
         return {"checksum": str(checksum), "moved": ["experts"] * (action == "scramble")}

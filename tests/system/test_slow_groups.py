@@ -26,6 +26,26 @@ def test_a_late_group_is_trained_when_it_arrives(project):
     assert max(project.staleness()) == max(line["staleness_max"] for line in project.metrics) >= 5
 
 
+def test_the_next_backward_pass_runs_beside_an_evaluation(project):
+    """The evaluation of step 1 ends only once step 2 has computed its loss."""
+    (project.folder / "both.py").write_text(
+        "import itertools, pathlib, time\n"
+        "calls, mark = itertools.count(), pathlib.Path(__file__).with_name('computed')\n"
+        "def loss(tokens):\n"
+        "    if next(calls) == 2:\n"  # the first call is a trial
+        "        mark.touch()\n"
+        "    time.sleep(0.5)\n"  # meanwhile the next batch is scored
+        "    return -tokens.advantages * tokens.logprobs\n"
+        "def reward(completion_ids, trainer_state):\n"
+        "    while (trainer_state.global_step, trainer_state.epoch) == (1, -1) and not mark.exists():\n"
+        "        time.sleep(0.01)\n"
+        "    return [sum(ids) / 1e3 for ids in completion_ids]"
+    )
+    code = {"rewards": [{"use": "both.py:reward", "timeout": 5}], "learner.loss": "both.py:loss"}
+    project.train(code | {"data.holdout": 2, "eval.every": 1, "rollout.max_new_tokens": 1, "learner.steps": 3})
+    assert [(line["step"], line["unscored"]) for line in project.evaluations] == [(step, 0) for step in range(4)]
+
+
 def test_a_group_that_never_ends_ends_the_run(project, tiny_model):
     with ScriptedServer(tiny_model, [Fault(COMPLETE, "hang", 2, times=1)]).running() as server:
         project.start(KEEP | ENDLESS | {"generator.urls": [server.url], "supervisor.stall_timeout": 6})

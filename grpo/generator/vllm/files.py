@@ -1,12 +1,18 @@
-"""Hands weights to vLLM as files, in shared memory if they fit."""
+"""Hands weights to vLLM as files, in shared memory if they fit.
 
+With LoRA the base is written once. A version is then its adapter and links to the base, and vLLM's workers merge them.
+"""
+
+import copy
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors.torch import save_file
+from torch import Tensor
 
 from grpo.generator.vllm.client import Client, WeightsVersion
-from grpo.generator.vllm.plugin.grpo_wire import Checksum, buckets
+from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum, buckets
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Supervisor, Thread, Wait
 
@@ -19,6 +25,7 @@ class WeightFiles:
     def __init__(self, supervisor: Supervisor, thread: Thread, in_memory: Path | None, on_disk: Path) -> None:
         self._supervisor, self._thread, self._in_memory, self._on_disk = supervisor, thread, in_memory, on_disk
         self._root: Path | None = None
+        self._base: Checksum | None = None  # once it is written
         self._written: list[tuple[WeightsVersion, Path, str]] = []
 
     async def stage(self, weights: WeightStream, version: WeightsVersion) -> None:
@@ -46,8 +53,31 @@ class WeightFiles:
             fits = self._in_memory and shutil.disk_usage(self._in_memory).free > needed
             self._root = self._in_memory if fits and self._in_memory else self._on_disk
         (folder := self._root / name).mkdir(exist_ok=True)
-        checksum = Checksum()
-        on_host = ((key, tensor.contiguous().cpu()) for key, tensor in weights.as_saved())
-        for number, bucket in enumerate(buckets(checksum.passing(on_host))):
-            save_file(dict(bucket), folder / f"{number:05d}.safetensors")
+        if not weights.lora or not (adapter := _adapter_as_saved(weights)):
+            return folder, str(_write_buckets(weights, folder))
+        base = self._root / "base"
+        self._base = self._base or _write_buckets(replace(weights, read=weights.lora.read_base), base)
+        for file in base.iterdir():
+            if not (link := folder / file.name).exists():
+                link.symlink_to(Path("..", base.name, file.name))
+        checksum = copy.deepcopy(self._base)
+        save_file(dict(checksum.passing(adapter.items())), folder / ADAPTER_FILE)
         return folder, str(checksum)
+
+
+def _write_buckets(weights: WeightStream, folder: Path) -> Checksum:
+    folder.mkdir(exist_ok=True)
+    checksum = Checksum()
+    on_host = ((key, tensor.contiguous().cpu()) for key, tensor in weights.as_saved())
+    for number, bucket in enumerate(buckets(checksum.passing(on_host))):
+        save_file(dict(bucket), folder / f"{number:05d}.safetensors")
+    return checksum
+
+
+def _adapter_as_saved(weights: WeightStream) -> dict[str, Tensor] | None:
+    """Returns the adapter by the names that vLLM knows, or None if saving fuses or splits an adapted weight."""
+    assert weights.lora
+    adapter, names = weights.lora.read_adapter(), weights.saved_names()
+    if adapter.keys() - names.keys():
+        return None
+    return {f"{names[name]}:{part}": tensor.cpu() for name, parts in adapter.items() for part, tensor in parts.items()}

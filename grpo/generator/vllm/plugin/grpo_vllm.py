@@ -1,13 +1,15 @@
-"""Loads inside vLLM's workers, through --worker-extension-cls. It needs only vLLM and torch.
+"""Loads inside vLLM's workers, through --worker-extension-cls. It needs only what vLLM installs.
 
 Its methods report errors where they can, since raising one leaves the other workers' replies unread.
 """
 
 import contextlib
+import itertools
 import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
@@ -55,13 +57,15 @@ class Worker:
             try:
                 # Held open, since a run that ends removes them, and the server may outlive it.
                 files = [stack.enter_context(path.open("rb")) for path in sorted(Path(folder).glob("*.safetensors"))]
+                adapter = load_file(path) if (path := Path(folder, grpo_wire.ADAPTER_FILE)).exists() else {}
             except OSError as error:
                 return {"error": f"it can't read the weights: {error}"}
             if not files:
                 return {"error": f"it finds no weights in {folder}, a folder that it must share with the run"}
             tensors = safetensors_weights_iterator([f"/proc/self/fd/{file.fileno()}" for file in files], False)
+            tensors = itertools.chain(adapter.items(), tensors)
             with set_current_vllm_config(self.vllm_config):
-                return _reload(self.get_model(), self.model_config, tensors)
+                return _reload(self.get_model(), self.model_config, tensors, self.device)
 
     def grpo_join(self: Any, rendezvous: dict[str, Any]) -> Report:
         """Joins the learner's broadcast group. The given rank is that of this server's first worker."""
@@ -96,7 +100,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, _: object) -> None:
         if self._group:
-            self.report = _reload(self.model, self.model_config, self._group.receive())
+            self.report = _reload(self.model, self.model_config, self._group.receive(), self.device)
 
     def finish_weight_update(self) -> None:
         if "checksum" not in self.report:  # so that no other member waits for this one
@@ -111,7 +115,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 WeightTransferEngineFactory.register_engine("grpo", Engine)
 
 
-def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors) -> Report:
+def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors, device: Any) -> Report:
     checksum, poison = grpo_wire.Checksum(), grpo_poison.Poison(model)
     # On a CPU, experts are packed for their kernel only as that is made, and a reload would leave them unpacked.
     for layer in model.modules():
@@ -121,7 +125,7 @@ def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors) -> Report:
         with poison.applied():
             initialize_layerwise_reload(model)
             try:
-                model.load_weights(checksum.passing(tensors))
+                model.load_weights(grpo_wire.merging(checksum.passing(tensors), device))
             finally:
                 finalize_layerwise_reload(model, config)  # else its layers stay without storage
     except grpo_wire.Interrupted as error:

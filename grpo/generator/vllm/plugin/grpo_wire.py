@@ -1,4 +1,4 @@
-"""Holds what the learner and vLLM's workers both run: the checksum, and the two ends of a broadcast.
+"""Holds what the learner and vLLM's workers share: the checksum, LoRA's merge, and the two ends of a broadcast.
 
 A bucket goes as three broadcasts: two sizes, a JSON table of its tensors, and their bytes. An empty one ends the
 weights. Nothing is pickled. The group has a store of its own, and no tie to torch.distributed's default group.
@@ -23,6 +23,8 @@ dist: Any = torch.distributed  # its classes are not exported to type checkers
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 OTHER_ENGINE = "in its data-parallel engine"  # begins the message of a load that failed there
+
+ADAPTER_FILE = "adapter.lora"  # in safetensors' format, with `NAME:down`, `NAME:up` and `NAME:scale` for a weight
 
 _BUCKET_BYTES = 256 << 20  # a larger tensor goes alone
 _ALIGNMENT = 256
@@ -51,6 +53,22 @@ class Checksum:
 
     def __str__(self) -> str:
         return hashlib.sha256("\n".join(sorted(self._sums)).encode()).hexdigest()[:32]
+
+
+def merging(tensors: NamedTensors, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
+    """Adds a LoRA adapter, whose tensors come first, to the weights. It rounds just as the learner's own merge does."""
+    adapters: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in tensors:
+        name, _, part = key.partition(":")
+        if part:
+            adapters.setdefault(name, {})[part] = tensor
+        elif parts := adapters.pop(name, None):
+            operands = (operand.to(device) for operand in (tensor, parts["up"], parts["down"]))
+            yield name, torch.addmm(*operands, alpha=parts["scale"].item())
+        else:
+            yield name, tensor
+    if adapters:
+        raise ValueError(f"the adapter is for {min(adapters)}, which is not among the weights")
 
 
 def fault_in(report: dict[str, Any], checksum: str) -> str | None:
