@@ -60,6 +60,7 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     reply_start: str = ""  # the row's beginning of the reply, which the model continues
+    as_in_the_row: str | Chat = ""  # the content before it was made a chat, for an agent
 
 
 @dataclass(frozen=True)
@@ -116,10 +117,16 @@ class Episode:
     reward: float | None = None  # the weighted sum, or None if no reward gave a score
     advantage: float = 0.0
     fate: Fate | None = None  # None while it is on its way to the learner
+    transcript: list[dict[str, Any]] = field(default_factory=list)  # each call of an agent
 
     @property
     def finish_reason(self) -> FinishReason:
         return "length" if self.cut_by else "stop"
+
+    @property
+    def rows(self) -> int:
+        """Returns the number of its training samples."""
+        return sum(not completion.continues for completion in self.completions)
 
     @property
     def sampled_tokens(self) -> int:
@@ -131,7 +138,7 @@ class Episode:
         A completion that continues the one before it extends that one's row. Any other begins a new row.
         """
         rows: list[TrainingSample] = []
-        total = self.sampled_tokens if sum(not c.continues for c in self.completions) > 1 else 0
+        total = self.sampled_tokens if self.rows > 1 else 0
         for completion in self.completions:
             if not completion.continues:
                 rows.append(TrainingSample([], [], [], [], completion.policy_version, total))

@@ -19,7 +19,6 @@ from grpo.config import GeneratorConfig, RewardConfig
 from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
-from grpo.envs.kinds import new_environment
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
 from grpo.generator.vllm.server import find_program, generator_kind
@@ -29,7 +28,7 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.build import set_up
+from grpo.orchestrator.build import environment_of, set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, read_prompts
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
@@ -75,12 +74,12 @@ class _Trial:
         source = await self._attempt(Source.open, config.model.name, config.model.chat_template)
         columns = data.columns if data else ["answer"]
         async with self._isolated(data) as (inner, stack):
-            environment = new_environment(config.environment, config.max_episode_tokens, columns, inner, self._paths)
+            environment = environment_of(config, columns, inner, self._paths)
             await environment.start(stack)
             await inner.run("loading", environment.ready())
             if data and source and not inner.failure:
                 settings = await self._attempt(
-                    environment.prepare_for_model, source.tokenizer, source.stop_ids, config.data
+                    environment.prepare_for_model, source.tokenizer, source.stop_ids, config.data, source.context
                 )
                 read = partial(self._attempt, read_prompts, config, source, settings or config.data)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
@@ -101,7 +100,9 @@ class _Trial:
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
         if source:
-            context = (config.data.max_prompt_tokens or (prompts.longest if prompts else 0)) + config.max_episode_tokens
+            context = config.context(
+                config.data.max_prompt_tokens or (prompts.longest if prompts else 0), source.context
+            )
             await self._attempt(source.check_context, context)
             await self._attempt(_show_memory, config, source, context, kind, placement)
         return data
@@ -155,7 +156,12 @@ class _Trial:
     def _show_prompts(self, prompts: Prompts, source: Source) -> None:
         first, count, learner = prompts.usable_ids[0], len(prompts.usable_ids), self._config.learner
         text = source.tokenizer.decode(prompts[first].token_ids)
-        log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
+        if self._config.agent:
+            log.info(
+                "\nThe agent gets row %d as the prompt %s\n", first, shorten(repr(prompts[first].as_in_the_row), 2000)
+            )
+        else:
+            log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
         lengths = [len(prompts[row].token_ids) for row in _some_rows(prompts, _ROWS_MEASURED)]
         log.info(
             f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f}). "

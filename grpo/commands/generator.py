@@ -171,5 +171,6 @@ class _Node:
 def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:
     servers, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
-    context = longest + config.max_episode_tokens if longest else 0
-    return vllm_settings(config, Source.open(config.model.name, config.model.chat_template), dtype, context), servers
+    source = Source.open(config.model.name, config.model.chat_template)
+    context = config.context(longest or 0, source.context) if longest or config.agent else 0
+    return vllm_settings(config, source, dtype, context), servers

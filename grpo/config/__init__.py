@@ -33,6 +33,7 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "normalization": "episode"},
     "cispo": {"clip_low": 1.0, "clip_high": 4.0},
 }
+_AGENT_CONTEXT = 8192
 
 
 def _seconds(value: Any) -> Any:
@@ -217,11 +218,45 @@ class EnvironmentConfig(Section):
         return self
 
 
+class AgentConfig(Section):
+    use: Text | None = None
+    """A function that talks to the model through OpenAI's API, as `file.py:function` or `package.module:function`."""
+    command: Words = []
+    """Or else a program that does, as in [python, my_agent.py]."""
+    args: dict[str, Any] = {}
+    """More keyword arguments for the function."""
+    weights: dict[str, float] = {}
+    """The factors of the rewards that it returns, by name; any other has 1. A plain number is called `agent`."""
+    max_calls: Count = 50
+    """Answers of the model in an episode."""
+    max_tokens: Count | None = None
+    """Tokens that are sampled in an episode, over all of its calls; when null, max_new_tokens for each."""
+    max_context: Count | None = None
+    """Tokens of one call with its answer; when null, the model's context, up to 8192."""
+    timeout: Seconds = 600
+    """The longest that an episode may take, without the time in which it waits for the model."""
+    max_failure_share: Share = 0.1
+    """End the run when it failed on more than this share of the last 100 groups."""
+    workers: Count | None = None
+    """Episodes that run at once, each in a process; when null, one for each 200 MB of the machine's memory."""
+
+    @model_validator(mode="after")
+    def _function_or_command(self) -> Self:
+        if bool(self.use) == bool(self.command):
+            raise ValueError("needs either `use`, a function, or `command`, a list of words. Give one of them")
+        if self.command and self.args:
+            raise ValueError("`args` is for a function. Put a command's arguments in `command`")
+        return self
+
+    def context(self, of_the_model: int | None) -> int:
+        return min(self.max_context or _AGENT_CONTEXT, of_the_model or self.max_context or _AGENT_CONTEXT)
+
+
 class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions of each prompt; their rewards are compared with each other."""
     max_new_tokens: Count = 512
-    """The longest completion, or with an environment the longest turn."""
+    """The longest completion, or with an environment or an agent the longest turn."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
     max_staleness: Annotated[int, Field(ge=0)] = 2

@@ -211,6 +211,7 @@ def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
         ("file", "model.chat_template", section("model"), "chat_template"),
         ("data", "data.train", data, "train"),
         ("code", "environment.use", environment, "use"),
+        ("code", "agent.use", section("agent"), "use"),
         ("code", "learner.loss", section("learner"), "loss"),
         ("code", "learner.advantage", section("learner"), "advantage"),
     ]
@@ -223,6 +224,8 @@ def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
             yield kind, key, holder, index
     if isinstance(tools := environment.get("tools"), list):
         yield from (("code", "environment.tools", tools, n) for n, tool in enumerate(tools) if isinstance(tool, str))
+    if isinstance(command := section("agent").get("command"), list):
+        yield from (("word", "agent.command", command, n) for n, word in enumerate(command) if isinstance(word, str))
 
 
 def _resolve_paths(tree: dict[str, Any], base: Path) -> None:
@@ -233,6 +236,9 @@ def _resolve_paths(tree: dict[str, Any], base: Path) -> None:
             file, _, function = name.rpartition(":")
             if file.endswith(".py"):
                 holder[index] = f"{_absolute(file, base)}:{function}"
+        elif kind == "word":  # of a command, in which most words are no files
+            if re.search("[./]", name) and os.path.isfile(base / name):  # noqa: PTH113 (Path raises on a long word)
+                holder[index] = _absolute(name, base)
         elif name and (kind == "file" or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
             holder[index] = _absolute(name, base)
 
@@ -241,7 +247,7 @@ def _missing_files(tree: dict[str, Any]) -> Iterator[str]:
     cure = "A relative path counts from the config's folder, or in an override from the working directory."
     for kind, key, holder, index in _path_settings(tree):
         path = Path(holder[index].rpartition(":")[0] if kind == "code" else holder[index])
-        if not path.is_absolute():
+        if not path.is_absolute() or kind == "word":
             continue
         if kind == "model" and not any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
             yield f"{key}: there is no model (config.json) or adapter (adapter_config.json) in {path}. {cure}"

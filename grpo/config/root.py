@@ -20,6 +20,7 @@ class Config(sections.Section):
     data: sections.DataConfig
     rewards: list[sections.RewardConfig] = []
     environment: sections.EnvironmentConfig | None = None
+    agent: sections.AgentConfig | None = None
     rollout: sections.RolloutConfig = sections.RolloutConfig()
     generator: sections.GeneratorConfig = sections.GeneratorConfig()
     learner: sections.LearnerConfig = sections.LearnerConfig()
@@ -40,11 +41,15 @@ class Config(sections.Section):
     @model_validator(mode="after")
     def _possible(self) -> Self:
         names = [reward.name for reward in self.rewards] + ["environment"] * bool(self.environment)
-        if not self.reward_weights:
+        if self.agent and self.environment:
+            raise ValueError("agent: takes the place of `environment`. Remove one of them")
+        if self.agent and self.data.system_prompt:
+            raise ValueError("data.system_prompt: an agent writes its own messages. Put it in the agent")
+        if not self.reward_weights and not self.agent:
             raise ValueError("rewards: should name at least one. Add, for example, `rewards: [{use: math_answer}]`")
         if twins := {name for name in names if names.count(name) > 1}:
             raise ValueError(f"rewards: two are named {twins.pop()}. Give one another `name`")
-        if not any(self.reward_weights.values()):
+        if not any(self.reward_weights.values()) and not self.agent:
             raise ValueError("rewards: every weight is 0, so nothing could be learned. Give one a weight")
         if self.rollout.truncated_reward and self.rollout.truncated != "penalize":
             raise ValueError(
@@ -58,7 +63,7 @@ class Config(sections.Section):
             )
         if self.eval.every and not self.data.eval and not self.data.holdout:
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
-        if (metric := self.eval.metric) and metric not in self.reward_weights:
+        if (metric := self.eval.metric) and metric not in self.reward_weights and not self.agent:
             raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, self.reward_weights)}")
         if self.data.holdout and "holdout" in self.data.eval:
             raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
@@ -66,8 +71,8 @@ class Config(sections.Section):
 
     @model_validator(mode="after")
     def _known_allowed_changes(self) -> Self:
-        # A resume compares the environment as a whole.
-        sections = {name: getattr(self, name) for name in Config.model_fields if name not in ("rewards", "environment")}
+        whole = ("rewards", "environment", "agent")  # a resume compares the last two as a whole
+        sections = {name: getattr(self, name) for name in Config.model_fields if name not in whole}
         known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
         for key in self.run.allow_changes:
             if key not in known and not key.startswith("rewards."):  # it may name a reward that has gone
@@ -85,6 +90,10 @@ class Config(sections.Section):
         if not self.environment:
             return self.rollout.max_new_tokens
         return self.environment.max_tokens or self.environment.max_turns * self.rollout.max_new_tokens
+
+    def context(self, longest_prompt: int, of_the_model: int | None) -> int:
+        """Returns the most tokens in a training sample."""
+        return self.agent.context(of_the_model) if self.agent else longest_prompt + self.max_episode_tokens
 
     @property
     def max_episode_tokens_key(self) -> str:

@@ -67,23 +67,27 @@ def render(tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any], reply_st
         "add_generation_prompt": not reply_start,
         "continue_final_message": bool(reply_start),
     }
-    if (parsed := [_with_parsed_arguments(message) for message in chat]) != chat:
+    if (parsed := [with_parsed_arguments(message) for message in chat]) != chat:
         with contextlib.suppress(TypeError):  # DeepSeek's template takes the arguments only as text
             return str(tokenizer.apply_chat_template(parsed, tokenize=False, **options))
     return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
 
 
-def _with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
+def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
     """Parses a tool call's arguments. OpenAI's API has them as JSON text, which a template would encode again."""
     if not isinstance(message.get("tool_calls"), list):
         return message
-    message = copy.deepcopy(message)
+    message = message | {"tool_calls": [_copied(call) for call in message["tool_calls"]]}
     for call in message["tool_calls"]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
             with contextlib.suppress(ValueError, RecursionError):  # a malformed call stays as it was written
                 function["arguments"] = json.loads(text or "{}")
     return message
+
+
+def _copied(call: Any) -> Any:
+    return {key: copy.copy(value) for key, value in call.items()} if isinstance(call, dict) else call
 
 
 def _read_message(given: Any, column: str) -> dict[str, Any]:

@@ -84,7 +84,10 @@ class Prompts:
     def __getitem__(self, prompt_id: int) -> Prompt:
         row = self._rows[prompt_id]
         [token_ids] = self._encode([self._render(prompt_id, row.shown)])
-        return Prompt(self._wrap(row.shown), token_ids, row.columns, self._own_args(row.shown), row.shown.reply_start)
+        shown = row.shown
+        return Prompt(
+            self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, shown.content
+        )
 
     def subset(self, prompt_id: int) -> tuple[str, int]:
         """Returns the name of the prompt's part of the data, and how many prompts that has."""

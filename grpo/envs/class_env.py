@@ -22,7 +22,9 @@ class ClassEnvironment(MultiTurn):
         self._closing: set[asyncio.Task[None]] = set()
         stack.push_async_callback(self._finish_closing)
 
-    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def prepare_for_model(
+        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
+    ) -> DataConfig:
         super().prepare_for_model(tokenizer, stop_ids, data)
         self._template.check({}, {"role": "user"})
         return data

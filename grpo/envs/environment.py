@@ -4,11 +4,13 @@ from contextlib import AsyncExitStack
 
 from grpo.config import DataConfig
 from grpo.envs.decoding import Decoder
+from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Thread
 from grpo.types import Chat, Episode, Group, Prompt, Tokenizer
 
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
+MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
 
 
 class Environment:
@@ -25,6 +27,10 @@ class Environment:
         """Returns how many requests to the generator one group may have open at a time."""
         return 1
 
+    def usual_samples(self, group_size: int) -> int:
+        """Returns how many completions a request usually asks for."""
+        return group_size
+
     async def start(self, stack: AsyncExitStack) -> None:
         """Starts its thread, and the loading of any users' code."""
         await stack.enter_async_context(self.tokenizer_thread)
@@ -32,7 +38,9 @@ class Environment:
     async def ready(self) -> None:
         """Waits until the users' code has loaded."""
 
-    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def prepare_for_model(
+        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
+    ) -> DataConfig:
         """Checks that the model can play, and returns the settings to render prompts with. Call it after `ready`."""
         self._decode = Decoder(tokenizer, stop_ids)
         return data
@@ -52,6 +60,14 @@ class SingleTurn(Environment):
             Episode([completion], text, cut_by=MAX_NEW_TOKENS if completion.finish_reason == "length" else None)
             for completion, text in zip(completions, texts, strict=True)
         ]
+
+
+def require_chat_template(key: str, tokenizer: Tokenizer, data: DataConfig) -> None:
+    if not tokenizer.chat_template or not data.use_chat_template:
+        raise InputError(
+            f"{key}: turns are told apart by a chat template. "
+            "Set model.chat_template to a file that has one, and leave data.use_chat_template on."
+        )
 
 
 def prompt_and_completion(prompt: Prompt, episode: Episode) -> tuple[str | Chat, str | Chat]:

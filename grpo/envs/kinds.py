@@ -1,8 +1,10 @@
 """Chooses the kind of environment that the settings ask for."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from grpo.config import EnvironmentConfig
+from grpo.config import AgentConfig, EnvironmentConfig
+from grpo.envs.agents.environment import AgentEnvironment
 from grpo.envs.class_env import ClassEnvironment
 from grpo.envs.class_worker import Instances
 from grpo.envs.environment import Environment, SingleTurn
@@ -15,10 +17,17 @@ from grpo.workers.pool import Pool
 
 
 def new_environment(
-    config: EnvironmentConfig | None, max_tokens: int, columns: list[str], supervisor: Supervisor, paths: RunPaths
+    config: EnvironmentConfig | AgentConfig | None,
+    max_tokens: int,
+    columns: list[str],
+    supervisor: Supervisor,
+    paths: RunPaths,
+    rewards: Sequence[str] = (),
 ) -> Environment:
     if config is None:
         return SingleTurn()
+    if isinstance(config, AgentConfig):
+        return AgentEnvironment(config, list(rewards), columns, supervisor, paths)
     load = partial(Instances, config.use, config.args, columns) if config.use else partial(Tools, config.tools)
     pool = Pool(Job("environment", "environment", config, load), supervisor, paths)
     return (ClassEnvironment if config.use else ToolEnvironment)(config, max_tokens, pool, supervisor)

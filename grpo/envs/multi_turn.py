@@ -17,9 +17,9 @@ from typing import Any
 
 from grpo.config import DataConfig, EnvironmentConfig
 from grpo.envs.class_worker import Step
-from grpo.envs.environment import MAX_NEW_TOKENS, Environment
+from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, require_chat_template
 from grpo.envs.template import Template
-from grpo.errors import InputError, RunError
+from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.supervisor import Supervisor
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
@@ -29,7 +29,6 @@ from grpo.workers.wire import Outcome
 
 log = logging.getLogger(__name__)
 
-_MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
 _MAX_TOKENS = "environment.max_tokens, which counts observations too"
 
 
@@ -74,12 +73,10 @@ class MultiTurn(Environment):
     async def ready(self) -> None:
         await self._pool.ready()
 
-    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
-        if not tokenizer.chat_template or not data.use_chat_template:
-            raise InputError(
-                "environment: turns are told apart by a chat template. "
-                "Set model.chat_template to a file that has one, and leave data.use_chat_template on."
-            )
+    def prepare_for_model(
+        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
+    ) -> DataConfig:
+        require_chat_template("environment", tokenizer, data)
         self._template = Template(tokenizer, data.chat_template_args, stop_ids)
         return super().prepare_for_model(tokenizer, stop_ids, data)
 
@@ -203,7 +200,7 @@ class MultiTurn(Environment):
 
 
 def may_fit(step: Step, tokens: int) -> bool:
-    return sum(map(len, step.observations)) <= _MOST_CHARACTERS * tokens
+    return sum(map(len, step.observations)) <= MOST_CHARACTERS * tokens
 
 
 def _by_context(episodes: list[EpisodeState]) -> list[list[EpisodeState]]:

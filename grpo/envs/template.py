@@ -4,9 +4,10 @@ An episode is never rendered as a whole: that would encode the model's text agai
 earlier turns. A short conversation with a placeholder turn is rendered instead, and what follows that turn is taken.
 """
 
+import copy
 import os
 import re
-from typing import Any
+from typing import Any, Self
 
 from grpo.data.chats import render
 from grpo.errors import InputError, RunError
@@ -21,6 +22,8 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]):
         self._tokenizer, self._arguments = tokenizer, arguments
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
+        self._bos = tokenizer.bos_token_id
+        self._wants_bos = tokenizer.encode("a")[0] == self._bos
         source = str(tokenizer.chat_template)
         markup = [
             re.escape(token.content)
@@ -28,6 +31,11 @@ class Template:
             if token.special or (token.content in source and token.content.startswith(("<", "[")))
         ]
         self._markup = re.compile(f"(?={'|'.join(markup) or '(?!)'})(.)", re.DOTALL)
+
+    def with_arguments(self, **changes: Any) -> Self:
+        changed = copy.copy(self)
+        changed._arguments = self._arguments | changes
+        return changed
 
     def decode(self, token_ids: list[int]) -> str:
         """Returns the text with its special tokens."""
@@ -43,6 +51,12 @@ class Template:
                 f"{error}. Set model.name to a model whose template takes them."
             ) from error
 
+    def conversation(self, chat: Chat, /, **changes: Any) -> list[int]:
+        """Returns the tokens of a whole conversation, up to the model's next turn."""
+        theirs = ("user", "tool")
+        escaped = [m | {"content": self._escaped(m["content"])} if m["role"] in theirs else m for m in chat]
+        return self._with_bos(self._encode(self.render(escaped, **changes)))
+
     def prompt_with(self, prompt: Prompt, observation: str) -> list[int]:
         """Returns the prompt's tokens, with the environment's first observation at the end of its last message."""
         if isinstance(prompt.content, str) or not isinstance(prompt.content[-1]["content"], str):
@@ -52,9 +66,7 @@ class Template:
             )
         *earlier, last = prompt.content
         chat = [*earlier, last | {"content": f"{last['content']}\n\n{self._escaped(observation)}"}]
-        ids = self._encode(self.render(chat, prompt.reply_start, **prompt.template_args))
-        bos = self._tokenizer.bos_token_id
-        return prompt.token_ids[:1] + ids if prompt.token_ids[0] == bos != ids[0] else ids
+        return self._with_bos(self._encode(self.render(chat, prompt.reply_start, **prompt.template_args)))
 
     def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
@@ -89,6 +101,9 @@ class Template:
                 f"environment: the model's chat template has no place for a {role['role']}'s message after the "
                 "model's turn and its stop token. Set model.name to a model whose template has."
             )
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids
 
     def _escaped(self, text: str) -> str:
         """Keeps a special token that an observation spells as plain text, so it can't end a turn or forge one."""

@@ -10,10 +10,12 @@ from typing import Any
 from grpo.envs.template import PLACEHOLDER, Template
 from grpo.envs.tool_worker import Call
 from grpo.errors import InputError
+from grpo.rewards.thinking import split_thinking
 from grpo.types import Chat, Tokenizer
 
 _UNKNOWN = "unknown"
 _DEEPEST = 32
+_OPENING = re.compile(r"<[^<>]+>|\[[A-Z_]+]|\{")  # the first such mark in a written call
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _XML_NAME = re.compile(r"\s*(?:<function=([^>]+)>|([\w.-]+)\s*(?:<arg_key>|\Z))")
 _XML_ARGUMENT = re.compile(
@@ -23,15 +25,16 @@ _XML_ARGUMENT = re.compile(
 
 
 class ToolCalls:
-    def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        self._arguments = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
+    def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: Tokenizer, key: str) -> None:
+        """Takes in `key` the setting that the tools come from, for errors."""
+        self._tokenizer, self._template, self._key = tokenizer, template, key
+        self._arguments = {tool["function"]["name"]: _properties(tool["function"]) for tool in tools}
         question = [{"role": "user", "content": "a"}]
         self._prefix = template.render(question)
         if self._prefix == template.render(question, tools=None):
             raise InputError(
-                "environment.tools: the model's chat template ignores tools, so the model would never learn of them. "
-                "Set model.name to a model that calls tools, or write a class for environment.use."
+                f"{key}: the model's chat template ignores tools, so the model would never learn of them. "
+                "Set model.name to a model that calls tools, or describe them in the prompt and read the text yourself."
             )
         self._read = self._find_format(template, question)
         self._several = False
@@ -47,6 +50,11 @@ class ToolCalls:
         except (ValueError, RecursionError) as error:
             calls = [Call(_UNKNOWN, fault=f"the call can't be read: {error}")]
         return calls if self._several else calls[:1]
+
+    def text_before_calls(self, token_ids: list[int]) -> str:
+        """Returns what a turn with calls says between its thinking and the first of them."""
+        _, reply = split_thinking(self._template.decode(token_ids[:-1]))
+        return _after_thinking(reply).partition(self._opening)[0].strip()
 
     def messages(self, text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:
         """Returns the model's turn and the tools' answers, in transformers' layout."""
@@ -68,14 +76,15 @@ class ToolCalls:
         turn, results = self.messages("", [call], ["b"])
         template.check(turn, results[0])
         written = template.turn_in([*question, turn, *results], self._prefix)
+        self._opening = found[0] if (found := _OPENING.search(_after_thinking(written))) else "{"
         own = [self._by_response_template] if getattr(self._tokenizer, "response_template", None) else []
         for read in [*own, self._tagged, _mistrals, _bare]:
             with contextlib.suppress(ValueError):
                 if read(written) == [call]:
                     return read
         raise InputError(
-            f"environment.tools: the model writes calls as {written!r}, which is no known format. "
-            "Give its tokenizer a `response_template`, or write a class for environment.use."
+            f"{self._key}: the model writes calls as {written!r}, which is no known format. "
+            "Give its tokenizer a `response_template`, or describe the tools in the prompt and read the text yourself."
         )
 
     def _by_response_template(self, text: str) -> list[Call]:
@@ -104,13 +113,27 @@ class ToolCalls:
         for key, schema in self._arguments.get(name, {}).items():
             if not isinstance(typed.get(key), str):
                 continue
-            kinds = {choice.get("type") for choice in schema.get("anyOf", [schema])}
+            kinds = _types(schema)
             if "null" in kinds and typed[key].strip() in ("null", "None"):
                 typed[key] = None
             elif "string" not in kinds:
                 with contextlib.suppress(ValueError):  # the tool's own check will report it
                     typed[key] = _json(typed[key])
         return typed
+
+
+def _properties(function: dict[str, Any]) -> dict[str, Any]:
+    properties = function.get("parameters", {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _types(schema: Any) -> set[str]:
+    """Returns the JSON types that a schema allows. An agent's or a server's schema may hold anything."""
+    if isinstance(schema, dict):
+        return _types(schema.get("type")) | _types(schema.get("anyOf"))
+    if isinstance(schema, list):
+        return {kind for choice in schema for kind in _types(choice)}
+    return {schema} if isinstance(schema, str) else set()
 
 
 def _mistrals(text: str) -> list[Call]:

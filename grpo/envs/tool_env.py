@@ -8,13 +8,15 @@ from grpo.types import Chat, Tokenizer
 
 
 class ToolEnvironment(MultiTurn):
-    def prepare_for_model(self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig) -> DataConfig:
+    def prepare_for_model(
+        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
+    ) -> DataConfig:
         if "tools" in data.chat_template_args:
             raise InputError("data.chat_template_args.tools: environment.tools sets this. Remove it.")
         schemas = self._pool.metadata
         data = data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": schemas}})
         super().prepare_for_model(tokenizer, stop_ids, data)
-        self._format = ToolCalls(schemas, self._template, tokenizer)
+        self._format = ToolCalls(schemas, self._template, tokenizer, "environment.tools")
         self._counts.update(tool_calls=0, tool_errors=0)
         return data
 

@@ -81,6 +81,10 @@ class Source:
             return parameter
         return re.sub(r"\b(language|text)_model\.", "", parameter, count=1)
 
+    @property
+    def context(self) -> int | None:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+
     def check_context(self, context: int) -> None:
         """Refuses sequences in which a token's log-probability would depend on how long the sequence becomes."""
         if (threshold := longrope_threshold(self.config)) and context > threshold:
@@ -88,7 +92,7 @@ class Source:
                 f"model.name: {self.name} uses LongRoPE, which encodes every position differently once a sequence "
                 f"passes {threshold:,} tokens, so the generator and the learner would disagree. A prompt and its "
                 f"completion may reach {context:,} tokens here. Set data.max_prompt_tokens and rollout.max_new_tokens "
-                f"(or environment.max_tokens) so that they add up to {threshold:,} at most."
+                f"(or environment.max_tokens, or agent.max_context) so that they add up to {threshold:,} at most."
             )
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:

@@ -25,6 +25,8 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
         "flat_share": fmean(not any(e.advantage for e in group.episodes) for group in scored),
         "staleness_max": max(staleness),
         "staleness_mean": fmean(staleness),
+        "calls_per_episode": fmean(len(episode.completions) for episode in episodes),
+        "samples_per_episode": fmean(episode.rows for episode in episodes),
         "sampled_tokens": sum(lengths),
         "completion_tokens": fmean(lengths),
         "completion_tokens_max": max(lengths),

@@ -110,8 +110,9 @@ async def set_up(
 ) -> "Setup":
     """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
     paths = RunPaths(Path.cwd() / config.run.dir)
-    scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, config.learner.steps)
-    environment = new_environment(config.environment, config.max_episode_tokens, data.columns, supervisor, paths)
+    steps, agent_weights = config.learner.steps, config.agent.weights if config.agent else {}
+    scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, steps, agent_weights)
+    environment = environment_of(config, data.columns, supervisor, paths)
     advantage = OwnAdvantage(use, supervisor, paths) if (use := config.learner.advantage) else None
     parts: list[Scorer | Environment | OwnAdvantage] = [scorer, environment, *filter(None, [advantage])]
     for part in parts:
@@ -120,6 +121,11 @@ async def set_up(
     for part in parts:
         await part.ready()
     return await thread.call(setup, config, supervisor, data, environment, scorer, advantage, learners)
+
+
+def environment_of(config: Config, columns: list[str], supervisor: Supervisor, paths: RunPaths) -> Environment:
+    settings, rewards = config.agent or config.environment, list(config.reward_weights)
+    return new_environment(settings, config.max_episode_tokens, columns, supervisor, paths, rewards)
 
 
 def batching(config: Config, in_lockstep: bool = False) -> Batching:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # If one of these changes, a position in the data's order means other rows.
 _ORDER_KEYS = ("data.", "run.seed")
-_SCORING_KEYS = ("rewards.", "environment", "rollout.truncated")
+_SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
 _FREE_TO_CHANGE = {
     "model.dtype",
     "data.eval",
@@ -113,6 +113,10 @@ def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
     settings["environment"] = config.environment and {
         "code": [PurePath(use).name for use in config.environment.tools or [config.environment.use or ""]],
         **config.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
+    }
+    settings["agent"] = config.agent and {
+        "code": [PurePath(word).name for word in config.agent.command or [config.agent.use or ""]],
+        **config.agent.model_dump(include={"args", "weights", "max_calls", "max_tokens", "max_context"}),
     }
     settings["data.train"] = f"rows {fingerprint[:16]}"
     settings["data.continue_final_message"] = config.data.continue_final_message or None  # false only ends a warning

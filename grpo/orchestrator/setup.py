@@ -61,9 +61,8 @@ class Setup:
         self.placement = find_placement(config, self.kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = source = Source.open(config.model.name, config.model.chat_template)
-        read = partial(
-            read_prompts, config, source, environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
-        )
+        data_settings = environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data, source.context)
+        read = partial(read_prompts, config, source, data_settings)
         scaled, seed = config.learner.advantage_scaling == "std", config.run.seed
         self.task = Task("train", read(data.train), environment, scorer, config.rollout, seed, scaled, advantage)
         temperature = config.eval.temperature or config.rollout.temperature
@@ -72,7 +71,7 @@ class Setup:
             replace(self.task, name=name, prompts=read(rows), settings=sampling) for name, rows in data.evals.items()
         ]
         self._longest_prompt = max(task.prompts.longest for task in (self.task, *self._eval_tasks))
-        self._context = (config.data.max_prompt_tokens or self._longest_prompt) + config.max_episode_tokens
+        self._context = config.context(config.data.max_prompt_tokens or self._longest_prompt, source.context)
         source.check_context(self._context)
         # On a CPU the embedded generator runs only while the learner waits. Each then has all of the cores, and
         # several steps' groups are sampled in one batch.
@@ -129,7 +128,8 @@ class Setup:
         thread = await stack.enter_async_context(Thread("generator")) if placed[0].gpus else torch_thread
         size, new = config.rollout.group_size, min(config.rollout.max_new_tokens, config.max_episode_tokens)
         requests = config.max_groups_in_flight * self.task.environment.max_requests(size)
-        capacity = Capacity(self._longest_prompt + config.max_episode_tokens - new, new, size, requests)
+        context = config.context(self._longest_prompt, self.source.context)
+        capacity = Capacity(max(context - new, 0), new, self.task.environment.usual_samples(size), requests)
         return await stack.enter_async_context(
             EmbeddedGenerator.open(
                 supervisor, thread, self.generator_may_run, self.source, self.dtype, placed[0], capacity
@@ -156,7 +156,7 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
 
 def read_prompts(config: Config, source: Source, settings: DataConfig, rows: Rows) -> Prompts:
     """Prepares the rows whose prompts fit the model's context beside a whole episode."""
-    context = getattr(source.config.get_text_config(), "max_position_embeddings", None)
+    context = source.context
     room = context - config.max_episode_tokens if context else None
     if room is not None and room < (settings.max_prompt_tokens or 1):
         raise InputError(

@@ -35,6 +35,15 @@ def after_thinking(text: str) -> str | None:
     return None if awaited else _REPLY_WRAPPER.sub("", text[start:])
 
 
+def split_thinking(text: str) -> tuple[str, str]:
+    """Returns the thinking that the text begins with, without its markers, and the rest."""
+    for opening, closing in MARKERS:
+        if text.lstrip().startswith(opening):
+            thinking, _, rest = text.lstrip().removeprefix(opening).partition(closing)
+            return thinking.strip(), _REPLY_WRAPPER.sub("", rest).strip()
+    return "", text
+
+
 def tags_in(text: str, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
     """Yields a text's tags, but for those that it only mentions: between quotes, or in a Python program."""
     if not pattern.search(text):

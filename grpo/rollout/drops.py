@@ -32,7 +32,7 @@ def mastered(groups: Sequence[Group], best: float | None, worst: float | None, w
 
 def _looks_solved(episode: Episode, weights: dict[str, float]) -> bool:
     """Requires full marks from one reward and 0 from none, as the best so far may be a score for the format alone."""
-    scores = [score for name in weights if (score := episode.rewards[name]) is not None]
+    scores = [score for name in weights if (score := episode.rewards.get(name)) is not None]
     return all(scores) and max(scores, default=0) > 1 - 1e-6
 
 

@@ -35,9 +35,11 @@ class Scorer:
         supervisor: Supervisor,
         paths: RunPaths,
         total_steps: int = 1,
+        agent_weights: dict[str, float] | None = None,
     ) -> None:
         """Sets up a pool of workers for each reward. `weights` may also name rewards that the environment gives."""
-        self._configs, self._weights, self._supervisor, self._total_steps = configs, weights, supervisor, total_steps
+        self._configs, self._supervisor, self._total_steps = configs, supervisor, total_steps
+        self._weights, self._agent_weights = dict(weights), agent_weights or {}
         penalties = {config.name for config in configs if config.use == "length_penalty"}
         # Of the rewards whose best score is above 0:
         self.positive_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
@@ -75,6 +77,9 @@ class Scorer:
             number, part, spawn = next(self._group_numbers), replace(group, episodes=played), self._supervisor.spawn
             calls = [spawn(f"reward {c.name}", self._score_with(c, part, number, seed, subset)) for c in self._configs]
             await asyncio.gather(*calls)
+        for name in (name for episode in group.episodes for name in episode.rewards if name not in self._weights):
+            self._weights[name] = self._agent_weights.get(name, 1.0)  # an agent names its rewards as it goes
+            self.positive_weights |= {name: self._weights[name]} if self._weights[name] > 0 else {}
         for episode in group.episodes:
             # In the config's order, whichever answered first.
             episode.rewards = {name: episode.rewards.get(name) for name in self._weights}

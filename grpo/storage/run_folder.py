@@ -107,20 +107,20 @@ class RunFolder:
 
     def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Returns when the step is on the disk, so that no checkpoint can be ahead of the metrics and episodes."""
-        self.write_episodes(self.paths.episodes_of(metrics["step"]), groups)
+        self.write_episodes(self.paths.episodes_of(metrics["step"]), groups, metrics["step"])
         with self.paths.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
         disk.sync(self.paths.metrics)
         disk.sync(self.paths.episodes)
         self.update_status(step=metrics["step"])
 
-    def write_episodes(self, path: Path, groups: Iterable[Group]) -> None:
+    def write_episodes(self, path: Path, groups: Iterable[Group], step: int | None = None) -> None:
         with path.open("w", encoding="utf-8") as file:
-            for line in self._episode_lines(groups):
+            for line in self._episode_lines(groups, step):
                 file.write(json.dumps(line) + "\n")
         disk.sync(path)
 
-    def _episode_lines(self, groups: Iterable[Group]) -> Iterator[dict[str, Any]]:
+    def _episode_lines(self, groups: Iterable[Group], step: int | None) -> Iterator[dict[str, Any]]:
         for group in groups:
             for episode in group.episodes:
                 line: dict[str, Any] = {
@@ -137,10 +137,16 @@ class RunFolder:
                     "completion": episode.text,
                 }
                 line |= {key: value for key in ("turns", "extra") if (value := getattr(episode, key))}
+                if episode.transcript:
+                    line |= {"calls": len(episode.transcript), "transcript": episode.transcript}
+                if step is not None:
+                    line["staleness"] = max(step - 1 - group.policy_version, 0)
                 if self._save_tokens:
                     row = group.completion_row(episode)
                     line |= {"prompt_ids": group.prompt.token_ids, "completion_ids": row.token_ids}
                     line |= {"logprobs": row.logprobs, "mask": row.loss_mask}
+                    keys = ("token_ids", "loss_mask", "logprobs")
+                    line["samples"] = [{key: getattr(s, key) for key in keys} for s in episode.training_samples()]
                 yield line
 
     def _lock(self, stack: contextlib.ExitStack) -> None:

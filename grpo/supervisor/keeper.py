@@ -24,6 +24,12 @@ _KILL_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+def adopt_orphans() -> None:
+    """Makes orphans this process's children, even those that have left for a session of their own."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 def _released(timeout: float | None) -> bool:
     return bool(select.select([sys.stdin], [], [], timeout)[0])
 
@@ -65,9 +71,7 @@ def _kill_descendants(child: subprocess.Popen[bytes]) -> None:
 
 def _run(command: list[str]) -> int:
     channels = [int(command.pop(0).removeprefix("--fd="))] if command[0].startswith("--fd=") else []
-    if sys.platform == "linux":
-        # Orphans become our children, even those that have left for a session of their own.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    adopt_orphans()
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=channels, process_group=0)
     except OSError as error:

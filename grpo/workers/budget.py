@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from grpo.config import EnvironmentConfig, RewardConfig
+from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
 from grpo.errors import RunError, shorten
 from grpo.types import Prompt
 from grpo.workers.wire import Outcome
@@ -19,11 +19,11 @@ _FIRST_GROUPS = 4
 
 @dataclass(frozen=True)
 class Job:
-    """Says what a pool runs: one reward, or the environment."""
+    """Says what a pool runs: one reward, the environment or the agent."""
 
     title: str  # as in "reward brevity"
     key: str  # its place in the config
-    config: RewardConfig | EnvironmentConfig
+    config: RewardConfig | EnvironmentConfig | AgentConfig
     load: Callable[[], Service]  # pickled, and called in each worker
 
 

@@ -61,10 +61,10 @@ class Worker:
 
     async def call(self, request: Any, seed: int) -> Outcome:
         # Try again if another async call in the same process may have killed it.
-        outcome = await self._try(request, seed) or await self._try(request, seed)
+        outcome = await self.call_once(request, seed) or await self.call_once(request, seed)
         return outcome or Outcome("died", detail="Its worker was lost twice while this call was open.")
 
-    async def _try(self, request: Any, seed: int) -> Outcome | None:
+    async def call_once(self, request: Any, seed: int) -> Outcome | None:
         """Returns the call's outcome, or None if the process was lost and another call may be to blame."""
         await self.ready()
         assert self._process is not None
@@ -95,7 +95,7 @@ class Worker:
             raise InputError(f"{job.key}: {reply}")
         if reply is None:
             await child.wait()
-            ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'the tools'}"
+            ended = f"its worker {child.how_it_ended()} while importing {job.config.use or 'its code'}"
             raise InputError(f"{job.key}: {ended}.\n{_log_tail(child)}")
         return reply
 

@@ -56,7 +56,7 @@ async def maybe_await(result: Any) -> Any:
         task.cancel()
 
 
-def _without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
+def without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
     """Runs the coroutine without an event loop, so that a plain function inside it may run a loop of its own."""
     try:
         work.send(None)
@@ -72,7 +72,7 @@ def _traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _failed(error: Exception) -> Outcome:
+def failed(error: BaseException) -> Outcome:
     if isinstance(error, BadResult | StateLost):
         return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=str(error))
     return Outcome("raised", detail=_traceback(error))
@@ -96,11 +96,11 @@ def _call(service: Service, request: Any, seconds: float) -> Outcome:
     faulthandler.dump_traceback_later(seconds * 0.9)
     try:
         with _interrupted_after(seconds) if service.holds_state else contextlib.nullcontext():
-            return Outcome("returned", _without_a_loop(service.answer(request)))
+            return Outcome("returned", without_a_loop(service.answer(request)))
     except _TimedOut as error:
         return Outcome("timed out", detail=_traceback(error))
     except Exception as error:  # noqa: BLE001 (reported to the run)
-        return _failed(error)
+        return failed(error)
     finally:
         faulthandler.cancel_dump_traceback_later()
 
@@ -110,7 +110,7 @@ async def _call_async(service: Service, request: Any, seconds: float) -> Outcome
         async with asyncio.timeout(seconds) as bound:
             return Outcome("returned", await service.answer(request))
     except Exception as error:  # noqa: BLE001 (reported to the run)
-        return Outcome("timed out") if bound.expired() else _failed(error)
+        return Outcome("timed out") if bound.expired() else failed(error)
 
 
 async def _serve_async(service: Service, seconds: float, reader: Any, writer: Any) -> None:
@@ -152,4 +152,4 @@ def serve(channel: socket.socket) -> None:
         call_id, request, seed = call
         random.seed(seed)
         send(writer, (call_id, _call(service, request, seconds)))
-    _without_a_loop(service.close())
+    without_a_loop(service.close())

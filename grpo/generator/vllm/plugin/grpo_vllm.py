@@ -53,11 +53,12 @@ class Worker:
         return report
 
     def _grpo_load_files(self: Any, folder: str) -> Report:
+        adapter_file = Path(folder, grpo_wire.ADAPTER_FILE)
         with contextlib.ExitStack() as stack:
             try:
                 # Held open, since a run that ends removes them, and the server may outlive it.
                 files = [stack.enter_context(path.open("rb")) for path in sorted(Path(folder).glob("*.safetensors"))]
-                adapter = load_file(path) if (path := Path(folder, grpo_wire.ADAPTER_FILE)).exists() else {}
+                adapter = load_file(adapter_file) if adapter_file.exists() else {}
             except OSError as error:
                 return {"error": f"it can't read the weights: {error}"}
             if not files:

@@ -1,0 +1,121 @@
+"""Defines what OpenAI's two APIs have in common: a call, its replies, its errors, and what can't be trained on."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from grpo.types import Chat
+
+MODEL = "policy"  # with no slash, which some frameworks take for a provider's prefix
+Json = dict[str, Any]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+_IGNORED = ("temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs", "min_tokens")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+# Each makes the server choose some of the tokens, which would then be trained on as the policy's.
+_CONSTRAINTS = ("logit_bias", "structured_outputs", "allowed_token_ids", "bad_words", "use_beam_search", "grammar")
+_UNSUPPORTED = ("functions", "audio", "background", "conversation", "prompt", "continue_final_message")
+
+
+class ApiError(Exception):
+    """Refuses a call. Clients give up on a status of 400 to 404, and retry after 5xx."""
+
+    def __init__(self, message: str, code: str = "invalid_request", param: str | None = None, status: int = 400):
+        super().__init__(message)
+        self.code, self.status = code, status
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+@dataclass(frozen=True)
+class Call:
+    """Holds one request of an agent. Its messages are as in chat completions, with plain text for content."""
+
+    messages: Chat
+    tools: list[Json]
+    may_call: int | None  # how many tools the reply may call; None for any number
+    max_tokens: int | None
+    stream: bool
+    ignored: list[str]  # its sampling settings
+    template_args: Json = field(default_factory=dict)
+    stop: list[str] = field(default_factory=list)
+    choices: int = 1
+    previous: str | None = None  # the id of a reply whose conversation comes before the messages
+    instructions: Chat = field(default_factory=list)  # these come first, and are no part of such a conversation
+
+
+@dataclass(frozen=True)
+class Reply:
+    id: str
+    message: Json
+    is_cut: bool
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Part(msgspec.Struct):
+    type: str = "text"
+    text: str | None = None
+
+
+class Function(msgspec.Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+    def as_tool(self) -> Json:
+        described = {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
+        return {"type": "function", "function": described}
+
+
+class Body(msgspec.Struct, kw_only=True):
+    stream: bool | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None  # vLLM's addition
+
+    def call(self, given: Json, output_format: Json | None, **parts: Any) -> Call:
+        """Returns the call, unless it asks for something that the policy did not, or could not, sample."""
+        constraints = [key for key, value in given.items() if value and (key in _CONSTRAINTS or "guided_" in key)]
+        constraints += ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
+        constraints += ["response_format"] * ((output_format or {}).get("type", "text") != "text")
+        if constraints:
+            raise ApiError(
+                f"`{constraints[0]}` constrains the sampling, so the answer could not be trained on. Leave it out, and "
+                "ask for the form in the prompt.",
+                "constrained_decoding",
+                constraints[0],
+            )
+        if unsupported := next((key for key in _UNSUPPORTED if given.get(key)), None):
+            raise ApiError(f"`{unsupported}` is not supported. Leave it out.", "unsupported_parameter", unsupported)
+        return Call(
+            may_call=0 if self.tool_choice == "none" else 1 if self.parallel_tool_calls is False else None,
+            stream=bool(self.stream),
+            ignored=[key for key in (*_IGNORED, *_PENALTIES) if given.get(key) is not None],
+            template_args=self.chat_template_kwargs or {},
+            **parts,
+        )
+
+
+def text_of(content: str | list[Part] | None) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    if other := next((part for part in content if part.text is None), None):
+        raise ApiError(f"Only text can be trained on, and a message has a part of type {other.type}.", "not_text")
+    return "".join(part.text or "" for part in content)
+
+
+def message_of(role: str, content: str | list[Part] | None, **more: Any) -> Json:
+    """Returns a message for a chat template. Few of those know the role `developer`."""
+    message = {"role": "system" if role == "developer" else role, "content": text_of(content)}
+    return message | {key: value for key, value in more.items() if value}
+
+
+def tool_call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def event(data: Json, name: str | None = None) -> bytes:
+    """Returns one server-sent event."""
+    return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"

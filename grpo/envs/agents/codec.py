@@ -1,0 +1,85 @@
+"""Turns an agent's messages into the model's tokens, and sampled tokens into the message that the agent gets.
+
+Its methods block, and run on the tokenizer's thread.
+"""
+
+import bisect
+import functools
+import json
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from grpo.envs.agents import api
+from grpo.envs.agents.api import ApiError, Call, Json
+from grpo.envs.agents.history import Turn
+from grpo.envs.decoding import Decoder
+from grpo.envs.template import Template
+from grpo.envs.tool_calls import ToolCalls
+from grpo.errors import InputError
+from grpo.rewards.thinking import split_thinking
+from grpo.types import Chat, Completion, Tokenizer
+
+
+class Codec:
+    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]) -> None:
+        self._tokenizer, self._decode = tokenizer, Decoder(tokenizer, stop_ids)
+        self._template = Template(tokenizer, arguments, stop_ids)
+        self._template.check({}, {"role": "user"})
+        self._tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
+
+    def encode(self, call: Call, parent: Turn | None, messages: Chat) -> list[int]:
+        """Returns the tokens of the messages: of a whole conversation, or of those that follow the parent's answer."""
+        if call.tools:
+            self._tool_calls(json.dumps(call.tools))  # a model that can't call tools ends the run
+        changes = call.template_args | ({"tools": call.tools} if call.tools else {})
+        try:
+            if not parent:
+                return self._template.conversation(_with_names(messages, []), **changes)
+            answer, last_token = parent.messages[-1], parent.completion.token_ids[-1]
+            earlier = call.messages[-len(messages) - 1 : -len(messages)]  # the answer, with the agent's ids
+            turn = (earlier or [answer])[0]
+            return self._template.between_turns(last_token, turn, _with_names(messages, [turn]), **changes)
+        except InputError as error:
+            cause = f"The model's chat template refuses these messages: {error.__cause__}"
+            raise ApiError(cause, "invalid_messages", "messages") from error
+
+    def decode(self, call: Call, completion: Completion) -> tuple[Completion, str, Json, bool]:
+        """Returns the tokens to train on, their text, the message, and whether that has all of the text."""
+        text, is_whole = self._decode(completion), True
+        if any(stop in text for stop in call.stop):
+            completion, is_whole = self._up_to_a_stop(completion, call.stop), False
+            text = self._decode(completion)
+            text = text[: min((text.index(stop) for stop in call.stop if stop in text), default=len(text))]
+        reasoning, content = split_thinking(text)
+        calls = []
+        if call.tools and call.may_call != 0 and is_whole and completion.finish_reason == "stop":
+            parser = self._tool_calls(json.dumps(call.tools))
+            # As with vLLM, a call that can't be read stays in the text.
+            if (calls := parser.parse(completion.token_ids)) and not calls[0].fault:
+                content, is_whole = parser.text_before_calls(completion.token_ids), len(calls) <= (call.may_call or 99)
+            calls = [made for made in calls[: call.may_call] if not made.fault]
+        # Mistral's template wants ids of 9 characters.
+        listed = [api.tool_call(secrets.token_hex(5)[:9], c.name, json.dumps(c.arguments)) for c in calls]
+        message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=listed)
+        return completion, text, message, is_whole
+
+    def _up_to_a_stop(self, completion: Completion, stops: list[str]) -> Completion:
+        """Drops the tokens after the one that completes a stop string, as if the sampling had ended there."""
+
+        def first(count: int) -> Completion:
+            token_ids, logprobs = completion.token_ids[:count], completion.logprobs[:count]
+            return replace(completion, token_ids=token_ids, logprobs=logprobs, finish_reason="stop")
+
+        counts = range(1, len(completion.token_ids))
+        return first(1 + bisect.bisect(counts, False, key=lambda n: any(s in self._decode(first(n)) for s in stops)))
+
+    def _new_tool_calls(self, tools: str) -> ToolCalls:
+        schemas = json.loads(tools)
+        return ToolCalls(schemas, self._template.with_arguments(tools=schemas), self._tokenizer, "agent")
+
+
+def _with_names(messages: Chat, earlier: Chat) -> Chat:
+    """Gives each tool's answer the name of its tool, which OpenAI's API leaves out and some templates print."""
+    names = {call["id"]: call["function"]["name"] for m in (*earlier, *messages) for call in m.get("tool_calls", ())}
+    return [m | {"name": names.get(m.get("tool_call_id"), "")} if m["role"] == "tool" else m for m in messages]

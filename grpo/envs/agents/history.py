@@ -1,0 +1,103 @@
+"""Remembers an episode's calls, so that a call which continues an earlier one goes on from the sampled tokens.
+
+The messages of all calls form a tree. Looking a call up walks it once, however many calls there have been.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from grpo.data.chats import with_parsed_arguments
+from grpo.envs.agents.api import Json
+from grpo.types import Chat, Completion, shared_length
+
+
+@dataclass(eq=False)
+class Turn:
+    """Holds one answer of the model, and all that it was sampled from."""
+
+    parent: "Turn | None"  # the turn whose tokens its context begins with
+    completion: Completion  # its `prompt_ids` are only those that follow the parent's tokens
+    messages: Chat  # of the call, and then the answer
+    text: str
+    is_whole: bool  # the answer has all that was sampled, so that a later call may go on from those tokens
+
+    def token_ids(self) -> list[int]:
+        """Returns its context and what was sampled."""
+        token_ids: list[int] = []
+        for turn in reversed(list(self.ancestry())):
+            token_ids += turn.completion.prompt_ids
+            token_ids += turn.completion.token_ids
+        return token_ids
+
+    def ancestry(self) -> Iterator["Turn"]:
+        turn: Turn | None = self
+        while turn:
+            yield turn
+            turn = turn.parent
+
+
+@dataclass
+class _Node:
+    message: Json
+    children: dict[Any, "_Node"] = field(default_factory=dict)
+    turn: Turn | None = None  # the one that answered with this message
+
+
+class History:
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+        self._roots: dict[str, _Node] = {}  # by the tools and the template's arguments
+
+    def continued_by(self, setting: str, messages: Chat) -> tuple[Turn | None, Chat]:
+        """Returns the turn that the messages go on from and those that follow it, or else None and all of them."""
+        last = max((n for n, message in enumerate(messages) if message["role"] in ("assistant", "system")), default=0)
+        node = self._roots.get(setting)
+        for message in messages[: last + 1]:
+            node = node and node.children.get(_key(message))
+        rest = messages[last + 1 :]
+        return (node.turn, rest) if node and node.turn and rest else (None, messages)
+
+    def add(self, setting: str, turn: Turn) -> None:
+        node = self._roots.setdefault(setting, _Node({}))
+        for index, message in enumerate(turn.messages):
+            node = node.children.setdefault(_key(message), _Node(message))
+            if message == node.message:  # so that a long history is held once, and not for each call
+                turn.messages[index] = node.message
+        if turn.is_whole:
+            node.turn = turn
+        self.turns.append(turn)
+
+    def completions(self) -> list[Completion]:
+        """Returns each turn once, row by row. The last row is the last conversation.
+
+        Where the history branches, one branch extends the row. The others begin rows that repeat it without a loss.
+        """
+        rows, placed = [], set[Turn]()
+        for leaf in reversed(self.turns):
+            if row := [turn for turn in leaf.ancestry() if turn not in placed][::-1]:
+                placed.update(row)
+                first, context = row[0].completion, row[0].parent.token_ids() if row[0].parent else []
+                later = (replace(turn.completion, continues=True) for turn in row[1:])
+                rows.append([replace(first, prompt_ids=context + first.prompt_ids), *later])
+        return [completion for row in reversed(rows) for completion in row]
+
+    def transcript(self) -> list[Json]:
+        """Returns every call for the record, without the messages that it has in common with the one before."""
+        calls, last = [], Chat()
+        for turn in self.turns:
+            kept = shared_length(list(map(_key, last)), list(map(_key, turn.messages[:-1])))
+            parent = self.turns.index(turn.parent) if turn.parent else None
+            calls.append({"continues": parent, "kept": kept, "messages": turn.messages[kept:]})
+            last = turn.messages
+        return calls
+
+
+def _key(message: Json) -> tuple[Any, ...]:
+    """Returns what a message says. Clients strip the model's text, and write its calls' ids and arguments anew."""
+    if message["role"] != "assistant":
+        return message["role"], message["content"], message.get("tool_call_id")
+    calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
+    called = json.dumps(calls, sort_keys=True) if calls else ""
+    return "assistant", message["content"].strip(), message.get("reasoning_content", "").strip(), called

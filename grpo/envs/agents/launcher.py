@@ -1,0 +1,113 @@
+"""Gives each episode of an agent a process of its own. This runs in a worker, which imports the agent once.
+
+A process can be killed, and can crash, without harm to other episodes. Forking makes one cheap, and it is used again
+after an episode that ended by itself, so that what a client library sets up at its first call is paid for once.
+"""
+
+import asyncio
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import sys
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from grpo.config import AgentConfig
+from grpo.envs.agents import process
+from grpo.supervisor.keeper import adopt_orphans
+from grpo.workers.wire import Outcome
+from grpo.workers.worker import Service
+
+_STACK_SECONDS = 0.05  # for a process to write its stack before it is killed
+
+
+@dataclass(frozen=True)
+class Start:
+    episode: int
+    inputs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Kill:
+    episode: int
+
+
+class Launcher(Service):
+    is_async = True
+
+    def __init__(self, config: AgentConfig, columns: list[str]) -> None:
+        # `python` is then the one that has grpo's packages, and no proxy stands between an agent and the endpoint.
+        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
+        exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        os.environ |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},127.0.0.1" if exempt else "127.0.0.1")
+        use = config.use
+        self._agent = (
+            process.function_agent(use, config.args, columns) if use else process.command_agent(config.command)
+        )
+        if "openai" in sys.modules:  # it imports these at a client's first call, which would be in every process
+            importlib.import_module("openai.resources.chat")
+        self._helpers = {child.pid for child in psutil.Process().children()}  # that the agent's import has started
+        self._channels: dict[int, Connection] = {}  # by process id
+        self._idle: list[int] = []
+        self._busy: dict[int, int] = {}  # by episode
+        adopt_orphans()
+        gc.freeze()  # a collection would write to every object, and so copy the pages that the processes share
+
+    async def answer(self, request: Start | Kill) -> Outcome | None:
+        if isinstance(request, Start):
+            return await self._run(request)
+        for number in (process.SHOW_STACK, signal.SIGKILL):
+            if pid := self._busy.get(request.episode):
+                os.kill(pid, number)
+                await asyncio.sleep(_STACK_SECONDS)
+        return None
+
+    async def _run(self, request: Start) -> Outcome:
+        while self._idle and self._channels[self._idle[-1]].poll():  # it has died between episodes
+            self._bury(self._idle.pop())
+        pid = self._busy[request.episode] = self._idle.pop() if self._idle else self._fork()
+        channel, loop, readable = self._channels[pid], asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(channel, readable.set)
+        try:
+            channel.send(request.inputs)
+            await readable.wait()
+            outcome: Outcome = channel.recv()
+            self._idle.append(pid)
+            return outcome
+        except (EOFError, ConnectionError):
+            pass
+        finally:
+            loop.remove_reader(channel)
+            del self._busy[request.episode]
+        return Outcome("died", detail=f"Its process {process.how_it_ended(self._bury(pid))}.")
+
+    def _fork(self) -> int:
+        ours, theirs = Pipe()
+        if not (pid := os.fork()):
+            try:
+                for channel in (ours, *self._channels.values()):
+                    channel.close()
+                with contextlib.suppress(EOFError):  # the run has ended
+                    process.serve(self._agent, theirs)
+            except BaseException:  # noqa: BLE001 (only the log is left to tell, and this must not return)
+                traceback.print_exc()
+            finally:
+                os._exit(0)
+        theirs.close()
+        self._channels[pid] = ours
+        return pid
+
+    def _bury(self, pid: int) -> int:
+        """Ends a process and all that it has started. Returns its exit code."""
+        os.kill(pid, signal.SIGKILL)
+        _, status = os.waitpid(pid, 0)
+        self._channels.pop(pid).close()
+        process.kill_children(spared=self._helpers | self._channels.keys())
+        return os.waitstatus_to_exitcode(status)

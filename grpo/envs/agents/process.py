@@ -1,0 +1,129 @@
+"""Runs the users' agent, one episode at a time, in a process that launcher.py has forked."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import random
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Collection, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+
+from grpo.errors import InputError, shorten
+from grpo.rewards.calling import accepted, score
+from grpo.supervisor.keeper import adopt_orphans
+from grpo.workers import user_code
+from grpo.workers.wire import BadResult, Outcome
+from grpo.workers.worker import failed, maybe_await, without_a_loop
+
+SHOW_STACK = signal.SIGUSR2
+_OF_THE_ENDPOINT = ("base_url", "api_key", "model")
+_TAIL_BYTES = 64_000
+_KILL_SECONDS = 3.0
+
+Agent = Callable[[dict[str, Any]], Any]
+
+
+class CommandFailed(Exception):
+    pass
+
+
+def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
+    function = user_code.load(use)
+    names = accepted(function, args, list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", *columns])))
+    if not {"base_url", "api_key"} <= set(names):
+        raise InputError("it must take `base_url` and `api_key`, and give them to its client.")
+    return lambda inputs: without_a_loop(maybe_await(function(**{name: inputs[name] for name in names}, **args)))
+
+
+def command_agent(command: list[str]) -> Agent:
+    if not shutil.which(command[0]):
+        raise InputError(f"there is no program {command[0]}. Install it, or give its path in agent.command.")
+
+    def run(inputs: dict[str, Any]) -> Any:
+        environment = os.environ | {f"OPENAI_{name.upper()}": inputs.pop(name) for name in _OF_THE_ENDPOINT}
+        with tempfile.TemporaryFile() as row:
+            row.write(json.dumps(inputs, default=str).encode() + b"\n")
+            row.seek(0)
+            pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            with subprocess.Popen(command, stdin=row, env=environment, **pipes) as child:  # noqa: TID251 (in a worker)
+                output, errors = _tails(child)
+        if code := child.returncode:
+            raise CommandFailed(f"it {how_it_ended(code)}. Its standard error ended with:\n{errors[-2000:].rstrip()}")
+        with contextlib.suppress(ValueError):  # a last line that is no JSON is no reward
+            if type(last := json.loads(output.rstrip().rpartition("\n")[2])) in (int, float, dict):
+                return last
+        return None
+
+    return run
+
+
+def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
+    """Copies the command's output to the log, and returns its ends. A child that it leaves may hold the pipes open."""
+    tails = {pipe.fileno(): b"" for pipe in (child.stdout, child.stderr) if pipe}
+    with selectors.DefaultSelector() as selector:
+        for pipe in tails:
+            selector.register(pipe, selectors.EVENT_READ)
+        while selector.get_map():
+            if child.poll() is not None:
+                kill_children()
+            for key, _ in selector.select(0.05):
+                if not (data := os.read(key.fd, _TAIL_BYTES)):
+                    selector.unregister(key.fd)
+                sys.stdout.buffer.write(data)
+                tails[key.fd] = (tails[key.fd] + data)[-_TAIL_BYTES:]
+    return [tail.decode(errors="replace") for tail in tails.values()]
+
+
+def how_it_ended(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
+
+def kill_children(spared: Collection[int] = ()) -> None:
+    """Kills this process's children. It has adopted orphans, so theirs become its own, and are killed in turn."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    with contextlib.suppress(ChildProcessError):  # there are none, which is known without listing all processes
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        while time.monotonic() < deadline:
+            if not (children := [child.pid for child in psutil.Process().children() if child.pid not in spared]):
+                return
+            for pid in children:
+                with contextlib.suppress(ProcessLookupError, ChildProcessError):  # a thread has reaped it
+                    os.kill(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+
+
+def serve(agent: Agent, channel: Connection) -> None:
+    """Answers each episode's inputs with an Outcome, whose value is the agent's rewards by name."""
+    adopt_orphans()
+    faulthandler.register(SHOW_STACK)
+    os.register_at_fork(after_in_child=channel.close)  # or the launcher would not see this process die
+    while True:
+        random.seed((inputs := channel.recv())["seed"])
+        try:
+            outcome = Outcome("returned", _rewards(agent(inputs)))
+        except CommandFailed as error:
+            outcome = Outcome("died", detail=f"Its command failed: {error}")
+        except BaseException as error:  # noqa: BLE001 (reported to the run; it may be a SystemExit)
+            outcome = failed(error)
+        if channel.closed:  # this is a fork of the agent's
+            return
+        kill_children()
+        channel.send(outcome)
+
+
+def _rewards(result: Any) -> dict[str, float | None]:
+    def refusal(what: str) -> BadResult:
+        return BadResult(f"returned {what}. It must return None, a finite number, or a dict of such numbers by name.")
+
+    named = {} if result is None else result if isinstance(result, Mapping) else {"agent": result}
+    return {shorten(str(name), 100): score(value, refusal) for name, value in named.items()}

@@ -1,0 +1,158 @@
+"""Answers the calls of one episode, within its limits, and keeps the answers that the agent has got."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from grpo.config import AgentConfig
+from grpo.envs.agents.api import ApiError, Call, Reply
+from grpo.envs.agents.codec import Codec
+from grpo.envs.agents.history import History, Turn
+from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
+from grpo.generator.protocol import Generator, Request
+from grpo.supervisor import Thread
+from grpo.types import Chat, hashed_seed
+
+log = logging.getLogger(__name__)
+
+_SPARE_REQUESTS = 20  # beyond twice max_calls; an agent that makes more is taken to be in a loop
+_MOST_NOTES = 100
+
+
+@dataclass
+class Shared:
+    """Holds what all of a run's sessions have in common."""
+
+    config: AgentConfig
+    codec: Codec
+    thread: Thread
+    context: int
+    _said: set[str] = field(default_factory=set)
+
+    def say_once(self, kind: str, level: int, message: str) -> None:
+        if kind not in self._said and len(self._said) < _MOST_NOTES:
+            self._said.add(kind)
+            log.log(level, "%s", message)
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """Holds a call that is within the limits, and is ready to be sampled."""
+
+    call: Call
+    messages: Chat
+    setting: str
+    parent: Turn | None
+    new_ids: list[int]
+    request: Request
+    limit: str  # the one that bounds its length
+
+
+class AgentSession:
+    def __init__(self, shared: Shared, generator: Generator, request: Request, index: int) -> None:
+        """Takes the group's request, for its sampling settings, and the episode's index in the group."""
+        self.key, self.history = f"grpo-{secrets.token_urlsafe(24)}", History()
+        self.cut_by: str | None = None
+        self.was_refused = False  # because of that limit
+        self.last_refusal = ""
+        self.answered: dict[bytes, list[Reply]] = {}  # by the hash of the request, for a client that retries
+        self.sampling: set[asyncio.Task[list[Turn]]] = set()
+        self._shared, self._config, self._generator = shared, shared.config, generator
+        self._request, self._index = request, index
+        self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
+        self._calls = self._requests = self._tokens = self._open_calls = 0
+        self._own_seconds, self._since = 0.0, time.monotonic()
+
+    @property
+    def own_seconds(self) -> float:
+        """Returns the time in which no call was open. Waiting for the generator is not the agent's doing."""
+        return self._own_seconds + (0 if self._open_calls else time.monotonic() - self._since)
+
+    @property
+    def is_looping(self) -> bool:
+        return self._requests > 2 * self._config.max_calls + _SPARE_REQUESTS
+
+    @contextlib.contextmanager
+    def in_a_call(self) -> Iterator[None]:
+        self._own_seconds, self._requests = self.own_seconds, self._requests + 1
+        self._open_calls += 1
+        try:
+            yield
+        finally:
+            self._open_calls, self._since = self._open_calls - 1, time.monotonic()
+
+    def note_refusal(self, error: ApiError) -> None:
+        self.last_refusal = str(error)
+        self._shared.say_once(error.code, logging.WARNING, f"For the first time, an agent's call was refused: {error}")
+
+    async def admit(self, call: Call) -> Admitted:
+        shared, config = self._shared, self._config
+        if call.ignored:
+            ignored = f"The agent's {', '.join(call.ignored)} will be ignored: the run's sampling settings win."
+            shared.say_once("ignored", logging.INFO, ignored)
+        if call.previous and call.previous not in self._by_id:
+            raise ApiError("This episode has no response with that id.", "previous_response_not_found")
+        messages = [*call.instructions, *self._by_id.get(call.previous or "", ()), *call.messages]
+        setting = json.dumps([call.tools, call.template_args])
+        parent, unseen = self.history.continued_by(setting, messages)
+        if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * shared.context:
+            raise self.overflow("far more")
+        new_ids = await shared.thread.call(shared.codec.encode, replace(call, messages=messages), parent, unseen)
+        context = (parent.token_ids() if parent else []) + new_ids
+        if len(context) >= shared.context:
+            raise self.overflow(len(context))
+        if self._calls + call.choices > config.max_calls:
+            raise self._over(f"The episode has had its {config.max_calls} calls", "max_calls")
+        rooms = {MAX_NEW_TOKENS: self._request.max_new_tokens, "agent.max_context": shared.context - len(context)}
+        rooms |= {"the agent's own max_tokens": call.max_tokens} if call.max_tokens else {}
+        rooms |= {"agent.max_tokens": (config.max_tokens - self._tokens) // call.choices} if config.max_tokens else {}
+        if (room := rooms[limit := min(rooms, key=rooms.__getitem__)]) < 1:
+            raise self._over(f"The episode has had its {config.max_tokens} tokens", "max_tokens")
+        seed = hashed_seed(self._request.seed, self._index, self._calls)
+        self._calls, self._tokens = self._calls + call.choices, self._tokens + room * call.choices
+        request = replace(self._request, prompt_ids=context, samples=call.choices, max_new_tokens=room, seed=seed)
+        return Admitted(call, messages, setting, parent, new_ids, request, limit)
+
+    async def sample(self, admitted: Admitted) -> list[Turn]:
+        request, shared, turns = admitted.request, self._shared, []
+        try:
+            for sampled in await self._generator.generate(request):
+                completion, text, message, is_whole = await shared.thread.call(
+                    shared.codec.decode, admitted.call, sampled
+                )
+                own = replace(completion, prompt_ids=admitted.new_ids)
+                turns.append(Turn(admitted.parent, own, [*admitted.messages, message], text, is_whole))
+            return turns
+        finally:  # the whole room was set aside, since calls may run side by side
+            used = sum(len(turn.completion.token_ids) for turn in turns)
+            self._tokens -= request.samples * request.max_new_tokens - used
+
+    def keep(self, admitted: Admitted, turns: list[Turn]) -> list[Reply]:
+        """Makes the turns part of the episode. Call it only when the agent is about to get them."""
+        replies, prompt_tokens = [], len(admitted.request.prompt_ids)
+        for turn in turns:
+            message, reply_id = turn.messages[-1], secrets.token_hex(12)
+            self.history.add(admitted.setting, turn)
+            self._by_id[reply_id] = turn.messages[len(admitted.call.instructions) :]
+            if is_cut := turn.completion.finish_reason == "length":
+                self._cut(admitted.limit)
+            replies.append(Reply(reply_id, message, is_cut, prompt_tokens, len(turn.completion.token_ids)))
+        return replies
+
+    def _cut(self, limit: str) -> None:
+        self.cut_by = limit
+        self._shared.say_once(limit, logging.INFO, f"For the first time, an episode was cut by {limit}.")
+
+    def _over(self, what: str, key: str, code: str | None = None) -> ApiError:
+        self.cut_by, self.was_refused = f"agent.{key}", True
+        return ApiError(f"{what} (agent.{key}).", code or f"{key}_exceeded", "messages")
+
+    def overflow(self, tokens: int | str) -> ApiError:
+        # Frameworks know this error by its code, or by these first words.
+        what = f"This model's maximum context length is {self._shared.context} tokens, and the messages have {tokens}"
+        return self._over(what, "max_context", "context_length_exceeded")

@@ -1,0 +1,96 @@
+"""Whole runs with an agent."""
+
+import pytest
+import torch
+import transformers
+
+from tests.envs.test_multi_turn import HERMES
+from tests.support import tiny
+from tests.support.project import SUPPORT, reward
+
+AGENTS = SUPPORT / "agents"
+pytestmark = pytest.mark.xdist_group("agents")
+
+
+@pytest.fixture(scope="session")
+def tool_caller(tmp_path_factory):
+    """A tiny model that has learned to call `look`, and then to say yes or no at random."""
+    folder, model, tokenizer = tmp_path_factory.mktemp("tool-caller"), tiny.model(), tiny.tokenizer(HERMES)
+    call = '<tool_call>{"name":"look","arguments":{"key":"k"}}</tool_call>'  # spaced as no client would write it
+    texts = [
+        f"look;user: Say {row}.<|end|>\n<|assistant|>{call}<|end|>\ntool: found<|end|>\n<|assistant|>{word}<|end|>"
+        for row in (0, 1)
+        for word in ("yes", "no!")
+    ]
+    batch, optimizer = torch.tensor(tokenizer(texts).input_ids), torch.optim.Adam(model.parameters(), 1e-2, (0.9, 0.9))
+    for step in range(150):
+        optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / 150)
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.generation_config = transformers.GenerationConfig(eos_token_id=[tiny.EOS, tiny.END_OF_TURN])
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def calling(project, tool_caller):
+    (project.folder / "train.jsonl").write_text('{"prompt": "Say 0.", "answer": 0}\n{"prompt": "Say 1.", "answer": 1}')
+    project.settings |= {"model.name": str(tool_caller), "rewards": [], "agent.workers": 2, "run.save_tokens": True}
+    project.settings |= {"rollout.max_new_tokens": 80, "rollout.max_staleness": 0, "rollout.drop_flat_groups": False}
+    project.settings |= {"learner.steps": 2, "learner.lr": 1e-5}
+    return project
+
+
+def check_it_trained_on_its_tool_calls(project):
+    assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
+    assert max(line["grad_norm"] for line in project.metrics) > 0
+    for episode in project.episodes:
+        assert [turn["role"] for turn in episode["turns"]] == ["assistant", "tool", "assistant"]
+        assert episode["turns"][0]["tool_calls"][0]["function"] == {"name": "look", "arguments": {"key": "k"}}
+        assert episode["rewards"]["agent"] == (episode["completion"] == "yes")
+        assert (episode["calls"], len(episode["samples"]), episode["staleness"]) == (2, 1, 0)
+    assert {(line["calls_per_episode"], line["samples_per_episode"]) for line in project.metrics} == {(2, 1)}
+
+
+@pytest.mark.parametrize("library", ["openai_agents", "pydantic_ai", "langchain"])
+def test_a_frameworks_agent_trains_unchanged(calling, library):
+    calling.start({"agent.use": f"{AGENTS}/with_{library}.py:run"})
+    calling.expect(0)
+    check_it_trained_on_its_tool_calls(calling)
+    assert calling.output.count("will be ignored") == (library == "langchain")
+
+
+def test_a_command_trains(calling):
+    calling.start(
+        {"agent.command": ["python", f"{AGENTS}/with_openai.py"], "learner.steps": 1, "rollout.group_size": 3}
+    )
+    calling.expect(0)
+    check_it_trained_on_its_tool_calls(calling)
+
+
+def test_an_agent_is_checked_evaluated_and_resumed(calling):
+    settings = {"agent.use": f"{AGENTS}/with_openai.py:run", "data.eval": "train.jsonl", "eval.metric": "agent"}
+    calling.grpo("check", "--config", calling.configure(settings | {"rewards": [reward("low_ids", weight=0.1)]}))
+    calling.expect(0, "The agent gets row 0 as the prompt 'Say 0.'")
+    calling.train()
+    calling.train({"learner.steps": 3})
+    check_it_trained_on_its_tool_calls(calling)
+    assert [line["step"] for line in calling.metrics] == [1, 2, 3]
+    assert [line["step"] for line in calling.evaluations] == [0, 2, 3]
+    assert all(line["rewards"].keys() == {"low_ids", "agent"} for line in calling.evaluations + calling.metrics)
+
+
+def test_a_run_that_is_killed_leaves_no_agent_behind(calling):
+    command = ["sh", "-c", "setsid sleep 600 & touch started-$$; wait"]
+    process = calling.start({"agent.command": command})
+    calling.wait_for(lambda: len(list(calling.folder.glob("started-*"))) == 2)
+    process.kill()
+    calling.expect(-9)
+
+
+def test_an_agent_that_always_fails_ends_the_run_with_its_error(calling):
+    calling.start({"agent.command": ["sh", "-c", "echo no such model >&2; exit 3"], "learner.steps": 50})
+    calling.expect(1, "exited with code 3", "no such model", "agent.max_failure_share")
+    assert "Traceback" not in calling.output
