@@ -29,7 +29,8 @@ def observe(command, steps_file, enough):
         steps, peak, deadline = [], 0, time.monotonic() + 3600
         while not enough(steps):
             if process.poll() is not None or time.monotonic() > deadline:
-                process.kill()
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
                 sys.exit(output.read_text()[-3000:])
             time.sleep(0.2)
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from statistics import fmean
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 if TYPE_CHECKING:  # importing transformers takes seconds
@@ -104,6 +105,16 @@ class Fate(StrEnum):
     FAILED = "failed"  # its environment or a reward failed
 
 
+class Attributes(SimpleNamespace):
+    """Holds a copy of the attributes of an episode's instance of the environment, for the rewards."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"Rewards get only an environment's small attributes of plain data, and `{name}` is none. "
+            "Store the value in one, or give the class a `get_reward`."
+        )
+
+
 @dataclass
 class Episode:
     """Holds one attempt at a prompt, also called a trajectory: what the model wrote, and what that earned."""
@@ -118,6 +129,7 @@ class Episode:
     advantage: float = 0.0
     fate: Fate | None = None  # None while it is on its way to the learner
     transcript: list[dict[str, Any]] = field(default_factory=list)  # each call of an agent
+    environment: Attributes | None = None  # as a class of tools ended it
 
     @property
     def finish_reason(self) -> FinishReason:

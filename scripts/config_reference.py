@@ -11,9 +11,9 @@ HEAD = """\
 
 <!-- Written by scripts/config_reference.py, from grpo/config/__init__.py. -->
 
-Only `model.name`, `data.train`, and one of `rewards`, `environment` and `agent` are required. On the command line a setting is
-`section.key=value`, with the value in YAML (but `#` starts no comment), and a reward is addressed by its name:
-`rewards.brevity.weight=0.5`. A relative input path counts from the config file's folder; one on the command line,
+Only `model.name`, `data.train`, and one of `rewards`, `environment` and `agent` are required. On the command line a
+setting is `section.key=value`, with the value in YAML (but `#` starts no comment), and a reward is addressed by its
+name: `rewards.brevity.weight=0.5`. A relative input path counts from the config file's folder; one on the command line,
 and `run.dir`, from the working directory. A time-out or limit is in seconds, or like `90m`, `4h`, `04:00:00`.
 """
 

@@ -64,6 +64,15 @@ def project(tmp_path, tiny_model):
 
 
 @pytest.fixture
+def terse(project, tmp_path):
+    """Half of this model's tokens end a turn, so that even its random turns are seldom cut."""
+    folder = tiny.save(tmp_path / "terse")
+    transformers.GenerationConfig(eos_token_id=[tiny.END_OF_TURN, *range(132, 260)]).save_pretrained(folder)
+    project.settings |= {"model.name": str(folder), "rewards": []}
+    return project
+
+
+@pytest.fixture
 def paths(tmp_path):
     (paths := RunPaths(tmp_path)).logs.mkdir()
     return paths

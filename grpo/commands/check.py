@@ -83,14 +83,16 @@ class _Trial:
                 )
                 read = partial(self._attempt, read_prompts, config, source, settings or config.data)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
-        if prompts and source:
+        if prompts and source and config.data.train:
             await self._thread.call(self._show_prompts, prompts, source)
         for reward in config.rewards:
             async with self._isolated(data) as (inner, stack):
-                scorer = Scorer([reward], {reward.name: reward.weight}, columns, inner, self._paths)
+                scorer = Scorer(
+                    [reward], {reward.name: reward.weight}, config.reward_inputs(columns), inner, self._paths
+                )
                 await scorer.start(stack)
                 await inner.run("loading", scorer.ready())
-                if prompts and source and not inner.failure:
+                if prompts and source and not inner.failure and config.data.train and not environment.shows_state:
                     await inner.run("trial", _try_reward(reward, scorer, prompts, source))
         if config.learner.advantage:
             async with self._isolated(data) as (inner, stack):

@@ -54,6 +54,13 @@ def _words(value: Any) -> Any:
     return value
 
 
+def _server(value: Any) -> Any:
+    is_url = isinstance(value, str) and value.startswith(("http://", "https://"))
+    if not is_url and not (isinstance(value, list) and value):
+        raise ValueError("should be a URL, or a command in brackets of its own, as in [[python, server.py]]")
+    return _words(value)
+
+
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -121,8 +128,8 @@ def named_sets(given: Any) -> Any:
 
 
 class DataConfig(Section):
-    train: Text
-    """A file, folder, glob or Hub data set."""
+    train: Text | None = None
+    """A file, folder, glob or Hub data set. Only a class or an agent that makes its own problems needs none."""
     subset: Text | None = None
     """The subset of a data set that has several."""
     split: Text | None = None
@@ -189,9 +196,11 @@ class RewardConfig(Section):
 
 class EnvironmentConfig(Section):
     use: Text | None = None
-    """A class with `reset` and `step`, as `file.py:Name` or `package.module:Name`."""
+    """A class with `reset`, and with `step` or methods that are tools, as `file.py:Name` or `package.module:Name`."""
     tools: list[Text] = []
-    """Or else functions that the model may call, each as `file.py:function` or `package.module:function`."""
+    """Functions that the model may call, each as `file.py:function` or `package.module:function`."""
+    mcp: list[Annotated[str | list[str], BeforeValidator(_server)]] = []
+    """MCP servers whose tools the model may call, each as a URL or a command, as in [[python, server.py]]."""
     args: dict[str, Any] = {}
     """Keyword arguments of the class."""
     weight: float = 1.0
@@ -211,9 +220,11 @@ class EnvironmentConfig(Section):
 
     @model_validator(mode="after")
     def _class_or_tools(self) -> Self:
-        if bool(self.use) == bool(self.tools):
-            raise ValueError("needs either `use`, a class, or `tools`, a list of functions. Give one of them")
-        if self.tools and (self.args or self.weight != 1):
+        if not (self.use or self.tools or self.mcp):
+            raise ValueError(
+                "needs either `use`, a class, or `tools`, a list of functions, or `mcp`. Give at least one"
+            )
+        if not self.use and (self.args or self.weight != 1):
             raise ValueError("`args` and `weight` are for a class, and have no effect on `tools`. Remove them")
         return self
 

@@ -224,8 +224,10 @@ def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
             yield kind, key, holder, index
     if isinstance(tools := environment.get("tools"), list):
         yield from (("code", "environment.tools", tools, n) for n, tool in enumerate(tools) if isinstance(tool, str))
-    if isinstance(command := section("agent").get("command"), list):
-        yield from (("word", "agent.command", command, n) for n, word in enumerate(command) if isinstance(word, str))
+    servers = found if isinstance(found := environment.get("mcp"), list) else []
+    for command in (section("agent").get("command"), *servers):
+        if isinstance(command, list):
+            yield from (("word", "", command, n) for n, word in enumerate(command) if isinstance(word, str))
 
 
 def _resolve_paths(tree: dict[str, Any], base: Path) -> None:

@@ -17,7 +17,7 @@ class Config(sections.Section):
     """
 
     model: sections.ModelConfig
-    data: sections.DataConfig
+    data: sections.DataConfig = sections.DataConfig()
     rewards: list[sections.RewardConfig] = []
     environment: sections.EnvironmentConfig | None = None
     agent: sections.AgentConfig | None = None
@@ -43,6 +43,11 @@ class Config(sections.Section):
         names = [reward.name for reward in self.rewards] + ["environment"] * bool(self.environment)
         if self.agent and self.environment:
             raise ValueError("agent: takes the place of `environment`. Remove one of them")
+        if not self.data.train and not self.agent and not (self.environment and self.environment.use):
+            raise ValueError("data.train: is required. Name a file, a folder or a data set on the Hub")
+        if not self.data.train and (self.data.eval or self.data.template):
+            key = "eval" if self.data.eval else "template"
+            raise ValueError(f"data.{key}: needs data.train. Remove it; data.holdout evaluates on fixed seeds")
         if self.agent and self.data.system_prompt:
             raise ValueError("data.system_prompt: an agent writes its own messages. Put it in the agent")
         if not self.reward_weights and not self.agent:
@@ -83,6 +88,10 @@ class Config(sections.Section):
     def reward_weights(self) -> dict[str, float]:
         own = {"environment": self.environment.weight} if self.environment and self.environment.use else {}
         return {reward.name: reward.weight for reward in self.rewards} | own
+
+    def reward_inputs(self, columns: list[str]) -> list[str]:
+        """Returns what a reward may take besides the standard arguments."""
+        return columns + ["environments"] * ("environment" in self.reward_weights and "environments" not in columns)
 
     @property
     def max_episode_tokens(self) -> int:

@@ -26,6 +26,7 @@ from grpo.types import REWARD_ARGUMENTS, Chat
 log = logging.getLogger(__name__)
 
 _MAX_PROBLEMS = 10
+_BLANK_ROWS = 1000  # in an epoch without data
 _SUBSETS = ("data_source", "task", "task_type", "dataset", "source", "ability")  # columns that name a row's task
 _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
@@ -159,6 +160,33 @@ class Rows:
         return ((prompt_id, Shown(*self._dataset.contents[prompt_id])) for prompt_id in ids.tolist())
 
 
+class _BlankRows(Rows):
+    """Stands in for data where the environment makes the problems. A row's number and the epoch give their seed."""
+
+    def __init__(self, ids: range) -> None:
+        super().__init__(None, np.array(ids, np.int64), [])  # type: ignore[arg-type]
+
+    @property
+    def name(self) -> str:
+        return "the environment's own problems"
+
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.ids.astype("<i8").tobytes()).hexdigest()
+
+    def __getitem__(self, prompt_id: int) -> Row:
+        return Row(self.location(prompt_id), Shown(""), {})
+
+    def location(self, prompt_id: int) -> str:
+        return f"problem {prompt_id}"
+
+    def subset(self, prompt_id: int) -> str:
+        return ""
+
+    def contents(self, ids: NDArray[np.int64]) -> Iterator[tuple[int, Shown]]:
+        return ((prompt_id, Shown("")) for prompt_id in ids.tolist())
+
+
 @dataclass(frozen=True)
 class Data:
     train: Rows
@@ -167,6 +195,10 @@ class Data:
 
 
 def read_data(config: DataConfig) -> Data:
+    if not config.train:
+        log.info("Data: none, so each group gets a new seed to make its problem from.")
+        held_out = _BlankRows(range(_BLANK_ROWS, _BLANK_ROWS + (config.holdout or 0)))
+        return Data(_BlankRows(range(_BLANK_ROWS)), {"holdout": held_out} if config.holdout else {}, [])
     train, *others = datasets = _read_datasets(config)
     columns = list({name: None for one in datasets for name in [*one.reward_columns, *["answer"] * one.has_answers]})
     ids = _ids_in_use(train, config.deduplicate)
@@ -198,7 +230,7 @@ def read_data(config: DataConfig) -> Data:
 
 def _read_datasets(config: DataConfig) -> list[_Dataset]:
     """Returns the training set, then those of data.eval. One error lists the problems of them all."""
-    sources = [DataSource("data", config.train, config.subset, config.split, config.prompt, config.answer)]
+    sources = [DataSource("data", config.train or "", config.subset, config.split, config.prompt, config.answer)]
     for name, given in config.eval.items():
         key, subset = f"data.eval.{name}", given.subset or (config.subset if given.path == config.train else None)
         sources.append(DataSource(key, given.path, subset, given.split, given.prompt, given.answer, given.limit))

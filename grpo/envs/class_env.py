@@ -1,14 +1,18 @@
-"""Plays episodes against a users' class with `reset` and `step`. Its instances live in class_worker.py."""
+"""Plays episodes against a users' class with `step`, with tools, or both. Its instances live in class_worker.py."""
 
 import asyncio
 import logging
 import math
 from contextlib import AsyncExitStack
 
-from grpo.config import DataConfig
-from grpo.envs.class_worker import Close, Step, StepRequest
-from grpo.envs.multi_turn import EpisodeState, MultiTurn, may_fit
-from grpo.types import Chat, Tokenizer
+from grpo.config import DataConfig, EnvironmentConfig
+from grpo.envs.multi_turn import EpisodeState, may_fit
+from grpo.envs.step import Action, Close, Step, StepRequest
+from grpo.envs.tool_env import ToolEnvironment
+from grpo.errors import InputError, RunError
+from grpo.supervisor import Supervisor
+from grpo.types import Tokenizer
+from grpo.workers.pool import Pool
 from grpo.workers.wire import Outcome
 
 log = logging.getLogger(__name__)
@@ -16,7 +20,13 @@ log = logging.getLogger(__name__)
 _CLOSE_SECONDS = 2.0  # at the run's end, which has a deadline of its own
 
 
-class ClassEnvironment(MultiTurn):
+class ClassEnvironment(ToolEnvironment):
+    def __init__(
+        self, config: EnvironmentConfig, max_tokens: int, pool: Pool, supervisor: Supervisor, has_other_rewards: bool
+    ) -> None:
+        super().__init__(config, max_tokens, pool, supervisor)
+        self._has_other_rewards = has_other_rewards
+
     async def start(self, stack: AsyncExitStack) -> None:
         await super().start(stack)
         self._closing: set[asyncio.Task[None]] = set()
@@ -25,40 +35,54 @@ class ClassEnvironment(MultiTurn):
     def prepare_for_model(
         self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
     ) -> DataConfig:
-        super().prepare_for_model(tokenizer, stop_ids, data)
-        self._template.check({}, {"role": "user"})
+        abilities = self._pool.metadata
+        if not abilities.has_reward and not self._has_other_rewards:
+            raise InputError(
+                "environment.use: nothing gives a reward. Give the class a `get_reward`, or set `rewards`."
+            )
+        data = super().prepare_for_model(tokenizer, stop_ids, data)
+        if abilities.has_step:
+            self._template.check({}, {"role": "user"})
+        self.shows_state, self._has_data = not abilities.has_step, bool(data.train)
         return data
 
     async def _begin(self, state: EpisodeState) -> None:
         state.worker = self._pool.least_busy()
         state.worker.open_episodes += 1
-        if (step := await self._step(state)) and (text := step.observations[0]):
-            opening = None
+        if (step := await self._step(state)) and step.observations:
+            opening, joint = None, "\n\n" if self._pool.metadata.has_step else ""  # TRL puts nothing between the two
             if may_fit(step, self._max_tokens):
-                opening = await self.tokenizer_thread.call(self._template.prompt_with, state.prompt, text)
+                extend = self._template.prompt_with
+                opening = await self.tokenizer_thread.call(extend, state.prompt, step.observations, joint)
             if opening and len(opening) < state.max_context:
                 state.context = opening
-                state.episode.turns.append({"role": "user", "content": text})
+                state.episode.turns += step.messages
             else:
                 state.failure = Outcome("raised", detail="`reset` returned more text than environment.max_tokens.")
+        elif step and not self._has_data:
+            raise RunError("The environment's `reset` returned no prompt. Have it return one, or set data.train.")
         if state.failure:
             await self._end(state)
 
-    async def _respond(self, state: EpisodeState) -> Chat:
-        state.actions.append(state.episode.text)
-        step = await self._step(state)
-        return [{"role": "user", "content": text} for text in step.observations] if step else []
+    async def _act(self, state: EpisodeState, action: Action) -> Step | None:
+        state.actions.append(action)
+        return await self._step(state)
 
     async def _step(self, state: EpisodeState) -> Step | None:
-        """Calls `reset` at first, and afterwards `step` with the model's last turn."""
+        """Calls `reset` at first, and afterwards the method that the last action is for."""
         inputs = {"prompt": state.prompt.content, "seed": state.seed % 2**32, **state.prompt.columns}
         request = StepRequest(state.id, state.seed, inputs, state.actions, state.steps)
         return await self._call_worker(state, request)
 
     async def _end(self, state: EpisodeState) -> None:
+        if not state.failure and not self.shows_state:
+            state.episode.rewards["environment"] = math.fsum(step.reward or 0 for step in state.steps)
+        elif not state.failure and (last := await self._act(state, None)):
+            state.episode.rewards["environment"], state.episode.environment = last.reward, last.attributes
         await super()._end(state)
-        if not state.failure:
-            state.episode.rewards["environment"] = math.fsum(step.reward for step in state.steps)
+        await self._close(state)
+
+    async def _close(self, state: EpisodeState) -> None:
         if worker := state.worker:
             outcome = await self._pool.call(Close(state.id), state.seed, worker)
             worker.open_episodes -= 1
@@ -67,7 +91,7 @@ class ClassEnvironment(MultiTurn):
     def _abandon(self, episodes: list[EpisodeState]) -> None:
         for state in episodes:
             if state.worker:
-                self._closing.add(task := self._supervisor.spawn("environment", self._end(state)))
+                self._closing.add(task := self._supervisor.spawn("environment", self._close(state)))
                 task.add_done_callback(self._closing.discard)
 
     async def _finish_closing(self) -> None:

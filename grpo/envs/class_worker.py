@@ -1,75 +1,52 @@
 """Holds the instances of the users' environment, one for each episode. This runs in the workers."""
 
 import asyncio
+import contextlib
 import inspect
+import itertools
+import json
 import random
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
+from grpo.config import EnvironmentConfig
+from grpo.envs.step import Action, Close, Step, StepRequest, as_text
+from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError, shorten
 from grpo.rewards.calling import accepted, score
+from grpo.types import Attributes, Chat
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult, StateLost
 from grpo.workers.worker import Service, is_async, maybe_await
 
-
-@dataclass(frozen=True)
-class Step:
-    """Holds what the users' code answered to one turn of the model, or to `reset`."""
-
-    observations: list[str]  # one, or one for each call of a tool
-    reward: float = 0.0
-    done: bool = False
-    tool_errors: int = 0
-    seconds: float = field(default=0.0, compare=False)
-
-
-@dataclass(frozen=True)
-class StepRequest:
-    """Asks for an episode's next step. It has the whole history, so that a new worker can replay the episode."""
-
-    episode: int
-    seed: int
-    inputs: dict[str, Any]  # for `reset`
-    actions: list[str]  # the last is new
-    steps: list[Step]  # the answers to `reset` and to the earlier actions
-
-
-@dataclass(frozen=True)
-class Close:
-    episode: int
-
-
-def as_text(value: str) -> str:
-    """Replaces lone surrogates, as in a file name that is not UTF-8, on which the tokenizer would raise."""
-    return value.encode(errors="replace").decode()
+_MESSAGES = "messages with the role system, user or tool"
+_MOST_PIECES = 10_000  # of an attribute's JSON; a larger one, such as a data set, is not copied for the rewards
 
 
 class Instances(Service):
     holds_state = True
 
-    def __init__(self, use: str, args: dict[str, Any], columns: list[str]) -> None:
-        self._class, self._args = user_code.load(use), args
+    def __init__(self, config: EnvironmentConfig, columns: list[str]) -> None:
+        self._class, self._args = user_code.load(use := config.use or ""), config.args
         if not inspect.isclass(self._class):
             raise InputError(f"{use} is no class. Name one with `reset` and `step`, or list functions in `tools`.")
-        for method in ("reset", "step"):
-            if not callable(getattr(self._class, method, None)):
-                raise InputError(
-                    f"{use} has no method `{method}`. Give it `reset(self, **columns)` and `step(self, text)`."
-                )
-        accepted(self._class, args, [])
+        if not callable(getattr(self._class, "reset", None)):
+            raise InputError(f"{use} has no method `reset`. Give it `reset(self, **columns)`.")
+        accepted(self._class, self._args, [])
         self._accepted = accepted(_bound(self._class, "reset"), {}, list(dict.fromkeys(["prompt", "seed", *columns])))
-        try:
-            inspect.signature(_bound(self._class, "step")).bind("text")
-        except TypeError as error:
-            raise InputError(
-                f"its `step` can't be called with the model's text: {error}. Write `step(self, text)`."
-            ) from None
-        self.is_async = is_async(_bound(self._class, "step"))
+        self._tools, has_step = Tools(config), _has_step(self._class)
+        for name in [] if has_step else _tool_names(self._class):
+            self._tools.add(name, _bound(self._class, name))
+        if not has_step and not self._tools.metadata.tools:
+            raise InputError(f"{use} has no method `step`. Give it `step(self, text)`, or methods that are tools.")
+        self.is_async = self._tools.is_async and (not has_step or is_async(_bound(self._class, "step")))
+        has_reward = has_step or hasattr(self._class, "get_reward")
+        self.metadata = replace(self._tools.metadata, has_step=has_step, has_reward=has_reward)
+        self._closes = has_step or "close" not in _tool_names(self._class)
         self._instances: dict[int, Any] = {}
         self._busy: dict[int, asyncio.Task[Any]] = {}
 
@@ -92,6 +69,7 @@ class Instances(Service):
                 await self._close(episode)
             except Exception:  # noqa: BLE001 (the others still need closing, and only the log is left to tell)
                 traceback.print_exc()
+        await self._tools.close()
 
     async def _replay(self, request: StepRequest) -> None:
         for turn, expected in enumerate(request.steps):
@@ -101,20 +79,29 @@ class Instances(Service):
     async def _run_turn(self, request: StepRequest, turn: int) -> Step:
         random.seed(f"{request.seed}/{turn}")
         began = time.monotonic()
-        if turn:
-            result = await maybe_await(self._instances[request.episode].step(request.actions[turn - 1]))
-            return Step(*_checked(result), seconds=time.monotonic() - began)
-        instance = self._instances[request.episode] = self._class(**self._args)
-        opening = await maybe_await(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
-        if not isinstance(opening, str | None):
-            raise BadResult(f"returned {shorten(repr(opening), 80)} from `reset`, which must return text or None.")
-        return Step([as_text(opening or "")], seconds=time.monotonic() - began)
+        if not turn:
+            instance = self._instances[request.episode] = self._class(**self._args)
+            step = _opening(
+                await maybe_await(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
+            )
+        else:
+            step = await self._act(self._instances[request.episode], request.actions[turn - 1])
+        return replace(step, seconds=time.monotonic() - began)
+
+    async def _act(self, instance: Any, action: Action) -> Step:
+        if isinstance(action, str):
+            return _checked(await maybe_await(instance.step(action)))
+        if action:
+            return await self._tools.answer(action, instance)
+        result = await maybe_await(instance.get_reward()) if self.metadata.has_reward else None
+        reward = score(result, lambda what: BadResult(f"returned {what} from `get_reward`. Return a finite number."))
+        return Step([], reward, attributes=_attributes(instance))
 
     async def _close(self, episode: int) -> None:
         if task := self._busy.get(episode):  # the run gave the episode up in the middle of a call
             task.cancel()
             await asyncio.wait([task])
-        if close := getattr(self._instances.pop(episode, None), "close", None):
+        if (close := getattr(self._instances.pop(episode, None), "close", None)) and self._closes:
             await maybe_await(close())
 
 
@@ -124,18 +111,74 @@ def _bound(environment: type, name: str) -> Callable[..., Any]:
     return MethodType(method, environment) if inspect.isfunction(inspect.getattr_static(environment, name)) else method
 
 
-def _checked(result: Any) -> tuple[list[str], float, bool]:
+def _has_step(environment: type) -> bool:
+    """Tells a class that reads the model's turns from a class of tools, one of which may be called `step` too."""
+    if not callable(getattr(environment, "step", None)):
+        return False
+    if (signature := inspect.signature(_bound(environment, "step"))).return_annotation in (str, "str"):
+        return False
+    try:
+        signature.bind("text")
+    except TypeError as error:
+        raise InputError(
+            f"its `step` can't be called with the model's text: {error}. Write `step(self, text)`, "
+            "or if it is a tool, say that it returns `str`."
+        ) from None
+    return True
+
+
+def _tool_names(environment: type) -> list[str]:
+    """Returns the public methods, as TRL does, but for a `close` that takes no arguments."""
+    names = [name for name, _ in inspect.getmembers(environment, inspect.isfunction) if not name.startswith("_")]
+    closes = "close" in names and not inspect.signature(_bound(environment, "close")).parameters
+    return [name for name in names if name not in ("reset", "get_reward", "close" * closes)]
+
+
+def _attributes(instance: Any) -> Attributes:
+    """Copies what JSON can hold, since the run can't unpickle the users' own classes."""
+    copied = {}
+    for name, value in getattr(instance, "__dict__", {}).items():
+        with contextlib.suppress(TypeError, ValueError, RecursionError):  # a reward that asks for it is told
+            pieces = json.JSONEncoder().iterencode(list(value) if isinstance(value, set) else value)
+            copied[name] = json.loads("".join(itertools.islice(pieces, _MOST_PIECES)))
+    return Attributes(**copied)
+
+
+def _messages(given: Any) -> Chat | None:
+    """Returns an observation as messages, or None if it is none."""
+    listed = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    messages = []
+    for message in listed if isinstance(listed, list) else [listed]:
+        match message:
+            case {"role": "system" | "user" | "tool" as role, "content": str(content)}:
+                messages.append({"role": role, "content": as_text(content)})
+            case _:
+                return None
+    return messages or None
+
+
+def _opening(result: Any) -> Step:
+    if isinstance(result, str | None):
+        return Step(as_text(result or ""))
+    if not (messages := _messages(result)):
+        raise BadResult(
+            f"returned {shorten(repr(result), 80)} from `reset`, which must return None, text or {_MESSAGES}."
+        )
+    return Step(messages)
+
+
+def _checked(result: Any) -> Step:
     def refusal(what: str) -> BadResult:
         return BadResult(
-            f"returned {what} from `step`, which must return (observation, reward, done): "
-            "text, a finite number, and True or False. Once it is done, the observation may be None."
+            f"returned {what} from `step`, which must return (observation, reward, done): text or {_MESSAGES}, "
+            "a finite number, and True or False. Once it is done, the observation may be None."
         )
 
     if not isinstance(result, tuple | list) or len(result) != 3 or result[2] not in (True, False):
         raise refusal(shorten(repr(result), 80))
     observation, reward, done = result
-    if not isinstance(observation, str) and not done:
+    if (messages := [] if done else _messages(observation)) is None:
         raise refusal(f"{shorten(repr(observation), 80)} as an observation")
     if (number := score(reward, refusal)) is None:
         raise refusal(f"{reward} as a score")
-    return [] if done else [as_text(observation)], number, bool(done)
+    return Step(messages, number)

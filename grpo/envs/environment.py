@@ -16,6 +16,8 @@ MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by th
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and the rest only if it runs users' code."""
 
+    shows_state = False  # to the rewards, as `environments`; known after `prepare_for_model`
+
     def __init__(self) -> None:
         self.tokenizer_thread = Thread("tokenizer")  # chat templates and long texts would block the event loop
 
@@ -76,4 +78,6 @@ def prompt_and_completion(prompt: Prompt, episode: Episode) -> tuple[str | Chat,
         return prompt.content, episode.turns or episode.text
     turns = episode.turns or [{"role": "assistant", "content": episode.text}]
     # What `reset` returned belongs to the prompt, since rewards take completion[0] for the model's.
-    return (prompt.content, turns) if turns[0]["role"] == "assistant" else (prompt.content + turns[:1], turns[1:])
+    first = next((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), 0)
+    is_blank = first and not prompt.content[-1]["content"]  # as it is without a data file
+    return prompt.content[: -1 if is_blank else None] + turns[:first], turns[first:]

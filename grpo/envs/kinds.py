@@ -28,6 +28,8 @@ def new_environment(
         return SingleTurn()
     if isinstance(config, AgentConfig):
         return AgentEnvironment(config, list(rewards), columns, supervisor, paths)
-    load = partial(Instances, config.use, config.args, columns) if config.use else partial(Tools, config.tools)
+    load = partial(Instances, config, columns) if config.use else partial(Tools, config)
     pool = Pool(Job("environment", "environment", config, load), supervisor, paths)
-    return (ClassEnvironment if config.use else ToolEnvironment)(config, max_tokens, pool, supervisor)
+    if config.use:
+        return ClassEnvironment(config, max_tokens, pool, supervisor, bool(set(rewards) - {"environment"}))
+    return ToolEnvironment(config, max_tokens, pool, supervisor)

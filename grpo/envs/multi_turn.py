@@ -16,8 +16,8 @@ from functools import partial
 from typing import Any
 
 from grpo.config import DataConfig, EnvironmentConfig
-from grpo.envs.class_worker import Step
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, require_chat_template
+from grpo.envs.step import Action, Step
 from grpo.envs.template import Template
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
@@ -44,7 +44,7 @@ class EpisodeState:
     max_context: int
     episode: Episode = field(default_factory=Episode)
     recorded: int = 0  # how much of the context the episode's completions hold
-    actions: list[str] = field(default_factory=list)  # the model's turns that the users' code has been sent
+    actions: list[Action] = field(default_factory=list)  # what the users' code has been sent
     steps: list[Step] = field(default_factory=list)  # that code's answers
     worker: Worker | None = None  # the one that holds its state, if it has any
     failure: Outcome | None = None
@@ -186,7 +186,9 @@ class MultiTurn(Environment):
         last_failure, blamed = None, 0
         for state in sorted(episodes, key=lambda state: bool(state.failure)):  # the last one is reported
             if outcome := state.failure or state.failure_to_close:
-                given = describe_input(group.ref.prompt_id, group.prompt, "the model's turns", state.actions)
+                given = describe_input(
+                    group.ref.prompt_id, group.prompt, "the model's turns", [*filter(None, state.actions)]
+                )
                 if outcome.kind == "bad result":
                     raise RunError(f"The environment {outcome.detail}\n{given}")
                 last_failure = outcome, given
@@ -200,7 +202,7 @@ class MultiTurn(Environment):
 
 
 def may_fit(step: Step, tokens: int) -> bool:
-    return sum(map(len, step.observations)) <= MOST_CHARACTERS * tokens
+    return sum(len(message["content"]) for message in step.messages) <= MOST_CHARACTERS * tokens
 
 
 def _by_context(episodes: list[EpisodeState]) -> list[list[EpisodeState]]:

@@ -57,16 +57,19 @@ class Template:
         escaped = [m | {"content": self._escaped(m["content"])} if m["role"] in theirs else m for m in chat]
         return self._with_bos(self._encode(self.render(escaped, **changes)))
 
-    def prompt_with(self, prompt: Prompt, observation: str) -> list[int]:
-        """Returns the prompt's tokens, with the environment's first observation at the end of its last message."""
+    def prompt_with(self, prompt: Prompt, opening: str | Chat, joint: str) -> list[int]:
+        """Returns the prompt's tokens with what `reset` returned: more messages, or text for the last one."""
         if isinstance(prompt.content, str) or not isinstance(prompt.content[-1]["content"], str):
             raise RunError(
                 "The environment's `reset` returned text, but the prompt has no message of text to add it to. "
                 "Give the prompts as plain text or messages, not rendered already."
             )
         *earlier, last = prompt.content
-        chat = [*earlier, last | {"content": f"{last['content']}\n\n{self._escaped(observation)}"}]
-        return self._with_bos(self._encode(self.render(chat, prompt.reply_start, **prompt.template_args)))
+        if isinstance(opening, str):
+            added = [last | {"content": joint.join(filter(None, [last["content"], self._escaped(opening)]))}]
+        else:
+            added = [last] * bool(last["content"]) + [m | {"content": self._escaped(m["content"])} for m in opening]
+        return self._with_bos(self._encode(self.render(earlier + added, prompt.reply_start, **prompt.template_args)))
 
     def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
@@ -77,6 +80,11 @@ class Template:
             placeholder = {"content": PLACEHOLDER}
         text = self.render([{"role": "user", "content": "a"}, {"role": "assistant"} | placeholder, *escaped], **changes)
         rest = text.rpartition(PLACEHOLDER)[2] if PLACEHOLDER in text else ""
+        if lost := [m for m in escaped if m["role"] == "system" and m["content"].strip() not in rest]:
+            raise InputError(
+                "environment: the model's chat template has no place for the system message "
+                f"{lost[0]['content'][:80]!r} after the model's turn. Give it the role user."
+            )
         # What stands before the template's stop token is the end of a call, or space and tags: the model's to write.
         if (stop := self._stops.search(rest)) and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):
             rest = rest[stop.start() :]

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from grpo.envs.step import Call
 from grpo.envs.template import PLACEHOLDER, Template
-from grpo.envs.tool_worker import Call
 from grpo.errors import InputError
 from grpo.rewards.thinking import split_thinking
 from grpo.types import Chat, Tokenizer

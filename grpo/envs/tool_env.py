@@ -2,34 +2,42 @@
 
 from grpo.config import DataConfig
 from grpo.envs.multi_turn import EpisodeState, MultiTurn
+from grpo.envs.step import Action, Step
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
 from grpo.types import Chat, Tokenizer
 
 
 class ToolEnvironment(MultiTurn):
+    _format: ToolCalls | None = None
+
     def prepare_for_model(
         self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
     ) -> DataConfig:
+        if not (schemas := self._pool.metadata.tools):
+            return super().prepare_for_model(tokenizer, stop_ids, data)
         if "tools" in data.chat_template_args:
-            raise InputError("data.chat_template_args.tools: environment.tools sets this. Remove it.")
-        schemas = self._pool.metadata
+            raise InputError("data.chat_template_args.tools: the environment's tools set this. Remove it.")
         data = data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": schemas}})
         super().prepare_for_model(tokenizer, stop_ids, data)
-        self._format = ToolCalls(schemas, self._template, tokenizer, "environment.tools")
+        key = "environment.tools" if self._config.tools else "environment"
+        self._format = ToolCalls(schemas, self._template, tokenizer, key)
         self._counts.update(tool_calls=0, tool_errors=0)
         return data
 
     async def _respond(self, state: EpisodeState) -> Chat:
-        episode, results = state.episode, []
-        if not (calls := await self.tokenizer_thread.call(self._format.parse, episode.completions[-1].token_ids)):
-            return []
-        if len(episode.completions) < self._config.max_turns:
-            state.actions.append(episode.text)
-            if step := await self._call_worker(state, calls):
-                results = step.observations
-                self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
-        else:  # nobody would read the results
-            self._cut(episode, "environment.max_turns")
+        episode, results, token_ids = state.episode, [], state.episode.completions[-1].token_ids
+        if not self._format or not (calls := await self.tokenizer_thread.call(self._format.parse, token_ids)):
+            step = await self._act(state, episode.text) if self._pool.metadata.has_step else None
+            return step.messages if step else []
+        if len(episode.completions) == self._config.max_turns and not state.worker:
+            self._cut(episode, "environment.max_turns")  # nobody would read the results, and no state would change
+        elif step := await self._act(state, calls):
+            results = [message["content"] for message in step.messages]
+            self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
         episode.turns[-1], observations = self._format.messages(episode.text, calls, results)
         return observations
+
+    async def _act(self, state: EpisodeState, action: Action) -> Step | None:
+        state.actions.append(action)
+        return await self._call_worker(state, action)

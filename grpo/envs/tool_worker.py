@@ -6,12 +6,14 @@ import re
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import pydantic
 
-from grpo.envs.class_worker import Step, as_text
+from grpo.config import EnvironmentConfig
+from grpo.envs.mcp_server import McpServer, ServerLost
+from grpo.envs.step import Abilities, Call, Step, as_text
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.workers import user_code
 from grpo.workers.worker import Service, is_async, maybe_await
@@ -21,48 +23,66 @@ _LONGEST_ERROR = 500
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Call:
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-    fault: str = ""  # why it could not be read
-
-
 class Tools(Service):
-    def __init__(self, uses: list[str]) -> None:
+    """Holds an environment's tools: functions, those of MCP servers, and any methods of its class."""
+
+    def __init__(self, config: EnvironmentConfig) -> None:
         self._tools: dict[str, Callable[..., Any]] = {}
-        self.is_async, self.metadata = True, []
-        for use in uses:
+        self._methods: set[str] = set()  # these take the episode's instance first
+        self.is_async, self.metadata = True, Abilities([])
+        for use in config.tools:
             name, function = use.rpartition(":")[2], user_code.load(use)
-            if name in self._tools:
-                raise InputError(f"two tools are called {name}. Rename one.")
             if not inspect.isroutine(function):
                 raise InputError(f"the tool {name} is no function. Name a def or an async def.")
-            try:
-                self.metadata.append(_schema(name, function))
-                self._tools[name] = pydantic.validate_call(function)
-            except (pydantic.PydanticUserError, NameError) as error:
-                cause = str(error).partition(". ")[0].splitlines()[0]
-                raise InputError(
-                    f"the tool {name} can't be described: {cause}. Give it arguments that JSON has."
-                ) from error
-            self.is_async &= is_async(function)
+            self.add(name, function)
+        self._servers = [McpServer(target, config.timeout) for target in config.mcp]
+        for server in self._servers:
+            for schema, function in server.tools():
+                self._register(schema, function)
 
-    async def answer(self, request: list[Call]) -> Step:
+    def add(self, name: str, function: Callable[..., Any]) -> None:
+        """Adds a function, or a method that is bound to its class in place of an instance."""
+        is_method = isinstance(function, MethodType) and getattr(function.__self__, name, None) is function.__func__
+        try:
+            schema = _schema(name, function)
+            self._register(schema, pydantic.validate_call(function.__func__ if is_method else function))  # type: ignore[attr-defined]
+        except (pydantic.PydanticUserError, NameError) as error:
+            cause = str(error).partition(". ")[0].splitlines()[0]
+            raise InputError(
+                f"the tool {name} can't be described: {cause}. Give it arguments that JSON has."
+            ) from error
+        self._methods |= {name} if is_method else set()
+        self.is_async &= is_async(function)
+
+    def _register(self, schema: dict[str, Any], function: Callable[..., Any]) -> None:
+        if (name := schema["name"]) in self._tools:
+            raise InputError(f"two tools are called {name}. Rename one.")
+        self._tools[name] = function
+        self.metadata.tools.append({"type": "function", "function": schema})
+
+    async def answer(self, request: list[Call], instance: Any = None) -> Step:
         began = time.monotonic()
-        results = [await self._call(call) for call in request]
+        results = [await self._call(call, instance) for call in request]
         texts = [text if worked else f"Error: {shorten(text, _LONGEST_ERROR)}" for worked, text in results]
-        errors = sum(not worked for worked, _ in results)
-        return Step(list(map(as_text, texts)), tool_errors=errors, seconds=time.monotonic() - began)
+        messages = [{"role": "tool", "content": as_text(text)} for text in texts]
+        return Step(messages, tool_errors=sum(not worked for worked, _ in results), seconds=time.monotonic() - began)
 
-    async def _call(self, call: Call) -> tuple[bool, str]:
+    async def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    async def _call(self, call: Call, instance: Any) -> tuple[bool, str]:
         if call.fault:
             return False, call.fault
         if call.name not in self._tools:
             return False, f"there is no tool {shorten(call.name, 60)}. {did_you_mean(call.name[:60], self._tools)}"
         try:
-            result = await maybe_await(self._tools[call.name](**call.arguments))
+            result = await maybe_await(
+                self._tools[call.name](*[instance] * (call.name in self._methods), **call.arguments)
+            )
             return True, result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except ServerLost:  # which is not the model's doing
+            raise
         except pydantic.ValidationError as error:
             return False, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the model is told, and the log has the rest)
@@ -84,4 +104,4 @@ def _schema(name: str, function: Any) -> dict[str, Any]:
         entry = rf"^( +){re.escape(argument)}(?: \(.*?\))?:(.*(?:\n\1 +\S.*)*)"
         if found := re.search(entry, "".join(sections), re.MULTILINE):
             schema["description"] = " ".join(found[2].split())
-    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": parameters}}
+    return {"name": name, "description": summary.strip(), "parameters": parameters}

@@ -111,7 +111,8 @@ async def set_up(
     """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
     paths = RunPaths(Path.cwd() / config.run.dir)
     steps, agent_weights = config.learner.steps, config.agent.weights if config.agent else {}
-    scorer = Scorer(config.rewards, config.reward_weights, data.columns, supervisor, paths, steps, agent_weights)
+    columns = config.reward_inputs(data.columns)
+    scorer = Scorer(config.rewards, config.reward_weights, columns, supervisor, paths, steps, agent_weights)
     environment = environment_of(config, data.columns, supervisor, paths)
     advantage = OwnAdvantage(use, supervisor, paths) if (use := config.learner.advantage) else None
     parts: list[Scorer | Environment | OwnAdvantage] = [scorer, environment, *filter(None, [advantage])]

@@ -111,7 +111,8 @@ def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
         for key in ("weight", "args", "on_timeout", "as_text"):
             settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
     settings["environment"] = config.environment and {
-        "code": [PurePath(use).name for use in config.environment.tools or [config.environment.use or ""]],
+        "code": [PurePath(use).name for use in (config.environment.use, *config.environment.tools) if use],
+        **({"mcp": len(config.environment.mcp)} if config.environment.mcp else {}),  # their addresses may change
         **config.environment.model_dump(include={"args", "weight", "max_turns", "max_tokens"}),
     }
     settings["agent"] = config.agent and {

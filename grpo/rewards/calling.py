@@ -54,7 +54,8 @@ class Reward(Service):
         return await (self._score_as_verl(request) if self._is_verl else self._score_as_trl(request))
 
     async def _call(self, inputs: dict[str, Any]) -> Any:
-        return await maybe_await(self._function(**{name: inputs[name] for name in self._accepted}, **self._args))
+        given = {name: inputs[name] for name in self._accepted if name in inputs}  # only some have `environments`
+        return await maybe_await(self._function(**given, **self._args))
 
     async def _score_as_trl(self, inputs: dict[str, Any]) -> Scored:
         scored = Scored()

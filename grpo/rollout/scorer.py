@@ -153,4 +153,4 @@ def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[
         "completions": [completion for _, completion in exchanges],
         "completion_ids": [group.completion_row(episode).token_ids for episode in episodes],
         "trainer_state": state,
-    }
+    } | ({"environments": [e.environment for e in episodes]} if episodes[0].environment is not None else {})

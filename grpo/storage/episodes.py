@@ -17,6 +17,7 @@ _SEARCH_SECONDS = 0.2
 _PAGE_CHARACTERS = 2_000_000  # a page ends with the group that passes this
 _TEXT_CHARACTERS = 60_000
 _GROUP_KEYS = ("group_id", "prompt_id", "epoch", "policy_version")
+_TEXT_KEYS = ("completion", "turns", "transcript", "extra")
 _EPISODE_KEYS = ("fate", "reward", "rewards", "advantage", "finish_reason")
 
 
@@ -97,7 +98,7 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
         "prompt": _shorten_texts(episodes[0].get("prompt")),
         "episodes": [
             {key: episode[key] for key in _EPISODE_KEYS}
-            | {key: _shorten_texts(episode[key]) for key in ("completion", "turns", "extra") if key in episode}
+            | {key: _shorten_texts(episode[key]) for key in _TEXT_KEYS if key in episode}
             | {"matches": wanted.passes(episode)}
             for episode in episodes
         ],

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
 from grpo.errors import RunError, shorten
@@ -96,7 +97,7 @@ class FailureBudget:
         raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{report}")
 
 
-def describe_input(row: int, prompt: Prompt, label: str, texts: list[str]) -> str:
+def describe_input(row: int, prompt: Prompt, label: str, texts: list[Any]) -> str:
     return (
         f"Its input was row {row} (from 0):\n"
         f"  prompt: {shorten(repr(prompt.content), 500)}\n"

@@ -1,138 +1,16 @@
 """Episodes of several turns, with real workers and a real tokenizer. The model's turns are scripted."""
 
 import asyncio
-import contextlib
 import copy
-import json
 import re
 import textwrap
 
 import pytest
 from transformers.utils import get_json_schema
 
-from grpo import Config, InputError, RunError
-from grpo.envs.kinds import new_environment
-from grpo.rollout.scorer import Scorer
-from grpo.rollout.task import RolloutRequest, Task
-from grpo.types import Completion, Prompt, PromptRef
+from grpo import InputError, RunError
 from tests.support import tiny
-from tests.support.project import SUPPORT
-
-STOPS = frozenset({tiny.EOS, tiny.END_OF_TURN})
-QUESTION = [{"role": "user", "content": "Q"}]
-
-
-def template(call="", assistant="{{ m.content }}", after_end="\n"):
-    tools = "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}" * bool(call)
-    calls = f"{{% for c in m.tool_calls or [] %}}{{% set f = c.function %}}{call}{{% endfor %}}"
-    return (
-        f"<s>{tools}{{% for m in messages %}}{{% if m.role == 'assistant' %}}<|assistant|>{assistant}{calls}"
-        f"{{% else %}}{{{{ m.role }}}}: {{{{ m.content }}}}{{% endif %}}<|end|>{after_end}{{% endfor %}}"
-        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-    )
-
-
-HERMES = template('<tool_call>{{ {"name": f.name, "arguments": f.arguments} | tojson }}</tool_call>')
-
-
-class World:
-    """The prompts and the generator of a Task. Each episode of a group says its own list of turns."""
-
-    stop_ids = STOPS
-
-    def __init__(self, config, environment, scorer, tokenizer):
-        self.tokenizer, self.requests = tokenizer, []
-        self.arguments = environment.prepare_for_model(tokenizer, STOPS, config.data).chat_template_args
-        self.task = Task("train", self, environment, scorer, config.rollout, seed=0)
-
-    def __getitem__(self, row):
-        text = self.tokenizer.apply_chat_template(
-            QUESTION, tokenize=False, add_generation_prompt=True, **self.arguments
-        )
-        return Prompt(QUESTION, self.encode(text), {"answer": row})
-
-    def encode(self, text, **options):
-        return self.tokenizer.encode(text, add_special_tokens=False, **options)
-
-    def subset(self, row):
-        return "train", 1
-
-    async def generate(self, request):
-        self.requests.append(request)
-        context, completions = self.tokenizer.decode(request.prompt_ids), []
-        turn = context.count("<|assistant|>") - 1
-        fitting = [
-            s for s in self.scripts if len(s) > turn and all(f"<|assistant|>{t}<" in context + "<" for t in s[:turn])
-        ]
-        for script in fitting[: request.samples]:
-            text = script[turn]
-            ids = self.encode(text if text.endswith("</s>") else f"{text}<|end|>")[: request.max_new_tokens]
-            reason = "stop" if ids[-1] in STOPS else "length"
-            completions.append(Completion(request.prompt_ids, ids, [-1.0] * len(ids), reason, 4 + len(self.requests)))
-        return completions
-
-    async def play(self, *scripts, row=1):
-        self.scripts, self.task.settings = scripts, self.task.settings.model_copy(update={"group_size": len(scripts)})
-        self.group = await self.task.roll_out(RolloutRequest(0, PromptRef(0, row), 0), self[row], self)
-        return self.group
-
-    async def rewards(self, *scripts, row=1):
-        return [episode.reward for episode in (await self.play(*scripts, row=row)).episodes]
-
-    def marked(self, episode):
-        """Its text, with what the model wrote in brackets."""
-        runs, row = [], self.group.completion_row(episode)
-        assert len(episode.training_samples()) == 1
-        for token, own in zip(row.token_ids, row.loss_mask, strict=True):
-            if not runs or runs[-1][0] != own:
-                runs.append((own, []))
-            runs[-1][1].append(token)
-        return "".join(f"[{self.tokenizer.decode(ids)}]" if own else self.tokenizer.decode(ids) for own, ids in runs)
-
-
-@pytest.fixture
-def instances(tmp_path):
-    (tmp_path / "instances").mkdir()
-    return lambda: list((tmp_path / "instances").glob("open-*"))
-
-
-@pytest.fixture
-async def stack(supervisor):
-    async with contextlib.AsyncExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def world(supervisor, stack, tmp_path, paths, instances):
-    async def start(kind="Scripted", chat=None, opening=None, code="", rewards=(), **settings):
-        (file := tmp_path / "mine.py").write_text(textwrap.dedent(code))
-        if "tools" in settings:
-            settings["tools"] = [f"{file}:{name}" for name in settings["tools"]]
-        elif "use" in settings:
-            settings["use"] = f"{file}:{settings['use']}"
-        else:
-            arguments = {"folder": str(tmp_path / "instances"), "opening": opening}
-            settings |= {"use": f"{SUPPORT / 'task.py'}:{kind}", "args": arguments}
-        config = Config(
-            model={"name": "tiny"},
-            data={"train": "none"},
-            rewards=[{"use": f"{file}:{name}", "workers": 1} for name in rewards],
-            environment={"workers": 1, **settings},
-            rollout={"max_new_tokens": 200},
-        )
-        scorer = Scorer(config.rewards, config.reward_weights, ["answer"], supervisor, paths)
-        await scorer.start(stack)
-        environment = new_environment(config.environment, config.max_episode_tokens, ["answer"], supervisor, paths)
-        await environment.start(stack)
-        for part in (scorer, environment):
-            await supervisor.run("start-up", part.ready())
-        if supervisor.failure:
-            raise supervisor.failure.error
-        made = World(config, environment, scorer, tiny.tokenizer(chat or template()))
-        made.again = lambda tokenizer: World(config, environment, scorer, tokenizer)
-        return made
-
-    return start
+from tests.support.world import HERMES, hermes, results, template
 
 
 async def test_only_the_models_tokens_get_a_loss(world, instances):
@@ -302,16 +180,6 @@ TOOLS = '''
 
     def one(completions): return [1] * len(completions)
 '''
-
-
-def hermes(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
-async def results(played, turn):
-    (episode,) = (await played.play([turn, "bye"])).episodes
-    json.dumps(episode.turns, allow_nan=False)
-    return [message["content"] for message in episode.turns if message["role"] == "tool"]
 
 
 async def test_tools(world, tmp_path):

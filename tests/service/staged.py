@@ -112,6 +112,8 @@ class Staged:
             if row == 4:
                 episode.text = HOSTILE
                 episode.turns = [{"role": "assistant", "content": HOSTILE}, {"role": "tool", "content": "It is 7."}]
+                first = {"continues": None, "kept": 0, "messages": episode.turns[:1]}
+                episode.transcript = [first, first | {"continues": 0, "kept": 1}]
             episodes.append(episode)
         compute_advantages(episodes, self.config.rollout)
         for episode in episodes:

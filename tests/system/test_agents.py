@@ -4,12 +4,11 @@ import pytest
 import torch
 import transformers
 
-from tests.envs.test_multi_turn import HERMES
 from tests.support import tiny
 from tests.support.project import SUPPORT, reward
+from tests.support.world import HERMES
 
 AGENTS = SUPPORT / "agents"
-pytestmark = pytest.mark.xdist_group("agents")
 
 
 @pytest.fixture(scope="session")
@@ -92,5 +91,25 @@ def test_a_run_that_is_killed_leaves_no_agent_behind(calling):
 
 def test_an_agent_that_always_fails_ends_the_run_with_its_error(calling):
     calling.start({"agent.command": ["sh", "-c", "echo no such model >&2; exit 3"], "learner.steps": 50})
-    calling.expect(1, "exited with code 3", "no such model", "agent.max_failure_share")
+    calling.expect(1, "exited with code 3", "no such model")
     assert "Traceback" not in calling.output
+
+
+def check_histories(project, settings, largest_gap):
+    settings |= {"agent.use": f"{AGENTS}/histories.py:run", "agent.workers": 4, "rewards": [reward("low_ids")]}
+    settings |= {"rollout.max_staleness": 0, "learner.steps": 2, "learner.groups_per_step": 3, "data.shuffle": False}
+    project.train(settings | {"run.save_tokens": True, "rollout.drop_flat_groups": False})
+    assert max(line["logprob_gap"] for line in project.metrics) < largest_gap
+    shapes = {(episode["prompt_id"] % 3, episode["calls"], len(episode["samples"])) for episode in project.episodes}
+    assert shapes == {(0, 3, 1), (1, 3, 3), (2, 5, 3)}
+
+
+def test_the_learner_sees_each_call_of_each_kind_of_history_as_it_was_sampled(terse):
+    check_histories(terse, {}, 1e-4)
+
+
+@pytest.mark.vllm
+@pytest.mark.xdist_group("vllm")
+@pytest.mark.timeout(600)
+def test_it_does_so_through_real_vllm_too(terse, real_url):
+    check_histories(terse, {"generator.urls": [real_url]}, 1e-3)

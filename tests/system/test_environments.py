@@ -3,19 +3,14 @@
 from statistics import fmean
 
 import pytest
-import transformers
 
-from tests.support import tiny
-from tests.support.project import SUPPORT
+from tests.support.project import SUPPORT, read_lines
 
 
 @pytest.fixture
-def terse(project, tmp_path):
-    """Half of this model's tokens end a turn, so that even its random turns are seldom cut."""
-    folder = tiny.save(tmp_path / "terse")
-    transformers.GenerationConfig(eos_token_id=[tiny.END_OF_TURN, *range(132, 260)]).save_pretrained(folder)
-    project.settings |= {"model.name": str(folder), "rewards": [], "environment.workers": 1}
-    return project
+def terse(terse):
+    terse.settings["environment.workers"] = 1
+    return terse
 
 
 def test_a_tiny_model_learns_to_answer_what_it_is_shown(terse):
@@ -36,6 +31,28 @@ def test_a_tiny_model_learns_to_answer_what_it_is_shown(terse):
     assert episode["logprobs"].count(0.0) == len("user: ") + 12 + 3
     observed = [logprob for logprob, chosen in zip(episode["logprobs"], episode["mask"], strict=True) if not chosen]
     assert observed == [0.0] * (len("user: ") + 12 + 3)
+
+
+def test_an_environment_that_makes_its_own_problems_needs_no_data(terse):
+    (terse.folder / "own.py").write_text(
+        "class Own:\n"
+        "    def reset(self, seed): return f'Say {seed}.'\n"
+        "    def step(self, text): return None, len(text), True\n"
+        "def asked(prompts): return [len(prompt) for prompt in prompts]\n"
+    )
+    del terse.settings["data.train"]
+    settings = {"environment.use": "own.py:Own", "rewards": ["own.py:asked"], "data.holdout": 3, "learner.steps": 2}
+    terse.grpo("check", "--sample", "--config", terse.configure(settings))
+    terse.expect(0, "Row 0: rewards")
+    terse.train()
+    terse.train({"learner.steps": 4})
+    problems = {(episode["group_id"], episode["turns"][0]["content"]) for episode in terse.episodes}
+    assert len(problems) == len(dict(problems)) == len({text for _, text in problems}) >= 8
+    assert {episode["rewards"]["asked"] for episode in terse.episodes} == {1}
+    files = sorted(terse.run_dir.glob("eval*/**/*.jsonl"))
+    assert [
+        len({line["turns"][0]["content"] for file in some for line in read_lines(file)}) for some in (files[:1], files)
+    ] == [3, 3]
 
 
 def test_a_run_that_is_killed_closes_its_episodes(terse, tmp_path):

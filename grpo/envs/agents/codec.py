@@ -41,7 +41,7 @@ class Codec:
             turn = (earlier or [answer])[0]
             return self._template.between_turns(last_token, turn, _with_names(messages, [turn]), **changes)
         except InputError as error:
-            cause = f"The model's chat template refuses these messages: {error.__cause__}"
+            cause = f"The model's chat template refuses these messages: {error.__cause__ or error}"
             raise ApiError(cause, "invalid_messages", "messages") from error
 
     def decode(self, call: Call, completion: Completion) -> tuple[Completion, str, Json, bool]:

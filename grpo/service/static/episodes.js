@@ -122,9 +122,24 @@ function episodeCard(episode) {
       explained.map(([name, value]) => make("span", "", `${name} ${number(value)}`)),
     ),
     textOf(episode.turns ?? episode.completion),
+    episode.transcript && callsOf(episode.transcript),
     episode.extra &&
       make("details", "", make("summary", "dim", "The rewards' notes"), textOf(JSON.stringify(episode.extra, null, 1))),
   );
+}
+
+// An agent's last conversation is shown above this, and may lack what it has rewritten or asked on the side.
+function callsOf(transcript) {
+  const callOf = ({ continues, kept, messages }, index) => [
+    make(
+      "div",
+      "line dim",
+      `Call ${index + 1} ${continues === null ? "starts a sample" : `continues call ${continues + 1}`}`,
+      kept > 0 && `, after the first ${kept} messages of call ${index}`,
+    ),
+    textOf(messages),
+  ];
+  return make("details", "", make("summary", "dim", `The agent's calls (${transcript.length})`), transcript.flatMap(callOf));
 }
 
 function textOf(content) {

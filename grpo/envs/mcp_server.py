@@ -1,0 +1,96 @@
+"""Calls the tools of an MCP server. This runs in the workers, each of which has a connection of its own."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from grpo.errors import InputError
+
+_MOST_PAGES = 100
+
+
+class ServerLost(Exception):
+    """Fails an episode, where a tool's own error would only be shown to the model."""
+
+
+class ToolError(Exception):
+    pass
+
+
+class McpServer:
+    def __init__(self, target: str | list[str], timeout: float) -> None:
+        """Takes the server's URL, or the command that starts it."""
+        self._target, self._timeout, self._stack = target, timeout, contextlib.ExitStack()
+        self._name = target if isinstance(target, str) else shlex.join(target)
+        self._client: Any = None
+
+    def tools(self) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
+        """Connects, and yields each tool's schema with a function that calls it."""
+        try:
+            client, listed, cursor = self._connected(), [], None
+            for _ in range(_MOST_PAGES):
+                page = self._portal.call(partial(client.list_tools, cursor=cursor))
+                listed += page.tools
+                if not (cursor := page.next_cursor):
+                    break
+        except ImportError as error:
+            raise InputError("`mcp` needs a library. Install it: pip install 'grpo[mcp]'") from error
+        except Exception as error:  # the library passes on the errors of any transport
+            cure = "Check its address" if isinstance(self._target, str) else "Run that command to see why"
+            raise InputError(f"the MCP server {self._name} does not answer: {_cause(error)}. {cure}.") from error
+        if not listed:
+            raise InputError(f"the MCP server {self._name} has no tools. Name another.")
+        for tool in listed:
+            schema = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+            yield schema, partial(self._call, tool.name)
+
+    def close(self) -> None:
+        self._client = None
+        self._stack.close()
+
+    def _connected(self) -> Any:
+        import mcp  # an extra
+        from anyio.from_thread import start_blocking_portal
+
+        if not self._client:
+            self.close()
+            if isinstance(target := self._target, str):
+                client = mcp.Client(target, read_timeout_seconds=self._timeout, keep_open_on_network_error=True)
+            else:
+                program = sys.executable if target[0] == "python" else target[0]
+                command = mcp.StdioServerParameters(command=program, args=target[1:], env=dict(os.environ))
+                client = mcp.Client(command, read_timeout_seconds=self._timeout)
+            # The connection needs a loop that runs between calls too, so it gets a thread.
+            self._portal = self._stack.enter_context(start_blocking_portal())
+            self._client = self._stack.enter_context(self._portal.wrap_async_context_manager(client))
+        return self._client
+
+    async def _call(self, name: str, /, **arguments: Any) -> str:
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
+
+        client = None
+        try:
+            client = self._connected()
+            result = await asyncio.wrap_future(self._portal.start_task_soon(client.call_tool, name, arguments))
+        except Exception as error:
+            is_lost = not client or isinstance(error, ConnectionClosedError | SessionNotFoundError)
+            if is_lost and self._client is client:
+                self._client = None  # the next call connects again
+            if is_lost or isinstance(error, RequestTimeoutError) or not isinstance(error, MCPError):
+                raise ServerLost(f"The MCP server {self._name} did not answer: {_cause(error)}") from None
+            raise
+        texts = [getattr(part, "text", f"[{part.type}]") for part in result.content]
+        text = "\n".join(texts) if texts or result.structured_content is None else json.dumps(result.structured_content)
+        if result.is_error:
+            raise ToolError(text)
+        return text
+
+
+def _cause(error: BaseException) -> str:
+    return _cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else str(error) or type(error).__name__

@@ -1,0 +1,256 @@
+"""The agents' endpoint, with OpenAI's own client and a real tokenizer. The model's turns are scripted."""
+
+import asyncio
+import contextlib
+import logging
+
+import aiohttp
+import openai
+import pytest
+from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
+
+from grpo.config import AgentConfig
+from grpo.envs.agents import endpoint as endpoint_module
+from grpo.envs.agents.codec import Codec
+from grpo.envs.agents.endpoint import Endpoint
+from grpo.envs.agents.session import AgentSession, Shared
+from grpo.generator.protocol import Request
+from grpo.supervisor import Thread
+from grpo.types import Completion, Episode
+from tests.support import tiny
+from tests.support.agents.with_openai import TOOLS
+from tests.support.world import HERMES, QUESTION, STOPS
+
+CALL = '<tool_call>{"name":"look","arguments":{"key":"k"}}</tool_call>'
+MORE = [{"role": "user", "content": "More"}]
+
+
+class Scripted:
+    """An episode's client, and the generator behind it."""
+
+    def __init__(self, texts):
+        self.texts, self.tokenizer, self.requests, self.may_answer = list(texts), tiny.tokenizer(HERMES), [], None
+
+    async def generate(self, request):
+        self.requests.append(request)
+        texts = [self.texts.pop(0) for _ in range(request.samples)]
+        if self.may_answer:
+            await self.may_answer.wait()
+        rows = [self.tokenizer.encode(f"{t}<|end|>", add_special_tokens=False)[: request.max_new_tokens] for t in texts]
+        return [Completion([], r, [-1.0] * len(r), "stop" if r[-1] in STOPS else "length", 0) for r in rows]
+
+    async def chat(self, messages=QUESTION, **options):
+        return (await self.client.chat.completions.create(model="any", messages=messages, **options)).choices[0]
+
+    def samples(self):
+        """The text of each, with the tokens that have a loss in brackets."""
+        marked = []
+        for sample in Episode(self.session.history.completions()).training_samples():
+            texts = map(self.tokenizer.decode, sample.token_ids)
+            marked.append("".join(f"[{t}]" if own else t for t, own in zip(texts, sample.loss_mask, strict=True)))
+        return [text.replace("][", "").replace("<|end|>", "$").replace("<|assistant|>", "> ") for text in marked]
+
+
+@pytest.fixture
+async def episode(supervisor):
+    async with contextlib.AsyncExitStack() as stack:
+        thread, endpoint = await stack.enter_async_context(Thread("tokenizer")), Endpoint(supervisor)
+        url = await stack.enter_async_context(endpoint.serving())
+
+        def start(*texts, **settings):
+            made, config = Scripted(texts), AgentConfig(use="a.py:run", **settings)
+            shared = Shared(config, Codec(made.tokenizer, {}, STOPS), thread, config.context(512))
+            made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
+            made.opened = stack.enter_context(contextlib.ExitStack())
+            made.opened.enter_context(endpoint.open_to(made.session))
+            made.client = openai.AsyncOpenAI(base_url=url, api_key=made.session.key, max_retries=0)
+            stack.push_async_callback(made.client.close)
+            return made
+
+        start.url = url
+        yield start
+    assert not supervisor.failure
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_chat_with_tools_is_one_sample_of_the_very_tokens(episode, stream):
+    played, messages = episode(f"Well. {CALL}{CALL}", " Done "), list(QUESTION)
+
+    async def ask():
+        if not stream:
+            raw = await played.client.chat.completions.with_raw_response.create(
+                model="any", messages=messages, tools=TOOLS
+            )
+            return ChatCompletion.model_validate_json(raw.text)
+        options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
+        strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+        async with played.client.chat.completions.stream(tools=strict, **options) as events:
+            return await events.get_final_completion()
+
+    first = (await ask()).choices[0]
+    assert (first.finish_reason, first.message.content) == ("tool_calls", "Well.")
+    assert [call.function.arguments for call in first.message.tool_calls] == ['{"key": "k"}'] * 2
+    messages.append(first.message.model_dump(exclude_none=True))
+    messages += [{"role": "tool", "tool_call_id": call.id, "content": "<|end|>"} for call in first.message.tool_calls]
+    last = await ask()
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(played.requests[1].prompt_ids), 7)
+    assert played.samples() == [f"<s>look;user: Q$\n> [Well. {CALL}{CALL}$]\ntool: $$\ntool: $$\n> [ Done $]"]
+    assert played.requests[1].prompt_ids.count(tiny.END_OF_TURN) == 4  # a tool's text ends no turn
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_responses_with_thinking_and_tools_are_one_sample(episode, stream, by_id):
+    played = episode(f"<think>Hm</think>{CALL}", "Done")
+    tools = [{"type": "function", "strict": False, **tool["function"]} for tool in TOOLS]
+
+    async def ask(**options):
+        options |= {"model": "any", "tools": tools, "instructions": "Be brief"}
+        if not stream:
+            return Response.model_validate_json(
+                (await played.client.responses.with_raw_response.create(**options)).text
+            )
+        async with played.client.responses.stream(**options) as events:
+            return await events.get_final_response()
+
+    first = await ask(input="Q")
+    assert [item.type for item in first.output] == ["reasoning", "function_call"]
+    result = [{"type": "function_call_output", "call_id": first.output[1].call_id, "output": "found"}]
+    whole = [*QUESTION, *(item.model_dump(exclude_none=True) for item in first.output), *result]
+    last = await (ask(input=result, previous_response_id=first.id) if by_id else ask(input=whole))
+    assert last.output_text == "Done"
+    start = "<s>look;system: Be brief$\nuser: Q$\n> "
+    assert played.samples() == [f"{start}[<think>Hm</think>{CALL}$]\ntool: found$\n> [Done$]"]
+
+
+async def test_an_agent_that_drops_the_thinking_starts_another_sample(episode):
+    played = episode("<think>Hm</think>A", "B")
+    first = (await played.chat()).message
+    assert (first.content, first.reasoning_content) == ("A", "Hm")
+    await played.chat([*QUESTION, {"role": "assistant", "content": "A"}, *MORE])
+    assert played.samples() == ["<s>user: Q$\n> [<think>Hm</think>A$]", "<s>user: Q$\n> A$\nuser: More$\n> [B$]"]
+
+
+async def test_other_tools_start_another_sample_and_several_choices_each_have_a_loss(episode):
+    played = episode("A", "B", "C")
+    first = await played.chat(n=2)
+    await played.chat([*QUESTION, first.message, *MORE], tools=TOOLS)
+    last = "<s>look;user: Q$\n> A$\nuser: More$\n> [C$]"
+    assert played.samples() == ["<s>user: Q$\n> [A$]", "<s>user: Q$\n> [B$]", last]
+
+
+async def test_what_follows_a_stop_string_is_neither_shown_nor_trained_on(episode):
+    played = episode("Act\nSeen: made up", "B")
+    first = await played.chat(stop=["\nSeen:"])
+    assert (first.message.content, first.finish_reason) == ("Act", "stop")
+    await played.chat([*QUESTION, first.message, *MORE])
+    assert played.samples() == ["<s>user: Q$\n> [Act\nSeen:]", "<s>user: Q$\n> Act$\nuser: More$\n> [B$]"]
+
+
+async def test_a_call_that_cannot_be_read_stays_text(episode):
+    answer = await episode("<tool_call>{oops</tool_call>").chat(tools=TOOLS)
+    assert (answer.message.content, answer.message.tool_calls) == ("<tool_call>{oops</tool_call>", None)
+
+
+async def test_the_runs_sampling_settings_win_which_is_said_once(episode, caplog):
+    played = episode("A", "B")
+    with caplog.at_level(logging.INFO, "grpo"):
+        for _ in range(2):
+            await played.chat(temperature=0, top_p=0.1, seed=1)
+    assert caplog.text.count("temperature, top_p, seed will be ignored") == 1
+    assert [request.temperature for request in played.requests] == [0.7, 0.7]
+    assert played.requests[0].seed != played.requests[1].seed
+
+
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [
+        ({"response_format": {"type": "json_object"}}, "constrained_decoding"),
+        ({"tool_choice": "required", "tools": TOOLS}, "constrained_decoding"),
+        ({"logit_bias": {"5": 10}}, "constrained_decoding"),
+        ({"extra_body": {"guided_regex": "a+"}}, "constrained_decoding"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "not_text"),
+        ({"messages": []}, "invalid_request"),
+        ({"messages": [{"role": "user", "content": 3}]}, "invalid_request"),
+        ({"max_tokens": 0}, "invalid_request"),
+        ({"extra_body": {"chat_template_kwargs": {"tokenize": True}}}, "invalid_messages"),
+        ({"messages": [{"role": "user", "content": "a" * 600}]}, "context_length_exceeded"),
+        ({"messages": [{"role": "user", "content": "a" * 2**24}]}, "context_length_exceeded"),
+    ],
+)
+async def test_what_cannot_be_trained_on_is_refused_in_openais_way(episode, options, code):
+    played = episode()
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await played.chat(**options)
+    assert (refusal.value.code, refusal.value.type) == (code, "invalid_request_error")
+    assert played.session.cut_by == ("agent.max_context" if code == "context_length_exceeded" else None)
+    assert played.requests == []
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "texts"), [("max_calls", 2, ["abcd", "efgh"]), ("max_tokens", 7, ["abcd", "ef"])]
+)
+async def test_a_limit_ends_the_calls_and_counts_as_truncation(episode, limit, value, texts):
+    played = episode("abcd", "efgh", **{limit: value})
+    assert [(await played.chat()).message.content for _ in texts] == texts
+    with pytest.raises(openai.BadRequestError, match=f"agent.{limit}"):
+        await played.chat()
+    assert played.session.cut_by == f"agent.{limit}"
+
+
+async def test_a_key_serves_only_its_own_episode_while_that_lasts(episode):
+    ended, other = episode("A"), episode("B")
+    assert [model.id async for model in ended.client.models.list()] == ["policy"]
+    first = await ended.client.responses.create(model="any", input="Q")
+    ended.opened.close()
+    for client in (ended.client, other.client.with_options(api_key="guess")):
+        with pytest.raises(openai.AuthenticationError):
+            await client.chat.completions.create(model="any", messages=QUESTION)
+    async with aiohttp.ClientSession() as plain, plain.get(f"{episode.url}/models") as response:
+        assert response.status == 401
+    with pytest.raises(openai.BadRequestError, match="no response with that id"):
+        await other.client.responses.create(model="any", input="Q", previous_response_id=first.id)
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+        await other.client.embeddings.create(model="any", input="Q")
+    assert (len(ended.samples()), other.samples()) == (1, [])
+
+
+async def test_an_answer_that_the_client_gave_up_on_is_not_trained_on(episode):
+    played = episode("lost", "seen")
+    played.may_answer, played.client = asyncio.Event(), played.client.with_options(max_retries=5, timeout=0.3)
+    asking = asyncio.ensure_future(played.chat())
+    while len(played.requests) < 2:
+        await asyncio.sleep(0.01)
+    played.may_answer.set()
+    assert (await asking).message.content == "seen"
+    assert played.samples() == ["<s>user: Q$\n> [seen$]"]
+
+
+async def test_a_retry_whose_first_answer_was_lost_on_the_way_gets_that_answer(episode):
+    played = episode("A", "B")
+    await played.chat()
+    assert (await played.chat(extra_headers={"x-stainless-retry-count": "1"})).message.content == "A"
+    assert (await played.chat()).message.content == "B"
+    assert len(played.samples()) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episode, monkeypatch, stream):
+    monkeypatch.setattr(endpoint_module, "_KEEP_ALIVE_SECONDS", 0.02)
+    played = episode("A")
+    played.may_answer = asyncio.Event()
+    asyncio.get_running_loop().call_later(1.5, played.may_answer.set)
+    answer = await played.client.chat.completions.create(model="any", messages=QUESTION, timeout=1, stream=stream)
+    message = [chunk.choices[0].delta async for chunk in answer][0] if stream else answer.choices[0].message  # noqa: RUF015
+    assert message.content == "A"
+    assert played.session.own_seconds < 1.5
+
+
+async def test_a_call_tokenizes_only_what_is_new(episode):
+    played, messages, sizes = episode(*"a" * 12), list(QUESTION), []
+    template = played.session._shared.codec._template
+    template._encode = lambda text, encode=template._encode: sizes.append(len(text)) or encode(text)
+    for _ in range(12):
+        messages += [(await played.chat(messages)).message, *MORE]
+    assert len(set(sizes[1:])) == 1
