@@ -35,6 +35,9 @@ async def check_episodes(page):
     await page.get_by_role("button", name="This prompt across epochs").click()
     await expect(groups).to_contain_text(["prompt 4 · epoch 1", "prompt 4 · epoch 0"])
     await expect(page.locator(".group").first.locator(".turn")).to_contain_text([SHOWN, SHOWN, "It is 7."])
+    await page.get_by_text("The agent's calls (2)").first.click()
+    await expect(page.locator("details[open] > .line")).to_contain_text(["1 starts a sample", "2 continues call 1"])
+    await expect(page.locator("details[open] .turn")).to_contain_text([SHOWN, SHOWN])
     assert r"\u001b[2J \u202e" in await page.locator(".episode").first.inner_text()
     assert await page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
 

@@ -43,7 +43,7 @@ def test_an_environment_that_makes_its_own_problems_needs_no_data(terse):
     del terse.settings["data.train"]
     settings = {"environment.use": "own.py:Own", "rewards": ["own.py:asked"], "data.holdout": 3, "learner.steps": 2}
     terse.grpo("check", "--sample", "--config", terse.configure(settings))
-    terse.expect(0, "Row 0: rewards")
+    terse.expect(0, "Data: none", ": rewards ")
     terse.train()
     terse.train({"learner.steps": 4})
     problems = {(episode["group_id"], episode["turns"][0]["content"]) for episode in terse.episodes}
