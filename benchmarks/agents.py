@@ -12,7 +12,7 @@ import aiohttp
 import msgspec
 import torch
 
-from benchmarks.learner import make_learner, measure
+from benchmarks.learner import make_learner, measure, unshared
 from grpo.config import AgentConfig, SupervisorConfig
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
@@ -101,7 +101,7 @@ def learner():
     print(f"{len(episodes)} episodes, {len(samples)} samples, {sum(len(s.token_ids) for s in samples):,} tokens")
     options = {"shape": "smollm2-135m", "micro_batch_tokens": 2400, "offload_optimizer": False, "compile": False}
     made = make_learner(SimpleNamespace(prompt=1500, completion=64, **options), torch.device("cpu"))
-    shared, alone = measure("as trees", made, [samples], 3), measure("unshared", made, [[s] for s in samples], 3)
+    shared, alone = measure("as trees", made, [samples], 3), measure("unshared", made, unshared([samples]), 3)
     print(f"sharing is {alone / shared:.1f} times as fast")
 
 

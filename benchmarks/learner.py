@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import time
+from dataclasses import replace
 from statistics import median
 from types import SimpleNamespace
 
@@ -39,6 +40,12 @@ def make_groups(options):
 
     prompts = [chance.choices(range(40000), k=options.prompt) for _ in range(options.groups)]
     return [[sample(prompt) for _ in range(8)] for prompt in prompts]
+
+
+def unshared(groups):
+    """Gives each sample a first token of its own, so that no two have a prefix in common."""
+    samples = enumerate(sample for group in groups for sample in group)
+    return [[replace(sample, token_ids=[first, *sample.token_ids[1:]])] for first, sample in samples]
 
 
 def measure(name, learner, groups, steps):
@@ -76,5 +83,4 @@ if __name__ == "__main__":
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory {peak / 1e9:.1f} GB")
     if options.unshared:
-        alone = [[sample] for group in groups for sample in group]
-        print(f"sharing is {measure('unshared', learner, alone, options.steps) / shared:.1f} times as fast")
+        print(f"sharing is {measure('unshared', learner, unshared(groups), options.steps) / shared:.1f} times as fast")

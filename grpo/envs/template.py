@@ -5,8 +5,10 @@ earlier turns. A short conversation with a placeholder turn is rendered instead,
 """
 
 import copy
+import functools
 import os
 import re
+from array import array
 from typing import Any, Self
 
 from grpo.data.chats import render
@@ -15,6 +17,7 @@ from grpo.types import Chat, Prompt, Tokenizer
 
 PLACEHOLDER = "grpo0stand0in"
 _BREAK = "\ufdd0"  # a noncharacter, where text is cut before it is encoded
+_CACHED_TURNS = 8192
 _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 
 
@@ -31,6 +34,11 @@ class Template:
             if token.special or (token.content in source and token.content.startswith(("<", "[")))
         ]
         self._markup = re.compile(f"(?={'|'.join(markup) or '(?!)'})(.)", re.DOTALL)
+        # A tokenizer cuts text before such a token anyway, so each turn can be encoded alone, and remembered.
+        added = [token for id_, token in tokenizer.added_tokens_decoder.items() if id_ in stop_ids]
+        cuts = [re.escape(t.content) for t in added if not (t.lstrip or t.normalized or t.single_word)]
+        self._turn_ends = re.compile(f"{_BREAK}|(?={'|'.join(cuts) or '(?!)'})")
+        self._encode_turn = functools.lru_cache(_CACHED_TURNS)(lambda text: array("i", self._encode(text)))
 
     def with_arguments(self, **changes: Any) -> Self:
         changed = copy.copy(self)
@@ -55,7 +63,10 @@ class Template:
         """Returns the tokens of a whole conversation, up to the model's next turn."""
         theirs = ("user", "tool")
         escaped = [m | {"content": self._escaped(m["content"])} if m["role"] in theirs else m for m in chat]
-        return self._with_bos(self._encode(self.render(escaped, **changes)))
+        ids = array("i")
+        for turn in filter(None, self._turn_ends.split(self.render(escaped, **changes))):
+            ids += self._encode_turn(turn)
+        return self._with_bos(ids.tolist())
 
     def prompt_with(self, prompt: Prompt, opening: str | Chat, joint: str) -> list[int]:
         """Returns the prompt's tokens with what `reset` returned: more messages, or text for the last one."""

@@ -15,7 +15,9 @@ from grpo.envs.agents import endpoint as endpoint_module
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.session import AgentSession, Shared
+from grpo.envs.template import Template
 from grpo.generator.protocol import Request
+from grpo.model.source import Source
 from grpo.supervisor import Thread
 from grpo.types import Completion, Episode
 from tests.support import tiny
@@ -254,3 +256,12 @@ async def test_a_call_tokenizes_only_what_is_new(episode):
     for _ in range(12):
         messages += [(await played.chat(messages)).message, *MORE]
     assert len(set(sizes[1:])) == 1
+
+
+def test_a_conversation_that_is_encoded_turn_by_turn_has_the_tokens_of_the_whole(smol_model):
+    source, texts = Source.open(smol_model), ["", " a ", "\n\n", "é 12", "<", " a "]
+    chat = [{"role": role, "content": text} for text in texts for role in ("user", "assistant")]
+    template = Template(source.tokenizer, {}, source.stop_ids)
+    for length in range(1, len(chat), 2):
+        whole = source.tokenizer.apply_chat_template(chat[:length], add_generation_prompt=True)
+        assert template.conversation(chat[:length]) == whole["input_ids"]
