@@ -16,10 +16,9 @@ from grpo.envs.environment import SingleTurn
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
-from grpo.orchestrator.build import batching
+from grpo.orchestrator.build import batching, mix_of
 from grpo.orchestrator.setup import vllm_settings
 from grpo.rollout.loop import Rollout
-from grpo.rollout.prompt_source import Order
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import Task
 from grpo.supervisor import Supervisor
@@ -68,8 +67,7 @@ async def measure(project, url, groups):
         servers = await stack.enter_async_context(VllmGenerator.open(supervisor, settings, []))
         await servers.sync_weights(WeightStream.of(tiny.model(vocab_size=VOCABULARY)), 0)
         task, generator = Task("train", prompts, environment, scorer, config.rollout, 0), Unsynced(servers)
-        order = Order(prompts.usable_ids, 0, True)
-        rollout = Rollout(task, generator, batching(config), order, DataState(), supervisor)
+        rollout = Rollout([task], mix_of(config, [task], DataState()), generator, batching(config), 0, supervisor)
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
         await supervisor.run("warm-up", drain(rollout, generator, 3))
         result = await supervisor.run("measure", drain(rollout, generator, SECONDS))

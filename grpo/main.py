@@ -24,7 +24,8 @@ _ON_A_RUN = {
     "checkpoint": "have a run save a checkpoint",
     "stop": "have a run save and stop",
     "report": "write runs' dashboard as one HTML file",
-    "export": "turn a checkpoint into a model folder",
+    "export": "turn a checkpoint into a model folder, and push it to the Hub",
+    "chat": "talk to a run's model",
 }
 _EPILOG = """\
 example:
@@ -60,10 +61,13 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         if name in ("report", "export"):
             default = "RUN_DIR/exports/step-N" if name == "export" else "report.html, in RUN_DIR or for several here"
             parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
-        else:
+        elif name != "chat":
             parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
     commands["check"].add_argument("--sample", action="store_true", help="also load the model, and sample a few groups")
-    commands["export"].add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
+    for name in ("export", "chat"):
+        commands[name].add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
+    commands["export"].add_argument("--push", metavar="USER/NAME", help="also upload it to this repository on the Hub")
+    commands["export"].add_argument("--public", action="store_true", help="make a new repository public")
     return top, commands
 
 
@@ -82,7 +86,11 @@ def _on_a_run(command: str, options: argparse.Namespace) -> int:
     if command == "export":
         from grpo.commands.export import export
 
-        print(export(options.run_dir, options.step, options.output))
+        print(export(options.run_dir, options.step, options.output, options.push, options.public))
+    elif command == "chat":
+        from grpo.commands.chat import chat
+
+        chat(options.run_dir, options.step)
     elif command == "report":
         from grpo.commands.report import write_report
 

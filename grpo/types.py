@@ -13,7 +13,7 @@ A policy version is the number of steps behind some weights: step n trains versi
 import bisect
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from statistics import fmean
 from types import SimpleNamespace
@@ -26,6 +26,8 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Chat = list[dict[str, Any]]  # messages, each with a `role` and a `content`
 FinishReason = Literal["stop", "length"]
 
+ONLY_TASK = "train"  # the name of the task of a config without `tasks`
+OBJECT_FILE = "object.pickle"  # holds a function or a class that `grpo.train` was given
 EVALUATION_EPOCH = -1  # every evaluation samples with the same seeds, so that chance moves a curve less
 REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets these, and the data's columns
 
@@ -47,6 +49,7 @@ class PromptRef:
     epoch: int
     prompt_id: int
     attempt: int = 0  # counts the times that its group went stale and was sampled again
+    task: str = ONLY_TASK
 
     def seed(self, run_seed: int) -> int:
         return hashed_seed(run_seed, self.epoch, self.prompt_id, self.attempt)
@@ -88,6 +91,8 @@ class TrainingSample:
     episode_tokens: int = 0  # those with a loss in all rows of its episode, if that has several
     # Of each token with a loss, under the weights at its step's start. The learner fills them in if it needs them.
     proximal_logprobs: list[float] = field(default_factory=list)
+    teacher_logprobs: list[float] = field(default_factory=list)  # likewise, unless a server has given them
+    temperature: float | None = None  # that it was sampled at, if that is not the run's
 
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
@@ -130,6 +135,7 @@ class Episode:
     fate: Fate | None = None  # None while it is on its way to the learner
     transcript: list[dict[str, Any]] = field(default_factory=list)  # each call of an agent
     environment: Attributes | None = None  # as a class of tools ended it
+    teacher_logprobs: list[list[float]] = field(default_factory=list)  # a served teacher's, for each training sample
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -159,6 +165,8 @@ class Episode:
             row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))
             row.logprobs.extend([0.0] * len(unsampled) + completion.logprobs)
             row.advantages.extend([0.0] * len(unsampled) + [self.advantage] * len(sampled))
+        for row, logprobs in zip(rows, self.teacher_logprobs, strict=False):
+            row.teacher_logprobs.extend(logprobs)
         return rows
 
 
@@ -173,13 +181,22 @@ class Group:
     episodes: list[Episode] = field(default_factory=list)
     generation_seconds: float = 0.0
     reward_seconds: float = 0.0
+    temperature: float | None = None  # that it was sampled at
+    put_off_epochs: int = 0  # that the curriculum leaves its prompt out for
+
+    @property
+    def is_flat(self) -> bool:
+        """Says whether its rewards were compared, and gave no episode an advantage."""
+        scored = [episode for episode in self.episodes if episode.reward is not None]
+        return bool(scored) and not any(episode.advantage for episode in scored)
 
     @property
     def trainable(self) -> list[Episode]:
         return [episode for episode in self.episodes if episode.fate in (None, Fate.TRAINED)]
 
     def training_samples(self) -> list[TrainingSample]:
-        return [sample for episode in self.trainable for sample in episode.training_samples()]
+        samples = (sample for episode in self.trainable for sample in episode.training_samples())
+        return [replace(sample, temperature=self.temperature) for sample in samples]
 
     def completion_row(self, episode: Episode) -> TrainingSample:
         """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
@@ -201,6 +218,18 @@ class DataState:
     best_reward: float | None = None  # the highest and lowest so far, which tell whether the task is mastered
     worst_reward: float | None = None
     epoch_size: int | None = None  # the rows that fit the model's context
+    put_off: dict[int, tuple[int, int]] = field(default_factory=dict)  # by prompt: flat groups in a row, next epoch
+    lead: float = 0.0  # the groups that its task has had over its share of the mix
+    tasks: dict[str, "DataState"] = field(default_factory=dict)  # the fields above are those of the task `train`
+
+    def of(self, task: str) -> "DataState":
+        return replace(self, tasks={}) if task == ONLY_TASK else self.tasks.get(task, DataState())
+
+    def changed(self, task: str, state: "DataState") -> "DataState":
+        """Returns it with another state for one task."""
+        if task == ONLY_TASK:
+            return replace(state, step=self.step, next_group_id=self.next_group_id, tasks=self.tasks)
+        return replace(self, tasks=self.tasks | {task: state})
 
 
 def mean(values: Iterable[float | None]) -> float | None:

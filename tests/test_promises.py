@@ -16,7 +16,7 @@ import grpo.rewards
 from grpo import main
 from grpo.commands.export import export
 from grpo.commands.report import write_report
-from grpo.config import section_in
+from grpo.config import TaskConfig, section_in
 from grpo.learner.objective import Tokens
 from grpo.service.live import Live
 from grpo.service.prometheus import Exporter
@@ -31,7 +31,9 @@ HERE = Path(__file__).parent
 def config_keys(section=grpo.Config, prefix=""):
     """Yields each key with its default."""
     for name, field in section.model_fields.items():
-        if inner := section_in(field):
+        if section is TaskConfig and section_in(field):  # its keys are those of the top level
+            yield prefix + name
+        elif inner := section_in(field):
             yield from config_keys(inner, f"{prefix}{name}.")
         else:
             yield prefix + name + ("" if field.is_required() else f" = {json.dumps(field.default)}")

@@ -1,6 +1,7 @@
 """Runs `grpo check`. Each part is tried on its own, so that one's problem hides no other's."""
 
 import contextlib
+import itertools
 import logging
 import math
 import random
@@ -15,12 +16,14 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from grpo.config import GeneratorConfig, RewardConfig
+from grpo.config import GeneratorConfig, RewardConfig, TeacherConfig
 from grpo.config.root import Config
+from grpo.data.demonstrations import Demonstrations
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
+from grpo.generator.protocol import Generator
 from grpo.generator.vllm.server import find_program, generator_kind
 from grpo.learner import objective
 from grpo.learner.memory import Memory
@@ -28,15 +31,17 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.build import environment_of, set_up
-from grpo.orchestrator.setup import find_placement, learner_settings, read_prompts
+from grpo.orchestrator.build import set_up
+from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
+from grpo.orchestrator.tasks import Inputs, environment_of, read_prompts
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
-from grpo.rollout.task import RolloutRequest
+from grpo.rollout.served_teacher import ServedTeacher
+from grpo.rollout.task import RolloutRequest, Task
 from grpo.service.sinks import require_extras
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Completion, Episode, Group, Prompt, PromptRef
+from grpo.types import Completion, Episode, Group, Prompt, PromptRef, TrainingSample
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -51,27 +56,37 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
     stack.enter_context(Console(0).showing_log())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
     (paths := RunPaths(folder)).logs.mkdir()
-    trial = _Trial(config, supervisor, await stack.enter_async_context(Thread("learner")), paths)
+    thread, trials = await stack.enter_async_context(Thread("learner")), []
+    for name, task in config.by_task.items():
+        if config.tasks:
+            log.info("\nThe task %s:", name)
+        trials.append(trial := _Trial(task, supervisor, thread, paths, config.prefix_of(name)))
+        with supervisor.starting("Checking"):
+            await trial.try_its_task()
+    trials.append(whole := _Trial(config, supervisor, thread, paths, ""))
     with supervisor.starting("Checking"):
-        data = await trial.try_parts()
-    if problems := trial.problems:
+        await whole.try_the_rest(trials[:-1])
+    if problems := list(dict.fromkeys(problem for trial in trials for problem in trial.problems)):
         listed = "".join(f"\n{number}. {problem}" for number, problem in enumerate(problems, start=1))
         raise InputError(f"{len(problems)} problem{'s' * (len(problems) > 1)}:{listed}")
-    if sample and data:
-        await trial.sample(stack, data)
+    if sample:
+        rows = {name: trial.data for name, trial in zip(config.by_task, trials, strict=False) if trial.data}
+        await whole.sample(stack, Inputs(rows, {}))
     more = "" if sample else " With --sample, the check also tries the model on a few prompts."
     log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
 
 
 class _Trial:
-    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths) -> None:
+    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths, prefix: str) -> None:
+        self._prefix = prefix
         self.problems: list[str] = []
         self._config, self._supervisor, self._thread, self._paths = config, supervisor, thread, paths
 
-    async def try_parts(self) -> Data | None:
+    async def try_its_task(self) -> None:
         config, prompts = self._config, None
-        data = await self._attempt(read_data, config.data)
-        source = await self._attempt(Source.open, config.model.name, config.model.chat_template)
+        data = self.data = await self._attempt(read_data, config.data)
+        source = self.source = await self._attempt(Source.open, config.model.name, config.model.chat_template)
+        self.data_settings = config.data
         columns = data.columns if data else ["answer"]
         async with self._isolated(data) as (inner, stack):
             environment = environment_of(config, columns, inner, self._paths)
@@ -81,7 +96,8 @@ class _Trial:
                 settings = await self._attempt(
                     environment.prepare_for_model, source.tokenizer, source.stop_ids, config.data, source.context
                 )
-                read = partial(self._attempt, read_prompts, config, source, settings or config.data)
+                self.data_settings = settings or config.data
+                read = partial(self._attempt, read_prompts, config, source, self.data_settings)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
         if prompts and source and config.data.train:
             await self._thread.call(self._show_prompts, prompts, source)
@@ -94,39 +110,55 @@ class _Trial:
                 await inner.run("loading", scorer.ready())
                 if prompts and source and not inner.failure and config.data.train and not environment.shows_state:
                     await inner.run("trial", _try_reward(reward, scorer, prompts, source))
+        longest = config.data.max_prompt_tokens or (prompts.longest if prompts else 0)
+        self.context = config.context(longest, source.context if source else None)
+
+    async def try_the_rest(self, tasks: list["_Trial"]) -> None:
+        """Tries what the tasks have in common."""
+        config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
+        if config.warm_start and (rows := await self._attempt(Demonstrations, config.warm_start.data)) and source:
+            settings = config.data if config.tasks else tasks[0].data_settings
+            if batches := await self._attempt(warm_start_batches, config, rows, source, settings):
+                log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
+                context = max(context, batches.longest)
+        if config.teacher and config.teacher.url and source:
+            async with self._isolated(tasks[0].data) as (inner, stack):
+                await inner.run("teacher", _try_teacher(config.teacher, inner, stack, source, context))
         if config.learner.advantage:
-            async with self._isolated(data) as (inner, stack):
+            async with self._isolated(tasks[0].data) as (inner, stack):
                 await (function := OwnAdvantage(config.learner.advantage, inner, self._paths)).start(stack)
                 await inner.run("loading", function.ready())
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
         if source:
-            context = config.context(
-                config.data.max_prompt_tokens or (prompts.longest if prompts else 0), source.context
-            )
             await self._attempt(source.check_context, context)
             await self._attempt(_show_memory, config, source, context, kind, placement)
-        return data
 
-    async def sample(self, stack: AsyncExitStack, data: Data) -> None:
-        rollout, groups = self._config.rollout, []
+    async def sample(self, stack: AsyncExitStack, inputs: Inputs) -> None:
         log.info("")
         config = _sampling_here(self._config).beside_the_run(str(self._paths.root))
         with self._supervisor.starting("Start-up"):
-            setup = await set_up(config, self._supervisor, stack, self._thread, data, learners=0)
+            setup = await set_up(config, self._supervisor, stack, self._thread, inputs, learners=0)
             generator = await setup.start_generator(stack, self._thread)
-        requests = [RolloutRequest(row, PromptRef(0, row), 0) for row in _some_rows(setup.task.prompts, _ROWS_TRIED)]
-        rollouts = map(partial(setup.task.roll_out, generator=generator), requests, await setup.task.tokenize(requests))
-        for task in [self._supervisor.spawn("rollout", work) for work in rollouts]:
-            groups.append(group := await task)
-            await setup.task.compute_advantages(group)
+        for task in setup.tasks:
+            await self._sample(task, generator, f"{task.name}, row" if config.tasks else "Row")
+
+    async def _sample(self, task: Task, generator: Generator, label: str) -> None:
+        rollout, groups = task.settings, []
+        requests = [RolloutRequest(row, PromptRef(0, row), 0) for row in _some_rows(task.prompts, _ROWS_TRIED)]
+        rollouts = map(partial(task.roll_out, generator=generator), requests, await task.tokenize(requests))
+        for running in [self._supervisor.spawn("rollout", work) for work in rollouts]:
+            groups.append(group := await running)
+            await task.compute_advantages(group)
             rewards = " ".join(_number(episode.reward) for episode in group.episodes)
-            log.info("Row %d: rewards %s; one reply: %s", group.id, rewards, shorten(repr(group.episodes[0].text), 200))
+            log.info(
+                "%s %d: rewards %s; one reply: %s", label, group.id, rewards, shorten(repr(group.episodes[0].text), 200)
+            )
         episodes = [episode for group in groups for episode in group.episodes]
         if all(episode.finish_reason == "length" for episode in episodes):
             log.warning("Every completion was cut short. Raise rollout.max_new_tokens (%d).", rollout.max_new_tokens)
-        if not any(episode.advantage for episode in episodes):
+        if not any(episode.advantage for episode in episodes) and not (self._config.teacher or self._config.warm_start):
             log.warning(
                 "All %d groups were flat, and flat groups teach nothing. Check the rewards against the replies, give "
                 "partial credit, or raise rollout.temperature or rollout.group_size.",
@@ -141,8 +173,8 @@ class _Trial:
             return None
 
     def _note(self, problem: str) -> None:
-        if problem not in self.problems:
-            self.problems.append(problem)
+        is_its_own = self._prefix and not problem.startswith("model.")
+        self.problems.append(f"{self._prefix[:-1]}: {problem}" if is_its_own else problem)
 
     @contextlib.asynccontextmanager
     async def _isolated(self, data: Data | None) -> AsyncIterator[tuple[Supervisor, AsyncExitStack]]:
@@ -165,9 +197,10 @@ class _Trial:
         else:
             log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
         lengths = [len(prompts[row].token_ids) for row in _some_rows(prompts, _ROWS_MEASURED)]
+        epochs = learner.epochs or learner.steps * learner.groups_per_step / count
         log.info(
-            f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f}). "
-            f"The run trains on {learner.steps * learner.groups_per_step / count:,.2f} epochs of them."
+            f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f})."
+            + f" The run trains on {epochs:,.2f} epochs of them." * (not self._prefix)
         )
 
     def _place(self) -> tuple[Kind, Placement]:
@@ -215,10 +248,22 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
     log.info("On the first rows, %s gives %s.", reward.name, scores)
 
 
+async def _try_teacher(
+    config: TeacherConfig, supervisor: Supervisor, stack: AsyncExitStack, source: Source, context: int
+) -> None:
+    await ServedTeacher(config, supervisor).start(stack, source.tokenizer, context)
+
+
+def _marked(sample: TrainingSample, source: Source) -> str:
+    runs = itertools.groupby(zip(sample.token_ids, sample.loss_mask, strict=True), key=lambda pair: pair[1])
+    texts = ((has_loss, source.tokenizer.decode([token for token, _ in run])) for has_loss, run in runs)
+    return shorten("".join(f"⟦{text}⟧" if has_loss else str(text) for has_loss, text in texts), 3000)
+
+
 def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
     devices, device = placement.learner, torch.device(placement.learner.device)
     gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
-    estimate = partial(Memory, source, learner_settings(config, context), config.rollout.group_size)
+    estimate = partial(Memory, source, learner_settings(config, context, source), max(config.group_sizes))
     here = on_gpus = estimate(gpu_dtype)
     if (dtype := hardware.compute_dtype(config.model.dtype, device)) != gpu_dtype:
         here = estimate(dtype)

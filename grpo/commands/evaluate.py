@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from grpo.config.root import Config
-from grpo.data.rows import read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import set_up
+from grpo.orchestrator.tasks import read_inputs
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
-    if not config.data.eval and not config.data.holdout:
+    if not config.has_evaluation:
         raise InputError("data.eval: there is nothing to evaluate on. Set data.eval or data.holdout.")
     config = config.beside_the_run(f"{config.run.dir}-eval")
     stack.enter_context((console := Console(0)).showing_log())
@@ -27,7 +27,8 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = folder.paths.stacks, folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Start-up"):
-        setup = await set_up(config, supervisor, stack, thread, await thread.call(read_data, config.data), learners=0)
+        inputs = await thread.call(read_inputs, config, for_training=False)
+        setup = await set_up(config, supervisor, stack, thread, inputs, learners=0)
         generator = await setup.start_generator(stack, thread)
     await thread.call(_write, await setup.evaluation(generator).run(0), config.model.name, folder)
 

@@ -2,17 +2,19 @@
 
 from pathlib import Path
 
+from grpo.commands.hub import model_card, upload
 from grpo.config.files import read_saved_config
 from grpo.config.root import Config
 from grpo.errors import InputError
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoint, Checkpoints
+from grpo.storage.lines import all_lines
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import read_status
 
 
-def export(run_dir: Path, step: str, output: Path | None) -> str:
-    """Writes the model, and returns a sentence that says where it is."""
+def export(run_dir: Path, step: str, output: Path | None, push: str | None = None, public: bool = False) -> str:
+    """Writes the model, pushes it to the Hub if a repository is named, and returns a sentence that says where it is."""
     if not (status := read_status(run_dir)):
         raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
     checkpoints = Checkpoints((paths := RunPaths(run_dir)).checkpoints)
@@ -28,9 +30,11 @@ def export(run_dir: Path, step: str, output: Path | None) -> str:
     config = read_saved_config(paths.config)
     try:
         _write(config, checkpoints.open(wanted), output)
+        (output / "README.md").write_text(model_card(config, wanted, all_lines(paths.eval_scores)), encoding="utf-8")
     except OSError as error:
         raise InputError(f"--output: can't write {output}: {error.strerror or error}. Give another folder.") from None
-    return f"The model of step {wanted} is in {output}"
+    pushed = f", and at {upload(output, push, public, wanted)}" if push else ""
+    return f"The model of step {wanted} is in {output}{pushed}"
 
 
 def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:

@@ -79,7 +79,9 @@ class _Node:
 
     async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
         """Serves until the learner is done or gone, and returns a sentence that says which."""
-        if status.get("state") == "finished" and self._config.learner.steps <= status["steps"]:
+        # How many steps the epochs make is not known here, so a run that has them may always go on.
+        learner = self._config.learner
+        if status.get("state") == "finished" and learner.steps <= status["steps"] and not learner.epochs:
             return "This run has finished already. Raise learner.steps to continue it."
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))
@@ -169,8 +171,9 @@ class _Node:
 
 
 def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:
-    servers, longest = find_placement(config, "owned", learners=0).generators, config.data.max_prompt_tokens
+    servers, tasks = find_placement(config, "owned", learners=0).generators, config.by_task.values()
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
     source = Source.open(config.model.name, config.model.chat_template)
-    context = config.context(longest or 0, source.context) if longest or config.agent else 0
+    is_known = all(task.data.max_prompt_tokens or task.agent for task in tasks)
+    context = max(task.context(task.data.max_prompt_tokens or 0, source.context) for task in tasks) if is_known else 0
     return vllm_settings(config, source, dtype, context), servers

@@ -182,7 +182,7 @@ class RewardConfig(Section):
     max_failure_share: Share = 0.1
     """End the run when it failed on more than this share of the last 100 groups."""
     workers: Count | None = None
-    """Processes that run it; when null, a quarter of the cores, from 2 to 8."""
+    """Processes that run it; when null, a quarter of the cores, from 2 to 8, or 1 for a local reward_model."""
 
     @model_validator(mode="before")
     @classmethod
@@ -191,6 +191,9 @@ class RewardConfig(Section):
             given = {"use": given}
         if isinstance(given, dict) and isinstance(given.get("use"), str) and not given.get("name"):
             given = {**given, "name": given["use"].rpartition(":")[2]}
+        match given:
+            case {"use": "reward_model", "args": {"name": _}} if not given.get("workers"):  # each would load the model
+                given = {**given, "workers": 1}
         return given
 
 
@@ -284,6 +287,53 @@ class RolloutConfig(Section):
     """What happens to a completion that max_new_tokens cut."""
     truncated_reward: float = 0.0
     """The reward that `penalize` gives."""
+    stop: list[Text] = []
+    """Strings that end a completion; they stay in its text."""
+    curriculum: bool = False
+    """Put off a prompt whose group was flat for 3 epochs, and for longer each time that it is flat again."""
+
+
+class TaskConfig(Section):
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """Its share of the trained groups, against the other tasks' weights."""
+    data: DataConfig = DataConfig()
+    """Keys of `data`; the others come from the top level."""
+    rewards: list[RewardConfig] = []
+    """Its rewards, in place of the top level's."""
+    environment: EnvironmentConfig | None = None
+    """Its environment, in place of the top level's environment or agent."""
+    agent: AgentConfig | None = None
+    """Its agent, in place of the top level's environment or agent."""
+    rollout: RolloutConfig = RolloutConfig()
+    """Keys of `rollout`, but for max_staleness, on_stale, max_inflight and max_dropped_groups."""
+
+
+class WarmStartConfig(Section):
+    data: Text
+    """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
+    steps: Count = 20
+    """Supervised steps before step 1."""
+    batch_size: Count = 16
+    """Demonstrations in each."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Their learning rate, which is constant; when null, learner.lr."""
+
+
+class TeacherConfig(Section):
+    name: Text | None = None
+    """A Hub name or a folder, of a model with the policy's vocabulary. It is loaded beside the learner."""
+    url: Annotated[str, Field(pattern="^https?://")] | None = None
+    """Or else a vLLM server that serves such a model."""
+    api_key_env: Text | None = None
+    """The environment variable that holds that server's key."""
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """The factor of the teacher's log-probability less the policy's, in each token's advantage."""
+
+    @model_validator(mode="after")
+    def _local_or_served(self) -> Self:
+        if bool(self.name) == bool(self.url):
+            raise ValueError("needs either `name`, a model, or `url`, a vLLM server. Give one of them")
+        return self
 
 
 class GeneratorConfig(Section):
@@ -353,6 +403,8 @@ class GeneratorConfig(Section):
 class LearnerConfig(Section):
     steps: Count = 100
     """Steps, each on a new batch. Raise it to continue a finished run."""
+    epochs: Annotated[float, Field(gt=0)] | None = None
+    """Passes over the data, in place of `steps`."""
     groups_per_step: Count = 16
     """Groups in each step's batch."""
     updates_per_step: Count = 1
@@ -433,6 +485,10 @@ class EvalConfig(Section):
     """Completions of each prompt; pass@k is given for k up to this."""
     temperature: Annotated[float, Field(ge=0.01)] | None = None
     """The temperature of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens that together have this probability."""
+    top_k: Count | None = None
+    """Sample only among this many of the likeliest tokens."""
     metric: Text | None = None
     """The reward that pass@k and the best step go by; when null, the weighted sum."""
     pass_reward: float = 1.0
@@ -483,5 +539,7 @@ class RunConfig(Section):
     """Save and exit with code 75 before this much time has passed."""
     allow_changes: list[str] = []
     """Keys or sections that may differ from the checkpoint's on resume."""
+    fork: Text | None = None
+    """Another run's folder, or one of its checkpoints: go on from that step in run.dir, with these settings."""
     profile_step: Count | None = None
     """Write a torch profiler trace of this step's forward and backward passes to logs/."""

@@ -1,10 +1,9 @@
 """Reads a config from YAML and overrides, with errors that name the key and say how to fix it."""
 
-import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from grpo.config import EvalSet, Section, named_sets, objective_defaults, section_in
+from grpo.config import EvalSet, Section, Text, objective_defaults, objects, section_in
+from grpo.config.other_tools import our_key_for
+from grpo.config.paths import absolute, missing_files, resolve_paths, reward_name, rewards_in
 from grpo.config.root import Config
 from grpo.errors import InputError, did_you_mean, shorten
 
@@ -20,16 +21,14 @@ _MAX_BYTES = 1 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_HUB_NAME = {
-    "model": re.compile(r"\w[\w.-]*(/[\w.-]+)?"),
-    "data": re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.[ct]sv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"),
-}
 _EXAMPLES = {
     "model.name": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "data.train": "data: {train: train.jsonl}",
     "path": "path: test.jsonl",
     "use": "use: math_answer",
+    "data": "data: demonstrations.jsonl",
 }
+_TEXTS = (str, Text | None)
 _TYPE_PROBLEMS = {
     "int_type": "should be a whole number",
     "bool_type": "should be true or false",
@@ -66,25 +65,45 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
     path = _find(Path(config))
-    tree = _read(path)
-    _resolve_paths(tree, path.parent)
+    resolve_paths(tree := _read(path), path.parent)
+    _override(tree, overrides, path.stem)
+    return _validated(tree, str(path))
+
+
+def config_from(settings: dict[str, Any], overrides: Sequence[str], inputs_of: Callable[[str], Path]) -> Config:
+    """Reads a dict that may hold rows and functions. Those go into the folder that `inputs_of` gives for run.dir."""
+    _override(tree := objects.copied(settings), overrides, "run")
+    match tree["run"]:
+        case {"dir": str(folder)} if folder:
+            objects.store_objects(tree, inputs_of(folder))
+    resolve_paths(tree, Path.cwd())
+    return _validated(tree, "The config")
+
+
+def _override(tree: dict[str, Any], overrides: Sequence[str], run_name: str) -> None:
     if any(override.startswith("learner.loss=") for override in overrides):
         _drop_objective_defaults(tree.get("learner"))
     for override in overrides:
         _apply_override(tree, override)
-        _resolve_paths(tree, Path.cwd())
+        resolve_paths(tree, Path.cwd())
     for section in ("model", "data", "run"):
         tree.setdefault(section, {})
-    if isinstance(run := tree["run"], dict) and isinstance(run.setdefault("dir", f"runs/{path.stem}"), str):
-        run["dir"] = _absolute(run["dir"], Path.cwd()) if run["dir"] else ""
+    if isinstance(run := tree["run"], dict):
+        run.setdefault("dir", f"runs/{run_name}")
+        run |= {
+            key: absolute(run[key], Path.cwd()) for key in ("dir", "fork") if run.get(key) and isinstance(run[key], str)
+        }
+
+
+def _validated(tree: dict[str, Any], label: str) -> Config:
     try:
         loaded = Config.model_validate(tree)
     except ValidationError as error:
         problems = [_explain(details, tree) for details in error.errors()]
     else:
-        problems = list(_missing_files(tree))
+        problems = list(missing_files(tree))
     if problems:
-        raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in problems))
+        raise InputError(f"{label}:" + "".join(f"\n  {problem}" for problem in problems))
     return loaded
 
 
@@ -140,25 +159,16 @@ def _parse(text: str, location: str) -> Any:
         raise InputError(f"{location}: not valid YAML: {shorten(str(error), 200)}") from None
 
 
-def _rewards(tree: dict[str, Any]) -> list[Any]:
-    """Returns the list of rewards, after expanding `- math_answer` to `- use: math_answer` in the tree."""
-    if not isinstance(rewards := tree.get("rewards"), list):
-        return []
-    rewards[:] = [{"use": reward} if isinstance(reward, str) else reward for reward in rewards]
-    return rewards
-
-
-def _reward_name(reward: Any) -> str:
-    if not isinstance(reward, dict):
-        return ""
-    return str(reward.get("name") or str(reward.get("use", "")).rpartition(":")[2])
-
-
 def _apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts):
         raise InputError(f"{override!r} is not an override. Write section.key=value, as in learner.lr=1e-6.")
+    field = _section_at(parts[:-1]).model_fields.get(parts[-1])
+    if parts[0] == "tasks" and len(parts) > 2 and isinstance(tasks := tree.get("tasks") or {}, dict):
+        tree["tasks"], tree, parts = tasks, tasks.setdefault(parts[1], {}), parts[2:]
+        if not isinstance(tree, dict):
+            raise InputError(f"{key}: that task has no keys inside. Set it as a whole.")
     node = tree
     if parts[:2] == ["data", "eval"] and parts[2:3] and parts[2] in EvalSet.model_fields:
         sets = data.get("eval") if isinstance(data := tree.get("data"), dict) else None
@@ -166,7 +176,7 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
             raise InputError(f"{key}: name the set, as in data.eval.{next(iter(sets))}.{parts[2]}.")
         parts.insert(2, "eval")  # what an unnamed set is called
     if parts[0] == "rewards" and len(parts) > 1:
-        by_name = {name: reward for reward in _rewards(tree) if (name := _reward_name(reward))}
+        by_name = {name: reward for reward in rewards_in(tree) if (name := reward_name(reward))}
         if parts[1] not in by_name:
             raise InputError(f"{key}: no reward is named {parts[1]}. {did_you_mean(parts[1], by_name)}")
         if len(parts) == 2:
@@ -180,7 +190,8 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
             raise InputError(f"{key}: {part} is a value, with no keys inside. Set {part} itself.")
     # YAML would drop the end of `Answer after ####` as a comment.
     is_prose = re.search(r"(^|\s)#", text) and not re.fullmatch(r"""(?s)".*"|'.*'|\[.*]|\{.*}""", text.strip())
-    node[parts[-1]] = text if is_prose else _parse(text, key)
+    is_template = text.startswith("{") and field and field.annotation in _TEXTS
+    node[parts[-1]] = text if is_prose or is_template else _parse(text, key)
 
 
 def _drop_objective_defaults(learner: Any) -> None:
@@ -192,75 +203,12 @@ def _drop_objective_defaults(learner: Any) -> None:
                 del learner[key]
 
 
-def _absolute(name: str, base: Path) -> str:
-    return os.path.normpath(base / os.path.expanduser(name))  # noqa: PTH111 (Path raises on "~nobody")
-
-
-def _path_settings(tree: dict[str, Any]) -> Iterator[tuple[str, str, Any, Any]]:
-    """Yields each setting that may name a file: its kind, its key, and the container and index that hold it.
-
-    The short forms of rewards and evaluation sets are expanded in the tree, so that each path has a container.
-    """
-
-    def section(name: str) -> dict[str, Any]:
-        return found if isinstance(found := tree.get(name), dict) else {}
-
-    data, environment = section("data"), section("environment")
-    settings: list[tuple[str, str, Any, Any]] = [
-        ("model", "model.name", section("model"), "name"),
-        ("file", "model.chat_template", section("model"), "chat_template"),
-        ("data", "data.train", data, "train"),
-        ("code", "environment.use", environment, "use"),
-        ("code", "agent.use", section("agent"), "use"),
-        ("code", "learner.loss", section("learner"), "loss"),
-        ("code", "learner.advantage", section("learner"), "advantage"),
-    ]
-    if isinstance(sets := named_sets(data.get("eval")), dict) and sets:
-        data["eval"] = {name: {"path": given} if isinstance(given, str) else given for name, given in sets.items()}
-        settings += [("data", f"data.eval.{name}", given, "path") for name, given in data["eval"].items()]
-    settings += [("code", f"rewards.{_reward_name(reward)}.use", reward, "use") for reward in _rewards(tree)]
-    for kind, key, holder, index in settings:
-        if isinstance(holder, dict) and isinstance(holder.get(index), str):
-            yield kind, key, holder, index
-    if isinstance(tools := environment.get("tools"), list):
-        yield from (("code", "environment.tools", tools, n) for n, tool in enumerate(tools) if isinstance(tool, str))
-    servers = found if isinstance(found := environment.get("mcp"), list) else []
-    for command in (section("agent").get("command"), *servers):
-        if isinstance(command, list):
-            yield from (("word", "", command, n) for n, word in enumerate(command) if isinstance(word, str))
-
-
-def _resolve_paths(tree: dict[str, Any], base: Path) -> None:
-    """Makes the settings' relative paths absolute. What stays relative is a name on the Hub, or a module's."""
-    for kind, _, holder, index in _path_settings(tree):
-        name = holder[index]
-        if kind == "code":
-            file, _, function = name.rpartition(":")
-            if file.endswith(".py"):
-                holder[index] = f"{_absolute(file, base)}:{function}"
-        elif kind == "word":  # of a command, in which most words are no files
-            if re.search("[./]", name) and os.path.isfile(base / name):  # noqa: PTH113 (Path raises on a long word)
-                holder[index] = _absolute(name, base)
-        elif name and (kind == "file" or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
-            holder[index] = _absolute(name, base)
-
-
-def _missing_files(tree: dict[str, Any]) -> Iterator[str]:
-    cure = "A relative path counts from the config's folder, or in an override from the working directory."
-    for kind, key, holder, index in _path_settings(tree):
-        path = Path(holder[index].rpartition(":")[0] if kind == "code" else holder[index])
-        if not path.is_absolute() or kind == "word":
-            continue
-        if kind == "model" and not any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
-            yield f"{key}: there is no model (config.json) or adapter (adapter_config.json) in {path}. {cure}"
-        elif not path.exists() and not (kind == "data" and glob.has_magic(str(path))):
-            yield f"{key}: there is no file {path}. {cure}"
-
-
 def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
     parts = [str(part) for part in error["loc"]]
-    if len(parts) > 1 and parts[0] == "rewards":
-        parts[1] = _reward_name(_rewards(tree)[int(parts[1])]) or parts[1]
+    at = 2 if parts[:1] == ["tasks"] else 0
+    if len(parts) > at + 1 and parts[at] == "rewards":
+        rewards = rewards_in(tree["tasks"][parts[1]] if at else tree)
+        parts[at + 1] = reward_name(rewards[int(parts[at + 1])]) or parts[at + 1]
     key = ".".join(parts)
     match error["type"]:
         case "extra_forbidden":
@@ -282,12 +230,13 @@ def _hint_for_unknown(parts: list[str]) -> str:
     if name in ("top_p", "top_k", "min_p"):
         return (
             f"Training samples from the whole distribution: with {name} the learner's probability ratios "
-            "would be wrong. Remove it; rollout.temperature narrows the sampling."
+            "would be wrong. Remove it; rollout.temperature narrows the sampling, and `eval` has top_p and top_k."
         )
-    if homes := [section for section in Config.model_fields if name in _section_at([section]).model_fields]:
+    sections = [section for section in Config.model_fields if section not in ("tasks", "warm_start", "teacher")]
+    if homes := [section for section in sections if name in _section_at([section]).model_fields]:
         return f"Did you mean {homes[0]}.{name}?"
-    if name == "learning_rate":
-        return "Did you mean learner.lr?"
+    if ours := our_key_for(name):
+        return ours
     return did_you_mean(name, _section_at(parts[:-1]).model_fields)
 
 

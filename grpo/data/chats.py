@@ -59,12 +59,14 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def render(tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any], reply_start: str = "") -> str:
-    """Applies the chat template, so that the text ends where the model is to go on writing."""
+def render(
+    tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any], reply_start: str = "", is_whole: bool = False
+) -> str:
+    """Applies the chat template. Unless the chat is whole, the text ends where the model is to go on writing."""
     if reply_start:
         chat = [*chat, {"role": "assistant", "content": reply_start}]
     options: dict[str, Any] = arguments | {
-        "add_generation_prompt": not reply_start,
+        "add_generation_prompt": not (reply_start or is_whole),
         "continue_final_message": bool(reply_start),
     }
     if (parsed := [with_parsed_arguments(message) for message in chat]) != chat:

@@ -46,11 +46,11 @@ class DataSource:
 
     @property
     def is_training(self) -> bool:
-        return self.key == "data"
+        return self.key in ("data", "warm_start")
 
     @property
     def path_key(self) -> str:
-        return "data.train" if self.is_training else self.key
+        return {"data": "data.train", "warm_start": "warm_start.data"}.get(self.key, self.key)
 
 
 def find_files(source: DataSource) -> tuple[list[Path], str]:

@@ -1,5 +1,9 @@
 """Turns a completion's tokens into the text that rewards, environments and people read."""
 
+import bisect
+from collections.abc import Sequence
+from dataclasses import replace
+
 from grpo.rewards.thinking import MARKERS
 from grpo.types import Completion, Tokenizer
 
@@ -28,6 +32,19 @@ class Decoder:
             return (reply_start if tail.endswith(reply_start[-1]) else reply_start.rstrip()) + text
         opened = (tail[tail.rindex(opening) :] for opening, _ in MARKERS if tail.rstrip().endswith(opening))
         return next(opened, "") + self._decode(token_ids)
+
+    def up_to_a_stop(self, completion: Completion, stops: Sequence[str]) -> Completion:
+        """Drops the tokens after the one that completes a stop string, as if the sampling had ended there."""
+
+        def has_stopped(count: int) -> bool:
+            text = self._decode(completion.token_ids[:count])
+            return any(stop in text for stop in stops)
+
+        if not has_stopped(length := len(completion.token_ids)):
+            return completion
+        count = bisect.bisect(range(length), False, key=has_stopped)
+        token_ids, logprobs = completion.token_ids[:count], completion.logprobs[:count]
+        return replace(completion, token_ids=token_ids, logprobs=logprobs, finish_reason="stop")
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))

@@ -1,13 +1,14 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
 from contextlib import AsyncExitStack
+from typing import cast
 
 from grpo.config import DataConfig
 from grpo.envs.decoding import Decoder
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Thread
-from grpo.types import Chat, Episode, Group, Prompt, Tokenizer
+from grpo.types import Chat, Completion, Episode, Group, Prompt, Tokenizer
 
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
 MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
@@ -47,9 +48,22 @@ class Environment:
         self._decode = Decoder(tokenizer, stop_ids)
         return data
 
+    def stopping(self, generator: Generator) -> Generator:
+        """Returns the generator, with each completion cut right after the first of its request's stop strings."""
+        return cast(Generator, _Stopping(generator, self._decode, self.tokenizer_thread))  # `play` only generates
+
     def pop_metrics(self) -> dict[str, int]:
         """Returns its metrics since the last call."""
         return {}
+
+
+class _Stopping:
+    def __init__(self, generator: Generator, decoder: Decoder, thread: Thread) -> None:
+        self._generator, self._decoder, self._thread = generator, decoder, thread
+
+    async def generate(self, request: Request) -> list[Completion]:
+        completions = await self._generator.generate(request)
+        return await self._thread.call(lambda: [self._decoder.up_to_a_stop(c, request.stop) for c in completions])
 
 
 class SingleTurn(Environment):

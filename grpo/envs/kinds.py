@@ -23,13 +23,14 @@ def new_environment(
     supervisor: Supervisor,
     paths: RunPaths,
     rewards: Sequence[str] = (),
+    task: str = "",
 ) -> Environment:
     if config is None:
         return SingleTurn()
     if isinstance(config, AgentConfig):
-        return AgentEnvironment(config, list(rewards), columns, supervisor, paths)
+        return AgentEnvironment(config, list(rewards), columns, supervisor, paths, task)
     load = partial(Instances, config, columns) if config.use else partial(Tools, config)
-    pool = Pool(Job("environment", "environment", config, load), supervisor, paths)
+    pool = Pool(Job("environment", "environment", config, load).of(task), supervisor, paths)
     if config.use:
         return ClassEnvironment(config, max_tokens, pool, supervisor, bool(set(rewards) - {"environment"}))
     return ToolEnvironment(config, max_tokens, pool, supervisor)

@@ -23,7 +23,7 @@ _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 
 class Template:
     def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]):
-        self._tokenizer, self._arguments = tokenizer, arguments
+        self._tokenizer, self._arguments, self._stop_ids = tokenizer, arguments, stop_ids
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
         self._bos = tokenizer.bos_token_id
         self._wants_bos = tokenizer.encode("a")[0] == self._bos
@@ -49,6 +49,10 @@ class Template:
         """Returns the text with its special tokens."""
         decoder = getattr(self._tokenizer, "backend_tokenizer", self._tokenizer)
         return str(decoder.decode(token_ids, skip_special_tokens=False))
+
+    def turn_text(self, token_ids: list[int]) -> str:
+        """Returns the text of a sampled turn, without its stop token. A stop string leaves it none."""
+        return self.decode(token_ids[:-1] if token_ids[-1] in self._stop_ids else token_ids)
 
     def render(self, chat: Chat, reply_start: str = "", /, **changes: Any) -> str:
         try:

@@ -45,7 +45,7 @@ class ToolCalls:
     def parse(self, token_ids: list[int]) -> list[Call]:
         """Returns the calls in a turn that ends with its stop token. One that can't be read has its `fault` set."""
         try:
-            calls = self._read(self._template.decode(token_ids[:-1]))
+            calls = self._read(self._template.turn_text(token_ids))
             _check_plain([call.arguments for call in calls])
         except (ValueError, RecursionError) as error:
             calls = [Call(_UNKNOWN, fault=f"the call can't be read: {error}")]
@@ -53,7 +53,7 @@ class ToolCalls:
 
     def text_before_calls(self, token_ids: list[int]) -> str:
         """Returns what a turn with calls says between its thinking and the first of them."""
-        _, reply = split_thinking(self._template.decode(token_ids[:-1]))
+        _, reply = split_thinking(self._template.turn_text(token_ids))
         return _after_thinking(reply).partition(self._opening)[0].strip()
 
     def messages(self, text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:

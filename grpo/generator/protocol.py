@@ -30,6 +30,9 @@ class Request:
     stop_ids: frozenset[int]  # a stop token is part of its completion
     seed: int
     session: Session | None = None
+    stop: tuple[str, ...] = ()  # a generator may end a completion soon after one of these; the environment then cuts it
+    top_p: float = 1.0  # only for evaluations, as is top_k: the log-probabilities are then of no use
+    top_k: int | None = None
 
 
 class Generator(Protocol):
@@ -42,4 +45,4 @@ class Generator(Protocol):
         """
 
     async def generate(self, request: Request) -> list[Completion]:
-        """Samples from the whole distribution, at the request's temperature."""
+        """Samples from the whole distribution, unless the request narrows it, at the request's temperature."""

@@ -12,7 +12,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,23 +22,19 @@ from torch import Tensor
 
 from grpo.errors import InputError, RunError
 from grpo.learner import host_memory, out_of_memory, packing
+from grpo.learner.distillation import add_advantages
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount, peak_flops
-from grpo.learner.logprobs import Logprobs
 from grpo.learner.loss import Loss
 from grpo.learner.optimizer import Optimizer, learning_rate
 from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
 from grpo.learner.packing import Samples
 from grpo.learner.policy import LearnerSettings, Policy, Root
+from grpo.learner.scoring import FILLER, Scoring
 from grpo.model.hardware import dtype_name, expect_changing_shapes
-from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
-from grpo.types import TrainingSample
 
 log = logging.getLogger(__name__)
-
-# For probing, and for a rank that has nothing to train on: it must still take part in every collective.
-_FILLER = [TrainingSample([3, 1, 4, 1, 5, 9], [False] * 3 + [True] * 3, [0.0] * 6, [0.0] * 6)]
 
 
 class Abandoned(Exception):
@@ -53,6 +49,7 @@ class _Update:
     is_first: bool  # of its step
     policy_version: int  # at the step's start
     rounding_variance: float
+    is_supervised: bool
 
 
 class Learner:
@@ -70,16 +67,15 @@ class Learner:
         self._loss = Loss(config, settings.max_episode_tokens)
         self._later_parts: list[tuple[list[Samples], float]] = []  # of the step's batch, each with its divisor
         self._sums: Counter[str] = Counter()  # of the step's metrics
+        self._teacher_metrics: dict[str, float] = {}
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
         root = self.policy.root
-        with torch.no_grad():
-            if reason := root(partial(use_packed_attention, context=context)):
-                log.info("The learner computes each episode's prompt anew, which is slower: %s.", reason)
-            self._packer = (packing.Padded if reason else packing.Packed)(device, dtype)
-            probe = self._packer.micro_batch(_FILLER)
-            self._logprobs = root(partial(Logprobs, temperature=settings.temperature, probe=probe))
+        self._scoring = Scoring("learner", root, settings, device, dtype, ranks)
+        self._packer, self._logprobs = self._scoring.packer, self._scoring.logprobs
+        if settings.teacher:
+            self._teacher = Scoring("teacher", self.policy.new_frozen(settings.teacher), settings, device, dtype, ranks)
         self._reference = self.policy.new_reference() if config.kl_coef else None
         self._memory_settings = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
         if config.activation_checkpointing:
@@ -92,6 +88,7 @@ class Learner:
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
         ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
         ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank, self._score_on_rank)
+        ranks.register(self._teach_on_rank, self._end_warm_start_on_rank)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -99,6 +96,7 @@ class Learner:
 
     def backward(self, batch: list[Samples]) -> dict[str, float]:
         """Computes the gradient of the step's first update, and returns the metrics so far. It takes groups."""
+        self._teacher_metrics = self._distil(batch) if self._settings.teacher_weight else {}
         count = min(self._config.updates_per_step, len(batch))
         cuts = itertools.pairwise(len(batch) * part // count for part in range(count + 1))
         first, *self._later_parts = (self._part(batch[start:end]) for start, end in cuts)
@@ -106,18 +104,34 @@ class Learner:
         with self._tracing():
             self._compute_gradient(*first, is_first=True)
         if self._later_parts and self._loss.is_decoupled:
-            self._fill_in_proximal_logprobs([group for groups, _ in self._later_parts for group in groups])
+            later, limit = (
+                [g for groups, _ in self._later_parts for g in groups],
+                self._memory_settings.micro_batch_tokens,
+            )
+            for sample, logprobs in self._scoring.score(later, limit, self._score_on_rank):
+                sample.proximal_logprobs[:] = logprobs
         return self._metrics()
 
     def update(self) -> dict[str, float]:
         """Applies the last `backward`, makes the step's other updates, and returns the whole step's metrics."""
         self.step += 1
-        lr, limit = learning_rate(self.step, self._config), self._config.max_grad_norm
+        lr = learning_rate(self.step, self._config)
         while True:
-            self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
+            self._apply_gradient(lr)
             if not self._later_parts:
                 return self._metrics() | {"lr": lr}
             self._compute_gradient(*self._later_parts.pop(0), is_first=False)
+
+    def supervised_step(self, samples: Samples, lr: float) -> dict[str, float]:
+        """Takes a step of the warm start, on the mean cross-entropy of the tokens with a loss. `step` stays 0."""
+        self._sums = Counter(trained_tokens=(tokens := sum(sum(sample.loss_mask) for sample in samples)))
+        self._compute_gradient([samples], tokens, is_first=True, is_supervised=True)
+        self._apply_gradient(lr)
+        return self._metrics() | {"lr": lr}
+
+    def end_warm_start(self) -> None:
+        """Makes these weights the KL reference. AdamW starts anew, as the policy's gradient has another scale."""
+        self.ranks.all(self._end_warm_start_on_rank)
 
     def take_snapshot(self) -> bool:
         """Copies what `save` writes, and returns whether the host had room. It may run beside `backward`."""
@@ -144,13 +158,29 @@ class Learner:
             groups = useful if any(useful) else groups[:1]
         return groups, divisor
 
-    def _compute_gradient(self, groups: list[Samples], divisor: float, is_first: bool) -> None:
+    def _distil(self, batch: list[Samples]) -> dict[str, float]:
+        if self._settings.teacher:  # at temperature 1, as a server gives them; the copies share their samples' lists
+            copies = [[replace(sample, temperature=1.0) for sample in group] for group in batch]
+            limit = self._memory_settings.micro_batch_tokens
+            for sample, logprobs in self._teacher.score(copies, limit, self._teach_on_rank):
+                sample.teacher_logprobs[:] = logprobs
+        return {"teacher_kl": add_advantages([*itertools.chain(*batch)], self._settings.teacher_weight)}
+
+    def _apply_gradient(self, lr: float) -> None:
+        limit = self._config.max_grad_norm
+        self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
+
+    def _compute_gradient(
+        self, groups: list[Samples], divisor: float, is_first: bool, is_supervised: bool = False
+    ) -> None:
         step = self.step + is_first
-        update = _Update(divisor, is_first, step - 1, self._rounding_variance)
+        update = _Update(divisor, is_first, step - 1, self._rounding_variance, is_supervised)
         sums = self._backward_within_memory(groups, update, step)
-        on_policy, squares = sums.pop("on_policy"), sums.pop("on_policy_squares")
+        on_policy, squares = sums.pop("on_policy", 0), sums.pop("on_policy_squares", 0)
         self._rounding_variance = squares / on_policy if on_policy else self._rounding_variance
         if not math.isfinite(sums["loss"]) or not math.isfinite(self._gradient_norm):
+            if is_supervised:
+                raise RunError("The warm start's loss is not finite. Lower warm_start.lr, or set model.dtype=float32.")
             raise RunError(
                 f"The loss ({sums['loss']:.3g}) or the gradient's norm ({self._gradient_norm:.3g}) of step {step} is "
                 f"not finite{'; the weights are untouched' * is_first}. The log-probability gap was "
@@ -164,26 +194,23 @@ class Learner:
         updates, tokens = sums.pop("updates"), sums.pop("tokens")
         counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0}
         metrics = {name: total / n if (n := counts.get(name, tokens)) else total for name, total in sums.items()}
+        metrics |= self._teacher_metrics
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
-    def _fill_in_proximal_logprobs(self, groups: list[Samples]) -> None:
-        size = self.ranks.size
-        plan = self._packer.plan(groups, self._memory_settings.micro_batch_tokens, size)
-        by_rank = self.ranks.each(self._score_on_rank, [(plan[rank::size],) for rank in range(size)])
-        for rank, logprobs in enumerate(map(iter, by_rank)):
-            for sample in itertools.chain(*plan[rank::size]):
-                sample.proximal_logprobs[:] = itertools.islice(logprobs, sum(sample.loss_mask))
-
-    @torch.no_grad()
     def _score_on_rank(self, share: list[Samples]) -> list[list[float]]:
-        """Returns the log-probabilities of each rank's trained tokens."""
-        scored = []
-        for samples in share:
-            if self._abandoned.is_set():
-                raise Abandoned
-            logprobs, _ = self.policy.root(partial(self._logprobs, batch=self._packer.micro_batch(samples or _FILLER)))
-            scored.append(logprobs if samples else logprobs[:0])
-        return self.ranks.gather(torch.cat(scored).tolist())
+        return self._scoring.score_share(share, self._leave_if_abandoned)
+
+    def _teach_on_rank(self, share: list[Samples]) -> list[list[float]]:
+        return self._teacher.score_share(share, self._leave_if_abandoned)
+
+    def _leave_if_abandoned(self) -> None:
+        if self._abandoned.is_set():
+            raise Abandoned
+
+    def _end_warm_start_on_rank(self) -> None:
+        self._optimizer.forget()
+        if self._reference:
+            self.policy.copy_into(self._reference)
 
     def _backward_on_rank(self, share: list[Samples], update: _Update) -> dict[str, float] | OutOfMemory:
         """Returns the sums of the metrics over all ranks, or on every rank the micro-batch that did not fit."""
@@ -229,7 +256,7 @@ class Learner:
         """Repeats the update's passes, each time in less memory, until they fit. Later steps keep those settings."""
         size, first = self.ranks.size, self._memory_settings
         while True:
-            plan = self._packer.plan(groups, (tried := self._memory_settings).micro_batch_tokens, size)
+            plan = packing.plan(self._packer, groups, (tried := self._memory_settings).micro_batch_tokens, size)
             outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], update) for rank in range(size)])
             if not isinstance(outcome, OutOfMemory):
                 break
@@ -270,22 +297,25 @@ class Learner:
 
     def _pass(self, samples: Samples, update: _Update, sums: dict[str, Any]) -> None:
         """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
-        batch = self._packer.micro_batch(samples or _FILLER)
-        logprobs, entropy, reference = self._score(batch)
+        batch = self._packer.micro_batch(samples or FILLER)
+        logprobs, entropy, reference = self._score(batch, with_reference=not update.is_supervised)
         if not samples:
             (0 * logprobs.sum()).backward()
             return
         on_policy = (batch.policy_versions == update.policy_version) & update.is_first
-        loss, metrics = self._loss(batch, logprobs, reference, on_policy, update.rounding_variance)
+        variance = update.rounding_variance
+        loss, metrics = (
+            (-logprobs, {}) if update.is_supervised else self._loss(batch, logprobs, reference, on_policy, variance)
+        )
         (loss.sum() * (self.ranks.size / update.divisor)).backward()  # FSDP takes the mean over the ranks
         by_token = {"loss": loss / update.divisor, "entropy": entropy, **metrics}
         totals = {name: values.detach().float().sum() for name, values in by_token.items()}
         for name, total in (totals | {"tokens": len(batch.targets), "flops": self._flops(batch)}).items():
             sums[name] = total + sums.get(name, 0)
 
-    def _score(self, batch: packing.MicroBatch) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _score(self, batch: packing.MicroBatch, with_reference: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         score, reference = partial(self._logprobs, batch=batch), None
-        if self._reference:
+        if self._reference and with_reference:
             with self.policy.as_reference():
                 reference, _ = self._reference(score)
         logprobs, entropy = self.policy.root(score)

@@ -1,7 +1,7 @@
 """Computes the log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -124,16 +124,15 @@ class Logprobs:
 
     def __call__(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         if self.chunked:
-            return chunked_logprobs(
-                hidden_states(model, batch), model.get_output_embeddings(), batch.targets, self._scaling
-            )
+            scaling = replace(self._scaling, temperature=batch.temperature or self._scaling.temperature)
+            return chunked_logprobs(hidden_states(model, batch), model.get_output_embeddings(), batch.targets, scaling)
         logprobs = self._own_logits(model, batch).log_softmax(1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
         return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
 
     def _own_logits(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:
         logits: Tensor = model(**batch.inputs, use_cache=False).logits
-        return logits.flatten(0, 1)[batch.predictors].float() / self._scaling.temperature
+        return logits.flatten(0, 1)[batch.predictors].float() / (batch.temperature or self._scaling.temperature)
 
     @torch.no_grad()
     def _gives_the_models_logits(self, model: PreTrainedModel, probe: MicroBatch) -> bool:

@@ -28,6 +28,8 @@ class Memory:
         self.parameters = sum(parameter.numel() for parameter in self._root.parameters())
         self._trained = sum(parameter.numel() for parameter in self._root.parameters() if parameter.requires_grad)
         self.weights = dtype.itemsize * self.parameters
+        teacher = settings.teacher.skeleton(dtype).parameters() if settings.teacher else ()
+        self._teacher = dtype.itemsize * sum(parameter.numel() for parameter in teacher)
         self.cache_per_token = dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(source.config))
 
     @property
@@ -42,7 +44,9 @@ class Memory:
     def tensors(self, ranks: int) -> float:
         """Returns the most bytes that a rank's tensors hold at one time."""
         settings, lora, width = self._config, self._settings.lora, self._dtype.itemsize
-        reference = self.weights * bool(settings.kl_coef and not lora)
+        reference = (
+            self.weights * bool(settings.kl_coef and (not lora or self._settings.is_warm_started)) + self._teacher
+        )
         # In float32: the gradient, and unless they are on the host, AdamW's two moments.
         state = self._trained * (4 if settings.offload_optimizer else 12)
         if ranks == 1:

@@ -96,6 +96,12 @@ class Optimizer:
             for weight in together:
                 weight.clear_gradient()
 
+    def forget(self) -> None:
+        """Sets AdamW's state back to that of the start."""
+        for state in self._adamw.state.values():
+            for tensor in state.values():
+                tensor.zero_()
+
     def take_snapshot(self) -> None:
         """Copies the state to the host's memory, so that it can be saved while updates go on."""
         masters, moments = self._state()

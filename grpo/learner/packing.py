@@ -24,6 +24,7 @@ class MicroBatch:
     inputs: dict[str, Any]  # for the model's call
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
+    temperature: float | None  # which its samples share
     # The rest has an entry for each token that gets a loss, in the order of the samples.
     predictors: Tensor  # the place, in the flattened input, whose output predicts the token
     targets: Tensor
@@ -122,6 +123,14 @@ class Padded:
         return _micro_batch(inputs, self.size(samples), pairs, samples, places, self.device)
 
 
+def plan(packer: Packed | Padded, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
+    """Returns the micro-batches. Each has one temperature, and in a mix of tasks there may be several."""
+    by_temperature: dict[float | None, list[Samples]] = {}
+    for group in filter(None, groups):
+        by_temperature.setdefault(group[0].temperature, []).append(group)
+    return [batch for alike in by_temperature.values() for batch in packer.plan(alike, limit, ranks)]
+
+
 def _inputs(sample: TrainingSample) -> list[int]:
     """Returns the tokens that the model reads. The last one predicts nothing."""
     return sample.token_ids[:-1]
@@ -168,6 +177,7 @@ def _micro_batch(
         inputs,
         tokens,
         pairs,
+        samples[0].temperature,
         predictors=joined((path[at - 1] for path, at in zip(places, trained, strict=True)), torch.int64),
         targets=by_token((sample.token_ids for sample in samples), torch.int64),
         sampled_logprobs=by_token((sample.logprobs for sample in samples), torch.float32),

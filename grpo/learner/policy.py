@@ -44,6 +44,9 @@ class LearnerSettings:
     lora: LoraConfig | None = None
     seed: int = 0
     trace: tuple[int, Path] | None = None  # the step to profile, and the file to write
+    teacher: Source | None = None  # unless it is served, or there is none
+    teacher_weight: float = 0.0
+    is_warm_started: bool = False
 
 
 class Root(torch.nn.Module):
@@ -69,7 +72,7 @@ class Policy:
         self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ):
         self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
-        self.lora, config = settings.lora, settings.config
+        self.lora, config, self._settings = settings.lora, settings.config, settings
         ranks.register(self._gather_on_rank, self._adapter_on_rank)
         self._skeleton: Any = None  # on rank 0
         self.collectives: Collectives | None = None  # with several ranks
@@ -78,7 +81,7 @@ class Policy:
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
-        self.root = self._build(dtype if self.lora else torch.float32, partial(adapted, settings=settings))
+        self.root = self._build(source, dtype if self.lora else torch.float32, partial(adapted, settings=settings))
         modules = self.root.model.named_modules()
         self._adapted: dict[str, Any] = {name: module for name, module in modules if hasattr(module, "merged_weight")}
         # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
@@ -96,12 +99,31 @@ class Policy:
         return {self._source.name_in_checkpoints(name): weight for name, weight in self.trained.items()}
 
     def new_reference(self) -> Root:
-        """Returns the starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off."""
-        if self.lora:
+        """Returns the starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off.
+
+        After a warm start, the adapter is a part of the starting model, so the reference has a frozen one of its own.
+        """
+        if self.lora and not self._settings.is_warm_started:
             return self.root
-        reference = self._build(self._dtype, lambda model: model.requires_grad_(False))
+        reference = self.new_frozen(self._source, self._settings)
         reference.model.set_attn_implementation(self.root.model.config._attn_implementation)
         return reference
+
+    def new_frozen(self, source: Source, adapters_of: LearnerSettings | None = None) -> Root:
+        """Loads another model that is only run, and is sharded as this one is."""
+
+        def prepare(model: PreTrainedModel) -> PreTrainedModel:
+            model = (adapted(model, adapters_of) if adapters_of else model).requires_grad_(False)
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(self._dtype)
+            return model
+
+        return self._build(source, self._dtype, prepare)
+
+    @torch.no_grad()
+    def copy_into(self, reference: Root) -> None:
+        for name, weight in self.trained.items():
+            reference.model.get_parameter(name).copy_(weight.live)
 
     @contextlib.contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -163,10 +185,10 @@ class Policy:
         tensor = tensor.detach().to(self._dtype)
         return cast(Tensor, tensor.full_tensor() if self.collectives else tensor)
 
-    def _build(self, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
+    def _build(self, source: Source, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
         loaded = None
         if not self._ranks.rank:
-            model = self._source.load(dtype)
+            model = source.load(dtype)
             self._skeleton = self._skeleton or skeleton_of(model, self._dtype)
             loaded = Root(prepare(model))
         if not self.collectives:
@@ -174,7 +196,7 @@ class Policy:
             return loaded.to(self._device)
         from grpo.learner.distributed import sharding
 
-        root = Root(prepare(self._source.skeleton(dtype)))
+        root = Root(prepare(source.skeleton(dtype)))
         self.collectives.shard(root, root.layers, self._dtype)
         sharding.fill(root, loaded, self._device)
         with torch.no_grad():

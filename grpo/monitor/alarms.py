@@ -9,6 +9,7 @@ from itertools import groupby
 from statistics import fmean, median, stdev
 
 from grpo.storage.lines import Line
+from grpo.types import mean
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +69,14 @@ class Alarms:
         self._recent.append(metrics)
 
     def _update(self, step: int) -> None:
+        tasks = self._recent[-1].get("tasks", {})
         found = {
             "logprob_gap": self._wrong_gap() or self._growing_gap(),
             "entropy": self._collapsing_entropy(),
             "truncation": self._rising_truncation(),
             "flat_groups": self._flat_groups(),
             "silent_reward": self._silent_reward(),
+            **{f"task {name}": self._ailing_task(name) for name in tasks if len(tasks) > 1},
             "evaluation": next(iter(self._falling.values()), None),
         }
         active = {name: message for name, message in found.items() if message}
@@ -141,12 +144,31 @@ class Alarms:
                 f"The last {len(self._recent)} steps had no gradient: in each group, every reward was the same. "
                 "Check `rewards` against episodes/, or set rollout.drop_flat_groups=true."
             )
-        if (share := fmean(line.get("flat_share", 0) for line in self._recent)) <= 0.75:
+        if (share := fmean(line.get("flat_share", 0) for line in self._recent)) <= 0.75 or "teacher_kl" in self._recent[
+            -1
+        ]:
             return None
         return (
             f"{share:.0%} of the groups are flat: their completions all get one reward, and teach nothing. If it is "
             "high, use harder prompts; if low, easier ones, partial credit, or a larger rollout.group_size."
         )
+
+    def _ailing_task(self, name: str) -> str | None:
+        lines = [line["tasks"] for line in self._recent if name in line.get("tasks", {})]
+        own = [tasks[name] for tasks in lines]
+        trained, dropped = (sum(task[key] for task in own) for key in ("groups", "dropped_groups"))
+        due = sum(tasks[name]["share"] * task["groups"] for tasks in lines for task in tasks.values())
+        flat = mean(task["flat_share"] for task in own) or 0
+        if len(lines) < _FIRST_STEPS or trained + dropped < _FIRST_STEPS:
+            return None
+        if trained < 0.75 * due and dropped > trained:
+            return (
+                f"The task {name} can't have its weight: {trained} of its groups were trained on where {due:.0f} were "
+                f"due, as {dropped} were dropped ({flat:.0%} flat). Read its episodes, and mend or remove it."
+            )
+        if flat > 0.75 and "teacher_kl" not in self._recent[-1]:
+            return f"{flat:.0%} of the groups of the task {name} are flat, and teach nothing. Read its episodes."
+        return None
 
     def _silent_reward(self) -> str | None:
         scored = {name for line in self._recent for name, score in line["rewards"].items() if score is not None}

@@ -43,6 +43,11 @@ def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
     return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
 
+def _progress(metrics: dict[str, Any]) -> str:
+    figures = {"reward": metrics["reward"], "teacher KL": metrics.get("teacher_kl")}
+    return "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
+
+
 class _Printable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
@@ -74,7 +79,7 @@ class Console(logging.Handler):
         self.setFormatter(_Printable("%(label)s%(message)s"))
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
-        self._steps = steps
+        self.steps = steps
         self._sample: tuple[str, str, float | None] | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._step_ended = time.monotonic()
@@ -120,11 +125,13 @@ class Console(logging.Handler):
         content, episode = group.prompt.content, group.trainable[0]
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
         self._sample = prompt, episode.text, episode.reward
+        tasks = metrics["tasks"] if len(metrics.get("tasks", ())) > 1 else {}
         dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]
         log.info(
-            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  reward {metrics['reward']:.3f}  "
+            f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}  {_progress(metrics)}  "
             f"length {metrics['completion_tokens']:.0f}  gap {metrics['logprob_gap']:.3f}  "
             f"{self._rate():,.0f} tokens/s  {self._time_left()} left"
+            + "".join(f"  {name} {task['reward']:.2f}" for name, task in tasks.items() if task["reward"] is not None)
             + (f"  dropped: {', '.join(dropped)}" if dropped else "")
         )
 
@@ -149,18 +156,18 @@ class Console(logging.Handler):
     def _time_left(self) -> timedelta:
         a_step = seconds_per_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
-        return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
+        return timedelta(seconds=round(max((self.steps - self._recent[-1]["step"]) * a_step - done, 0)))
 
     def _display(self) -> rich.console.RenderableType:
         if not self._sample:
             return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
         last, (prompt, completion, reward) = self._recent[-1], self._sample
         bar = Table.grid(padding=(0, 1))
-        figures = f"reward {last['reward']:.2f}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
-        bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)
+        figures = f"{_progress(last)}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
+        bar.add_row(f"step {last['step']}/{self.steps}", ProgressBar(self.steps, last["step"], width=20), figures)
         sample = Table.grid(padding=(0, 1))
         sample.add_column(style="dim", no_wrap=True)
-        for label, text in (("prompt", prompt), (f"reply ({reward:.3g})", completion)):
+        for label, text in (("prompt", prompt), ("reply" if reward is None else f"reply ({reward:.3g})", completion)):
             line = Text(printable(" ".join(text.split())))
             line.truncate(2 * max(self._terminal.width - 16, 20), overflow="ellipsis")
             sample.add_row(label, line)

@@ -11,7 +11,6 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
     """Returns the metrics of all groups that got a fate in the step, dropped ones too."""
     episodes = [episode for group in groups for episode in group.episodes]
     staleness = [step - 1 - group.policy_version for group in groups if group.trainable]
-    scored = [group for group in groups if any(episode.reward is not None for episode in group.episodes)]
     fates = Counter(episode.fate for episode in episodes)
     lengths = [episode.sampled_tokens for episode in episodes]
     return {
@@ -22,7 +21,7 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
         "tokens_by_fate": {
             fate: sum(n for e, n in zip(episodes, lengths, strict=True) if e.fate is fate) for fate in Fate
         },
-        "flat_share": fmean(not any(e.advantage for e in group.episodes) for group in scored),
+        "flat_share": _flat_share(groups) or 0.0,
         "staleness_max": max(staleness),
         "staleness_mean": fmean(staleness),
         "calls_per_episode": fmean(len(episode.completions) for episode in episodes),
@@ -34,3 +33,25 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
         "generation_seconds": fmean(group.generation_seconds for group in groups),
         "reward_seconds": fmean(group.reward_seconds for group in groups),
     }
+
+
+def by_task(groups: list[Group], counts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Returns each task's counts with the metrics of its groups. A mean is None in a step that has none of them."""
+    tasks = {}
+    for name in counts:
+        own = [group for group in groups if group.ref.task == name]
+        episodes = [episode for group in own for episode in group.episodes]
+        tasks[name] = {
+            "groups": sum(bool(group.trainable) for group in own),
+            "dropped_groups": sum(not group.trainable for group in own),
+            "reward": mean(episode.reward for episode in episodes),
+            "rewards": mean_rewards(episodes),
+            "flat_share": _flat_share(own),
+            "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
+            "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
+        } | counts[name]
+    return tasks
+
+
+def _flat_share(groups: list[Group]) -> float | None:
+    return mean(group.is_flat for group in groups if any(episode.reward is not None for episode in group.episodes))

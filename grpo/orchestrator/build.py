@@ -12,18 +12,21 @@ from typing import TYPE_CHECKING
 
 from grpo.config.files import dump_config
 from grpo.config.root import Config
-from grpo.data.rows import Data, read_data
 from grpo.envs.environment import Environment
-from grpo.envs.kinds import new_environment
 from grpo.monitor.console import Console
 from grpo.orchestrator.loop import TrainingLoop
-from grpo.orchestrator.recorder import Recorder
-from grpo.orchestrator.resume import find_start, in_epochs_of
+from grpo.orchestrator.recorder import OnStep, Recorder
+from grpo.orchestrator.resume import Start, copy_fork, find_start, in_epochs_of
+from grpo.orchestrator.tasks import Inputs, TaskParts, read_inputs
+from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.buffer import Batching
 from grpo.rollout.loop import Rollout
+from grpo.rollout.mix import Mix
 from grpo.rollout.own_advantage import OwnAdvantage
-from grpo.rollout.prompt_source import Order
+from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.rollout.scorer import Scorer
+from grpo.rollout.served_teacher import ServedTeacher
+from grpo.rollout.task import Task
 from grpo.service.controls import Controls
 from grpo.service.live import RunInfo
 from grpo.service.server import serving
@@ -34,16 +37,23 @@ from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
 from grpo.supervisor import Supervisor, Thread
 from grpo.supervisor.process import torchrun_rank
+from grpo.types import DataState
 
 if TYPE_CHECKING:
     from grpo.learner.distributed.ranks import Ranks
+    from grpo.learner.learner import Learner
     from grpo.orchestrator.setup import Setup
 
 log = logging.getLogger(__name__)
 
 
 async def build(
-    config: Config, supervisor: Supervisor, stack: AsyncExitStack, folder: RunFolder, console: Console
+    config: Config,
+    supervisor: Supervisor,
+    stack: AsyncExitStack,
+    folder: RunFolder,
+    console: Console,
+    on_step: OnStep | None,
 ) -> TrainingLoop | None:
     """Returns the loop, ready to run, or None if the run in this folder has finished already."""
     enter = stack.enter_async_context
@@ -51,24 +61,39 @@ async def build(
     if torchrun_rank() is not None:  # first, so that the other ranks hear of any end
         ranks = await enter((await disk_thread.call(_import_leading))(config.supervisor, supervisor))
     await disk_thread.call(require_extras, config.service)
-    data = await disk_thread.call(read_data, config.data)
+    inputs, saved_config = await disk_thread.call(read_inputs, config), dump_config(config)
+    config = config.for_rows(inputs.rows)
+    console.steps = config.learner.steps
     checkpoints = Checkpoints(folder.paths.checkpoints, config.checkpoint.keep, folder.check_still_ours)
-    start = await disk_thread.call(find_start, config, data.train.fingerprint, folder, checkpoints)
+    start = await disk_thread.call(find_start, config, inputs, folder, checkpoints)
     if start.finished:
         return None
-    if start.checkpoint:
-        log.info("Resuming from %s.", start.checkpoint)
     await disk_thread.call(folder.begin, start.state.step, config.learner.steps)
+    if start.checkpoint:
+        log.info("%s from %s.", "Forking" if start.is_fork else "Resuming", start.checkpoint)
+    if start.is_fork:
+        start = await disk_thread.call(copy_fork, start, folder, checkpoints)
     await enter(supervisor.service("heartbeat", _keep_status_fresh(folder, await enter(Thread("heartbeat")))))
-    controls = Controls(supervisor, can_evaluate=bool(data.evals))
+    controls = Controls(supervisor, can_evaluate=bool(inputs.evals))
     await enter(serving(config.service, run_info(config), supervisor, folder, controls))
 
     thread = await enter(Thread("learner"))
-    setup = await set_up(config, supervisor, stack, thread, data, ranks.on_this_node if ranks else 1)
-    learner, generator = await setup.start_learner_and_generator(
-        stack, thread, ranks, start.checkpoint, start.state.step
-    )
-    fingerprints = {name: rows.fingerprint[:16] for name, rows in data.evals.items()}
+    setup = await set_up(config, supervisor, stack, thread, inputs, ranks.on_this_node if ranks else 1)
+    if config.teacher and config.teacher.url:
+        await (teacher := ServedTeacher(config.teacher, supervisor)).start(stack, setup.source.tokenizer, setup.context)
+        for task in setup.tasks:
+            task.teacher = teacher
+    warm_start = _warm_start(config, setup, start, folder, supervisor)
+
+    def restore(learner: "Learner") -> int:
+        if warm_start and (config.learner.kl_coef or not start.checkpoint):
+            warm_start.restore(learner, has_begun=bool(start.checkpoint))
+        if start.checkpoint:
+            learner.restore(start.checkpoint, start.state.step)
+        return -1 if warm_start and not start.checkpoint else learner.step  # version 0 is the warmed model
+
+    learner, generator = await setup.start_learner_and_generator(stack, thread, ranks, restore)
+    fingerprints = {name: rows.fingerprint[:16] for name, rows in inputs.evals.items()}
     recorder = Recorder(
         config.checkpoint,
         folder,
@@ -81,18 +106,19 @@ async def build(
         disk_thread,
         await enter(Thread("checkpoint")),
         supervisor,
+        on_step,
     )
-    await recorder.begin(dump_config(config))
+    await recorder.begin(saved_config)
 
-    task, order = setup.task, Order(setup.task.prompts.usable_ids, config.run.seed, config.data.shuffle)
     # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
-    one_request = task.environment.max_requests(config.rollout.group_size) == 1
+    one_request = all(task.environment.max_requests(task.settings.group_size) == 1 for task in setup.tasks)
     in_lockstep = setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request
-    state = in_epochs_of(len(order), start.state)
-    rollout = Rollout(task, generator, batching(config, in_lockstep), order, state, supervisor)
+    mix, step = mix_of(config, setup.tasks, start.state), start.state.step
+    rollout = Rollout(setup.tasks, mix, generator, batching(config, in_lockstep), step, supervisor)
     supervisor.watch.explain_drops, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
     return TrainingLoop(
         steps=config.learner.steps,
+        warm_start=None if start.checkpoint else warm_start,
         rollout=rollout,
         learner=learner,
         learner_thread=thread,
@@ -106,27 +132,39 @@ async def build(
 
 
 async def set_up(
-    config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, data: Data, learners: int
+    config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, inputs: Inputs, learners: int
 ) -> "Setup":
     """Starts the workers for the users' code, imports torch while they load, and then reads the model's tokenizer."""
     paths = RunPaths(Path.cwd() / config.run.dir)
-    steps, agent_weights = config.learner.steps, config.agent.weights if config.agent else {}
-    columns = config.reward_inputs(data.columns)
-    scorer = Scorer(config.rewards, config.reward_weights, columns, supervisor, paths, steps, agent_weights)
-    environment = environment_of(config, data.columns, supervisor, paths)
+    tasks = [TaskParts(config, name, data, supervisor, paths) for name, data in inputs.by_task.items()]
     advantage = OwnAdvantage(use, supervisor, paths) if (use := config.learner.advantage) else None
-    parts: list[Scorer | Environment | OwnAdvantage] = [scorer, environment, *filter(None, [advantage])]
+    parts: list[Scorer | Environment | OwnAdvantage] = [advantage] if advantage else []
+    parts += [part for task in tasks for part in (task.scorer, task.environment)]
     for part in parts:
         await part.start(stack)
     setup = await thread.call(_import_setup)
     for part in parts:
         await part.ready()
-    return await thread.call(setup, config, supervisor, data, environment, scorer, advantage, learners)
+    return await thread.call(setup, config, supervisor, tasks, inputs, advantage, learners)
 
 
-def environment_of(config: Config, columns: list[str], supervisor: Supervisor, paths: RunPaths) -> Environment:
-    settings, rewards = config.agent or config.environment, list(config.reward_weights)
-    return new_environment(settings, config.max_episode_tokens, columns, supervisor, paths, rewards)
+def mix_of(config: Config, tasks: list[Task], state: DataState) -> Mix:
+    sources = {}
+    for task, own in zip(tasks, config.by_task.values(), strict=True):
+        order = Order(task.prompts.usable_ids, task.seed, own.data.shuffle, task.name)
+        sources[task.name] = PromptSource(order, in_epochs_of(len(order), state.of(task.name)), own.rollout.curriculum)
+    return Mix(sources, config.task_shares, state, config.max_dropped_groups, config.learner.epochs)
+
+
+def _warm_start(
+    config: Config, setup: "Setup", start: Start, folder: RunFolder, supervisor: Supervisor
+) -> WarmStart | None:
+    if not (config.warm_start and setup.warm_start_batches):
+        return None
+    lr = config.warm_start.lr or config.learner.lr
+    # A demonstration's tokens stand for the system prompt, the tools and the template's arguments.
+    settings = start.warm_start_settings | {"lr": lr, "tokens": setup.warm_start_batches(1)[0].token_ids[:1000]}
+    return WarmStart(config.warm_start, lr, setup.warm_start_batches, settings, config.checkpoint, folder, supervisor)
 
 
 def batching(config: Config, in_lockstep: bool = False) -> Batching:

@@ -9,14 +9,16 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from grpo.config.files import load_config
+from grpo.config.files import config_from, load_config
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import build
 from grpo.orchestrator.loop import TrainingLoop
+from grpo.orchestrator.recorder import OnStep
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Failure, Stop, Supervisor
 from grpo.supervisor.process import run_to_completion, stopping_on_signals, torchrun_rank
@@ -25,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _TIME_LIMIT = Stop("time_limit", 75)
 _CLOSING_SECONDS = 5.0
+
+Settings = Config | dict[str, Any] | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -38,27 +42,30 @@ class Result:
     model_dir: Path | None  # None unless it finished
 
 
-def train(config: Config | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Result:
+def train(config: Settings, overrides: Sequence[str] = (), *, on_step: OnStep | None = None) -> Result:
     """Trains, or resumes, and raises whatever made a background task fail. It works in a notebook too.
 
+    The config is a file, or a dict, which may hold rows and functions themselves. `on_step` gets each step's metrics.
     On the main thread, SIGINT and SIGTERM save and stop the run; their handlers are put back afterwards.
     """
-    run = Run(_as_config(config, overrides))
+    run = Run(_as_config(config, overrides), on_step=on_step)
     with stopping_on_signals(run.supervisor):
         run_to_completion(run.execute())
     return run.result()
 
 
-async def train_async(config: Config | str | os.PathLike[str], overrides: Sequence[str] = ()) -> Result:
+async def train_async(config: Settings, overrides: Sequence[str] = (), *, on_step: OnStep | None = None) -> Result:
     """Trains like `train`, on the caller's event loop. It leaves signals alone; cancelling it saves and stops."""
-    run = Run(_as_config(config, overrides))
+    run = Run(_as_config(config, overrides), on_step=on_step)
     await run.supervisor.stopping_on_cancel(run.execute())
     return run.result()
 
 
-def _as_config(config: Config | str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+def _as_config(config: Settings, overrides: Sequence[str]) -> Config:
     if torchrun_rank() is not None:
         raise InputError("Under torchrun, start the command: torchrun ... -m grpo.main --config FILE.")
+    if isinstance(config, dict):
+        return config_from(config, overrides, lambda run_dir: RunPaths(run_dir).inputs)
     if not isinstance(config, Config):
         return load_config(config, overrides)
     if overrides:
@@ -67,12 +74,13 @@ def _as_config(config: Config | str | os.PathLike[str], overrides: Sequence[str]
 
 
 class Run:
-    def __init__(self, config: Config, age: float = 0) -> None:
+    def __init__(self, config: Config, age: float = 0, on_step: OnStep | None = None) -> None:
         """Prepares a run. `age` is how much of its time limit has been used already."""
         self.supervisor = Supervisor(config.supervisor)
         self._config, self._began = config, time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
         self._console = Console(config.learner.steps)
+        self._on_step = on_step
         self._loop: TrainingLoop | None = None
         self._finish_reason: str | None = None
 
@@ -150,7 +158,7 @@ class Run:
 
     async def _build(self, stack: AsyncExitStack) -> TrainingLoop | None:
         with self.supervisor.starting("Start-up"):
-            loop = await build(self._config, self.supervisor, stack, self._folder, self._console)
+            loop = await build(self._config, self.supervisor, stack, self._folder, self._console, self._on_step)
         if loop is None:
             self._finish_reason = self._folder.previous_status["stop_reason"]
         return loop
@@ -166,6 +174,8 @@ class Run:
         folder = self._folder
         saved = (folder.status or folder.previous_status).get("checkpoint_step")
         resumes = f"The same command resumes from step {saved}." if saved else "No step was saved."
+        if not saved and folder.paths.warm_start.exists():
+            resumes = "The same command resumes from the warm start's last checkpoint."
         if self.failure:
             log.error("%s", self.failure_report())
             log.debug("Its traceback:", exc_info=self.failure.error)
@@ -187,13 +197,14 @@ class Run:
             )
             return
         if not self._loop:
-            log.info("This run has finished already, at step %d. Raise learner.steps to continue it.", result.step)
+            key = "epochs" if self._config.learner.epochs else "steps"
+            log.info("This run has finished already, at step %d. Raise learner.%s to continue it.", result.step, key)
         elif result.stop_reason == "mastered":
-            best = self._loop.rollout.buffer.best_reward
+            bests = " or ".join(f"{source.best_reward or 0:g}" for source in self._loop.rollout.mix.sources.values())
             log.info(
-                "Finished at step %d: nearly every group now gets %g throughout, the best reward seen, so "
+                "Finished at step %d: nearly every group now gets %s throughout, the best reward seen, so "
                 "the task is mastered. If that is too good to be true, check the rewards.",
-                *(result.step, best),
+                *(result.step, bests),
             )
         else:
             log.info(

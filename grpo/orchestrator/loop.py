@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 from grpo.generator.protocol import Generator
 from grpo.orchestrator.between_steps import BetweenSteps
 from grpo.orchestrator.recorder import Recorder
+from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 @dataclass
 class TrainingLoop:
     steps: int
+    warm_start: WarmStart | None  # if it is still to come
     rollout: Rollout
     learner: "Learner"
     learner_thread: Thread
@@ -68,17 +70,24 @@ class TrainingLoop:
         return finish_reason if self.recorder.exported else None
 
     async def _train(self) -> str:
+        if self.warm_start:
+            await self.warm_start.run(self.learner, self.learner_thread)
+            await self._sync_weights(0)
+            self.recorder.timer.lap()
         await self._evaluate_and_serve_controls()
         async with self.supervisor.service("rollout", self.rollout.run()):
             while self.learner.step < self.steps:
                 with self._timed("wait_seconds"), self.generator_may_run.opened():
                     batch = await self.rollout.take_batch()
-                if not batch:  # nearly all groups are flat, at the best reward
+                if not batch:
                     await self._evaluate_and_serve_controls(is_last=True)
-                    return "mastered"
+                    if not self.rollout.mix.is_used_up:
+                        return "mastered"  # nearly all groups are flat, at the best reward
+                    break
                 await self._step(batch)
                 await self._evaluate_and_serve_controls()
-        self.rollout.task.scorer.check_each_has_worked()
+        for task in self.rollout.tasks.values():
+            task.scorer.check_each_has_worked()
         return "steps"
 
     async def _step(self, batch: list[Group]) -> None:
@@ -98,7 +107,7 @@ class TrainingLoop:
             metrics: dict[str, Any] = await self.learner_thread.call(self.learner.update)
         groups, state = self.rollout.buffer.finish_step()
         self.supervisor.watch.progress()
-        metrics |= self.rollout.task.pop_metrics() | self.recorder.timer.lap()
+        metrics |= self.rollout.pop_metrics() | self.recorder.timer.lap()
         self._writing.start(self.recorder.record(metrics, groups, state))
         if (state.step < self.steps or self.evaluation.tasks) and not self.supervisor.ending:
             self._syncing.start(self._sync_weights(state.step))
@@ -122,6 +131,8 @@ class TrainingLoop:
         with self.supervisor.saving("Finishing the last step"):
             await self._updating.wait()
             await self._writing.wait()
+            if self.warm_start and not self.supervisor.failure:
+                await self.learner_thread.call(self.warm_start.save, self.learner)
         await self.recorder.finish(self.rollout.buffer.dropped, export=finished)
 
     def _watching_the_learner(self) -> AbstractContextManager[None]:

@@ -1,7 +1,9 @@
 """Writes each step's metrics and episodes, evaluations, checkpoints and the final model, off the event loop."""
 
+import json
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -27,7 +29,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WRITING = Wait("writing to the run folder has taken {seconds} s", "Check the disk of run.dir.")
+_IN_ON_STEP = Wait("`on_step` has taken {seconds} s", "Have it return at once.")
 _UNMEASURED_BYTES_PER_SECOND = 100e6
+
+OnStep = Callable[[dict[str, Any]], object]
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Recorder:
     _thread: Thread
     _checkpoint_thread: Thread  # so that a step's metrics don't queue behind an earlier step's checkpoint
     _supervisor: Supervisor
+    _on_step: OnStep | None
 
     def __post_init__(self) -> None:
         self.timer, self.totals, self._alarms = StepTimer(), TimeBreakdown(), Alarms()
@@ -84,6 +90,9 @@ class Recorder:
         self._alarms.check(metrics)
         await self._show_warnings()
         self.totals.add(metrics)
+        if self._on_step:
+            with self._supervisor.watch.waiting(_IN_ON_STEP):
+                await self._thread.call(self._on_step, json.loads(json.dumps(metrics)))  # a copy, as the file has it
         every, minutes = self._config.every, self._config.every_minutes
         is_time = minutes and time.monotonic() - self._saved_at > 60 * minutes and not self.saving.busy
         if (every and state.step % every == 0) or is_time:
@@ -174,7 +183,7 @@ class Recorder:
         """Returns the first of the best trained steps, among those that were scored on all of the current sets."""
         sets, rewards = self._fingerprints, dict[int, list[float]]()
         for line in evaluations:
-            score = line["rewards"].get(self._metric) if self._metric else line["reward"]
+            score = line["rewards"].get(self._metric, line["reward"])  # in a mix, not every task has that reward
             if line["step"] and self._is_comparable(line) and score is not None:
                 rewards.setdefault(line["step"], []).append(score)
         whole = [step for step in rewards if len(rewards[step]) == len(sets) and self._config.keep_best]
@@ -191,6 +200,7 @@ class Recorder:
 
     def _write_step(self, step: int, measured: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
         metrics = step_metrics.of_groups(step, groups) | measured
+        metrics["tasks"] = step_metrics.by_task(groups, measured["tasks"])
         self._folder.write_step(metrics, groups)
         return metrics
 

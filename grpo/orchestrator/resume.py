@@ -3,22 +3,28 @@
 import hashlib
 import json
 import logging
+import re
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
 from grpo.config.root import Config
 from grpo.errors import InputError, shorten
+from grpo.orchestrator.tasks import Inputs
 from grpo.storage import disk
-from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.checkpoints import Checkpoint, Checkpoints
+from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
-from grpo.types import DataState
+from grpo.types import ONLY_TASK, DataState
 
 log = logging.getLogger(__name__)
 
 # If one of these changes, a position in the data's order means other rows.
 _ORDER_KEYS = ("data.", "run.seed")
 _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
+_WARM_START_KEYS = ("model.", "warm_start", "run.seed", "learner.betas", "learner.weight_decay", "learner.max_grad")
+_ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None}  # a checkpoint may lack them
 _FREE_TO_CHANGE = {
     "model.dtype",
     "data.eval",
@@ -28,7 +34,9 @@ _FREE_TO_CHANGE = {
     "rollout.max_dropped_groups",
     "rollout.max_inflight",
     "rollout.on_stale",
+    "rollout.curriculum",
     "learner.steps",
+    "learner.epochs",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
     "learner.offload_optimizer",
@@ -46,6 +54,11 @@ class Start:
     checkpoint: Path | None = None
     finished: bool = False
     earlier_scoring: str | None = None  # that of the checkpoint
+    is_fork: bool = False  # the checkpoint is still another run's
+
+    @property
+    def warm_start_settings(self) -> dict[str, Any]:
+        return {key: value for key, value in self.settings.items() if key.startswith(_WARM_START_KEYS)}
 
     @property
     def scoring(self) -> str:
@@ -54,13 +67,15 @@ class Start:
 
 def _scoring_of(settings: dict[str, Any]) -> str:
     """Returns a hash of the settings that decide an episode's score. Scores are comparable only under the same one."""
-    deciding = {key: value for key, value in settings.items() if key.startswith(_SCORING_KEYS) and value}
+    deciding = {
+        key: value for key, value in settings.items() if _task_and_key(key)[1].startswith(_SCORING_KEYS) and value
+    }
     return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: Checkpoints) -> Start:
     # JSON is how a checkpoint will keep them.
-    settings = json.loads(json.dumps(_result_settings(config, fingerprint), default=repr))
+    settings = json.loads(json.dumps(_result_settings(config, inputs), default=repr))
     for parent in (folder.path, folder.paths.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
@@ -68,7 +83,11 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
         status.get("state") == "finished" and folder.paths.model.exists() and config.learner.steps <= status["steps"]
     )
 
-    if not (checkpoint := checkpoints.newest()):
+    checkpoint, allowed = checkpoints.newest(), config.run.allow_changes
+    if is_fork := bool(config.run.fork and not checkpoint and not folder.paths.model.exists()):
+        checkpoint = _checkpoint_to_fork(Path(config.run.fork or ""), config.learner.steps)
+        allowed = allowed + [section for section in Config.model_fields if section not in ("model", "warm_start")]
+    if not checkpoint:
         if not folder.paths.model.exists() or not status.get("step"):
             return Start(settings)
         if finished:
@@ -78,13 +97,40 @@ def find_start(config: Config, fingerprint: str, folder: RunFolder, checkpoints:
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
     state = checkpoint.manifest.position
-    changed = _changes(checkpoint.manifest.settings, settings, config.run.allow_changes, checkpoint.folder)
-    if any(key.startswith(_ORDER_KEYS) for key in changed):
-        state = _from_the_first_epoch(state, "The data or its order has changed")
-    if (earlier_scoring := _scoring_of(checkpoint.manifest.settings)) != _scoring_of(settings):
+    then = checkpoint.manifest.settings
+    changed = _changes(then, settings, allowed, checkpoint.folder)
+    rescored = {_task_and_key(key)[0] for key in changed if _task_and_key(key)[1].startswith(_SCORING_KEYS)}
+    reordered = {task for task, key in map(_task_and_key, changed) if key.startswith(_ORDER_KEYS)}
+    for name in config.by_task:
+        own = state.of(name)
+        if own.drawn and (name in reordered or "run.seed" in changed):
+            own = _from_the_first_epoch(own, f"The data or its order has changed{f' in {name}' * bool(config.tasks)}")
+        if name in rescored:
+            own = replace(own, best_reward=None, worst_reward=None, put_off={})
+        state = state.changed(name, own)
+    if (earlier_scoring := _scoring_of(then)) != _scoring_of(settings):
         log.info("The rewards have changed, so the best step and the best reward are found anew.")
-        state = replace(state, best_reward=None, worst_reward=None)
-    return Start(settings, state, checkpoint.folder, finished and not changed, earlier_scoring)
+    return Start(settings, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+
+
+def _checkpoint_to_fork(path: Path, steps: int) -> Checkpoint:
+    named = re.fullmatch(r"step-(\d+)", path.name) if path.parent == RunPaths(path.parent.parent).checkpoints else None
+    checkpoints = Checkpoints(path.parent if named else RunPaths(path).checkpoints)
+    if (step := int(named[1]) if named else max(checkpoints.steps(), default=0)) not in checkpoints.steps():
+        listed = f" It has the steps {', '.join(map(str, checkpoints.steps()))}." * bool(checkpoints.steps())
+        raise InputError(f"run.fork: {path} is no checkpoint, and no run that has one. Give either.{listed}")
+    if step >= steps:
+        raise InputError(f"run.fork: goes on from step {step}, and the run has {steps} steps. Raise learner.steps.")
+    return checkpoints.open(step)
+
+
+def copy_fork(start: Start, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+    """Gives the run its own copy of the checkpoint, so that it no longer depends on the other run."""
+    assert start.checkpoint
+    if (warm_start := RunPaths(start.checkpoint.parents[1]).warm_start).exists():
+        with disk.replacing_folder(folder.paths.warm_start, folder.check_still_ours) as partial:
+            shutil.copytree(warm_start, partial, dirs_exist_ok=True)
+    return replace(start, checkpoint=checkpoints.copy(start.checkpoint, start.state, start.settings), is_fork=False)
 
 
 def in_epochs_of(size: int, state: DataState) -> DataState:
@@ -96,16 +142,41 @@ def in_epochs_of(size: int, state: DataState) -> DataState:
 
 def _from_the_first_epoch(state: DataState, why: str) -> DataState:
     log.warning("%s, so the data starts again from its first epoch.", why)
-    return replace(state, drawn=0, unsettled=())
+    return replace(state, drawn=0, unsettled=(), put_off={})
 
 
-def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
+def _task_and_key(key: str) -> tuple[str, str]:
+    found = re.fullmatch(r"tasks\.([^.]+)\.(.+)", key)
+    return (found[1], found[2]) if found else (ONLY_TASK, key)
+
+
+def _result_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Returns the settings that decide what is learned. Data counts by its rows and code by its name, not by path."""
-    settings = {
-        f"{section}.{key}": value
-        for section in ("model", "data", "rollout", "learner")
-        for key, value in getattr(config, section).model_dump().items()
-    }
+    settings = _flat(config, "model", "learner") | {"run.seed": config.run.seed}
+    for name, task in config.by_task.items():
+        # The task `train` goes on from a run that had no `tasks`, so its keys are that run's.
+        prefix = "" if name == ONLY_TASK else f"tasks.{name}."
+        settings |= {
+            prefix + key: value for key, value in _task_settings(task, inputs.by_task[name].train.fingerprint).items()
+        }
+    settings |= {f"tasks.{name}.weight": task.weight for name, task in config.tasks.items()}
+    settings["teacher"] = config.teacher and {"name": config.teacher.name, "weight": config.teacher.weight}
+    rows = {"data": f"rows {inputs.demonstrations.fingerprint[:16]}"} if inputs.demonstrations else {}
+    settings["warm_start"] = config.warm_start and config.warm_start.model_dump() | rows
+    settings["learner.loss"] = PurePath(config.learner.loss).name
+    settings["learner.advantage"] = config.learner.advantage and PurePath(config.learner.advantage).name
+    if template := config.model.chat_template:
+        settings["model.chat_template"] = f"text {hashlib.sha256(Path(template).read_bytes()).hexdigest()[:16]}"
+    return settings
+
+
+def _flat(config: Config, *sections: str) -> dict[str, Any]:
+    every = {f"{name}.{key}": value for name in sections for key, value in getattr(config, name).model_dump().items()}
+    return {key: value for key, value in every.items() if key not in _FREE_TO_CHANGE}
+
+
+def _task_settings(config: Config, fingerprint: str) -> dict[str, Any]:
+    settings = _flat(config, "data", "rollout")
     for reward in config.rewards:
         settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
         for key in ("weight", "args", "on_timeout", "as_text"):
@@ -121,17 +192,20 @@ def _result_settings(config: Config, fingerprint: str) -> dict[str, Any]:
     }
     settings["data.train"] = f"rows {fingerprint[:16]}"
     settings["data.continue_final_message"] = config.data.continue_final_message or None  # false only ends a warning
-    settings["learner.loss"] = PurePath(config.learner.loss).name
-    settings["learner.advantage"] = config.learner.advantage and PurePath(config.learner.advantage).name
-    if template := config.model.chat_template:
-        settings["model.chat_template"] = f"text {hashlib.sha256(Path(template).read_bytes()).hexdigest()[:16]}"
-    settings["run.seed"] = config.run.seed
-    return {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+    return settings
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], allowed: list[str], checkpoint: Path) -> list[str]:
-    # A key that only one side has is a reward that came or went, or else a setting from another release.
-    keys = [key for key in then | now if (key in then and key in now) or key.endswith(".use")]
+    then = _ADDED_LATER | then
+    # A key that only one side has is a task or a reward that came or went, or else a setting from another release.
+    tasks = {_task_and_key(key)[0] for key in then.keys() & now.keys() if _task_and_key(key)[1] == "data.train"}
+    keys = [
+        key
+        for key in then | now
+        if (key in then and key in now)
+        or (key.endswith(".use") and _task_and_key(key)[0] in tasks)
+        or _task_and_key(key)[1] == "weight"
+    ]
     changed = {
         key: f"{key}: was {shorten(repr(then.get(key)), 80)}, is {shorten(repr(now.get(key)), 80)}"
         for key in keys

@@ -8,7 +8,6 @@ import os
 import shutil
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,14 +15,13 @@ import torch
 
 from grpo.config import DataConfig
 from grpo.config.root import Config
-from grpo.data.prompts import Prompts
-from grpo.data.rows import Data, Rows
-from grpo.envs.environment import Environment
+from grpo.data.demonstrations import Demonstrations
 from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.generator.vllm.server import VllmSettings, flags_in, generator_kind, warn_of_rounding
+from grpo.learner.distillation import open_teacher
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
@@ -32,10 +30,10 @@ from grpo.model.placement import Devices, Kind, Placement, check_shared_memory, 
 from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
+from grpo.orchestrator.tasks import Inputs, TaskParts
+from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
-from grpo.rollout.scorer import Scorer
-from grpo.rollout.task import Task
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
 from grpo.supervisor import Gate, Supervisor, Thread
@@ -49,9 +47,8 @@ class Setup:
         self,
         config: Config,
         supervisor: Supervisor,
-        data: Data,
-        environment: Environment,
-        scorer: Scorer,
+        parts: list[TaskParts],
+        inputs: Inputs,
         advantage: OwnAdvantage | None,
         learners: int,
     ) -> None:
@@ -61,25 +58,29 @@ class Setup:
         self.placement = find_placement(config, self.kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = source = Source.open(config.model.name, config.model.chat_template)
-        data_settings = environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data, source.context)
-        read = partial(read_prompts, config, source, data_settings)
-        scaled, seed = config.learner.advantage_scaling == "std", config.run.seed
-        self.task = Task("train", read(data.train), environment, scorer, config.rollout, seed, scaled, advantage)
-        temperature = config.eval.temperature or config.rollout.temperature
-        sampling = config.rollout.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
-        self._eval_tasks = [
-            replace(self.task, name=name, prompts=read(rows), settings=sampling) for name, rows in data.evals.items()
-        ]
-        self._longest_prompt = max(task.prompts.longest for task in (self.task, *self._eval_tasks))
-        self._context = config.context(config.data.max_prompt_tokens or self._longest_prompt, source.context)
-        source.check_context(self._context)
+        for part in parts:
+            part.prepare(source, advantage)
+        self._parts, self.tasks = parts, [part.task for part in parts]
+        self.context = max(
+            p.config.context(p.config.data.max_prompt_tokens or p.longest_prompt, source.context) for p in parts
+        )
+        self.warm_start_batches = inputs.demonstrations and warm_start_batches(
+            config,
+            inputs.demonstrations,
+            source,
+            next((p.data_settings for p in parts if not config.tasks), config.data),
+        )
+        longest = max(self.context, self.warm_start_batches.longest if self.warm_start_batches else 0)
+        source.check_context(longest)
+        self._learner_settings = learner_settings(config, longest, source if learners else None)
         # On a CPU the embedded generator runs only while the learner waits. Each then has all of the cores, and
         # several steps' groups are sampled in one batch.
         self.generator_may_run = Gate(is_open=bool(self.placement.learner.gpus) or not learners)
 
     def evaluation(self, generator: Generator) -> Evaluation:
         config, at_once = self._config, self._config.evaluation_episodes_in_flight
-        return Evaluation(self._eval_tasks, generator, config.eval, at_once, config.run.save_tokens, self._supervisor)
+        tasks, is_mix = [task for part in self._parts for task in part.eval_tasks], bool(config.tasks)
+        return Evaluation(tasks, generator, config.eval, at_once, config.run.save_tokens, self._supervisor, is_mix)
 
     async def start_generator(self, stack: AsyncExitStack, thread: Thread) -> Generator:
         """Starts a generator with the starting model's weights, for a command that has no learner."""
@@ -88,8 +89,9 @@ class Setup:
         return generator
 
     async def start_learner_and_generator(
-        self, stack: AsyncExitStack, thread: Thread, ranks: Ranks | None, checkpoint: Path | None, step: int
+        self, stack: AsyncExitStack, thread: Thread, ranks: Ranks | None, restore: Callable[[Learner], int]
     ) -> tuple[Learner, Generator]:
+        """Loads both. `restore` gives the learner any saved weights, and returns their policy version."""
         devices, lora, ranks = self.placement.learner, self._config.model.lora, ranks or Ranks()
         where = f"{ranks.size} ranks ({torch.device(devices.device).type})" if ranks.size > 1 else devices.device
         adapters = f", with LoRA of rank {lora.rank}" if lora else ""
@@ -100,13 +102,12 @@ class Setup:
         if not self.placement.shares_a_gpu:
             generator = await self._open_generator(stack, thread)
         stack.callback(torch.set_num_threads, await thread.call(torch.get_num_threads))
-        settings = learner_settings(self._config, self._context)
+        settings = self._learner_settings
         learner = await thread.call(ranks.all, learner_loader(ranks), self.source, settings, devices, self.dtype)
-        if checkpoint:
-            await thread.call(learner.restore, checkpoint, step)
+        version = await thread.call(restore, learner)
         if self.placement.shares_a_gpu:
             generator = await self._open_generator(stack, thread)
-        await generator.sync_weights(learner.policy.weights, learner.step)
+        await generator.sync_weights(learner.policy.weights, version)
         return learner, generator
 
     async def _open_generator(self, stack: AsyncExitStack, torch_thread: Thread) -> Generator:
@@ -119,17 +120,21 @@ class Setup:
         }
         log.info("Generator: %s.", described[self.kind])
         if self.kind != "embedded":
-            settings = vllm_settings(config, self.source, self.dtype, self._context)
+            settings = vllm_settings(config, self.source, self.dtype, self.context)
             return await stack.enter_async_context(
                 VllmGenerator.open(supervisor, settings, placed, learner=self.placement.learner)
             )
         # On a CPU, a second thread would bring a second OpenMP team. With more of its threads than cores,
         # OpenMP sleeps between operations where it would spin, and everything takes half as long again.
         thread = await stack.enter_async_context(Thread("generator")) if placed[0].gpus else torch_thread
-        size, new = config.rollout.group_size, min(config.rollout.max_new_tokens, config.max_episode_tokens)
-        requests = config.max_groups_in_flight * self.task.environment.max_requests(size)
-        context = config.context(self._longest_prompt, self.source.context)
-        capacity = Capacity(max(context - new, 0), new, self.task.environment.usual_samples(size), requests)
+        parts, sizes = self._parts, [(task.environment, task.settings.group_size) for task in self.tasks]
+        new = max(min(part.config.rollout.max_new_tokens, part.config.max_episode_tokens) for part in parts)
+        context = max(part.config.context(part.longest_prompt, self.source.context) for part in parts)
+        requests = config.max_groups_in_flight * max(environment.max_requests(size) for environment, size in sizes)
+        samples = max(environment.usual_samples(size) for environment, size in sizes)
+        # A task with short completions may have the longest prompts.
+        prompt = context - new if len(parts) == 1 else context
+        capacity = Capacity(max(prompt, 0), new, samples, requests)
         return await stack.enter_async_context(
             EmbeddedGenerator.open(
                 supervisor, thread, self.generator_may_run, self.source, self.dtype, placed[0], capacity
@@ -154,19 +159,6 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
     return placement
 
 
-def read_prompts(config: Config, source: Source, settings: DataConfig, rows: Rows) -> Prompts:
-    """Prepares the rows whose prompts fit the model's context beside a whole episode."""
-    context = source.context
-    room = context - config.max_episode_tokens if context else None
-    if room is not None and room < (settings.max_prompt_tokens or 1):
-        raise InputError(
-            f"{config.max_episode_tokens_key}: {config.max_episode_tokens} tokens and a prompt "
-            f"(data.max_prompt_tokens: {settings.max_prompt_tokens}) don't fit the model's context "
-            f"of {context}. Lower one of them."
-        )
-    return Prompts(rows, settings, source.tokenizer, source.stop_ids, room)
-
-
 def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: int) -> VllmSettings:
     return VllmSettings(
         config=config.generator,
@@ -179,16 +171,32 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         episodes_in_flight=config.max_episodes_in_flight,
         vocabulary=source.config.get_text_config().vocab_size,
         longrope_threshold=longrope_threshold(source.config),
+        has_stop_strings=any(task.rollout.stop for task in config.by_task.values()),
         is_hybrid=is_hybrid(source.config),
     )
 
 
-def learner_settings(config: Config, context: int) -> LearnerSettings:
-    run, temperature = config.run, config.rollout.temperature
-    trace = (run.profile_step, RunPaths(run.dir).trace(run.profile_step)) if run.profile_step else None
+def learner_settings(config: Config, context: int, policy: Source | None = None) -> LearnerSettings:
+    """Returns the settings. Given the policy's source, they have that of any local teacher, which is checked."""
+    run, teacher = config.run, config.teacher
     return LearnerSettings(
-        config.learner, context, config.max_episode_tokens, temperature, config.model.lora, run.seed, trace
+        config.learner,
+        context,
+        config.max_episode_tokens,
+        config.rollout.temperature,
+        config.model.lora,
+        run.seed,
+        trace=(run.profile_step, RunPaths(run.dir).trace(run.profile_step)) if run.profile_step else None,
+        teacher=open_teacher(teacher.name, policy, context) if teacher and teacher.name and policy else None,
+        teacher_weight=teacher.weight if teacher else 0.0,
+        is_warm_started=bool(config.warm_start),
     )
+
+
+def warm_start_batches(config: Config, rows: Demonstrations, source: Source, settings: DataConfig) -> Batches:
+    assert config.warm_start
+    samples_of = partial(rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings)
+    return Batches(rows, samples_of, config.warm_start, config.run.seed, source.context)
 
 
 def learner_loader(ranks: Ranks) -> Callable[..., Learner]:

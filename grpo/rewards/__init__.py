@@ -1,6 +1,7 @@
 """Exports the built-in rewards: functions in TRL's convention, which a config names and users' code may import."""
 
 from grpo.rewards.answers import exact_match, last_number, math_answer
+from grpo.rewards.classifier import reward_model
 from grpo.rewards.form import length_penalty, matches_format
 from grpo.rewards.judge import llm_judge
 from grpo.rewards.programs import python_tests
@@ -13,4 +14,5 @@ __all__ = [
     "matches_format",
     "math_answer",
     "python_tests",
+    "reward_model",
 ]

@@ -44,15 +44,18 @@ def set_advantages(episodes: list[Episode], values: list[float], config: Rollout
     """Gives the scored episodes these advantages, and sets the fate of those that won't be trained."""
     for episode, advantage in zip((e for e in episodes if e.reward is not None), values, strict=True):
         episode.advantage = advantage
-    cut = any(episode.finish_reason == "length" for episode in episodes)
     for episode in episodes:
         if episode.reward is None:
             episode.fate = Fate.FAILED
-        elif (config.truncated == "drop_group" and cut) or (
-            config.truncated == "mask" and episode.finish_reason == "length"
-        ):
-            episode.fate = Fate.TRUNCATED
+    leave_out_truncated(episodes, config)
     left = [episode for episode in episodes if episode.fate is None]
     if config.drop_flat_groups and not any(episode.advantage for episode in left):
         for episode in left:
             episode.fate = Fate.FLAT
+
+
+def leave_out_truncated(episodes: list[Episode], config: RolloutConfig) -> None:
+    whole_group = config.truncated == "drop_group" and any(episode.cut_by for episode in episodes)
+    for episode in episodes:
+        if episode.fate is None and (whole_group or (config.truncated == "mask" and episode.cut_by)):
+            episode.fate = Fate.TRUNCATED

@@ -1,10 +1,10 @@
 """Holds finished groups, and hands them to the learner in batches, oldest first. It neither waits nor does I/O."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.mix import Mix
 from grpo.rollout.task import RolloutRequest
 from grpo.types import DataState, Fate, Group
 
@@ -31,32 +31,29 @@ class Batching:
 
 
 class Buffer:
-    def __init__(self, batching: Batching, source: PromptSource, state: DataState) -> None:
-        self.step = state.step  # the last one whose batch was taken
+    def __init__(self, batching: Batching, mix: Mix, step: int) -> None:
+        self.step = step  # the last one whose batch was taken
         self.ready: list[Group] = []
         self.batch: list[Group] = []  # that the learner is training on
         self.dropped: list[Group] = []  # since the last step ended
-        self.best_reward, self.worst_reward = state.best_reward, state.worst_reward
-        self._batching, self._source = batching, source
+        self._batching, self._mix = batching, mix
         self._dropped_for_good = 0  # which leaves out stale groups
 
     @property
-    def dropped_too_many(self) -> bool:
-        """Says whether no more dropped groups may be replaced, so that the step must train on a short batch."""
-        return self._dropped_for_good >= self._batching.max_dropped_groups
+    def is_starved(self) -> bool:
+        """Says whether no more groups may start, so that the step must train on a short batch."""
+        return self._dropped_for_good >= self._batching.max_dropped_groups or self._mix.is_used_up
 
     def put(self, group: Group) -> None:
         """Takes in a group that has its advantages."""
-        if rewards := [episode.reward for episode in group.episodes if episode.reward is not None]:
-            rewards += [known for known in (self.best_reward, self.worst_reward) if known is not None]
-            self.best_reward, self.worst_reward = max(rewards), min(rewards)
+        self._mix.sources[group.ref.task].note_rewards(group)
         if group.trainable:
             self.ready.append(group)
             self._drop_stale()
         else:
             self.dropped.append(group)
             self._dropped_for_good += 1
-            self._source.settle(group.id)
+            self._mix.settle(group)
 
     def next_batch(self, in_flight: Collection[RolloutRequest]) -> list[Group]:
         """Returns the oldest ready groups, or an empty list if the step must wait.
@@ -64,7 +61,7 @@ class Buffer:
         The step waits for a slow group that must not be dropped, if the later steps would have no room for it.
         """
         size = self._batching.groups_per_step
-        if len(self.ready) < size and (in_flight or not self.dropped_too_many):
+        if len(self.ready) < size and (in_flight or not self.is_starved):
             return []
         self.ready.sort(key=lambda group: (self._may_drop(group), group.policy_version, group.id))
         left: list[Group | RolloutRequest] = [*self.ready[size:], *in_flight]
@@ -83,13 +80,12 @@ class Buffer:
     def finish_step(self) -> tuple[list[Group], DataState]:
         """Marks the batch as trained. Returns all groups that got a fate in this step, and where the data stands."""
         for group in self.batch:
-            self._source.settle(group.id)
+            self._mix.settle(group)
             for episode in group.trainable:
                 episode.fate = Fate.TRAINED
         groups = sorted(self.dropped + self.batch, key=lambda group: group.id)
         self.dropped, self.batch, self._dropped_for_good = [], [], 0
-        state = self._source.state(self.step)
-        return groups, replace(state, best_reward=self.best_reward, worst_reward=self.worst_reward)
+        return groups, self._mix.state(self.step)
 
     def _may_drop(self, group: Group | RolloutRequest) -> bool:
         """Allows one drop for a prompt in an epoch. Else one that is always slow would be sampled again without end."""
@@ -102,5 +98,5 @@ class Buffer:
                 for episode in group.episodes:
                     episode.fate = Fate.STALE
                 self.dropped.append(group)
-                self._source.retry(group.id)
+                self._mix.sources[group.ref.task].retry(group.id)
         self.ready = [group for group in self.ready if group.trainable]

@@ -7,15 +7,15 @@ the generator and the bound on memory. It also makes `max_staleness` the most th
 from collections.abc import Collection
 
 from grpo.rollout.buffer import Batching, Buffer
-from grpo.rollout.prompt_source import PromptSource
+from grpo.rollout.mix import Mix
 from grpo.rollout.task import RolloutRequest
 from grpo.types import Group
 
 
 class Dispatcher:
-    def __init__(self, batching: Batching, source: PromptSource, buffer: Buffer) -> None:
+    def __init__(self, batching: Batching, mix: Mix, buffer: Buffer) -> None:
         self.policy_version = buffer.step  # of the weights that the generator has
-        self._batching, self._source, self._buffer = batching, source, buffer
+        self._batching, self._mix, self._buffer = batching, mix, buffer
         self._in_flight: dict[int, RolloutRequest] = {}
 
     @property
@@ -27,14 +27,15 @@ class Dispatcher:
     def free_slots(self) -> int:
         """Returns how many groups may start now."""
         batching, buffer = self._batching, self._buffer
-        if buffer.dropped_too_many or (batching.in_lockstep and self._in_flight):
+        if buffer.is_starved or (batching.in_lockstep and self._in_flight):
             return 0
         steps_left = min(self.policy_version + batching.max_staleness + 1, batching.steps) - buffer.step
         room = steps_left * batching.groups_per_step - len(buffer.ready)
         return min(room, batching.max_groups_in_flight) - len(self._in_flight)
 
     def start_groups(self) -> list[RolloutRequest]:
-        requests = [RolloutRequest(*self._source.take(), self.policy_version) for _ in range(self.free_slots)]
+        taken = (self._mix.take() for _ in range(self.free_slots))
+        requests = [RolloutRequest(*prompt, self.policy_version) for prompt in taken if prompt]
         self._in_flight |= {request.group_id: request for request in requests}
         return requests
 

@@ -13,7 +13,7 @@ from grpo.generator.protocol import Generator
 from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor
-from grpo.types import EVALUATION_EPOCH, Group, PromptRef, mean_rewards
+from grpo.types import EVALUATION_EPOCH, ONLY_TASK, Group, PromptRef, mean_rewards
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Evaluation:
     episodes_in_flight: int
     save_tokens: bool
     supervisor: Supervisor
+    is_mix: bool = False  # if so, each set's name begins with its task's
 
     async def run(self, step: int) -> list[Scores]:
         """Scores every set. The generator has the weights of this step, and must keep them until this returns."""
@@ -51,7 +52,8 @@ class Evaluation:
 
     async def _score(self, task: Task, step: int) -> Scores:
         began, groups, lengths = time.monotonic(), list[Group](), list[int]()
-        refs = [PromptRef(EVALUATION_EPOCH, prompt_id) for prompt_id in task.prompts.usable_ids]
+        of_task = task.name.partition("/")[0] if self.is_mix else ONLY_TASK
+        refs = [PromptRef(EVALUATION_EPOCH, prompt_id, task=of_task) for prompt_id in task.prompts.usable_ids]
         requests = [RolloutRequest(number, ref, step) for number, ref in enumerate(refs)]
         at_once = math.ceil(self.episodes_in_flight / task.settings.group_size)
         first_prompts, waiting = await task.tokenize(requests[:at_once]), iter(requests)
@@ -73,7 +75,9 @@ class Evaluation:
         finally:
             await self.supervisor.cancel(*workers)
         groups.sort(key=lambda group: group.id)
-        line = {"step": step, "set": task.name, **summarize(groups, self.config.pass_reward, self.config.metric)}
+        lacks_metric = self.is_mix and all(self.config.metric not in e.rewards for g in groups for e in g.episodes)
+        figures = summarize(groups, self.config.pass_reward, None if lacks_metric else self.config.metric)
+        line = {"step": step, "set": task.name, "task": of_task, **figures}
         return Scores(line | {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}, groups)
 
 
@@ -107,9 +111,11 @@ def describe(line: dict[str, Any]) -> str:
     reward = "no reward gave a score" if line["reward"] is None else f"reward {line['reward']:.3f}"
     error = "" if line["reward_stderr"] is None else f" ± {line['reward_stderr']:.3f}"
     by_reward = {f"  {name}:": figures for name, figures in line["passes"].items()}
-    if len(by_reward) == 1 and not line["metric"]:
+    if line["reward"] is None and any(score is not None for score in line["rewards"].values()):  # all have weight 0
+        reward = ", ".join(f"{name} {score:.3f}" for name, score in line["rewards"].items() if score is not None)
+    elif len(by_reward) == 1 and not line["metric"]:
         by_reward = {"": {key: value for key, value in line.items() if key.startswith("pass@")}}
     # Of several rewards, that of their sum is not shown: a bonus for the format alone may reach eval.pass_reward.
     passes = "".join(name + "".join(f"  {k} {v:.3f}" for k, v in at.items()) for name, at in by_reward.items())
-    unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] else ""
+    unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] and line["reward"] is not None else ""
     return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored})"

@@ -7,32 +7,27 @@ who                      waits for                 until
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator
 from grpo.rollout import drops
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.dispatcher import Dispatcher
-from grpo.rollout.prompt_source import Order, PromptSource
+from grpo.rollout.mix import Mix
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
-from grpo.types import DataState, Fate, Group, Prompt
+from grpo.types import Fate, Group, Prompt
 
 
 class Rollout:
     def __init__(
-        self,
-        task: Task,
-        generator: Generator,
-        batching: Batching,
-        order: Order,
-        state: DataState,
-        supervisor: Supervisor,
+        self, tasks: list[Task], mix: Mix, generator: Generator, batching: Batching, step: int, supervisor: Supervisor
     ) -> None:
-        source = PromptSource(order, state)
-        self.task, self.buffer = task, Buffer(batching, source, state)
-        self._dispatcher = Dispatcher(batching, source, self.buffer)
+        self.tasks, self.mix, self.buffer = {task.name: task for task in tasks}, mix, Buffer(batching, mix, step)
+        self._dispatcher = Dispatcher(batching, mix, self.buffer)
         self._generator, self._supervisor = generator, supervisor
         self._changed, self._pauses = Condition(), 0
 
@@ -42,15 +37,21 @@ class Rollout:
             while True:
                 await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._pauses)
                 requests = self._dispatcher.start_groups()
-                for request, prompt in zip(requests, await self.task.tokenize(requests), strict=True):
-                    running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompt)))
+                prompts: dict[RolloutRequest, Prompt] = {}
+                for name, task in self.tasks.items():
+                    if own := [request for request in requests if request.ref.task == name]:
+                        prompts |= dict(zip(own, await task.tokenize(own), strict=True))
+                self._changed.notify()  # the epochs may have ended
+                for request in requests:
+                    running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompts[request])))
                     rollout.add_done_callback(running.discard)
         finally:
             await self._supervisor.cancel(*running)
 
     async def _roll_out(self, request: RolloutRequest, prompt: Prompt) -> None:
-        group = await self.task.roll_out(request, prompt, self._generator)
-        await self.task.compute_advantages(group)
+        task = self.tasks[request.ref.task]
+        group = await task.roll_out(request, prompt, self._generator)
+        await task.compute_advantages(group)
         self._dispatcher.finish(group)
         self._changed.notify()
 
@@ -59,19 +60,41 @@ class Rollout:
         return bool(self.buffer.next_batch(self._dispatcher.in_flight))
 
     async def take_batch(self) -> list[Group]:
-        """Waits for the next step's groups. Returns none if the model has mastered the task."""
+        """Waits for the next step's groups. Returns none if the epochs have ended, or every task is mastered."""
         buffer, dispatcher = self.buffer, self._dispatcher
         await self._changed.until(
-            lambda: buffer.next_batch(dispatcher.in_flight) or (buffer.dropped_too_many and not dispatcher.in_flight)
+            lambda: buffer.next_batch(dispatcher.in_flight) or (buffer.is_starved and not dispatcher.in_flight)
         )
         if batch := buffer.next_batch(dispatcher.in_flight):
             buffer.start_step(batch)
             self._changed.notify()
             return batch
         dropped = [group for group in buffer.dropped if group.episodes[0].fate is not Fate.STALE]
-        if drops.mastered(dropped, buffer.best_reward, buffer.worst_reward, self.task.scorer.positive_weights):
+        if (self.mix.is_used_up and buffer.step) or all(self._is_mastered(*of_task) for of_task in _by_task(dropped)):
             return []
-        raise RunError(f"Nothing is left to train on: {drops.explain(dropped, self.task.settings)}")
+        raise RunError(f"Nothing is left to train on: {self._explain(dropped)}")
+
+    def _is_mastered(self, name: str, dropped: list[Group]) -> bool:
+        source, weights = self.mix.sources[name], self.tasks[name].scorer.positive_weights
+        return drops.mastered(dropped, source.best_reward, source.worst_reward, weights)
+
+    def _explain(self, dropped: list[Group]) -> str:
+        return "".join(
+            f"\nIn the task {name}, " * (len(self.tasks) > 1) + drops.explain(groups, self.tasks[name].settings)
+            for name, groups in _by_task(dropped)
+        )
+
+    def pop_metrics(self) -> dict[str, Any]:
+        """Returns the tasks' counts since the last call: their sums, and under `tasks` each one's."""
+        sums, logged, by_task = Counter[str](), dict[str, float](), {}
+        for name, task in self.tasks.items():
+            counts, source = task.pop_metrics(), self.mix.sources[name]
+            if task.settings.curriculum:
+                counts["prompts_put_off"], source.skipped = source.skipped, 0
+            logged |= {f"{name}/" * (len(self.tasks) > 1) + key: v for key, v in counts.pop("logged", {}).items()}
+            sums.update(counts)
+            by_task[name] = {"share": self.mix.shares[name], **counts}
+        return {**sums, "tasks": by_task} | ({"logged": logged} if logged else {})
 
     def weights_synced(self, policy_version: int) -> None:
         """Notes that the generator has newer weights, which makes room for one more step's groups."""
@@ -89,11 +112,16 @@ class Rollout:
             self._changed.notify()
 
     def groups_by_stage(self) -> dict[str, int]:
-        scoring = self.task.groups_being_scored
+        scoring = sum(task.groups_being_scored for task in self.tasks.values())
         counts = {"generating": len(self._dispatcher.in_flight) - scoring, "scoring": scoring}
         return counts | {"buffered": len(self.buffer.ready), "training": len(self.buffer.batch)}
 
     def explain_drops(self) -> str | None:
         """Says why groups were dropped, if that is what the next step waits for. The stall watch's thread calls it."""
         dropped = self.buffer.dropped.copy()
-        return drops.explain(dropped, self.task.settings) if len(dropped) > len(self.buffer.ready) else None
+        return self._explain(dropped) if len(dropped) > len(self.buffer.ready) else None
+
+
+def _by_task(groups: list[Group]) -> list[tuple[str, list[Group]]]:
+    names = dict.fromkeys(group.ref.task for group in groups)
+    return [(name, [group for group in groups if group.ref.task == name]) for name in names]

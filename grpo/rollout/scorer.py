@@ -36,6 +36,7 @@ class Scorer:
         paths: RunPaths,
         total_steps: int = 1,
         agent_weights: dict[str, float] | None = None,
+        task: str = "",
     ) -> None:
         """Sets up a pool of workers for each reward. `weights` may also name rewards that the environment gives."""
         self._configs, self._supervisor, self._total_steps = configs, supervisor, total_steps
@@ -46,7 +47,7 @@ class Scorer:
         self._pools: dict[str, Pool] = {}
         for c in configs:
             job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns, c.as_text))
-            self._pools[c.name] = Pool(job, supervisor, paths)
+            self._pools[c.name] = Pool(job.of(task), supervisor, paths)
         self._group_numbers = itertools.count()
         self._warned: set[str] = set()
         # Since the last `pop_metrics`:

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import time
 import zlib
 from collections.abc import Callable
@@ -69,7 +70,9 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
 
-    def write(self, position: DataState, settings: dict[str, Any], dtype: str, save: Callable[[Path], None]) -> Path:
+    def write(
+        self, position: DataState, settings: dict[str, Any], dtype: str | None, save: Callable[[Path], None]
+    ) -> Path:
         self._root.mkdir(exist_ok=True)
         with disk.replacing_folder(folder := self._folder(position.step), self._check) as partial:
             save(partial)
@@ -77,6 +80,16 @@ class Checkpoints:
             content = Manifest(position=position, settings=settings, dtype=dtype, files=files).model_dump(mode="json")
             (partial / _MANIFEST).write_text(json.dumps({**content, "crc": _crc_of(content)}, indent=1))
         return folder
+
+    def copy(self, other: Path, position: DataState, settings: dict[str, Any]) -> Path:
+        """Writes the weights and the optimizer's state of another run's checkpoint as one of this run's."""
+        manifest = Manifest.model_validate_json((other / _MANIFEST).read_bytes())
+
+        def save(folder: Path) -> None:
+            for name in manifest.files:
+                shutil.copyfile(other / name, folder / name)
+
+        return self.write(position, settings, manifest.dtype, save)
 
     def prune(self, best: int | None) -> None:
         for step in self.steps()[: -self._keep]:

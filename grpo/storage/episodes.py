@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from pydantic import BaseModel, FiniteFloat
 
 from grpo.storage.paths import RunPaths
-from grpo.types import Fate
+from grpo.types import ONLY_TASK, Fate
 
 Group = dict[str, Any]
 
@@ -95,6 +95,7 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
     return {
         "step": step,
         **{key: episodes[0][key] for key in _GROUP_KEYS},
+        "task": episodes[0].get("task", ONLY_TASK),
         "prompt": _shorten_texts(episodes[0].get("prompt")),
         "episodes": [
             {key: episode[key] for key in _EPISODE_KEYS}

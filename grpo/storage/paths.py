@@ -13,6 +13,8 @@ class RunPaths:
         self.metrics, self.episodes = root / "metrics.jsonl", root / "episodes"
         self.eval_scores, self.eval_episodes = root / "eval.jsonl", root / "evaluations"
         self.checkpoints, self.model, self.adapter = root / "checkpoints", root / "model", root / "adapter"
+        self.warm_start_metrics, self.warm_start = root / "warm_start.jsonl", root / "warm_start"
+        self.inputs = root / "inputs"
         self.mailbox = root / ".commands"
         self.generator_nodes = root / "generators"
         self.generator_failure = self.generator_nodes / "failure.txt"

@@ -126,6 +126,7 @@ class RunFolder:
                 line: dict[str, Any] = {
                     "prompt_id": group.ref.prompt_id,
                     "epoch": group.ref.epoch,
+                    "task": group.ref.task,
                     "group_id": group.id,
                     "policy_version": group.policy_version,
                     "fate": episode.fate,
@@ -139,6 +140,8 @@ class RunFolder:
                 line |= {key: value for key in ("turns", "extra") if (value := getattr(episode, key))}
                 if episode.transcript:
                     line |= {"calls": len(episode.transcript), "transcript": episode.transcript}
+                if group.put_off_epochs:
+                    line["put_off_epochs"] = group.put_off_epochs
                 if step is not None:
                     line["staleness"] = max(step - 1 - group.policy_version, 0)
                 if self._save_tokens:

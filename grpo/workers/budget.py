@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
@@ -26,6 +26,10 @@ class Job:
     key: str  # its place in the config
     config: RewardConfig | EnvironmentConfig | AgentConfig
     load: Callable[[], Service]  # pickled, and called in each worker
+
+    def of(self, task: str) -> "Job":
+        """Returns the job as a part of this task of a mix, if there is one."""
+        return replace(self, title=f"{self.title} of {task}", key=f"tasks.{task}.{self.key}") if task else self
 
 
 class FailureBudget:

@@ -119,7 +119,7 @@ def _log_tail(child: Child) -> str:
 class Pool:
     def __init__(self, job: Job, supervisor: Supervisor, paths: RunPaths) -> None:
         count = job.config.workers or min(max(len(os.sched_getaffinity(0)) // 4, 2), 8)
-        name = job.title.replace(" ", "-", 1)
+        name = job.title.replace(" of ", "-of-").replace(" ", "-", 1)
         self.budget = FailureBudget(job)
         self._job, self._supervisor = job, supervisor
         self._workers = [Worker(job, paths.log_of(f"{name}-{n}")) for n in range(count)]

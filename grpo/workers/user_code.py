@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -11,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from grpo.errors import InputError, did_you_mean
+from grpo.types import OBJECT_FILE
 
 
 def load(use: str) -> Any:
@@ -18,11 +20,21 @@ def load(use: str) -> Any:
     source, _, name = use.rpartition(":")
     if not source:
         raise InputError(f"{use} names no file. Write file.py:{name} or package.module:{name}.")
+    if source.endswith(OBJECT_FILE):
+        return _unpickle(source, name)
     module = _import(source)
     if not callable(found := getattr(module, name, None)):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
         raise InputError(f"{source} has no function or class {name}. {did_you_mean(name, names) if names else ''}")
     return found
+
+
+def _unpickle(file: str, name: str) -> Any:
+    try:
+        return pickle.loads(Path(file).read_bytes())
+    except Exception as error:  # it imports the users' modules, which may raise anything
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"{name} can't be loaded from {file}: {cause}. Give it to `grpo.train` again.") from error
 
 
 @functools.cache  # so that two tools of one file share its state

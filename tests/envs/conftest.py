@@ -4,7 +4,7 @@ import textwrap
 import pytest
 
 from grpo import Config
-from grpo.orchestrator.build import environment_of
+from grpo.orchestrator.tasks import environment_of
 from grpo.rollout.scorer import Scorer
 from tests.support import tiny
 from tests.support.project import SUPPORT

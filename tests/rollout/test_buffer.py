@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from grpo.rollout.buffer import Batching, Buffer
 from grpo.rollout.dispatcher import Dispatcher
+from grpo.rollout.mix import Mix
 from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.types import DataState, Episode, Fate, Group, Prompt
 
@@ -15,9 +16,9 @@ ORDER = Order(range(5), seed=0, shuffle=True)
 
 
 def parts(batching, state):
-    source = PromptSource(ORDER, state)
-    buffer = Buffer(batching, source, state)
-    return Dispatcher(batching, source, buffer), buffer
+    mix = Mix({"train": PromptSource(ORDER, state)}, {"train": 1.0}, state, batching.max_dropped_groups)
+    buffer = Buffer(batching, mix, state.step)
+    return Dispatcher(batching, mix, buffer), buffer
 
 
 def sampled(request, fate=None, version=None):
@@ -47,7 +48,7 @@ class Flow(RuleBasedStateMachine):
         return self.buffer.next_batch(self.dispatcher.in_flight)
 
     def exhausted(self):
-        return self.buffer.dropped_too_many and not self.flying
+        return self.buffer.is_starved and not self.flying
 
     @rule()
     def resume(self):

@@ -91,6 +91,20 @@ def decoupled_loss(model, proximal, groups, temperature, cap=math.inf, mask=(0, 
     return -torch.cat(terms).mean()
 
 
+def cross_entropy(model, turns):
+    """Each turn is a context and the tokens that follow it."""
+    return -torch.cat([logprobs(model, context, tokens) for context, tokens in turns]).mean()
+
+
+def distillation_loss(model, teacher, groups, temperature, weight):
+    """Lu and Thinking Machines Lab, 2025: each token's advantage gains the negative of its reverse KL estimate."""
+    terms = []
+    for now, old, advantage, sample in _episodes(model, groups, temperature):
+        advantages = advantage + weight * (_trained_logprobs(teacher, sample, 1.0).detach() - old)
+        terms.append(_clipped(torch.exp(now - old), advantages, 0.8, 1.28))
+    return -torch.cat(terms).mean()
+
+
 def _clipped(ratio, advantage, low, high):
     return torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
 

@@ -3,11 +3,9 @@
 Its methods block, and run on the tokenizer's thread.
 """
 
-import bisect
 import functools
 import json
 import secrets
-from dataclasses import replace
 from typing import Any
 
 from grpo.envs.agents import api
@@ -48,7 +46,7 @@ class Codec:
         """Returns the tokens to train on, their text, the message, and whether that has all of the text."""
         text, is_whole = self._decode(completion), True
         if any(stop in text for stop in call.stop):
-            completion, is_whole = self._up_to_a_stop(completion, call.stop), False
+            completion, is_whole = self._decode.up_to_a_stop(completion, call.stop), False
             text = self._decode(completion)
             text = text[: min((text.index(stop) for stop in call.stop if stop in text), default=len(text))]
         reasoning, content = split_thinking(text)
@@ -63,16 +61,6 @@ class Codec:
         listed = [api.tool_call(secrets.token_hex(5)[:9], c.name, json.dumps(c.arguments)) for c in calls]
         message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=listed)
         return completion, text, message, is_whole
-
-    def _up_to_a_stop(self, completion: Completion, stops: list[str]) -> Completion:
-        """Drops the tokens after the one that completes a stop string, as if the sampling had ended there."""
-
-        def first(count: int) -> Completion:
-            token_ids, logprobs = completion.token_ids[:count], completion.logprobs[:count]
-            return replace(completion, token_ids=token_ids, logprobs=logprobs, finish_reason="stop")
-
-        counts = range(1, len(completion.token_ids))
-        return first(1 + bisect.bisect(counts, False, key=lambda n: any(s in self._decode(first(n)) for s in stops)))
 
     def _new_tool_calls(self, tools: str) -> ToolCalls:
         schemas = json.loads(tools)

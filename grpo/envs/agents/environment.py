@@ -37,12 +37,19 @@ _RUNNING = Wait("the agent has had {count} episodes open for {seconds} s", "Lowe
 
 class AgentEnvironment(Environment):
     def __init__(
-        self, config: AgentConfig, rewards: list[str], columns: list[str], supervisor: Supervisor, paths: RunPaths
+        self,
+        config: AgentConfig,
+        rewards: list[str],
+        columns: list[str],
+        supervisor: Supervisor,
+        paths: RunPaths,
+        task: str,
     ) -> None:
         """Takes in `rewards` the names of the run's own."""
         super().__init__()
         self._config, self._rewards, self._supervisor = config, rewards, supervisor
-        job, self._log_file = Job("agent", "agent", config, partial(Launcher, config, columns)), paths.log_of("agent")
+        job = Job("agent", "agent", config, partial(Launcher, config, columns)).of(task)
+        self._log_file = paths.log_of(job.title.replace(" ", "-"))
         # The worker sets no time limit, since only the session knows how much of the time was the agent's own.
         self._worker = Worker(replace(job, config=config.model_copy(update={"timeout": math.inf})), self._log_file)
         self._budget, self._endpoint = FailureBudget(job), Endpoint(supervisor)
@@ -67,7 +74,7 @@ class AgentEnvironment(Environment):
         require_chat_template("agent", tokenizer, data)
         codec = Codec(tokenizer, data.chat_template_args, stop_ids)
         self._shared = Shared(self._config, codec, self.tokenizer_thread, self._config.context(model_context))
-        return data
+        return super().prepare_for_model(tokenizer, stop_ids, data)
 
     def max_requests(self, group_size: int) -> int:
         return group_size

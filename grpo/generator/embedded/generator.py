@@ -8,6 +8,8 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -26,7 +28,7 @@ from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Gate, Supervisor, Thread
-from grpo.types import Completion
+from grpo.types import Completion, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +65,18 @@ class EmbeddedGenerator:
     is_vllm = False
 
     def __init__(
-        self, supervisor: Supervisor, thread: Thread, may_run: Gate, width: int, model: PreTrainedModel, batch: Batch
+        self,
+        supervisor: Supervisor,
+        thread: Thread,
+        may_run: Gate,
+        width: int,
+        tokenizer: Tokenizer,
+        model: PreTrainedModel,
+        batch: Batch,
     ) -> None:
+        self._decode: Any = partial(
+            getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=False
+        )
         self._supervisor, self._thread, self._may_run = supervisor, thread, may_run
         self._width, self._model, self._batch = width, model, batch
         self._version = -1  # only the thread touches it
@@ -86,7 +98,7 @@ class EmbeddedGenerator:
     ) -> AsyncIterator["EmbeddedGenerator"]:
         """Loads the model. The generator samples on `thread`, and only while `may_run` is open."""
         prepared = await thread.call(_prepare, source, dtype, devices, capacity)
-        generator = cls(supervisor, thread, may_run, capacity.width, *prepared)
+        generator = cls(supervisor, thread, may_run, capacity.width, source.tokenizer, *prepared)
         async with supervisor.service("generator", generator._serve()):
             yield generator
 
@@ -94,7 +106,7 @@ class EmbeddedGenerator:
         await self._thread.call(self._copy, weights, policy_version)
 
     async def generate(self, request: Request) -> list[Completion]:
-        sequences = [Sequence(request, random.Random(request.seed + i)) for i in range(request.samples)]
+        sequences = [Sequence(request, random.Random(request.seed + i), self._decode) for i in range(request.samples)]
         loop, width = asyncio.get_running_loop(), self._width
         jobs = [_Job(sequences[i : i + width], loop.create_future()) for i in range(0, len(sequences), width)]
         self._waiting += jobs

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -20,13 +21,19 @@ class Sequence:
 
     request: Request
     rng: random.Random  # its own, so that its draws don't depend on the rest of the batch
+    decode: Callable[[list[int]], str]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     abandoned: bool = False
+    stopped: bool = False
 
-    @property
-    def stopped(self) -> bool:
-        return bool(self.token_ids) and self.token_ids[-1] in self.request.stop_ids
+    def add(self, token: int, logprob: float) -> None:
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        self.stopped = token in self.request.stop_ids
+        if (stops := self.request.stop) and not self.stopped:
+            tail = self.decode(self.token_ids[-1 - max(len(stop.encode()) for stop in stops) :])  # a token has a byte
+            self.stopped = any(stop in tail for stop in stops)
 
     @property
     def over(self) -> bool:
@@ -42,6 +49,9 @@ def extend(sequences: list[Sequence], logits: Tensor) -> None:
     draws = [(sequence.request.temperature, sequence.rng.random() * _BELOW_ONE) for sequence in sequences]
     temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
     probabilities = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal()).softmax(1)
+    for row, sequence in enumerate(sequences):
+        if sequence.request.top_p < 1 or sequence.request.top_k:
+            _narrow(probabilities[row], sequence.request)
     cumulative = probabilities.cumsum(1)
     # `right` steps over tokens of probability 0.
     tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
@@ -53,5 +63,11 @@ def extend(sequences: list[Sequence], logits: Tensor) -> None:
                 "The model's logits are not finite. If it has been trained, lower learner.lr; "
                 "if not, check model.name's weights, or set model.dtype=float32."
             )
-        sequence.token_ids.append(token)
-        sequence.logprobs.append(logprob)
+        sequence.add(token, logprob)
+
+
+def _narrow(probabilities: Tensor, request: Request) -> None:
+    """Keeps the top k tokens, and of those the fewest that have top_p of their probability, as vLLM does."""
+    likeliest, tokens = probabilities.topk(min(request.top_k or len(probabilities), len(probabilities)))
+    is_kept = likeliest.cumsum(0) - likeliest < request.top_p * likeliest.sum()
+    probabilities.zero_().scatter_(0, tokens, likeliest * is_kept)

@@ -198,13 +198,13 @@ class Client:
             "stop_token_ids": sorted(request.stop_ids),
             "ignore_eos": True,  # so that no token but those stops a sample
             # A setting that is left out would come from the model's generation config.
-            **{"top_p": 1, "top_k": 0, "min_p": 0},
+            **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
             **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
             "logprobs": 0,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
             "cache_salt": cache_salt,
-        }
+        } | ({"stop": request.stop, "skip_special_tokens": False} if request.stop else {})
         reply = await self._call("POST", "/v1/completions", json=body)
         choices = self._decode(reply, _Completions).choices
         try:
@@ -258,7 +258,7 @@ def _completion(choice: _Choice, request: Request, policy_version: int) -> Compl
         raise ValueError(f"{len(token_ids)} tokens with {len(logprobs)} log-probabilities")
     if None in choice.logprobs.token_logprobs:  # JSON has no other way to say NaN
         raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
-    stopped = token_ids[-1] in request.stop_ids
+    stopped = token_ids[-1] in request.stop_ids or bool(request.stop and choice.finish_reason == "stop")
     if not stopped and len(token_ids) < request.max_new_tokens:
         raise ValueError(f"a completion that ends after {len(token_ids)} tokens, with no stop token")
     return Completion(request.prompt_ids, token_ids, logprobs, "stop" if stopped else "length", policy_version)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -73,6 +74,8 @@ class VllmGenerator:
             self._nodes.all_needed = False
 
     async def generate(self, request: Request) -> list[Completion]:
+        if self._config.urls:  # such a server may have no tokenizer, and would refuse stop strings
+            request = replace(request, stop=())
         try:
             with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
                 return await self._pool.retrying()(self._try, request)

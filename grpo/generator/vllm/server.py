@@ -52,6 +52,7 @@ class VllmSettings:
     episodes_in_flight: int
     vocabulary: int
     longrope_threshold: int | None  # its context must not be longer
+    has_stop_strings: bool
     is_hybrid: bool
     has_adapter: bool  # so that the run's first weights are not those that the server starts with
 
@@ -138,7 +139,8 @@ def new_server(
         settings.model,
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
-        "--skip-tokenizer-init",  # else its API process decodes text that is never read, and falls behind the GPU
+        # With a tokenizer its API process decodes text that only stop strings need, and falls behind the GPU.
+        *["--skip-tokenizer-init"] * (not settings.has_stop_strings),
         "--language-model-only",
         *([] if devices.gpus else _CPU_FLAGS),
         # vLLM can cache a hybrid model's prefixes only with chunked prefill.

@@ -36,6 +36,9 @@ function chartsFor(runs) {
     if (rewards.length < 2) return [passed(set, `eval/${set}`)];
     return rewards.map((reward) => passed(`${set}, ${reward}`, prefix + reward));
   };
+  const tasks = everyRun((run) => namesUnder(run.training, "tasks/").map((name) => name.split("/")[0]));
+  const byTask = (title, metric, help) =>
+    tasks.length > 1 ? [{ title, help, series: tasks.map((task) => [`tasks/${task}/${metric}`, task]), each: true }] : [];
   return [
     one("Reward", "reward", "Mean over all scored episodes, dropped ones too.", { large: true }),
     {
@@ -48,6 +51,8 @@ function chartsFor(runs) {
     ...everyRun((run) => namesUnder(run.training, "rewards/")).map((name) =>
       one(`Reward: ${name}`, `rewards/${name}`, "Before weights and penalties."),
     ),
+    ...byTask("Reward by task", "reward", "Mean over the task's scored episodes."),
+    ...byTask("Groups by task", "groups", "Groups that were trained on."),
     ...sets.flatMap(passes),
     {
       title: "Length",
@@ -77,6 +82,7 @@ function chartsFor(runs) {
     one("Clipped tokens", "clip_share", "Share of tokens whose probability ratio was clipped.", { format: percent }),
     one("Loss", "loss", "It is near 0 by design, and does not fall as the model learns."),
     one("KL", "kl", "Against the starting model."),
+    one("Teacher KL", "teacher_kl", "Reverse KL divergence from the teacher, in nats a token."),
     one("Tokens a second", "tokens_per_second", "Trained tokens."),
   ].flatMap((chart) => {
     if (runs.length === 1) return chart;

@@ -79,7 +79,7 @@ function findAmong(groups, { step = Infinity, offset = 0, limit, fate, prompt_id
 }
 
 function groupCard(group) {
-  const { step, prompt_id, epoch, policy_version } = group;
+  const { step, task, prompt_id, epoch, policy_version } = group;
   const bestFirst = group.episodes.toSorted(
     (a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE),
   );
@@ -87,6 +87,7 @@ function groupCard(group) {
     "div",
     "line",
     make("h3", "", `Step ${number(step)}`),
+    task !== "train" && make("span", "badge", task),
     make("span", "dim", `prompt ${prompt_id} · epoch ${epoch} · staleness ${step - 1 - policy_version}`),
     button("link", "This prompt across epochs", () => filterGroups({ prompt_id })),
   );

@@ -1,0 +1,31 @@
+# A cold start: the model has never called a tool, so GRPO alone earns nothing. A few supervised steps teach it to
+# call one now and then, and GRPO makes that reliable. Minutes on a CPU.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  chat_template: calculator.jinja
+
+data:
+  holdout: 48
+
+environment:
+  use: calculator.py:Calculator
+  max_turns: 2
+
+rewards: ["calculator.py:right"]
+
+warm_start:
+  data: calculator.jsonl      # 32 demonstrations
+  steps: 8
+  batch_size: 4
+  lr: 1e-4
+
+rollout:
+  group_size: 8
+  max_new_tokens: 48
+  max_staleness: 0
+  drop_flat_groups: false
+
+learner:
+  steps: 8
+  groups_per_step: 3
+  lr: 2e-5

@@ -1,0 +1,60 @@
+"""Writes an exported model's card, and pushes the model to the Hugging Face Hub."""
+
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+
+import yaml
+
+from grpo import __version__
+from grpo.config.root import Config
+from grpo.errors import RunError, shorten
+from grpo.rollout.evaluation import describe
+from grpo.service.summary import comparable_settings
+from grpo.storage.lines import Line
+
+
+def model_card(config: Config, step: int, evaluations: Iterable[Line]) -> str:
+    """Returns the card. It is for others to read, so it has no folders' names, addresses or users' `args`."""
+    settings = comparable_settings(config.model_dump(mode="json"))
+    settings |= {f"tasks.{name}.weight": task.weight for name, task in config.tasks.items()}
+    for name, task in config.by_task.items():
+        settings[f"{config.prefix_of(name)}data.train"] = task.data.train
+        settings |= {f"{config.prefix_of(name)}rewards.{key}.weight": w for key, w in task.reward_weights.items()}
+    settings["warm_start.steps"] = config.warm_start and config.warm_start.steps
+    settings["teacher.name"] = config.teacher and (config.teacher.name or "served")
+    shown = {
+        key: PurePath(value).name if isinstance(value, str) and value.startswith("/") else value
+        for key, value in settings.items()
+        if value is not None
+    }
+    is_on_the_hub = shown["model.name"] == config.model.name
+    header = {"library_name": "transformers", "tags": ["grpo"]} | (
+        {"base_model": config.model.name} if is_on_the_hub else {}
+    )
+    scores = [
+        f"    step {line['step']}  {describe({'passes': {}, 'metric': None} | line)}\n"
+        for line in evaluations
+        if line["step"] in (0, step)
+    ]
+    table = "".join(scores) or "It was not evaluated.\n"
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n"
+        f"This is {shown['model.name']} after {step} steps of GRPO, trained with grpo {__version__}.\n\n"
+        f"## Scores\n\n{table}\n"
+        f"## Settings\n\n```yaml\n{yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)}```\n"
+    )
+
+
+def upload(folder: Path, repository: str, public: bool, step: int) -> str:
+    """Returns the model's address."""
+    from huggingface_hub import HfApi
+
+    try:
+        created = (api := HfApi()).create_repo(repository, private=not public, exist_ok=True)
+        api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message=f"Upload step {step}")
+    except Exception as error:  # the library passes on those of its HTTP client and of its storage
+        raise RunError(
+            f"--push: the model is in {folder}, but did not reach {repository}: {shorten(str(error), 400)}\n"
+            f"Check the name, and log in with `hf auth login`. Then `hf upload {repository} {folder}` pushes it."
+        ) from error
+    return str(created)

@@ -1,0 +1,94 @@
+"""Turns the Python objects in a dict of settings into files in the run folder, which the settings then name.
+
+From there on the run is like any other: its workers load the files, and it resumes and exports by its config.yaml.
+"""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from grpo.config.paths import places
+from grpo.errors import InputError, shorten
+from grpo.types import OBJECT_FILE
+
+
+def copied(value: Any) -> Any:
+    """Copies the dicts and lists, and no other object, so that the caller's own stay as they are."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(copied, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def store_objects(tree: dict[str, Any], folder: Path) -> None:
+    tasks = tree.get("tasks")
+    for task in (tree, *(tasks.values() if isinstance(tasks, dict) else ())):
+        match task:
+            case {"data": {"eval": sets} as data} if sets is not None:
+                named = sets if isinstance(sets, dict) else {"eval": sets}
+                if "path" not in named:
+                    data["eval"] = {k: v if isinstance(v, str | dict) else {"path": v} for k, v in named.items()}
+    unnamed = Counter[str]()
+    for kind, key, holder, index in places(tree):
+        if kind == "data" and not isinstance(holder[index], str | None):
+            holder[index] = str(_stored(_as_jsonl(holder[index], key), folder, "rows.jsonl"))
+        elif kind == "code" and callable(thing := holder[index]):
+            name = getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__)
+            if not name.isidentifier():  # a lambda
+                unnamed[within := key.partition("rewards.")[0]] += 1
+                name = f"lambda_{unnamed[within]}"
+            holder[index] = f"{_stored(_pickled(thing, name), folder, OBJECT_FILE)}:{name}"
+
+
+def _pickled(thing: Any, name: str) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(thing))
+    except Exception as error:  # an object's own code for pickling may raise anything
+        raise InputError(
+            f"{name} can't be sent to a worker process: {error}. It uses something like a lock, a client or an open "
+            "file from outside. Make that inside of it."
+        ) from error
+
+
+def _as_jsonl(rows: Any, key: str) -> bytes:
+    if isinstance(rows, Mapping) or not isinstance(rows, Sized):
+        cure = (
+            'Give one split, as in dataset["train"]'
+            if isinstance(rows, Mapping)
+            else "Give a path, a list or a Dataset"
+        )
+        raise InputError(f"{key}: a {type(rows).__name__} is no list of rows. {cure}.")
+    lines = []
+    for number, row in enumerate(rows):  # type: ignore[arg-type,var-annotated]
+        try:
+            lines.append(json.dumps({**row}, default=_plain))
+        except (TypeError, ValueError) as error:
+            cure = "Make each row a dict of text, numbers, lists and dicts"
+            raise InputError(f"{key}: row {number} (from 0) is {shorten(repr(row), 80)}: {error}. {cure}.") from None
+    return "\n".join(lines).encode()
+
+
+def _plain(value: Any) -> Any:
+    if convert := getattr(value, "tolist", None) or getattr(value, "isoformat", None):  # an array, or a date
+        return convert()
+    raise TypeError(f"JSON has no {type(value).__name__}")
+
+
+def _stored(content: bytes, folder: Path, name: str) -> Path:
+    """Writes a file under its content's hash, so that a run which is using the folder keeps its own."""
+    file = folder / hashlib.sha256(content).hexdigest()[:16] / name
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
+            partial.write(content)
+        return Path(partial.name).replace(file)
+    except OSError as error:
+        raise InputError(f"run.dir: can't write {file}: {error.strerror}. Set another run.dir.") from None

@@ -1,0 +1,121 @@
+"""Reads a warm start's demonstrations, and makes training samples in which only the assistant's turns have a loss."""
+
+import hashlib
+import logging
+import re
+from typing import Any
+
+from grpo.config import DataConfig
+from grpo.data.chats import BadRow, parse_cell, read_chat, render, without_nulls
+from grpo.data.record import Record, normalize_name
+from grpo.data.sources import DataSource, find_files
+from grpo.data.table import Table
+from grpo.errors import InputError
+from grpo.types import Chat, Tokenizer, TrainingSample, shared_length
+
+log = logging.getLogger(__name__)
+
+_CHATS = ("messages", "conversations", "conversation")
+_PROMPTS = ("prompt", "question", "instruction", "problem")
+_COMPLETIONS = ("completion", "response", "output", "solution", "answer")
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # in a cell of text
+_MAX_PROBLEMS = 10
+
+
+class Demonstrations:
+    def __init__(self, path: str) -> None:
+        """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
+        paths, self.name = find_files(DataSource("warm_start", path, None, None))
+        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None)
+        self._names = names = {normalize_name(name): name for name in table.names}
+        whole, *pair = ([names[n] for n in wanted if n in names][:1] for wanted in (_CHATS, _PROMPTS, _COMPLETIONS))
+        self._columns = whole or (pair[0] + pair[1] if all(pair) else [])
+        if not self._columns:
+            raise InputError(
+                f"warm_start.data: {self.name} has {', '.join(table.names) or 'no rows'}. "
+                "Give it the column `messages`, or `prompt` and `completion`."
+            )
+        digest, problems = hashlib.sha256(), list[str]()
+        for row, record in enumerate(table.records):
+            try:
+                digest.update(ascii(self._read(record)).encode())
+            except BadRow as problem:
+                problems.append(f"{table.location(row)}: {problem}.")
+                if len(problems) == _MAX_PROBLEMS:
+                    break
+        if problems:
+            raise InputError("\n".join(problems))
+        self.fingerprint, columns = digest.hexdigest(), "` and `".join(self._columns)
+        log.info("Warm start: %s demonstrations from %s, in `%s`.", f"{len(self):,}", self.name, columns)
+
+    def __len__(self) -> int:
+        return len(self._table.records)
+
+    def location(self, row: int) -> str:
+        return self._table.location(row)
+
+    def samples(
+        self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig
+    ) -> list[TrainingSample]:
+        """Returns a row's samples: one, unless the chat template rewrites earlier turns."""
+        chat, tools = self._read(self._table.records[row])
+        if config.system_prompt and chat[0]["role"] not in ("system", "developer"):
+            chat = [{"role": "system", "content": config.system_prompt}, *chat]
+        arguments = ({"tools": tools} if tools else {}) | config.chat_template_args
+        stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(stop_ids)))
+        rows: list[tuple[list[int], list[bool]]] = []
+        for turn in (index for index, message in enumerate(chat) if index and message["role"] == "assistant"):
+            if tokenizer.chat_template and config.use_chat_template:
+                context, text = self._rendered(row, tokenizer, chat[: turn + 1], arguments)
+            else:
+                context = "\n\n".join(message["content"] for message in chat[:turn])
+                text = context + chat[turn]["content"]
+            stop = stops.search(text, shared_length(context, text))
+            ids = _encode(tokenizer, text[: stop.end()] if stop else text + str(tokenizer.eos_token))
+            start = max(shared_length(_encode(tokenizer, context), ids), 1)
+            mask = (
+                rows.pop()[1] if rows and len(rows[-1][0]) <= start and ids[: len(rows[-1][0])] == rows[-1][0] else []
+            )
+            rows.append((ids, mask + [False] * (start - len(mask)) + [True] * (len(ids) - start)))
+        return [TrainingSample(ids, mask, [0.0] * len(ids), [0.0] * len(ids), temperature=1.0) for ids, mask in rows]
+
+    def _rendered(self, row: int, tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any]) -> tuple[str, str]:
+        """Returns the text before the last turn, as the model would be given it, and that with the turn."""
+        try:
+            context, text = render(tokenizer, chat[:-1], arguments), render(tokenizer, chat, arguments, is_whole=True)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InputError(f"{self.location(row)}: the model's chat template refuses it: {error}.") from error
+        if chat[-1].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):
+            raise InputError(
+                f"{self.location(row)}: calls a tool, which the model's chat template would leave out. "
+                "Set model.chat_template to one that writes calls."
+            )
+        return context, text
+
+    def _read(self, record: Record) -> tuple[Chat, Any]:
+        """Returns a row's messages and its tools."""
+        messages: list[Any] = []
+        for column, role in zip(self._columns, ("user", "assistant"), strict=False):
+            value = record.get(column)
+            if isinstance(value, str) and (len(self._columns) == 1 or _MESSAGES.match(value)):
+                value = parse_cell(value, column)
+            if value in (None, "", []):
+                raise BadRow(f"`{column}` is empty. Fill it in, or remove the row")
+            messages += value if isinstance(value, list) else [{"role": role, "content": str(value)}]
+        if len(self._columns) == 2 and (more := record.get(self._names.get("input", ""))):  # as in Alpaca
+            messages[0] = messages[0] | {"content": f"{messages[0]['content']}\n\n{more}"}
+        if isinstance(system := record.get(self._names.get("system", "")), str) and system:
+            messages.insert(0, {"role": "system", "content": system})
+        asked, replies = read_chat(messages, self._columns[0])
+        if not any(message["role"] == "assistant" for message in (asked + replies)[1:]):
+            raise BadRow("has no turn of the assistant to learn from. Add one, or remove the row")
+        tools = record.get(self._names.get("tools", ""))
+        return without_nulls(asked + replies), without_nulls(
+            parse_cell(tools, "tools") if tools and isinstance(tools, str) else tools
+        )
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Returns the tokens, with one BOS if the tokenizer adds one, as a prompt has."""
+    ids, bos = tokenizer.encode(text, add_special_tokens=False, verbose=False), tokenizer.bos_token_id
+    return [bos, *ids] if tokenizer.encode("a")[0] == bos and ids[:1] != [bos] else ids

@@ -1,0 +1,100 @@
+"""Scores completions with a reward model: a sequence classifier with one output, local or served by vLLM."""
+
+import functools
+import json
+import os
+import urllib.request
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from grpo.errors import InputError, shorten
+from grpo.rewards.final import Completions
+from grpo.types import Chat
+
+_SECONDS = 600  # the reward's own time-out comes first
+
+
+def reward_model(
+    prompts: Sequence[str | Chat],
+    completions: Completions,
+    *,
+    name: str | None = None,
+    url: str | None = None,
+    device: str = "cpu",
+    batch_size: int = 8,
+    api_key_env: str | None = None,
+    **_: Any,
+) -> list[float]:
+    """Returns the model's logit for each whole conversation, written by that model's own chat template."""
+    if bool(name) == bool(url):
+        raise InputError("it needs either `name`, a model, or `url`, a vLLM server. Give one of them in `args`.")
+    if not isinstance(batch_size, int) or batch_size < 1:
+        raise InputError("`batch_size` counts conversations. Give a whole number, such as 8.")
+    cases = list(map(_whole, prompts, completions))
+    if url:
+        if not str(url).startswith(("http://", "https://")) or (api_key_env and not os.environ.get(api_key_env)):
+            raise InputError("`url` must be like http://127.0.0.1:8000, and `api_key_env` name a variable that is set.")
+        with ThreadPoolExecutor(batch_size) as pool:  # the server batches what arrives together
+            return list(pool.map(functools.partial(_ask, url, os.environ.get(api_key_env or "")), cases))
+    classifier = _classifier(name, device)  # also with no completions, so that it loads at the start
+    return [score for at in range(0, len(cases), batch_size) for score in classifier(cases[at : at + batch_size])]
+
+
+def _whole(prompt: str | Chat, completion: str | Chat) -> str | Chat:
+    if isinstance(prompt, str) and isinstance(completion, str):
+        return prompt + completion
+    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return [*asked, *([{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion)]
+
+
+def _ask(url: str, key: str | None, case: str | Chat) -> float:
+    body = {"use_activation": False, "input" if isinstance(case, str) else "messages": case}
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    request = urllib.request.Request(
+        f"{url.rstrip('/').removesuffix('/v1')}/classify", json.dumps(body).encode(), headers
+    )
+    with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+        logits = json.load(response)["data"][0]["probs"]
+    if len(logits) != 1:
+        raise ValueError(f"{url} serves a model with {len(logits)} outputs, and a reward model has one.")
+    return float(logits[0])
+
+
+class _Classifier:
+    def __init__(self, name: str, device: str) -> None:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+            dtype = torch.float32 if device == "cpu" else "auto"
+            kind: Any = transformers.AutoModelForSequenceClassification
+            model, report = kind.from_pretrained(name, dtype=dtype, output_loading_info=True)
+            self._model = model.to(device).eval().requires_grad_(False)
+        except Exception as error:  # the Hub, the parsers and torch each have errors of their own
+            raise InputError(f"can't load {name} on {device}: {shorten(str(error), 300)}") from error
+        if report["missing_keys"] or model.config.num_labels != 1:
+            raise InputError(f"{name} is no reward model. Name a sequence classifier that was trained with one output.")
+
+    def __call__(self, cases: list[str | Chat]) -> list[float]:
+        import torch
+
+        rows, pad = list(map(self._encode, cases)), self._model.config.get_text_config().pad_token_id
+        if pad is None and len(rows) > 1:  # transformers then can't find the last token of a padded row
+            return [score for case in cases for score in self([case])]
+        width, device = max(map(len, rows)), self._model.device
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
+        scores: list[float] = self._model(input_ids=ids, attention_mask=mask).logits[:, 0].tolist()
+        return scores
+
+    def _encode(self, case: str | Chat) -> list[int]:
+        tokenizer: Any = self._tokenizer
+        if not isinstance(case, str) and tokenizer.chat_template:
+            return list(tokenizer.apply_chat_template(case)["input_ids"])
+        return list(tokenizer.encode(case if isinstance(case, str) else "\n\n".join(m["content"] for m in case)))
+
+
+_classifier = functools.lru_cache(maxsize=2)(_Classifier)

@@ -1,0 +1,91 @@
+"""Asks a vLLM server for a teacher's log-probabilities of the tokens that the policy has sampled."""
+
+import asyncio
+import itertools
+import os
+from contextlib import AsyncExitStack
+from typing import Any
+
+import aiohttp
+import msgspec
+import tenacity
+
+from grpo.config import TeacherConfig
+from grpo.errors import InputError, RunError, shorten
+from grpo.supervisor import Supervisor, Wait
+from grpo.types import Episode, Tokenizer, TrainingSample
+
+_TRIES = 8  # over about half a minute
+_PROBES = 200
+_OPEN = Wait("the teacher has had {count} requests open for {seconds} s", "Look at the log of teacher.url's server.")
+
+
+class _Busy(Exception):
+    pass
+
+
+class ServedTeacher:
+    def __init__(self, config: TeacherConfig, supervisor: Supervisor) -> None:
+        self._url, self._supervisor = (config.url or "").rstrip("/").removesuffix("/v1"), supervisor
+        key = os.environ.get(config.api_key_env or "", "").strip()
+        if config.api_key_env and not key:
+            raise InputError("teacher.api_key_env: names no variable that is set. Export the key, and give its name.")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    async def start(self, stack: AsyncExitStack, tokenizer: Tokenizer, context: int) -> None:
+        """Connects, and refuses a server with another vocabulary, or with too short a context for an episode."""
+        timeout, connector = aiohttp.ClientTimeout(sock_connect=10), aiohttp.TCPConnector(keepalive_timeout=2)
+        session = aiohttp.ClientSession(headers=self._headers, timeout=timeout, connector=connector)
+        self._session = await stack.enter_async_context(session)
+        probes = [*range(0, len(tokenizer), len(tokenizer) // _PROBES + 1), *tokenizer.all_special_ids]
+        try:
+            model = (await self._send("GET", "/v1/models"))["data"][0]
+            text, name = (await self._send("POST", "/detokenize", {"tokens": probes}))["prompt"], model["id"]
+        except (_Busy, RunError, LookupError, TypeError) as error:
+            cure = "Start it with `vllm serve MODEL`, which must load the tokenizer"
+            raise InputError(f"teacher.url: {self._url} does not answer as vLLM does: {error}. {cure}.") from error
+        if text != tokenizer.decode(probes):
+            raise InputError(
+                f"teacher.url: {name} has another vocabulary than the policy. Serve a model of its family."
+            )
+        if (most := model.get("max_model_len")) and most <= context:
+            raise InputError(
+                f"teacher.url: {name} takes {most:,} tokens, and an episode may have {context:,}. Start it with a "
+                "larger --max-model-len, or set data.max_prompt_tokens and rollout.max_new_tokens to less."
+            )
+
+    async def grade(self, episodes: list[Episode]) -> None:
+        async def grade_one(episode: Episode) -> None:
+            episode.teacher_logprobs = [await self._logprobs(sample) for sample in episode.training_samples()]
+
+        with self._supervisor.watch.waiting(_OPEN):
+            await asyncio.gather(*(self._supervisor.spawn("teacher", grade_one(episode)) for episode in episodes))
+
+    async def _logprobs(self, sample: TrainingSample) -> list[float]:
+        body = {"prompt": sample.token_ids, "max_tokens": 1, "prompt_logprobs": 0}
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Busy),
+            wait=tenacity.wait_exponential(0.25),
+            stop=tenacity.stop_after_attempt(_TRIES),
+            reraise=True,
+        )
+        try:
+            reply: Any = await retrying(self._send, "POST", "/v1/completions", body)
+            places = zip(sample.token_ids, reply["choices"][0]["prompt_logprobs"], strict=True)
+            return [float(at[str(token)]["logprob"]) for token, at in itertools.compress(places, sample.loss_mask)]
+        except (_Busy, LookupError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {error}" if not isinstance(error, _Busy) else error
+            raise RunError(
+                f"The teacher at {self._url} gave no log-probabilities: {cause}. Look at its log."
+            ) from error
+
+    async def _send(self, method: str, route: str, body: Any = None) -> Any:
+        try:
+            async with self._session.request(method, self._url + route, json=body, allow_redirects=False) as reply:
+                status, data = reply.status, await reply.read()
+            if status == 200:
+                return msgspec.json.decode(data)
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            raise _Busy(f"{route}: {type(error).__name__}: {error}") from error
+        kind = _Busy if status == 429 or status >= 500 else RunError
+        raise kind(f"The teacher's {route} answered {status}: {shorten(data.decode(errors='replace'), 300)}")
