@@ -34,7 +34,7 @@ def test_a_pages_configs_are_valid_and_its_links_lead_somewhere(page):
     for block in blocks(page, "yaml"):
         tree = yaml.safe_load(block.replace("1e-5", "1.0e-5"))
         tree = {"rewards": tree} if isinstance(tree, list) else tree
-        tree["data"] = {"train": "-"} | tree.get("data", {})
+        tree["data"] = ({} if "tasks" in tree else {"train": "-"}) | tree.get("data", {})
         grpo.Config.model_validate({"model": {"name": "-"}, "rewards": ["math_answer"]} | tree)
     for block in blocks(page, "python"):
         compile(block, str(page), "exec")

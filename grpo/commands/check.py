@@ -33,7 +33,7 @@ from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
-from grpo.orchestrator.tasks import Inputs, environment_of, read_prompts
+from grpo.orchestrator.tasks import Inputs, demonstration_settings, environment_of, read_prompts
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
@@ -117,7 +117,7 @@ class _Trial:
         """Tries what the tasks have in common."""
         config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
         if config.warm_start and (rows := await self._attempt(Demonstrations, config.warm_start.data)) and source:
-            settings = config.data if config.tasks else tasks[0].data_settings
+            settings = demonstration_settings(config, [task.data_settings for task in tasks])
             if batches := await self._attempt(warm_start_batches, config, rows, source, settings):
                 log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
                 context = max(context, batches.longest)

@@ -22,6 +22,7 @@ from grpo.model import hardware
 from grpo.model.placement import Devices
 from grpo.model.source import Source
 from grpo.monitor.console import Console
+from grpo.orchestrator.resume import has_finished
 from grpo.orchestrator.setup import find_placement, vllm_settings
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import is_alive, read_status
@@ -79,9 +80,7 @@ class _Node:
 
     async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
         """Serves until the learner is done or gone, and returns a sentence that says which."""
-        # How many steps the epochs make is not known here, so a run that has them may always go on.
-        learner = self._config.learner
-        if status.get("state") == "finished" and learner.steps <= status["steps"] and not learner.epochs:
+        if has_finished(status, self._config.learner):
             return "This run has finished already. Raise learner.steps to continue it."
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))

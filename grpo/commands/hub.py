@@ -7,7 +7,7 @@ import yaml
 
 from grpo import __version__
 from grpo.config.root import Config
-from grpo.errors import RunError, shorten
+from grpo.errors import InputError, RunError, shorten
 from grpo.rollout.evaluation import describe
 from grpo.service.summary import comparable_settings
 from grpo.storage.lines import Line
@@ -51,10 +51,16 @@ def upload(folder: Path, repository: str, public: bool, step: int) -> str:
 
     try:
         created = (api := HfApi()).create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message=f"Upload step {step}")
+        if is_as_asked := public or api.repo_info(created.repo_id).private:
+            api.upload_folder(repo_id=created.repo_id, folder_path=folder, commit_message=f"Upload step {step}")
     except Exception as error:  # the library passes on those of its HTTP client and of its storage
         raise RunError(
             f"--push: the model is in {folder}, but did not reach {repository}: {shorten(str(error), 400)}\n"
             f"Check the name, and log in with `hf auth login`. Then `hf upload {repository} {folder}` pushes it."
         ) from error
+    if not is_as_asked:
+        raise InputError(
+            f"--push: {repository} exists, and is public. To publish the model there, "
+            f" run `hf upload {repository} {folder}`."
+        )
     return str(created)

@@ -4,6 +4,7 @@ From there on the run is like any other: its workers load the files, and it resu
 """
 
 import hashlib
+import inspect
 import json
 import os
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 from typing import Any
 
-from grpo.config.paths import places
+from grpo.config.paths import name_of, places
 from grpo.errors import InputError, shorten
 from grpo.types import OBJECT_FILE
 
@@ -39,7 +40,10 @@ def store_objects(tree: dict[str, Any], folder: Path) -> None:
         if kind == "data" and not isinstance(holder[index], str | None):
             holder[index] = str(_stored(_as_jsonl(holder[index], key), folder, "rows.jsonl"))
         elif kind == "code" and callable(thing := holder[index]):
-            name = getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__)
+            name = name_of(thing)
+            if inspect.isfunction(thing) and thing.__module__.startswith("grpo.rewards."):
+                holder[index] = name
+                continue
             if not name.isidentifier():  # a lambda
                 unnamed[within := key.partition("rewards.")[0]] += 1
                 name = f"lambda_{unnamed[within]}"

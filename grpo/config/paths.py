@@ -33,7 +33,13 @@ def rewards_in(tree: Any) -> list[Any]:
 def reward_name(reward: Any) -> str:
     if not isinstance(reward, dict):
         return ""
-    return str(reward.get("name") or str(reward.get("use", "")).rpartition(":")[2])
+    use = reward.get("use", "")
+    return str(reward.get("name") or (name_of(use) if callable(use) else str(use).rpartition(":")[2]))
+
+
+def name_of(thing: Any) -> str:
+    """Returns the name of a function, of a partial one, or of an object's class."""
+    return str(getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__))
 
 
 def places(tree: dict[str, Any]) -> Iterator[Place]:

@@ -1,6 +1,5 @@
 """Joins the sections into a whole run's config, and checks them against each other."""
 
-import math
 import re
 from typing import Any, Self
 
@@ -146,12 +145,8 @@ class Config(sections.Section):
     def group_sizes(self) -> list[int]:
         return [task.rollout.group_size for task in self.by_task.values()]
 
-    def for_rows(self, rows: int) -> "Config":
-        """Returns the config with as many steps as its epochs of these rows take, if no group is dropped."""
-        if not (learner := self.learner).epochs:
-            return self
-        steps = math.ceil(math.ceil(learner.epochs * rows) / learner.groups_per_step)
-        return self.model_copy(update={"learner": learner.model_copy(update={"steps": steps})})
+    def with_steps(self, steps: int) -> "Config":
+        return self.model_copy(update={"learner": self.learner.model_copy(update={"steps": steps})})
 
     @property
     def reward_weights(self) -> dict[str, float]:

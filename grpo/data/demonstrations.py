@@ -19,6 +19,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "problem")
 _COMPLETIONS = ("completion", "response", "output", "solution", "answer")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # in a cell of text
+_MARK = "grpo0end0of0context"
 _MAX_PROBLEMS = 10
 
 
@@ -81,8 +82,16 @@ class Demonstrations:
 
     def _rendered(self, row: int, tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any]) -> tuple[str, str]:
         """Returns the text before the last turn, as the model would be given it, and that with the turn."""
+
+        def both(messages: Chat) -> tuple[str, str]:
+            return render(tokenizer, messages[:-1], arguments), render(tokenizer, messages, arguments, is_whole=True)
+
         try:
-            context, text = render(tokenizer, chat[:-1], arguments), render(tokenizer, chat, arguments, is_whole=True)
+            context, text = both(chat)
+            if not text.startswith(context):  # Mistral's moves the system prompt, for one. So the turn is cut out.
+                marked = both([*chat[:-2], chat[-2] | {"content": chat[-2]["content"] + _MARK}, chat[-1]])
+                (head, _, tail), (_, _, rest) = (one.partition(_MARK) for one in marked)
+                context, text = head + tail, head + rest
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{self.location(row)}: the model's chat template refuses it: {error}.") from error
         if chat[-1].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):

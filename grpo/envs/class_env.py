@@ -43,6 +43,7 @@ class ClassEnvironment(ToolEnvironment):
         data = super().prepare_for_model(tokenizer, stop_ids, data)
         if abilities.has_step:
             self._template.check({}, {"role": "user"})
+        self.gives_reward = abilities.has_reward
         self.shows_state, self._has_data = not abilities.has_step, bool(data.train)
         return data
 
@@ -78,7 +79,8 @@ class ClassEnvironment(ToolEnvironment):
         if not state.failure and not self.shows_state:
             state.episode.rewards["environment"] = math.fsum(step.reward or 0 for step in state.steps)
         elif not state.failure and (last := await self._act(state, None)):
-            state.episode.rewards["environment"], state.episode.environment = last.reward, last.attributes
+            state.episode.rewards |= {"environment": last.reward} if self.gives_reward else {}
+            state.episode.environment = last.attributes
         await super()._end(state)
         await self._close(state)
 

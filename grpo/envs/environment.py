@@ -17,7 +17,9 @@ MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by th
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and the rest only if it runs users' code."""
 
-    shows_state = False  # to the rewards, as `environments`; known after `prepare_for_model`
+    # Known after `prepare_for_model`:
+    shows_state = False  # to the rewards, as `environments`
+    gives_reward = True  # unless it is a class that has no method for that
 
     def __init__(self) -> None:
         self.tokenizer_thread = Thread("tokenizer")  # chat templates and long texts would block the event loop

@@ -1,6 +1,6 @@
 """Chooses the kind of environment that the settings ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from grpo.config import AgentConfig, EnvironmentConfig
@@ -22,15 +22,16 @@ def new_environment(
     columns: list[str],
     supervisor: Supervisor,
     paths: RunPaths,
-    rewards: Sequence[str] = (),
+    rewards: Mapping[str, float],
     task: str = "",
+    has_teacher: bool = False,
 ) -> Environment:
     if config is None:
         return SingleTurn()
     if isinstance(config, AgentConfig):
-        return AgentEnvironment(config, list(rewards), columns, supervisor, paths, task)
+        return AgentEnvironment(config, rewards, columns, supervisor, paths, task)
     load = partial(Instances, config, columns) if config.use else partial(Tools, config)
     pool = Pool(Job("environment", "environment", config, load).of(task), supervisor, paths)
     if config.use:
-        return ClassEnvironment(config, max_tokens, pool, supervisor, bool(set(rewards) - {"environment"}))
+        return ClassEnvironment(config, max_tokens, pool, supervisor, has_teacher or len(rewards) > 1)
     return ToolEnvironment(config, max_tokens, pool, supervisor)

@@ -62,13 +62,12 @@ async def build(
         ranks = await enter((await disk_thread.call(_import_leading))(config.supervisor, supervisor))
     await disk_thread.call(require_extras, config.service)
     inputs, saved_config = await disk_thread.call(read_inputs, config), dump_config(config)
-    config = config.for_rows(inputs.rows)
-    console.steps = config.learner.steps
     checkpoints = Checkpoints(folder.paths.checkpoints, config.checkpoint.keep, folder.check_still_ours)
     start = await disk_thread.call(find_start, config, inputs, folder, checkpoints)
     if start.finished:
         return None
-    await disk_thread.call(folder.begin, start.state.step, config.learner.steps)
+    config, console.steps = config.with_steps(start.steps), start.steps
+    await disk_thread.call(folder.begin, start.state.step, start.steps, config.learner.epochs)
     if start.checkpoint:
         log.info("%s from %s.", "Forking" if start.is_fork else "Resuming", start.checkpoint)
     if start.is_fork:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import logging
+import math
 import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any
 
+from grpo.config import LearnerConfig
 from grpo.config.root import Config
 from grpo.errors import InputError, shorten
 from grpo.orchestrator.tasks import Inputs
@@ -24,7 +26,8 @@ log = logging.getLogger(__name__)
 _ORDER_KEYS = ("data.", "run.seed")
 _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
 _WARM_START_KEYS = ("model.", "warm_start", "run.seed", "learner.betas", "learner.weight_decay", "learner.max_grad")
-_ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None}  # a checkpoint may lack them
+# What a checkpoint that lacks these keys was trained with.
+_ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None, "rollout.stop": []}
 _FREE_TO_CHANGE = {
     "model.dtype",
     "data.eval",
@@ -50,6 +53,7 @@ class Start:
     """Says where the run starts, and holds the settings that its checkpoints will keep."""
 
     settings: dict[str, Any]
+    steps: int  # that the run ends after, at the latest
     state: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
     finished: bool = False
@@ -79,19 +83,16 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
     for parent in (folder.path, folder.paths.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
-    finished = (
-        status.get("state") == "finished" and folder.paths.model.exists() and config.learner.steps <= status["steps"]
-    )
-
+    finished = has_finished(status, config.learner) and folder.paths.model.exists()
     checkpoint, allowed = checkpoints.newest(), config.run.allow_changes
     if is_fork := bool(config.run.fork and not checkpoint and not folder.paths.model.exists()):
-        checkpoint = _checkpoint_to_fork(Path(config.run.fork or ""), config.learner.steps)
+        checkpoint = _checkpoint_to_fork(Path(config.run.fork or ""))
         allowed = allowed + [section for section in Config.model_fields if section not in ("model", "warm_start")]
     if not checkpoint:
         if not folder.paths.model.exists() or not status.get("step"):
-            return Start(settings)
+            return Start(settings, _steps(config, inputs, DataState()))
         if finished:
-            return Start(settings, DataState(status["step"]), finished=True)
+            return Start(settings, status["steps"], DataState(status["step"]), finished=True)
         raise InputError(
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
@@ -110,17 +111,31 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
         state = state.changed(name, own)
     if (earlier_scoring := _scoring_of(then)) != _scoring_of(settings):
         log.info("The rewards have changed, so the best step and the best reward are found anew.")
-    return Start(settings, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+    if (steps := _steps(config, inputs, state)) <= state.step and is_fork:
+        key = "epochs" if config.learner.epochs else "steps"
+        raise InputError(f"run.fork: goes on from step {state.step}, where this run would end. Raise learner.{key}.")
+    return Start(settings, steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
 
 
-def _checkpoint_to_fork(path: Path, steps: int) -> Checkpoint:
+def has_finished(status: dict[str, Any], learner: LearnerConfig) -> bool:
+    wanted, had = (learner.epochs, status.get("epochs")) if learner.epochs else (learner.steps, status.get("steps"))
+    return status.get("state") == "finished" and wanted <= (had or 0)
+
+
+def _steps(config: Config, inputs: Inputs, state: DataState) -> int:
+    """Returns learner.steps, or else the step at which the epochs end if no more groups are dropped."""
+    if not (epochs := config.learner.epochs):
+        return config.learner.steps
+    settled = sum(own.drawn - len(own.unsettled) for own in map(state.of, inputs.by_task))
+    return state.step + max(math.ceil((math.ceil(epochs * inputs.rows) - settled) / config.learner.groups_per_step), 0)
+
+
+def _checkpoint_to_fork(path: Path) -> Checkpoint:
     named = re.fullmatch(r"step-(\d+)", path.name) if path.parent == RunPaths(path.parent.parent).checkpoints else None
     checkpoints = Checkpoints(path.parent if named else RunPaths(path).checkpoints)
     if (step := int(named[1]) if named else max(checkpoints.steps(), default=0)) not in checkpoints.steps():
         listed = f" It has the steps {', '.join(map(str, checkpoints.steps()))}." * bool(checkpoints.steps())
         raise InputError(f"run.fork: {path} is no checkpoint, and no run that has one. Give either.{listed}")
-    if step >= steps:
-        raise InputError(f"run.fork: goes on from step {step}, and the run has {steps} steps. Raise learner.steps.")
     return checkpoints.open(step)
 
 

@@ -30,7 +30,7 @@ from grpo.model.placement import Devices, Kind, Placement, check_shared_memory, 
 from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
-from grpo.orchestrator.tasks import Inputs, TaskParts
+from grpo.orchestrator.tasks import Inputs, TaskParts, demonstration_settings
 from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
@@ -68,7 +68,7 @@ class Setup:
             config,
             inputs.demonstrations,
             source,
-            next((p.data_settings for p in parts if not config.tasks), config.data),
+            demonstration_settings(config, [part.data_settings for part in parts]),
         )
         longest = max(self.context, self.warm_start_batches.longest if self.warm_start_batches else 0)
         source.check_context(longest)

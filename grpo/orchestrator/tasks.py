@@ -80,6 +80,8 @@ class TaskParts:
             )
             read = partial(read_prompts, config, source, self.data_settings)
             prompts, sets = read(data.train), {key: read(rows) for key, rows in data.evals.items()}
+        if not self.environment.gives_reward:
+            self.scorer.forget("environment")
         seed = config.run.seed if name == ONLY_TASK else hashed_seed(config.run.seed, zlib.crc32(name.encode()))
         # A teacher gives a flat group its advantages too.
         settings = config.rollout.model_copy(update={"drop_flat_groups": False} if config.teacher else {})
@@ -93,11 +95,23 @@ class TaskParts:
         self.longest_prompt = max(one.longest for one in (prompts, *sets.values()))
 
 
+def demonstration_settings(config: Config, of_tasks: list[DataConfig]) -> DataConfig:
+    """Returns the top level's data settings with its environment's tools, which a task that has them has found."""
+    for task, settings in zip(config.by_task.values(), of_tasks, strict=True):
+        if task.environment is config.environment and (tools := settings.chat_template_args.get("tools")):
+            return config.data.model_copy(
+                update={"chat_template_args": config.data.chat_template_args | {"tools": tools}}
+            )
+    return config.data
+
+
 def environment_of(
     config: Config, columns: list[str], supervisor: Supervisor, paths: RunPaths, task: str = ""
 ) -> Environment:
-    settings, rewards = config.agent or config.environment, [*config.reward_weights]
-    return new_environment(settings, config.max_episode_tokens, columns, supervisor, paths, rewards, task)
+    settings, rewards = config.agent or config.environment, config.reward_weights
+    return new_environment(
+        settings, config.max_episode_tokens, columns, supervisor, paths, rewards, task, bool(config.teacher)
+    )
 
 
 @contextlib.contextmanager
@@ -110,6 +124,8 @@ def _naming_the_task(prefix: str) -> Iterator[None]:
 
 def read_prompts(config: Config, source: "Source", settings: DataConfig, rows: Rows) -> Prompts:
     """Prepares the rows whose prompts fit the model's context beside a whole episode."""
+    if config.agent:  # it writes its own messages, and each call has the room that is left
+        return Prompts(rows, settings, source.tokenizer, source.stop_ids, config.agent.context(source.context) - 1)
     context = source.context
     room = context - config.max_episode_tokens if context else None
     if room is not None and room < (settings.max_prompt_tokens or 1):

@@ -47,6 +47,8 @@ class PromptSource:
         if self.to_retry:
             ref = self.to_retry.popleft()
         else:
+            if not self.drawn % (size := len(self.order)) and len(self._put_off) >= size:  # whole epochs are put off
+                self.drawn = max(self.drawn, size * min(epoch for _, epoch in self._put_off.values()) - 1)
             ref, self.drawn = self.order(self.drawn), self.drawn + 1
             if ref.epoch < self._put_off.get(ref.prompt_id, (0, 0))[1]:
                 self.skipped += 1

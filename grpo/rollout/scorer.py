@@ -62,6 +62,10 @@ class Scorer:
         for pool in self._pools.values():
             await pool.ready()
 
+    def forget(self, reward: str) -> None:
+        del self._weights[reward]
+        self.positive_weights.pop(reward, None)
+
     def pop_metrics(self) -> dict[str, Any]:
         counts: dict[str, Any] = {key: self._counts.pop(key, 0) for key in ("reward_failures", "reward_timeouts")}
         if self._logged:

@@ -66,7 +66,8 @@ class Task:
         return group
 
     async def compute_advantages(self, group: Group) -> None:
-        if not self.needs_reward and all(episode.reward is None for episode in group.episodes):
+        played = [episode for episode in group.episodes if episode.fate is None]
+        if not self.needs_reward and any(episode.reward is None for episode in played):
             leave_out_truncated(group.episodes, self.settings)
         elif self.own_advantage:
             values = await self.own_advantage(scored_episodes(group.episodes, self.settings), group.ref.seed(self.seed))

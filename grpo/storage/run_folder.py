@@ -63,8 +63,8 @@ class RunFolder:
         if self._released:
             raise RunError(f"The run has let go of {self.path}.")
 
-    def begin(self, step: int, steps: int) -> None:
-        self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps}
+    def begin(self, step: int, steps: int, epochs: float | None = None) -> None:
+        self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps, "epochs": epochs}
         self.status |= {"checkpoint_step": step or None, "stop_reason": None, "url": None}
         self.status["best_step"] = self.previous_status.get("best_step") if step else None
         self.update_status(host=socket.gethostname(), pid=os.getpid(), process_space=_process_space())

@@ -54,7 +54,7 @@ def agent(supervisor, stack, tmp_path, paths):
     async def start(code="from histories import run", rewards=(), **settings):
         (file := tmp_path / "mine.py").write_text(HEAD + textwrap.dedent(code))
         config = AgentConfig(**settings, **{} if "command" in settings else {"use": f"{file}:run"})
-        environment = new_environment(config, 0, ["answer"], supervisor, paths, rewards)
+        environment = new_environment(config, 0, ["answer"], supervisor, paths, dict.fromkeys(rewards, 1))
         await environment.start(stack)
         await supervisor.run("start-up", environment.ready())
         if supervisor.failure:

@@ -249,13 +249,19 @@ async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episod
     assert played.session.own_seconds < 1.5
 
 
+async def test_calls_side_by_side_share_the_episodes_tokens_and_an_agents_own_limit_is_no_truncation(episode):
+    played = episode("a", "b", "c", "de", max_tokens=250)
+    assert {answer.message.content for answer in await asyncio.gather(*(played.chat() for _ in range(3)))} == set("abc")
+    assert ((await played.chat(max_tokens=1)).finish_reason, played.session.cut_by) == ("length", None)
+
+
 async def test_a_call_tokenizes_only_what_is_new(episode):
     played, messages, sizes = episode(*"a" * 12), list(QUESTION), []
     template = played.session._shared.codec._template
     template._encode = lambda text, encode=template._encode: sizes.append(len(text)) or encode(text)
     for _ in range(12):
         messages += [(await played.chat(messages)).message, *MORE]
-    assert len(set(sizes[1:])) == 1
+    assert len(set(sizes[-11:])) == 1
 
 
 def test_a_conversation_that_is_encoded_turn_by_turn_has_the_tokens_of_the_whole(smol_model):

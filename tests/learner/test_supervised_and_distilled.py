@@ -55,6 +55,8 @@ def test_only_the_assistants_turns_of_a_demonstration_have_a_loss(tmp_path):
         "<s>user: Q$> [<think>T</think>A$]",
         "<s>user: Q$> A$user: R$> [B$]",
     ]
+    mistrals = template().replace("{{ m.role }}:", "{{ 'S ' if loop.last }}{{ m.role }}:")
+    assert marked(samples_of(tmp_path, {"prompt": "Q", "completion": "A"}, mistrals)) == ["<s>S user: Q$> [A$]"]
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,11 @@ class RealServer:
 
 @pytest.fixture(scope="session")
 def real_server(tiny_model, tmp_path_factory):
-    """Started as a run starts it, but with the model's own sampling defaults on."""
+    """Started as a run starts it, but with the model's own sampling defaults on. Stop strings give it a tokenizer."""
     (folder := tmp_path_factory.mktemp("vllm")).joinpath("logs").mkdir()
     command = ["env", "VLLM_CPU_KVCACHE_SPACE=1", "sh", "-c", 'exec "$0" serve "$@" --generation-config auto', PROGRAM]
     parts = {"model": {"name": str(tiny_model)}, "generator": {"command": command}, "run": {"dir": str(folder)}}
-    config = Config(data={"train": "-"}, rewards=["x"], **parts)
+    config = Config(data={"train": "-"}, rewards=["x"], rollout={"stop": ["x"]}, **parts)
     server, done = RealServer(folder, run_token(folder)), threading.Event()
 
     async def keep():

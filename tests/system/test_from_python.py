@@ -7,6 +7,7 @@ import json
 import sys
 import threading
 from functools import partial
+from pathlib import Path
 
 import datasets
 import pytest
@@ -16,8 +17,11 @@ import transformers
 import grpo
 from grpo import InputError
 from grpo.commands.chat import chat
+from grpo.config.files import config_from
 from grpo.rewards import reward_model
 from tests.support import tiny
+from tests.support.project import ROOT
+from tests.test_docs import blocks
 
 
 def settings_of(project, **changes):
@@ -39,7 +43,7 @@ def test_a_dataset_and_local_functions_train_and_resume_by_the_same_call(project
     rewards = [lambda completions, **_: [len(c[0]["content"]) for c in completions], partial(scaled, times=2)]
     settings = settings_of(project, data={"train": rows, "eval": [{"prompt": "e", "size": 7}]}, rewards=rewards)
     grpo.train(settings, on_step=seen.append)
-    assert grpo.train(settings, ["learner.steps=3"], on_step=seen.append).step == 3
+    assert grpo.train(settings, ["learner.steps=3", "rewards.scaled.timeout=9"], on_step=seen.append).step == 3
     assert (seen, settings["rewards"], settings["data"]["train"]) == (project.metrics, rewards, rows)
     assert all(
         e["rewards"] == {"lambda_1": len(e["completion"]), "scaled": 20 * e["prompt_id"]} for e in project.episodes
@@ -89,6 +93,12 @@ def test_an_object_that_cannot_be_stored_is_named(project, changes, message):
         grpo.train(settings_of(project, **{"data": {"train": [{"prompt": "a"}]}, "rewards": ["exact_match"]} | changes))
 
 
+def test_a_built_in_reward_that_is_given_as_an_object_is_the_built_in_one(project):
+    rewards = [{"use": reward_model, "args": {"name": "org/model"}}]
+    config = config_from(settings_of(project, data={"train": [{"prompt": "a"}]}, rewards=rewards), [], Path)
+    assert (config.rewards[0].use, config.rewards[0].workers) == ("reward_model", 1)
+
+
 def test_an_override_that_starts_with_a_brace_is_text_where_the_key_is(project):
     config = grpo.load_config(project.configure({}), ["data.template={prompt}: go", "model.lora={rank: 2}"])
     assert (config.data.template, config.model.lora.rank) == ("{prompt}: go", 2)
@@ -111,7 +121,12 @@ def test_a_reward_model_scores_a_batch_as_it_does_each_conversation(tmp_path, ti
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Stands in for the three routes that an upload of small files takes."""
+    """Stands in for the routes that an upload of small files takes."""
+
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "me/tiny", "private": True}).encode())
 
     def do_POST(self):
         body, root = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{self.server.server_port}"
@@ -156,3 +171,15 @@ def test_a_runs_model_is_pushed_with_its_card_and_can_be_talked_to(project, monk
     assert len(lines) >= 6
     assert lines[: len(lines) // 2] == lines[len(lines) // 2 :]
     assert "\x1b" not in "".join(lines)
+
+
+def test_trls_quickstart_from_the_guide_runs(project, tiny_model):
+    code = blocks(ROOT / "docs" / "guide.md", "python")[2]
+    assert len([line for line in code.splitlines() if line]) <= 10
+    (project.folder / "rows").mkdir()
+    (project.folder / "rows" / "train.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Hi"}]}))
+    code = code.replace("trl-lib/ultrafeedback-prompt", "rows").replace("Qwen/Qwen2-0.5B-Instruct", str(tiny_model))
+    brief = '["learner.steps=2", "learner.groups_per_step=2", "rollout.max_new_tokens=8"], on_step'
+    (project.folder / "script.py").write_text(code.replace("on_step", brief))
+    project.launch([sys.executable, "script.py"], {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(project.folder)})
+    project.expect(0, "{'step': 2, 'reward': ")

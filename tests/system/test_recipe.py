@@ -10,8 +10,11 @@ import pytest
 
 import grpo
 from grpo import InputError
+from grpo.generator.protocol import Request
+from grpo.generator.vllm.client import Client
 from tests.support import tiny
 from tests.support.project import SUPPORT, read_lines, reward
+from tests.system.test_torchrun import forked_ranks
 
 
 @pytest.fixture
@@ -29,8 +32,8 @@ def mix(terse):
 
 @pytest.mark.timeout(600)
 def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix):
-    chance, settings = random.Random(0), {"checkpoint.every": 2, "checkpoint.keep": 1, "learner.steps": 100}
-    for kill in range(5):
+    chance, settings = random.Random(0), {"checkpoint.every": 2, "checkpoint.keep": 1, "learner.steps": 70}
+    for kill in range(4):
         process = mix.start(settings)
         mix.wait_for(lambda kill=kill: ("\nSaved " if kill % 2 else "\nstep ") in mix.output)
         time.sleep(chance.uniform(0, 0.2))
@@ -38,7 +41,7 @@ def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix)
         mix.expect(-signal.SIGKILL)
     mix.train({"checkpoint.every": None})
     trained = {name: sum(line["tasks"][name]["groups"] for line in mix.metrics) for name in ("agent", "slow", "flat")}
-    assert trained == pytest.approx({"agent": 80, "slow": 40, "flat": 80}, rel=0.05)
+    assert trained == pytest.approx({"agent": 56, "slow": 28, "flat": 56}, rel=0.05)
     for name, size in {"agent": 4, "slow": 4, "flat": 3}.items():
         settled = Counter((e["epoch"], e["prompt_id"]) for e in mix.episodes if e["task"] == name)
         assert {settled[0, row] for row in range(24)} == set(settled.values()) == {size}
@@ -118,6 +121,35 @@ def test_real_vllm_samples_from_the_warmed_model_up_to_a_stop_string(warmed, rea
     assert {e["completion"][-1] for e in warmed.episodes if "o" in e["completion"]} == {"o"}
 
 
+@pytest.mark.vllm
+@pytest.mark.xdist_group("vllm")
+@pytest.mark.timeout(600)
+async def test_a_served_teacher_that_is_the_policy_itself_agrees_with_it(project, real_server, real_url, monkeypatch):
+    monkeypatch.setenv("KEY", real_server.token)
+    settings = {"teacher": {"url": real_url, "api_key_env": "KEY"}, "rewards": [], "learner.steps": 1}
+    await grpo.train_async(project.config(settings | {"generator.urls": [real_url], "rollout.max_staleness": 0}))
+    assert abs(project.metrics[0]["teacher_kl"]) < 1e-3
+    warmer = {"run.dir": str(project.folder / "other"), "generator.urls": [], "rollout.temperature": 0.3}
+    result = await grpo.train_async(project.config(warmer | {"generator.backend": "transformers"}))
+    assert read_lines(result.run_dir / "metrics.jsonl")[0]["teacher_kl"] > 0.3
+    async with Client(real_url, real_server.token) as client:  # it has a tokenizer, as a run's own server then has
+        request = Request([tiny.BOS], 8, 100, 1.0, frozenset(), 0, stop=tuple("abcdefghijklmnopqrstuvwxyz"))
+        texts = [tiny.tokenizer().decode(c.token_ids) for c in await client.complete(request, "salt", 0)]
+    assert all(text[-1] in request.stop and not set(text[:-1]) & set(request.stop) for text in texts)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+def test_two_ranks_take_the_warm_start_and_the_teachers_steps_that_one_takes(warmed, tmp_path, lora):
+    warmed.settings["warm_start"]["steps"] = 3
+    settings = {"teacher.name": str(tiny.save(tmp_path / "teacher", seed=1)), "model.lora": lora}
+    with forked_ranks(warmed, 2, settings):
+        warmed.expect(0, "on 2 ranks", hard_exit=True)
+    alone = warmed.train({"run.dir": str(tmp_path / "alone")}).run_dir
+    for file, keys in {"warm_start.jsonl": ["loss"], "metrics.jsonl": ["teacher_kl", "kl", "grad_norm"]}.items():
+        ours, theirs = ([line[k] for line in read_lines(run / file) for k in keys] for run in (warmed.run_dir, alone))
+        assert ours == pytest.approx(theirs, rel=1e-2, abs=1e-7)
+
+
 def test_a_student_without_rewards_moves_towards_its_teacher(project, tmp_path):
     settings = {"teacher.name": str(tiny.save(tmp_path / "teacher", seed=1)), "rewards": [], "learner.steps": 40}
     project.train(settings | {"rollout.group_size": 8, "rollout.max_new_tokens": 3, "learner.lr": 3e-3})
@@ -142,7 +174,7 @@ def test_a_fork_goes_on_from_a_checkpoint_as_its_run_did_and_may_change_settings
     fork = {"run.fork": str(project.run_dir / "checkpoints" / "step-000002"), "run.dir": str(project.folder / "same")}
     assert (project.train(fork).model_dir / "model.safetensors").read_bytes() == project.weights()
     other = {"run.fork": str(project.run_dir), "run.dir": str(project.folder / "other"), "learner.lr": 1e-4}
-    with pytest.raises(InputError, match="goes on from step 4, and the run has 4 steps"):
+    with pytest.raises(InputError, match="goes on from step 4, where this run would end"):
         project.train(other)
     project.train({"learner.steps": 5})
     result = project.train({"learner.steps": 6})

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -39,13 +40,13 @@ class AgentEnvironment(Environment):
     def __init__(
         self,
         config: AgentConfig,
-        rewards: list[str],
+        rewards: Mapping[str, float],
         columns: list[str],
         supervisor: Supervisor,
         paths: RunPaths,
         task: str,
     ) -> None:
-        """Takes in `rewards` the names of the run's own."""
+        """Takes in `rewards` the weights of the run's own."""
         super().__init__()
         self._config, self._rewards, self._supervisor = config, rewards, supervisor
         job = Job("agent", "agent", config, partial(Launcher, config, columns)).of(task)
@@ -116,7 +117,7 @@ class AgentEnvironment(Environment):
         episode = await self.tokenizer_thread.call(_episode_of, session)
         if outcome.kind in ("raised", "died") and session.was_refused:
             # It gave up at a limit, which is truncation. It has earned nothing, but must not drop out of its group.
-            outcome = Outcome("returned", {} if self._rewards else {"agent": 0.0})
+            outcome = Outcome("returned", {} if any(self._rewards.values()) else {"agent": 0.0})
         if outcome.kind == "returned":
             outcome = self._checked(outcome, session)
         if outcome.kind != "returned":

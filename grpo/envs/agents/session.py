@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SPARE_REQUESTS = 20  # beyond twice max_calls; an agent that makes more is taken to be in a loop
 _MOST_NOTES = 100
+_ITS_OWN_LIMIT = "max_tokens"  # which the agent has chosen, so it is no truncation of the episode
 
 
 @dataclass
@@ -106,10 +108,16 @@ class AgentSession:
         context = (parent.token_ids() if parent else []) + new_ids
         if len(context) >= shared.context:
             raise self.overflow(len(context))
+        # Other calls have set tokens aside, most of which they will give back.
+        wanted = self._request.max_new_tokens * call.choices
+        while self._tokens + wanted > (config.max_tokens or math.inf) and (
+            busy := [t for t in self.sampling if not t.done()]
+        ):
+            await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
         if self._calls + call.choices > config.max_calls:
             raise self._over(f"The episode has had its {config.max_calls} calls", "max_calls")
         rooms = {MAX_NEW_TOKENS: self._request.max_new_tokens, "agent.max_context": shared.context - len(context)}
-        rooms |= {"the agent's own max_tokens": call.max_tokens} if call.max_tokens else {}
+        rooms |= {_ITS_OWN_LIMIT: call.max_tokens} if call.max_tokens else {}
         rooms |= {"agent.max_tokens": (config.max_tokens - self._tokens) // call.choices} if config.max_tokens else {}
         if (room := rooms[limit := min(rooms, key=rooms.__getitem__)]) < 1:
             raise self._over(f"The episode has had its {config.max_tokens} tokens", "max_tokens")
@@ -139,7 +147,7 @@ class AgentSession:
             message, reply_id = turn.messages[-1], secrets.token_hex(12)
             self.history.add(admitted.setting, turn)
             self._by_id[reply_id] = turn.messages[len(admitted.call.instructions) :]
-            if is_cut := turn.completion.finish_reason == "length":
+            if (is_cut := turn.completion.finish_reason == "length") and admitted.limit != _ITS_OWN_LIMIT:
                 self._cut(admitted.limit)
             replies.append(Reply(reply_id, message, is_cut, prompt_tokens, len(turn.completion.token_ids)))
         return replies
