@@ -1,5 +1,5 @@
-# A cold start: the model has never called a tool, so GRPO alone earns nothing. A few supervised steps teach it to
-# call one now and then, and GRPO makes that reliable. Minutes on a CPU.
+# A cold start: the model has never called a tool, so GRPO alone earns nothing. A few supervised steps teach it
+# how to call one, and GRPO that it had better do so. Minutes on a CPU.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: calculator.jinja
@@ -10,11 +10,12 @@ data:
 environment:
   use: calculator.py:Calculator
   max_turns: 2
+  max_tokens: 128
 
 rewards: ["calculator.py:right"]
 
 warm_start:
-  data: calculator.jsonl      # 32 demonstrations
+  data: calculator.jsonl      # 32 right answers, half of them with the tool
   steps: 8
   batch_size: 4
   lr: 1e-4
@@ -26,6 +27,6 @@ rollout:
   drop_flat_groups: false
 
 learner:
-  steps: 8
+  steps: 6
   groups_per_step: 3
   lr: 2e-5
