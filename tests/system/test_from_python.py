@@ -175,7 +175,7 @@ def test_a_runs_model_is_pushed_with_its_card_and_can_be_talked_to(project, monk
 
 def test_trls_quickstart_from_the_guide_runs(project, tiny_model):
     code = blocks(ROOT / "docs" / "guide.md", "python")[2]
-    assert len([line for line in code.splitlines() if line]) <= 10
+    assert len(code.splitlines()) <= 10
     (project.folder / "rows").mkdir()
     (project.folder / "rows" / "train.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Hi"}]}))
     code = code.replace("trl-lib/ultrafeedback-prompt", "rows").replace("Qwen/Qwen2-0.5B-Instruct", str(tiny_model))
