@@ -29,6 +29,12 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests start first, so that no worker is left alone with one at the end."""
+    longest = ("test_launch.py", "test_real_vllm.py", "test_torchrun.py")
+    items.sort(key=lambda item: (item.path.name not in longest, item.path.parent.name != "system"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("vllm") and not real_vllm.PROGRAM:

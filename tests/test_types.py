@@ -9,9 +9,14 @@ def test_turns_that_continue_each_other_are_one_sample_and_a_rewritten_context_b
     turns = [completion([1, 2], [3]), completion([4], [5, 6], continues=True), completion([1, 2, 9], [7])]
     assert Episode(turns, advantage=2).training_samples() == [
         TrainingSample(
-            [1, 2, 3, 4, 5, 6], [False, False, True, False, True, True], [0, 0, -0.3, 0, -0.5, -0.6], [0, 0, 2, 0, 2, 2]
+            [1, 2, 3, 4, 5, 6],
+            [False, False, True, False, True, True],
+            [0, 0, -0.3, 0, -0.5, -0.6],
+            [0, 0, 2, 0, 2, 2],
+            0,
+            4,
         ),
-        TrainingSample([1, 2, 9, 7], [False, False, False, True], [0, 0, 0, -0.7], [0, 0, 0, 2]),
+        TrainingSample([1, 2, 9, 7], [False, False, False, True], [0, 0, 0, -0.7], [0, 0, 0, 2], 0, 4),
     ]
 
 

@@ -167,13 +167,14 @@ def _task_and_key(key: str) -> tuple[str, str]:
 
 def _result_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     """Returns the settings that decide what is learned. Data counts by its rows and code by its name, not by path."""
-    settings = _flat(config, "model", "learner") | {"run.seed": config.run.seed}
+    settings = _flat(config, "model")
     for name, task in config.by_task.items():
         # The task `train` goes on from a run that had no `tasks`, so its keys are that run's.
         prefix = "" if name == ONLY_TASK else f"tasks.{name}."
         settings |= {
             prefix + key: value for key, value in _task_settings(task, inputs.by_task[name].train.fingerprint).items()
         }
+    settings |= _flat(config, "learner") | {"run.seed": config.run.seed}
     settings |= {f"tasks.{name}.weight": task.weight for name, task in config.tasks.items()}
     settings["teacher"] = config.teacher and {"name": config.teacher.name, "weight": config.teacher.weight}
     rows = {"data": f"rows {inputs.demonstrations.fingerprint[:16]}"} if inputs.demonstrations else {}

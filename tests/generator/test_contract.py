@@ -172,7 +172,9 @@ def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():
         vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=1, initializer_range=0.5
     )
     batch = PaddedBatch(model := transformers.MambaForCausalLM(shape).eval(), slots=2)
-    completions = [Sequence(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0)) for end in (11, 20)]
+    completions = [
+        Sequence(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0), str) for end in (11, 20)
+    ]
     with torch.inference_mode():
         batch.advance([[completion] for completion in completions])
         while batch.busy:

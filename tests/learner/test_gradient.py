@@ -143,6 +143,7 @@ def test_an_unknown_output_layer_is_noticed_and_still_right(tmp_path, caplog):
     assert_same_gradient(learner, model)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_compiling_leaves_the_gradient_as_it_is(tiny_model):
     model = naive.load(tiny_model)

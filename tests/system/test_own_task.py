@@ -180,7 +180,7 @@ def test_check_leaves_this_nodes_gpus_to_the_learner_of_a_config_for_several_nod
     monkeypatch.setattr(hardware, "gpu_count", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
     config = project.config({"generator.backend": "vllm", "generator.nodes": 1, "generator.replicas": 16})
-    kind, placement = _Trial(config, None, None, None)._place()
+    kind, placement = _Trial(config, None, None, None, "")._place()
     assert (kind, placement.generators, len(placement.idle)) == ("attached", (), 7)
 
 

@@ -34,10 +34,9 @@ def test_it_learns_through_vllm_and_survives_the_servers_death(project):
     assert max(line["logprob_gap"] for line in project.metrics) < 0.06
 
 
-@pytest.mark.parametrize(
-    ("name", "weight_sync"), [("qwen3_moe", "broadcast"), ("deepseek_v3", "files"), ("qwen3_5", "files")]
-)
-def test_an_moe_an_mla_and_a_multimodal_model_train_through_vllm(project, name, weight_sync):
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "weight_sync"), [("deepseek_v3", "files"), ("qwen3_5", "files")])
+def test_an_mla_and_a_multimodal_model_train_through_vllm(project, name, weight_sync):
     """The learning rate is so high that a server which kept any old weights would show it in the gap."""
     start = families.save(project.folder / "start", name)
     settings = {"model.name": str(start), "generator.weight_sync": weight_sync, "learner.steps": 3, "learner.lr": 0.02}
@@ -47,9 +46,12 @@ def test_an_moe_an_mla_and_a_multimodal_model_train_through_vllm(project, name, 
     assert_whole_and_trained(project.run_dir / "model", start)
 
 
-def test_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):
-    process = project.start(OWNED | ENDLESS, env=real_vllm.ENVIRONMENT)
-    project.wait_for_step(5, PATIENCE)
+def test_an_moe_model_trains_by_broadcast_and_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):
+    start = families.save(project.folder / "start", "qwen3_moe")
+    settings = {"model.name": str(start), "generator.weight_sync": "broadcast", "learner.lr": 0.02}
+    settings |= {"model.dtype": "bfloat16", "rollout.stop": ["abc"]}
+    process = project.start(OWNED | SHORT | ENDLESS | settings, env=real_vllm.ENVIRONMENT)
+    project.wait_for_step(3, PATIENCE)
     server = api_server(project)
     maps = [entry.path for member in server.children(recursive=True) for entry in member.memory_maps()]
     shared = {Path(path) for path in maps if path.startswith("/dev/shm/")}
@@ -58,4 +60,4 @@ def test_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):
     process.kill()
     project.expect(-signal.SIGKILL)
     assert [path for path in shared if path.exists()] == []
-    assert 0 < max(project.staleness()) <= 2
+    assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.06

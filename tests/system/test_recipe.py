@@ -22,7 +22,7 @@ def mix(terse):
     del terse.settings["data.train"]
     tasks = {
         "agent": {"agent": {"use": f"{SUPPORT}/agents/histories.py:run", "workers": 4}, "weight": 2},
-        "slow": {"rewards": [reward("low_ids"), reward("slow_for_some", args={"seconds": 0.05}, weight=0)]},
+        "slow": {"rewards": [reward("low_ids")]},
         "flat": {"rewards": [reward("flat_for_some")], "rollout": {"temperature": 0.7, "group_size": 3}, "weight": 2},
     }
     terse.settings |= {f"tasks.{name}": task | {"data": {"train": "train.jsonl"}} for name, task in tasks.items()}
@@ -31,9 +31,14 @@ def mix(terse):
 
 
 @pytest.mark.timeout(600)
-def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix):
-    chance, settings = random.Random(0), {"checkpoint.every": 2, "checkpoint.keep": 1, "learner.steps": 70}
-    for kill in range(4):
+@pytest.mark.parametrize(("steps", "kills", "delay"), [(70, 2, 0.05), pytest.param(200, 10, 1, marks=pytest.mark.slow)])
+def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix, steps, kills, delay):
+    (mix.folder / "late.py").write_text(
+        f"import asyncio\nasync def f(answer): return await asyncio.sleep({delay}, [0] * len(answer))"
+    )
+    mix.settings["tasks.slow"]["rewards"] = [reward("low_ids"), {"use": "late.py:f", "workers": 1}]
+    chance, settings = random.Random(0), {"checkpoint.every": 2, "checkpoint.keep": 1, "learner.steps": steps}
+    for kill in range(kills):
         process = mix.start(settings)
         mix.wait_for(lambda kill=kill: ("\nSaved " if kill % 2 else "\nstep ") in mix.output)
         time.sleep(chance.uniform(0, 0.2))
@@ -41,7 +46,7 @@ def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix)
         mix.expect(-signal.SIGKILL)
     mix.train({"checkpoint.every": None})
     trained = {name: sum(line["tasks"][name]["groups"] for line in mix.metrics) for name in ("agent", "slow", "flat")}
-    assert trained == pytest.approx({"agent": 56, "slow": 28, "flat": 56}, rel=0.05)
+    assert trained == pytest.approx({"agent": 0.8 * steps, "slow": 0.4 * steps, "flat": 0.8 * steps}, rel=0.05)
     for name, size in {"agent": 4, "slow": 4, "flat": 3}.items():
         settled = Counter((e["epoch"], e["prompt_id"]) for e in mix.episodes if e["task"] == name)
         assert {settled[0, row] for row in range(24)} == set(settled.values()) == {size}
@@ -114,9 +119,7 @@ def test_a_warm_start_resumes_to_the_same_weights_and_stays_the_reference(warmed
 @pytest.mark.xdist_group("vllm")
 @pytest.mark.timeout(600)
 def test_real_vllm_samples_from_the_warmed_model_up_to_a_stop_string(warmed, real_url):
-    warmed.train(
-        {"generator.urls": [real_url], "model.lora": {}, "rollout.stop": ["o"], "data.holdout": 2, "eval.top_k": 1}
-    )
+    warmed.train({"generator.urls": [real_url], "rollout.stop": ["o"], "data.holdout": 2, "eval.top_k": 1})
     assert max(line["logprob_gap"] for line in warmed.metrics) < 2e-3
     assert {e["completion"][-1] for e in warmed.episodes if "o" in e["completion"]} == {"o"}
 
@@ -133,9 +136,11 @@ async def test_a_served_teacher_that_is_the_policy_itself_agrees_with_it(project
     result = await grpo.train_async(project.config(warmer | {"generator.backend": "transformers"}))
     assert read_lines(result.run_dir / "metrics.jsonl")[0]["teacher_kl"] > 0.3
     async with Client(real_url, real_server.token) as client:  # it has a tokenizer, as a run's own server then has
-        request = Request([tiny.BOS], 8, 100, 1.0, frozenset(), 0, stop=tuple("abcdefghijklmnopqrstuvwxyz"))
+        request = Request([tiny.BOS], 16, 100, 1.0, frozenset(), 0, stop=tuple("abcde"))
         texts = [tiny.tokenizer().decode(c.token_ids) for c in await client.complete(request, "salt", 0)]
-    assert all(text[-1] in request.stop and not set(text[:-1]) & set(request.stop) for text in texts)
+    stopped = [text for text in texts if set(text) & set("abcd")]
+    assert stopped
+    assert all(text[-1] in "abcd" and not set(text[:-1]) & set("abcd") for text in stopped)
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2}])

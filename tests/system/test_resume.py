@@ -120,7 +120,7 @@ def test_changes_are_refused_by_name_unless_allowed(project, tmp_path, tiny_mode
     with pytest.raises(grpo.InputError) as refusal:
         project.train(changes | {"model.name": str(shutil.copytree(tiny_model, tmp_path / "other"))})
     assert "learner.lr: was 0.001, is 0.002" in str(refusal.value)
-    assert "run.allow_changes=[model.name, data.train, learner.lr, rewards.low_ids.weight]" in str(refusal.value)
+    assert "run.allow_changes=[model.name, data.train, rewards.low_ids.weight, learner.lr]" in str(refusal.value)
     assert ((project.run_dir / "config.yaml").read_text(), project.status["state"]) == (saved, "finished")
     project.train({"run.allow_changes": ["model.name", "data", "learner.lr", "rewards"]})
     assert project.metrics[-1]["lr"] == 0.002

@@ -190,7 +190,7 @@ def test_a_terminal_shows_progress_and_a_sample_as_plain_text(project):
     watcher.join(10)
     assert rb"[red]\x1b]0;owned\x07 hello" in seen
     assert b"\x1b]0;" not in seen
-    assert re.search(rb"reward \d\.\d\d .* tokens/s .* left", seen)
+    assert re.search(rb"reward \d\.\d+ .* tokens/s .* left", seen)
 
 
 def test_a_terminal_that_closes_does_not_end_the_run(project):

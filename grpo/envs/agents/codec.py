@@ -1,6 +1,6 @@
 """Turns an agent's messages into the model's tokens, and sampled tokens into the message that the agent gets.
 
-Its methods block, and run on the tokenizer's thread.
+Its methods block, so all but short texts go to the tokenizer's thread.
 """
 
 import functools

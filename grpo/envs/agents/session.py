@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from grpo.config import AgentConfig
 from grpo.envs.agents.api import ApiError, Call, Reply
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _SPARE_REQUESTS = 20  # beyond twice max_calls; an agent that makes more is taken to be in a loop
 _MOST_NOTES = 100
+_SHORT_ANSWER = 256  # tokens, which take less time to decode than to hand to the thread
 _ITS_OWN_LIMIT = "max_tokens"  # which the agent has chosen, so it is no truncation of the episode
 
 
@@ -130,9 +132,9 @@ class AgentSession:
         request, shared, turns = admitted.request, self._shared, []
         try:
             for sampled in await self._generator.generate(request):
-                completion, text, message, is_whole = await shared.thread.call(
-                    shared.codec.decode, admitted.call, sampled
-                )
+                decode = partial(shared.codec.decode, admitted.call, sampled)
+                is_short = len(sampled.token_ids) <= _SHORT_ANSWER
+                completion, text, message, is_whole = decode() if is_short else await shared.thread.call(decode)
                 own = replace(completion, prompt_ids=admitted.new_ids)
                 turns.append(Turn(admitted.parent, own, [*admitted.messages, message], text, is_whole))
             return turns

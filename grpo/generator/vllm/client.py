@@ -18,6 +18,7 @@ from grpo.types import Completion
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
+_MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterwards
 _QUICK = aiohttp.ClientTimeout(total=5)
 SET_UP = "docs/vllm.md has the command that starts a server to attach to."
 VERSIONS = "vLLM 0.31 to 0.35"
@@ -189,22 +190,25 @@ class Client:
                 )
 
     async def complete(self, request: Request, cache_salt: str, policy_version: int) -> list[Completion]:
-        body = {
-            "prompt": request.prompt_ids,
-            "n": request.samples,
-            "max_tokens": request.max_new_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed,
-            "stop_token_ids": sorted(request.stop_ids),
-            "ignore_eos": True,  # so that no token but those stops a sample
-            # A setting that is left out would come from the model's generation config.
-            **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
-            **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-            "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "cache_salt": cache_salt,
-        } | ({"stop": request.stop, "skip_special_tokens": False} if request.stop else {})
+        body = (
+            {
+                "prompt": request.prompt_ids,
+                "n": request.samples,
+                "max_tokens": request.max_new_tokens,
+                "temperature": request.temperature,
+                "seed": request.seed,
+                "stop_token_ids": sorted(request.stop_ids),
+                "ignore_eos": True,  # so that no token but those stops a sample
+                # A setting that is left out would come from the model's generation config.
+                **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
+                **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+                "logprobs": 0,
+                "return_token_ids": True,
+                "return_tokens_as_token_ids": True,
+                "cache_salt": cache_salt,
+            }
+            | ({"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False} if request.stop else {})
+        )
         reply = await self._call("POST", "/v1/completions", json=body)
         choices = self._decode(reply, _Completions).choices
         try:
