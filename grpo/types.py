@@ -65,6 +65,7 @@ class Prompt:
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     reply_start: str = ""  # the row's beginning of the reply, which the model continues
     as_in_the_row: str | Chat = ""  # the content before it was made a chat, for an agent
+    fault: str = ""  # why it can't be played, if that shows only when its images are read
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ import torch
 
 from grpo.config import GeneratorConfig, RewardConfig, TeacherConfig
 from grpo.config.root import Config
-from grpo.data.demonstrations import Demonstrations
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.server import find_program, generator_kind
+from grpo.images import ImageToken
 from grpo.learner import objective
 from grpo.learner.memory import Memory
 from grpo.model import hardware
@@ -33,7 +33,14 @@ from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
-from grpo.orchestrator.tasks import Inputs, demonstration_settings, environment_of, read_prompts
+from grpo.orchestrator.tasks import (
+    Inputs,
+    can_see,
+    demonstration_settings,
+    environment_of,
+    read_demonstrations,
+    read_prompts,
+)
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
@@ -46,7 +53,7 @@ from grpo.types import Completion, Episode, Group, Prompt, PromptRef, TrainingSa
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-_ROWS_TRIED, _ROWS_MEASURED = 4, 2000
+_ROWS_TRIED, _ROWS_MEASURED, _IMAGE_ROWS_MEASURED = 4, 2000, 20
 _WRONG_REPLY = "I don't know."
 _RANKS = (1, 2, 4, 8)
 _ON_THE_CPU = Placement(Devices(), ())
@@ -84,12 +91,17 @@ class _Trial:
 
     async def try_its_task(self) -> None:
         config, prompts = self._config, None
-        data = self.data = await self._attempt(read_data, config.data)
-        source = self.source = await self._attempt(Source.open, config.model.name, config.model.chat_template)
+        data = self.data = await self._attempt(read_data, config.data, partial(can_see, config))
+        source = self.source = await self._attempt(Source.of, config.model)
+        if source and (config.model.vision or (data and data.has_images)):
+            source = self.source = await self._attempt(_expecting_images, source)
+        for rows in (data.train, *data.evals.values()) if data else ():
+            await self._attempt(rows.check_every_image)
         self.data_settings = config.data
         columns = data.columns if data else ["answer"]
         async with self._isolated(data) as (inner, stack):
             environment = environment_of(config, columns, inner, self._paths)
+            environment.vision = source.vision if source else None
             await environment.start(stack)
             await inner.run("loading", environment.ready())
             if data and source and not inner.failure:
@@ -116,7 +128,7 @@ class _Trial:
     async def try_the_rest(self, tasks: list["_Trial"]) -> None:
         """Tries what the tasks have in common."""
         config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
-        if config.warm_start and (rows := await self._attempt(Demonstrations, config.warm_start.data)) and source:
+        if config.warm_start and (rows := await self._attempt(read_demonstrations, config)) and source:
             settings = demonstration_settings(config, [task.data_settings for task in tasks])
             if batches := await self._attempt(warm_start_batches, config, rows, source, settings):
                 log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
@@ -189,14 +201,17 @@ class _Trial:
 
     def _show_prompts(self, prompts: Prompts, source: Source) -> None:
         first, count, learner = prompts.usable_ids[0], len(prompts.usable_ids), self._config.learner
-        text = source.tokenizer.decode(prompts[first].token_ids)
+        text = _readable(prompts[first].token_ids, source)
         if self._config.agent:
             log.info(
                 "\nThe agent gets row %d as the prompt %s\n", first, shorten(repr(prompts[first].as_in_the_row), 2000)
             )
         else:
             log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
-        lengths = [len(prompts[row].token_ids) for row in _some_rows(prompts, _ROWS_MEASURED)]
+        lengths = [
+            len(prompts[row].token_ids)
+            for row in _some_rows(prompts, _ROWS_MEASURED if not source.vision.is_expected else _IMAGE_ROWS_MEASURED)
+        ]
         epochs = learner.epochs or learner.steps * learner.groups_per_step / count
         log.info(
             f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f})."
@@ -254,9 +269,23 @@ async def _try_teacher(
     await ServedTeacher(config, supervisor).start(stack, source.tokenizer, context)
 
 
+def _expecting_images(source: Source) -> Source:
+    source.expect_images()
+    return source
+
+
+def _readable(token_ids: list[int], source: Source) -> str:
+    runs = (
+        (is_image, list(run)) for is_image, run in itertools.groupby(token_ids, lambda t: isinstance(t, ImageToken))
+    )
+    return "".join(
+        f"[{len(ids)} image tokens]" if is_image else str(source.tokenizer.decode(ids)) for is_image, ids in runs
+    )
+
+
 def _marked(sample: TrainingSample, source: Source) -> str:
     runs = itertools.groupby(zip(sample.token_ids, sample.loss_mask, strict=True), key=lambda pair: pair[1])
-    texts = ((has_loss, source.tokenizer.decode([token for token, _ in run])) for has_loss, run in runs)
+    texts = ((has_loss, _readable([token for token, _ in run], source)) for has_loss, run in runs)
     return shorten("".join(f"⟦{text}⟧" if has_loss else str(text) for has_loss, text in texts), 3000)
 
 

@@ -49,9 +49,7 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
 
     output.parent.mkdir(parents=True, exist_ok=True)
     dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
-    policy = Policy(
-        Source.open(config.model.name, config.model.chat_template), learner_settings(config, 0), cpu, dtype, Ranks()
-    )
+    policy = Policy(Source.of(config.model), learner_settings(config, 0), cpu, dtype, Ranks())
     tensors.load(
         checkpoint.folder,
         {name: weight.master.detach() for name, weight in policy.by_checkpoint_name.items()},

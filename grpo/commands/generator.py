@@ -172,7 +172,7 @@ class _Node:
 def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:
     servers, tasks = find_placement(config, "owned", learners=0).generators, config.by_task.values()
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
-    source = Source.open(config.model.name, config.model.chat_template)
+    source = Source.of(config.model)
     is_known = all(task.data.max_prompt_tokens or task.agent for task in tasks)
     context = max(task.context(task.data.max_prompt_tokens or 0, source.context) for task in tasks) if is_known else 0
     return vllm_settings(config, source, dtype, context), servers

@@ -89,6 +89,13 @@ class LoraConfig(Section):
     """Names of the linear layers to adapt, as in [q_proj, v_proj]; when empty, all but the output layer."""
 
 
+class VisionConfig(Section):
+    train: bool = False
+    """Also train the vision tower and its projection; with model.lora, their linear layers get adapters too."""
+    processor: dict[str, Any] = {}
+    """Changes to the model's image processor, as in {max_pixels: 200000} or {do_image_splitting: false}."""
+
+
 class ModelConfig(Section):
     name: Text
     """A Hub name or a folder, of a model or of a PEFT adapter."""
@@ -98,6 +105,8 @@ class ModelConfig(Section):
     """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
     lora: LoraConfig | None = None
     """Train low-rank adapters in place of all weights."""
+    vision: VisionConfig | None = None
+    """How images are treated. Data with images needs no setting here."""
 
 
 class EvalSet(Section):
@@ -142,6 +151,10 @@ class DataConfig(Section):
     """The column of the prompts; detected when null."""
     answer: Text | None = None
     """The column of the gold values, which rewards get as `answer`; detected when null."""
+    images: Text | None = None
+    """The column of the images; detected when null."""
+    fetch_images: bool = False
+    """Download the images that rows give as URLs."""
     system_prompt: Text | None = None
     """The system message of each prompt that has none."""
     template: Text | None = None

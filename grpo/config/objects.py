@@ -10,11 +10,13 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sized
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpo.config.paths import name_of, places
 from grpo.errors import InputError, shorten
+from grpo.images.decoding import encode, is_picture
 from grpo.types import OBJECT_FILE
 
 
@@ -38,7 +40,7 @@ def store_objects(tree: dict[str, Any], folder: Path) -> None:
     unnamed = Counter[str]()
     for kind, key, holder, index in places(tree):
         if kind == "data" and not isinstance(holder[index], str | None):
-            holder[index] = str(_stored(_as_jsonl(holder[index], key), folder, "rows.jsonl"))
+            holder[index] = str(_stored(_as_jsonl(holder[index], key, folder), folder, "rows.jsonl"))
         elif kind == "code" and callable(thing := holder[index]):
             name = name_of(thing)
             if inspect.isfunction(thing) and thing.__module__.startswith("grpo.rewards."):
@@ -62,7 +64,7 @@ def _pickled(thing: Any, name: str) -> bytes:
         ) from error
 
 
-def _as_jsonl(rows: Any, key: str) -> bytes:
+def _as_jsonl(rows: Any, key: str, folder: Path) -> bytes:
     if isinstance(rows, Mapping) or not isinstance(rows, Sized):
         cure = (
             'Give one split, as in dataset["train"]'
@@ -73,14 +75,18 @@ def _as_jsonl(rows: Any, key: str) -> bytes:
     lines = []
     for number, row in enumerate(rows):  # type: ignore[arg-type,var-annotated]
         try:
-            lines.append(json.dumps({**row}, default=_plain))
+            lines.append(json.dumps({**row}, default=partial(_plain, folder)))
         except (TypeError, ValueError) as error:
             cure = "Make each row a dict of text, numbers, lists and dicts"
             raise InputError(f"{key}: row {number} (from 0) is {shorten(repr(row), 80)}: {error}. {cure}.") from None
     return "\n".join(lines).encode()
 
 
-def _plain(value: Any) -> Any:
+def _plain(folder: Path, value: Any) -> Any:
+    if is_picture(value) or isinstance(value, bytes):
+        return str(_stored(value if isinstance(value, bytes) else encode(value).data, folder.absolute(), "image.png"))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if convert := getattr(value, "tolist", None) or getattr(value, "isoformat", None):  # an array, or a date
         return convert()
     raise TypeError(f"JSON has no {type(value).__name__}")
@@ -91,8 +97,8 @@ def _stored(content: bytes, folder: Path, name: str) -> Path:
     file = folder / hashlib.sha256(content).hexdigest()[:16] / name
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-            partial.write(content)
-        return Path(partial.name).replace(file)
+        with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as unfinished:
+            unfinished.write(content)
+        return Path(unfinished.name).replace(file)
     except OSError as error:
         raise InputError(f"run.dir: can't write {file}: {error.strerror}. Set another run.dir.") from None

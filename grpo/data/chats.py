@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo.data.record import is_too_deep, normalize_accents, normalize_name
 from grpo.errors import shorten
+from grpo.images import content_of, with_parts
 from grpo.types import Chat, Tokenizer
 
 _ROLES = {
@@ -17,6 +18,7 @@ _ROLES = {
     "human": "user",
     "observation": "tool",
 }
+_IMAGE_KEYS = {"bytes", "image", "image_url", "url", "path"}
 CHAT_AS_TEXT = re.compile(r"""\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|human|system)["']""", re.I | re.DOTALL)
 
 
@@ -63,6 +65,7 @@ def render(
     tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any], reply_start: str = "", is_whole: bool = False
 ) -> str:
     """Applies the chat template. Unless the chat is whole, the text ends where the model is to go on writing."""
+    chat = with_parts(chat, lambda _: {"type": "image"})
     if reply_start:
         chat = [*chat, {"role": "assistant", "content": reply_start}]
     options: dict[str, Any] = arguments | {
@@ -102,15 +105,28 @@ def _read_message(given: Any, column: str) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
+    if isinstance(content, str) and message.get("images") and isinstance(message["images"], list):  # as Ollama has them
+        content = [*({"image": image} for image in message["images"]), {"text": content}]
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow(f"`{column}` has a part that is not text, such as an image. Only text can be trained on")
-        content = "".join(part["text"] for part in content)
+        message |= content_of(_read_part(part, column) for part in content)
+        content = message.pop("content")
+        if "images" in message:  # an empty part stands for one of the row's column
+            message["images"] = [part if part.keys() & _IMAGE_KEYS else None for part in message["images"]]
     if not isinstance(role, str) or not isinstance(content, str):
         raise _not_a_chat(given, column)
     if normalize_name(role) not in _ROLES:  # a template may drop its message, and an answer could pass for a prompt
         raise BadRow(f"`{column}` has the role {shorten(repr(role), 40)}. Make it system, user, assistant or tool")
     return {"role": _ROLES[normalize_name(role)], "content": normalize_accents(content), **message}
+
+
+def _read_part(given: Any, column: str) -> str | dict[str, Any]:
+    """Returns a part's text, or the part itself if it is an image."""
+    part = {key: value for key, value in given.items() if value} if isinstance(given, dict) else {}
+    if part.get("type") in ("image", "image_url", "input_image") or part.keys() & {"image", "image_url"}:
+        return part
+    if isinstance(given, dict) and isinstance(given.get("text"), str):
+        return str(given["text"])
+    raise BadRow(f"`{column}` has the part {shorten(repr(given), 60)}. Only text and images can be trained on")
 
 
 def _not_a_chat(value: Any, column: str) -> BadRow:

@@ -3,15 +3,23 @@
 import hashlib
 import logging
 import re
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow, parse_cell, read_chat, render, without_nulls
+from grpo.data.images import RowImages, candidates
 from grpo.data.record import Record, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError
+from grpo.images import images_in
+from grpo.images.decoding import BadImage
 from grpo.types import Chat, Tokenizer, TrainingSample, shared_length
+
+if TYPE_CHECKING:
+    from grpo.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +32,14 @@ _MAX_PROBLEMS = 10
 
 
 class Demonstrations:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, config: DataConfig | None = None, can_see: Callable[[], bool] = lambda: True) -> None:
         """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
+        config = config or DataConfig()
         paths, self.name = find_files(DataSource("warm_start", path, None, None))
-        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None)
+        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config))
+        own = config.model_copy(update={} if config.images in table.names else {"images": None})
+        self._images = RowImages(table, own, self.name, can_see)
+        self.has_images = bool(self._images.column)
         self._names = names = {normalize_name(name): name for name in table.names}
         whole, *pair = ([names[n] for n in wanted if n in names][:1] for wanted in (_CHATS, _PROMPTS, _COMPLETIONS))
         self._columns = whole or (pair[0] + pair[1] if all(pair) else [])
@@ -39,7 +51,10 @@ class Demonstrations:
         digest, problems = hashlib.sha256(), list[str]()
         for row, record in enumerate(table.records):
             try:
-                digest.update(ascii(self._read(record)).encode())
+                digest.update(ascii(read := self._read(record)).encode())
+                if self._images.column or images_in(read[0]):
+                    self.has_images = True
+                    digest.update(str(record.get(self._images.column or "")).encode())
             except BadRow as problem:
                 problems.append(f"{table.location(row)}: {problem}.")
                 if len(problems) == _MAX_PROBLEMS:
@@ -56,10 +71,28 @@ class Demonstrations:
         return self._table.location(row)
 
     def samples(
-        self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig
+        self,
+        row: int,
+        tokenizer: Tokenizer,
+        stop_ids: frozenset[int],
+        config: DataConfig,
+        vision: "Vision | None" = None,
     ) -> list[TrainingSample]:
         """Returns a row's samples: one, unless the chat template rewrites earlier turns."""
-        chat, tools = self._read(self._table.records[row])
+        try:
+            return self._samples(row, tokenizer, stop_ids, config, vision)
+        except (BadRow, BadImage) as problem:
+            raise InputError(f"{self.location(row)}: {'an image ' * isinstance(problem, BadImage)}{problem}.") from None
+
+    def _samples(
+        self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig, vision: "Vision | None"
+    ) -> list[TrainingSample]:
+        def encode(text: str, turn: int) -> list[int]:
+            plain = partial(_encode, tokenizer)
+            return vision.tokenize(text, images_in(chat[:turn]), plain) if vision else plain(text)
+
+        chat, tools = self._read(record := self._table.records[row])
+        chat = cast(Chat, self._images.load(self._images.place(chat, self._images.cell(record), row)))
         if config.system_prompt and chat[0]["role"] not in ("system", "developer"):
             chat = [{"role": "system", "content": config.system_prompt}, *chat]
         arguments = ({"tools": tools} if tools else {}) | config.chat_template_args
@@ -72,8 +105,8 @@ class Demonstrations:
                 context = "\n\n".join(message["content"] for message in chat[:turn])
                 text = context + chat[turn]["content"]
             stop = stops.search(text, shared_length(context, text))
-            ids = _encode(tokenizer, text[: stop.end()] if stop else text + str(tokenizer.eos_token))
-            start = max(shared_length(_encode(tokenizer, context), ids), 1)
+            ids = encode(text[: stop.end()] if stop else text + str(tokenizer.eos_token), turn)
+            start = max(shared_length(encode(context, turn), ids), 1)
             mask = (
                 rows.pop()[1] if rows and len(rows[-1][0]) <= start and ids[: len(rows[-1][0])] == rows[-1][0] else []
             )

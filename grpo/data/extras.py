@@ -28,6 +28,8 @@ class Shown(NamedTuple):
     system: str = ""
     template_args: dict[str, Any] = {}  # noqa: RUF012 (nothing changes it)
     reply_start: str = ""
+    text: str | None = None  # the row's, if its images have made a chat of it
+    is_on_disk: bool = False  # its images are, so `content` lacks them yet
 
 
 class Extras:

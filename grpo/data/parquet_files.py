@@ -1,36 +1,120 @@
 """Reads Parquet, a batch at a time, as plain Python values."""
 
-from collections.abc import Iterator
+import contextlib
+import functools
+import logging
+import threading
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from grpo.data.record import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, Record
+from grpo.data.record import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, Record, normalize_name
 from grpo.errors import InputError, shorten
 
+log = logging.getLogger(__name__)
+
 _BATCH_BYTES = 1 << 20
+_HELD_BYTES = 32 << 20  # of a table's images; more are left on the disk
+_SLOW_GROUP_BYTES = 1 << 30
 
 
-def read_parquet(path: Path) -> Iterator[tuple[int, Record]]:
+class StoredCell(NamedTuple):
+    """Stands for a value that was left in its file."""
+
+    path: Path
+    column: str
+    row: int
+
+    def __str__(self) -> str:
+        """Names it for fingerprints, which must not depend on where its file lies."""
+        return f"{self.path.name}, {_size_of(self.path)} bytes, row {self.row}"
+
+
+class StoredCells:
+    """Reads such values. It streams a row group up to the one that is wanted, and goes on from there if it can."""
+
+    def __init__(self) -> None:
+        self._next: StoredCell | None = None
+        self._values: Generator[Any, None, None] | None = None
+        self._lock = threading.Lock()
+
+    def read(self, cell: StoredCell) -> Any:
+        with self._lock:
+            wanted, self._next = self._next, None
+            if cell != wanted or not self._values:
+                self._values = _values_from(cell)
+            value, self._next = next(self._values), cell._replace(row=cell.row + 1)
+            return value
+
+
+def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
+    """Returns those of the named columns, in lower case, that hold too many raw bytes to keep in memory."""
+    sizes, largest = Counter[str](), 0
+    for path in paths:
+        with _opened(path) as file:
+            for index, leaf in enumerate(file.schema):
+                name = normalize_name(leaf.path.partition(".")[0])
+                if name in names and leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE":
+                    groups = map(file.metadata.row_group, range(file.num_row_groups))
+                    chunks = [group.column(index).total_uncompressed_size for group in groups]
+                    sizes[name], largest = sizes[name] + sum(chunks), max([largest, *chunks])
+    if largest > _SLOW_GROUP_BYTES:
+        message = (
+            "%s has %.1f GB of images in one row group, so each is slow to find. Write it with row_group_size=100."
+        )
+        log.warning(message, paths[0], largest / 1e9)
+    return {name for name, size in sizes.items() if size > _HELD_BYTES}
+
+
+def read_parquet(path: Path, left_on_disk: Collection[str] = ()) -> Iterator[tuple[int, Record]]:
+    with _opened(path) as file:
+        left = [name for name in file.schema_arrow.names if normalize_name(name) in left_on_disk]
+        fields = [field for field in file.schema_arrow if field.name not in left]
+        to_convert, number = [field.name for field in fields if _needs_conversion(field.type, 1, path)], 0
+        size, names = _batch_size(file.metadata, path, left), [field.name for field in fields] if left else None
+        for batch in file.iter_batches(size, columns=names, use_threads=False):
+            # maps_as_pydicts makes this several times slower, so it is set only if needed.
+            for record in batch.to_pylist(maps_as_pydicts="lossy" if to_convert else None):
+                for name in to_convert:
+                    record[name] = _to_builtins(record[name])
+                for name in left:
+                    record[name] = StoredCell(path, name, number)
+                yield number, record
+                number += 1
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     try:
         # With these options, a row group is streamed, however large it is.
         with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
-            to_convert = [field.name for field in file.schema_arrow if _needs_conversion(field.type, 1, path)]
-            number = 0
-            for batch in file.iter_batches(_batch_size(file.metadata, path), use_threads=False):
-                # maps_as_pydicts makes this several times slower, so it is set only if needed.
-                for record in batch.to_pylist(maps_as_pydicts="lossy" if to_convert else None):
-                    for name in to_convert:
-                        record[name] = _to_builtins(record[name])
-                    yield number, record
-                    number += 1
+            yield file
     except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError) as error:
         cause = shorten(" ".join(str(error).split()), 200)
         raise InputError(f"{path}: can't be read as Parquet. Write or download it again. {cause}") from None
+
+
+def _values_from(cell: StoredCell) -> Generator[Any, None, None]:
+    with _opened(cell.path) as file:
+        to_skip = cell.row
+        for group in range(file.num_row_groups):
+            if to_skip >= (rows := file.metadata.row_group(group).num_rows):
+                to_skip -= rows
+                continue
+            for batch in file.iter_batches(8, [group], [cell.column], use_threads=False):
+                yield from batch.column(0)[to_skip:].to_pylist()
+                to_skip = max(to_skip - len(batch), 0)
+
+
+@functools.lru_cache(maxsize=1)
+def _size_of(path: Path) -> int:
+    return path.stat().st_size
 
 
 def _needs_conversion(kind: Any, depth: int, path: Path) -> bool:
@@ -47,11 +131,13 @@ def _to_builtins(value: Any) -> Any:
     return msgspec.to_builtins(value, builtin_types=[bytes], str_keys=True, enc_hook=str)
 
 
-def _batch_size(metadata: Any, path: Path) -> int:
+def _batch_size(metadata: Any, path: Path, left_out: list[str]) -> int:
     """Returns how many rows make about `_BATCH_BYTES`, going by the row group with the largest rows."""
     widest, first = 1, 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        widest = max(widest, group.total_byte_size // max(group.num_rows, 1))
+        chunks = map(group.column, range(group.num_columns)) if left_out else ()
+        unread = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in left_out)
+        widest = max(widest, (group.total_byte_size - unread) // max(group.num_rows, 1))
         if widest > MAX_SIZE:  # refused before anything is decompressed
             raise InputError(f"{path}, row {first} (from 0) or one after it: {TOO_LARGE}. Shorten it.")
         first += group.num_rows

@@ -6,17 +6,23 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
-from grpo.data.chats import render
+from grpo.data.chats import BadRow, render
 from grpo.data.extras import Shown
+from grpo.data.image_tokens import ImageTokens
 from grpo.data.rows import Rows
 from grpo.errors import InputError
+from grpo.images import images_in
+from grpo.images.decoding import BadImage
 from grpo.types import Chat, Prompt, Tokenizer
+
+if TYPE_CHECKING:
+    from grpo.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +59,18 @@ class TokenBound(dict[str, int]):
 
 class Prompts:
     def __init__(
-        self, rows: Rows, config: DataConfig, tokenizer: Tokenizer, stop_ids: frozenset[int], room: int | None
+        self,
+        rows: Rows,
+        config: DataConfig,
+        tokenizer: Tokenizer,
+        stop_ids: frozenset[int],
+        room: int | None,
+        vision: "Vision | None" = None,
     ) -> None:
         """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
         self.stop_ids = stop_ids
         self._rows, self._config, self._tokenizer = rows, config, tokenizer
+        self._vision = vision if rows.has_images else None
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
         self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
@@ -68,9 +81,13 @@ class Prompts:
 
         limit = config.max_prompt_tokens or room or _NO_LIMIT
         lengths = self._measure(limit)
+        of_images = ImageTokens(rows, self._vision) if self._vision else None
+        if of_images:
+            lengths = lengths + of_images.known
         fits = (lengths > 0) & (lengths <= limit)
         self.usable_ids: list[int] = rows.ids[fits].tolist()
         cure = "Raise data.max_prompt_tokens" if config.max_prompt_tokens else "Lower rollout.max_new_tokens"
+        cure += ", or have model.vision.processor scale images down" * bool(of_images)
         if not self.usable_ids:
             raise InputError(
                 f"{rows.name}: every prompt is over {limit} tokens; the shortest has {lengths.min()}. {cure}."
@@ -79,15 +96,34 @@ class Prompts:
             message = "Skipping %s of %s prompts that are over %d tokens (the first: %s). %s to keep them."
             log.warning(message, f"{skipped:,}", f"{len(rows):,}", limit, rows.location(int(rows.ids[~fits][0])), cure)
         self.longest = int(lengths[fits].max())
+        if of_images:
+            self.longest = min(config.max_prompt_tokens or self.longest + of_images.reserve, limit)
         self._subset_sizes = Counter(map(rows.subset, self.usable_ids))
 
     def __getitem__(self, prompt_id: int) -> Prompt:
-        row = self._rows[prompt_id]
-        [token_ids] = self._encode([self._render(prompt_id, row.shown)])
-        shown = row.shown
-        return Prompt(
-            self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, shown.content
-        )
+        try:
+            row = self._rows[prompt_id]
+            token_ids = self._tokenize(prompt_id, shown := row.shown)
+        except BadRow as problem:
+            return Prompt("", [], fault=f"{self._rows.location(prompt_id)}: {problem}.")
+        as_given = shown.content if shown.text is None else shown.text
+        return Prompt(self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, as_given)
+
+    def _tokenize(self, prompt_id: int, shown: Shown) -> list[int]:
+        text = self._render(prompt_id, shown)
+        if not self._vision:
+            return self._encode([text])[0]
+        try:
+            token_ids = self._vision.tokenize(text, images_in(shown.content), lambda text: self._encode([text])[0])
+        except BadImage as error:
+            raise BadRow(f"an image {error}") from None
+        except InputError as error:
+            raise InputError(f"{self._rows.location(prompt_id)}: {error}.") from None
+        if len(token_ids) > self.longest:
+            raise BadRow(
+                f"has {len(token_ids):,} tokens, over {self.longest:,}. Raise data.max_prompt_tokens to keep it"
+            )
+        return token_ids
 
     def subset(self, prompt_id: int) -> tuple[str, int]:
         """Returns the name of the prompt's part of the data, and how many prompts that has."""

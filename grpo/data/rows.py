@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,11 +16,14 @@ from grpo.config import DataConfig
 from grpo.data.chats import BadRow
 from grpo.data.compressed_list import CompressedList
 from grpo.data.extras import Extras, Shown
+from grpo.data.images import RowImages, candidates
 from grpo.data.layout import Layout, expected_names
-from grpo.data.record import MAX_SIZE, TOO_LARGE, normalize_name
+from grpo.data.parquet_files import StoredCell
+from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError
+from grpo.images import images_in
 from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
@@ -45,11 +48,13 @@ class Row:
 class _Dataset:
     """Holds all rows of one source, read and checked."""
 
-    def __init__(self, source: DataSource, config: DataConfig) -> None:
+    def __init__(self, source: DataSource, config: DataConfig, can_see: Callable[[], bool]) -> None:
         paths, self.name = find_files(source)
-        self.table = Table(paths, expected_names(source, config), source.limit)
+        self.table = Table(paths, expected_names(source, config), source.limit, candidates(config))
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
+        self.images = RowImages(self.table, config, self.name, can_see)
+        self.has_images = bool(self.images.column)
         self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
         self._extras = Extras(config, self.layout, self.table.names, self.name)
         self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
@@ -74,12 +79,18 @@ class _Dataset:
         digest = hashlib.sha256(ascii([normalize_name(name) for name in names]).encode())
         for row, record in enumerate(self.table.records):
             try:
+                images = b""
                 content, answer, *_ = parsed = self.layout.read(record)
                 # Text and a lone user's message are the same prompt.
                 is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
                 prompt = _encode(content[0]["content"] if is_lone else content)  # type: ignore[index]
-                digest.update(_encode(list(map(record.get, names))))
+                if is_stored := isinstance(cell := record.get(self.images.column or ""), StoredCell):
+                    cell = str(cell)
+                digest.update(_encode([str(v) if type(v) is StoredCell else v for v in map(record.get, names)]))
                 shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
+                if self.images.column or images_in(content):
+                    self.has_images, images = True, _encode([cell, images_in(content)])
+                    shown = shown._replace(is_on_disk=True) if is_stored else self.with_images(shown, record, row)
             except BadRow as problem:
                 problems.append(f"{self.table.location(row)}: {problem}.")
                 if len(problems) == _MAX_PROBLEMS:
@@ -89,7 +100,7 @@ class _Dataset:
             self.contents.append(tuple(shown))
             if column := self.subset_column:
                 self.subsets.append(sys.intern(str(record.get(column))[:60]))
-            hashes += hashlib.blake2b(prompt, digest_size=8).digest()
+            hashes += hashlib.blake2b(prompt + images, digest_size=8).digest()
             if answer is None or answer == "":
                 self._unanswered.append(row)
             if prompt.startswith(b'" ') or prompt.endswith(b' "') or b"\xc2\xa0" in prompt:
@@ -98,10 +109,16 @@ class _Dataset:
             raise InputError("\n".join(problems))
         return np.frombuffer(hashes, "<u8"), digest.digest()
 
+    def with_images(self, shown: Shown, record: Record, row: int) -> Shown:
+        content = self.images.place(shown.content, self.images.cell(record), row)
+        text = shown.content if isinstance(shown.content, str) else None
+        return shown._replace(content=content, text=text, is_on_disk=False)
+
     def _log_findings(self, source: DataSource) -> None:
         count = f"{len(self.contents):,}"
         title = "Data" if source.is_training else f"Evaluation set {source.key.removeprefix('data.eval.')}"
         also = f" The prompt also takes `{'`, `'.join(sorted(self._extras.used))}`." * bool(self._extras.used)
+        also += f" The images are `{self.images.column}`." * bool(self.images.column)
         log.info("%s: %s rows from %s; %s.%s", title, count, self.name, self.layout.describe(self.has_answers), also)
         self._extras.warn_of_columns_left_out()
         if (answer := self.layout.answer) and not self.has_answers:
@@ -133,16 +150,45 @@ class Rows:
         """Returns a hash of the rows' values and ids, which does not depend on how their files were saved."""
         return hashlib.sha256(self._dataset.digest + self.ids.astype("<i8").tobytes()).hexdigest()
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self._dataset and self._dataset.has_images)
+
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, prompt_id: int) -> Row:
+        """Returns the row, with its images read. Raises BadRow if one of them can't be."""
         record = self._dataset.table.records[prompt_id]
         columns = dict.fromkeys(self.columns)
         columns |= {name: record.get(stored) for name, stored in self._dataset.reward_columns.items()}
         if "answer" in columns:
             columns["answer"] = self._dataset.layout.read(record).answer
-        return Row(self.location(prompt_id), Shown(*self._dataset.contents[prompt_id]), columns)
+        shown = self.shown(prompt_id)
+        if self.has_images:
+            shown = shown._replace(content=self._dataset.images.load(shown.content))
+            columns["images"] = images = images_in(shown.content)
+            if "image" in columns and normalize_name(self._dataset.images.column or "") == "image":
+                columns["image"] = images[0] if images else None
+        columns |= {name: self._dataset.images.read(v) for name, v in columns.items() if type(v) is StoredCell}
+        return Row(self.location(prompt_id), shown, columns)
+
+    def check_every_image(self) -> None:
+        """Checks also those that a run leaves on the disk until it needs them."""
+        problems = []
+        for prompt_id in self.ids.tolist() if self.has_images else ():
+            try:
+                self.shown(prompt_id)
+            except BadRow as problem:
+                problems.append(f"{self.location(prompt_id)}: {problem}.")
+        if problems:
+            raise InputError("\n".join(problems[:_MAX_PROBLEMS]))
+
+    def shown(self, prompt_id: int) -> Shown:
+        """Returns what the model is shown of the row, with a checked reference to each image."""
+        if not (shown := Shown(*self._dataset.contents[prompt_id])).is_on_disk:
+            return shown
+        return self._dataset.with_images(shown, self._dataset.table.records[prompt_id], prompt_id)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, self.ids.tolist())
@@ -193,14 +239,20 @@ class Data:
     evals: dict[str, Rows]
     columns: list[str]  # of all sets; every row has each of them
 
+    @property
+    def has_images(self) -> bool:
+        return any(rows.has_images for rows in (self.train, *self.evals.values()))
 
-def read_data(config: DataConfig) -> Data:
+
+def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True) -> Data:
+    """Reads all sets. `can_see` says whether the model takes images."""
     if not config.train:
         log.info("Data: none, so each group gets a new seed to make its problem from.")
         held_out = _BlankRows(range(_BLANK_ROWS, _BLANK_ROWS + (config.holdout or 0)))
         return Data(_BlankRows(range(_BLANK_ROWS)), {"holdout": held_out} if config.holdout else {}, [])
-    train, *others = datasets = _read_datasets(config)
-    columns = list({name: None for one in datasets for name in [*one.reward_columns, *["answer"] * one.has_answers]})
+    train, *others = datasets = _read_datasets(config, can_see)
+    of_each = ([*one.reward_columns, *["answer"] * one.has_answers, *["images"] * one.has_images] for one in datasets)
+    columns = list({name: None for names in of_each for name in names})
     ids = _ids_in_use(train, config.deduplicate)
     evals = {
         name: Rows(dataset, _ids_in_use(dataset, config.deduplicate), columns)
@@ -228,7 +280,7 @@ def read_data(config: DataConfig) -> Data:
     return Data(Rows(train, ids, columns), evals, columns)
 
 
-def _read_datasets(config: DataConfig) -> list[_Dataset]:
+def _read_datasets(config: DataConfig, can_see: Callable[[], bool]) -> list[_Dataset]:
     """Returns the training set, then those of data.eval. One error lists the problems of them all."""
     sources = [DataSource("data", config.train or "", config.subset, config.split, config.prompt, config.answer)]
     for name, given in config.eval.items():
@@ -237,7 +289,7 @@ def _read_datasets(config: DataConfig) -> list[_Dataset]:
     datasets, problems = [], []
     for source in sources:
         try:
-            datasets.append(_Dataset(source, config))
+            datasets.append(_Dataset(source, config, can_see))
         except InputError as error:
             problems.append(str(error))
     if problems:

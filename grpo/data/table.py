@@ -20,14 +20,26 @@ _MAX_COLUMNS = 1000
 
 
 class Table:
-    def __init__(self, paths: list[Path], expected: Collection[str], limit: int | None) -> None:
-        """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header."""
+    def __init__(
+        self, paths: list[Path], expected: Collection[str], limit: int | None, images: Collection[str] = ()
+    ) -> None:
+        """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header.
+
+        A Parquet column that `images` names is left on the disk if it is large.
+        """
         self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
         self._paths, self._parquet = paths, [suffix_of(path) == ".parquet" for path in paths]
         self._first_rows: list[int] = []
         self._numbers = array("q")  # each record's line in its file, or its row in Parquet
-        if not limit and (size := sum(path.stat().st_size for path in paths if path.exists())) > _SLOW_BYTES:
+        self._left = (
+            parquet_files.heavy_columns(list(itertools.compress(paths, self._parquet)), images) if images else ()
+        )
+        if (
+            not limit
+            and not self._left
+            and (size := sum(path.stat().st_size for path in paths if path.exists())) > _SLOW_BYTES
+        ):
             log.info("Reading %s MB of data.", f"{size // 10**6:,}")
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)
@@ -35,15 +47,18 @@ class Table:
     def is_parquet(self, row: int) -> bool:
         return self._parquet[bisect.bisect_right(self._first_rows, row) - 1]
 
+    def path_of(self, row: int) -> Path:
+        return self._paths[bisect.bisect_right(self._first_rows, row) - 1]
+
     def location(self, row: int) -> str:
-        path, number = self._paths[bisect.bisect_right(self._first_rows, row) - 1], self._numbers[row]
+        path, number = self.path_of(row), self._numbers[row]
         return f"{path}, row {number} (from 0)" if self.is_parquet(row) else f"{path}, line {number}"
 
     def _read(self, expected: Collection[str]) -> Iterator[Record]:
         known: set[str] = set()
         for path in self._paths:
             self._first_rows.append(len(self._numbers))
-            for number, record in _read_file(path, expected):
+            for number, record in _read_file(path, expected, self._left):
                 if not any(record.values()) and all(value in (None, "") for value in record.values()):
                     continue
                 self._numbers.append(number)
@@ -75,14 +90,14 @@ def suffix_of(path: str | PurePath) -> str:
     return PurePath(str(path).lower().removesuffix(".gzip").removesuffix(".gz")).suffix
 
 
-def _read_file(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+def _read_file(path: Path, expected: Collection[str], left: Collection[str]) -> Iterator[tuple[int, Record]]:
     match suffix_of(path):
         case ".jsonl" | ".ndjson":
             return json_files.read_jsonl(path, expected)
         case ".json":
             return json_files.read_json(path, expected)
         case ".parquet":
-            return parquet_files.read_parquet(path)
+            return parquet_files.read_parquet(path, left)
         case ".csv" | ".tsv" | ".txt":  # the last is Excel's "Unicode Text"
             return csv_files.read_csv(path, expected)
     raise InputError(f"{path}: is of no type that can be read. Save or name it as one of: {', '.join(SUFFIXES)}.")

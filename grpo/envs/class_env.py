@@ -54,12 +54,12 @@ class ClassEnvironment(ToolEnvironment):
             opening, joint = None, "\n\n" if self._pool.metadata.has_step else ""  # TRL puts nothing between the two
             if may_fit(step, self._max_tokens):
                 extend = self._template.prompt_with
-                opening = await self.tokenizer_thread.call(extend, state.prompt, step.observations, joint)
+                opening = await self._tokens_of(state, extend, state.prompt, step.observations, joint)
             if opening and len(opening) < state.max_context:
                 state.context = opening
                 state.episode.turns += step.messages
-            else:
-                state.failure = Outcome("raised", detail="`reset` returned more text than environment.max_tokens.")
+            elif not state.failure:
+                state.failure = Outcome("raised", detail="`reset` returned more tokens than environment.max_tokens.")
         elif step and not self._has_data:
             raise RunError("The environment's `reset` returned no prompt. Have it return one, or set data.train.")
         if state.failure:

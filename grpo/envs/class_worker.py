@@ -17,13 +17,14 @@ from grpo.config import EnvironmentConfig
 from grpo.envs.step import Action, Close, Step, StepRequest, as_text
 from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError, shorten
+from grpo.images.decoding import for_users, observed
 from grpo.rewards.calling import accepted, score
 from grpo.types import Attributes, Chat
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult, StateLost
 from grpo.workers.worker import Service, is_async, maybe_await
 
-_MESSAGES = "messages with the role system, user or tool"
+_MESSAGES = "images or messages with the role system, user or tool"
 _MOST_PIECES = 10_000  # of an attribute's JSON; a larger one, such as a data set, is not copied for the rewards
 
 
@@ -81,9 +82,8 @@ class Instances(Service):
         began = time.monotonic()
         if not turn:
             instance = self._instances[request.episode] = self._class(**self._args)
-            step = _opening(
-                await maybe_await(instance.reset(**{name: request.inputs[name] for name in self._accepted}))
-            )
+            inputs = for_users({name: request.inputs[name] for name in self._accepted})
+            step = _opening(await maybe_await(instance.reset(**inputs)))
         else:
             step = await self._act(self._instances[request.episode], request.actions[turn - 1])
         return replace(step, seconds=time.monotonic() - began)
@@ -146,12 +146,14 @@ def _attributes(instance: Any) -> Attributes:
 
 def _messages(given: Any) -> Chat | None:
     """Returns an observation as messages, or None if it is none."""
-    listed = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    listed = [{"role": "user", "content": given}] if isinstance(given, str) or observed(given) else given
     messages = []
     for message in listed if isinstance(listed, list) else [listed]:
         match message:
             case {"role": "system" | "user" | "tool" as role, "content": str(content)}:
                 messages.append({"role": role, "content": as_text(content)})
+            case {"role": "user" | "tool" as role, "content": parts} if shown := observed(parts):
+                messages.append({"role": role, **shown, "content": as_text(shown["content"])})
             case _:
                 return None
     return messages or None
@@ -162,7 +164,7 @@ def _opening(result: Any) -> Step:
         return Step(as_text(result or ""))
     if not (messages := _messages(result)):
         raise BadResult(
-            f"returned {shorten(repr(result), 80)} from `reset`, which must return None, text or {_MESSAGES}."
+            f"returned {shorten(repr(result), 80)} from `reset`, which must return None, text, {_MESSAGES}."
         )
     return Step(messages)
 
@@ -170,7 +172,7 @@ def _opening(result: Any) -> Step:
 def _checked(result: Any) -> Step:
     def refusal(what: str) -> BadResult:
         return BadResult(
-            f"returned {what} from `step`, which must return (observation, reward, done): text or {_MESSAGES}, "
+            f"returned {what} from `step`, which must return (observation, reward, done): text, {_MESSAGES}, "
             "a finite number, and True or False. Once it is done, the observation may be None."
         )
 

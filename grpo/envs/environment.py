@@ -1,7 +1,7 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
 from contextlib import AsyncExitStack
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from grpo.config import DataConfig
 from grpo.envs.decoding import Decoder
@@ -10,6 +10,9 @@ from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Thread
 from grpo.types import Chat, Completion, Episode, Group, Prompt, Tokenizer
 
+if TYPE_CHECKING:
+    from grpo.model.vision import Vision
+
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
 MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
 
@@ -17,6 +20,7 @@ MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by th
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and the rest only if it runs users' code."""
 
+    vision: "Vision | None" = None  # set before `prepare_for_model`
     # Known after `prepare_for_model`:
     shows_state = False  # to the rewards, as `environments`
     gives_reward = True  # unless it is a class that has no method for that

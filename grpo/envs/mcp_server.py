@@ -1,6 +1,7 @@
 """Calls the tools of an MCP server. This runs in the workers, each of which has a connection of its own."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -11,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from grpo.errors import InputError
+from grpo.images import Image
 
 _MOST_PAGES = 100
 
@@ -71,7 +73,7 @@ class McpServer:
             self._client = self._stack.enter_context(self._portal.wrap_async_context_manager(client))
         return self._client
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> str | list[str | Image]:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
         client = None
@@ -89,7 +91,12 @@ class McpServer:
         text = "\n".join(texts) if texts or result.structured_content is None else json.dumps(result.structured_content)
         if result.is_error:
             raise ToolError(text)
-        return text
+        if not any(part.type == "image" for part in result.content):
+            return text
+        return [
+            Image(base64.b64decode(p.data)) if p.type == "image" else t
+            for p, t in zip(result.content, texts, strict=True)
+        ]
 
 
 def _cause(error: BaseException) -> str:

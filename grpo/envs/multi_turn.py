@@ -9,7 +9,7 @@ import logging
 import math
 import os
 from collections import Counter
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +21,8 @@ from grpo.envs.step import Action, Step
 from grpo.envs.template import Template
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
+from grpo.images import as_words, images_in
+from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
 from grpo.workers.budget import describe_input
@@ -65,6 +67,7 @@ class MultiTurn(Environment):
         self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
         self._limits_met: set[str] = set()
+        self._has_hidden_an_image = False
 
     async def start(self, stack: AsyncExitStack) -> None:
         await super().start(stack)
@@ -77,7 +80,7 @@ class MultiTurn(Environment):
         self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
     ) -> DataConfig:
         require_chat_template("environment", tokenizer, data)
-        self._template = Template(tokenizer, data.chat_template_args, stop_ids)
+        self._template = Template(tokenizer, data.chat_template_args, stop_ids, self.vision)
         return super().prepare_for_model(tokenizer, stop_ids, data)
 
     def max_requests(self, group_size: int) -> int:
@@ -141,8 +144,22 @@ class MultiTurn(Environment):
         if outcome.kind != "returned":
             state.failure = outcome
             return None
-        state.steps.append(outcome.value)
-        return state.steps[-1]
+        step: Step = outcome.value
+        state.steps.append(step)
+        if images_in(step.messages) and not (self.vision and self.vision.can_see):
+            if not self._has_hidden_an_image:
+                self._has_hidden_an_image = True
+                log.warning("The environment has returned an image, but the model takes none. It reads [image] there.")
+            return replace(step, observations=as_words(step.messages))
+        return step
+
+    async def _tokens_of(self, state: EpisodeState, render: Callable[..., list[int]], *arguments: Any) -> list[int]:
+        """Returns the tokens of what the users' code has answered, or none if it has a bad image, which fails it."""
+        try:
+            return await self.tokenizer_thread.call(render, *arguments)
+        except BadImage as error:
+            state.failure = Outcome("raised", detail=f"It returned an image that {error}.")
+            return []
 
     async def _after_turn(self, state: EpisodeState, completion: Completion) -> None:
         episode = state.episode
@@ -166,9 +183,15 @@ class MultiTurn(Environment):
             limit = "environment.max_turns"
         elif math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
             limit = "environment.max_seconds"
+        elif images_in(observations) and not await self.tokenizer_thread.call(
+            self._template.can_show, episode.completions
+        ):
+            limit = "an image that followed a sampled image token"
         elif may_fit(state.steps[-1], state.tokens_left):
             between = partial(self._template.between_turns, **state.prompt.template_args)
-            token_ids = await self.tokenizer_thread.call(between, state.context[-1], episode.turns[-1], observations)
+            token_ids = await self._tokens_of(state, between, state.context[-1], episode.turns[-1], observations)
+            if state.failure:
+                return False
             if len(token_ids) < state.tokens_left:
                 state.context = state.context + token_ids
                 episode.turns += observations

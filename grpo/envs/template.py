@@ -9,11 +9,16 @@ import functools
 import os
 import re
 from array import array
-from typing import Any, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
 
 from grpo.data.chats import render
 from grpo.errors import InputError, RunError
-from grpo.types import Chat, Prompt, Tokenizer
+from grpo.images import images_in
+from grpo.types import Chat, Completion, Prompt, Tokenizer
+
+if TYPE_CHECKING:
+    from grpo.model.vision import Vision
 
 PLACEHOLDER = "grpo0stand0in"
 _BREAK = "\ufdd0"  # a noncharacter, where text is cut before it is encoded
@@ -22,7 +27,10 @@ _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 
 
 class Template:
-    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]):
+    def __init__(
+        self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
+    ):
+        self._vision = vision
         self._tokenizer, self._arguments, self._stop_ids = tokenizer, arguments, stop_ids
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
         self._bos = tokenizer.bos_token_id
@@ -67,6 +75,9 @@ class Template:
         """Returns the tokens of a whole conversation, up to the model's next turn."""
         theirs = ("user", "tool")
         escaped = [m | {"content": self._escaped(m["content"])} if m["role"] in theirs else m for m in chat]
+        if images_in(chat) and (vision := self._vision):
+            escaped = [m | {"content": vision.without_its_tokens(m["content"])} for m in escaped]
+            return self._with_bos(self._tokenize(self.render(escaped, **changes), chat))
         ids = array("i")
         for turn in filter(None, self._turn_ends.split(self.render(escaped, **changes))):
             ids += self._encode_turn(turn)
@@ -82,9 +93,13 @@ class Template:
         *earlier, last = prompt.content
         if isinstance(opening, str):
             added = [last | {"content": joint.join(filter(None, [last["content"], self._escaped(opening)]))}]
+        elif images_in(opening) and [message["role"] for message in opening] == [last["role"]]:
+            text = joint.join(filter(None, [last["content"], self._escaped(opening[0]["content"])]))
+            added = [last | {"content": text, "images": images_in([last, *opening])}]
         else:
             added = [last] * bool(last["content"]) + [m | {"content": self._escaped(m["content"])} for m in opening]
-        return self._with_bos(self._encode(self.render(earlier + added, prompt.reply_start, **prompt.template_args)))
+        text = self.render(earlier + added, prompt.reply_start, **prompt.template_args)
+        return self._with_bos(self._tokenize(text, earlier + added))
 
     def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
@@ -103,7 +118,7 @@ class Template:
         # What stands before the template's stop token is the end of a call, or space and tags: the model's to write.
         if (stop := self._stops.search(rest)) and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):
             rest = rest[stop.start() :]
-        ids = self._encode(rest)
+        ids = self._tokenize(rest, observations)
         # After another stop token than the template's, the turn is still closed as the template closes it.
         return ids[1:] if ids[:1] == [last_token] else ids
 
@@ -124,6 +139,14 @@ class Template:
                 f"environment: the model's chat template has no place for a {role['role']}'s message after the "
                 "model's turn and its stop token. Set model.name to a model whose template has."
             )
+
+    def can_show(self, after: Iterable[Completion]) -> bool:
+        """Says whether an image may follow these turns. vLLM would put it at an image token that was sampled."""
+        vision = self._vision
+        return not (vision and vision.can_see) or all(vision.token_id not in turn.token_ids for turn in after)
+
+    def _tokenize(self, text: str, chat: Chat) -> list[int]:
+        return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids

@@ -26,17 +26,20 @@ class ToolEnvironment(MultiTurn):
         return data
 
     async def _respond(self, state: EpisodeState) -> Chat:
-        episode, results, token_ids = state.episode, [], state.episode.completions[-1].token_ids
+        episode, answers, token_ids = state.episode, [], state.episode.completions[-1].token_ids
         if not self._format or not (calls := await self.tokenizer_thread.call(self._format.parse, token_ids)):
             step = await self._act(state, episode.text) if self._pool.metadata.has_step else None
             return step.messages if step else []
         if len(episode.completions) == self._config.max_turns and not state.worker:
             self._cut(episode, "environment.max_turns")  # nobody would read the results, and no state would change
         elif step := await self._act(state, calls):
-            results = [message["content"] for message in step.messages]
+            answers = step.messages
             self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
-        episode.turns[-1], observations = self._format.messages(episode.text, calls, results)
-        return observations
+        episode.turns[-1], observations = self._format.messages(episode.text, calls, [m["content"] for m in answers])
+        return [
+            m | {"images": images} if (images := a.get("images")) else m
+            for m, a in zip(observations, answers, strict=True)
+        ]
 
     async def _act(self, state: EpisodeState, action: Action) -> Step | None:
         state.actions.append(action)

@@ -15,6 +15,7 @@ from grpo.config import EnvironmentConfig
 from grpo.envs.mcp_server import McpServer, ServerLost
 from grpo.envs.step import Abilities, Call, Step, as_text
 from grpo.errors import InputError, did_you_mean, shorten
+from grpo.images.decoding import observed
 from grpo.workers import user_code
 from grpo.workers.worker import Service, is_async, maybe_await
 
@@ -63,15 +64,17 @@ class Tools(Service):
     async def answer(self, request: list[Call], instance: Any = None) -> Step:
         began = time.monotonic()
         results = [await self._call(call, instance) for call in request]
-        texts = [text if worked else f"Error: {shorten(text, _LONGEST_ERROR)}" for worked, text in results]
-        messages = [{"role": "tool", "content": as_text(text)} for text in texts]
+        shown = (given if worked else f"Error: {shorten(str(given), _LONGEST_ERROR)}" for worked, given in results)
+        contents = ({"content": given} if isinstance(given, str) else given for given in shown)
+        messages = [{"role": "tool", **content, "content": as_text(content["content"])} for content in contents]
         return Step(messages, tool_errors=sum(not worked for worked, _ in results), seconds=time.monotonic() - began)
 
     async def close(self) -> None:
         for server in self._servers:
             server.close()
 
-    async def _call(self, call: Call, instance: Any) -> tuple[bool, str]:
+    async def _call(self, call: Call, instance: Any) -> tuple[bool, str | dict[str, Any]]:
+        """Returns whether the call worked, and its text, or its content if that has images."""
         if call.fault:
             return False, call.fault
         if call.name not in self._tools:
@@ -80,6 +83,8 @@ class Tools(Service):
             result = await maybe_await(
                 self._tools[call.name](*[instance] * (call.name in self._methods), **call.arguments)
             )
+            if content := observed(result):
+                return True, content
             return True, result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except ServerLost:  # which is not the model's doing
             raise

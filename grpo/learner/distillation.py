@@ -13,7 +13,10 @@ from grpo.types import TrainingSample
 
 def open_teacher(name: str, policy: Source, context: int) -> Source:
     try:
-        teacher = Source.open(name)
+        teacher = Source.open(name, vision=policy.vision.settings.model_copy(update={"train": False}))
+        teacher.vision.is_expected = False
+        if policy.vision.is_expected:
+            teacher.expect_images()
         teacher.check_context(context)
     except InputError as error:
         raise InputError(str(error).replace("model.name:", "teacher.name:", 1)) from error

@@ -72,10 +72,12 @@ class Learner:
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
         root = self.policy.root
-        self._scoring = Scoring("learner", root, settings, device, dtype, ranks)
-        self._packer, self._logprobs = self._scoring.packer, self._scoring.logprobs
-        if settings.teacher:
-            self._teacher = Scoring("teacher", self.policy.new_frozen(settings.teacher), settings, device, dtype, ranks)
+        self._scoring = Scoring("learner", root, source.vision, settings, device, dtype, ranks)
+        self._packer = self._scoring.packer
+        if teacher := settings.teacher:
+            self._teacher = Scoring(
+                "teacher", self.policy.new_frozen(teacher), teacher.vision, settings, device, dtype, ranks
+            )
         self._reference = self.policy.new_reference() if config.kl_coef else None
         self._memory_settings = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
         if config.activation_checkpointing:
@@ -314,7 +316,7 @@ class Learner:
             sums[name] = total + sums.get(name, 0)
 
     def _score(self, batch: packing.MicroBatch, with_reference: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        score, reference = partial(self._logprobs, batch=batch), None
+        score, reference = partial(self._scoring, batch=batch), None
         if self._reference and with_reference:
             with self.policy.as_reference():
                 reference, _ = self._reference(score)

@@ -17,7 +17,6 @@ from transformers import PreTrainedModel
 
 from grpo.config import LoraConfig
 from grpo.errors import InputError, did_you_mean
-from grpo.model.source import language_model
 
 _ADAPTER = "default"
 
@@ -72,9 +71,9 @@ class Adapted(Linear):
 
 
 def adapt(model: PreTrainedModel, config: LoraConfig, seed: int) -> PreTrainedModel:
-    """Freezes the model, and gives its linear layers adapters in float32 that add nothing yet."""
+    """Freezes the model, and gives its trainable linear layers adapters in float32 that add nothing yet."""
     head = model.get_output_embeddings()
-    adaptable = {module for module in language_model(model).modules() if type(module) is torch.nn.Linear} - {head}
+    adaptable = {m for m in model.modules() if type(m) is torch.nn.Linear and m.weight.requires_grad} - {head}
     linear = [name for name, module in model.named_modules() if module in adaptable]
     kinds = sorted({name.rpartition(".")[2] for name in linear})
     if not linear:

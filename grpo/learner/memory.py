@@ -63,7 +63,7 @@ class Memory:
         model, meta = self._root.model.to(self._dtype), torch.device("meta")
         is_packed = not packs.why_unsuited(model, self._settings.context)
         if is_packed:
-            model.set_attn_implementation(packs.IMPLEMENTATION)
+            packs.set_attention(model, packs.IMPLEMENTATION)
         if self._config.activation_checkpointing and out_of_memory.can_checkpoint_activations(self._root):
             out_of_memory.checkpoint_activations(self._root)
         for parameter in model.parameters():

@@ -22,6 +22,7 @@ Samples = list[TrainingSample]
 @dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, Any]  # for the model's call
+    flat_ids: list[int]  # its `input_ids`, which here still have their images
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
     temperature: float | None  # which its samples share
@@ -89,7 +90,9 @@ class Packed:
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
         }
-        return _micro_batch(inputs, len(input_ids), pairs, samples, [places[id(s)] for s in samples], self.device)
+        return _micro_batch(
+            inputs, input_ids, len(input_ids), pairs, samples, [places[id(s)] for s in samples], self.device
+        )
 
 
 @dataclass(frozen=True)
@@ -114,13 +117,11 @@ class Padded:
     def micro_batch(self, samples: Samples) -> MicroBatch:
         rows = [_inputs(sample) for sample in samples]
         width = max(map(len, rows))
-        input_ids = np.zeros((len(rows), width), dtype=np.int64)
-        for index, row in enumerate(rows):
-            input_ids[index, : len(row)] = row
+        flat = [token for row in rows for token in row + [0] * (width - len(row))]
         places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
-        inputs = {"input_ids": torch.from_numpy(input_ids).to(self.device, non_blocking=True)}
+        inputs = {"input_ids": torch.tensor(flat).view(-1, width).to(self.device, non_blocking=True)}
         pairs = sum(len(row) ** 2 / 2 for row in rows)
-        return _micro_batch(inputs, self.size(samples), pairs, samples, places, self.device)
+        return _micro_batch(inputs, flat, self.size(samples), pairs, samples, places, self.device)
 
 
 def plan(packer: Packed | Padded, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
@@ -158,7 +159,13 @@ def _pieces(tree: list[tuple[TrainingSample, int]], trunk: int, limit: int) -> I
 
 
 def _micro_batch(
-    inputs: dict[str, Any], tokens: int, pairs: float, samples: Samples, places: list[Any], device: torch.device
+    inputs: dict[str, Any],
+    flat_ids: list[int],
+    tokens: int,
+    pairs: float,
+    samples: Samples,
+    places: list[Any],
+    device: torch.device,
 ) -> MicroBatch:
     """Takes in `places` where each sample's inputs are in the flattened input."""
     trained = [np.flatnonzero(sample.loss_mask) for sample in samples]
@@ -175,6 +182,7 @@ def _micro_batch(
     proximal = [sample.proximal_logprobs for sample in samples]
     return MicroBatch(
         inputs,
+        flat_ids,
         tokens,
         pairs,
         samples[0].temperature,

@@ -20,10 +20,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
-from grpo.model import adapters
+from grpo.model import adapters, packs
 from grpo.model.fused import fuse_norms
 from grpo.model.saving import save_model
-from grpo.model.source import Source
+from grpo.model.source import Source, language_model
 from grpo.model.weights import LoraParts, WeightStream, skeleton_of
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Policy:
         if self.lora and not self._settings.is_warm_started:
             return self.root
         reference = self.new_frozen(self._source, self._settings)
-        reference.model.set_attn_implementation(self.root.model.config._attn_implementation)
+        packs.set_attention(reference.model, packs.attention_of(self.root.model))
         return reference
 
     def new_frozen(self, source: Source, adapters_of: LearnerSettings | None = None) -> Root:
@@ -197,7 +197,9 @@ class Policy:
         from grpo.learner.distributed import sharding
 
         root = Root(prepare(source.skeleton(dtype)))
-        self.collectives.shard(root, root.layers, self._dtype)
+        # Ranks have different images, so a tower in use is gathered with the root, and not each time that it runs.
+        by_layer = set(language_model(root.model).modules() if source.vision.is_expected else root.modules())
+        self.collectives.shard(root, [layer for layer in root.layers if layer in by_layer], self._dtype)
         sharding.fill(root, loaded, self._device)
         with torch.no_grad():
             root(lambda _: None)  # FSDP sets itself up in a first call, and can't be reset before that

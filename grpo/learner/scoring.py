@@ -3,9 +3,12 @@
 import itertools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
 from grpo.learner import packing
 from grpo.learner.distributed.ranks import Ranks
@@ -13,6 +16,8 @@ from grpo.learner.logprobs import Logprobs
 from grpo.learner.packing import Samples
 from grpo.learner.policy import LearnerSettings, Root
 from grpo.model.packs import use_packed_attention
+from grpo.model.tower import Tower
+from grpo.model.vision import Vision
 from grpo.types import TrainingSample
 
 log = logging.getLogger(__name__)
@@ -24,13 +29,27 @@ FILLER = [TrainingSample([3, 1, 4, 1, 5, 9], [False] * 3 + [True] * 3, [0.0] * 6
 class Scoring:
     @torch.no_grad()
     def __init__(
-        self, title: str, root: Root, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
+        self,
+        title: str,
+        root: Root,
+        vision: Vision,
+        settings: LearnerSettings,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: Ranks,
     ) -> None:
         self._root, self._ranks = root, ranks
         if reason := root(partial(use_packed_attention, context=settings.context)):
             log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, reason)
         self.packer = (packing.Padded if reason else packing.Packed)(device, dtype)
         self.logprobs = root(partial(Logprobs, temperature=settings.temperature, probe=self.packer.micro_batch(FILLER)))
+        self._tower = root(partial(Tower, vision))
+
+    def __call__(self, model: PreTrainedModel, batch: packing.MicroBatch) -> tuple[Tensor, Tensor]:
+        """Returns the trained tokens' log-probabilities and entropies, by this model or by its reference."""
+        with self._tower.showing(model, batch.flat_ids, batch.inputs, batch.inputs.get("grpo_attention")) as inputs:
+            logprobs, entropy = self.logprobs(model, replace(batch, inputs=inputs))
+        return logprobs + self._tower.zero(model), entropy
 
     def score(
         self, groups: list[Samples], limit: int, on_rank: Callable[[list[Samples]], list[list[float]]]
@@ -50,6 +69,6 @@ class Scoring:
         scored = []
         for samples in share:
             before_each()
-            logprobs, _ = self._root(partial(self.logprobs, batch=self.packer.micro_batch(samples or FILLER)))
+            logprobs, _ = self._root(partial(self, batch=self.packer.micro_batch(samples or FILLER)))
             scored.append(logprobs if samples else logprobs[:0])
         return self._ranks.gather(torch.cat(scored).tolist())

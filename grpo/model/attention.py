@@ -93,6 +93,18 @@ class Blocks:
         self._masks: dict[int | None, list[Tensor]] = {}  # of the bundles, by window
         # The meta device stands for a GPU in the estimate of memory.
         self._flash = device.type != "cpu" and dtype == torch.bfloat16
+        self._last_seen: Tensor | None = None  # for each token, the last position that it sees, if not its own
+
+    def running_sum(self, values: Tensor) -> Tensor:
+        """Takes a value for each token, and returns for each the sum over those that it follows, and itself."""
+        return torch.cat([values[seen].cumsum(0)[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)])
+
+    def see_each_other(self, is_image: Tensor) -> None:
+        """Has each image's tokens attend to all of that image, as in Gemma 3."""
+        is_joined = torch.cat([is_image[:-1] & is_image[1:], is_image.new_zeros(1)])  # to the next token
+        ends = (~is_joined).nonzero()[:, 0]
+        self._last_seen = self.positions[ends[torch.searchsorted(ends, torch.arange(len(is_image)))]]
+        self._flash = False  # its mask can only be causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size], as transformers does."""
@@ -139,7 +151,7 @@ class Blocks:
     def _mask(self, bundle: _Bundle, window: int | None) -> Tensor:
         # A key's index in its block is its position.
         keys, queries = torch.arange(bundle.keys.shape[1], device=self._device), self.positions[bundle.queries]
-        allowed = keys <= queries[:, :, None]
+        allowed = keys <= (queries if self._last_seen is None else self._last_seen[bundle.queries])[:, :, None]
         return additive_mask(allowed & (keys > queries[:, :, None] - window) if window else allowed, self._dtype)
 
     @cached_property

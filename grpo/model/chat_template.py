@@ -14,6 +14,23 @@ log = logging.getLogger(__name__)
 _MAX_BYTES = 1 << 20
 _REPLY = "grpo0reply"
 _QUESTION, _ANSWER = {"role": "user", "content": "grpo0question"}, {"role": "assistant", "content": _REPLY}
+_TEXT_AS_PARTS = (
+    "{% set all = namespace(messages=[]) %}{% for m in messages %}{% set all.messages = all.messages + "
+    "[dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m] %}{% endfor %}"
+    "{% set messages = all.messages %}"
+)
+
+
+def accept_plain_text(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Mends a multimodal template that takes only lists of parts, and would silently leave out plain text."""
+    if not isinstance(template := tokenizer.chat_template, str):
+        return
+    try:
+        is_shown = _QUESTION["content"] in tokenizer.apply_chat_template([_QUESTION], tokenize=False)
+    except (TypeError, jinja2.TemplateError):
+        is_shown = False
+    if not is_shown:
+        tokenizer.chat_template = _TEXT_AS_PARTS + template
 
 
 def use_template_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> None:

@@ -4,7 +4,8 @@ transformers then calls `_attend` in each layer, and passes on the `grpo_attenti
 call. That object knows the pack's layout, so the model builds no mask.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +45,28 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
+def attention_of(model: PreTrainedModel) -> str:
+    return str(model.config._attn_implementation)
+
+
+def set_attention(model: PreTrainedModel, implementation: str) -> None:
+    """Switches the language model's attention. A vision tower keeps its own."""
+    config = model.config
+    text = [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]
+    model.set_attn_implementation(dict.fromkeys(["", *text], implementation) if text else implementation)
+
+
+@contextlib.contextmanager
+def own_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Has a model that takes packs use transformers' plain attention for a while."""
+    now = attention_of(model)
+    set_attention(model, "eager" if now == IMPLEMENTATION else now)
+    try:
+        yield
+    finally:
+        set_attention(model, now)
+
+
 def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
     """Switches the model to packs, or leaves it as it is and says why packs would get it wrong."""
     return why_unsuited(model, context) or _switch_if_equal(model, context)
@@ -67,11 +90,11 @@ def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
 @torch.no_grad()
 def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
     """Compares a small pack with the model's own attention, since no list of model kinds stays complete."""
-    plain, vocabulary = model.config._attn_implementation, model.config.get_text_config().vocab_size
+    plain, vocabulary = attention_of(model), model.config.get_text_config().vocab_size
     trials = torch.randint(vocabulary, (_TRIALS, 3, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     trials = trials.to(model.device)
     expected = model(trials[:, ::2].flatten(1), use_cache=False).logits[:, _PROBE_TOKENS:].float()
-    model.set_attn_implementation(IMPLEMENTATION)
+    set_attention(model, IMPLEMENTATION)
     try:
         results = [_trial_pack(model, ids) for ids in trials]
     except (TypeError, ValueError, RuntimeError) as error:
@@ -87,7 +110,7 @@ def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
             return None
         else:
             reason = "a trial pack gave other logits than its own attention"
-    model.set_attn_implementation(plain)
+    set_attention(model, plain)
     return reason
 
 

@@ -22,6 +22,11 @@ def save_model(weights: WeightStream, source: Source, folder: Path) -> None:
     for name in PROCESSOR_FILES:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)
+    if changes := source.vision.settings.processor:  # the model has learned from images of this kind
+        for file in filter(Path.exists, (folder / "preprocessor_config.json", folder / "processor_config.json")):
+            settings = json.loads(file.read_bytes())
+            (settings if file.name.startswith("pre") else settings.get("image_processor", {})).update(changes)
+            file.write_text(json.dumps(settings, indent=2))
 
 
 def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -14,10 +14,12 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from grpo.config import ModelConfig, VisionConfig
 from grpo.errors import InputError, shorten
 from grpo.model import adapters
-from grpo.model.chat_template import use_template_file, with_end_of_turn
+from grpo.model.chat_template import accept_plain_text, use_template_file, with_end_of_turn
 from grpo.model.shape import longrope_threshold
+from grpo.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +40,15 @@ class Source:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     folder: Path  # its own, or that in the Hub's cache
+    vision: Vision
     adapter: str | None = None  # merged into the weights as they are loaded
 
     @classmethod
-    def open(cls, name: str, chat_template: str | None = None) -> "Source":
+    def of(cls, model: ModelConfig) -> "Source":
+        return cls.open(model.name, model.chat_template, model.vision)
+
+    @classmethod
+    def open(cls, name: str, chat_template: str | None = None, vision: VisionConfig | None = None) -> "Source":
         """Reads the config and the tokenizer, but not the weights."""
         transformers.logging.disable_progress_bar()
         with _as_input_error(name):
@@ -71,8 +78,18 @@ class Source:
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
         if chat_template:
             use_template_file(tokenizer, Path(chat_template))
+        elif _is_wrapper(config):
+            accept_plain_text(tokenizer)
         stop_ids = with_end_of_turn(tokenizer, frozenset(token for token in ids if token is not None))
-        return cls(name, config, tokenizer, stop_ids, folder, adapter)
+        return cls(name, config, tokenizer, stop_ids, folder, Vision(name, config, tokenizer, vision), adapter)
+
+    def expect_images(self) -> None:
+        """Loads the processor, and takes its chat template if the tokenizer's is for text alone."""
+        self.vision.is_expected = True
+        theirs = self.vision.processor.chat_template
+        if isinstance(theirs, str) and "image" not in str(self.tokenizer.chat_template):
+            self.tokenizer.chat_template = theirs
+            accept_plain_text(self.tokenizer)
 
     def name_in_checkpoints(self, parameter: str) -> str:
         """Returns a parameter's name in the text-only class, where a multimodal model has one: format 1 stores that."""
@@ -120,7 +137,7 @@ class Source:
         if self.adapter:
             with _as_input_error(self.adapter):
                 model = adapters.merged(model, self.adapter)
-        return _only_text_trainable(model.eval())
+        return self._frozen_as_set(model.eval())
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the meta device, where its weights take no memory."""
@@ -128,7 +145,12 @@ class Source:
             model = self._auto_class.from_config(
                 copy.deepcopy(self.config), dtype=dtype, attn_implementation=self._attention
             )
-        return _only_text_trainable(model.eval())
+        return self._frozen_as_set(model.eval())
+
+    def _frozen_as_set(self, model: PreTrainedModel) -> PreTrainedModel:
+        for parameter in tower_parameters(model):
+            parameter.requires_grad = self.vision.settings.train
+        return model
 
     @property
     def _auto_class(self) -> Any:
@@ -148,10 +170,9 @@ def language_model(model: PreTrainedModel) -> torch.nn.Module:
     return torch.nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
 
 
-def _only_text_trainable(model: PreTrainedModel) -> PreTrainedModel:
-    for parameter in set(model.parameters()) - set(language_model(model).parameters()):
-        parameter.requires_grad = False
-    return model
+def tower_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    of_text = set(language_model(model).parameters())
+    return [parameter for parameter in model.parameters() if parameter not in of_text]
 
 
 def _is_wrapper(config: PreTrainedConfig) -> bool:

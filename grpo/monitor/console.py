@@ -19,6 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from grpo.images import as_words
 from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
@@ -123,7 +124,7 @@ class Console(logging.Handler):
         self._recent.append(metrics)
         group = next(group for group in groups if group.trainable)
         content, episode = group.prompt.content, group.trainable[0]
-        prompt = content if isinstance(content, str) else str(content[-1]["content"])
+        prompt = content if isinstance(content, str) else str(as_words(content)[-1]["content"])
         self._sample = prompt, episode.text, episode.reward
         tasks = metrics["tasks"] if len(metrics.get("tasks", ())) > 1 else {}
         dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]

@@ -28,12 +28,14 @@ _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
 _WARM_START_KEYS = ("model.", "warm_start", "run.seed", "learner.betas", "learner.weight_decay", "learner.max_grad")
 # What a checkpoint that lacks these keys was trained with.
 _ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None, "rollout.stop": []}
+_ADDED_LATER |= {"model.vision": None, "data.images": None}
 _FREE_TO_CHANGE = {
     "model.dtype",
     "data.eval",
     "data.ignore_columns",  # it is set to end a warning, which should not cost the run its place in the data
     "data.subset",  # the rows count by what they say
     "data.split",
+    "data.fetch_images",
     "rollout.max_dropped_groups",
     "rollout.max_inflight",
     "rollout.on_stale",

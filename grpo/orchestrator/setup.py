@@ -37,7 +37,7 @@ from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
 from grpo.supervisor import Gate, Supervisor, Thread
-from grpo.supervisor.process import release_freed_memory
+from grpo.supervisor.process import release_freed_memory, torchrun_rank
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,12 @@ class Setup:
         self.kind = generator_kind(config.generator)
         self.placement = find_placement(config, self.kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
-        self.source = source = Source.open(config.model.name, config.model.chat_template)
+        self.source = source = Source.of(config.model)
+        if inputs.has_images or config.model.vision:
+            source.expect_images()
+        source.vision.must_be_expected = self.kind != "embedded" or torchrun_rank() is not None
+        if source.vision.is_expected and config.teacher and config.teacher.url:
+            raise InputError("teacher.url: a served teacher is not shown images. Set teacher.name in its place.")
         for part in parts:
             part.prepare(source, advantage)
         self._parts, self.tasks = parts, [part.task for part in parts]
@@ -173,6 +178,7 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         longrope_threshold=longrope_threshold(source.config),
         has_stop_strings=any(task.rollout.stop for task in config.by_task.values()),
         is_hybrid=is_hybrid(source.config),
+        vision=source.vision if source.vision.is_expected else None,
     )
 
 
@@ -195,7 +201,9 @@ def learner_settings(config: Config, context: int, policy: Source | None = None)
 
 def warm_start_batches(config: Config, rows: Demonstrations, source: Source, settings: DataConfig) -> Batches:
     assert config.warm_start
-    samples_of = partial(rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings)
+    samples_of = partial(
+        rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings, vision=source.vision
+    )
     return Batches(rows, samples_of, config.warm_start, config.run.seed, source.context)
 
 

@@ -41,16 +41,30 @@ class Inputs:
     def rows(self) -> int:
         return sum(len(data.train) for data in self.by_task.values())
 
+    @property
+    def has_images(self) -> bool:
+        return any(part and part.has_images for part in (*self.by_task.values(), self.demonstrations))
+
+
+def can_see(config: Config) -> bool:
+    """Says whether the model takes images. That costs the import of transformers, so ask only if the data has some."""
+    from grpo.model.source import Source
+
+    return Source.of(config.model).vision.can_see
+
+
+def read_demonstrations(config: Config) -> Demonstrations:
+    assert config.warm_start
+    return Demonstrations(config.warm_start.data, config.data, partial(can_see, config))
+
 
 def read_inputs(config: Config, for_training: bool = True) -> Inputs:
     by_task, evals = {}, dict[str, Rows]()
     for name, task in config.by_task.items():
         with _naming_the_task(config.prefix_of(name)):
-            by_task[name] = read_data(task.data)
+            by_task[name] = read_data(task.data, partial(can_see, config))
         evals |= {f"{name}/" * bool(config.tasks) + key: rows for key, rows in by_task[name].evals.items()}
-    return Inputs(
-        by_task, evals, Demonstrations(config.warm_start.data) if config.warm_start and for_training else None
-    )
+    return Inputs(by_task, evals, read_demonstrations(config) if config.warm_start and for_training else None)
 
 
 class TaskParts:
@@ -75,6 +89,7 @@ class TaskParts:
         """Renders its prompts, and makes `task` for training and `eval_tasks`, one for each evaluation set."""
         config, data, name = self.config, self._data, self._name
         with _naming_the_task(self._prefix):
+            self.environment.vision = source.vision
             self.data_settings = self.environment.prepare_for_model(
                 source.tokenizer, source.stop_ids, config.data, source.context
             )
@@ -124,8 +139,9 @@ def _naming_the_task(prefix: str) -> Iterator[None]:
 
 def read_prompts(config: Config, source: "Source", settings: DataConfig, rows: Rows) -> Prompts:
     """Prepares the rows whose prompts fit the model's context beside a whole episode."""
+    prompts = partial(Prompts, rows, settings, source.tokenizer, source.stop_ids, vision=source.vision)
     if config.agent:  # it writes its own messages, and each call has the room that is left
-        return Prompts(rows, settings, source.tokenizer, source.stop_ids, config.agent.context(source.context) - 1)
+        return prompts(config.agent.context(source.context) - 1)
     context = source.context
     room = context - config.max_episode_tokens if context else None
     if room is not None and room < (settings.max_prompt_tokens or 1):
@@ -134,4 +150,4 @@ def read_prompts(config: Config, source: "Source", settings: DataConfig, rows: R
             f"(data.max_prompt_tokens: {settings.max_prompt_tokens}) don't fit the model's context "
             f"of {context}. Lower one of them."
         )
-    return Prompts(rows, settings, source.tokenizer, source.stop_ids, room)
+    return prompts(room)

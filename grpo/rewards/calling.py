@@ -10,6 +10,8 @@ from typing import Any
 
 from grpo import rewards
 from grpo.errors import InputError, did_you_mean, shorten
+from grpo.images import as_words
+from grpo.images.decoding import for_users
 from grpo.rewards import messages
 from grpo.types import REWARD_ARGUMENTS
 from grpo.workers import user_code
@@ -51,6 +53,10 @@ class Reward(Service):
             asyncio.run(self._call({name: [] for name in inputs}))
 
     async def answer(self, request: dict[str, Any]) -> Scored:
+        if self._is_verl or self._gets_text or _is_built_in(self._function):
+            request |= {name: list(map(as_words, request[name])) for name in ("prompts", "completions")}
+        if not _is_built_in(self._function):
+            request |= for_users({name: request[name] for name in self._accepted if name in request})
         return await (self._score_as_verl(request) if self._is_verl else self._score_as_trl(request))
 
     async def _call(self, inputs: dict[str, Any]) -> Any:

@@ -12,6 +12,7 @@ import tenacity
 
 from grpo.config import TeacherConfig
 from grpo.errors import InputError, RunError, shorten
+from grpo.images import has_images
 from grpo.supervisor import Supervisor, Wait
 from grpo.types import Episode, Tokenizer, TrainingSample
 
@@ -62,6 +63,8 @@ class ServedTeacher:
             await asyncio.gather(*(self._supervisor.spawn("teacher", grade_one(episode)) for episode in episodes))
 
     async def _logprobs(self, sample: TrainingSample) -> list[float]:
+        if has_images(sample.token_ids):
+            raise RunError("An episode has an image, which a served teacher is not shown. Set teacher.name instead.")
         body = {"prompt": sample.token_ids, "max_tokens": 1, "prompt_logprobs": 0}
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_Busy),

@@ -1,5 +1,6 @@
 """Defines a task, which turns a row of its data into a scored group, for training and for evaluation alike."""
 
+import logging
 import time
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,7 +13,9 @@ from grpo.rollout.advantages import compute_advantages, leave_out_truncated, sco
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
-from grpo.types import Group, Prompt, PromptRef
+from grpo.types import Episode, Fate, Group, Prompt, PromptRef
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,10 @@ class Task:
     async def roll_out(self, request: RolloutRequest, prompt: Prompt, generator: Generator) -> Group:
         settings, seed, started = self.settings, request.ref.seed(self.seed), time.monotonic()
         group = Group(request.group_id, request.ref, prompt, request.policy_version, temperature=settings.temperature)
+        if prompt.fault:
+            log.warning("%s Its episodes count as failed.", prompt.fault)
+            group.episodes = [Episode(fate=Fate.FAILED) for _ in range(settings.group_size)]
+            return group
         size, stop_ids = settings.group_size, self.prompts.stop_ids
         sampling = Request(prompt.token_ids, size, settings.max_new_tokens, settings.temperature, stop_ids, seed)
         sampling = replace(sampling, stop=tuple(settings.stop), top_p=self.top_p, top_k=self.top_k)

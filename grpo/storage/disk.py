@@ -17,9 +17,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, text: str, durable: bool = True) -> None:
+def replace_file(path: Path, content: str | bytes, durable: bool = True) -> None:
     partial = _hidden(path, _PARTIAL)
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
     if durable:
         sync(partial)
     partial.replace(path)

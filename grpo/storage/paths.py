@@ -15,6 +15,7 @@ class RunPaths:
         self.checkpoints, self.model, self.adapter = root / "checkpoints", root / "model", root / "adapter"
         self.warm_start_metrics, self.warm_start = root / "warm_start.jsonl", root / "warm_start"
         self.inputs = root / "inputs"
+        self.thumbnails = root / "images"
         self.mailbox = root / ".commands"
         self.generator_nodes = root / "generators"
         self.generator_failure = self.generator_nodes / "failure.txt"

@@ -10,12 +10,15 @@ import socket
 import threading
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from grpo.errors import InputError, RunError
+from grpo.images import Image, with_parts
+from grpo.images.decoding import thumbnail
 from grpo.storage import disk
 from grpo.storage.lines import Line, all_lines, parse_line
 from grpo.storage.paths import RunPaths
@@ -120,7 +123,15 @@ class RunFolder:
                 file.write(json.dumps(line) + "\n")
         disk.sync(path)
 
+    def _thumbnail_part(self, image: Image) -> dict[str, Any]:
+        """Returns the part that stands for an image in a record, and writes its thumbnail if it is new."""
+        if not (file := self.paths.thumbnails / f"{image.key}.jpg").exists():
+            file.parent.mkdir(exist_ok=True)
+            disk.replace_file(file, thumbnail(image), durable=False)
+        return {"type": "image", "image": str(file.relative_to(self.path))}
+
     def _episode_lines(self, groups: Iterable[Group], step: int | None) -> Iterator[dict[str, Any]]:
+        with_thumbnails = partial(with_parts, part=self._thumbnail_part)
         for group in groups:
             for episode in group.episodes:
                 line: dict[str, Any] = {
@@ -134,12 +145,14 @@ class RunFolder:
                     "rewards": episode.rewards,
                     "advantage": episode.advantage,
                     "finish_reason": episode.finish_reason,
-                    "prompt": group.prompt.content,
+                    "prompt": with_thumbnails(group.prompt.content),
                     "completion": episode.text,
                 }
-                line |= {key: value for key in ("turns", "extra") if (value := getattr(episode, key))}
+                line |= {"turns": with_thumbnails(episode.turns)} if episode.turns else {}
+                line |= {"extra": episode.extra} if episode.extra else {}
                 if episode.transcript:
-                    line |= {"calls": len(episode.transcript), "transcript": episode.transcript}
+                    calls = [call | {"messages": with_thumbnails(call["messages"])} for call in episode.transcript]
+                    line |= {"calls": len(calls), "transcript": calls}
                 if group.put_off_epochs:
                     line["put_off_epochs"] = group.put_off_epochs
                 if step is not None:

@@ -16,6 +16,8 @@ from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.protocol import Request
 from grpo.model.placement import Devices
 from grpo.model.source import Source
+from grpo.model.tower import Tower
+from grpo.model.vision import Vision
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Gate, Thread
 from grpo.types import PromptRef
@@ -171,7 +173,8 @@ def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():
     shape = transformers.MambaConfig(
         vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=1, initializer_range=0.5
     )
-    batch = PaddedBatch(model := transformers.MambaForCausalLM(shape).eval(), slots=2)
+    model = transformers.MambaForCausalLM(shape).eval()
+    batch = PaddedBatch(model, Tower(Vision("mamba", shape, tiny.tokenizer(), None), model), slots=2)
     completions = [
         Sequence(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0), str) for end in (11, 20)
     ]

@@ -21,10 +21,10 @@ TEMPERATURE = 0.7
 DENSE = {"first_k_dense_replace": 2}  # in bfloat16, rounding sends some tokens to other experts
 
 
-def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=None, context=64, **settings):
+def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=None, context=64, vision=None, **settings):
     lora = None if lora is None else LoraConfig(**lora)
     settings = LearnerSettings(LearnerConfig(**settings), context, 512, TEMPERATURE, lora)
-    return Learner(Source.open(str(folder)), settings, torch.device(device), dtype, ranks or Ranks())
+    return Learner(Source.open(str(folder), vision=vision), settings, torch.device(device), dtype, ranks or Ranks())
 
 
 def sample(prompt, tokens, logprobs, advantage, mask=None, policy_version=-1):

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import msgspec
 
+from grpo.images import Image, content_of
+from grpo.images.decoding import from_data_url
 from grpo.types import Chat
 
 MODEL = "policy"  # with no slash, which some frameworks take for a provider's prefix
@@ -30,7 +32,7 @@ class ApiError(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    """Holds one request of an agent. Its messages are as in chat completions, with plain text for content."""
+    """Holds one request of an agent. Its messages are as in chat completions, with text and `images` for content."""
 
     messages: Chat
     tools: list[Json]
@@ -57,6 +59,7 @@ class Reply:
 class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
+    image_url: str | Json | None = None
 
 
 class Function(msgspec.Struct):
@@ -98,17 +101,31 @@ class Body(msgspec.Struct, kw_only=True):
         )
 
 
+def _piece(part: Part) -> str | Image:
+    if part.text is not None:
+        return part.text
+    if part.type not in ("image_url", "input_image"):
+        raise ApiError(
+            f"Only text and images can be trained on, and a message has a part of type {part.type}.", "not_text"
+        )
+    url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+    if not (isinstance(url, str) and url.startswith("data:")):
+        raise ApiError("No image is fetched for an agent. Send its bytes, in a data URL.", "invalid_image_url")
+    return from_data_url(url)
+
+
 def text_of(content: str | list[Part] | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if other := next((part for part in content if part.text is None), None):
-        raise ApiError(f"Only text can be trained on, and a message has a part of type {other.type}.", "not_text")
-    return "".join(part.text or "" for part in content)
+    return (
+        "".join(piece for piece in map(_piece, content) if isinstance(piece, str))
+        if isinstance(content, list)
+        else content or ""
+    )
 
 
 def message_of(role: str, content: str | list[Part] | None, **more: Any) -> Json:
     """Returns a message for a chat template. Few of those know the role `developer`."""
-    message = {"role": "system" if role == "developer" else role, "content": text_of(content)}
+    pieces = map(_piece, content) if isinstance(content, list) else [content or ""]
+    message = {"role": "system" if role == "developer" else role, **content_of(pieces)}
     return message | {key: value for key, value in more.items() if value}
 
 

@@ -6,7 +6,7 @@ Its methods block, so all but short texts go to the tokenizer's thread.
 import functools
 import json
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo.envs.agents import api
 from grpo.envs.agents.api import ApiError, Call, Json
@@ -15,14 +15,21 @@ from grpo.envs.decoding import Decoder
 from grpo.envs.template import Template
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
+from grpo.images import images_in
 from grpo.rewards.thinking import split_thinking
 from grpo.types import Chat, Completion, Tokenizer
 
+if TYPE_CHECKING:
+    from grpo.model.vision import Vision
+
 
 class Codec:
-    def __init__(self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
+    ) -> None:
         self._tokenizer, self._decode = tokenizer, Decoder(tokenizer, stop_ids)
-        self._template = Template(tokenizer, arguments, stop_ids)
+        self._template = Template(tokenizer, arguments, stop_ids, vision)
+        self._vision, self.can_show = vision, self._template.can_show
         self._template.check({}, {"role": "user"})
         self._tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
 
@@ -30,6 +37,12 @@ class Codec:
         """Returns the tokens of the messages: of a whole conversation, or of those that follow the parent's answer."""
         if call.tools:
             self._tool_calls(json.dumps(call.tools))  # a model that can't call tools ends the run
+        if images_in(messages):
+            if not (self._vision and self._vision.can_see):
+                raise ApiError(
+                    "This model takes no images. Leave them out, or train a vision-language model.", "not_text"
+                )
+            self._vision.layout  # noqa: B018 (a processor that can't be loaded ends the run)
         changes = call.template_args | ({"tools": call.tools} if call.tools else {})
         try:
             if not parent:

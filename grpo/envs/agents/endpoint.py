@@ -15,9 +15,10 @@ from aiohttp import web
 from grpo.envs.agents import api, chat_api, responses_api
 from grpo.envs.agents.api import ApiError, Json, Reply
 from grpo.envs.agents.session import AgentSession
+from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
 
-_MAX_BODY_BYTES = 16 << 20
+_MAX_BODY_BYTES = 64 << 20
 _BACKLOG = 4096  # a whole step's agents connect at once
 _KEEP_ALIVE_SECONDS = 2.0
 _CLOSING_SECONDS = 0.5
@@ -70,7 +71,10 @@ class Endpoint:
         try:
             if not session:
                 raise _no_episode()
-            return await handler(request, session)
+            try:
+                return await handler(request, session)
+            except BadImage as error:
+                raise ApiError(f"An image {error}.", "invalid_image") from error
         except ApiError as error:
             if session and error.status != 401:
                 session.note_refusal(error)

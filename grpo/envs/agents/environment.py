@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import psutil
 
@@ -22,9 +23,11 @@ from grpo.envs.agents.session import AgentSession, Shared
 from grpo.envs.environment import Environment, require_chat_template
 from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
+from grpo.images import has_images
+from grpo.images.decoding import for_users
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Wait
-from grpo.types import Episode, Fate, Group, Prompt, Tokenizer
+from grpo.types import Episode, Fate, Group, Tokenizer
 from grpo.workers.budget import FailureBudget, Job, describe_input
 from grpo.workers.pool import Worker
 from grpo.workers.wire import Outcome
@@ -73,7 +76,7 @@ class AgentEnvironment(Environment):
         self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
     ) -> DataConfig:
         require_chat_template("agent", tokenizer, data)
-        codec = Codec(tokenizer, data.chat_template_args, stop_ids)
+        codec = Codec(tokenizer, data.chat_template_args, stop_ids, self.vision)
         self._shared = Shared(self._config, codec, self.tokenizer_thread, self._config.context(model_context))
         return super().prepare_for_model(tokenizer, stop_ids, data)
 
@@ -88,7 +91,10 @@ class AgentEnvironment(Environment):
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         number, request = next(self._group_numbers), replace(request, session=Session())
-        plays = (self._play_one(group.prompt, request, generator, index) for index in range(request.samples))
+        row = group.prompt.columns | {"prompt": group.prompt.as_in_the_row}
+        if has_images(group.prompt.token_ids):
+            row = await self.tokenizer_thread.call(for_users, row, as_urls=True)
+        plays = (self._play_one(row, request, generator, index) for index in range(request.samples))
         results = await asyncio.gather(*(self._supervisor.spawn("agent", play) for play in plays))
         group.episodes, last_failure = [episode for episode, _ in results], None
         failures = [(episode, failure) for episode, failure in results if failure]
@@ -104,14 +110,14 @@ class AgentEnvironment(Environment):
         group.prompt = replace(group.prompt, token_ids=list(os.path.commonprefix([starts[-1] for starts in rows])))
 
     async def _play_one(
-        self, prompt: Prompt, request: Request, generator: Generator, index: int
+        self, row: dict[str, Any], request: Request, generator: Generator, index: int
     ) -> tuple[Episode, Outcome | None]:
         """Returns the episode, and how the agent failed, if it did."""
         async with self._processes:
             await self._worker.ready()
             session = AgentSession(self._shared, generator, request, index)
             endpoint = {"base_url": self._url, "api_key": session.key, "model": api.MODEL}
-            inputs = prompt.columns | {"prompt": prompt.as_in_the_row, "seed": request.seed % 2**32} | endpoint
+            inputs = row | {"seed": request.seed % 2**32} | endpoint
             with self._endpoint.open_to(session), self._supervisor.watch.waiting(_RUNNING):
                 outcome = await self._run(session, Start(next(self._episode_ids), inputs))
         episode = await self.tokenizer_thread.call(_episode_of, session)

@@ -97,7 +97,7 @@ class History:
 def _key(message: Json) -> tuple[Any, ...]:
     """Returns what a message says. Clients strip the model's text, and write its calls' ids and arguments anew."""
     if message["role"] != "assistant":
-        return message["role"], message["content"], message.get("tool_call_id")
+        return message["role"], message["content"], message.get("tool_call_id"), *message.get("images", ())
     calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
     called = json.dumps(calls, sort_keys=True) if calls else ""
     return "assistant", message["content"].strip(), message.get("reasoning_content", "").strip(), called

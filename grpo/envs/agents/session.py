@@ -17,6 +17,7 @@ from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.history import History, Turn
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
 from grpo.generator.protocol import Generator, Request
+from grpo.images import images_in
 from grpo.supervisor import Thread
 from grpo.types import Chat, hashed_seed
 
@@ -104,6 +105,10 @@ class AgentSession:
         messages = [*call.instructions, *self._by_id.get(call.previous or "", ()), *call.messages]
         setting = json.dumps([call.tools, call.template_args])
         parent, unseen = self.history.continued_by(setting, messages)
+        if parent and images_in(unseen):
+            earlier = [turn.completion for turn in parent.ancestry()]
+            if not await shared.thread.call(shared.codec.can_show, earlier):
+                parent, unseen = None, messages
         if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * shared.context:
             raise self.overflow("far more")
         new_ids = await shared.thread.call(shared.codec.encode, replace(call, messages=messages), parent, unseen)

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
+from grpo.model.tower import Tower
 
 _PROMPT, _EMPTY = -1, -2  # owners, beside a sequence's index in its group
 _SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
@@ -27,9 +28,9 @@ class _CacheSlot:
 
 
 class ContinuousBatch:
-    def __init__(self, model: PreTrainedModel, slots: int, width: int, length: int) -> None:
+    def __init__(self, model: PreTrainedModel, tower: Tower, slots: int, width: int, length: int) -> None:
         """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group."""
-        self._model, self._width = model, width
+        self._model, self._tower, self._width = model, tower, width
         self._slots: list[_CacheSlot] = []
         self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
         self._positions = torch.zeros_like(self._owners)  # of each entry in its own sequence, for sliding windows
@@ -72,13 +73,16 @@ class ContinuousBatch:
                 cached[slots, :, blocks.positions] = new[0].transpose(0, 1)
             return blocks(query, key, value, scoring)
 
-        logits = self._model(
-            torch.tensor([list(itertools.chain(*prompts))]).to(device),
-            position_ids=blocks.positions[None],
-            logits_to_keep=(torch.tensor(lengths).cumsum(0) - 1).to(device),
-            use_cache=False,
-            grpo_attention=attention,
-        ).logits[0]
+        tokens, ends = list(itertools.chain(*prompts)), (torch.tensor(lengths).cumsum(0) - 1).to(device)
+        inputs = {"input_ids": torch.tensor([tokens]).to(device), "position_ids": blocks.positions[None]}
+        with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
+            logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
+        if shown["position_ids"].ndim == 3:
+            for group, shift in zip(
+                groups, (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist(), strict=True
+            ):
+                for sequence in group:
+                    sequence.position_shift = shift
         extend(list(itertools.chain(*groups)), logits[[index for index, group in enumerate(groups) for _ in group]])
         self._slots += map(_CacheSlot, groups, lengths)
 
@@ -89,11 +93,11 @@ class ContinuousBatch:
                 if not sequence.over:
                     position = len(sequence.request.prompt_ids) + len(sequence.token_ids) - 1
                     going.append(sequence)
-                    table.append((sequence.token_ids[-1], position, number, owner, slot.used))
+                    table.append((sequence.token_ids[-1], position, sequence.position_shift, number, owner, slot.used))
                     slot.used += 1
         if not going:
             return
-        tokens, positions, slots, owners, columns = torch.tensor(table).to(self._model.device).T
+        tokens, positions, shifts, slots, owners, columns = torch.tensor(table).to(self._model.device).T
         count, span = len(self._slots), -(-max(slot.used for slot in self._slots) // _SPAN_STEP) * _SPAN_STEP
         self._owners[slots, columns], self._positions[slots, columns] = owners, positions
         marks, everyone = self._owners[:count, None, :span], torch.arange(self._width, device=owners.device)
@@ -119,7 +123,7 @@ class ContinuousBatch:
             return output if full else output.index_select(0, rows)
 
         output = self._model(
-            tokens[:, None], position_ids=positions[:, None], use_cache=False, grpo_attention=attention
+            tokens[:, None], position_ids=(positions + shifts)[:, None], use_cache=False, grpo_attention=attention
         )
         extend(going, output.logits[:, 0])
 

@@ -26,6 +26,7 @@ from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
+from grpo.model.tower import Tower
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Gate, Supervisor, Thread
 from grpo.types import Completion, Tokenizer
@@ -168,9 +169,11 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
-        return model, PaddedBatch(model, _cache_slots(model, devices, capacity, capacity.width * row_bytes))
+        slots = _cache_slots(model, devices, capacity, capacity.width * row_bytes)
+        return model, PaddedBatch(model, Tower(source.vision, model), slots)
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    batch = ContinuousBatch(model, _cache_slots(model, devices, capacity, token_bytes * length), capacity.width, length)
+    slots = _cache_slots(model, devices, capacity, token_bytes * length)
+    batch = ContinuousBatch(model, Tower(source.vision, model), slots, capacity.width, length)
     prepack(model)
     return model, batch
 

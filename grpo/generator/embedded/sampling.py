@@ -24,6 +24,7 @@ class Sequence:
     decode: Callable[[list[int]], str]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    position_shift: int = 0  # with M-RoPE, an image takes fewer positions than tokens
     abandoned: bool = False
     stopped: bool = False
 

@@ -11,9 +11,10 @@ import msgspec
 
 from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Request
+from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
 from grpo.storage.secret import is_loopback
-from grpo.types import Completion
+from grpo.types import Completion, shared_length
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
@@ -22,6 +23,7 @@ _MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterward
 _QUICK = aiohttp.ClientTimeout(total=5)
 SET_UP = "docs/vllm.md has the command that starts a server to attach to."
 VERSIONS = "vLLM 0.31 to 0.35"
+_GENERATE = "/inference/v1/generate"
 _ROUTES = ("/v1/completions", "/collective_rpc", "/pause", "/resume", "/weight_info", "/update_weight_version")
 
 
@@ -30,8 +32,13 @@ class Unavailable(Exception):
 
 
 # Decoding into these checks the types, and skips the rest of a reply, which is most of it.
+class _Token(msgspec.Struct):
+    logprob: float | None
+
+
 class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None]
+    token_logprobs: list[float | None] = []
+    content: list[_Token] = []  # in its place, on the route for images
 
 
 class _Choice(msgspec.Struct):
@@ -42,6 +49,10 @@ class _Choice(msgspec.Struct):
 
 class _Completions(msgspec.Struct):
     choices: list[_Choice]
+
+
+class _Generated(_Completions):
+    prompt_token_ids: list[int]
 
 
 class _Label(msgspec.Struct):
@@ -125,12 +136,17 @@ class Client:
             return False
         return True
 
-    async def check_routes(self) -> None:
+    async def check_routes(self, for_images: bool = False) -> None:
         """Refuses a server that lacks a route. It asks with GET, which changes nothing: a POST route answers 405."""
         if missing := [route for route in _ROUTES if (await self._send("GET", route))[0] == 404]:
             raise RunError(
                 f"The server at {self.url} lacks {', '.join(missing)}. "
                 f"It must be {VERSIONS}, started with VLLM_SERVER_DEV_MODE=1. {SET_UP}"
+            )
+        if for_images and (await self._send("GET", _GENERATE))[0] == 404:
+            raise RunError(
+                f"The server at {self.url} takes no images. Start it with --enable-scale-out, and without "
+                "--language-model-only or --skip-tokenizer-init. For `grpo generator`, set model.vision={}."
             )
 
     async def describe(self) -> Report:
@@ -189,10 +205,11 @@ class Client:
                     "reload that model: set generator.backend=transformers."
                 )
 
-    async def complete(self, request: Request, cache_salt: str, policy_version: int) -> list[Completion]:
-        body = (
+    async def complete(
+        self, request: Request, cache_salt: str, policy_version: int, images: ImagePrompt | None = None
+    ) -> list[Completion]:
+        sampling = (
             {
-                "prompt": request.prompt_ids,
                 "n": request.samples,
                 "max_tokens": request.max_new_tokens,
                 "temperature": request.temperature,
@@ -203,20 +220,33 @@ class Client:
                 **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
                 **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
                 "logprobs": 0,
-                "return_token_ids": True,
-                "return_tokens_as_token_ids": True,
-                "cache_salt": cache_salt,
             }
             | ({"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False} if request.stop else {})
         )
-        reply = await self._call("POST", "/v1/completions", json=body)
-        choices = self._decode(reply, _Completions).choices
+        body = {"return_token_ids": True, "cache_salt": cache_salt}
+        if images:
+            body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}
+            reply = await self._call("POST", _GENERATE, json=body | {"sampling_params": sampling})
+            self._check_expansion((decoded := self._decode(reply, _Generated)).prompt_token_ids, request.prompt_ids)
+            choices = decoded.choices
+        else:
+            body |= {"prompt": request.prompt_ids, "return_tokens_as_token_ids": True}
+            reply = await self._call("POST", "/v1/completions", json=body | sampling)
+            choices = self._decode(reply, _Completions).choices
         try:
             if len(choices) != request.samples:
                 raise ValueError(f"{len(choices)} completions, for a request of {request.samples}")
             return [_completion(choice, request, policy_version) for choice in choices]
         except ValueError as error:
             raise self._malformed(error, reply) from error
+
+    def _check_expansion(self, theirs: list[int], ours: list[int]) -> None:
+        if theirs != (ours := list(map(int, ours))):
+            raise RunError(
+                f"The server at {self.url} made {len(theirs):,} tokens of a prompt with images, where the learner has "
+                f"{len(ours):,}; they part at token {shared_length(theirs, ours):,}. Give it "
+                "model.vision.processor as its --mm-processor-kwargs, or set generator.backend=transformers."
+            )
 
     async def _send(self, method: str, route: str, **options: Any) -> tuple[int, bytes]:
         if self.closed:
@@ -255,12 +285,13 @@ class Client:
 
 
 def _completion(choice: _Choice, request: Request, policy_version: int) -> Completion:
-    token_ids, logprobs = choice.token_ids, cast(list[float], choice.logprobs.token_logprobs)
+    given = choice.logprobs.token_logprobs or [token.logprob for token in choice.logprobs.content]
+    token_ids, logprobs = choice.token_ids, cast(list[float], given)
     if choice.finish_reason in ("abort", "error"):
         raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
     if not 0 < len(token_ids) == len(logprobs) <= request.max_new_tokens:
         raise ValueError(f"{len(token_ids)} tokens with {len(logprobs)} log-probabilities")
-    if None in choice.logprobs.token_logprobs:  # JSON has no other way to say NaN
+    if None in given:  # JSON has no other way to say NaN
         raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
     stopped = token_ids[-1] in request.stop_ids or bool(request.stop and choice.finish_reason == "stop")
     if not stopped and len(token_ids) < request.max_new_tokens:

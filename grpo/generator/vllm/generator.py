@@ -16,10 +16,12 @@ from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
 from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Unavailable, WeightsVersion, is_torn
 from grpo.generator.vllm.files import WeightFiles
+from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
+from grpo.images import has_images
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
@@ -76,9 +78,12 @@ class VllmGenerator:
     async def generate(self, request: Request) -> list[Completion]:
         if self._config.urls:  # such a server may have no tokenizer, and would refuse stop strings
             request = replace(request, stop=())
+        images = None
+        if (vision := self._pool.settings.vision) and has_images(request.prompt_ids):
+            images = await self._image_thread.call(ImagePrompt.of, request.prompt_ids, vision)
         try:
             with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
-                return await self._pool.retrying()(self._try, request)
+                return await self._pool.retrying()(self._try, request, images)
         except Unavailable as error:
             raise RunError(
                 f"A request to the generator failed {self._config.max_retries + 1} times; the last: "
@@ -87,6 +92,8 @@ class VllmGenerator:
 
     async def _start(self, servers: Sequence[Devices]) -> None:
         pool, config, enter = self._pool, self._config, self._stack.enter_async_context
+        if pool.settings.vision:
+            self._image_thread = await enter(Thread("images"))
         replicas = [Replica(pool, partial(str, url)) for url in config.urls]
         if servers:
             scratch = await enter(local_scratch(self._paths.root, locked=True))
@@ -168,14 +175,14 @@ class VllmGenerator:
         settled = all(replica.serving or (replica.has_served and not replica.up) for replica in replicas)
         return settled and any(replica.serving for replica in replicas)
 
-    async def _try(self, request: Request) -> list[Completion]:
+    async def _try(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
         serving = [replica for replica in self._replicas if replica.serving]
         session = request.session or Session()
         if (replica := self._replica_of.get(session)) is None or not replica.serving:
             replica = self._replica_of[session] = min(serving, key=lambda replica: replica.open_requests)
         try:
-            return await replica.complete(request)
+            return await replica.complete(request, images)
         except Unavailable:
             self._replica_of.pop(session, None)  # the next try may go elsewhere
             raise

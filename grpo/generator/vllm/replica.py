@@ -26,6 +26,7 @@ from grpo.generator.vllm import health
 from grpo.generator.vllm.broadcast import Broadcast
 from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion, on_loopback
 from grpo.generator.vllm.files import WeightFiles
+from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
 from grpo.supervisor import Child, Condition, Supervisor, Wait
 from grpo.types import Completion
@@ -93,7 +94,7 @@ class Replica:
                     self._pool.changed.notify()
                 await self._report_loss(deaths, cause)
 
-    async def complete(self, request: Request) -> list[Completion]:
+    async def complete(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         """Sends the request to this server. Call it only while `serving`."""
         client, weights = self.client, self.loaded
         assert weights is not None
@@ -105,7 +106,7 @@ class Replica:
                     await self._check_label(weights)
                 self._requests_sent += 1
             try:
-                return await client.complete(request, weights.label, weights.number)
+                return await client.complete(request, weights.label, weights.number, images)
             finally:
                 self._requests_sent -= 1
         except Unavailable as error:
@@ -132,7 +133,7 @@ class Replica:
                 await health.wait_until_started(client, server, again=self.has_served)
             else:
                 await self._wait_for_attached_server()
-            await client.check_routes()
+            await client.check_routes(for_images=bool(self._pool.settings.vision))
             self._check_settings(found := await client.describe())
             if not self.has_served and not rounding_flags(self._config.args):  # else it has been said
                 rounding = {

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import itertools
+import json
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
 from grpo.model.placement import Devices, Kind
+from grpo.model.vision import Vision
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import Scratch
 from grpo.supervisor import Child
@@ -55,6 +57,7 @@ class VllmSettings:
     has_stop_strings: bool
     is_hybrid: bool
     has_adapter: bool  # so that the run's first weights are not those that the server starts with
+    vision: Vision | None = None  # if the run has images
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -140,8 +143,8 @@ def new_server(
         *(str(word) for flag in flags.items() for word in flag),
         "--disable-uvicorn-access-log",
         # With a tokenizer its API process decodes text that only stop strings need, and falls behind the GPU.
-        *["--skip-tokenizer-init"] * (not settings.has_stop_strings),
-        "--language-model-only",
+        *["--skip-tokenizer-init"] * (not settings.has_stop_strings and not settings.vision),
+        *(_vision_flags(settings.vision) if settings.vision else ["--language-model-only"]),
         *([] if devices.gpus else _CPU_FLAGS),
         # vLLM can cache a hybrid model's prefixes only with chunked prefill.
         *(["--no-enable-prefix-caching"] if settings.is_hybrid and not devices.gpus else []),
@@ -152,6 +155,12 @@ def new_server(
     # Its environment need not be activated, and its kernels' compilers look for `ninja` beside it.
     environment["PATH"] = os.pathsep.join([str(Path(command[0]).absolute().parent), *os.get_exec_path()])
     return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"
+
+
+def _vision_flags(vision: Vision) -> list[str]:
+    changes = ["--mm-processor-kwargs", json.dumps(vision.settings.processor)] * bool(vision.settings.processor)
+    # The first flag adds the route that takes token ids with images.
+    return ["--enable-scale-out", "--limit-mm-per-prompt", '{"video":0,"audio":0}', *changes]
 
 
 def _environment(devices: Devices, scratch: Scratch, token_file: Path) -> dict[str, str]:

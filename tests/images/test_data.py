@@ -1,0 +1,189 @@
+"""Rows with images, as people have them."""
+
+import base64
+import functools
+import http.server
+import io
+import json
+import logging
+import os
+import threading
+
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from grpo.config import DataConfig, VisionConfig
+from grpo.data.prompts import Prompts
+from grpo.data.rows import read_data
+from grpo.errors import InputError
+from grpo.images import Image, images_in
+from grpo.images.decoding import as_data_url, decode, from_data_url
+from grpo.model.source import Source
+from tests.support import vision
+
+PNG = vision.as_bytes(vision.picture(0))
+URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+STRUCT = {"bytes": PNG, "path": "elsewhere.png"}
+
+
+def write_rows(folder, rows, name="rows.jsonl"):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(rows), folder / name, row_group_size=7)
+    else:
+        (folder / name).write_text("\n".join(map(json.dumps, rows)))
+    return str(folder / name)
+
+
+@pytest.fixture
+def read(tmp_path, seeing):
+    (tmp_path / "a.png").write_bytes(PNG)
+
+    def prompts(rows, name="rows.jsonl", kind="idefics3", processor=None, **settings):
+        config = DataConfig(train=rows if isinstance(rows, str) else write_rows(tmp_path, rows, name), **settings)
+        data, source = read_data(config), Source.open(str(seeing(kind)), vision=VisionConfig(processor=processor or {}))
+        return Prompts(data.train, config, source.tokenizer, source.stop_ids, None, source.vision)
+
+    return prompts
+
+
+def user(*content):
+    return [{"role": "user", "content": content[0] if isinstance(content[0], str) else list(content)}]
+
+
+TEXT = {"type": "text", "text": "Q"}
+LAYOUTS = {
+    "a path": ("rows.jsonl", {"prompt": "Q", "image": "a.png"}),
+    "a data URL": ("rows.jsonl", {"prompt": "Q", "Image ": URL}),
+    "an image folder": ("rows.jsonl", {"question": "Q", "file_name": ".\\a.png"}),
+    "TRL": ("rows.parquet", {"prompt": user("Q"), "image": STRUCT}),
+    "TRL with parts": ("rows.parquet", {"prompt": user({"type": "image"} | {"text": None}, TEXT), "images": [STRUCT]}),
+    "verl": ("rows.parquet", {"prompt": user("<image>Q"), "images": [{"bytes": None, "path": "a.png"}]}),
+    "verl with files": ("rows.jsonl", {"prompt": user("<image>Q"), "images": [{"image": "a.png"}]}),
+    "EasyR1": ("rows.parquet", {"problem": "<image>Q", "images": [PNG]}),
+    "OpenAI": ("rows.jsonl", {"messages": user({"type": "image_url", "image_url": {"url": URL}}, TEXT)}),
+    "transformers": ("rows.jsonl", {"messages": user({"type": "image", "path": "a.png"}, TEXT)}),
+    "ShareGPT": ("rows.jsonl", {"conversations": [{"from": "human", "value": "<image>Q"}], "image": "a.png"}),
+    "Ollama": ("rows.jsonl", {"messages": [user("Q")[0] | {"images": ["a.png"]}]}),
+}
+
+
+@pytest.mark.parametrize(("name", "row"), LAYOUTS.values(), ids=LAYOUTS)
+def test_each_layout_gives_the_same_tokens_and_image(read, seeing, name, row):
+    prompt = read([row], name)[0]
+    assert (
+        list(map(int, prompt.token_ids))
+        == vision.Naive(seeing()).inputs([vision.picture(0), "Q"]).input_ids[0].tolist()
+    )
+    assert prompt.columns["images"] == images_in(prompt.content) == [Image(PNG)]
+
+
+def test_a_csv_may_list_images_and_mix_in_text(read, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,images\nQ,\nQ,a.png\nQ,\"['a.png', 'a.png']\"\n")
+    prompts = read(str(tmp_path / "rows.csv"))
+    assert [len(prompts[row].columns["images"]) for row in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_prompts_are_measured_with_their_images(read, tmp_path, kind, caplog):
+    sizes = [(16, 16), (200, 30), (64, 64), (33, 90), (900, 700)]
+    for size in sizes:
+        vision.picture(0, size).save(tmp_path / f"{size}.png")
+    rows = [{"prompt": "Q", "images": [f"{size}.png"] * (1 + number % 2)} for number, size in enumerate(sizes)]
+    lengths = [len(prompt.token_ids) for prompt in map(read(rows, kind=kind).__getitem__, range(5))]
+    fitting = read(rows, kind=kind, max_prompt_tokens=max(lengths) - 3).usable_ids
+    assert fitting == [row for row, length in enumerate(lengths) if length <= max(lengths) - 3]
+    assert "model.vision.processor" in caplog.text
+
+
+def test_the_processor_can_be_changed(read):
+    rows = [{"prompt": "Q", "image": "a.png"}]
+    assert (
+        list(map(int, read(rows, processor={"do_image_splitting": False})[0].token_ids)).count(vision.PLACEHOLDER) == 4
+    )
+    with pytest.raises(InputError, match=r"no do_splitting.*do_image_splitting"):
+        read(rows, processor={"do_splitting": False})
+
+
+def test_images_come_upright_on_white_and_a_server_gets_the_same_pixels():
+    upright, exif = vision.picture(0), PIL.Image.Exif()
+    exif[0x0112] = 6
+    grey = PIL.Image.new("I;16", (4, 4), 0x8000)
+    for data, expected in [
+        (vision.as_bytes(upright.rotate(90, expand=True), exif=exif), upright),
+        (vision.as_bytes(upright, "WEBP", lossless=True), upright),
+        (vision.as_bytes(PIL.Image.new("RGBA", (4, 4))), PIL.Image.new("RGB", (4, 4), "white")),
+        (vision.as_bytes(grey), PIL.Image.new("RGB", (4, 4), (128,) * 3)),
+    ]:
+        sent = from_data_url(as_data_url(Image(data)))
+        assert decode(Image(data)) == expected
+        assert (PIL.Image.open(io.BytesIO(sent.data)).tobytes(), decode(sent)) == (expected.tobytes(), expected)
+
+
+BAD = {
+    "gone.png": (None, "is missing from"),
+    "cut.png": (PNG[:-40], "is damaged"),
+    "cut.jpg": (vision.as_bytes(vision.picture(0, (300, 300)), "JPEG")[:-400], "is damaged"),
+    "page.png": (b"<html>Not found</html>", "none of the types"),
+    "empty.png": (b"", "none of the types"),
+    "vast.png": (vision.as_bytes(PIL.Image.new("1", (8000, 8000))), "50 million pixels"),
+    "http://127.0.0.1:9/a.png": (None, "data.fetch_images=true"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_image_names_its_row_at_the_start_however_late_it_comes(read, tmp_path, name):
+    data, cause = BAD[name]
+    if data is not None:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=rf"rows.jsonl, line 601: the image .*{name} .*{cause}"):
+        read([{"prompt": "Q", "image": "a.png"}] * 600 + [{"prompt": "Q", "image": name}])
+
+
+def test_too_many_bytes_and_too_few_images_are_refused(read, tmp_path):
+    os.truncate(tmp_path / "a.png", 40 << 20)
+    with pytest.raises(InputError, match=r"line 1: .* has 40 MiB, over the limit of 32"):
+        read([{"prompt": "Q", "image": "a.png"}])
+    with pytest.raises(InputError, match="line 1: its prompt has places for 2 images, but `image` has 1"):
+        read([{"prompt": "<image> <image>", "image": URL}])
+
+
+def test_a_url_is_fetched_once_that_is_allowed(read, tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            row = {"prompt": "Q", "image": f"http://127.0.0.1:{server.server_port}/a.png"}
+            prompts = read([row], fetch_images=True)
+            assert prompts[0].columns["image"] == Image(PNG)
+            (tmp_path / "a.png").unlink()
+            assert "line 1: the image http" in prompts[0].fault
+        finally:
+            server.shutdown()
+
+
+def test_a_large_parquet_column_stays_on_the_disk_and_a_late_fault_names_its_row(read, tmp_path):
+    images = [vision.as_bytes(vision.picture(row)) + os.urandom(900_000) for row in range(40)]
+    images[37] = b"no image"
+    prompts = read([{"prompt": "Q", "image": {"bytes": data, "path": None}} for data in images], "rows.parquet")
+    assert sum(map(len, prompts._rows._dataset.table.records._tail)) < 20_000
+    assert [prompts[row].columns["image"].data == images[row] for row in (33, 6, 7, 8, 39)] == [True] * 5
+    assert "rows.parquet, row 37 (from 0): an image is damaged" in prompts[37].fault
+    with pytest.raises(InputError, match="row 37"):
+        prompts._rows.check_every_image()
+
+
+def test_rows_with_one_text_are_different_prompts_by_their_images(tmp_path):
+    rows = [{"prompt": "Q", "image": vision.as_bytes(vision.picture(row % 5))} for row in range(10)]
+    data = read_data(DataConfig(train=write_rows(tmp_path, rows, "rows.parquet"), deduplicate=True, holdout=2))
+    assert (len(data.train), len(data.evals["holdout"])) == (3, 2)
+
+
+def test_a_column_of_that_name_is_an_ordinary_one_for_a_text_model_or_if_it_holds_no_images(tmp_path, caplog):
+    for value, can_see in [("ubuntu:24.04", True), ("gone.png", False)]:
+        data = read_data(DataConfig(train=write_rows(tmp_path, [{"prompt": "Q", "image": value}])), lambda: can_see)  # noqa: B023
+        assert (data.train[0].content, data.train[0].columns, data.has_images) == ("Q", {"image": value}, False)
+    assert ["takes no images" in record.message for record in caplog.records if record.levelno == logging.WARNING] == [
+        True
+    ]
