@@ -23,6 +23,7 @@ _ON_A_RUN = {
     "resume": "let a paused run go on",
     "checkpoint": "have a run save a checkpoint",
     "stop": "have a run save and stop",
+    "dashboard": "serve the dashboard of runs, live or ended, and compare them",
     "report": "write runs' dashboard as one HTML file",
     "export": "turn a checkpoint into a model folder, and push it to the Hub",
     "chat": "talk to a run's model",
@@ -57,10 +58,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
                 "overrides", nargs="*", default=[], metavar="section.key=value", help="a setting; the value is YAML"
             )
             continue
-        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if name == "report" else None)
+        several = name in ("dashboard", "report")
+        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if several else None)
         if name in ("report", "export"):
             default = "RUN_DIR/exports/step-N" if name == "export" else "report.html, in RUN_DIR or for several here"
             parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
+        elif name == "dashboard":
+            parser.add_argument(
+                "--host", default="127.0.0.1", help="beyond loopback, it asks for the first run's token"
+            )
+            parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
         elif name != "chat":
             parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
     commands["check"].add_argument("--sample", action="store_true", help="also load the model, and sample a few groups")
@@ -91,6 +98,10 @@ def _on_a_run(command: str, options: argparse.Namespace) -> int:
         from grpo.commands.chat import chat
 
         chat(options.run_dir, options.step)
+    elif command == "dashboard":
+        from grpo.commands.dashboard import serve
+
+        serve(options.run_dir, options.host, options.port)
     elif command == "report":
         from grpo.commands.report import write_report
 

@@ -9,7 +9,7 @@ from grpo import __version__
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError, shorten
 from grpo.rollout.evaluation import describe
-from grpo.service.summary import comparable_settings
+from grpo.service.settings import comparable_settings
 from grpo.storage.lines import Line
 
 

@@ -1,89 +1,99 @@
 """Implements `grpo report`, which writes the dashboard of one or several runs as one HTML file."""
 
-import json
+import base64
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from grpo.errors import InputError
 from grpo.service import page
-from grpo.service.history import History
-from grpo.service.summary import comparable_settings, summary_of
+from grpo.service.view import RunView, views_of
 from grpo.storage import episodes
+from grpo.storage.episodes import Filter
+from grpo.storage.lines import all_lines
 from grpo.storage.paths import RunPaths
 
-_MOST_RUNS = 8  # the colours that can be told apart
-_EPISODE_CHARACTERS = 8_000_000  # for all runs together
-_MOST_STEPS, _LEAST_STEPS = 512, 16
+_EPISODE_CHARACTERS = 8_000_000  # for all runs together, with their images
+_LEAST_FILES = 32  # of episodes, that get a turn before any gets a second one
 
 
 def write_report(run_dirs: list[Path], output: Path | None) -> Path:
     """Writes the report and returns its path: by default report.html, in the run's folder or for several runs here."""
-    if len(run_dirs) > _MOST_RUNS:
-        raise InputError(f"A report holds up to {_MOST_RUNS} runs, and {len(run_dirs)} were given. Give fewer.")
+    views, runs, room = views_of(run_dirs), {}, _EPISODE_CHARACTERS
     output = output or RunPaths(run_dirs[0] if len(run_dirs) == 1 else Path()).report
     if output.is_dir():
         output = RunPaths(output).report
-    names = [run_dir.resolve().name for run_dir in run_dirs]
-    if len(set(names)) < len(names):
-        names = list(map(str, run_dirs))
     try:
-        runs = [
-            {"name": name, **_view(run_dir, _EPISODE_CHARACTERS // len(run_dirs))}
-            for run_dir, name in zip(run_dirs, names, strict=True)
-        ]
+        # The smallest first, so that the others get the room that it leaves.
+        for done, view in enumerate(sorted(views, key=_episode_bytes)):
+            run = view.catch_up({})
+            for key in ("url", "start_id", "pid", "process_space"):
+                run["status"].pop(key, None)
+            sample = _Sample(view.paths, room // (len(views) - done))
+            runs[view], room = run | sample.take(run["status"]), room - sample.used
     except OSError as error:
         raise InputError(f"{error.filename}: can't be read: {error.strerror}. Run as the folder's owner.") from None
     try:
-        output.write_text(page.render(runs), encoding="utf-8")
+        output.write_text(page.render([runs[view] for view in views]), encoding="utf-8")
     except OSError as error:
         raise InputError(f"{output}: can't be written: {error.strerror}. Give another --output.") from None
     return output
 
 
-def _view(run_dir: Path, room: int) -> dict[str, Any]:
-    paths = RunPaths(run_dir)
-    status, history, settings = summary_of(run_dir), History(paths), _settings(paths.config)
-    while any(history.read_more(status["step"])):
-        pass
-    return {
-        "model": settings.get("model.name", ""),
-        "settings": settings,
-        "status": {key: status[key] for key in status if key not in ("url", "start_id", "pid", "process_space")},
-        "training": history.training.view(),
-        "evaluation": history.evaluation.view(),
-        **_sample_of_episodes(paths, status["step"], room),
-    }
+def _episode_bytes(view: RunView) -> int:
+    return sum(file.stat().st_size for file in view.paths.episodes_after(-1))
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    try:
-        return comparable_settings(yaml.safe_load(path.read_bytes()))
-    except FileNotFoundError:  # it ended in its start-up
-        return {}
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
-        raise InputError(f"{path}: is not as a run wrote it. Put it back, or remove it.") from None
+class _Sample:
+    """Collects as many of a run's groups as fit in `room` characters, with each of their images once."""
+
+    def __init__(self, paths: RunPaths, room: int) -> None:
+        self.used, self._paths, self._room, self._is_whole = 0, paths, room, True
+        self._groups: dict[tuple[Any, ...], episodes.Group] = {}
+        self._images: dict[str, str] = {}
+
+    def take(self, status: dict[str, Any]) -> dict[str, Any]:
+        turns = deque((step, wanted, 0) for step, wanted in self._files(status))
+        # One huge group that doesn't fit must not end it while much room is left.
+        while turns and (self._is_whole or self.used < 0.95 * self._room):
+            step, wanted, offset = turns.popleft()
+            enough = self.used + self._room // _LEAST_FILES
+            for group, end in episodes.groups_of(self._paths, step, wanted, offset):
+                if group and (not self._add(group) or self.used > enough):
+                    turns.append((step, wanted, end))
+                    break
+        groups = sorted(self._groups.values(), key=lambda group: -group["step"])
+        return {"groups": groups, "images": self._images, "all_groups": self._is_whole}
+
+    def _files(self, status: dict[str, Any]) -> Iterator[tuple[int, Filter]]:
+        """Yields first what warnings and a failure lead to, and then training and evaluations by turns."""
+        for shown in (each for warning in status["warnings"] for each in warning.get("episodes", [])):
+            yield shown["step"], Filter(group_id=shown["group_id"])
+        sets = dict.fromkeys(line["set"] for line in all_lines(self._paths.eval_scores))
+        kinds = [Filter(unfinished=True), Filter(), *(Filter(set=name) for name in sets)]
+        for steps in zip_longest(*(_spread(episodes.steps_of(self._paths, kind, status["step"])) for kind in kinds)):
+            yield from ((step, kind) for step, kind in zip(steps, kinds, strict=True) if step is not None)
+
+    def _add(self, group: episodes.Group) -> bool:
+        """Keeps the group if it fits, and returns whether it did."""
+        if (key := tuple(group[key] for key in ("set", "unfinished", "step", "group_id"))) in self._groups:
+            return True
+        names = set(episodes.IMAGE.findall(text := page.as_json(group))) - self._images.keys()
+        found = {name: episodes.read_image(self._paths, name) for name in names}
+        images = {name: base64.b64encode(image).decode() for name, image in found.items() if image}
+        if self.used + (size := len(text) + len(page.as_json(images))) > self._room:
+            self._is_whole = False
+            return False
+        self.used, self._groups[key] = self.used + size, group
+        self._images |= images
+        return True
 
 
-def _sample_of_episodes(paths: RunPaths, last: int, room: int) -> dict[str, Any]:
-    """Returns as many groups as fit in `room` characters, from steps all over the run."""
-    groups: list[episodes.Group] = []
-    steps, used, whole = _spread(last), 0, True
-    for step in steps:
-        enough = min(used + room // min(last, _LEAST_STEPS), room)
-        for group, _ in episodes.groups_of(paths, step, episodes.Filter()):
-            if used >= enough:
-                whole = False
-                break
-            assert group
-            groups.append(group)
-            used += len(json.dumps(group))
-    return {"groups": sorted(groups, key=lambda group: -group["step"]), "all_groups": whole and len(steps) == last}
-
-
-def _spread(last: int) -> list[int]:
+def _spread(steps: Sequence[int]) -> list[int]:
     """Returns the last step, the first, the middle one, the quarters and so on, so that any prefix spans the run."""
-    halvings = (2**power for power in range(_MOST_STEPS.bit_length()))
-    steps = (last - (last - 1) * part // parts for parts in halvings for part in range(parts + 1))
-    return list(dict.fromkeys(steps)) if last else []
+    halvings = (2**power for power in range(len(steps).bit_length() + 1)) if steps else ()
+    return list(
+        dict.fromkeys(steps[(len(steps) - 1) * part // parts] for parts in halvings for part in range(parts + 1))
+    )

@@ -70,7 +70,9 @@ class BetweenSteps:
         if not self.recorder.has_evaluated(step):
             with self._holding_the_rollout():
                 await self.syncing.result()
+                await self.recorder.set_status(evaluating=True)
                 await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
+                await self.recorder.set_status(evaluating=False)
 
     @contextlib.contextmanager
     def _holding_the_rollout(self) -> Iterator[None]:

@@ -30,8 +30,8 @@ from grpo.rollout.task import Task
 from grpo.service.controls import Controls
 from grpo.service.live import RunInfo
 from grpo.service.server import serving
+from grpo.service.settings import comparable_settings
 from grpo.service.sinks import require_extras
-from grpo.service.summary import comparable_settings
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from grpo.errors import InputError
 from grpo.service import page
 from grpo.storage.secret import is_loopback
 
@@ -36,9 +37,11 @@ def guard(token: str, own_host: str, on_loopback: bool) -> Middleware:
             form = error.status == 401 and request.path == "/"
             response = page.response(401) if form else web.json_response({"error": error.text}, status=error.status)
             response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", []))
+        except InputError as error:  # a run's folder has gone, or was changed
+            response = web.json_response({"error": str(error)}, status=500)
         except Exception as error:  # no request may end the training
             log.debug("A request failed.", exc_info=error)
-            message = f"{type(error).__name__}; logs/run.log has the traceback."
+            message = f"{type(error).__name__}; the traceback is in logs/run.log, or where `grpo dashboard` runs."
             response = web.json_response({"error": message}, status=500)
         if response.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"

@@ -1,6 +1,8 @@
 """Turns a run's metrics, however many steps they cover, into curves of a bounded size."""
 
 import bisect
+import math
+import secrets
 from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import Any
@@ -84,19 +86,20 @@ class Curves:
 
 
 class History:
-    """Builds a run's training and evaluation curves from metrics.jsonl and eval.jsonl."""
+    """Builds a run's curves from metrics.jsonl, eval.jsonl and warm_start.jsonl."""
 
     def __init__(self, paths: RunPaths) -> None:
-        self.training, self.evaluation = Curves(), Curves()
-        self._metrics, self._evaluations = Tail(paths.metrics), Tail(paths.eval_scores)
+        files = {"training": paths.metrics, "evaluation": paths.eval_scores, "warm_start": paths.warm_start_metrics}
+        self.tails = {kind: Tail(file) for kind, file in files.items()}
+        self.curves = {kind: Curves() for kind in files}
+        self.edition = secrets.token_hex(8)  # it changes when points that a reader may have are taken back
 
-    def read_more(self, step: int) -> tuple[list[Line], list[Line]]:
-        """Adds the next chunk of each file to the curves, up to `step`, and returns the new lines of both."""
-        metrics, evaluations = self._metrics.read(step), self._evaluations.read(step)
-        if self._metrics.restarted:
-            self.training = Curves()
-        if self._evaluations.restarted:
-            self.evaluation = Curves()
-        self.training.add(metrics)
-        self.evaluation.add([nest_by_set(line) for line in evaluations])
-        return metrics, evaluations
+    def read_more(self, step: int) -> dict[str, list[Line]]:
+        """Adds the next chunk of each file to the curves, up to `step`, and returns the new lines of each."""
+        new = {}
+        for kind, tail in self.tails.items():
+            new[kind] = lines = tail.read(math.inf if kind == "warm_start" else step)
+            if tail.restarted:
+                self.curves[kind], self.edition = Curves(), secrets.token_hex(8)
+            self.curves[kind].add([nest_by_set(line) for line in lines] if kind == "evaluation" else lines)
+        return new

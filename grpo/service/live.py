@@ -1,34 +1,31 @@
-"""Provides the live run's status and curves. Disk reads share one thread, a short queue and a fifth of a core."""
+"""Provides the live run's status and curves. It knows more than the folder does, and sooner."""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, TypeVar
-
-from aiohttp import web
+from typing import Any
 
 from grpo.errors import shorten
 from grpo.monitor import alarms
 from grpo.monitor.console import RECENT_STEPS
 from grpo.service.controls import Controls
-from grpo.service.history import History
 from grpo.service.prometheus import Exporter
+from grpo.service.reads import Reads
 from grpo.service.summary import with_progress
+from grpo.service.view import CATCH_UP_SECONDS, Known, RunView
+from grpo.storage import episodes
 from grpo.storage.lines import Line
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread
+from grpo.types import Fate
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-_FOLLOW_SECONDS, _CATCH_UP_SECONDS = 1.0, 5.0
-_READ_SECONDS = 20.0
-_WAITING_READS = 32
-_CORE_SHARE, _BURST_SECONDS = 0.2, 1.0  # readers compete with training for the GIL
+_FOLLOW_SECONDS = 1.0
+_CORE_SHARE = 0.2  # readers compete with training for the GIL
+_BEHIND_A_FAILURE = (episodes.Filter(unfinished=True), episodes.Filter(fate=Fate.FAILED), episodes.Filter())
 
 
 class RecentWarnings(logging.Handler):
@@ -58,11 +55,14 @@ class Live:
         self, info: RunInfo, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
     ) -> None:
         self.folder, self.controls, self.warnings = folder, controls, RecentWarnings()
+        self.paths, self.read = folder.paths, Reads(thread, _CORE_SHARE)
         self.closed, self._caught_up = asyncio.Event(), asyncio.Event()
+        self._view, self._exporter = RunView(folder.paths, folder.path.name), Exporter(folder.status["step"])
         self._info, self._supervisor, self._thread = info, supervisor, thread
-        self._history, self._exporter = History(folder.paths), Exporter(folder.status["step"])
         self._recent: list[Line] = []  # the thread replaces it and never changes it, as the event loop reads it
-        self._read_lock, self._waiting, self._throttled_until = asyncio.Lock(), 0, 0.0
+
+    def last_step(self) -> int:
+        return int(self.folder.status["step"])
 
     def status(self) -> dict[str, Any]:
         """Returns the run's status from memory, so that it works while the disk hangs."""
@@ -85,47 +85,26 @@ class Live:
             "recent_warnings": self.warnings.last,
         }
 
-    async def view(self, training: tuple[int, int], evaluation: tuple[int, int]) -> dict[str, Any]:
-        """Returns what the dashboard draws, less the points that it has. Each pair is its last step and curve width."""
-
-        def curves() -> dict[str, Any]:
+    async def view(self, known: Known) -> dict[str, Any]:
+        def read() -> dict[str, Any]:
             self._read_more()
-            history = self._history
-            return {"training": history.training.view(*training), "evaluation": history.evaluation.view(*evaluation)}
+            view = self._view.drawn(self._info.settings, known)
+            if self.closed.is_set() and self._supervisor.failure:  # the page can't ask for these once we have gone
+                pages = [episodes.find(self.paths, wanted, self.last_step(), 0, 8) for wanted in _BEHIND_A_FAILURE]
+                found = {(g["unfinished"], g["step"], g["group_id"]): g for page in pages for g in page["groups"]}
+                view["groups"] = sorted(found.values(), key=lambda group: -group["step"])
+            return view
 
         with contextlib.suppress(TimeoutError):  # then the page gets the first steps, and the rest later
-            async with asyncio.timeout(_CATCH_UP_SECONDS):
+            async with asyncio.timeout(CATCH_UP_SECONDS):
                 await self._caught_up.wait()
-        run = {"name": self.folder.path.name, "model": self._info.settings["model.name"]}
-        return run | await self.read(curves) | {"can_evaluate": self.controls.can_evaluate, "status": self.status()}
+        own = {"folder": str(self.paths.root), "can_evaluate": self.controls.can_evaluate}
+        return await self.read(read) | own | {"status": self.status()}
 
     async def prometheus(self) -> bytes:
         await self.read(self._read_more)
         status = self.status()
         return await self.read(lambda: self._exporter.text(status))
-
-    async def read(self, work: Callable[[], T]) -> T:
-        """Runs `work` on the reading thread, throttled. Raises a 429 if the queue is full, or a 503 on a time-out."""
-
-        def timed() -> T:
-            began = time.thread_time()
-            try:
-                return work()
-            finally:
-                rest = (time.thread_time() - began) / _CORE_SHARE
-                self._throttled_until = max(self._throttled_until, time.monotonic()) + rest
-
-        if self._waiting >= _WAITING_READS:
-            raise web.HTTPTooManyRequests(text="Too many requests are waiting. Try again in a moment.")
-        self._waiting += 1
-        try:
-            async with asyncio.timeout(_READ_SECONDS), self._read_lock:
-                await asyncio.sleep(self._throttled_until - time.monotonic() - _BURST_SECONDS / _CORE_SHARE)
-                return await self._thread.call(timed)
-        except TimeoutError:
-            raise web.HTTPServiceUnavailable(text=f"The run folder could not be read in {_READ_SECONDS:g} s.") from None
-        finally:
-            self._waiting -= 1
 
     async def follow(self) -> None:
         """Keeps the curves up to date whether or not anyone looks, so that a long run's page opens at once."""
@@ -144,11 +123,12 @@ class Live:
 
     def _read_more(self) -> bool:
         """Reads the next chunk of metrics and evaluations, and returns whether there may be more."""
-        step = self.folder.status["step"]
-        metrics, evaluations = self._history.read_more(step)
-        self._exporter.add(metrics, evaluations)
-        self._recent = [*self._recent, *metrics][-RECENT_STEPS:]
-        return any(lines and lines[-1]["step"] < step for lines in (metrics, evaluations))
+        new = self._view.history.read_more(step := self.last_step())
+        if self._view.history.tails["training"].restarted:  # by a rollback; the steps up to it come again
+            self._recent, self._exporter.first_step = [], step
+        self._exporter.add(new["training"], new["evaluation"])
+        self._recent = [*self._recent, *new["training"]][-RECENT_STEPS:]
+        return any(lines and lines[-1]["step"] < step for lines in new.values())
 
     def _final_state(self) -> dict[str, Any]:
         """Returns how the run ended, if it has. An open page needs this, as status.json is updated after we close."""

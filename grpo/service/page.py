@@ -11,7 +11,8 @@ from aiohttp import web
 
 _STATIC = Path(__file__).with_name("static")
 _STYLES = ("vendor/uPlot.min.css", "style.css")
-_SCRIPTS = ("vendor/uPlot.iife.min.js", "common.js", "overview.js", "charts.js", "episodes.js", "main.js")
+_OURS = ("common", "server", "overview", "pipeline", "curves", "chart", "messages", "search", "episodes", "main")
+_SCRIPTS = ("vendor/uPlot.iife.min.js", *(f"{name}.js" for name in _OURS))
 
 
 def render(runs: list[dict[str, Any]] | None) -> str:
@@ -21,17 +22,20 @@ def render(runs: list[dict[str, Any]] | None) -> str:
     server = "'self'" if runs is None else "'none'"
     # The policy allows only this script and style, in case a bug ever lets a completion's text become markup.
     policy = (
-        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data: blob:; "
         f"connect-src {server}; base-uri 'none'; form-action 'none'"
     )
-    data = json.dumps(runs).replace("<", "\\u003c")  # so that no text can close the script element
     parts = {
         "policy": f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
         "style": f"<style>{style}</style>",
         "script": f"<script>{script}</script>",
-        "runs": f'<script id="runs" type="application/json">{data}</script>',
+        "runs": f'<script id="runs" type="application/json">{as_json(runs)}</script>',
     }
     return _read("index.html").format_map(parts)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value).replace("<", "\\u003c")  # so that no text can close the script element
 
 
 @functools.cache

@@ -35,13 +35,13 @@ _LEARNER_PARTS = ("wait", "backward", "update", "sync_wait", "write_wait", "eval
 
 class Exporter(Collector):
     def __init__(self, first_step: int) -> None:
-        self._first_step = first_step
+        self.first_step = first_step
         self._totals: Counter[str] = Counter()
         self._evaluations: dict[str, Line] = {}
         self._status: dict[str, Any] = {}
 
     def add(self, metrics: list[Line], evaluations: list[Line]) -> None:
-        new = [line for line in metrics if line["step"] > self._first_step]
+        new = [line for line in metrics if line["step"] > self.first_step]
         self._totals.update({name: sum(values) for name, values in columns(new)})
         self._evaluations |= {line["set"]: line for line in evaluations}
 

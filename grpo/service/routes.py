@@ -1,9 +1,10 @@
-"""Defines the HTTP routes. Every reply has a bounded size, and no request can name a file."""
+"""Defines the HTTP routes. Every reply has a bounded size, and no request can name a file but a thumbnail."""
 
 import asyncio
 import contextlib
 import json
-from typing import Annotated, TypeVar
+from collections.abc import Sequence
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 from aiohttp import web
@@ -13,8 +14,11 @@ from grpo.errors import InputError, did_you_mean, shorten
 from grpo.service import page
 from grpo.service.controls import COMMANDS
 from grpo.service.live import Live
+from grpo.service.reads import Reads
+from grpo.service.view import Known
 from grpo.storage import episodes
 from grpo.storage.lines import Tail
+from grpo.storage.paths import RunPaths
 
 _LARGEST = 10**12
 _WAIT_SECONDS = 2.0
@@ -27,39 +31,108 @@ class _MetricsQuery(BaseModel):
     limit: int = Field(200, ge=1, le=1000)
 
 
-class _EpisodesQuery(episodes.Filter):
+class _RunQuery(BaseModel):
+    run: _Whole = 0  # its place among those of `grpo dashboard`
+
+
+class _EpisodesQuery(episodes.Filter, _RunQuery):
     prompt_id: _Whole | None = None
     step: _Whole = _LARGEST
     offset: _Whole = 0
     limit: int = Field(10, ge=1, le=100)
 
 
-class _ViewQuery(BaseModel):
+class _ViewQuery(_RunQuery):
     wait: _Whole = 0
     step: _Whole = 0
     width: _Whole = 0
     eval_step: _Whole = 0
     eval_width: _Whole = 0
+    warm_step: _Whole = 0
+    warm_width: _Whole = 0
+
+
+class Shown(Protocol):
+    """Gives the page one run: the one that serves it, or one from its folder."""
+
+    paths: RunPaths
+    read: Reads
+    closed: asyncio.Event
+
+    def last_step(self) -> int:
+        """Returns the last step that is whole on the disk. It may block."""
+
+    async def view(self, known: Known) -> dict[str, Any]:
+        """Returns what the page draws, less the points that it has."""
+
+
+class PageRoutes:
+    """Serves the page, and all that it reads."""
+
+    def __init__(self, runs: Sequence[Shown]) -> None:
+        self._runs = runs
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.get("/", self._page),
+            web.get("/view", self._view),
+            web.get("/api/episodes", self._episodes),
+            web.get("/images/{name}", self._image),
+        ]
+
+    def _run_of(self, query: _RunQuery) -> Shown:
+        if query.run >= len(self._runs):
+            raise web.HTTPBadRequest(text=f"run: counts from 0, and must be under {len(self._runs)}.")
+        return self._runs[query.run]
+
+    async def _page(self, _: web.Request) -> web.Response:
+        return page.response(200)
+
+    async def _view(self, request: web.Request) -> web.Response:
+        """Answers the page's poll. It waits here between updates, so that it hears when the run ends."""
+        run = self._run_of(query := _parse_query(request, _ViewQuery))
+        if query.wait:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WAIT_SECONDS):
+                    await run.closed.wait()
+        known = {
+            "training": (query.step, query.width),
+            "evaluation": (query.eval_step, query.eval_width),
+            "warm_start": (query.warm_step, query.warm_width),
+        }
+        return web.json_response(await run.view(known) | {"runs": len(self._runs)})
+
+    async def _episodes(self, request: web.Request) -> web.Response:
+        run = self._run_of(query := _parse_query(request, _EpisodesQuery))
+
+        def read() -> bytes:
+            step = min(query.step, run.last_step())
+            return json.dumps(episodes.find(run.paths, query, step, query.offset, query.limit)).encode()
+
+        return web.json_response(body=await run.read(read))
+
+    async def _image(self, request: web.Request) -> web.Response:
+        run = self._run_of(_parse_query(request, _RunQuery))
+        if not (image := await run.read(lambda: episodes.read_image(run.paths, request.path[1:]))):
+            raise web.HTTPNotFound(text="The run folder has no such image.")
+        return web.Response(body=image, content_type="image/jpeg")
 
 
 class Routes:
+    """Serves a live run: its page, its state for programs, and its commands."""
+
     def __init__(self, live: Live) -> None:
         self._live = live
 
     def table(self) -> list[web.RouteDef]:
         return [
-            web.get("/", self._page),
+            *PageRoutes([self._live]).table(),
             web.get("/healthz", self._health),
             web.get("/metrics", self._prometheus),
             web.get("/api/status", self._status),
             web.get("/api/metrics", self._metrics),
-            web.get("/api/episodes", self._episodes),
-            web.get("/view", self._view),
             *(web.post(f"/api/{name}", self._command) for name in COMMANDS),
         ]
-
-    async def _page(self, _: web.Request) -> web.Response:
-        return page.response(200)
 
     async def _health(self, _: web.Request) -> web.Response:
         status = self._live.status()
@@ -83,24 +156,6 @@ class Routes:
             return msgspec.json.encode({"metrics": lines, "next": {"after": lines[-1]["step"]} if more else None})
 
         return web.json_response(body=await self._live.read(read))
-
-    async def _episodes(self, request: web.Request) -> web.Response:
-        query, folder = _parse_query(request, _EpisodesQuery), self._live.folder
-        step = min(query.step, folder.status["step"])
-
-        def read() -> bytes:
-            return json.dumps(episodes.find(folder.paths, query, step, query.offset, query.limit)).encode()
-
-        return web.json_response(body=await self._live.read(read))
-
-    async def _view(self, request: web.Request) -> web.Response:
-        """Answers the dashboard's poll. The page waits here between updates, so that it hears when the run ends."""
-        query = _parse_query(request, _ViewQuery)
-        if query.wait:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_WAIT_SECONDS):
-                    await self._live.closed.wait()
-        return web.json_response(await self._live.view((query.step, query.width), (query.eval_step, query.eval_width)))
 
     async def _command(self, request: web.Request) -> web.Response:
         if request.query:

@@ -4,31 +4,25 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import socket
 from collections.abc import AsyncIterator
 from typing import Any
-
-from aiohttp import web
+from urllib.parse import urlsplit
 
 from grpo.config import ServiceConfig
-from grpo.errors import InputError
 from grpo.service import page
 from grpo.service.controls import COMMANDS, Controls
-from grpo.service.guard import BODY_BYTES, guard
+from grpo.service.listener import answering, is_local, listen, url_of
 from grpo.service.live import Live, RunInfo
 from grpo.service.routes import Routes
 from grpo.service.sinks import feeding_sinks
 from grpo.storage.mailbox import POLL_SECONDS, Mailbox
 from grpo.storage.run_folder import RunFolder
-from grpo.storage.secret import is_loopback, run_token
+from grpo.storage.secret import run_token
 from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
-_CONNECTIONS = 128
-_CLOSING_SECONDS = 0.5
-# aiohttp answers a malformed request with 400. It would also log the request's bytes, a token among them.
-_SILENT_LOGGER = logging.Logger("http", logging.CRITICAL)
+_CANT_LISTEN = "service: {}. Set service.host to an address of this machine, and service.port to a free port, or to 0."
 
 
 @contextlib.asynccontextmanager
@@ -44,68 +38,20 @@ async def serving(
         await stack.enter_async_context(feeding_sinks(config, info.settings, supervisor, folder))
 
         token, start_id = await mail.call(run_token, folder.path), secrets.token_hex(8)
-        listener = stack.enter_context(await mail.call(_listen, config))
+        last_port = urlsplit(folder.previous_status.get("url") or "").port
+        listener = stack.enter_context(await mail.call(listen, config.host, config.port, last_port, _CANT_LISTEN))
         await mail.call(page.dashboard)
-        on_loopback = is_loopback(listener.getsockname()[0])
-        app = web.Application(middlewares=[guard(token, config.host, on_loopback)], client_max_size=BODY_BYTES)
-        app.add_routes(Routes(live).table())
-        await stack.enter_async_context(_http_server(app, listener))
+        await stack.enter_async_context(answering(Routes(live).table(), listener, config.host, token))
         stack.callback(live.closed.set)
 
-        mailbox, url = Mailbox(folder.paths, token, start_id), _url(config, listener)
+        mailbox, url = Mailbox(folder.paths, token, start_id), url_of(config.host, listener)
         await mail.call(mailbox.clear)
         await mail.call(folder.update_status, url=url, start_id=start_id)
         await stack.enter_async_context(
             supervisor.service("service", live.follow(), _poll_mailbox(info, live, mailbox, mail))
         )
-        log.info("The dashboard is at %s%s", url, "" if on_loopback else f" and asks for {folder.paths.token}")
+        log.info("The dashboard is at %s%s", url, "" if is_local(listener) else f" and asks for {folder.paths.token}")
         yield
-
-
-def _listen(config: ServiceConfig) -> socket.socket:
-    try:
-        family, *_, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        raise InputError(
-            f"service: can't listen on {config.host}, port {config.port}: {cause.partition(' (')[0]}. "
-            "Set service.host to an address of this machine, and service.port to a free port, or to 0."
-        ) from None
-
-
-def _url(config: ServiceConfig, listener: socket.socket) -> str:
-    address, port, *_ = listener.getsockname()
-    host = socket.gethostname() if address in ("0.0.0.0", "::") else config.host
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-@contextlib.asynccontextmanager
-async def _http_server(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
-    options: dict[str, Any] = {"access_log": None, "logger": _SILENT_LOGGER, "auto_decompress": False}
-    runner = web.AppRunner(app, shutdown_timeout=_CLOSING_SECONDS, **options)
-    await runner.setup()
-    server = runner.server
-    assert server
-
-    def transports() -> list[asyncio.Transport]:
-        return [connection.transport for connection in server.connections if connection.transport]
-
-    def accept() -> asyncio.Protocol:
-        # Drop the oldest, so that idle clients can neither use up file descriptors nor lock out a health probe.
-        for transport in transports()[:-_CONNECTIONS]:
-            transport.abort()
-        return server()
-
-    accepting = await asyncio.get_running_loop().create_server(accept, sock=listener)
-    try:
-        yield
-    finally:
-        accepting.close()
-        still_open = transports()
-        await runner.cleanup()
-        for transport in still_open:  # closing would wait for a client that doesn't read
-            transport.abort()
 
 
 async def _poll_mailbox(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thread) -> None:

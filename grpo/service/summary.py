@@ -34,14 +34,3 @@ def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:
         left = round(max(status["steps"] - status["step"], 0) * seconds_per_step(recent))
     last = recent[-1] if recent else None
     return status | {"warnings": status.get("warnings", []), "seconds_left": left, "metrics": last}
-
-
-def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Returns the settings by which runs are compared. It omits users' `args`, since the result gets shared."""
-    settings = {
-        f"{section}.{key}": value
-        for section in ("model", "learner", "rollout")
-        for key, value in config.get(section, {}).items()
-    }
-    settings |= {f"rewards.{reward['name']}.weight": reward["weight"] for reward in config.get("rewards", [])}
-    return settings | {"run.seed": config.get("run", {}).get("seed")}

@@ -64,6 +64,10 @@ class Checkpoints:
             )
         return None
 
+    def settings_of(self, step: int) -> dict[str, Any]:
+        """Returns the settings that a checkpoint was trained with. It neither reads nor checks the weights."""
+        return Manifest.model_validate_json((self._folder(step) / _MANIFEST).read_bytes()).settings
+
     def open(self, step: int) -> Checkpoint:
         try:
             return _load_verified(self._folder(step))

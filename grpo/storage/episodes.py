@@ -1,70 +1,139 @@
-"""Finds groups in episodes/, newest first, in bounded time and size. Every call blocks on the disk."""
+"""Finds recorded groups and their images, in bounded time and size. Every call blocks on the disk."""
 
 import json
 import math
+import re
 import time
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, Literal
 
-from pydantic import BaseModel, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat
 
+from grpo.storage.lines import all_lines
 from grpo.storage.paths import RunPaths
-from grpo.types import ONLY_TASK, Fate
+from grpo.types import ONLY_TASK, Fate, FinishReason
 
 Group = dict[str, Any]
 
+IMAGE = re.compile(r"images/[0-9a-f]{32}\.jpg")
+_IMAGE_BYTES = 1_000_000  # far more than a thumbnail takes
 _SEARCH_SECONDS = 0.2
 _PAGE_CHARACTERS = 2_000_000  # a page ends with the group that passes this
 _TEXT_CHARACTERS = 60_000
 _GROUP_KEYS = ("group_id", "prompt_id", "epoch", "policy_version")
 _TEXT_KEYS = ("completion", "turns", "transcript", "extra")
 _EPISODE_KEYS = ("fate", "reward", "rewards", "advantage", "finish_reason")
+_EXACT_KEYS = ("fate", "finish_reason", "prompt_id", "group_id")
 
 
 class Filter(BaseModel):
-    """Selects episodes. A group with one that passes is returned whole, since an advantage means nothing alone."""
+    """Selects episodes. A group with one that passes is returned whole, since an advantage means nothing alone.
 
+    static/search.js does the same for the groups in a report.
+    """
+
+    set: str | None = None  # an evaluation set, in place of the training's episodes
+    unfinished: bool = False  # or those that were dropped after the last step
+    first_step: int = Field(default=0, ge=0)
+    task: str | None = None
     fate: Fate | None = None
+    finish_reason: FinishReason | None = None
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
     prompt_id: int | None = None
+    group_id: int | None = None
+    text: str = ""
+    order: Literal["newest", "worst", "best"] = "newest"
 
     def passes(self, episode: dict[str, Any]) -> bool:
         reward = math.nan if episode["reward"] is None else episode["reward"]
+        texts = _texts([episode.get(key) for key in ("prompt", *_TEXT_KEYS)])
         return (
-            self.fate in (None, episode["fate"])
-            and self.prompt_id in (None, episode["prompt_id"])
+            all(getattr(self, key) in (None, episode[key]) for key in _EXACT_KEYS)
+            and self.task in (None, episode.get("task", ONLY_TASK))
             and (self.min_reward is None or reward >= self.min_reward)
             and (self.max_reward is None or reward <= self.max_reward)
+            and (not self.text or any(self.text.lower() in text.lower() for text in texts))
         )
+
+    def rank(self, group: Group) -> tuple[float, float]:
+        """Returns a key that sorts by the worst or best matching episode, and then by their mean. No score is worst."""
+        sign = 1 if self.order == "worst" else -1
+        rewards = [
+            sign * (-math.inf if e["reward"] is None else e["reward"]) for e in group["episodes"] if e["matches"]
+        ]
+        return min(rewards), sum(rewards) / len(rewards)
 
 
 def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) -> dict[str, Any]:
-    """Returns a page of groups from `step` and `offset` on, maybe short or empty. `next` is None after step 1."""
-    deadline, size = time.monotonic() + _SEARCH_SECONDS, 0
+    """Returns a page of groups from `step` and `offset` back, maybe short or empty. `next` is None at the end.
+
+    In the order of rewards, a page has the first `limit` of the groups that it went through. The reader merges pages.
+    """
+    deadline, by_reward = time.monotonic() + _SEARCH_SECONDS, wanted.order != "newest"
     groups: list[Group] = []
-    while step >= 1:
-        for group, end in groups_of(paths, step, wanted, offset):
-            if group:
-                groups.append(group)
-                size += len(json.dumps(group))
-            if len(groups) >= limit or size > _PAGE_CHARACTERS or time.monotonic() > deadline:
-                return {"groups": groups, "next": {"step": step, "offset": end}}
-        step, offset = step - 1, 0
-        if time.monotonic() > deadline:
-            break
-    return {"groups": groups, "next": {"step": step, "offset": 0} if step >= 1 else None}
+    sizes: dict[int, int] = {}  # by id
+    for number, at in enumerate(steps_of(paths, wanted, step)):
+        if number and time.monotonic() > deadline:
+            return {"groups": groups, "next": {"step": at, "offset": 0}}
+        for group, end in groups_of(paths, at, wanted, offset if at == step else 0):
+            if group and (len(groups) < limit or wanted.rank(group) < wanted.rank(groups[-1])):
+                sizes[id(group)] = len(json.dumps(group))
+                groups = sorted([*groups, group], key=wanted.rank)[:limit] if by_reward else [*groups, group]
+            is_full = sum(sizes[id(kept)] for kept in groups) > _PAGE_CHARACTERS
+            if is_full or (len(groups) >= limit and not by_reward) or time.monotonic() > deadline:
+                return {"groups": groups, "next": {"step": at, "offset": end}}
+    return {"groups": groups, "next": None}
+
+
+def steps_of(paths: RunPaths, wanted: Filter, last: int) -> Sequence[int]:
+    """Returns the steps that may have such episodes, from `last` back."""
+    if wanted.unfinished:
+        return [last] if has_unfinished(paths) else []
+    if wanted.set is None:
+        return range(last, max(wanted.first_step, 1) - 1, -1)
+    steps = {line["step"] for line in all_lines(paths.eval_scores) if line["set"] == wanted.set}
+    return sorted((step for step in steps if wanted.first_step <= step <= last), reverse=True)
+
+
+def has_unfinished(paths: RunPaths) -> bool:
+    """Says whether the last start left dropped episodes. The file outlasts a resume, which writes the config anew."""
+    try:
+        return paths.unfinished_step.stat().st_mtime >= paths.config.stat().st_mtime
+    except FileNotFoundError:
+        return False
 
 
 def groups_of(paths: RunPaths, step: int, wanted: Filter, offset: int = 0) -> Iterator[tuple[Group | None, int]]:
     """Yields each group of a step, or None for one that doesn't pass, with the offset at which the next begins."""
+    path = paths.episodes_of(step) if wanted.set is None else paths.eval_episodes_of(step, wanted.set, in_training=True)
     try:
-        file = paths.episodes_of(step).open("rb")
+        file = (paths.unfinished_step if wanted.unfinished else path).open("rb")
     except FileNotFoundError:  # old ones may be deleted to save space
         return
     with file:
         for episodes, end in _read_groups(file, offset, wanted.prompt_id):
             yield _for_display(step, episodes, wanted) if any(map(wanted.passes, episodes)) else None, end
+
+
+def read_image(paths: RunPaths, name: str) -> bytes | None:
+    """Returns the thumbnail that an episode names, or None if that is no name of one, or its file is no JPEG."""
+    if not IMAGE.fullmatch(name) or not (path := paths.root / name).is_file():
+        return None
+    with path.open("rb") as file:
+        data = file.read(_IMAGE_BYTES + 1)
+    return data if data.startswith(b"\xff\xd8") and len(data) <= _IMAGE_BYTES else None
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Yields what was said in some messages, without the words of their structure."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "type", "image")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
 
 
 def _read_groups(file: BinaryIO, offset: int, prompt_id: int | None) -> Iterator[tuple[list[Any], int]]:
@@ -94,6 +163,8 @@ def _parse(text: bytes) -> dict[str, Any] | None:
 def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> Group:
     return {
         "step": step,
+        "set": wanted.set,
+        "unfinished": wanted.unfinished,
         **{key: episodes[0][key] for key in _GROUP_KEYS},
         "task": episodes[0].get("task", ONLY_TASK),
         "prompt": _shorten_texts(episodes[0].get("prompt")),

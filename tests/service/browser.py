@@ -1,6 +1,7 @@
 """A page in the Chromium on PATH."""
 
 import contextlib
+import re
 import shutil
 
 from playwright.async_api import async_playwright, expect
@@ -8,6 +9,7 @@ from playwright.async_api import async_playwright, expect
 from tests.support.project import leave_out
 
 expect.set_options(timeout=30_000)
+GONE = "ERR_CONNECTION|ERR_EMPTY_RESPONSE"  # what the console says of a server that has ended
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -23,12 +25,17 @@ async def chromium():
 
 
 @contextlib.asynccontextmanager
-async def opened(browser, url, **options):
-    """Fails if the console shows an error, or the page asks for anything from elsewhere."""
-    page, problems = await browser.new_page(**options), []
-    page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
+async def opened(browser, url, failing="", **options):
+    """Fails if the console shows an error other than `failing`, or the page asks for anything from elsewhere."""
+    page, problems, own = await browser.new_page(**options), [], url.partition("#")[0]
+
+    def logged(message):
+        if message.type in ("error", "warning") and not (failing and re.search(failing, message.text)):
+            problems.append(message.text)
+
+    page.on("console", logged)
     page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
+    page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(own) or problems.append(sent.url))
     try:
         await page.goto(url)
         yield page
@@ -37,13 +44,20 @@ async def opened(browser, url, **options):
         assert problems == [], problems
 
 
+def chart(page, title):
+    return page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
+
+
 async def drawn(page, title="Reward"):
     """The last step in a chart's legend, and how many of its canvas's pixels have the first curve's colour."""
-    chart = page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
-    pixels = await chart.locator("canvas").evaluate("""canvas => {
+    pixels = (
+        await chart(page, title)
+        .locator("canvas")
+        .evaluate("""canvas => {
         const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
         copy.drawImage(canvas, 0, 0);  // reading one canvas twice draws a warning in the console
         const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
         return data.filter((red, i) => i % 4 == 0 && data[i + 3] > 200 && data[i + 2] > red + 100).length;
     }""")
-    return int((await chart.locator(".line .dim").inner_text()).removeprefix("step ").replace(",", "")), pixels
+    )
+    return int((await chart(page, title).locator(".step").inner_text()).removeprefix("step ").replace(",", "")), pixels

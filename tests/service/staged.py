@@ -5,6 +5,10 @@ import contextlib
 import json
 import math
 import random
+import re
+import signal
+import subprocess
+import sys
 
 import aiohttp
 import yaml
@@ -29,6 +33,20 @@ async def until(condition, seconds=60):
         while not (result := condition()):
             await asyncio.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def dashboard_of(*run_dirs):
+    """Yields the address of the real command."""
+    command = [sys.executable, "-m", "grpo.main", "dashboard", *run_dirs]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        try:
+            yield re.fullmatch(r"The dashboard is at (http://127.0.0.1:\d+)\n", process.stdout.readline())[1]
+            process.send_signal(signal.SIGINT)
+            assert process.wait(30) == 130
+            assert process.stdout.read() == "Ctrl-C ends it.\n"
+        finally:
+            process.kill()
 
 
 class Staged:
@@ -70,12 +88,12 @@ class Staged:
 
     def add_steps(self, count, **changes):
         for self.step in range(self.step + 1, self.step + count + 1):  # noqa: B020
-            groups = [self._group((self.step - 1) * GROUPS + place) for place in range(GROUPS)]
+            groups = [self.group((self.step - 1) * GROUPS + place) for place in range(GROUPS)]
             self.folder.write_step(self.line(self.step, groups) | changes, groups)
 
     def add_many_steps(self, count, with_episodes=20):
         """Only the last have episodes, and none waits for the disk."""
-        like, last = self.line(1, [self._group(0), self._group(3)]), self.step + count - with_episodes
+        like, last = self.line(1, [self.group(0), self.group(3)]), self.step + count - with_episodes
         with (self.path / "metrics.jsonl").open("a") as file:
             for step in range(self.step + 1, last + 1):
                 reward = 1 - math.exp(-2 * step / last) + random.gauss(0, 0.1)
@@ -100,7 +118,7 @@ class Staged:
         figures = {name: noise.random() for name in names.split()} | parts | {"step_seconds": sum(parts.values())}
         return figures | {"sync_seconds": 0.1, "trained_tokens": 24, "tokens_per_second": 24 / figures["step_seconds"]}
 
-    def _group(self, number):
+    def group(self, number):
         epoch, row = divmod(number, PROMPTS)
         episodes = []
         for place in range(4):

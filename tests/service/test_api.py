@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from grpo.errors import InputError
-from grpo.service import server
+from grpo.service import listener
 from grpo.storage import episodes
 from tests.service.staged import HOSTILE, Staged, until
 from tests.support.project import read_lines
@@ -64,6 +64,50 @@ async def test_episodes_are_filtered_and_groups_stay_whole(run):
     assert group["episodes"][0]["completion"] == group["episodes"][0]["turns"][0]["content"] == HOSTILE
 
 
+async def test_pages_in_the_order_of_rewards_merge_into_the_true_order(run, monkeypatch):
+    run.add_steps(12)
+    for seconds in (60, 0):
+        monkeypatch.setattr(episodes, "_SEARCH_SECONDS", seconds)
+        for order, first in {"worst": [0, 23, 13], "best": [22, 21, 20]}.items():
+            groups = await pages(run, "/api/episodes", "groups", order=order, limit=3)
+            assert len(groups) == (3 if seconds else 24)
+            assert [group["group_id"] for group in sorted(groups, key=episodes.Filter(order=order).rank)][:3] == first
+
+
+async def test_only_thumbnails_are_served(run):
+    (images := run.path / "images").mkdir()
+    for name in ("a" * 32, "A" * 32, "photo"):
+        (images / f"{name}.jpg").write_bytes(b"\xff\xd8 and so on")
+    (images / f"{'b' * 32}.jpg").write_text("No JPEG.")
+    async with run.client.get(f"/images/{'a' * 32}.jpg") as response:
+        assert (response.content_type, await response.read()) == ("image/jpeg", b"\xff\xd8 and so on")
+    others = [*(f"{letter * 32}.jpg" for letter in "Abc"), "photo.jpg", "..%2ftoken", f"{'a' * 32}.jpg%0a"]
+    assert [await code(run, "GET", f"/images/{name}") for name in others] == [404] * len(others)
+
+
+async def test_a_resume_takes_another_port_if_its_own_is_in_use(tmp_path):
+    async with Staged(tmp_path).served() as run:
+        port = urlsplit(run.url).port
+    with socket.create_server(("127.0.0.1", port)):
+        async with run.served():
+            assert urlsplit(run.url).port != port
+            assert (await run.get("/healthz"))["healthy"]
+
+
+async def test_a_rollback_takes_points_back_and_counts_no_step_twice(run):
+    run.add_steps(8, reward=1.0)
+    before = await run.get("/view")
+    run.step = 5
+    run.folder.update_status(step=5)
+    run.rewind()
+    assert (await run.get("/view"))["edition"] != before["edition"]
+    run.add_steps(2, reward=0.0)
+    assert (await run.get("/view"))["training"]["series"]["reward"] == [1] * 5 + [0] * 2
+    async with run.client.get("/metrics") as response:
+        families = {family.name: family for family in text_string_to_metric_families(await response.text())}
+    assert sum(sample.value for sample in families["grpo_episodes"].samples) == (8 + 2) * 8
+
+
 async def test_a_huge_completion_loses_its_middle(run):
     run.add_steps(1)
     file = run.path / "episodes" / "step-000001.jsonl"
@@ -92,6 +136,8 @@ async def test_bad_requests_are_refused_and_change_nothing(run, capfd, caplog):
         (400, "GET", "/api/metrics?after=" + "9" * 5000, {}),
         (400, "GET", "/api/episodes?step=../token", {}),
         (400, "GET", "/api/episodes?fate=lost", {}),
+        (400, "GET", "/api/episodes?order=oldest", {}),
+        (400, "GET", "/view?run=1", {}),
         (400, "GET", "/api/episodes?min_reward=nan", {}),
         (400, "GET", "/api/episodes?promt_id=1", {}),
         (400, "GET", "/api/status?" + "a" * 20_000, {}),
@@ -124,7 +170,7 @@ async def test_a_bad_parameter_is_named_in_the_error(run):
 
 
 async def test_beyond_loopback_reading_needs_the_token_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(server, "is_loopback", lambda _: False)  # tests listen on nothing else
+    monkeypatch.setattr(listener, "is_loopback", lambda _: False)  # tests listen on nothing else
     async with Staged(tmp_path / "secret-name").served() as run:
         named = {"Host": "node17:8000"}
         for path in READS:

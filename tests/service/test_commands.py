@@ -1,11 +1,13 @@
 import asyncio
 import json
+import socket
 import subprocess
 
 import pytest
 
 from grpo.commands import control as commands
 from grpo.commands.control import run_command
+from grpo.commands.dashboard import serve
 from grpo.errors import InputError, RunError
 from grpo.storage.mailbox import Mailbox
 from grpo.storage.paths import RunPaths
@@ -101,3 +103,15 @@ def test_a_path_that_is_no_run_is_refused_and_left_alone(tmp_path, name):
         with pytest.raises(InputError, match="Give a run's folder"):
             run_command(name, path, as_json=False)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_the_dashboard_refuses_bad_input_before_it_serves(tmp_path):
+    with Staged(tmp_path / "run").opened() as run, socket.create_server(("127.0.0.1", 0)) as other:
+        for run_dirs, port, cure in [
+            ([run.path, tmp_path], 0, "Give a run's folder"),
+            ([run.path] * 9, 0, "Give fewer"),
+            ([run.path], 70_000, "--port: 70000 is no port"),
+            ([run.path], other.getsockname()[1], "in use. Give --host"),
+        ]:
+            with pytest.raises(InputError, match=cure):
+                serve(run_dirs, "127.0.0.1", port)

@@ -49,4 +49,4 @@ def test_a_file_that_was_cut_back_is_read_again(tmp_path):
     for rewards in ([0.1, 0.2], [0.1, 0.9, 0.8]):
         write(tmp_path / "eval.jsonl", [{"step": 5 * n, "set": "a", "reward": r} for n, r in enumerate(rewards)])
         history.read_more(10)
-        assert history.evaluation.view()["series"] == {"eval/a/reward": rewards}
+        assert history.curves["evaluation"].view()["series"] == {"eval/a/reward": rewards}

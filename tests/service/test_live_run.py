@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import sys
 
 import aiohttp
@@ -9,7 +10,7 @@ from playwright.async_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.service.browser import chromium, drawn, opened
+from tests.service.browser import GONE, chromium, drawn, opened
 from tests.support.project import ENDLESS, read_lines
 
 STALL_SECONDS = 10
@@ -68,6 +69,7 @@ async def steers_by_command(you):
     assert you.project.checkpoints[-1] == f"step-{step:06d}"
     await you.http("POST", "/api/eval")
     await you.until(lambda: read_lines(you.project.run_dir / "eval.jsonl")[-1]["step"] == step)
+    await you.until(lambda: you.project.status["evaluating"] is False)
     return step, outlasting_the_stall_timeout
 
 
@@ -79,29 +81,28 @@ async def test_a_live_run_is_watched_and_steered(project):
     await reads_and_is_refused(you)
     step, long_pause = await steers_by_command(you)
 
-    async with chromium() as browser:
-        async with opened(browser, you.url) as page:
-            await expect(page.locator("#state")).to_have_text("paused")
-            await expect(page.locator(".episode")).to_have_count(16)
-            shown, pixels = await drawn(page)
-            assert (shown, pixels > 100) == (step, True)
-            await long_pause
-            assert await you.http("GET", "/healthz", token=False) | {"quiet_seconds": 0} == {
-                "healthy": True, "state": "paused", "step": step, "quiet_seconds": 0
-            }  # fmt: skip
-            assert (await you.command("resume", "--json"))["state"] == "running"
-            await you.sees_it_train()
+    async with chromium() as browser, opened(browser, you.url, GONE) as page:
+        await expect(page.locator("#state")).to_have_text("paused")
+        await expect(page.locator(".episode")).to_have_count(16)
+        shown, pixels = await drawn(page)
+        assert (shown, pixels > 100) == (step, True)
+        await long_pause
+        assert await you.http("GET", "/healthz", token=False) | {"quiet_seconds": 0} == {
+            "healthy": True, "state": "paused", "step": step, "quiet_seconds": 0
+        }  # fmt: skip
+        assert (await you.command("resume", "--json"))["state"] == "running"
+        await you.sees_it_train()
 
-            await page.get_by_role("button", name="Pause").click()
-            await page.get_by_label("Token").fill(you.token)
-            await page.keyboard.press("Enter")
-            await expect(page.locator("#state")).to_have_text("paused")
-            await expect(page.locator(".chart .line .dim").first).to_have_text(f"step {project.status['step']:,}")
-            assert (await drawn(page))[0] > step
-            await page.get_by_role("button", name="Save").click()
-            await you.until(lambda: project.status["checkpoint_step"] == project.status["step"])
-            await page.get_by_role("button", name="Resume").click()
-            await you.sees_it_train()
+        await page.get_by_role("button", name="Pause").click()
+        await page.get_by_label("Token", exact=True).fill(you.token)
+        await page.keyboard.press("Enter")
+        await expect(page.locator("#state")).to_have_text("paused")
+        await expect(page.locator(".chart .line .dim").first).to_have_text(f"step {project.status['step']:,}")
+        assert (await drawn(page))[0] > step
+        await page.get_by_role("button", name="Save").click()
+        await you.until(lambda: project.status["checkpoint_step"] == project.status["step"])
+        await page.get_by_role("button", name="Resume").click()
+        await you.sees_it_train()
 
         assert (await you.http("POST", "/api/stop"))["pending"] == ["stop"]
         await asyncio.to_thread(project.expect, 0, f"The dashboard is at {you.url}", "Stopped on request")
@@ -109,10 +110,20 @@ async def test_a_live_run_is_watched_and_steered(project):
         assert (last["state"], last["checkpoint_step"]) == ("stopped", len(project.metrics))
         assert "stopped at step" in await you.command("status")
         assert "report.html" in await you.command("report")
-        async with opened(browser, (project.run_dir / "report.html").as_uri()) as page:
-            await expect(page.locator("#state")).to_have_text("stopped")
-            assert [(await drawn(page, title))[1] > 20 for title in ("Reward", "Evaluation", "Entropy")] == [True] * 3
+        async with opened(browser, (project.run_dir / "report.html").as_uri()) as report:
+            await expect(report.locator("#state")).to_have_text("stopped")
+            assert [(await drawn(report, title))[1] > 20 for title in ("Reward", "Evaluation", "Entropy")] == [True] * 3
 
-    assert you.token not in project.output + (project.run_dir / "logs" / "run.log").read_text()
-    board = EventAccumulator(str(project.run_dir / "tensorboard")).Reload()
-    assert [event.step for event in board.Scalars("reward")] == [line["step"] for line in project.metrics]
+        assert you.token not in project.output + (project.run_dir / "logs" / "run.log").read_text()
+        board = EventAccumulator(str(project.run_dir / "tensorboard")).Reload()
+        assert [event.step for event in board.Scalars("reward")] == [line["step"] for line in project.metrics]
+
+        await expect(page.locator(".episode")).to_have_count(16)
+        project.start({"service.tensorboard": False})
+        await you.sees_it_train()
+        assert project.status["url"] == you.url
+        await expect(page.locator("#state.good")).to_have_text("running")
+        project.process.kill()
+        await expect(page.locator("#state.bad")).to_have_text("unreachable")
+        await expect(page.locator("#commands button")).to_have_count(0)
+    project.expect(-signal.SIGKILL)

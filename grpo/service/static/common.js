@@ -11,7 +11,7 @@ const printable = (text) => text.replace(UNSAFE, (one) => `\\u${one.charCodeAt(0
 function make(tag, classes, ...children) {
   const element = document.createElement(tag);
   if (classes) element.className = classes;
-  for (const child of children.flat()) {
+  for (const child of children.flat(Infinity)) {
     if (child instanceof Node) element.append(child);
     else if (child || child === 0) element.append(printable(String(child)));
   }
@@ -28,10 +28,78 @@ function dot(colour) {
   return element;
 }
 
-// Leaves what has not changed alone, so that a selection or a scroll position outlasts an update.
-function fill(parent, ...children) {
-  const wanted = make("div", "", ...children);
-  if (wanted.innerHTML !== parent.innerHTML) parent.replaceChildren(...wanted.childNodes);
+const notice = (tone, title, ...text) =>
+  Object.assign(make("div", `alert ${tone}`, make("b", "", title), ...text), { key: title });
+
+function table(heads, rows) {
+  const row = (tag, cells) =>
+    make(
+      "tr",
+      "",
+      cells.map((cell) => make(tag, "", cell)),
+    );
+  return make(
+    "table",
+    "",
+    row("th", heads),
+    rows.map((cells) => row("td", cells)),
+  );
+}
+
+const fill = (parent, ...children) => patch(parent, make("div", "", ...children));
+
+// Changes the nodes that are there, so that the focus, a selection and a scroll position outlast an update.
+function patch(parent, wanted) {
+  const left = [...parent.childNodes];
+  for (const node of [...wanted.childNodes]) {
+    const index = left.findIndex((old) => old.nodeName === node.nodeName && old.key === node.key);
+    if (index < 0) {
+      parent.insertBefore(node, left[0] ?? null);
+      continue;
+    }
+    const [old, ...passed] = left.splice(0, index + 1).reverse();
+    for (const gone of passed) gone.remove();
+    if (old instanceof Text) {
+      if (old.data !== node.data) old.data = node.data;
+      continue;
+    }
+    for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
+      if (name === "open" || old.getAttribute(name) === node.getAttribute(name)) continue;
+      if (name === "style")
+        old.style.cssText = node.style.cssText; // the page's policy forbids the attribute
+      else if (node.hasAttribute(name)) old.setAttribute(name, node.getAttribute(name));
+      else old.removeAttribute(name);
+    }
+    old.onclick = node.onclick;
+    patch(old, node);
+  }
+  for (const gone of left) gone.remove();
+}
+
+// Makes these very nodes the parent's children, and moves as few as it can.
+function arrange(parent, nodes) {
+  for (const child of [...parent.children]) if (!nodes.includes(child)) child.remove();
+  nodes.forEach((node, index) => parent.children[index] === node || parent.insertBefore(node, parent.children[index]));
+}
+
+// The URL holds the view: the run, the zoom and the filters. So a link, a reload and the Back button all keep it.
+const place = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+function go(changes, how = "pushState") {
+  const hash = String(
+    new URLSearchParams(Object.entries({ ...place(), ...changes }).filter(([, value]) => value != null)),
+  );
+  if (hash !== location.hash.slice(1)) history[how](null, "", `#${hash}`);
+  show();
+}
+
+function zoomed() {
+  const [first, last] =
+    place()
+      .zoom?.match(/^(\d{1,12})-(\d{1,12})$/)
+      ?.slice(1)
+      .map(Number) ?? [];
+  return first < last ? [first, last] : undefined;
 }
 
 function number(value) {
@@ -41,6 +109,7 @@ function number(value) {
   return value.toLocaleString("en", size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
 }
 
+const plusMinus = (error) => `± ${number(Number(error.toPrecision(2)))}`;
 const percent = (share) => (share == null ? "–" : `${+(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
 
 function duration(seconds) {
@@ -63,4 +132,30 @@ function evaluationSets(run) {
   return namesUnder(run.evaluation, "eval/").flatMap((name) => name.match(/^(.*)\/samples$/)?.[1] ?? []);
 }
 
-const lastOf = (values) => values?.findLast((value) => value != null);
+const tasksOf = (run) => [...new Set(namesUnder(run.training, "tasks/").map((name) => name.split("/")[0]))];
+
+// Whether the run itself serves this page, and not `grpo dashboard` or a report.
+const isOwnPage = (run) => "can_evaluate" in run;
+const isLive = (run) => Boolean(run.status.alive && run.heard && run.lost !== "unreachable");
+
+// A point is a mean over the steps since the point before it.
+function total(curves, name, [first, last] = [0, Infinity]) {
+  return (curves.series[name] ?? []).reduce((sum, value, index) => {
+    const step = curves.steps[index];
+    return step < first || step > last ? sum : sum + (value ?? 0) * (step - (curves.steps[index - 1] ?? 0));
+  }, 0);
+}
+
+function mean(values) {
+  const known = values.filter((value) => value != null);
+  return known.length ? known.reduce((sum, value) => sum + value) / known.length : null;
+}
+
+// Each value with its count, the commonest first.
+function tally(values) {
+  const counts = new Map();
+  for (const value of values) counts.set(value, (counts.get(value) ?? 0) + 1);
+  return [...counts].sort((a, b) => b[1] - a[1]);
+}
+
+const least = (items, key) => items.reduce((best, item) => (key(item) < key(best) ? item : best), items[0]);

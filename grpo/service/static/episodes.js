@@ -1,108 +1,178 @@
 // The episode browser. It never changes under the reader: newer steps wait behind a button.
 
-const PAGE = 4; // groups
+const MOST_SORTED = 100; // groups, which is the server's limit
+const UNFINISHED = "?"; // in the menu of sources, where a set has "/" before its name
 
-const browser = { find: null, next: null, search: 0, shownAt: 0, step: 0 };
+const browser = { found: { groups: [] }, search: 0, shownFor: null, shownAt: 0, isBroken: false };
+const filters = () => [...byId("filters").elements].filter((field) => field.name);
+const noFilters = () =>
+  Object.fromEntries(["set", "unfinished", ...filters().map((f) => f.name)].map((key) => [key, null]));
+
+function readEpisodes(wanted, run = chosen) {
+  go({ ...noFilters(), ...wanted, run: runs.length > 1 ? run.name : null });
+  toEpisodes();
+}
+
+function toEpisodes() {
+  byId("episodes").scrollIntoView();
+  byId("episodes").focus({ preventScroll: true });
+}
 
 function wantedGroups() {
-  const given = [...new FormData(byId("filters"))].filter(([, value]) => value !== "");
-  return Object.fromEntries(given.map(([key, value]) => [key, key === "fate" ? value : Number(value)]));
+  const given = filters().filter((field) => (field.type === "checkbox" ? field.checked : field.value));
+  const entries = given.map(({ name, type, value }) => [name, type === "number" ? Number(value) : value]);
+  const source = byId("source").value;
+  if (source) entries.push(source === UNFINISHED ? ["unfinished", true] : ["set", source.slice(1)]);
+  return Object.fromEntries(entries);
 }
 
-function filterGroups(wanted) {
-  byId("filters").reset();
-  for (const [key, value] of Object.entries(wanted)) byId("filters").elements[key].value = value;
-  byId("episodes").scrollIntoView();
-  searchAnew();
+function showMenus(run, { set, unfinished, task }) {
+  const option = (value, label = value) => Object.assign(make("option", "", label), { value, key: value });
+  const sets = new Set([...evaluationSets(run), set].filter(Boolean)),
+    tasks = new Set([...tasksOf(run), task].filter(Boolean));
+  fill(
+    byId("source"),
+    option("", "training"),
+    [...sets].map((name) => option(`/${name}`, `evaluation: ${name}`)),
+    (run.has_unfinished || unfinished) && option(UNFINISHED, "dropped after the last step"),
+  );
+  const { elements } = byId("filters");
+  fill(
+    elements.task,
+    option("", "any"),
+    [...tasks].map((name) => option(name)),
+  );
+  elements.task.parentNode.hidden = tasks.size < 2 && !task;
 }
 
-function searchAnew() {
-  if (!byId("filters").reportValidity()) return;
-  browser.shownAt = browser.step;
-  browser.next = {};
-  noteStep(browser.step);
-  searchOn(true);
+function noteOf(run) {
+  if (run.all_groups) return `All groups of ${run.name}.`;
+  if (run.images)
+    return `This report holds ${number(run.groups.length)} groups of ${run.name}. grpo dashboard has all.`;
+  if (isOwnPage(run) && !run.status.alive) return `The run has ended. To search them all: grpo dashboard ${run.folder}`;
+  return runs.length > 1 ? `Of ${run.name}.` : "A group's completions side by side.";
 }
 
-function noteStep(step) {
-  const first = step > 0 && browser.shownAt === 0;
-  browser.step = step;
-  if (first) return searchAnew();
-  byId("newest").hidden = step <= browser.shownAt || "step" in wantedGroups();
-  fill(byId("newest"), `Show the newest, step ${number(step)}`);
-}
-
-// The server looks for a moment at a time, so a rare episode takes many requests.
-async function searchOn(anew) {
-  const search = ++browser.search,
-    wanted = wantedGroups(),
-    list = byId("groups");
-  byId("more").hidden = true;
-  if (anew) {
-    list.style.minHeight = `${Math.min(list.offsetHeight, innerHeight)}px`; // or the page would jump
-    list.replaceChildren();
+function showEpisodes(run) {
+  const inUrl = place(),
+    { step, eval_step } = run.status;
+  const shownFor = JSON.stringify([run.name, Object.keys(noFilters()).map((key) => inUrl[key])]);
+  const newest = (inUrl.set ? eval_step : step) ?? 0;
+  showMenus(run, inUrl);
+  fill(byId("episodes-note"), noteOf(run));
+  const isNew = shownFor !== browser.shownFor;
+  // A link with a filter is about the episodes, which are below charts that are yet to be drawn.
+  if (browser.search === 0 && Object.keys(noFilters()).some((key) => key in inUrl)) {
+    requestAnimationFrame(() => setTimeout(toEpisodes));
   }
-  try {
-    for (let found = 0; found < PAGE && browser.next;) {
-      fill(byId("search"), `Searching step ${number(browser.next.step ?? wanted.step ?? browser.step)}…`);
-      const page = await browser.find({ ...wanted, ...browser.next, limit: PAGE - found });
-      if (search !== browser.search) return;
-      list.append(...page.groups.map(groupCard));
-      found += page.groups.length;
-      browser.next = page.next;
+  if (isNew) {
+    byId("source").value = inUrl.unfinished ? UNFINISHED : inUrl.set ? `/${inUrl.set}` : "";
+    for (const field of filters()) {
+      if (field.type === "checkbox") field.checked = field.value === inUrl[field.name];
+      else if (field.value !== (inUrl[field.name] ?? "")) field.value = inUrl[field.name] ?? "";
     }
-    fill(byId("search"), !browser.next && (list.children.length ? "There are no older ones." : "No episode matches."));
-  } catch (error) {
-    fill(byId("search"), `The search failed: ${error.message}`);
   }
-  list.style.minHeight = "";
-  byId("more").hidden = !browser.next;
+  const isBack = browser.isBroken && !run.lost && run.heard > browser.isBroken;
+  if (isNew || isBack || (newest && !browser.shownAt && !browser.found.groups.length)) {
+    Object.assign(browser, { shownFor, shownAt: newest });
+    search(true);
+  }
+  byId("newest").hidden = newest === browser.shownAt || "step" in inUrl || !(isLive(run) || !isOwnPage(run));
+  fill(byId("newest"), `Show the newest, step ${number(newest)}`);
 }
 
-// What /api/episodes does, on the groups that a report holds.
-function findAmong(groups, { step = Infinity, offset = 0, limit, fate, prompt_id, min_reward, max_reward }) {
-  const passes = (episode) =>
-    (fate == null || episode.fate === fate) &&
-    (min_reward == null || (episode.reward ?? NaN) >= min_reward) &&
-    (max_reward == null || (episode.reward ?? NaN) <= max_reward);
-  const found = groups.filter(
-    (group) => group.step <= step && (prompt_id ?? group.prompt_id) === group.prompt_id && group.episodes.some(passes),
+// What is on the page stays until there is something to take its place.
+async function search(anew) {
+  const [id, run, wanted] = [++browser.search, chosen, wantedGroups()];
+  const page = "prompt_id" in wanted ? 50 : wanted.order ? 10 : 4;
+  const count = page + (anew ? 0 : browser.found.groups.length);
+  const start = anew || wanted.order ? { groups: [], next: {} } : browser.found;
+  browser.isBroken = false;
+  fill(byId("search-trouble"));
+  fill(byId("search"), "Searching…");
+  byId("groups").ariaBusy = true;
+  try {
+    for await (const found of searching(run, wanted, count, start)) {
+      if (id !== browser.search) return;
+      fill(byId("search"), `Searching step ${number(found.next?.step)}…`);
+      if (anew || !wanted.order || !found.next) showGroups((browser.found = found).groups, run, wanted);
+    }
+    const { groups, next } = browser.found;
+    const hasMore = wanted.order ? groups.length === count && count + page <= MOST_SORTED : next;
+    const none = run.status.step ? "No episode matches." : "They come with the first step.";
+    fill(byId("search"), !hasMore && (groups.length ? `That is all ${number(groups.length)}.` : none));
+    byId("more").hidden = !hasMore;
+  } catch (error) {
+    if (id !== browser.search) return;
+    browser.isBroken = !(error instanceof Refused) && new Date(); // then it tries again once the server is back
+    fill(
+      byId("search-trouble"),
+      notice("warn", "The search failed, so these are the last one's episodes.", error.message),
+    );
+    fill(byId("search"));
+    byId("more").hidden ||= anew;
+  }
+  byId("groups").ariaBusy = false;
+}
+
+function showGroups(groups, run, wanted) {
+  const reading = { run, search: wanted.text };
+  for (const group of groups) group.card ??= groupCard(group, wanted.order, reading);
+  arrange(
+    byId("groups"),
+    groups.map((group) => group.card),
   );
-  const marked = (group) => ({
-    ...group,
-    episodes: group.episodes.map((episode) => ({ ...episode, matches: passes(episode) })),
-  });
-  return {
-    groups: found.slice(offset, offset + limit).map(marked),
-    next: offset + limit < found.length ? { offset: offset + limit } : null,
+  const isOnePrompt = "prompt_id" in wanted && new Set(groups.map((group) => group.task)).size === 1;
+  fill(byId("answers"), isOnePrompt && answersOf(groups));
+}
+
+// One prompt over the run, a row for each time that it came.
+function answersOf(groups) {
+  const ending = (text) => (text.length > 160 ? `…${text.slice(-160)}` : text || "(empty)");
+  const row = ({ step, episodes, card }) => {
+    const answers = tally(episodes.map((episode) => episode.completion.trim()));
+    const answer = ([text, count]) => make("div", "answer", make("span", "dim", `${count}× `), ending(text));
+    return [
+      button("link", number(step), () => card.scrollIntoView()),
+      number(mean(episodes.map((episode) => episode.reward))),
+      [answers.slice(0, 2).map(answer), answers.length > 2 && make("div", "dim", `and ${answers.length - 2} more`)],
+    ];
   };
+  const rows = groups.toSorted((a, b) => a.step - b.step).map(row);
+  return make(
+    "div",
+    "card",
+    table(["Step", "Mean reward", `Commonest answers to prompt ${groups[0].prompt_id}`], rows),
+  );
 }
 
-function groupCard(group) {
-  const { step, task, prompt_id, epoch, policy_version } = group;
-  const bestFirst = group.episodes.toSorted(
-    (a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE),
-  );
+function groupCard(group, order, reading) {
+  const { step, set, unfinished, task, prompt_id, group_id, epoch, policy_version } = group;
+  const way = order === "worst" ? 1 : -1,
+    sorted = group.episodes.toSorted((a, b) => way * ((a.reward ?? WORST) - (b.reward ?? WORST)));
+  const age = unfinished ? "" : ` · staleness ${Math.max(step - 1 - policy_version, 0)}`;
+  const ofPrompt = { prompt_id, set, task: task === "train" && tasksOf(reading.run).length < 2 ? null : task };
   const heading = make(
     "div",
     "line",
-    make("h3", "", `Step ${number(step)}`),
-    task !== "train" && make("span", "badge", task),
-    make("span", "dim", `prompt ${prompt_id} · epoch ${epoch} · staleness ${step - 1 - policy_version}`),
-    button("link", "This prompt across epochs", () => filterGroups({ prompt_id })),
+    make("h3", "", unfinished ? "After the last step" : `Step ${number(step)}`),
+    set ? make("span", "badge info", `evaluation: ${set}`) : task !== "train" && make("span", "badge", task),
+    make("span", "dim", `prompt ${prompt_id}`, !set && ` · epoch ${epoch}${age} · group ${group_id}`),
+    button("link", "This prompt over the run", () => readEpisodes(ofPrompt)),
   );
   const prompt = typeof group.prompt === "string" ? [{ role: "prompt", content: group.prompt }] : group.prompt;
+  const cards = sorted.map((episode) => episodeCard(episode, !set, reading));
   return make(
     "article",
     "card group",
     heading,
-    make("div", "prompt", textOf(prompt)),
-    make("div", "completions", bestFirst.map(episodeCard)),
+    make("div", "prompt", textOf(prompt, reading)),
+    make("div", "completions", cards),
   );
 }
 
-function episodeCard(episode) {
-  const { reward, advantage, fate } = episode,
+function episodeCard(episode, inTraining, reading) {
+  const { reward, advantage, fate, extra } = episode,
     parts = Object.entries(episode.rewards);
   const explained = parts.length > 1 || parts[0]?.[1] !== reward ? parts : [];
   return make(
@@ -113,52 +183,44 @@ function episodeCard(episode) {
       "line",
       make("span", "dim", "reward"),
       make("b", "", number(reward)),
-      make("span", "advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
+      inTraining && make("span", "advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
     ),
     make(
       "div",
       "line dim",
-      make("span", "fate", dot(FATES[fate] ?? "--grey"), fate),
+      fate && make("span", "fate", dot(FATES[fate] ?? "--grey"), fate),
       episode.finish_reason === "length" && make("span", "badge warn", "cut"),
       explained.map(([name, value]) => make("span", "", `${name} ${number(value)}`)),
     ),
-    textOf(episode.turns ?? episode.completion),
-    episode.transcript && callsOf(episode.transcript),
-    episode.extra &&
-      make("details", "", make("summary", "dim", "The rewards' notes"), textOf(JSON.stringify(episode.extra, null, 1))),
+    textOf(episode.turns ?? episode.completion, reading),
+    episode.transcript && callsOf(episode.transcript, reading),
+    extra &&
+      make(
+        "details",
+        "",
+        make("summary", "dim", "The rewards' notes"),
+        textOf(JSON.stringify(extra, null, 1), reading),
+      ),
   );
-}
-
-// An agent's last conversation is shown above this, and may lack what it has rewritten or asked on the side.
-function callsOf(transcript) {
-  const callOf = ({ continues, kept, messages }, index) => [
-    make(
-      "div",
-      "line dim",
-      `Call ${index + 1} ${continues === null ? "starts a sample" : `continues call ${continues + 1}`}`,
-      kept > 0 && `, after the first ${kept} messages of call ${index}`,
-    ),
-    textOf(messages),
-  ];
-  return make("details", "", make("summary", "dim", `The agent's calls (${transcript.length})`), transcript.flatMap(callOf));
-}
-
-function textOf(content) {
-  return make("div", "text", Array.isArray(content) ? content.map(turnOf) : content || make("i", "dim", "empty"));
-}
-
-function turnOf({ role, content, ...others }) {
-  const rest = Object.keys(others).length > 0 && make("div", "dim", JSON.stringify(others));
-  const text = content == null || typeof content === "string" ? content : JSON.stringify(content);
-  return make("div", `turn ${role === "assistant" ? "own" : ""}`, make("div", "role", role), text, rest);
 }
 
 function startBrowser() {
   const form = byId("filters");
+  const apply = (how) => form.reportValidity() && go({ ...noFilters(), ...wantedGroups() }, how);
+  let typing;
   form.elements.fate.append(...Object.keys(FATES).map((fate) => make("option", "", fate)));
-  form.onchange = byId("newest").onclick = searchAnew;
+  form.onchange = () => apply();
+  form.elements.text.oninput = () => {
+    clearTimeout(typing);
+    typing = setTimeout(() => apply(place().text && "replaceState"), 400);
+  };
   form.onsubmit = (event) => event.preventDefault();
-  byId("clear").onclick = () => filterGroups({});
-  byId("more").onclick = () => searchOn(false);
-  fill(byId("search"), "They come with the first step.");
+  byId("skip").onclick = toEpisodes;
+  byId("clear").onclick = () => go(noFilters());
+  byId("more").onclick = () => byId("groups").ariaBusy === "true" || search(false);
+  byId("newest").onclick = () => {
+    browser.shownFor = null;
+    byId("episodes").focus({ preventScroll: true });
+    show();
+  };
 }

@@ -1,183 +1,179 @@
-// The top of the page, and the pipeline.
+// The top of the page: the state, what is wrong, the main figures, and the comparison of runs.
 
-const TONES = { starting: "info", running: "good", paused: "warn", finished: "info", failed: "bad", killed: "bad" };
-const LEARNER_TIME = {
-  backward_seconds: ["forward and backward", "--c0"],
-  update_seconds: ["optimizer", "--c6"],
-  wait_seconds: ["waiting for episodes", "--c1"],
-  sync_wait_seconds: ["syncing weights", "--c3"],
-  write_wait_seconds: ["writing", "--c7"],
-  eval_seconds: ["evaluation", "--c2"],
-  pause_seconds: ["paused", "--grey"],
-};
+const TONES = { running: "good", paused: "warn", unreadable: "warn", failed: "bad", killed: "bad", unreachable: "bad" };
 
-const notice = (tone, title, text) => make("div", `alert ${tone}`, make("b", "", title), text);
-
-function figure(label, value, note) {
-  return make("div", "figure dim", make("div", "", label), make("b", "", value), note && ` ${note}`);
+function figure(label, value, ...notes) {
+  const note = notes.filter(Boolean).map((text) => ` ${text}`);
+  return Object.assign(make("div", "figure dim", make("div", "", label), make("b", "", value), note), { key: label });
 }
+
+const isWarming = (status) => status.warm_start_step < status.warm_start_steps;
+
+function stateOf({ status, lost }) {
+  if (!status.alive || status.error) return status.state;
+  if (lost) return lost;
+  if (status.pending?.includes("stop")) return "stopping";
+  return status.evaluating ? "evaluating" : isWarming(status) ? "warm start" : status.state;
+}
+
+const toneOf = (run) => `badge ${run.status.state === "stopped" ? "" : (TONES[stateOf(run)] ?? "info")}`;
 
 function showOverview(run) {
   const { status } = run;
-  const state = status.pending?.includes("stop") && !status.error ? "stopping" : status.state;
-  document.title = `${run.name} · ${state} · step ${number(status.step)}`;
+  document.title = `${run.name} · ${stateOf(run)} · step ${number(status.step)}`;
   fill(byId("name"), run.name);
-  fill(byId("model"), run.model, run.groups && ` · as of ${new Date(status.updated).toLocaleString()}`);
-  fill(byId("state"), state);
-  Object.assign(byId("state"), { hidden: false, className: `badge ${TONES[state] ?? ""}` });
+  fill(byId("model"), run.model, !isLive(run) && ` · as of ${new Date(status.updated).toLocaleString()}`);
+  fill(byId("state"), stateOf(run));
+  Object.assign(byId("state"), { hidden: false, className: toneOf(run) });
   Object.assign(byId("progress"), { max: status.steps, value: status.step });
-  fill(byId("alerts"), alertsOf(status));
+  fill(byId("alerts"), alertsOf(run));
   fill(byId("figures"), figuresOf(run));
 }
 
-function alertsOf(status) {
-  const reason = status.state === "stopped" || status.stop_reason === "mastered" ? status.stop_reason : null;
+// Each is a label and a filter.
+function links(...leads) {
+  const buttons = leads.filter(Boolean).map(([label, wanted]) => button("link", label, () => readEpisodes(wanted)));
+  return buttons.length > 0 && make("div", "line", buttons);
+}
+
+function failureOf(run) {
+  const { error, step } = run.status;
+  return notice(
+    "bad",
+    `The task "${error.task}" failed.`,
+    make("div", "message", error.message),
+    links(
+      run.has_unfinished && ["Read the episodes that were dropped after the last step", { unfinished: true }],
+      total(run.training, "fates/failed") > 0 && ["Read the failed episodes", { fate: "failed" }],
+      step > 0 && ["Read the last step's episodes", { step }],
+    ),
+  );
+}
+
+function warningOf({ name, message, task, step, episodes = [] }) {
+  const where = [task && ` in ${task}`, step != null && `, at step ${number(step)}`].filter(Boolean).join("");
+  const lead = ({ step, group_id }) => [
+    `Read group ${group_id} of step ${number(step)}`,
+    { step, first_step: step, group_id },
+  ];
+  const alert = notice("warn", `Warning: ${name.replaceAll("_", " ")}${where}.`, message, links(...episodes.map(lead)));
+  return Object.assign(alert, { key: `${name} ${task}` });
+}
+
+const skippedSteps = ({ training }) => training.steps.filter((_, index) => training.series.skipped?.[index]);
+
+function alertsOf(run) {
+  const { status } = run,
+    skipped = skippedSteps(run).slice(-5);
+  const reason = status.stop_reason === "steps" ? null : status.stop_reason;
+  const ending = { mastered: "Nearly every group gets the best reward." }[reason];
   const logged = (status.recent_warnings ?? []).toReversed();
   const isNew = ({ time }) => status.alive && new Date(status.updated) - new Date(time) < 15 * 60e3;
-  const entry = (tone, { time, message }) => notice(tone, new Date(time).toLocaleString(), message);
-  const older = logged.filter((warning) => !isNew(warning));
+  const entry =
+    (tone) =>
+    ({ time, message }) =>
+      notice(tone, new Date(time).toLocaleString(), message);
+  const older = logged.filter((warning) => !isNew(warning)).map(entry(""));
+  const rollback = ({ from_step, to_step, lr }) =>
+    notice(
+      "info",
+      `Rolled back from step ${number(from_step)} to step ${number(to_step)}.`,
+      `The learning rate became ${number(lr)}.`,
+    );
+  const near = run.training.width > 1 ? "near " : "";
   return [
-    status.error && notice("bad", `The task "${status.error.task}" failed.`, status.error.message),
+    status.error && failureOf(run),
     status.state === "killed" && notice("bad", "Killed.", `It has given no sign of life since ${status.updated}.`),
     status.healthy === false &&
       !status.error &&
-      notice("bad", "Slow or stalled.", `No step has finished for ${duration(status.quiet_seconds)}.`),
+      notice("bad", "Slow or stalled.", `It has made no progress for ${duration(status.quiet_seconds)}.`),
     reason &&
+      notice("info", `Ended by: ${reason}.`, ending ?? (status.state === "stopped" && "The same command resumes it.")),
+    status.warnings.map(warningOf),
+    (status.rollbacks ?? []).map(rollback),
+    skipped.length > 0 &&
       notice(
         "info",
-        `Ended by: ${reason}.`,
-        reason === "mastered" ? "Nearly every group gets the best reward." : "The same command resumes it.",
+        "Skipped, as the gradient was not finite:",
+        links(...skipped.map((step) => [`${near}step ${number(step)}`, { step }])),
       ),
-    ...status.warnings.map(({ message }) => notice("warn", "Warning", message)),
-    ...logged.filter(isNew).map((warning) => entry("warn", warning)),
-    older.length > 0 && earlierWarnings(older.map((warning) => entry("", warning))),
+    logged.filter(isNew).map(entry("warn")),
+    older.length > 0 && make("details", "", make("summary", "dim", "Earlier warnings in the log"), older),
   ];
 }
 
-function earlierWarnings(entries) {
-  const list = make("details", "", make("summary", "dim", "Earlier warnings in the log"), entries);
-  list.open = byId("alerts").querySelector("details")?.open ?? false;
-  return list;
-}
-
-// Steps are noisy, so the first and the last reward are each the mean of a few points.
-function rewardEnds(run) {
-  const values = (run.training.series.reward ?? []).filter((value) => value != null);
-  const few = Math.min(Math.ceil(values.length / 5), 5),
-    mean = (part) => part.reduce((sum, value) => sum + value) / few;
+// Steps are noisy, so the first and the last value are each the mean of a few points.
+function endsOf(run, name) {
+  const values = (run.training.series[name] ?? []).filter((value) => value != null);
+  const few = Math.min(Math.ceil(values.length / 5), 5);
   return values.length > 1 ? [mean(values.slice(0, few)), mean(values.slice(-few))] : values;
 }
+
+// A set's last score and its standard error, as texts.
+function scoreOf({ evaluation }, set) {
+  const [rewards, errors] = ["reward", "reward_stderr"].map((name) => evaluation.series[`eval/${set}/${name}`] ?? []);
+  const last = rewards.findLastIndex((value) => value != null);
+  return [number(rewards[last]), errors[last] != null && plusMinus(errors[last])];
+}
+
+const evaluationTitle = (set) => (set === "eval" ? "Evaluation" : `Evaluation: ${set}`);
 
 function figuresOf(run) {
   const { status, training, evaluation } = run;
   const fromStart = (values) => values?.length > 1 && `from ${number(values.find((value) => value != null))}`;
+  const trend = (label, ends) => ends.length > 0 && figure(label, number(ends.at(-1)), fromStart(ends));
   const seconds = total(training, "step_seconds") - total(training, "pause_seconds");
-  const saved = status.checkpoint_step;
+  const { checkpoint_step: saved, best_step: best } = status,
+    sets = evaluationSets(run);
   return [
+    isWarming(status) && figure("Warm start", number(status.warm_start_step), `of ${number(status.warm_start_steps)}`),
     figure("Step", number(status.step), `of ${number(status.steps)}`),
-    status.alive ? figure("Time left", duration(status.seconds_left)) : figure("Time taken", duration(seconds)),
-    figure("Reward", number(lastOf(rewardEnds(run))), fromStart(rewardEnds(run))),
-    ...evaluationSets(run).map((name) => {
-      const rewards = evaluation.series[`eval/${name}/reward`];
-      return figure(
-        name === "eval" ? "Evaluation" : `Evaluation: ${name}`,
-        number(lastOf(rewards)),
-        fromStart(rewards),
-      );
-    }),
+    isLive(run) ? figure("Time left", duration(status.seconds_left)) : figure("Time taken", duration(seconds)),
+    trend("Reward", endsOf(run, "reward")),
+    trend("Teacher KL", endsOf(run, "teacher_kl")),
+    sets.map((set) =>
+      figure(evaluationTitle(set), ...scoreOf(run, set), fromStart(evaluation.series[`eval/${set}/reward`])),
+    ),
+    best &&
+      figure(
+        "Best step",
+        button("link", number(best), () => readEpisodes({ set: sets[0], step: best })),
+      ),
     figure("Trained tokens a second", number(seconds ? total(training, "trained_tokens") / seconds : null)),
     figure("Checkpoint", saved ? `step ${number(saved)}` : "none"),
   ];
 }
 
-// A point is a mean over the steps since the point before it.
-function total(curves, name, [first, last] = [0, Infinity]) {
-  return (curves.series[name] ?? []).reduce((sum, value, index) => {
-    const step = curves.steps[index];
-    return step < first || step > last ? sum : sum + (value ?? 0) * (step - (curves.steps[index - 1] ?? 0));
-  }, 0);
-}
-
-function showComparison(runs, chosen, choose) {
-  const settings = [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
-  const text = (run, key) => JSON.stringify(run.settings[key])?.replace(/^"|"$/g, "") ?? "–";
-  const differing = settings.filter((key) => new Set(runs.map((run) => text(run, key))).size > 1);
-  const sets = [...new Set(runs.flatMap(evaluationSets))];
-  const heads = [
-    "Run",
-    "State",
-    "Step",
-    "Reward",
-    ...sets.map((name) => `Evaluation: ${name}`),
-    "Warnings",
-    ...differing,
-  ];
-  const rows = runs.map((run, index) => {
-    const cells = [
-      [dot(`--c${index}`), button("link", run.name, () => choose(run))],
-      make("span", `badge ${TONES[run.status.state] ?? ""}`, run.status.state),
-      number(run.status.step),
-      number(lastOf(rewardEnds(run))),
-      ...sets.map((name) => number(lastOf(run.evaluation.series[`eval/${name}/reward`]))),
-      run.status.warnings.map(({ name }) => name).join(", ") || "none",
-      ...differing.map((key) => text(run, key)),
-    ];
-    return make(
-      "tr",
-      run === chosen ? "chosen" : "",
-      cells.map((cell) => make("td", "", cell)),
-    );
-  });
-  fill(
-    byId("comparison"),
-    make(
-      "table",
-      "",
-      make(
-        "tr",
-        "",
-        heads.map((head) => make("th", "", head)),
-      ),
-      rows,
+function showComparison(runs, chosen) {
+  byId("comparison").hidden = runs.length < 2;
+  if (runs.length < 2) return;
+  const union = (names) => [...new Set(runs.flatMap(names))];
+  const row = (label, cell) => [label, ...runs.map(cell)];
+  const text = ({ settings }, key) =>
+    (typeof settings[key] === "string" ? settings[key] : JSON.stringify(settings[key] ?? undefined)) ?? "–";
+  // Only a run with a checkpoint has its rows' fingerprint, and a reward that one run lacks needs only two rows.
+  const isDetail = (key) => /\(rows\)$|rewards\.[^.]+\.(?!use$|weight$|args\.)/.test(key);
+  const comparable = (key) => runs.filter((run) => key in run.settings || !isDetail(key));
+  const differs = (key) => new Set(comparable(key).map((run) => text(run, key))).size > 1;
+  const name = (run, index) => [
+    dot(`--c${index}`),
+    Object.assign(
+      button("link", run.name, () => go({ run: run.name })),
+      { ariaPressed: run === chosen },
     ),
-  );
-  byId("comparison").hidden = false;
-}
-
-function showPipeline(run, range) {
-  const sum = (name) => total(run.training, name, range ?? undefined);
-  const stages = Object.entries(run.status.alive ? (run.status.pipeline ?? {}) : {});
-  const time = Object.entries(LEARNER_TIME).map(([name, [label, colour]]) => [label, colour, sum(name)]);
-  const tokens = Object.entries(FATES).map(([fate, colour]) => [fate, colour, sum(`tokens_by_fate/${fate}`)]);
-  const steps = range ? `steps ${number(Math.ceil(range[0]))} to ${number(Math.floor(range[1]))}` : "all steps";
-  fill(byId("pipeline-note"), `Shares are of ${steps} of ${run.name}.`);
-  fill(
-    byId("pipeline"),
-    stages.length > 0 &&
-      make("div", "card", make("h3", "", "Groups right now"), make("div", "stages", stages.map(stage))),
-    shares("Where the learner's time goes", time, duration),
-    shares("Where the sampled tokens went", tokens, (count) => `${number(count)} tokens`),
-  );
-}
-
-const stage = ([name, count]) => make("div", "figure dim", make("b", "", count), make("div", "", name));
-
-function shares(title, parts, describe) {
-  const all = parts.reduce((sum, part) => sum + part[2], 0);
-  const shown = parts.filter((part) => part[2] / all >= 0.0005);
-  const pieces = shown.map(([label, colour, amount]) => {
-    const piece = Object.assign(make("span"), { title: `${label}: ${describe(amount)}` });
-    Object.assign(piece.style, { flexGrow: (1000 * amount) / all, background: `var(${colour})` });
-    return piece;
-  });
-  const legend = shown.map(([label, colour, amount]) =>
-    make("span", "", dot(colour), `${label} `, make("b", "", percent(amount / all))),
-  );
-  const heading = make(
-    "div",
-    "line",
-    make("h3", "", title),
-    make("span", "legend", all ? describe(all) : "nothing yet"),
-  );
-  return make("div", "card", heading, make("div", "bar", pieces), make("div", "legend", legend));
+  ];
+  const rows = [
+    row("State", (run) => make("span", toneOf(run), stateOf(run))),
+    row("Step", (run) => number(run.status.step)),
+    row("Reward", (run) => number(endsOf(run, "reward").at(-1))),
+    ...union(evaluationSets).map((set) =>
+      row(evaluationTitle(set), (run) => scoreOf(run, set).filter(Boolean).join(" ")),
+    ),
+    row("Warnings", (run) => run.status.warnings.map(({ name }) => name).join(", ") || "none"),
+    ...union((run) => Object.keys(run.settings))
+      .filter(differs)
+      .sort()
+      .map((key) => row(make("code", "", key), (run) => text(run, key))),
+  ];
+  fill(byId("comparison"), table(row("Run", name), rows));
 }

@@ -1,0 +1,63 @@
+"""Chooses the settings by which runs are compared. They get shared, and a config may hold secrets."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import yaml
+
+from grpo.config import DataConfig, EvalConfig, LearnerConfig, RolloutConfig
+from grpo.errors import InputError
+from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.paths import RunPaths
+
+_NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run")  # they don't decide what is learned
+_DEFAULTS = {"data": DataConfig(), "rollout": RolloutConfig(), "learner": LearnerConfig(), "eval": EvalConfig()}
+_PRIVATE = ("args", "command", "mcp", "url")
+_SALT = secrets.token_bytes(16)  # so that a digest can't be checked against guesses
+
+
+def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the few settings that may go to another service, by dotted key."""
+    settings = {
+        f"{section}.{key}": value
+        for section in ("model", "learner", "rollout")
+        for key, value in config.get(section, {}).items()
+    }
+    settings |= {f"rewards.{reward['name']}.weight": reward["weight"] for reward in config.get("rewards", [])}
+    return settings | {"run.seed": config.get("run", {}).get("seed")}
+
+
+def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, Any]:
+    """Returns a stored run's settings by dotted key. A text that may be secret becomes a digest."""
+    try:
+        config = yaml.safe_load(paths.config.read_bytes())
+        for name, defaults in _DEFAULTS.items():  # a key that an earlier release lacked is no difference
+            config[name] = defaults.model_dump(mode="json") | config.get(name, {})
+        compared = {section: keys for section, keys in config.items() if section not in _NOT_COMPARED}
+        settings = dict(_flattened(compared)) | {"run.seed": config.get("run", {}).get("seed")}
+    except FileNotFoundError:  # it ended in its start-up
+        return {}
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+        raise InputError(f"{paths.config}: is not as a run wrote it. Put it back, or remove it.") from None
+    try:  # a file may have changed between two runs, under the same name
+        trained = Checkpoints(paths.checkpoints).settings_of(checkpoint_step) if checkpoint_step else {}
+    except (OSError, ValueError):  # checkpoints are often left out of a copy, and the page does without
+        return settings
+    rows = {key: text for key, text in trained.items() if key.endswith("data.train")}
+    return settings | {f"{key} (rows)": text.removeprefix("rows ") for key, text in rows.items()}
+
+
+def _flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    is_private = any(key in _PRIVATE for key in path)
+    if path[-1:] == ("rewards",) and isinstance(value, list) and not is_private:
+        named = [reward if isinstance(reward, dict) else {"use": reward} for reward in value]
+        value = {reward.pop("name", None) or reward["use"]: reward for reward in named}
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flattened(item, (*path, str(key)))
+    elif is_private and value and not isinstance(value, int | float):
+        yield ".".join(path), f"hidden ({hashlib.blake2b(ascii(value).encode(), key=_SALT, digest_size=3).hexdigest()})"
+    else:
+        yield ".".join(path), value

@@ -1,0 +1,60 @@
+"""Gathers what the page draws of a run from its folder, for `grpo dashboard`, reports and the run's own server."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from grpo.errors import InputError
+from grpo.service.history import History
+from grpo.service.settings import shown_settings
+from grpo.service.summary import status_of, summary_of
+from grpo.storage import episodes
+from grpo.storage.paths import RunPaths
+
+Known = dict[str, tuple[int, int]]  # by kind of curve: the last step and the width of the points that a page has
+
+CATCH_UP_SECONDS = 5.0
+_MOST_RUNS = 8  # the colours that can be told apart
+
+
+class RunView:
+    """Follows a run's folder, whether the run is live or not. Every call blocks on the disk."""
+
+    def __init__(self, paths: RunPaths, name: str) -> None:
+        self.paths, self.name, self.history = paths, name, History(paths)
+        self._settings: dict[str, Any] = {}
+        self._settings_of: object = None
+
+    def catch_up(self, known: Known, seconds: float = math.inf) -> dict[str, Any]:
+        """Reads what is new, for so long at most, and returns the view with the status."""
+        status, deadline = summary_of(self.paths.root), time.monotonic() + seconds
+        while any(self.history.read_more(status["step"]).values()) and time.monotonic() < deadline:
+            pass
+        # A start writes its config before it is running.
+        if self._settings_of != (now := [status.get(key) for key in ("start_id", "state", "checkpoint_step")]):
+            self._settings, self._settings_of = shown_settings(self.paths, status.get("checkpoint_step")), now
+        return self.drawn(self._settings, known) | {"status": status}
+
+    def drawn(self, settings: dict[str, Any], known: Known) -> dict[str, Any]:
+        """Returns what the page draws, less the status and the points that it has."""
+        return {
+            "name": self.name,
+            "model": settings.get("model.name", ""),
+            "settings": settings,
+            "has_unfinished": episodes.has_unfinished(self.paths),
+            "edition": self.history.edition,
+            **{kind: curves.view(*known.get(kind, (0, 0))) for kind, curves in self.history.curves.items()},
+        }
+
+
+def views_of(run_dirs: list[Path]) -> list[RunView]:
+    """Returns a view of each folder, named by as much of its path as tells them apart. Raises if one is no run's."""
+    if len(run_dirs) > _MOST_RUNS:
+        raise InputError(f"A page holds up to {_MOST_RUNS} runs, and {len(run_dirs)} were given. Give fewer.")
+    for run_dir in run_dirs:
+        status_of(run_dir)
+    names = [run_dir.resolve().name for run_dir in run_dirs]
+    if len(set(names)) < len(names):
+        names = list(map(str, run_dirs))
+    return [RunView(RunPaths(run_dir), name) for run_dir, name in zip(run_dirs, names, strict=True)]
