@@ -37,7 +37,8 @@ def serve(run_dirs: list[Path], host: str, port: int) -> None:
     """Serves until it is interrupted. On loopback it writes nothing, so the folders may be read-only."""
     if not 0 <= port <= 65535:
         raise InputError(f"--port: {port} is no port. Give one up to 65535, or 0 for a free one.")
-    views = views_of(run_dirs)
+    for view in (views := views_of(run_dirs)):
+        view.catch_up({}, seconds=0)  # so that a damaged folder is refused here, and not on the page
     with listen(host, port, _USUAL_PORT, _CANT_LISTEN) as listener:
         token = secrets.token_urlsafe() if is_local(listener) else run_token(run_dirs[0])
         asks = "" if is_local(listener) else f" and asks for {views[0].paths.token}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.service import page
-from grpo.service.view import RunView, views_of
+from grpo.service.view import RunView, explaining_read_errors, views_of
 from grpo.storage import episodes
 from grpo.storage.episodes import Filter
 from grpo.storage.lines import all_lines
@@ -25,7 +25,7 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
     output = output or RunPaths(run_dirs[0] if len(run_dirs) == 1 else Path()).report
     if output.is_dir():
         output = RunPaths(output).report
-    try:
+    with explaining_read_errors():
         # The smallest first, so that the others get the room that it leaves.
         for done, view in enumerate(sorted(views, key=_episode_bytes)):
             run = view.catch_up({})
@@ -33,8 +33,6 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
                 run["status"].pop(key, None)
             sample = _Sample(view.paths, room // (len(views) - done))
             runs[view], room = run | sample.take(run["status"]), room - sample.used
-    except OSError as error:
-        raise InputError(f"{error.filename}: can't be read: {error.strerror}. Run as the folder's owner.") from None
     try:
         output.write_text(page.render([runs[view] for view in views]), encoding="utf-8")
     except OSError as error:

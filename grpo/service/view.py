@@ -1,7 +1,9 @@
 """Gathers what the page draws of a run from its folder, for `grpo dashboard`, reports and the run's own server."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,14 @@ CATCH_UP_SECONDS = 5.0
 _MOST_RUNS = 8  # the colours that can be told apart
 
 
+@contextlib.contextmanager
+def explaining_read_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename}: can't be read: {error.strerror}. Run as the folder's owner.") from None
+
+
 class RunView:
     """Follows a run's folder, whether the run is live or not. Every call blocks on the disk."""
 
@@ -26,6 +36,7 @@ class RunView:
         self._settings: dict[str, Any] = {}
         self._settings_of: object = None
 
+    @explaining_read_errors()
     def catch_up(self, known: Known, seconds: float = math.inf) -> dict[str, Any]:
         """Reads what is new, for so long at most, and returns the view with the status."""
         status, deadline = summary_of(self.paths.root), time.monotonic() + seconds

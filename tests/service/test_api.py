@@ -1,6 +1,7 @@
 import asyncio
 import json
 import logging
+import os
 import socket
 import threading
 from urllib.parse import urlsplit
@@ -72,6 +73,13 @@ async def test_pages_in_the_order_of_rewards_merge_into_the_true_order(run, monk
             groups = await pages(run, "/api/episodes", "groups", order=order, limit=3)
             assert len(groups) == (3 if seconds else 24)
             assert [group["group_id"] for group in sorted(groups, key=episodes.Filter(order=order).rank)][:3] == first
+
+
+async def test_episodes_that_an_earlier_start_dropped_are_not_taken_for_this_ones(run):
+    run.folder.write_episodes(file := run.folder.paths.unfinished_step, [run.group(7)])
+    assert [group["group_id"] for group in await pages(run, "/api/episodes", "groups", unfinished=1)] == [7]
+    os.utime(file, (0, 0))
+    assert await pages(run, "/api/episodes", "groups", unfinished=1) == []
 
 
 async def test_only_thumbnails_are_served(run):

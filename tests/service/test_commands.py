@@ -1,5 +1,6 @@
 import asyncio
 import json
+import shutil
 import socket
 import subprocess
 
@@ -107,7 +108,9 @@ def test_a_path_that_is_no_run_is_refused_and_left_alone(tmp_path, name):
 
 def test_the_dashboard_refuses_bad_input_before_it_serves(tmp_path):
     with Staged(tmp_path / "run").opened() as run, socket.create_server(("127.0.0.1", 0)) as other:
+        (damaged := shutil.copytree(run.path, tmp_path / "damaged")).joinpath("config.yaml").write_text("[")
         for run_dirs, port, cure in [
+            ([damaged], 0, "Put it back"),
             ([run.path, tmp_path], 0, "Give a run's folder"),
             ([run.path] * 9, 0, "Give fewer"),
             ([run.path], 70_000, "--port: 70000 is no port"),

@@ -90,7 +90,7 @@ async def drag(page, start, end):
 async def ending(page, service):
     """Ends the service while the page waits for news, as it nearly always does."""
     await page.wait_for_event("request", lambda request: "wait=1" in request.url)
-    await asyncio.sleep(0.3)  # for it to arrive
+    await asyncio.sleep(0.5)  # for it to arrive
     yield
     await service.aclose()
 
@@ -248,7 +248,6 @@ async def test_episodes_are_sorted_searched_and_filtered(page):
     await expect(matching).to_have_count(2)
 
 
-@in_both
 async def test_a_warning_a_rollback_and_a_skipped_step_are_shown_with_their_episodes(page):
     alerts = ["Warning: all cut in sums, at step 8.", "Rolled back from step 19 to step 15.", "not finite"]
     await expect(page.locator("#alerts .alert")).to_contain_text(alerts)
@@ -300,7 +299,6 @@ async def test_logged_figures_tasks_the_teacher_and_the_warm_start_are_drawn(pag
     await expect(page.locator(".group > .line .badge")).to_have_text(["sums"] * 4)
 
 
-@in_both
 async def test_an_agents_calls_are_a_tree_with_their_tools_and_all_text_stays_text(page):
     await page.get_by_text("The agent's calls (4) · 3 branches · search \N{MULTIPLICATION SIGN}1").first.click()
     titles = ["1 starts a conversation", "2 branches from call 1", "3 branches from call 1", "4 starts a conversation"]

@@ -1,6 +1,7 @@
 import base64
 import json
 import re
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from grpo.commands.report import write_report
 from grpo.errors import InputError
 from tests.service.showcase import IMAGE, JPEG, showcase
 from tests.service.staged import Staged
+from tests.support.project import ROOT
 
 
 def runs_in(file):
@@ -46,6 +48,14 @@ def test_a_report_leaves_nothing_out_while_it_has_room(tmp_path, monkeypatch):
         (tmp_path / "long" / "episodes" / f"step-{step:06d}.jsonl").write_text("".join(lines))
     runs = runs_in(write_report([tmp_path / "long", tmp_path / "short"], tmp_path))
     assert [(len(run["groups"]), run["all_groups"]) for run in runs] == [(1599, True), (2, True)]
+
+
+def test_runs_differ_in_their_rows_even_under_one_file_name(tmp_path):
+    first, second = (shutil.copytree(ROOT / "tests" / "format-1" / "run", tmp_path / name) for name in "ab")
+    manifest = second / "checkpoints" / "step-000004" / "checkpoint.json"
+    manifest.write_text(re.sub(r'"rows \w+"', '"rows 0123"', manifest.read_text()))
+    one, other = (run["settings"] for run in runs_in(write_report([first, second], tmp_path)))
+    assert {key: other[key] for key in one if one[key] != other[key]} == {"data.train (rows)": "0123"}
 
 
 def test_a_small_report_has_what_a_warning_links_to_and_counts_each_image_once(tmp_path, monkeypatch):

@@ -26,7 +26,11 @@ class Chart {
       this.legend,
       this.box,
     );
-    this.resizing = new ResizeObserver(() => this.plot?.setSize(this.size()));
+    this.resizing = new ResizeObserver(() => {
+      this.legend.style.minHeight = `${this.legend.offsetHeight}px`; // or the charts would jump under the pointer
+      this.plot?.setSize(this.size());
+    });
+    this.resizing.observe(this.legend);
     this.resizing.observe(this.box);
     this.listen();
   }

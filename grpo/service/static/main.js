@@ -73,7 +73,7 @@ function troubleOf(run, error) {
 async function follow() {
   const known = [],
     troubles = [];
-  for (let count = 1, wait = 0; ;) {
+  for (let count = 1, wait = 0, shown; ;) {
     for (let index = 0; index < count; index++) {
       try {
         known[index] = await updated(index, known[index], index ? 0 : wait);
@@ -85,7 +85,9 @@ async function follow() {
     }
     runs = known.slice(0, count).filter(Boolean);
     fill(byId("trouble"), troubles.slice(0, count));
-    show();
+    const news = JSON.stringify(runs.map((run) => ({ ...run, heard: null })));
+    if (news !== shown) show();
+    shown = news;
     const [first] = known;
     wait = first && !first.lost && (first.status.alive || !isOwnPage(first)) ? 1 : 0;
     if (!wait) await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
