@@ -71,7 +71,9 @@ class _Sample:
             yield shown["step"], Filter(group_id=shown["group_id"])
         sets = dict.fromkeys(line["set"] for line in all_lines(self._paths.eval_scores))
         kinds = [Filter(unfinished=True), Filter(), *(Filter(set=name) for name in sets)]
-        for steps in zip_longest(*(_spread(episodes.steps_of(self._paths, kind, status["step"])) for kind in kinds)):
+        stored = episodes.stored_steps(self._paths) | {last := status["step"]}
+        spreads = [_spread([s for s in episodes.steps_of(self._paths, kind, last) if s in stored]) for kind in kinds]
+        for steps in zip_longest(*spreads):
             yield from ((step, kind) for step, kind in zip(steps, kinds, strict=True) if step is not None)
 
     def _add(self, group: episodes.Group) -> bool:

@@ -96,6 +96,11 @@ def steps_of(paths: RunPaths, wanted: Filter, last: int) -> Sequence[int]:
     return sorted((step for step in steps if wanted.first_step <= step <= last), reverse=True)
 
 
+def stored_steps(paths: RunPaths) -> set[int]:
+    """Returns the steps that have a file, of training or of an evaluation. Old ones may have been deleted."""
+    return {int(re.findall(r"\d+", file.name)[0]) for file in paths.episodes_after(-1)}
+
+
 def has_unfinished(paths: RunPaths) -> bool:
     """Says whether the last start left dropped episodes. The file outlasts a resume, which writes the config anew."""
     try:
