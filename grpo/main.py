@@ -70,7 +70,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
         elif name != "chat":
             parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
-    commands["check"].add_argument("--sample", action="store_true", help="also load the model, and sample a few groups")
+    commands["check"].add_argument(
+        "--sample", action="store_true", help="also sample: will it learn, and for how long?"
+    )
     for name in ("export", "chat"):
         commands[name].add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
     commands["export"].add_argument("--push", metavar="USER/NAME", help="also upload it to this repository on the Hub")

@@ -16,14 +16,14 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from grpo.config import GeneratorConfig, RewardConfig, TeacherConfig
+from grpo.commands.forecast import forecast, number, sampling_here
+from grpo.config import RewardConfig, TeacherConfig
 from grpo.config.root import Config
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
-from grpo.generator.protocol import Generator
-from grpo.generator.vllm.server import find_program, generator_kind
+from grpo.generator.vllm.server import generator_kind
 from grpo.images import ImageToken
 from grpo.learner import objective
 from grpo.learner.memory import Memory
@@ -31,7 +31,6 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.build import set_up
 from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
 from grpo.orchestrator.tasks import (
     Inputs,
@@ -44,7 +43,6 @@ from grpo.orchestrator.tasks import (
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
-from grpo.rollout.task import RolloutRequest, Task
 from grpo.service.sinks import require_extras
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
@@ -55,6 +53,8 @@ log = logging.getLogger(__name__)
 
 _ROWS_TRIED, _ROWS_MEASURED, _IMAGE_ROWS_MEASURED = 4, 2000, 20
 _WRONG_REPLY = "I don't know."
+_GOLD, _EMPTY = "the gold value", "an empty reply"
+_GOLD_FORMS = ("GOLD", "The answer is \\boxed{GOLD}.", "<think>\nSo.\n</think>\n<answer>GOLD</answer>", "#### GOLD")
 _RANKS = (1, 2, 4, 8)
 _ON_THE_CPU = Placement(Devices(), ())
 
@@ -78,8 +78,12 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         raise InputError(f"{len(problems)} problem{'s' * (len(problems) > 1)}:{listed}")
     if sample:
         rows = {name: trial.data for name, trial in zip(config.by_task, trials, strict=False) if trial.data}
-        await whole.sample(stack, Inputs(rows, {}))
-    more = "" if sample else " With --sample, the check also tries the model on a few prompts."
+        log.info("")
+        here, inputs = sampling_here(config).beside_the_run(str(folder)), Inputs(rows, {}, whole.demonstrations)
+        await forecast(here, supervisor, stack, thread, inputs, whole.can_train)
+    more = (
+        "" if sample else " With --sample, the check also says whether the model will learn, and how long that takes."
+    )
     log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
 
 
@@ -87,6 +91,8 @@ class _Trial:
     def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths, prefix: str) -> None:
         self._prefix = prefix
         self.problems: list[str] = []
+        self.demonstrations: Demonstrations | None = None
+        self.can_train = False
         self._config, self._supervisor, self._thread, self._paths = config, supervisor, thread, paths
 
     async def try_its_task(self) -> None:
@@ -129,6 +135,7 @@ class _Trial:
         """Tries what the tasks have in common."""
         config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
         if config.warm_start and (rows := await self._attempt(read_demonstrations, config)) and source:
+            self.demonstrations = rows
             settings = demonstration_settings(config, [task.data_settings for task in tasks])
             if batches := await self._attempt(warm_start_batches, config, rows, source, settings):
                 log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
@@ -145,37 +152,7 @@ class _Trial:
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
         if source:
             await self._attempt(source.check_context, context)
-            await self._attempt(_show_memory, config, source, context, kind, placement)
-
-    async def sample(self, stack: AsyncExitStack, inputs: Inputs) -> None:
-        log.info("")
-        config = _sampling_here(self._config).beside_the_run(str(self._paths.root))
-        with self._supervisor.starting("Start-up"):
-            setup = await set_up(config, self._supervisor, stack, self._thread, inputs, learners=0)
-            generator = await setup.start_generator(stack, self._thread)
-        for task in setup.tasks:
-            await self._sample(task, generator, f"{task.name}, row" if config.tasks else "Row")
-
-    async def _sample(self, task: Task, generator: Generator, label: str) -> None:
-        rollout, groups = task.settings, []
-        requests = [RolloutRequest(row, PromptRef(0, row), 0) for row in _some_rows(task.prompts, _ROWS_TRIED)]
-        rollouts = map(partial(task.roll_out, generator=generator), requests, await task.tokenize(requests))
-        for running in [self._supervisor.spawn("rollout", work) for work in rollouts]:
-            groups.append(group := await running)
-            await task.compute_advantages(group)
-            rewards = " ".join(_number(episode.reward) for episode in group.episodes)
-            log.info(
-                "%s %d: rewards %s; one reply: %s", label, group.id, rewards, shorten(repr(group.episodes[0].text), 200)
-            )
-        episodes = [episode for group in groups for episode in group.episodes]
-        if all(episode.finish_reason == "length" for episode in episodes):
-            log.warning("Every completion was cut short. Raise rollout.max_new_tokens (%d).", rollout.max_new_tokens)
-        if not any(episode.advantage for episode in episodes) and not (self._config.teacher or self._config.warm_start):
-            log.warning(
-                "All %d groups were flat, and flat groups teach nothing. Check the rewards against the replies, give "
-                "partial credit, or raise rollout.temperature or rollout.group_size.",
-                len(groups),
-            )
+            self.can_train = bool(await self._attempt(_show_memory, config, source, context, kind, placement))
 
     async def _attempt(self, function: Callable[..., T], *arguments: Any) -> T | None:
         try:
@@ -229,38 +206,31 @@ class _Trial:
             return "owned", _ON_THE_CPU  # only vLLM can be missing, or lack a place
 
 
-def _sampling_here(config: Config) -> Config:
-    """Replaces servers elsewhere by one generator on this machine: loading weights would spoil a run that uses them."""
-    settings = config.generator
-    if not settings.urls and not settings.nodes:
-        return config
-    log.info(
-        "It samples on this machine, and leaves the servers of generator.%s alone.",
-        "urls" if settings.urls else "nodes",
-    )
-    here = (
-        settings.model_copy(update={"urls": [], "replicas": 1})
-        if find_program(settings)
-        else GeneratorConfig(backend="transformers")
-    )
-    return config.model_copy(update={"generator": here})
-
-
 async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, source: Source) -> None:
-    """Scores made-up replies: the gold value itself, and a wrong one."""
-    seen: dict[str, list[str]] = {}
+    """Scores made-up replies: the gold value in the usual forms, of which the best counts, a wrong one, and none."""
+    seen: dict[str, list[float | None]] = {}
     for row in prompts.usable_ids[:_ROWS_TRIED]:
-        prompt = prompts[row]
-        answer = prompt.columns.get("answer")
-        replies = ({} if answer is None else {"the gold value": str(answer)}) | {repr(_WRONG_REPLY): _WRONG_REPLY}
-        episodes = [_episode(prompt, text, source) for text in replies.values()]
+        answer = (prompt := prompts[row]).columns.get("answer")
+        golds = [] if answer is None else [form.replace("GOLD", str(answer)) for form in _GOLD_FORMS]
+        episodes = [_episode(prompt, text, source) for text in (_WRONG_REPLY, "", *golds)]
         await scorer.score(Group(row, PromptRef(0, row), prompt, 0, episodes), seed=0)
-        for kind, episode in zip(replies, episodes, strict=True):
-            seen.setdefault(kind, []).append(_number(episode.rewards[reward.name]))
+        wrong, empty, *right = (episode.rewards[reward.name] for episode in episodes)
+        best = {_GOLD: max((score for score in right if score is not None), default=None)} if golds else {}
+        for kind, score in (best | {repr(_WRONG_REPLY): wrong, _EMPTY: empty}).items():
+            seen.setdefault(kind, []).append(score)
     if failures := scorer.pop_metrics()["reward_failures"]:
         raise RunError(f"rewards.{reward.name}: {failures} calls on made-up replies failed, as the warnings say.")
-    scores = "; ".join(f"{' '.join(numbers)} for {kind}" for kind, numbers in seen.items())
-    log.info("On the first rows, %s gives %s.", reward.name, scores)
+    listed = "; ".join(f"{' '.join(map(number, scores))} for {kind}" for kind, scores in seen.items())
+    log.info("On the first rows, %s gives %s.", reward.name, listed)
+    earns_more = (
+        a is not None and (b is None or a > b) for a, b in zip(seen.get(_GOLD, []), seen[_EMPTY], strict=False)
+    )
+    if _GOLD in seen and reward.weight > 0 and reward.use != "length_penalty" and not any(earns_more):
+        log.warning(
+            "%s gives the gold value no more than an empty reply. Unless it is meant to judge something else, it may "
+            "never fire: check what it compares, and data.answer.",
+            reward.name,
+        )
 
 
 async def _try_teacher(
@@ -289,7 +259,8 @@ def _marked(sample: TrainingSample, source: Source) -> str:
     return shorten("".join(f"⟦{text}⟧" if has_loss else str(text) for has_loss, text in texts), 3000)
 
 
-def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> None:
+def _show_memory(config: Config, source: Source, context: int, kind: Kind, placement: Placement) -> bool:
+    """Returns whether one rank fits this machine."""
     devices, device = placement.learner, torch.device(placement.learner.device)
     gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
     estimate = partial(Memory, source, learner_settings(config, context, source), max(config.group_sizes))
@@ -300,7 +271,7 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
         ranks = ", ".join(f"{_gigabytes(on_gpus.learner(count))} on {count}" for count in _RANKS)
     except RuntimeError as error:
         log.warning("This model can't run without its weights, so its memory is not estimated: %s", error)
-        return
+        return False
     host = f"; and {_gigabytes(on_gpus.offloaded)} of the host's memory in all" * bool(on_gpus.offloaded)
     log.info(
         f"\nEstimated memory, for {here.parameters / 1e6:,.0f} million parameters:\n"
@@ -328,6 +299,7 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
             "learner.activation_checkpointing, or a lower learner.micro_batch_tokens.",
             fit,
         )
+    return bool(needed <= room)
 
 
 def _episode(prompt: Prompt, text: str, source: Source) -> Episode:
@@ -337,10 +309,6 @@ def _episode(prompt: Prompt, text: str, source: Source) -> Episode:
 
 def _some_rows(prompts: Prompts, count: int) -> list[int]:
     return sorted(random.Random(0).sample(prompts.usable_ids, min(count, len(prompts.usable_ids))))
-
-
-def _number(score: float | None) -> str:
-    return "None" if score is None else f"{score:.3g}"
 
 
 def _gigabytes(count: float) -> str:

@@ -153,6 +153,15 @@ class Config(sections.Section):
         own = {"environment": self.environment.weight} if self.environment and self.environment.use else {}
         return {reward.name: reward.weight for reward in self.rewards} | own
 
+    @property
+    def penalties(self) -> dict[str, set[str]]:
+        """Returns for each task the rewards that a good model earns nothing of."""
+        return {
+            name: {reward.name for reward in task.rewards if reward.weight < 0 or reward.use == "length_penalty"}
+            | {reward for reward, weight in (task.agent.weights if task.agent else {}).items() if weight < 0}
+            for name, task in self.by_task.items()
+        }
+
     def reward_inputs(self, columns: list[str]) -> list[str]:
         """Returns what a reward may take besides the standard arguments."""
         return columns + ["environments"] * ("environment" in self.reward_weights and "environments" not in columns)

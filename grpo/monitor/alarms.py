@@ -3,13 +3,15 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from statistics import fmean, median, stdev
+from statistics import fmean, median
+from typing import Any
 
+from grpo.monitor.symptoms import LONG, SHORT, Symptom, TaskHistory, has_risen, scores
 from grpo.storage.lines import Line
-from grpo.types import mean
+from grpo.types import ONLY_TASK, Episode, Group, mean
 
 log = logging.getLogger(__name__)
 
@@ -17,33 +19,37 @@ log = logging.getLogger(__name__)
 _ON_POLICY_GAP = 0.1
 _OFF_POLICY_GAP = 0.5
 _FIRST_STEPS, _RECENT_STEPS = 10, 20
+_SHOWN_GROUPS = 3
 
 
 @dataclass(frozen=True)
 class _EvalPoint:
-    """Holds an evaluation's reward and the training reward at that step, each with its standard error."""
+    """Holds one score of an evaluation, and the task's last training steps before it."""
 
     step: int
-    reward: float
+    score: float
     error: float
-    training: float
-    training_error: float
+    training: list[Line]
 
 
 class Alarms:
-    """Compares the latest steps with the first. A warning is logged when it begins, and is active while it holds."""
+    """Compares the latest steps with earlier ones. A warning is logged when it begins, and is active while it holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, penalties: Mapping[str, Collection[str]] | None = None) -> None:
+        """Takes for each task the rewards that are meant to stay low."""
+        self._penalties = penalties or {}
         self._first: list[Line] = []
         self._recent: deque[Line] = deque(maxlen=_RECENT_STEPS)
-        self._best: dict[str, _EvalPoint] = {}  # by evaluation set
-        self._falling: dict[str, str] = {}
-        self._active: dict[str, str] = {}
-        self._logged_at: dict[str, int] = {}
+        self._tasks: dict[str, TaskHistory] = {}
+        self._best: dict[tuple[str, str | None], _EvalPoint] = {}  # by evaluation set and reward
+        self._falling: dict[str, tuple[str, Symptom]] = {}  # by set, with its task
+        self._active: dict[tuple[str, str | None], dict[str, Any]] = {}  # by name and task
+        self._logged_at: dict[tuple[str, str | None], int] = {}
+        self._groups: list[tuple[int, str, list[Episode]]] = []  # of the last step, each with its id and its task
 
     @property
-    def active(self) -> list[dict[str, str]]:
-        return [{"name": name, "message": message} for name, message in self._active.items()]
+    def active(self) -> list[dict[str, Any]]:
+        return list(self._active.values())
 
     def restore(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
         """Loads the steps from before a resume, without warning about them again."""
@@ -54,8 +60,9 @@ class Alarms:
             if line["step"] in by_step:
                 self._compare_with_best(by_step[line["step"]])
 
-    def check(self, metrics: Line) -> None:
+    def check(self, metrics: Line, groups: Iterable[Group] = ()) -> None:
         self._add(metrics)
+        self._groups = [(group.id, group.ref.task, group.episodes) for group in groups]
         self._update(metrics["step"])
 
     def check_evaluation(self, lines: list[Line]) -> None:
@@ -64,28 +71,55 @@ class Alarms:
             self._update(lines[0]["step"])
 
     def _add(self, metrics: Line) -> None:
-        if len(self._first) < _FIRST_STEPS:
-            self._first.append(metrics)
-        self._recent.append(metrics)
+        for name, line in (metrics.get("tasks") or {ONLY_TASK: metrics}).items():
+            self._history(name).add(line)
+        if not metrics.get("skipped"):  # then it may lack the learner's figures
+            self._first += [metrics] * (len(self._first) < _FIRST_STEPS)
+            self._recent.append(metrics)
+
+    def _history(self, task: str) -> TaskHistory:
+        return self._tasks.setdefault(task, TaskHistory(self._penalties.get(task, ())))
 
     def _update(self, step: int) -> None:
-        tasks = self._recent[-1].get("tasks", {})
-        found = {
-            "logprob_gap": self._wrong_gap() or self._growing_gap(),
-            "entropy": self._collapsing_entropy(),
-            "truncation": self._rising_truncation(),
-            "flat_groups": self._flat_groups(),
-            "silent_reward": self._silent_reward(),
-            **{f"task {name}": self._ailing_task(name) for name in tasks if len(tasks) > 1},
-            "evaluation": next(iter(self._falling.values()), None),
-        }
-        active = {name: message for name, message in found.items() if message}
-        for name in active:
+        if not self._recent:
+            return
+        active, is_mix = {}, len(self._tasks) > 1
+        for task, symptom in self._symptoms():
+            key, message = (symptom.name, task), f"In the task {task}: " * bool(task and is_mix) + symptom.message
+            warning = self._active.get(key) or {
+                "task": task,
+                "step": step,
+                "episodes": self._showing(symptom, task, step),
+            }
+            active[key] = warning | {"name": symptom.name, "message": message}
             # A warning that comes and goes is not logged each time that it returns.
-            if name not in self._active and step >= self._logged_at.get(name, -math.inf) + _RECENT_STEPS:
-                self._logged_at[name] = step
-                log.warning("Step %d: %s", step, active[name])
+            if key not in self._active and step >= self._logged_at.get(key, -math.inf) + _RECENT_STEPS:
+                self._logged_at[key] = step
+                ids = ", ".join(str(shown["group_id"]) for shown in warning["episodes"])
+                log.warning("Step %d: %s%s", step, message, f" See group_id {ids} in this step's episodes." * bool(ids))
         self._active = active
+
+    def _symptoms(self) -> list[tuple[str | None, Symptom]]:
+        names = self._recent[-1].get("tasks") or [ONLY_TASK]
+        found: list[tuple[str | None, Symptom]] = [(n, one) for n in names for one in self._history(n).symptoms()]
+        # These tell why groups are flat, and entropy is low.
+        explained = {task for task, symptom in found if symptom.name == "mastered"}
+        of_the_run = {
+            "logprob_gap": self._wrong_gap() or self._growing_gap(),
+            "entropy": None if explained else self._collapsing_entropy(),
+            "flat_groups": None if explained else self._flat_groups(),
+            "silent_reward": self._silent_reward(),
+            **{f"task {name}": self._ailing_task(name) for name in names if len(names) > 1},
+        }
+        found += [(None, Symptom(name, message)) for name, message in of_the_run.items() if message]
+        return found + list(self._falling.values())
+
+    def _showing(self, symptom: Symptom, task: str | None, step: int) -> list[dict[str, int]]:
+        """Returns the groups of the last step that show the symptom best."""
+        scored = [
+            (max(map(symptom.shows_in, episodes)), id_) for id_, of, episodes in self._groups if task in (None, of)
+        ]
+        return [{"step": step, "group_id": id_} for _, id_ in sorted(scored, key=lambda pair: -pair[0])[:_SHOWN_GROUPS]]
 
     def _first_and_latest(self, metric: str) -> tuple[float, float] | None:
         """Returns the metric's mean over the first steps and over the latest, or None while those overlap."""
@@ -120,21 +154,17 @@ class Alarms:
 
     def _collapsing_entropy(self) -> str | None:
         then, now = self._first_and_latest("entropy") or (0, 0)
-        if now >= then / 10 or now >= 0.2:
+        is_learning = has_risen(scores(self._first), scores(self._recent))
+        if now >= then / 10 or now >= 0.2 or (is_learning and not self._has_levelled_off()):
             return None
         return (
             f"Entropy has collapsed from {then:.2f} to {now:.3f}: the model hardly explores any more. Unless the "
             "task is solved, lower learner.lr, or raise learner.clip_high, learner.kl_coef or rollout.temperature."
         )
 
-    def _rising_truncation(self) -> str | None:
-        then, now = self._first_and_latest("truncated_share") or (0, 0)
-        if now <= then + 0.2:
-            return None
-        return (
-            f"Truncation has risen from {then:.0%} to {now:.0%} of completions. Read some: if they need the room, "
-            "raise rollout.max_new_tokens; if they ramble or repeat, set rollout.truncated=penalize."
-        )
+    def _has_levelled_off(self) -> bool:
+        rewards = scores(self._recent)
+        return self._recent[-1]["step"] >= 3 * _RECENT_STEPS and not has_risen(rewards[:LONG], rewards[LONG:])
 
     def _flat_groups(self) -> str | None:
         if len(self._recent) < _FIRST_STEPS:
@@ -144,9 +174,8 @@ class Alarms:
                 f"The last {len(self._recent)} steps had no gradient: in each group, every reward was the same. "
                 "Check `rewards` against episodes/, or set rollout.drop_flat_groups=true."
             )
-        if (share := fmean(line.get("flat_share", 0) for line in self._recent)) <= 0.75 or "teacher_kl" in self._recent[
-            -1
-        ]:
+        share = fmean(line.get("flat_share", 0) for line in self._recent)
+        if share <= 0.75 or "teacher_kl" in self._recent[-1]:
             return None
         return (
             f"{share:.0%} of the groups are flat: their completions all get one reward, and teach nothing. If it is "
@@ -180,32 +209,35 @@ class Alarms:
         )
 
     def _compare_with_best(self, lines: list[Line]) -> None:
-        """Flags each evaluation set that has fallen from its best while the training reward has risen."""
-        rewards = [line["reward"] for line in self._recent if line["reward"] is not None]
+        """Flags each evaluation set on which a reward has fallen from its best, while one has risen in training."""
         for line in lines:
-            if line["reward"] is None:
-                continue
-            name, evaluated = line["set"], (line["step"], line["reward"], line["reward_stderr"] or 0)
-            now = _EvalPoint(*evaluated, *_mean_and_error(rewards))
-            best = self._best.setdefault(name, now)
+            name, task, errors = line["set"], line.get("task", ONLY_TASK), line.get("rewards_stderr", {})
+            history = self._history(task)
             self._falling.pop(name, None)
-            if now.reward >= best.reward:
-                self._best[name] = now
-                continue
-            before, error = best.training, best.training_error
-            if math.isnan(before):  # the best came before training
-                before, error = _mean_and_error([line["reward"] for line in self._first if line["reward"] is not None])
-            fell = best.reward - now.reward > 2 * math.hypot(best.error, now.error)
-            if fell and now.training - before > 2 * math.hypot(error, now.training_error):
-                self._falling[name] = (
-                    f"Since step {best.step} the training reward has risen from {before:.3f} to {now.training:.3f}, "
-                    f"while that of the set {name} has fallen from {best.reward:.3f} to {now.reward:.3f}. The model "
-                    "may be gaming a reward or learning the prompts by heart: read the episodes with the highest "
-                    "rewards, add data, or raise learner.kl_coef."
-                )
+            own = {r: (line["rewards"][r], errors[r]) for r in errors.keys() - {*self._penalties.get(task, ())}}
+            for reward, (score, error) in ({None: (line["reward"], line["reward_stderr"])} | own).items():
+                if score is None:
+                    continue
+                now = _EvalPoint(line["step"], score, error or 0, history.latest)
+                if now.score >= (best := self._best.setdefault((name, reward), now)).score:
+                    self._best[name, reward] = now
+                elif best.score - now.score > 2 * math.hypot(best.error, now.error):
+                    before = best.training if len(best.training) >= SHORT else history.first
+                    if symptom := _overfitting(name, reward, best, now, before):
+                        self._falling[name] = task, symptom
 
 
-def _mean_and_error(values: list[float]) -> tuple[float, float]:
-    if len(values) < 2:
-        return math.nan, math.nan
-    return fmean(values), stdev(values) / math.sqrt(len(values))
+def _overfitting(
+    name: str, reward: str | None, best: _EvalPoint, now: _EvalPoint, before: list[Line]
+) -> Symptom | None:
+    for risen in (None, *(now.training[-1]["rewards"] if now.training else ())):
+        if has_risen(was := scores(before, risen), has := scores(now.training, risen)):
+            return Symptom(
+                "evaluation",
+                f"Since step {best.step} {risen or 'the reward'} has risen in training from {fmean(was):.3f} to "
+                f"{fmean(has):.3f}, while on the set {name} {reward or 'the reward'} has fallen from {best.score:.3f} "
+                f"to {now.score:.3f}. The model may be gaming a reward or learning the prompts by heart: mend the "
+                "reward, add data, or raise learner.kl_coef.",
+                lambda episode: episode.reward or 0,
+            )
+    return None

@@ -1,10 +1,13 @@
 """Computes the part of a step's metrics that follows from its episodes."""
 
+import sys
 from collections import Counter
 from statistics import fmean
 from typing import Any
 
-from grpo.types import Fate, Group, mean, mean_rewards
+from grpo.types import Episode, Fate, Group, mean, mean_rewards
+
+_EMPTY_TOKENS, _LOOP_TOKENS = 4, 200
 
 
 def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
@@ -49,8 +52,28 @@ def by_task(groups: list[Group], counts: dict[str, dict[str, Any]]) -> dict[str,
             "flat_share": _flat_share(own),
             "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
             "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
+            "empty_share": mean(is_empty(episode) for episode in episodes if episode.completions),
+            "repeating_share": mean(is_repeating(episode) for episode in episodes if episode.completions),
+            "reward_max": max((episode.reward for episode in episodes if episode.reward is not None), default=None),
+            "spreads": {name: mean(_spread(group, name) for group in own) for name in mean_rewards(episodes)},
         } | counts[name]
     return tasks
+
+
+def is_empty(episode: Episode) -> bool:
+    return not episode.text.strip() and len(episode.completions) == 1 and episode.sampled_tokens <= _EMPTY_TOKENS
+
+
+def is_repeating(episode: Episode) -> bool:
+    """Says whether the episode's last completion ends in a loop, by how few different triples of tokens it has."""
+    tail = episode.completions[-1].token_ids[-_LOOP_TOKENS:] if episode.completions else []
+    return len(tail) >= 12 and len(set(zip(tail, tail[1:], tail[2:], strict=False))) < 0.3 * len(tail)
+
+
+def _spread(group: Group, reward: str) -> float | None:
+    """Returns the distance from the group's lowest score to its highest. Only that teaches anything."""
+    scores = [score for episode in group.episodes if (score := episode.rewards.get(reward)) is not None]
+    return min(max(scores) - min(scores), sys.float_info.max / 1e9) if len(scores) > 1 else None
 
 
 def _flat_share(groups: list[Group]) -> float | None:

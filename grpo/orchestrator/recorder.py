@@ -87,7 +87,7 @@ class Recorder:
             metrics = await self._thread.call(self._write_step, state.step, measured, groups)
         self._state = state
         self._console.show_step(metrics, groups)
-        self._alarms.check(metrics)
+        self._alarms.check(metrics, groups)
         await self._show_warnings()
         self.totals.add(metrics)
         if self._on_step:

@@ -34,6 +34,7 @@ from grpo.orchestrator.tasks import Inputs, TaskParts, demonstration_settings
 from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
+from grpo.rollout.task import Task
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
 from grpo.supervisor import Gate, Supervisor, Thread
@@ -86,6 +87,9 @@ class Setup:
         config, at_once = self._config, self._config.evaluation_episodes_in_flight
         tasks, is_mix = [task for part in self._parts for task in part.eval_tasks], bool(config.tasks)
         return Evaluation(tasks, generator, config.eval, at_once, config.run.save_tokens, self._supervisor, is_mix)
+
+    def evaluation_tasks(self, task: str) -> list[Task]:
+        return next(part.eval_tasks for part in self._parts if part.task.name == task)
 
     async def start_generator(self, stack: AsyncExitStack, thread: Thread) -> Generator:
         """Starts a generator with the starting model's weights, for a command that has no learner."""

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
@@ -86,7 +87,7 @@ def summarize(groups: list[Group], pass_reward: float, metric: str | None = None
     episodes, samples = [episode for group in groups for episode in group.episodes], len(groups[0].episodes)
     scores = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
     means = [fmean(of_prompt) for of_prompt in scores if of_prompt]
-    rewards = mean_rewards(episodes)
+    rewards, by_prompt = mean_rewards(episodes), [mean_rewards(group.episodes) for group in groups]
     ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
     def passes(name: str | None) -> dict[str, float]:
@@ -96,8 +97,9 @@ def summarize(groups: list[Group], pass_reward: float, metric: str | None = None
 
     return {
         "reward": fmean(means) if means else None,
-        "reward_stderr": stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        "reward_stderr": _standard_error(means),
         "rewards": rewards,
+        "rewards_stderr": {name: _standard_error(of_prompt.get(name) for of_prompt in by_prompt) for name in rewards},
         "metric": metric,
         **passes(metric),
         "passes": {name: passes(name) for name in rewards},
@@ -105,6 +107,11 @@ def summarize(groups: list[Group], pass_reward: float, metric: str | None = None
         "samples": samples,
         "unscored": len(episodes) - sum(map(len, scores)),
     }
+
+
+def _standard_error(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
 
 
 def describe(line: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ def steps(first, last, right=0.3, **changes):
     noise = random.Random(first)
     for step in range(first, last + 1):
         healthy = {"reward": 0.3, "entropy": 1.2, "logprob_gap": 0.03, "truncated_share": 0.1, "flat_share": 0.4}
+        healthy["completion_tokens"] = 100
         figures = {name: value * noise.uniform(0.7, 1.3) for name, value in (healthy | changes).items()}
         yield {"step": step, "staleness_max": 1, "grad_norm": 1.0, "rewards": {"right": right, "form": 1}} | figures
 
@@ -35,6 +36,8 @@ def test_a_healthy_run_gets_no_warning(caplog):
     ("change", "name", "cure"),
     [
         ({"entropy": 0.05}, "entropy", "learner.clip_high"),
+        ({"completion_tokens": 260}, "length_runaway", "length_penalty"),
+        ({"completion_tokens": 10}, "length_collapse", "have shrunk"),
         ({"truncated_share": 0.6}, "truncation", "rollout.max_new_tokens"),
         ({"flat_share": 0.9}, "flat_groups", "rollout.group_size"),
         ({"right": None}, "silent_reward", "The reward right has given only None"),
@@ -69,7 +72,9 @@ def test_training_up_and_evaluation_down_is_reported_only_beyond_their_noise(bes
     alarms.check_evaluation([evaluation(30, 0.5 if best_step else 0.49)])
     fed(alarms, steps(31, 60, reward=training))
     alarms.check_evaluation([evaluation(60, evaluated)])
-    assert [warning["message"].split(" the ")[0] for warning in alarms.active] == [f"Since step {best_step}"] * warned
+    assert [warning["message"].split(" the reward has")[0] for warning in alarms.active] == [
+        f"Since step {best_step}"
+    ] * warned
     alarms.check_evaluation([evaluation(60, 0.8)])
     assert alarms.active == []
 

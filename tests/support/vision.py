@@ -27,6 +27,7 @@ _QWEN_TOWER |= {"patch_size": 8, "initializer_range": 0.1}
 _QWEN_IDS = {"vision_start_token_id": 261, "vision_end_token_id": 262, "video_token_id": 263}
 _QWEN_PIXELS = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 8}
 _QWEN_PIXELS |= {"size": {"shortest_edge": 16 * 16, "longest_edge": 64 * 64}}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
 _QWEN_TOKEN = "<|vision_start|><|image_pad|><|vision_end|>"
 _QWEN3 = _QWEN_IDS | {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}}
 # For each: the language model, the wrapper, the image processor, the processor, and what the template writes.
@@ -40,14 +41,14 @@ KINDS = {
         "<image>",
     ),
     "qwen2_5_vl": (
-        {"model_type": "qwen2_5_vl_text"} | families.FAMILIES["qwen3_vl"].text,
+        {"model_type": "qwen2_5_vl_text", "rope_parameters": _ROPE},
         _QWEN_IDS | {"vision_config": _QWEN_TOWER | {"window_size": 32, "fullatt_block_indexes": [1]}},
         _QWEN_PIXELS,
         {"processor_class": "Qwen2_5_VLProcessor"},
         _QWEN_TOKEN,
     ),
     "qwen3_vl": (
-        {"model_type": "qwen3_vl_text"} | families.FAMILIES["qwen3_vl"].text,
+        {"model_type": "qwen3_vl_text", "rope_parameters": _ROPE | {"mrope_interleaved": True}},  # only vLLM reads that
         _QWEN3,
         _QWEN_PIXELS,
         {"processor_class": "Qwen3VLProcessor"},
