@@ -5,7 +5,6 @@ import itertools
 import logging
 import secrets
 import socket
-import time
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -28,7 +27,7 @@ from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import is_alive, read_status
 from grpo.storage.scratch import Scratch, local_scratch
 from grpo.storage.secret import run_token
-from grpo.supervisor import Child, Supervisor, Thread, Wait
+from grpo.supervisor import Child, Supervisor, Thread, Wait, clock
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +140,8 @@ class _Node:
     async def _wait_for_the_learners_end(self, status: dict[str, Any], thread: Thread) -> str:
         """Watches the run's status. Only a change shows a learner, as the first status may be an earlier job's."""
         linger, startup_timeout = self._config.generator.linger, self._config.supervisor.startup_timeout
-        seen, came, present = time.monotonic(), False, False
-        while time.monotonic() - seen < (linger if came else startup_timeout):
+        unseen, came, present = clock.Stopwatch(longest_gap=5), False, False
+        while unseen.read() < (linger if came else startup_timeout):
             await asyncio.sleep(0.25)
             try:
                 last, status = status, await thread.call(read_status, self._run_dir)
@@ -156,7 +155,7 @@ class _Node:
             was_present, present = present, came and is_alive(status)
             self._learner_is_starting = present and status["state"] == "starting"
             if present or status != last:
-                seen = time.monotonic()
+                unseen = clock.Stopwatch(longest_gap=5)
             if present and not was_present:
                 log.info("Serving the learner on %s.", status.get("host"))
             elif was_present and not present:

@@ -10,7 +10,7 @@ from grpo.envs.multi_turn import EpisodeState, may_fit
 from grpo.envs.step import Action, Close, Step, StepRequest
 from grpo.envs.tool_env import ToolEnvironment
 from grpo.errors import InputError, RunError
-from grpo.supervisor import Supervisor
+from grpo.supervisor import Supervisor, clock
 from grpo.types import Tokenizer
 from grpo.workers.pool import Pool
 from grpo.workers.wire import Outcome
@@ -98,7 +98,7 @@ class ClassEnvironment(ToolEnvironment):
 
     async def _finish_closing(self) -> None:
         if self._closing:
-            _, late = await asyncio.wait(self._closing, timeout=_CLOSE_SECONDS)
+            late = await clock.still_running(self._closing, _CLOSE_SECONDS)
             if late:
                 log.warning("%d of the environment's episodes had not closed when the run ended.", len(late))
                 await self._supervisor.cancel(*late)

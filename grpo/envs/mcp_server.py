@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import shlex
 import sys
@@ -77,7 +78,8 @@ class McpServer:
         client = None
         try:
             client = self._connected()
-            result = await asyncio.wrap_future(self._portal.start_task_soon(client.call_tool, name, arguments))
+            call = partial(client.call_tool, read_timeout_seconds=math.inf)  # environment.timeout bounds it
+            result = await asyncio.wrap_future(self._portal.start_task_soon(call, name, arguments))
         except Exception as error:
             is_lost = not client or isinstance(error, ConnectionClosedError | SessionNotFoundError)
             if is_lost and self._client is client:

@@ -11,7 +11,7 @@ import logging
 import math
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,7 @@ class Learner:
         config, context = settings.config, settings.context
         self.step = 0  # counted before the update, so that a failed one is never saved
         self.ranks, self.dtype_name = ranks, dtype_name(dtype)
+        self.on_micro_batch: Callable[[], None] = lambda: None  # called on the learner's thread
         self._config, self._settings = config, settings
         self._abandoned = threading.Event()
         self._gradient_norm = math.nan
@@ -198,12 +199,13 @@ class Learner:
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
     def _score_on_rank(self, share: list[Samples]) -> list[list[float]]:
-        return self._scoring.score_share(share, self._leave_if_abandoned)
+        return self._scoring.score_share(share, self._before_scoring)
 
     def _teach_on_rank(self, share: list[Samples]) -> list[list[float]]:
-        return self._teacher.score_share(share, self._leave_if_abandoned)
+        return self._teacher.score_share(share, self._before_scoring)
 
-    def _leave_if_abandoned(self) -> None:
+    def _before_scoring(self) -> None:
+        self.on_micro_batch()
         if self._abandoned.is_set():
             raise Abandoned
 
@@ -224,6 +226,7 @@ class Learner:
                 if self.policy.collectives:
                     self.policy.collectives.reset()
                 return failure
+            self.on_micro_batch()
         on_device = {name: total for name, total in sums.items() if isinstance(total, Tensor)}
         # The update's one wait for the device.
         *totals, self._gradient_norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()

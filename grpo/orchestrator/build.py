@@ -115,6 +115,7 @@ async def build(
     mix, step = mix_of(config, setup.tasks, start.state), start.state.step
     rollout = Rollout(setup.tasks, mix, generator, batching(config, in_lockstep), step, supervisor)
     supervisor.watch.explain_drops, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
+    supervisor.watch.works_in_vain, learner.on_micro_batch = rollout.samples_in_vain, supervisor.watch.working
     return TrainingLoop(
         steps=config.learner.steps,
         warm_start=None if start.checkpoint else warm_start,

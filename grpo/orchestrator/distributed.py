@@ -28,7 +28,7 @@ from grpo.errors import InputError, RunError
 from grpo.learner.distributed.ranks import Channel, Ranks
 from grpo.orchestrator.setup import learner_loader
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Stop, Supervisor, Thread
+from grpo.supervisor import Stop, Supervisor, Thread, clock
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class _Heartbeats:
 
     def __init__(self, limits: SupervisorConfig) -> None:
         self.patience = max(min(limits.stall_timeout / 2, _MOST_SILENT_SECONDS), _SUSPECT_SECONDS)
-        # No collective times out by itself before the run's own bounds have named the cause.
+        # Joining does not time out by itself before the run's own bounds have named the cause.
         self.ranks, self._store = Ranks.join(max(limits.model_dump().values()) + 60)
         self.own: dict[str, Any] = {"who": f"Rank {self.ranks.rank} (process {os.getpid()} on {socket.gethostname()})"}
         self.states: dict[int, dict[str, Any]] = {}
@@ -106,7 +106,7 @@ class _Leader:
         heartbeats, supervisor = self._heartbeats, self._supervisor
         heartbeats.own |= {"left": True, "stalled": supervisor.stalled}
         try:
-            async with asyncio.timeout(2 * _SUSPECT_SECONDS):
+            async with clock.timeout(2 * _SUSPECT_SECONDS):
                 while not heartbeats.states or not all(state.get("left") for state in heartbeats.states.values()):
                     await self._thread.call(heartbeats.beat)
                     if supervisor.failure:

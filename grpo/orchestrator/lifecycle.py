@@ -20,7 +20,7 @@ from grpo.orchestrator.loop import TrainingLoop
 from grpo.orchestrator.recorder import OnStep
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
-from grpo.supervisor import Failure, Stop, Supervisor
+from grpo.supervisor import Failure, Stop, Supervisor, clock
 from grpo.supervisor.process import run_to_completion, stopping_on_signals, torchrun_rank
 
 log = logging.getLogger(__name__)
@@ -164,9 +164,10 @@ class Run:
         return loop
 
     async def _stop_at_time_limit(self, limit: float) -> None:
+        used, stopwatch = time.monotonic() - self._began, clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
         while True:
             reserve = _CLOSING_SECONDS + (2 * self._loop.recorder.save_seconds if self._loop else 0)
-            if time.monotonic() - self._began > limit - min(reserve, limit / 2):
+            if used + stopwatch.read() > limit - min(reserve, limit / 2):
                 self.supervisor.request_stop(_TIME_LIMIT)
             await asyncio.sleep(0.2)
 

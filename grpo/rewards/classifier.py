@@ -12,8 +12,6 @@ from grpo.errors import InputError, shorten
 from grpo.rewards.final import Completions
 from grpo.types import Chat
 
-_SECONDS = 600  # the reward's own time-out comes first
-
 
 def reward_model(
     prompts: Sequence[str | Chat],
@@ -54,7 +52,7 @@ def _ask(url: str, key: str | None, case: str | Chat) -> float:
     request = urllib.request.Request(
         f"{url.rstrip('/').removesuffix('/v1')}/classify", json.dumps(body).encode(), headers
     )
-    with urllib.request.urlopen(request, timeout=_SECONDS) as response:
+    with urllib.request.urlopen(request) as response:  # the reward's own time-out bounds it
         logits = json.load(response)["data"][0]["probs"]
     if len(logits) != 1:
         raise ValueError(f"{url} serves a model with {len(logits)} outputs, and a reward model has one.")

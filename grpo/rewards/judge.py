@@ -66,7 +66,8 @@ async def llm_judge(
     cases = list(map(_case_as_json, prompts, completions, answer or [None] * len(prompts)))
     # Equal completions are graded once, so that a judge's noise gives neither of them an advantage.
     bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases if case}
-    async with aiohttp.ClientSession(headers=headers) as session:
+    # The reward's own time-out bounds the requests.
+    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session:
         results = await asyncio.gather(*(_grade(session, endpoint, b) for b in bodies.values()), return_exceptions=True)
     grades = {}
     for case, result in zip(bodies, results, strict=True):

@@ -1,5 +1,6 @@
 """Scores the model's Python by running the row's tests. limited.py limits its resources, but is no sandbox."""
 
+import contextlib
 import functools
 import json
 import re
@@ -15,6 +16,7 @@ from grpo.errors import InputError
 from grpo.rewards.assembly import assemble
 from grpo.rewards.final import Completions, content_of, final_answers
 from grpo.rewards.form import require_positive
+from grpo.supervisor import clock
 from grpo.types import Chat
 
 _COMMAND = [sys.executable, "-I", "-B", str(Path(__file__).with_name("limited.py"))]
@@ -120,18 +122,24 @@ def _passes(limits: _Limits, program: tuple[str, ...], tests: str) -> bool:
     proof = secrets.token_hex(16)
     request = json.dumps({"program": program, "tests": tests, "proof": proof, **asdict(limits)})
     with tempfile.TemporaryDirectory(prefix="grpo-tests-") as folder, tempfile.TemporaryFile() as verdict:
-        try:
-            subprocess.run(  # under the worker's keeper
-                _COMMAND,
-                input=request.encode(),
-                stdout=verdict,
-                cwd=folder,
-                env=_VARIABLES | {"HOME": folder, "TMPDIR": folder},
-                timeout=limits.seconds * _WALL_FACTOR + 1,
-                start_new_session=True,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return False
+        with subprocess.Popen(  # noqa: TID251 (it is under the worker's keeper)
+            _COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=verdict,
+            cwd=folder,
+            env=_VARIABLES | {"HOME": folder, "TMPDIR": folder},
+            start_new_session=True,
+        ) as child:
+            with contextlib.suppress(BrokenPipeError):  # it has ended already, and so gives no proof
+                assert child.stdin
+                with child.stdin:
+                    child.stdin.write(request.encode())
+            stopwatch = clock.Stopwatch()
+            while child.returncode is None and stopwatch.read() < limits.seconds * _WALL_FACTOR + 1:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(clock.POLL_SECONDS)
+            if child.returncode is None:
+                child.kill()
+                return False
         verdict.seek(0)
         return verdict.read(len(proof) + 1) == proof.encode()

@@ -12,7 +12,7 @@ from grpo.errors import RunError
 from grpo.generator.protocol import Generator
 from grpo.rollout.advantages import penalize_truncation
 from grpo.rollout.task import RolloutRequest, Task
-from grpo.supervisor import Supervisor
+from grpo.supervisor import Supervisor, clock
 from grpo.types import EVALUATION_EPOCH, ONLY_TASK, Group, PromptRef, mean_rewards
 
 
@@ -40,7 +40,7 @@ class Evaluation:
     async def run(self, step: int) -> list[Scores]:
         """Scores every set. The generator has the weights of this step, and must keep them until this returns."""
         try:
-            async with asyncio.timeout(self.config.timeout) as bound:
+            async with clock.timeout(self.config.timeout) as bound:
                 return [await self._score(task, step) for task in self.tasks]
         except TimeoutError:
             if not bound.expired():

@@ -21,6 +21,8 @@ from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
 from grpo.types import Fate, Group, Prompt
 
+_DROPPED_IN_VAIN = 64  # groups
+
 
 class Rollout:
     def __init__(
@@ -115,6 +117,10 @@ class Rollout:
         scoring = sum(task.groups_being_scored for task in self.tasks.values())
         counts = {"generating": len(self._dispatcher.in_flight) - scoring, "scoring": scoring}
         return counts | {"buffered": len(self.buffer.ready), "training": len(self.buffer.batch)}
+
+    def samples_in_vain(self) -> bool:
+        """Says whether this step has dropped many groups and kept none, so that more tokens are no progress."""
+        return len(self.buffer.dropped) >= _DROPPED_IN_VAIN and not (self.buffer.ready or self.buffer.batch)
 
     def explain_drops(self) -> str | None:
         """Says why groups were dropped, if that is what the next step waits for. The stall watch's thread calls it."""

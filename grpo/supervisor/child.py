@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-import psutil
+from grpo.supervisor import clock
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Child:
     async def __aexit__(self, *_: object) -> None:
         self.release()
         try:
-            async with asyncio.timeout(_CLOSE_SECONDS):
+            async with clock.timeout(_CLOSE_SECONDS):
                 await self._exited.wait()
         except TimeoutError:
             log.warning("The process that writes %s did not end when told to; killing it.", self.log_file)
@@ -130,6 +130,8 @@ class Child:
         self.on_exit()
 
     def _kill_session(self) -> None:
+        import psutil  # here, as every worker imports this package
+
         for pid in psutil.pids():
             with contextlib.suppress(ProcessLookupError, PermissionError):  # gone, or not ours
                 if os.getsid(pid) == self._keeper.pid:

@@ -6,12 +6,15 @@ import logging
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from grpo.config import SupervisorConfig
 from grpo.errors import InputError, RunError
+from grpo.supervisor import clock
 from grpo.supervisor.sync import Condition
 from grpo.supervisor.watch import Watch
+
+if TYPE_CHECKING:  # workers import this package, and need not wait for pydantic
+    from grpo.config import SupervisorConfig
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -53,7 +56,7 @@ class Stop:
 class Supervisor:
     """Owns a run's tasks. `fail`, `request_stop` and `abort` are safe in any thread and in a signal handler."""
 
-    def __init__(self, config: SupervisorConfig) -> None:
+    def __init__(self, config: "SupervisorConfig") -> None:
         self.failure: Failure | None = None
         self.stop: Stop | None = None
         self.aborted = False  # the run ends without saving
@@ -162,8 +165,7 @@ class Supervisor:
 
     async def cancel(self, *tasks: asyncio.Task[Any]) -> None:
         if running := [task for task in tasks if task.cancel()]:
-            _, stuck = await asyncio.wait(running, timeout=_CANCEL_SECONDS)
-            for task in stuck:
+            for task in await clock.still_running(running, _CANCEL_SECONDS):
                 log.warning("The task %r did not end when it was cancelled.", task.get_name())
 
     def _start(

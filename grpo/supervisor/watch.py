@@ -5,7 +5,6 @@ import contextlib
 import logging
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import RunError
+from grpo.supervisor.clock import Stopwatch
 
 log = logging.getLogger(__name__)
 
 _TICK = 0.1
-_LONGEST_TICK = 2.0  # a longer one means that the whole job was suspended, which is no stall
+_TRICKLE = 10  # stall time-outs, after which a step ends the run however its tokens flow
 _CLOSING_SECONDS = 7.0
 _BLOCKED_SECONDS = 3.0
 
@@ -40,7 +40,7 @@ class _Phase:
 
 
 class Watch:
-    """Ends a run in which no step finishes, or a phase times out, and names the cause.
+    """Ends a run in which nothing moves, or no step finishes, or a phase times out, and names the cause.
 
     It reads what the loop's thread writes, without a lock: only single values, and copies taken in one call.
     """
@@ -49,9 +49,10 @@ class Watch:
         self.stacks_file: Path | None = None
         self.exit_stacks_file: Path | None = None
         self.explain_drops: Callable[[], str | None] = lambda: None
+        self.works_in_vain: Callable[[], bool] = lambda: False  # if so, `working` does not count
         self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
         self._clock = 0.0  # seconds in which this process was not suspended
-        self._progress_at = self._loop_answered_at = 0.0
+        self._progress_at = self._worked_at = self._loop_answered_at = 0.0
         self._warned = self._pinged = self._ending = False
         self._phases: list[_Phase] = []
         self._waits: dict[object, tuple[Wait, float]] = {}
@@ -68,11 +69,18 @@ class Watch:
 
     @property
     def quiet_seconds(self) -> float:
-        """Returns the seconds since the last progress, without the time spent in phases."""
-        return self._clock - self._progress_at
+        """Returns the seconds since anything moved, without the time spent in phases."""
+        return self._clock - self._worked_at
 
     def progress(self) -> None:
-        self._progress_at, self._warned = self._clock, False
+        """Notes that a step, or a prompt of an evaluation, has finished."""
+        self._progress_at = self._worked_at = self._clock
+        self._warned = False
+
+    def working(self) -> None:
+        """Notes that tokens flow or a micro-batch has finished: the step is slow, not stuck. It is thread-safe."""
+        if not self._ending and not self.works_in_vain():
+            self._worked_at = self._clock
 
     def ending(self) -> None:
         """Switches from timing steps to timing the run's shutdown."""
@@ -98,9 +106,9 @@ class Watch:
             del self._waits[key]
 
     def _watch(self) -> None:
-        last = time.monotonic()
+        stopwatch = Stopwatch(longest_gap=2)
         while not self._closed.wait(_TICK):
-            elapsed, last = min(time.monotonic() - last, _LONGEST_TICK), time.monotonic()
+            elapsed = stopwatch.read() - self._clock
             self._clock += elapsed
             try:
                 self._tick(elapsed)
@@ -114,6 +122,7 @@ class Watch:
         phases = [phase for phase in self._phases.copy() if phase.seconds > 0]
         if phases:
             self._progress_at = min(self._progress_at + elapsed, self._clock)
+            self._worked_at = min(self._worked_at + elapsed, self._clock)
         for phase in phases:
             if self._clock - phase.start > phase.seconds:
                 cause = self._blocked(phase.seconds / 2) or self._longest_wait(phase.seconds / 4) or ""
@@ -124,11 +133,15 @@ class Watch:
         if self._ending:
             if quiet > _CLOSING_SECONDS or (self._blocked(2 * _BLOCKED_SECONDS) and not phases):
                 self._closing_timed_out()
-        elif quiet > self._stall_timeout:
-            self._report_stall(f"No step finished in {self._stall_timeout:g} s: {self._cause(quiet)}")
-        elif quiet > self._stall_timeout / 2 and not self._warned:
+            return
+        limit, note = self._stall_timeout, ""
+        if (in_step := self._clock - self._progress_at) > _TRICKLE * quiet:
+            quiet, limit, note = in_step, _TRICKLE * limit, f", {_TRICKLE} stall timeouts in which work only trickled"
+        if quiet > limit:
+            self._report_stall(f"No step finished in {limit:g} s{note}: {self._cause(quiet)}")
+        elif quiet > limit / 2 and not self._warned:
             self._warned = True
-            message = f"No step has finished for {quiet:.0f} s, and at {self._stall_timeout:g} s the run ends"
+            message = f"No step has finished for {in_step:.0f} s, and in {limit - quiet:.0f} s the run may end"
             self._write_safely(log.warning, f"{message}: {self._cause(quiet)}")
 
     def _pong(self) -> None:

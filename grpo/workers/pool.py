@@ -8,13 +8,14 @@ import contextlib
 import itertools
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError, RunError
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Child, Condition, Supervisor, Wait
+from grpo.supervisor import Child, Condition, Supervisor, Wait, clock
 from grpo.workers.budget import FailureBudget, Job
 from grpo.workers.wire import Outcome, WorkerInfo, receive, send
 from grpo.workers.worker import serve
@@ -22,7 +23,7 @@ from grpo.workers.worker import serve
 log = logging.getLogger(__name__)
 
 _ASYNC_CALLS = 64  # at once, in each worker
-_GRACE_SECONDS = 1.0  # for a worker to end a timed-out call by itself, which it can't while the call blocks it
+_GRACE_SECONDS = 1.0  # for a worker to end a timed-out call, which it can't while the call blocks it
 _MAX_IDLE_DEATHS = 3
 
 
@@ -30,7 +31,7 @@ class Worker:
     """Keeps one process of the pool running, and starts a new one whenever it dies."""
 
     def __init__(self, job: Job, log_file: Path) -> None:
-        self.info = WorkerInfo(False, False, None)
+        self.info = WorkerInfo(False, None, None)
         self.open_episodes = 0  # episodes whose state it holds
         self._job, self._log_file = job, log_file
         self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
@@ -73,8 +74,7 @@ class Worker:
         self._open_calls[call_id] = asyncio.get_running_loop().create_future()
         try:
             send(writer, (call_id, request, seed))
-            async with asyncio.timeout(self._job.config.timeout + self.info.enforces_timeout * _GRACE_SECONDS):
-                return await self._open_calls[call_id]
+            return await self._reply(self._open_calls[call_id])
         except TimeoutError:
             if self._process and self._process[0] is child:
                 self._process = None
@@ -85,6 +85,17 @@ class Worker:
             return Outcome("timed out", detail=_log_tail(child))
         finally:
             del self._open_calls[call_id]
+
+    async def _reply(self, reply: asyncio.Future[Outcome | None]) -> Outcome | None:
+        """Waits for the reply, and raises TimeoutError if the call is late and the worker does not end it."""
+        with contextlib.suppress(TimeoutError):
+            async with clock.timeout(self._job.config.timeout):
+                return await asyncio.shield(reply)
+        if (pid := self.info.pid_to_interrupt) and not reply.done():
+            with contextlib.suppress(ProcessLookupError):  # then its death is the reply
+                os.kill(pid, signal.SIGALRM)
+        async with clock.timeout(_GRACE_SECONDS if pid or self.info.is_async else 0):
+            return await reply
 
     async def _load(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> WorkerInfo:
         job = self._job

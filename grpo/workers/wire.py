@@ -21,7 +21,7 @@ class WorkerInfo:
     """Describes a worker to the run. It is sent once the users' code has loaded."""
 
     is_async: bool
-    enforces_timeout: bool  # it tries to end a call at its time-out by itself
+    pid_to_interrupt: int | None  # if SIGALRM ends a call that has timed out
     metadata: Any
 
 

@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import functools
 import inspect
+import os
 import random
 import signal
 import socket
@@ -14,6 +15,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from grpo.errors import InputError
+from grpo.supervisor import clock
 from grpo.workers.wire import BadResult, Outcome, StateLost, WorkerInfo, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
@@ -79,23 +81,24 @@ def failed(error: BaseException) -> Outcome:
 
 
 @contextlib.contextmanager
-def _interrupted_after(seconds: float) -> Iterator[None]:
+def _interruptible() -> Iterator[None]:
+    """Lets the run end the call with SIGALRM. A timer of this process would count a suspension of the job."""
+
     def interrupt(*_: object) -> None:
         raise _TimedOut("The time was up here.")
 
     signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, lambda *_: None)
 
 
 def _call(service: Service, request: Any, seconds: float) -> Outcome:
     # If the call times out, the log will show its stack.
-    faulthandler.dump_traceback_later(seconds * 0.9)
+    faulthandler.dump_traceback_later(seconds * 0.8)
     try:
-        with _interrupted_after(seconds) if service.holds_state else contextlib.nullcontext():
+        with _interruptible() if service.holds_state else contextlib.nullcontext():
             return Outcome("returned", without_a_loop(service.answer(request)))
     except _TimedOut as error:
         return Outcome("timed out", detail=_traceback(error))
@@ -107,7 +110,7 @@ def _call(service: Service, request: Any, seconds: float) -> Outcome:
 
 async def _call_async(service: Service, request: Any, seconds: float) -> Outcome:
     try:
-        async with asyncio.timeout(seconds) as bound:
+        async with clock.timeout(seconds) as bound:
             return Outcome("returned", await service.answer(request))
     except Exception as error:  # noqa: BLE001 (reported to the run)
         return Outcome("timed out") if bound.expired() else failed(error)
@@ -144,7 +147,8 @@ def serve(channel: socket.socket) -> None:
     except InputError as error:
         send(writer, str(error))
         raise
-    send(writer, WorkerInfo(service.is_async, service.is_async or service.holds_state, service.metadata))
+    pid = os.getpid() if service.holds_state and not service.is_async else None
+    send(writer, WorkerInfo(service.is_async, pid, service.metadata))
     if service.is_async:
         loop.run_until_complete(_serve_async(service, seconds, reader, writer))
         return

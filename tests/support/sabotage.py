@@ -54,6 +54,10 @@ match HOW:
         before(torch, "_fused_adamw_", fail)
     case "sampling raises":
         before(torch, "searchsorted", fail)
+    case "sampling is slow":
+        before(torch, "searchsorted", lambda: time.sleep(0.2))
+    case "backward is slow":
+        before(torch.Tensor, "backward", lambda: time.sleep(0.4))
     case "save holds":
         before(os, "fsync", hold, when=saving)
     case "tensors' save holds":

@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum, Group, Interrupted, Rendezvous, merging
 
 COMPLETE, LOAD, JOIN, RECEIVE = "/v1/completions", "grpo_load", "grpo_join", "grpo_receive"
-ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size"], "GET")
+ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size", "/metrics"], "GET")
 ROUTES |= dict.fromkeys([COMPLETE, "/collective_rpc", "/pause", "/resume", "/update_weight_version"], "POST")
 
 
@@ -44,7 +44,7 @@ class ScriptedServer:
         self.faults, self.calls, self.requests, self.peers = list(faults), Counter(), [], deque(maxlen=10)
         self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
         self.description |= {"gpu": None, "broadcast": True, "quantization": None, "kv_cache_dtype": "auto"}
-        self.routes, self.engines = dict(ROUTES), 1
+        self.routes, self.engines, self.tokens, self.token_seconds = dict(ROUTES), 1, 0, 0
         self.port, self._folder, self._workers, self._token = 0, folder, workers, token
         self.forget()
 
@@ -111,6 +111,8 @@ class ScriptedServer:
                 return web.Response()
             case "html":
                 return web.Response(text="<html>Gateway</html>")
+        if call == "/metrics":
+            return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}.0\n')
         reply = await self._reply(call, body, action)
         if call == COMPLETE and action:
             _spoil(reply["choices"], action)
@@ -182,7 +184,8 @@ class ScriptedServer:
         ]
         tokens, cache = torch.tensor([body["prompt"]] * body["n"]), None
         for _ in range(body["max_tokens"]):
-            await asyncio.sleep(0)
+            await asyncio.sleep(self.token_seconds)
+            self.tokens += body["n"]
             while self.paused:
                 await asyncio.sleep(0.002)
             with torch.no_grad():

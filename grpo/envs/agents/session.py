@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import secrets
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +16,7 @@ from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.history import History, Turn
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
 from grpo.generator.protocol import Generator, Request
-from grpo.supervisor import Thread
+from grpo.supervisor import Thread, clock
 from grpo.types import Chat, hashed_seed
 
 log = logging.getLogger(__name__)
@@ -70,12 +69,12 @@ class AgentSession:
         self._request, self._index = request, index
         self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
         self._calls = self._requests = self._tokens = self._open_calls = 0
-        self._own_seconds, self._since = 0.0, time.monotonic()
+        self._own_seconds, self._since = 0.0, clock.Stopwatch()
 
     @property
     def own_seconds(self) -> float:
         """Returns the time in which no call was open. Waiting for the generator is not the agent's doing."""
-        return self._own_seconds + (0 if self._open_calls else time.monotonic() - self._since)
+        return self._own_seconds + (0 if self._open_calls else self._since.read())
 
     @property
     def is_looping(self) -> bool:
@@ -88,7 +87,7 @@ class AgentSession:
         try:
             yield
         finally:
-            self._open_calls, self._since = self._open_calls - 1, time.monotonic()
+            self._open_calls, self._since = self._open_calls - 1, clock.Stopwatch()
 
     def note_refusal(self, error: ApiError) -> None:
         self.last_refusal = str(error)

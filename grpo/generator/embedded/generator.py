@@ -128,6 +128,7 @@ class EmbeddedGenerator:
             joining = self._next_to_join()
             self._running += joining
             await self._thread.call(self._advance, joining)
+            self._supervisor.watch.working()
             for job in [job for job in self._running if all(sequence.over for sequence in job.sequences)]:
                 self._running.remove(job)
                 if not job.done.cancelled():

@@ -118,6 +118,11 @@ class Client:
             return str(error)
         return None
 
+    async def token_counts(self) -> list[bytes]:
+        """Returns its counters of tokens, which change while tokens flow. With --disable-log-stats it has none."""
+        _, text = await self._send("GET", "/metrics", timeout=_QUICK)
+        return re.findall(rb"^vllm:(?:generation|prompt)_tokens_total.*", text, re.MULTILINE)
+
     async def answers_without_token(self) -> bool:
         try:
             await self._call("GET", "/is_paused", headers={})

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -12,9 +11,11 @@ from grpo.config import SupervisorConfig
 from grpo.errors import RunError
 from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
 from grpo.generator.vllm.server import log_tail
-from grpo.supervisor import Child
+from grpo.supervisor import Child, clock
 
 log = logging.getLogger(__name__)
+
+_LONGEST_CHECK = 12.0  # seconds for a pause and a health check that times out
 
 HealthWatch = Callable[[], Coroutine[Any, Any, Unavailable]]
 
@@ -43,24 +44,24 @@ def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], boo
 
 async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
     """Returns once /health has failed for long. A frozen process or a lost machine breaks no connection."""
-    patience, healthy_at = min(stall_timeout / 4, 60), time.monotonic()
-    failures = 0
+    patience, unhealthy, failures = min(stall_timeout / 4, 60), clock.Stopwatch(_LONGEST_CHECK), 0
     while True:
         await asyncio.sleep(min(patience / 4, 5))
         if not (health_problem := await client.health_problem()):
-            healthy_at, failures = time.monotonic(), 0
-        elif (failures := failures + 1) > 1 and (seconds := time.monotonic() - healthy_at) > patience:
+            unhealthy, failures = clock.Stopwatch(_LONGEST_CHECK), 0
+            continue
+        seconds, failures = unhealthy.read(), failures + 1
+        if failures > 1 and seconds > patience:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
 
 
 async def _until_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
     """Returns once the engine has been silent for long, which /health does not show. A load or a step delays it."""
     patience, misses = limits.stall_timeout / 4, 0
-    # One miss may be a job that was suspended.
     while misses < 2 or (starting() and misses * patience < limits.startup_timeout):
         await asyncio.sleep(min(patience / 4, 5))
         try:
-            async with asyncio.timeout(patience):
+            async with clock.timeout(patience):
                 await client.label()
             misses = 0
         except TimeoutError:

@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import logging
 import socket
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.vllm.client import on_loopback
 from grpo.storage import disk
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Condition, Supervisor, Thread, Wait
+from grpo.supervisor import Condition, Supervisor, Thread, Wait, clock
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +50,7 @@ class Nodes:
         self.all_needed = True  # until each server has served, the run can't do without any
         self._paths, self._wanted, self._thread = paths, wanted, thread
         self._last: dict[str, _Announcement] = {}
+        self._now = 0.0  # at the last look
         self._heard_at: dict[str, float] = {}
         self._slots: list[str] = []
         self._changed = Condition()
@@ -88,11 +88,13 @@ class Nodes:
         return self._slots[slot]
 
     async def keep_listening(self) -> None:
+        stopwatch = clock.Stopwatch(longest_gap=_SILENT_SECONDS / 3)
         for look in itertools.count():
             found, failure = await self._thread.call(self._read)
+            self._now = stopwatch.read()
             for name in found.keys() & self._last.keys():
                 if found[name] != self._last[name]:
-                    self._heard_at[name] = time.monotonic()
+                    self._heard_at[name] = self._now
             self._last, self._heard_at = found, {name: at for name, at in self._heard_at.items() if name in found}
             if failure and look and (self.all_needed or not self._live()):
                 raise RunError(failure)
@@ -102,7 +104,7 @@ class Nodes:
             await asyncio.sleep(_BEAT_SECONDS)
 
     def _live(self) -> list[_Announcement]:
-        return [self._last[name] for name, at in self._heard_at.items() if time.monotonic() - at < _SILENT_SECONDS]
+        return [self._last[name] for name, at in self._heard_at.items() if self._now - at < _SILENT_SECONDS]
 
     def _read(self) -> tuple[dict[str, _Announcement], str | None]:
         found, failure = {}, None

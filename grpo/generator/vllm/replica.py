@@ -27,7 +27,7 @@ from grpo.generator.vllm.broadcast import Broadcast
 from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion, on_loopback
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
-from grpo.supervisor import Child, Condition, Supervisor, Wait
+from grpo.supervisor import Child, Condition, Supervisor, Wait, clock
 from grpo.types import Completion
 
 T = TypeVar("T")
@@ -84,7 +84,8 @@ class Replica:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
                         watches = health.watches(self.client, limits, starting=lambda: not self.loaded)
-                        async with self._pool.supervisor.service("generator", *map(self._watch, watches)):
+                        watching = (*map(self._watch, watches), self._report_flowing_tokens())
+                        async with self._pool.supervisor.service("generator", *watching):
                             await self._follow_weights()
                 except Unavailable as error:
                     cause = str(error)
@@ -105,7 +106,9 @@ class Replica:
                     await self._check_label(weights)
                 self._requests_sent += 1
             try:
-                return await client.complete(request, weights.label, weights.number)
+                completions = await client.complete(request, weights.label, weights.number)
+                self._pool.supervisor.watch.working()
+                return completions
             finally:
                 self._requests_sent -= 1
         except Unavailable as error:
@@ -161,6 +164,19 @@ class Replica:
         await self.client.give_up(str(await until_unhealthy()))
         self._pool.changed.notify()
         await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
+
+    async def _report_flowing_tokens(self) -> None:
+        """Tells the stall watch of tokens that flow, since a reply comes only when its last token has been sampled."""
+        counts = None
+        while True:
+            await asyncio.sleep(min(self._pool.settings.limits.stall_timeout / 8, 30))
+            try:
+                earlier, counts = counts, await self.client.token_counts() if self._requests_sent else None
+            except Unavailable as error:  # the health checks judge that
+                log.debug("%s did not report its tokens: %s", self.client.url, error)
+                continue
+            if earlier and counts and counts != earlier:
+                self._pool.supervisor.watch.working()
 
     def _check_settings(self, found: Report) -> None:
         needed, problem = self._pool.settings, None
@@ -250,7 +266,7 @@ class Replica:
         server, allowed = self._server, self._config.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
-                async with asyncio.timeout(2):
+                async with clock.timeout(2):
                     await server.wait()
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"

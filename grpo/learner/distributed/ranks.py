@@ -19,6 +19,8 @@ T = TypeVar("T")
 Channel = Literal["learner", "disk"]
 
 _UNTIL_TOLD = timedelta(days=3650)  # the ranks' heartbeats bound this wait (see orchestrator/distributed.py)
+# They and the stall watch also bound a collective, whose own time-out would count a suspension of the job.
+_COLLECTIVE = timedelta(days=20)
 
 
 class Ranks:
@@ -42,10 +44,10 @@ class Ranks:
             f"grpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own
         )
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=_COLLECTIVE)
         ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
         for channel in ranks.groups:
-            ranks.groups[channel] = dist.new_group(backend="gloo", timeout=timeout)
+            ranks.groups[channel] = dist.new_group(backend="gloo", timeout=_COLLECTIVE)
             ranks._stores[channel] = store = shared.clone()  # a connection serves one call at a time
             store.set_timeout(_UNTIL_TOLD)
         return ranks, shared.clone()

@@ -191,11 +191,13 @@ class Group:
         self._or_close(broadcast)
 
     def _until(self, done: Callable[[], bool]) -> None:
-        start = asked = time.monotonic()
+        start = asked = looked = time.monotonic()
         while not self.abandoned.is_set():
             if done():
                 return
-            if (now := time.monotonic()) - start > _PATIENCE.total_seconds():
+            if (now := time.monotonic()) - looked > 10:  # the job was suspended
+                start += now - looked
+            if (looked := now) - start > _PATIENCE.total_seconds():
                 raise TimeoutError(f"a member was silent for {_PATIENCE.total_seconds():.0f} s")
             if now - asked > 0.2:  # NCCL may never notice a member's death, but a store that has gone raises
                 asked = now
