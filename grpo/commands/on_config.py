@@ -29,7 +29,8 @@ def _train(config: Config) -> NoReturn:
     from grpo.orchestrator.lifecycle import Run
 
     def leave() -> NoReturn:
-        process.exit_hard(run.exit_code, run.write_final_status, lambda: print_error(run.failure_report()))
+        report = partial(print_error, run.failure_report())
+        process.exit_hard(run.exit_code, run.write_final_status, run.send_ending_now, report)
 
     run = Run(config, process.age())
     process.run_then_exit(run.supervisor, run.execute(), leave)

@@ -12,6 +12,7 @@ from grpo.service.history import History
 from grpo.service.summary import comparable_settings, summary_of
 from grpo.storage import episodes
 from grpo.storage.paths import RunPaths
+from grpo.supervisor.masking import masked
 
 _MOST_RUNS = 8  # the colours that can be told apart
 _EPISODE_CHARACTERS = 8_000_000  # for all runs together
@@ -36,7 +37,7 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
     except OSError as error:
         raise InputError(f"{error.filename}: can't be read: {error.strerror}. Run as the folder's owner.") from None
     try:
-        output.write_text(page.render(runs), encoding="utf-8")
+        output.write_text(page.render(masked(runs)), encoding="utf-8")
     except OSError as error:
         raise InputError(f"{output}: can't be written: {error.strerror}. Give another --output.") from None
     return output

@@ -421,6 +421,8 @@ class LearnerConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Scale a longer gradient down to this norm; null turns that off."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 0
+    """After a collapse, go back to the last good checkpoint with a lower learning rate, up to this many times."""
     loss: Text = "dapo"
     """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
@@ -481,6 +483,8 @@ def objective_defaults(loss: str) -> dict[str, Any]:
 class EvalConfig(Section):
     every: Count | None = None
     """Steps between evaluations; there is always one before training and one at the end."""
+    patience: Count | None = None
+    """Finish the run after this many evaluations in a row that don't beat the best one."""
     samples: Count = 1
     """Completions of each prompt; pass@k is given for k up to this."""
     temperature: Annotated[float, Field(ge=0.01)] | None = None
@@ -526,6 +530,8 @@ class ServiceConfig(Section):
     """Also write the metrics to tensorboard/ in the run folder."""
     wandb: Text | None = None
     """Also send the metrics to this Weights & Biases project."""
+    webhook: Text | None = None
+    """A URL that is told of the run's end and of each warning, or the environment variable that holds one."""
 
 
 class RunConfig(Section):

@@ -66,6 +66,8 @@ class Config(sections.Section):
         tasks, metric = self.by_task.values(), self.eval.metric
         if self.eval.every and not self.has_evaluation:
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
+        if self.eval.patience and not self.eval.every:
+            raise ValueError("eval.patience: counts evaluations during the run, and there are none. Set eval.every")
         names = [name for task in tasks for name in task.reward_weights]
         if metric and metric not in names and not any(task.agent for task in tasks):
             raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, names)}")

@@ -33,6 +33,7 @@ from grpo.learner.policy import LearnerSettings, Policy, Root
 from grpo.learner.scoring import FILLER, Scoring
 from grpo.model.hardware import dtype_name, expect_changing_shapes
 from grpo.model.source import Source
+from grpo.types import TrainingSample
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Learner:
         config, context = settings.config, settings.context
         self.step = 0  # counted before the update, so that a failed one is never saved
         self.ranks, self.dtype_name = ranks, dtype_name(dtype)
+        self.peak_lr = config.lr  # a rollback lowers it
         self.on_micro_batch: Callable[[], None] = lambda: None  # called on the learner's thread
         self._config, self._settings = config, settings
         self._abandoned = threading.Event()
@@ -69,6 +71,8 @@ class Learner:
         self._later_parts: list[tuple[list[Samples], float]] = []  # of the step's batch, each with its divisor
         self._sums: Counter[str] = Counter()  # of the step's metrics
         self._teacher_metrics: dict[str, float] = {}
+        self._weight_norm: float | None = None  # after the last checked update
+        self._best_sample = FILLER[0]  # of the step's batch
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
@@ -89,7 +93,9 @@ class Learner:
         self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
         ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
         ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank, self._score_on_rank)
-        ranks.register(self._teach_on_rank, self._end_warm_start_on_rank)
+        ranks.register(
+            self._teach_on_rank, self._end_warm_start_on_rank, self._probe_on_rank, self._weight_norm_on_rank
+        )
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -98,6 +104,7 @@ class Learner:
     def backward(self, batch: list[Samples]) -> dict[str, float]:
         """Computes the gradient of the step's first update, and returns the metrics so far. It takes groups."""
         self._teacher_metrics = self._distil(batch) if self._settings.teacher_weight else {}
+        self._best_sample = max(itertools.chain(*batch), key=_merit)
         count = min(self._config.updates_per_step, len(batch))
         cuts = itertools.pairwise(len(batch) * part // count for part in range(count + 1))
         first, *self._later_parts = (self._part(batch[start:end]) for start, end in cuts)
@@ -114,20 +121,37 @@ class Learner:
         return self._metrics()
 
     def update(self) -> dict[str, float]:
-        """Applies the last `backward`, makes the step's other updates, and returns the whole step's metrics."""
+        """Applies the last `backward`, makes the step's other updates, and returns the whole step's metrics.
+
+        An update whose loss or gradient is not finite is left out, and the metrics then have `skipped`.
+        """
         self.step += 1
-        lr = learning_rate(self.step, self._config)
+        lr = learning_rate(self.step, self._config.model_copy(update={"lr": self.peak_lr}))
         while True:
             self._apply_gradient(lr)
             if not self._later_parts:
                 return self._metrics() | {"lr": lr}
             self._compute_gradient(*self._later_parts.pop(0), is_first=False)
 
+    def checked_update(self) -> dict[str, float]:
+        """Makes the update, and tries the new weights before anything builds on them. That adds two metrics.
+
+        `weight_growth` is the factor by which their norm has grown. `drift` says by how many nats a token the batch's
+        best sample is less likely than when it was sampled. Neither is finite if the weights overflow.
+        """
+        before = self._weight_norm or self.ranks.all(self._weight_norm_on_rank)
+        metrics, self._weight_norm = self.update(), self.ranks.all(self._weight_norm_on_rank)
+        return metrics | {"weight_growth": self._weight_norm / before if before else 1.0, "drift": self._drift()}
+
     def supervised_step(self, samples: Samples, lr: float) -> dict[str, float]:
         """Takes a step of the warm start, on the mean cross-entropy of the tokens with a loss. `step` stays 0."""
         self._sums = Counter(trained_tokens=(tokens := sum(sum(sample.loss_mask) for sample in samples)))
         self._compute_gradient([samples], tokens, is_first=True, is_supervised=True)
         self._apply_gradient(lr)
+        if self._sums["skipped"] or not math.isfinite(self.ranks.all(self._weight_norm_on_rank)):
+            raise RunError(
+                "The warm start's loss or weights are not finite. Lower warm_start.lr, or set model.dtype=float32."
+            )
         return self._metrics() | {"lr": lr}
 
     def end_warm_start(self) -> None:
@@ -144,7 +168,7 @@ class Learner:
 
     def restore(self, folder: Path, step: int) -> None:
         self.ranks.all(self._restore_on_rank, folder)
-        self.step = step
+        self.step, self._weight_norm = step, None
 
     def abandon(self) -> None:
         """Makes `backward` leave before its next micro-batch, unless other ranks wait for it. It is thread-safe."""
@@ -169,7 +193,8 @@ class Learner:
 
     def _apply_gradient(self, lr: float) -> None:
         limit = self._config.max_grad_norm
-        self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
+        if math.isfinite(self._gradient_norm):
+            self.ranks.all(self._update_on_rank, lr, self._gradient_norm / limit if limit else 1)
 
     def _compute_gradient(
         self, groups: list[Samples], divisor: float, is_first: bool, is_supervised: bool = False
@@ -178,25 +203,31 @@ class Learner:
         update = _Update(divisor, is_first, step - 1, self._rounding_variance, is_supervised)
         sums = self._backward_within_memory(groups, update, step)
         on_policy, squares = sums.pop("on_policy", 0), sums.pop("on_policy_squares", 0)
-        self._rounding_variance = squares / on_policy if on_policy else self._rounding_variance
-        if not math.isfinite(sums["loss"]) or not math.isfinite(self._gradient_norm):
-            if is_supervised:
-                raise RunError("The warm start's loss is not finite. Lower warm_start.lr, or set model.dtype=float32.")
-            raise RunError(
-                f"The loss ({sums['loss']:.3g}) or the gradient's norm ({self._gradient_norm:.3g}) of step {step} is "
-                f"not finite{'; the weights are untouched' * is_first}. The log-probability gap was "
-                f"{sums['logprob_gap'] / sums['tokens']:.3g}. Lower learner.lr or rollout.max_staleness, or set "
-                "model.dtype=float32."
-            )
+        if not math.isfinite(sums["loss"] + self._gradient_norm):
+            self._gradient_norm, self._sums["skipped"] = math.nan, True
+        elif on_policy:
+            self._rounding_variance = squares / on_policy
         self._sums.update(sums | {"grad_norm": self._gradient_norm, "updates": 1})
 
     def _metrics(self) -> dict[str, float]:
         sums = dict(self._sums)
         updates, tokens = sums.pop("updates"), sums.pop("tokens")
-        counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0}
+        counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0, "skipped": 0}
         metrics = {name: total / n if (n := counts.get(name, tokens)) else total for name, total in sums.items()}
         metrics |= self._teacher_metrics
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
+
+    def _drift(self) -> float:
+        limit = self._memory_settings.micro_batch_tokens
+        [(sample, now)] = self._scoring.score([[self._best_sample]], limit, self._probe_on_rank)
+        drift = (sum(itertools.compress(sample.logprobs, sample.loss_mask)) - sum(now)) / max(len(now), 1)
+        return drift * min(sample.temperature or self._settings.temperature, 1)  # a low one magnifies every change
+
+    def _probe_on_rank(self, share: list[Samples]) -> list[list[float]]:
+        return self._scoring.score_share(share, self.on_micro_batch)  # as a part of the update, it is never abandoned
+
+    def _weight_norm_on_rank(self) -> float:
+        return math.hypot(*self.ranks.gather(self._optimizer.weight_norm()))
 
     def _score_on_rank(self, share: list[Samples]) -> list[list[float]]:
         return self._scoring.score_share(share, self._before_scoring)
@@ -334,6 +365,13 @@ class Learner:
             yield
         profile.export_chrome_trace(str(file))
         log.info("The profiler's trace is in %s.", file)
+
+
+def _merit(sample: TrainingSample) -> tuple[bool, int, float]:
+    """Ranks first the samples that the step should make likelier, and of those the freshest and best."""
+    advantages = list(itertools.compress(sample.advantages, sample.loss_mask))
+    advantage = sum(advantages) / len(advantages) if advantages else -math.inf
+    return advantage > 0, sample.policy_version, advantage
 
 
 def _compile(root: Root) -> None:

@@ -81,6 +81,12 @@ class Optimizer:
         norm: Any = torch.nn.utils.get_total_norm(self._gradients())
         return norm.full_tensor() if hasattr(norm, "full_tensor") else norm  # type: ignore[no-any-return]
 
+    def weight_norm(self) -> float:
+        """Returns the norm of this rank's share of the master weights."""
+        masters: list[Any] = [weight.master.detach() for weight in self._weights.values()]
+        shards = [master.to_local() if hasattr(master, "to_local") else master for master in masters]
+        return float(torch.nn.utils.get_total_norm(shards))
+
     def update(self, lr: float, shrink: float) -> None:
         """Takes one AdamW step, on the gradient divided by `shrink`."""
         self._adamw.param_groups[0]["lr"] = lr

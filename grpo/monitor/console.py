@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import re
 import sys
 import time
@@ -19,6 +20,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from grpo.supervisor.masking import masked
 from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
@@ -35,7 +37,7 @@ def printable(text: str) -> str:
 
 def print_error(problem: str) -> None:
     if problem:
-        print(f"Error: {printable(problem)}", file=sys.stderr, flush=True)
+        print(f"Error: {printable(masked(problem))}", file=sys.stderr, flush=True)
 
 
 def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
@@ -51,7 +53,9 @@ def _progress(metrics: dict[str, Any]) -> str:
 class _Printable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         record.label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        return printable(super().format(record))
+        # This changes the record, so that later handlers, such as the dashboard's, don't see a secret either.
+        record.msg, record.args = masked(record.getMessage()), None
+        return printable(masked(super().format(record)))
 
 
 class _LogFile(logging.FileHandler):
@@ -126,10 +130,11 @@ class Console(logging.Handler):
         prompt = content if isinstance(content, str) else str(content[-1]["content"])
         self._sample = prompt, episode.text, episode.reward
         tasks = metrics["tasks"] if len(metrics.get("tasks", ())) > 1 else {}
+        gap = "skipped" if metrics.get("skipped") else f"gap {metrics.get('logprob_gap', math.nan):.3f}"
         dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]
         log.info(
             f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}  {_progress(metrics)}  "
-            f"length {metrics['completion_tokens']:.0f}  gap {metrics['logprob_gap']:.3f}  "
+            f"length {metrics['completion_tokens']:.0f}  {gap}  "
             f"{self._rate():,.0f} tokens/s  {self._time_left()} left"
             + "".join(f"  {name} {task['reward']:.2f}" for name, task in tasks.items() if task["reward"] is not None)
             + (f"  dropped: {', '.join(dropped)}" if dropped else "")

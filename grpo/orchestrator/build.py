@@ -14,9 +14,11 @@ from grpo.config.files import dump_config
 from grpo.config.root import Config
 from grpo.envs.environment import Environment
 from grpo.monitor.console import Console
+from grpo.monitor.webhook import Webhook
 from grpo.orchestrator.loop import TrainingLoop
 from grpo.orchestrator.recorder import OnStep, Recorder
-from grpo.orchestrator.resume import Start, copy_fork, find_start, in_epochs_of
+from grpo.orchestrator.resume import Start, copy_fork, find_start, in_epochs_of, state_at
+from grpo.orchestrator.rollback import Rollbacks
 from grpo.orchestrator.tasks import Inputs, TaskParts, read_inputs
 from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.buffer import Batching
@@ -32,7 +34,7 @@ from grpo.service.live import RunInfo
 from grpo.service.server import serving
 from grpo.service.sinks import require_extras
 from grpo.service.summary import comparable_settings
-from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.checkpoints import Checkpoint, Checkpoints
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import HEARTBEAT_SECONDS, RunFolder
 from grpo.supervisor import Supervisor, Thread
@@ -53,6 +55,7 @@ async def build(
     stack: AsyncExitStack,
     folder: RunFolder,
     console: Console,
+    webhook: Webhook,
     on_step: OnStep | None,
 ) -> TrainingLoop | None:
     """Returns the loop, ready to run, or None if the run in this folder has finished already."""
@@ -67,9 +70,13 @@ async def build(
     if start.finished:
         return None
     config, console.steps = config.with_steps(start.steps), start.steps
-    await disk_thread.call(folder.begin, start.state.step, start.steps, config.learner.epochs)
+    resumes = bool(start.checkpoint) and not start.is_fork
+    await disk_thread.call(folder.begin, start.state.step, start.steps, config.learner.epochs, resumes)
     if start.checkpoint:
         log.info("%s from %s.", "Forking" if start.is_fork else "Resuming", start.checkpoint)
+    if (taken := folder.previous_status.get("step", 0)) > start.state.step:
+        again = "Steps %d to %d are in no checkpoint. They are taken again, which replaces their metrics and episodes."
+        log.warning(again, start.state.step + 1, taken)
     if start.is_fork:
         start = await disk_thread.call(copy_fork, start, folder, checkpoints)
     await enter(supervisor.service("heartbeat", _keep_status_fresh(folder, await enter(Thread("heartbeat")))))
@@ -99,15 +106,23 @@ async def build(
         checkpoints,
         start,
         fingerprints,
-        config.eval.metric,
+        config.eval,
+        saved_config,
+        config.learner.max_rollbacks > 0,
         learner,
         console,
+        webhook,
         disk_thread,
         await enter(Thread("checkpoint")),
         supervisor,
         on_step,
     )
-    await recorder.begin(saved_config)
+    await recorder.go_on_from(start.state, start.checkpoint)
+
+    def mix_at(checkpoint: Checkpoint) -> Mix:
+        return mix_of(config, setup.tasks, state_at(checkpoint, config, start.settings, list(Config.model_fields))[0])
+
+    rollbacks = Rollbacks(config.learner, folder, checkpoints, mix_at, learner, thread, recorder, webhook, supervisor)
 
     # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
     one_request = all(task.environment.max_requests(task.settings.group_size) == 1 for task in setup.tasks)
@@ -126,6 +141,7 @@ async def build(
         generator_may_run=setup.generator_may_run,
         evaluation=setup.evaluation(generator),
         recorder=recorder,
+        rollbacks=rollbacks,
         controls=controls,
         supervisor=supervisor,
     )

@@ -1,7 +1,6 @@
 """Takes a run from its start to its final status, for the command and for `grpo.train` alike."""
 
 import asyncio
-import errno
 import logging
 import os
 import time
@@ -15,9 +14,11 @@ from grpo.config.files import config_from, load_config
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.monitor.console import Console
+from grpo.monitor.webhook import Webhook
 from grpo.orchestrator.build import build
 from grpo.orchestrator.loop import TrainingLoop
 from grpo.orchestrator.recorder import OnStep
+from grpo.storage import disk
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Failure, Stop, Supervisor, clock
@@ -80,6 +81,7 @@ class Run:
         self._config, self._began = config, time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
         self._console = Console(config.learner.steps)
+        self._webhook, self._has_sent_ending = Webhook(config.service.webhook, self._folder.path), False
         self._on_step = on_step
         self._loop: TrainingLoop | None = None
         self._finish_reason: str | None = None
@@ -96,16 +98,17 @@ class Run:
                     self._log_ending()
         except Exception as error:  # noqa: BLE001 (`result` raises it)
             supervisor.fail("run folder", error)
+        self._send_ending()
+        await self._webhook.flush()
 
     @property
     def failure(self) -> Failure | None:
-        """Returns what ended the run, with a full disk named as such, whichever library met it."""
+        """Returns what ended the run, with a fault of the disk named as such, whichever library met it."""
+        if self._folder.loss:
+            return Failure("run folder", self._folder.loss)
         failure = self.supervisor.failure
-        if failure and _disk_is_full(failure.error):
-            error = RunError(
-                f"The disk is full. Free space for {self._folder.path}, or lower checkpoint.keep; "
-                "then the same command resumes."
-            )
+        if failure and (explanation := disk.explain(failure.error, self._folder.path)):
+            error = RunError(explanation)
             error.__cause__ = failure.error
             return Failure(failure.task, error)
         return failure
@@ -127,13 +130,31 @@ class Run:
         return Result("stopped", self._stop.reason, step, folder.path, None)
 
     def write_final_status(self) -> None:
-        if not self._folder.status:  # this start was refused, and the folder still tells of the last one
+        # Without a status this start was refused, and the folder still tells of the last one.
+        if not self._folder.status or self._folder.is_gone():
             return
         if failure := self.failure:
             self._folder.update_status(state="failed", error=failure.summary)
         else:
             result = self.result()
-            self._folder.update_status(state=result.state, stop_reason=result.stop_reason)
+            patience = self._config.eval.patience  # with another one, a run that it has ended goes on
+            self._folder.update_status(state=result.state, stop_reason=result.stop_reason, patience=patience)
+
+    def send_ending_now(self) -> None:
+        """Tells the webhook of the end and blocks for its answer, if closing is stuck and has not done so."""
+        if not self._has_sent_ending:
+            self._send_ending()
+            self._webhook.join()
+
+    def _send_ending(self) -> None:
+        self._has_sent_ending, step = True, self._folder.status.get("step", 0)
+        if failure := self.failure:
+            self._webhook.send(
+                "failed", step, f"Failed after step {step}. {failure.summary['message']}", error=failure.summary
+            )
+        elif self._folder.status:  # else it had finished before this start
+            state, reason = (result := self.result()).state, result.stop_reason
+            self._webhook.send(state, step, f"{state.capitalize()} after step {step} ({reason}).", stop_reason=reason)
 
     def failure_report(self) -> str:
         return failure.report() if (failure := self.failure) else ""
@@ -158,7 +179,8 @@ class Run:
 
     async def _build(self, stack: AsyncExitStack) -> TrainingLoop | None:
         with self.supervisor.starting("Start-up"):
-            loop = await build(self._config, self.supervisor, stack, self._folder, self._console, self._on_step)
+            parts = self._folder, self._console, self._webhook, self._on_step
+            loop = await build(self._config, self.supervisor, stack, *parts)
         if loop is None:
             self._finish_reason = self._folder.previous_status["stop_reason"]
         return loop
@@ -180,7 +202,7 @@ class Run:
         if self.failure:
             log.error("%s", self.failure_report())
             log.debug("Its traceback:", exc_info=self.failure.error)
-            if saved:
+            if saved and self.exit_code == 1 and not folder.loss:  # after bad input, the same command fails again
                 log.info("%s", resumes)
             return
         result = self.result()
@@ -197,7 +219,12 @@ class Run:
                 resumes,
             )
             return
-        if not self._loop:
+        if result.stop_reason == "plateau":
+            message = (
+                "Finished at step %d: the last %d evaluations did not beat the best. To go on, raise eval.patience."
+            )
+            log.info(message, result.step, self._config.eval.patience)
+        elif not self._loop:
             key = "epochs" if self._config.learner.epochs else "steps"
             log.info("This run has finished already, at step %d. Raise learner.%s to continue it.", result.step, key)
         elif result.stop_reason == "mastered":
@@ -214,14 +241,3 @@ class Run:
         if (best := folder.status.get("best_step")) and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)
         log.info("The model is in %s", folder.paths.model)
-
-
-def _disk_is_full(error: BaseException | None) -> bool:
-    """Looks through the error's causes, since torch and safetensors wrap the system's error in their own."""
-    for _ in range(10):
-        if error is None or isinstance(error, RunError):
-            break
-        if any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False

@@ -15,9 +15,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from grpo.errors import RunError
 from grpo.generator.protocol import Generator
+from grpo.monitor.collapse import Collapse, ruin
 from grpo.orchestrator.between_steps import BetweenSteps
 from grpo.orchestrator.recorder import Recorder
+from grpo.orchestrator.rollback import Rollbacks
 from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
@@ -40,6 +43,7 @@ class TrainingLoop:
     generator_may_run: Gate  # on a CPU, the embedded generator samples only while the learner waits
     evaluation: Evaluation
     recorder: Recorder
+    rollbacks: Rollbacks
     controls: Controls
     supervisor: Supervisor
 
@@ -74,21 +78,36 @@ class TrainingLoop:
             await self.warm_start.run(self.learner, self.learner_thread)
             await self._sync_weights(0)
             self.recorder.timer.lap()
+        self._writing.start(self.recorder.save_the_start())
+        await self._writing.result()
         await self._evaluate_and_serve_controls()
         async with self.supervisor.service("rollout", self.rollout.run()):
-            while self.learner.step < self.steps:
-                with self._timed("wait_seconds"), self.generator_may_run.opened():
-                    batch = await self.rollout.take_batch()
-                if not batch:
+            while self.learner.step < self.steps or self.recorder.health.collapse:
+                if collapse := self.recorder.health.collapse:
+                    await self._roll_back(collapse)
+                elif self.recorder.has_stopped_improving:
+                    return "plateau"
+                elif batch := await self._take_batch():
+                    await self._step(batch)
+                elif not self.recorder.health.collapse:
                     await self._evaluate_and_serve_controls(is_last=True)
                     if not self.rollout.mix.is_used_up:
                         return "mastered"  # nearly all groups are flat, at the best reward
                     break
-                await self._step(batch)
                 await self._evaluate_and_serve_controls()
         for task in self.rollout.tasks.values():
             task.scorer.check_each_has_worked()
         return "steps"
+
+    async def _take_batch(self) -> list[Group]:
+        try:
+            with self._timed("wait_seconds"), self.generator_may_run.opened():
+                return await self.rollout.take_batch()
+        except RunError:  # nothing is left to train on, which a rollback may mend
+            self.recorder.health.check_starved(self.rollout.buffer.dropped)
+            if not self.recorder.health.collapse:
+                raise
+            return []
 
     async def _step(self, batch: list[Group]) -> None:
         if self.learner.ranks.size > 1:  # the ranks gather the weights for the sync, and can't compute meanwhile
@@ -99,18 +118,42 @@ class TrainingLoop:
         await self._between_steps.wait_for_evaluation()
         with self._timed("write_wait_seconds"):
             await self._writing.result()
-        self._updating.start(self._update())
-        await self._updating.result()
+        if not self.recorder.has_stopped_improving:  # by an evaluation beside this backward pass
+            self._updating.start(self._update())
+            await self._updating.result()
 
     async def _update(self) -> None:
+        learner, recorder = self.learner, self.recorder
         with self._timed("update_seconds"), self._watching_the_learner():
-            metrics: dict[str, Any] = await self.learner_thread.call(self.learner.update)
-        groups, state = self.rollout.buffer.finish_step()
+            metrics: dict[str, Any] = await self.learner_thread.call(learner.checked_update)
         self.supervisor.watch.progress()
-        metrics |= self.rollout.pop_metrics() | self.recorder.timer.lap()
-        self._writing.start(self.recorder.record(metrics, groups, state))
-        if (state.step < self.steps or self.evaluation.tasks) and not self.supervisor.ending:
+        if collapse := ruin(learner.step, metrics):  # such a step is not recorded, and so is never saved
+            recorder.health.collapse = collapse
+            return
+        groups, state = self.rollout.buffer.finish_step()
+        metrics |= self.rollout.pop_metrics() | recorder.timer.lap()
+        line = await recorder.check(metrics, groups, state.step, is_last=state.step >= self.steps)
+        self._writing.start(recorder.record(line, groups, state))
+        goes_on = not self.supervisor.ending and not recorder.health.collapse
+        if (state.step < self.steps or self.evaluation.tasks) and goes_on:
             self._syncing.start(self._sync_weights(state.step))
+
+    async def _roll_back(self, collapse: Collapse) -> None:
+        """Goes back to a good checkpoint, or ends the run if it may not."""
+
+        async def go_back() -> None:
+            self.rollout.go_back(await self.rollbacks.take(collapse), self.learner.step)
+
+        self.rollbacks.check_is_allowed(collapse)
+        with self.rollout.paused(), self.generator_may_run.opened():
+            await self.rollout.wait_until_idle()  # cancelling them would leave users' code half way
+            for job in (self._between_steps.evaluating, self._syncing, self._writing, self.recorder.saving):
+                await job.result()
+            self._updating.start(go_back())
+            await self._updating.result()
+            self.supervisor.watch.progress()
+            await self._sync_weights(self.learner.step)
+        self.recorder.timer.lap()
 
     async def _sync_weights(self, policy_version: int) -> None:
         with self._timed("sync_seconds"):
@@ -122,7 +165,8 @@ class TrainingLoop:
             await self._syncing.result()
 
     async def _evaluate_and_serve_controls(self, is_last: bool = False) -> None:
-        await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
+        if not self.recorder.health.collapse:
+            await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 
     async def _save(self, finished: bool) -> None:
         is_busy = any(job.busy for job in (self._updating, self._writing, self.recorder.saving))

@@ -2,18 +2,21 @@
 
 import json
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from grpo.config import CheckpointConfig
+from grpo.config import CheckpointConfig, EvalConfig
 from grpo.monitor import metrics as step_metrics
 from grpo.monitor.alarms import Alarms
+from grpo.monitor.collapse import Health
 from grpo.monitor.console import Console, seconds_per_step
 from grpo.monitor.timing import StepTimer, TimeBreakdown
+from grpo.monitor.webhook import Webhook
 from grpo.orchestrator.resume import Start
 from grpo.rollout.evaluation import Scores, describe
 from grpo.storage import disk
@@ -42,52 +45,76 @@ class Recorder:
     _checkpoints: Checkpoints
     _start: Start
     _fingerprints: dict[str, str]  # of each evaluation set's rows
-    _metric: str | None  # the reward that the best step goes by
+    _eval: EvalConfig
+    _saved_config: str
+    _rolls_back: bool
     _learner: "Learner"
     _console: Console
+    _webhook: Webhook
     _thread: Thread
     _checkpoint_thread: Thread  # so that a step's metrics don't queue behind an earlier step's checkpoint
     _supervisor: Supervisor
     _on_step: OnStep | None
 
     def __post_init__(self) -> None:
-        self.timer, self.totals, self._alarms = StepTimer(), TimeBreakdown(), Alarms()
+        self.timer, self.totals = StepTimer(), TimeBreakdown()
         self.saving = Background(self._supervisor, "writing the run folder")
         self.exported = self._has_lacked_memory = False
-        self._state = self._start.state  # of the last step whose metrics and episodes are on the disk
-        self._saved_step, self._saved_at, self._save_seconds = self._state.step, time.monotonic(), 0.0
-        self._evaluations: list[dict[str, Any]] = []
+        self._save_seconds = 0.0
+        self._unwritten: tuple[dict[str, Any], list[Group]] | None = None  # a step that failed to reach the disk
 
     @property
     def save_seconds(self) -> float:
         """Returns the longest that a checkpoint has taken, or before the first, a guess for a slow disk."""
         return self._save_seconds or self._learner.checkpoint_bytes / _UNMEASURED_BYTES_PER_SECOND
 
-    async def begin(self, config: str) -> None:
-        lines = await self._thread.call(self._folder.rewind, self._state.step, config)
+    async def go_on_from(self, state: DataState, checkpoint: Path | None) -> None:
+        """Forgets the steps after this one, at the start and after a rollback."""
+        self._state = state  # of the last step that was recorded
+        self._saved_step, self._saved_at = state.step, time.monotonic()
+        lines = await self._thread.call(self._folder.rewind, state.step, self._saved_config, checkpoint)
+        self.health = await self._thread.call(Health, self._rolls_back, all_lines(self._folder.paths.metrics))
+        self._alarms = Alarms()
         # An earlier release's lines don't say which rewards gave them. It was those of its checkpoint.
-        self._evaluations = [line | {"scoring": line.get("scoring", self._start.earlier_scoring)} for line in lines]
+        self._evaluations: list[dict[str, Any]] = [
+            line | {"scoring": line.get("scoring", self._start.earlier_scoring)} for line in lines
+        ]
         if self._evaluations != lines:
             await self._thread.call(self._folder.write_eval_scores, self._evaluations)
         if self._state.step:
             comparable = list(filter(self._is_comparable, self._evaluations))
-            await self._thread.call(self._alarms.restore, all_lines(self._folder.paths.metrics), comparable)
+            taken = (line for line in all_lines(self._folder.paths.metrics) if not line.get("skipped"))
+            await self._thread.call(self._alarms.restore, taken, comparable)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
+
+    async def save_the_start(self) -> None:
+        """Gives a rollback somewhere to go before the first step's checkpoint."""
+        if self._rolls_back and not await self._thread.call(self._checkpoints.steps):
+            await self._write_checkpoint(self._state, from_snapshot=False)
 
     async def set_status(self, **changes: Any) -> None:
         with self._supervisor.watch.waiting(_WRITING):
             await self._thread.call(self._folder.update_status, **changes)
 
-    async def record(self, measured: dict[str, Any], groups: list[Group], state: DataState) -> None:
+    async def check(self, measured: dict[str, Any], groups: list[Group], step: int, is_last: bool) -> dict[str, Any]:
+        """Returns the step's line of metrics, once `health` has judged it."""
         measured["tokens_per_second"] = measured["trained_tokens"] / (seconds := seconds_per_step([measured]))
         flops, peak = measured.pop("flops"), self._learner.peak_flops
         measured["mfu"] = flops / seconds / peak if peak else None
         with self._supervisor.watch.waiting(_WRITING):
-            metrics = await self._thread.call(self._write_step, state.step, measured, groups)
-        self._state = state
+            metrics = await self._thread.call(_metrics_of, step, measured, groups)
+        self.health.check(metrics, groups, is_last)
+        return metrics
+
+    async def record(self, metrics: dict[str, Any], groups: list[Group], state: DataState) -> None:
+        self._state, self._unwritten = state, (metrics, groups)
+        with self._supervisor.watch.waiting(_WRITING):
+            await self._thread.call(self._folder.write_step, metrics, groups)
+        self._unwritten = None
         self._console.show_step(metrics, groups)
-        self._alarms.check(metrics)
+        if not metrics.get("skipped"):
+            self._alarms.check(metrics)
         await self._show_warnings()
         self.totals.add(metrics)
         if self._on_step:
@@ -95,7 +122,7 @@ class Recorder:
                 await self._thread.call(self._on_step, json.loads(json.dumps(metrics)))  # a copy, as the file has it
         every, minutes = self._config.every, self._config.every_minutes
         is_time = minutes and time.monotonic() - self._saved_at > 60 * minutes and not self.saving.busy
-        if (every and state.step % every == 0) or is_time:
+        if ((every and state.step % every == 0) or is_time) and not self.health.collapse:
             await self.start_checkpoint()
 
     def has_evaluated(self, step: int) -> bool:
@@ -119,7 +146,7 @@ class Recorder:
         self._evaluations = evaluations
         await self.set_status(eval_step=step, best_step=best)
         with self._supervisor.saving("Removing old checkpoints"):
-            await self._thread.call(self._checkpoints.prune, best)
+            await self._prune()
         self._alarms.check_evaluation(lines)
         await self._show_warnings()
 
@@ -147,29 +174,46 @@ class Recorder:
     async def _checkpoint(self) -> None:
         """Returns when the last step that was recorded has a checkpoint on the disk."""
         await self.saving.wait()
-        if self._state.step > self._saved_step:
+        step = self._state.step
+        if step > self._saved_step or (step and step not in await self._thread.call(self._checkpoints.steps)):
             await self._write_checkpoint(self._state, from_snapshot=False)
 
     async def _write_checkpoint(self, state: DataState, from_snapshot: bool) -> None:
+        def save(folder: Path) -> None:
+            self._learner.save(folder, from_snapshot)
+            if self._unwritten and self._unwritten[0]["step"] == state.step:
+                self._folder.rescue_step(folder, *self._unwritten)
+
         began, checkpoints = time.monotonic(), self._checkpoints
         log.debug("Saving step %d.", state.step)
         with self._supervisor.saving(f"Saving step {state.step}"):
             settings, dtype = self._start.settings, self._learner.dtype_name
-            save = partial(self._learner.save, from_snapshot=from_snapshot)
             path = await self._checkpoint_thread.call(checkpoints.write, state, settings, dtype, save)
-            await self._thread.call(checkpoints.prune, self._best_step(self._evaluations))
+            await self._prune()
             await self.set_status(checkpoint_step=state.step)
         self._saved_step, self._saved_at = state.step, time.monotonic()
         self._save_seconds = max(self._save_seconds, self._saved_at - began)
         log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), self._saved_at - began)
 
+    async def _prune(self) -> None:
+        best, health = self._best_step(self._evaluations), self.health
+        # A failure may be the last weights' doing.
+        unproven = health.unproven_step or (self._state.step if self._supervisor.failure else None)
+        await self._thread.call(self._checkpoints.prune, best, health.doubted_step, unproven)
+
     async def finish(self, unfinished: list[Group], export: bool) -> None:
         """Saves the last step, unless the weights and the record disagree on which it is."""
         await self.saving.wait()
+        if await self._thread.call(self._folder.is_gone):
+            return
+        health = self.health
         if self._learner.step != self._state.step:
             log.warning("Step %d did not finish whole, so it can't be saved.", self._learner.step)
             return
-        await self._checkpoint()
+        if (self._rolls_back and health.collapse) or (health.jump and self._supervisor.failure):
+            log.warning("Step %d is not saved, as the model may have collapsed by then.", self._state.step)
+        elif not health.has_only_skipped:
+            await self._checkpoint()
         if export:
             with self._supervisor.saving("Writing the model"):
                 await self._thread.call(self._export)
@@ -179,15 +223,26 @@ class Recorder:
             await self._thread.call(self._folder.write_episodes, path, unfinished)
             log.info("The episodes that were dropped since the last step are in %s.", path)
 
+    @property
+    def has_stopped_improving(self) -> bool:
+        """Says whether eval.patience evaluations have followed the best one, which may be that before training."""
+        scores = self._scores(self._evaluations)
+        best = max(scores, key=scores.__getitem__, default=0)
+        return sum(step > best for step in scores) >= (self._eval.patience or math.inf)
+
     def _best_step(self, evaluations: list[dict[str, Any]]) -> int | None:
-        """Returns the first of the best trained steps, among those that were scored on all of the current sets."""
-        sets, rewards = self._fingerprints, dict[int, list[float]]()
+        """Returns the first of the best trained steps."""
+        scores = self._scores(evaluations) if self._config.keep_best else {}
+        return max(filter(None, scores), key=scores.__getitem__, default=None)
+
+    def _scores(self, evaluations: list[dict[str, Any]]) -> dict[int, float]:
+        """Returns the mean score of each step that was scored on all of the current sets."""
+        rewards: dict[int, list[float]] = {}
         for line in evaluations:
-            score = line["rewards"].get(self._metric, line["reward"])  # in a mix, not every task has that reward
-            if line["step"] and self._is_comparable(line) and score is not None:
+            score = line["rewards"].get(self._eval.metric, line["reward"])  # in a mix, not every task has that reward
+            if self._is_comparable(line) and score is not None:
                 rewards.setdefault(line["step"], []).append(score)
-        whole = [step for step in rewards if len(rewards[step]) == len(sets) and self._config.keep_best]
-        return max(whole, key=lambda step: fmean(rewards[step]), default=None)
+        return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self._fingerprints)}
 
     def _is_comparable(self, line: dict[str, Any]) -> bool:
         """Says whether the line is of a current set's rows under the current rewards. A resume may change either."""
@@ -195,14 +250,9 @@ class Recorder:
         return same_rows and bool(line["scoring"] == self._start.scoring)
 
     async def _show_warnings(self) -> None:
+        self._webhook.send_new_warnings(self._alarms.active, self._state.step)
         if self._alarms.active != self._folder.status.get("warnings"):
             await self.set_status(warnings=self._alarms.active)
-
-    def _write_step(self, step: int, measured: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
-        metrics = step_metrics.of_groups(step, groups) | measured
-        metrics["tasks"] = step_metrics.by_task(groups, measured["tasks"])
-        self._folder.write_step(metrics, groups)
-        return metrics
 
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy
@@ -211,3 +261,9 @@ class Recorder:
                 policy.export_adapter(unfinished)
         with disk.replacing_folder(folder.paths.model, folder.check_still_ours) as unfinished:
             policy.export(unfinished)
+
+
+def _metrics_of(step: int, measured: dict[str, Any], groups: list[Group]) -> dict[str, Any]:
+    metrics = step_metrics.of_groups(step, groups) | measured
+    metrics["tasks"] = step_metrics.by_task(groups, measured["tasks"])
+    return metrics

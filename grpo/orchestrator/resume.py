@@ -16,6 +16,7 @@ from grpo.errors import InputError, shorten
 from grpo.orchestrator.tasks import Inputs
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoint, Checkpoints
+from grpo.storage.lines import Tail
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
 from grpo.types import ONLY_TASK, DataState
@@ -40,6 +41,7 @@ _FREE_TO_CHANGE = {
     "rollout.curriculum",
     "learner.steps",
     "learner.epochs",
+    "learner.max_rollbacks",
     "learner.micro_batch_tokens",
     "learner.activation_checkpointing",
     "learner.offload_optimizer",
@@ -84,7 +86,10 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
         disk.clear_leftovers(parent)
     status = folder.previous_status
     finished = has_finished(status, config.learner) and folder.paths.model.exists()
+    finished &= status.get("stop_reason") != "plateau" or status.get("patience") == config.eval.patience
     checkpoint, allowed = checkpoints.newest(), config.run.allow_changes
+    if not checkpoint and not (status.get("step") and folder.paths.model.exists()):
+        _check_nothing_was_saved(folder)
     if is_fork := bool(config.run.fork and not checkpoint and not folder.paths.model.exists()):
         checkpoint = _checkpoint_to_fork(Path(config.run.fork or ""))
         allowed = allowed + [section for section in Config.model_fields if section not in ("model", "warm_start")]
@@ -97,9 +102,33 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
-    state = checkpoint.manifest.position
-    then = checkpoint.manifest.settings
-    changed = _changes(then, settings, allowed, checkpoint.folder)
+    state, changed = state_at(checkpoint, config, settings, allowed)
+    if (earlier_scoring := _scoring_of(checkpoint.manifest.settings)) != _scoring_of(settings):
+        log.info("The rewards have changed, so the best step and the best reward are found anew.")
+    if (steps := _steps(config, inputs, state)) <= state.step and is_fork:
+        key = "epochs" if config.learner.epochs else "steps"
+        raise InputError(f"run.fork: goes on from step {state.step}, where this run would end. Raise learner.{key}.")
+    return Start(settings, steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+
+
+def _check_nothing_was_saved(folder: RunFolder) -> None:
+    """Refuses to start a run anew, and so to erase its steps, if it had a checkpoint that is now gone."""
+    saved = folder.previous_status.get("checkpoint_step")
+    if saved and Tail(folder.paths.metrics).read(math.inf):
+        raise InputError(
+            f"run.dir: this run saved step {saved}, but {folder.paths.checkpoints} has no checkpoint now, and starting "
+            "again would erase its metrics and episodes. Put the checkpoints back, or set another run.dir."
+        )
+
+
+def state_at(
+    checkpoint: Checkpoint, config: Config, settings: dict[str, Any], allowed: list[str]
+) -> tuple[DataState, list[str]]:
+    """Returns where the data goes on from the checkpoint under today's settings, and which of those have changed."""
+    state, changed = (
+        checkpoint.manifest.position,
+        _changes(checkpoint.manifest.settings, settings, allowed, checkpoint.folder),
+    )
     rescored = {_task_and_key(key)[0] for key in changed if _task_and_key(key)[1].startswith(_SCORING_KEYS)}
     reordered = {task for task, key in map(_task_and_key, changed) if key.startswith(_ORDER_KEYS)}
     for name in config.by_task:
@@ -109,12 +138,7 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
         if name in rescored:
             own = replace(own, best_reward=None, worst_reward=None, put_off={})
         state = state.changed(name, own)
-    if (earlier_scoring := _scoring_of(then)) != _scoring_of(settings):
-        log.info("The rewards have changed, so the best step and the best reward are found anew.")
-    if (steps := _steps(config, inputs, state)) <= state.step and is_fork:
-        key = "epochs" if config.learner.epochs else "steps"
-        raise InputError(f"run.fork: goes on from step {state.step}, where this run would end. Raise learner.{key}.")
-    return Start(settings, steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+    return state, changed
 
 
 def has_finished(status: dict[str, Any], learner: LearnerConfig) -> bool:

@@ -30,7 +30,7 @@ class Rollout:
     ) -> None:
         self.tasks, self.mix, self.buffer = {task.name: task for task in tasks}, mix, Buffer(batching, mix, step)
         self._dispatcher = Dispatcher(batching, mix, self.buffer)
-        self._generator, self._supervisor = generator, supervisor
+        self._batching, self._generator, self._supervisor = batching, generator, supervisor
         self._changed, self._pauses = Condition(), 0
 
     async def run(self) -> None:
@@ -97,6 +97,16 @@ class Rollout:
             sums.update(counts)
             by_task[name] = {"share": self.mix.shares[name], **counts}
         return {**sums, "tasks": by_task} | ({"logged": logged} if logged else {})
+
+    async def wait_until_idle(self) -> None:
+        """Waits for the groups in flight. Call it while `paused`."""
+        await self._changed.until(lambda: not self._dispatcher.in_flight)
+
+    def go_back(self, mix: Mix, step: int) -> None:
+        """Forgets every group, and goes on from where the data stood at that step. It must be idle."""
+        self.mix, self.buffer = mix, Buffer(self._batching, mix, step)
+        self._dispatcher = Dispatcher(self._batching, mix, self.buffer)
+        self.pop_metrics()
 
     def weights_synced(self, policy_version: int) -> None:
         """Notes that the generator has newer weights, which makes room for one more step's groups."""

@@ -24,6 +24,7 @@ from grpo.workers.pool import Pool
 log = logging.getLogger(__name__)
 
 _MAX_LOGGED = 100  # names of metrics in a step
+_LARGEST = 1e100  # of a score, so that sums and squares of scores stay finite
 
 
 class Scorer:
@@ -88,6 +89,12 @@ class Scorer:
         for episode in group.episodes:
             # In the config's order, whichever answered first.
             episode.rewards = {name: episode.rewards.get(name) for name in self._weights}
+            for name, score in episode.rewards.items():
+                if score is not None and abs(score) * max(abs(self._weights[name]), 1) > _LARGEST:
+                    raise RunError(
+                        f"The reward {name} gave {score:g} on row {group.ref.prompt_id} (from 0), at a weight of "
+                        f"{self._weights[name]:g}, which is too large to compute with. Keep rewards near 1."
+                    )
             terms = [
                 weight * score
                 for name, weight in self._weights.items()
@@ -145,7 +152,7 @@ class Scorer:
 
     def _log(self, metrics: list[tuple[str, float]]) -> None:
         for name, value in metrics:
-            if name in self._logged or len(self._logged) < _MAX_LOGGED:
+            if abs(value) < _LARGEST and (name in self._logged or len(self._logged) < _MAX_LOGGED):
                 total, count = self._logged.get(name, (0.0, 0))
                 self._logged[name] = total + value, count + 1
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from grpo.errors import InputError, shorten
+from grpo.errors import InputError, RunError, shorten
 from grpo.storage import disk
 from grpo.types import DataState
 
@@ -91,9 +91,31 @@ class Checkpoints:
 
         return self.write(position, settings, manifest.dtype, save)
 
-    def prune(self, best: int | None) -> None:
-        for step in self.steps()[: -self._keep]:
-            if step != best:
+    def newest_before(self, step: int) -> Checkpoint:
+        """Returns the newest intact checkpoint of an earlier step, or else the oldest that there is."""
+        steps = self.steps()
+        for earlier in reversed([earlier for earlier in steps if earlier < step] or steps[:1]):
+            try:
+                return self.open(earlier)
+            except InputError as error:
+                log.warning("%s", str(error).removesuffix(" Take another."))
+        raise RunError(f"{self._root} has no intact checkpoint from before step {step}. Restore one from a copy.")
+
+    def prune(self, best: int | None, doubted: int | None = None, unproven: int | None = None) -> None:
+        """Removes old checkpoints. One from a `doubted` or `unproven` step on does not displace the last before it."""
+        steps = self.steps()
+
+        def last_before(step: int) -> int:
+            return max((earlier for earlier in steps if earlier < step), default=min(steps, default=0))
+
+        kept = {best, last_before(doubted) if doubted else None}
+        for step in steps[: -self._keep]:
+            if step not in kept and not (unproven and step >= last_before(unproven)):
+                disk.remove_folder(self._folder(step))
+
+    def remove_after(self, last: int) -> None:
+        for step in reversed(self.steps()):
+            if step > last:
                 disk.remove_folder(self._folder(step))
 
     def steps(self) -> list[int]:

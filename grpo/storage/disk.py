@@ -1,10 +1,13 @@
 """Writes files and folders atomically, so that a crash or a power cut leaves each one whole or absent."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from grpo.errors import InputError, RunError
 
 _PARTIAL, _OLD = ".grpo-partial", ".grpo-old"
 
@@ -61,6 +64,22 @@ def clear_leftovers(parent: Path) -> None:
             old.rename(path)
     for partial in parent.glob(f".*{_PARTIAL}"):
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+def explain(error: BaseException | None, run_dir: Path) -> str | None:
+    """Returns the cause and the cure if the disk caused this error. torch and safetensors wrap the system's own."""
+    full = f"The disk is full. Free space for {run_dir}, or lower checkpoint.keep."
+    too_large = f"A file in {run_dir} is over the limit on a file's size. Raise `ulimit -f`, or use another disk."
+    for _ in range(10):
+        if error is None or isinstance(error, RunError | InputError):
+            break
+        for number, explanation in {errno.ENOSPC: full, errno.EDQUOT: full, errno.EFBIG: too_large}.items():
+            if os.strerror(number) in str(error):
+                return explanation
+        if isinstance(error, OSError) and Path(str(error.filename)).is_relative_to(run_dir):
+            return f"{error.filename}: {error.strerror}. Check that path, its permissions and its disk."
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _hidden(path: Path, suffix: str) -> Path:

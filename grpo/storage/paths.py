@@ -36,6 +36,11 @@ class RunPaths:
         files = (*self.episodes.glob("step-*.jsonl"), *self.eval_episodes.glob("step-*.jsonl"))
         return [file for file in files if (number := re.match(r"step-(\d+)", file.name)) and int(number[1]) > step]
 
+    @staticmethod
+    def rescued_in(checkpoint: Path) -> tuple[Path, Path]:
+        """Returns where a checkpoint holds its step's metrics and episodes, if their own files could not be written."""
+        return checkpoint / "metrics.jsonl", checkpoint / "episodes.jsonl"
+
     def export(self, step: int) -> Path:
         return self.root / "exports" / f"step-{step:06d}"
 

@@ -6,6 +6,7 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 import socket
 import threading
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ from grpo.errors import InputError, RunError
 from grpo.storage import disk
 from grpo.storage.lines import Line, all_lines, parse_line
 from grpo.storage.paths import RunPaths
+from grpo.supervisor.masking import masked
 from grpo.types import Group
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,8 @@ class RunFolder:
         self.previous_status: dict[str, Any] = {}
         self.status: dict[str, Any] = {}
         self._save_tokens = save_tokens
-        self._released = False
+        self.loss: RunError | None = None  # once it is known that the folder is gone
+        self._released = self._has_metrics = False
         self._writing_status = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -59,12 +62,32 @@ class RunFolder:
             self.paths.reserved_space.unlink(missing_ok=True)
 
     def check_still_ours(self) -> None:
-        """Raises once the lock is released. After an abort in a notebook, a slow write could meet the next run."""
+        """Raises once the lock is released, or the folder is gone. Either way a write could meet another run."""
         if self._released:
             raise RunError(f"The run has let go of {self.path}.")
+        if self.is_gone():
+            raise RunError(str(self.loss))
 
-    def begin(self, step: int, steps: int, epochs: float | None = None) -> None:
+    def is_gone(self) -> bool:
+        """Says whether the folder was deleted or moved, even if another has taken its place."""
+        if self.loss or self._released:
+            return bool(self.loss)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if os.path.samestat(self.paths.lock.stat(), os.fstat(self._lock_file.fileno())):
+                return False
+        self.loss = RunError(
+            f"{self.path} was deleted or moved while the run used it, so nothing more can be saved. "
+            "If it was moved, set run.dir to where it is now."
+        )
+        return True
+
+    def begin(self, step: int, steps: int, epochs: float | None = None, resumes: bool = False) -> None:
         self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps, "epochs": epochs}
+        earlier = self.previous_status if resumes else {}
+        self.status |= {
+            "rollbacks": earlier.get("rollbacks", []),
+            "lr_before_rollbacks": earlier.get("lr_before_rollbacks"),
+        }
         self.status |= {"checkpoint_step": step or None, "stop_reason": None, "url": None}
         self.status["best_step"] = self.previous_status.get("best_step") if step else None
         self.update_status(host=socket.gethostname(), pid=os.getpid(), process_space=_process_space())
@@ -74,12 +97,15 @@ class RunFolder:
         with self._writing_status:
             if self.status["state"] not in LIVE:
                 return  # a write that was stuck must not undo the final status
+            if self.is_gone():
+                raise RunError(str(self.loss))
+            changes |= {key: masked(changes[key]) for key in ("warnings", "recent_warnings") if key in changes}
             self.status |= {**changes, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
             if self.status["state"] not in LIVE:
                 self.paths.reserved_space.unlink(missing_ok=True)  # so that even a full disk takes the final status
             disk.replace_file(self.paths.status, json.dumps(self.status, indent=1) + "\n")
 
-    def rewind(self, step: int, config: str) -> list[dict[str, Any]]:
+    def rewind(self, step: int, config: str, checkpoint: Path | None = None) -> list[dict[str, Any]]:
         """Forgets the steps after this one, which the run will take again, and saves its config.
 
         Returns the evaluations that are kept. At step 0 none is, as the config may be a new one.
@@ -89,9 +115,16 @@ class RunFolder:
         last = step or -1
         for file in self.paths.episodes_after(last):
             file.unlink()
+        rescued_metrics, rescued_episodes = self.paths.rescued_in(checkpoint or Path())
+        rescued = rescued_metrics.read_bytes() if checkpoint and rescued_metrics.exists() else b""
+        if rescued and rescued_episodes.exists():
+            shutil.copyfile(rescued_episodes, self.paths.episodes_of(step))
         with self.paths.metrics.open("a+b") as metrics:
+            kept = step - 1 if rescued else step
             metrics.seek(0)
-            metrics.truncate(sum(len(text) for text in metrics if (line := parse_line(text)) and line["step"] <= step))
+            metrics.truncate(sum(len(text) for text in metrics if (line := parse_line(text)) and line["step"] <= kept))
+            metrics.write(rescued)
+        self._has_metrics = True
         standing = [line for line in all_lines(self.paths.eval_scores) if line["step"] <= last]
         if self.paths.eval_scores.exists():
             self.write_eval_scores(standing)
@@ -107,12 +140,30 @@ class RunFolder:
 
     def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Returns when the step is on the disk, so that no checkpoint can be ahead of the metrics and episodes."""
-        self.write_episodes(self.paths.episodes_of(metrics["step"]), groups, metrics["step"])
+        self.check_still_ours()
+        if self._has_metrics and not self.paths.metrics.exists():
+            raise RunError(f"{self.paths.metrics} was deleted or moved while the run used it. If you can, put it back.")
+        try:
+            self.write_episodes(episodes := self.paths.episodes_of(metrics["step"]), groups, metrics["step"])
+        except OSError:
+            if episodes.is_file():
+                episodes.unlink()  # half of a step would mislead, and takes room that the checkpoint needs
+            raise
         with self.paths.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
         disk.sync(self.paths.metrics)
         disk.sync(self.paths.episodes)
         self.update_status(step=metrics["step"])
+
+    def rescue_step(self, checkpoint: Path, metrics: dict[str, Any], groups: list[Group]) -> None:
+        """Keeps a step that `write_step` failed on inside its checkpoint, from where `rewind` puts it in place."""
+        metrics_file, episodes_file = self.paths.rescued_in(checkpoint)
+        metrics_file.write_text(json.dumps(metrics, allow_nan=False) + "\n", encoding="utf-8")
+        try:
+            self.write_episodes(episodes_file, groups, metrics["step"])
+        except OSError as error:  # the weights are worth more
+            episodes_file.unlink(missing_ok=True)
+            log.warning("The episodes of step %d are lost: %s.", metrics["step"], error.strerror)
 
     def write_episodes(self, path: Path, groups: Iterable[Group], step: int | None = None) -> None:
         with path.open("w", encoding="utf-8") as file:
@@ -153,7 +204,7 @@ class RunFolder:
                 yield line
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
-        lock = stack.enter_context(self.paths.lock.open("a"))
+        self._lock_file = lock = stack.enter_context(self.paths.lock.open("a"))
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
         except BlockingIOError:

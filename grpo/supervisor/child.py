@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -12,11 +13,11 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from grpo.supervisor import clock
+from grpo.supervisor import clock, keeper, masking
 
 log = logging.getLogger(__name__)
 
-_KEEPER = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
+_KEEPER = [sys.executable, "-I", "-S", keeper.__file__]
 _CLOSE_SECONDS = 4.5  # a little more than the keeper gives itself
 _TAIL_BYTES = 64_000
 _PACKAGE_PARENT = str(Path(__file__).parents[2])  # a checkout that is not installed is not on a child's sys.path
@@ -73,14 +74,14 @@ class Child:
         self._keeper_socket, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_error, theirs:
             on_error.callback(self._keeper_socket.close)
-            with self.log_file.open("ab") as output:
+            with self.log_file.open("a+b") as output:
                 self._log_start = output.tell()
                 self._keeper = subprocess.Popen(  # noqa: ASYNC220 (it returns once the keeper has started)
                     [*_KEEPER, *self._arguments],
                     stdin=theirs.fileno(),
                     stdout=output,
                     stderr=output,
-                    env=self._env,
+                    env={**(self._env or os.environ), keeper.MASKS: json.dumps(masking.replacements())},
                     pass_fds=self._pass_fds,
                     start_new_session=True,
                 )
@@ -118,7 +119,10 @@ class Child:
     def log_lines(self) -> list[str]:
         """Returns the last lines that this process wrote to the log file, without those of earlier processes."""
         with self.log_file.open("rb") as file:
-            file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(
+                max(self._log_start if self._log_start <= size else 0, size - _TAIL_BYTES)
+            )  # it may have been cut
             return file.read().decode(errors="replace").splitlines()
 
     def _keeper_exited(self) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from grpo.errors import InputError, RunError
 from grpo.supervisor import clock
+from grpo.supervisor.masking import masked
 from grpo.supervisor.sync import Condition
 from grpo.supervisor.watch import Watch
 
@@ -36,7 +37,7 @@ class Failure:
     def summary(self) -> dict[str, str]:
         """Returns the failure as status.json records it."""
         kind = "" if isinstance(self.error, InputError | RunError) else f"{type(self.error).__name__}: "
-        return {"task": self.task, "message": f"{kind}{self.error}"}
+        return {"task": self.task, "message": masked(f"{kind}{self.error}")}
 
     def report(self) -> str:
         """Returns the message for the user, with a traceback only if the error was unexpected."""

@@ -1,6 +1,6 @@
 """Stands between the run and a child, and cleans up after it even when the run is killed.
 
-    keeper.py run [--fd=N] COMMAND...   runs the command, and ends all that descends from it
+    keeper.py run [--fd=N] COMMAND...   runs the command, copies its output, and ends all that descends from it
     keeper.py remove FOLDER             removes the folder
     keeper.py post URL                  sends an empty POST, with the bearer token in GRPO_TOKEN
 
@@ -10,6 +10,7 @@ run dies, and this is the signal to clean up. It is run as a script, on the stan
 
 import contextlib
 import ctypes
+import json
 import os
 import select
 import shutil
@@ -22,16 +23,48 @@ from pathlib import Path
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 3.0
 _PR_SET_CHILD_SUBREAPER = 36
+_LOG_BYTES, _KEPT_BYTES = 10_000_000, 1_000_000
+_PIPE_BYTES, _LONGEST_SECRET = 1 << 16, 4096
+MASKS = "GRPO_KEEPER_MASKS"  # a variable that holds, as JSON, what stands in for each secret
+
+
+class _Log:
+    """Copies the command's output to this process's, which is the log file, without secrets and within a size."""
+
+    def __init__(self) -> None:
+        self.source, self.sink = os.pipe()
+        masks = json.loads(os.environ.pop(MASKS, "{}"))
+        self._masks = [(os.fsencode(secret), os.fsencode(name)) for secret, name in masks.items()]
+        self._held = b""  # a line that has not ended, and may be ending in half of a secret
+
+    def copy(self, seconds: float, *others: int) -> list[int]:
+        """Copies what comes within the time. Returns which are readable, of its source and the other files."""
+        if self.source not in (readable := select.select([self.source, *others], [], [], seconds)[0]):
+            self._write(self._held, b"")
+            return readable
+        text = self._held + os.read(self.source, _PIPE_BYTES)
+        for secret, name in self._masks:
+            text = text.replace(secret, name)
+        whole = max(text.rfind(b"\n") + 1, len(text) - _LONGEST_SECRET)
+        self._write(text[:whole], text[whole:])
+        return readable
+
+    def _write(self, text: bytes, held: bytes) -> None:
+        self._held = held
+        with contextlib.suppress(OSError):  # the disk is full, which the run finds out and reports by itself
+            if text and (size := os.fstat(1).st_size) > _LOG_BYTES:
+                text = b"[Earlier lines were removed, to keep this log small.]\n%s%s" % (
+                    os.pread(1, _KEPT_BYTES, size - _KEPT_BYTES),
+                    text,
+                )
+                os.ftruncate(1, 0)
+            os.write(1, text)
 
 
 def adopt_orphans() -> None:
     """Makes orphans this process's children, even those that have left for a session of their own."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-
-
-def _released(timeout: float | None) -> bool:
-    return bool(select.select([sys.stdin], [], [], timeout)[0])
 
 
 def _descendants() -> list[int]:
@@ -72,21 +105,27 @@ def _kill_descendants(child: subprocess.Popen[bytes]) -> None:
 def _run(command: list[str]) -> int:
     channels = [int(command.pop(0).removeprefix("--fd="))] if command[0].startswith("--fd=") else []
     adopt_orphans()
+    log = _Log()
     try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=channels, process_group=0)
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log.sink, stderr=log.sink, pass_fds=channels, process_group=0
+        )
     except OSError as error:
         print(f"Can't run {command[0]}: {error.strerror}", file=sys.stderr)
         return 127
     for channel in channels:
         os.close(channel)
-    while child.returncode is None and not _released(0.05):
+    while child.returncode is None and 0 not in log.copy(0.05, 0):
         _reap(child)
     # A child with a channel sees it close, and gets a moment to flush its files and leave by itself.
     deadline = time.monotonic() + (_GRACE_SECONDS if channels else 0)
     while child.returncode is None and time.monotonic() < deadline:
-        time.sleep(0.01)
+        log.copy(0.01)
         _reap(child)
     _kill_descendants(child)
+    for _ in range(100):  # more than the pipe holds, in case a writer could not be killed
+        if not log.copy(0):
+            break
     code = -signal.SIGKILL if child.returncode is None else child.returncode
     return 128 - code if code < 0 else code
 
@@ -121,7 +160,7 @@ def main(mode: str, *arguments: str) -> int:
         signal.signal(number, lambda *_: None)
     if mode == "run":
         return _run(list(arguments))
-    _released(None)
+    select.select([0], [], [])
     return {"remove": _remove, "post": _post}[mode](*arguments)
 
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 import psutil
 
 from grpo.supervisor.core import Stop, Supervisor
+from grpo.supervisor.thread import Detached
 
 T = TypeVar("T")
 
@@ -93,9 +94,8 @@ def run_then_exit(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave
 
 def exit_hard(code: int, *final_writes: Callable[[], None]) -> NoReturn:
     """Exits within a second, whatever is stuck. The keepers then end the children."""
-    threads = [threading.Thread(target=write, name="grpo final write", daemon=True) for write in final_writes]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join(1 / len(threads))
+    writes = Detached("final write")
+    for write in final_writes:
+        writes.start(write)
+    writes.join(1)
     os._exit(code)

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
+from grpo.supervisor.clock import Stopwatch
+
 P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -31,10 +33,7 @@ class Thread:
 
     async def __aexit__(self, *_: object) -> None:
         self._calls.put(None)
-        deadline = time.monotonic() + _JOIN_SECONDS
-        while self._thread.is_alive() and time.monotonic() < deadline:  # noqa: ASYNC110 (join would block)
-            await asyncio.sleep(0.002)
-        if self._thread.is_alive():
+        if not await _have_ended([self._thread], _JOIN_SECONDS):
             log.debug("The thread %r is still busy; it ends when its call returns.", self._thread.name)
 
     async def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -51,6 +50,40 @@ class Thread:
         while call := self._calls.get():
             _run_call(*call)
             del call  # an idle thread must not keep the last call's tensors alive
+
+
+class Detached:
+    """Runs calls side by side, for work whose result the run never needs. Each call must handle its own errors."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._threads = name, list[threading.Thread]()
+
+    @property
+    def running(self) -> int:
+        return sum(thread.is_alive() for thread in self._threads)
+
+    def start(self, call: Callable[[], object]) -> None:
+        (thread := threading.Thread(target=call, name=f"grpo {self._name}", daemon=True)).start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    async def wait(self, seconds: float) -> bool:
+        """Returns whether all calls have ended within the time."""
+        return await _have_ended(self._threads, seconds)
+
+    def join(self, seconds: float) -> None:
+        """Blocks until all calls have ended, or the time is up."""
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+async def _have_ended(threads: list[threading.Thread], seconds: float) -> bool:
+    stopwatch = Stopwatch()
+    while any(map(threading.Thread.is_alive, threads)):
+        if stopwatch.read() > seconds:
+            return False
+        await asyncio.sleep(0.002)  # `join` would block the loop
+    return True
 
 
 def _run_call(future: Future[T], function: Callable[[], T]) -> None:

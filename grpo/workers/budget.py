@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 100
 _FIRST_GROUPS = 4
+_LOGGED_CHARACTERS = 20_000  # of a failure that the run survives
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class FailureBudget:
             lead = f"failed on {failed:g} of its last {len(self._recent_shares)} groups, over {key}.max_failure_share"
         else:
             self._failures += 1
-            log.debug("The %s %s.\n%s", title, what, report)
+            log.debug("The %s %s.\n%s", title, what, shorten(report, _LOGGED_CHARACTERS))
             if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
                 last = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
                 message = "The %s %s%s. That makes %d so far; logs/run.log has each one."

@@ -16,6 +16,7 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.supervisor import clock
+from grpo.supervisor.masking import masked
 from grpo.workers.wire import BadResult, Outcome, StateLost, WorkerInfo, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
@@ -71,12 +72,13 @@ def _traceback(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals["__name__"].startswith("grpo."):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    # It is masked here, before anything shortens it, and with the variables that users' code has set.
+    return str(masked("".join(traceback.format_exception(type(error), error, frames))))
 
 
 def failed(error: BaseException) -> Outcome:
     if isinstance(error, BadResult | StateLost):
-        return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=str(error))
+        return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=masked(str(error)))
     return Outcome("raised", detail=_traceback(error))
 
 
@@ -145,7 +147,7 @@ def serve(channel: socket.socket) -> None:
     try:
         service = load()
     except InputError as error:
-        send(writer, str(error))
+        send(writer, masked(str(error)))
         raise
     pid = os.getpid() if service.holds_state and not service.is_async else None
     send(writer, WorkerInfo(service.is_async, pid, service.metadata))

@@ -7,7 +7,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import LearnerConfig, LoraConfig
-from grpo.errors import RunError
 from grpo.learner import logprobs
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Abandoned, Learner
@@ -281,14 +280,17 @@ def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
 
 
 @pytest.mark.parametrize(("advantage", "finite"), [(1.0, True), (-1.0, False)])
-def test_an_overflowing_ratio_is_clipped_or_refused(tiny_model, advantage, finite):
+def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, finite):
     groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
     groups[0][0].logprobs[9], groups[0][0].advantages[9] = -500.0, advantage
     if finite:
         assert learner.backward(groups)["grad_norm"] < 100
     else:
-        with pytest.raises(RunError, match="step 1 is not finite"):
-            learner.backward(groups)
+        before = {name: tensor.clone() for name, tensor in weights_of(learner).items()}
+        learner.backward(groups)
+        assert (metrics := learner.update())["skipped"] is True
+        assert "grad_norm" not in metrics
+        torch.testing.assert_close(weights_of(learner), before, atol=0, rtol=0)
 
 
 def test_an_abandoned_step_ends_early(tiny_model):

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import json
 import os
 import random
 import signal
@@ -49,6 +50,52 @@ def misbehaving(completion_ids, answer, how, every=1, from_row=0):
             case "text":
                 return ["good"] * len(answer)
     return low_ids(completion_ids)
+
+
+def scaled(completion_ids, answer, factor, rows=None):
+    return [score * (factor if rows is None or answer[0] in rows else 1) for score in low_ids(completion_ids)]
+
+
+def lost_for_a_while(completion_ids, trainer_state, after, left, marker):
+    """From a step on, only a share of it is left, as in a collapse. That ends once a run has gone back."""
+    status = json.loads(Path(marker).read_text())
+    has_fallen = trainer_state.global_step >= after and not status["rollbacks"]
+    return [(1 + score / 10) * (left if has_fallen else 1) for score in low_ids(completion_ids)]
+
+
+def talkative(completion_ids, megabytes):
+    print(("x" * 999 + "\n") * 1000 * megabytes, "The last line.")
+    return low_ids(completion_ids)
+
+
+def indiscreet(completions):
+    print("Calling with", key := os.environ["JUDGE_API_KEY"], end="")
+    raise PermissionError(f"the key {key} has expired")
+
+
+def waiting(completion_ids):
+    """Says that it has been called, and waits for the test to let go."""
+    Path("held").touch()
+    while not Path("released").exists():
+        time.sleep(0.02)
+    return low_ids(completion_ids)
+
+
+async def waiting_async(completion_ids):
+    Path("held-async").touch()
+    while not Path("released").exists():
+        await asyncio.sleep(0.02)
+    return low_ids(completion_ids)
+
+
+class Waiting:
+    def reset(self):
+        Path("held-environment").touch()
+        while not Path("released").exists():
+            time.sleep(0.02)
+
+    def step(self, text):
+        return None, random.random(), True
 
 
 async def meeting(completions, folder, party):

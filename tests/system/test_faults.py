@@ -113,10 +113,10 @@ CASES = {
     ),
     "the loss is not finite": Case(
         1,
-        ["of step 3 is not finite", "learner.lr"],
+        ["of step 3 is not finite", "It is skipped", "3 in a row", "learner.lr"],
         {"rollout.max_staleness": 0},
         server=Fault(COMPLETE, "vanishing logprobs", 5),
-        saved=2,
+        saved=5,
     ),
     "a save sticks": Case(
         1,

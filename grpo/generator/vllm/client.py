@@ -62,11 +62,12 @@ class WeightsVersion:
 
     number: int
     run: str  # unique to this start of this run
+    rollbacks: int = 0  # after one, a number stands for other weights than before
 
     @property
     def label(self) -> str:
         """Returns the name under which a server reports these weights. It also salts the prefix cache."""
-        return f"{self.run}-{self.number}"
+        return f"{self.run}-{self.number}" + f"-{self.rollbacks}" * bool(self.rollbacks)
 
     @property
     def torn_label(self) -> str:

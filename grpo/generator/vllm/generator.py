@@ -63,7 +63,8 @@ class VllmGenerator:
         if not pool.transfer:
             await self._wait_for_servers()
             pool.transfer = await self._broadcast() or await self._files(torn)
-        await pool.transfer.stage(weights, version := WeightsVersion(policy_version, self._run))
+        rollbacks = pool.newest.rollbacks + (policy_version < pool.newest.number) if pool.newest else 0
+        await pool.transfer.stage(weights, version := WeightsVersion(policy_version, self._run, rollbacks))
         pool.newest = version
         pool.changed.notify()
         await pool.changed.until(self._delivered)

@@ -247,7 +247,8 @@ class Replica:
     def _check_starting_weights_unchanged(self, weights: WeightsVersion) -> None:
         """Raises if loading version 0 changed an owned server's weights, since it started with those."""
         started_alike = self._server and "--load-format" not in flags_in(self._config.args)
-        if started_alike and not self._pool.settings.has_adapter and weights.number == 0 and self.client.moved:
+        is_first = weights.number == weights.rollbacks == 0
+        if started_alike and not self._pool.settings.has_adapter and is_first and self.client.moved:
             raise RunError(
                 f"The server at {self.client.url} was given the weights that it started with, and stored other values "
                 f"in {self.client.moved[0]}. This vLLM can't reload that model: set generator.backend=transformers."

@@ -1,0 +1,171 @@
+"""Slow is not taken for stuck, a bad step is skipped, a collapse is undone, and a webhook hears of it all."""
+
+import contextlib
+import json
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from statistics import fmean
+
+import pytest
+
+import grpo
+from grpo.commands.report import write_report
+from tests.support.project import reward
+from tests.support.scripted_server import ScriptedServer
+
+ONE_SLOW_STEP = {"supervisor.stall_timeout": 1.5, "learner.steps": 1, "rollout.max_new_tokens": 25}
+KEY = "sk-test-0123456789abcdef"
+
+
+@pytest.mark.parametrize("part", ["sampling", "backward"])
+def test_a_step_of_three_stall_timeouts_finishes_while_it_moves(project, part):
+    many_passes = {"learner.micro_batch_tokens": 1, "rollout.group_size": 8} if part == "backward" else {}
+    project.start(ONE_SLOW_STEP | many_passes, (f"{part} is slow", 1))
+    project.expect(0)
+    assert project.metrics[0]["step_seconds"] > 4.5  # by its sleeps alone
+
+
+def test_tokens_that_flow_in_a_server_are_progress_but_a_trickle_ends(project, tiny_model):
+    with ScriptedServer(tiny_model).running() as server:
+        server.token_seconds = 0.2
+        project.train(ONE_SLOW_STEP | {"generator.urls": [server.url]})
+        assert project.metrics[0]["step_seconds"] > 4.5  # by its sleeps alone
+        with pytest.raises(grpo.RunError, match=r"in 10 s, .* only trickled: the generator has had 2 requests open"):
+            project.train(
+                {
+                    "supervisor.stall_timeout": 1,
+                    "learner.steps": 2,
+                    "rollout.max_new_tokens": 100,
+                    "run.allow_changes": ["rollout"],
+                }
+            )
+
+
+def test_a_step_whose_gradient_is_not_finite_is_skipped_and_recorded(project, capsys):
+    settings = {"rewards": [reward("scaled", args={"factor": 1e30, "rows": [2]})], "learner.loss": "dr_grpo"}
+    project.train(settings | {"data.shuffle": False, "rollout.max_staleness": 0, "learner.steps": 3})
+    assert [line.get("skipped") for line in project.metrics] == [None, True, None]
+    assert ["grad_norm" in line for line in project.metrics] == [True, False, True]
+    assert project.metrics[1]["drift"] == pytest.approx(0, abs=1e-4)  # the weights are those that sampled it
+    assert capsys.readouterr().err.count("Warning") == 1
+    assert write_report([project.run_dir], None).exists()
+
+
+def assert_each_prompt_is_settled_once(project, steps):
+    assert [line["step"] for line in project.metrics] == list(range(1, steps + 1))
+    settled = Counter((episode["epoch"], episode["prompt_id"]) for episode in project.episodes)
+    assert set(settled.values()) == {4}
+    assert {(epoch, row) for epoch in range(len(settled) // 24 - 1) for row in range(24)} <= settled.keys()
+
+
+def test_a_run_with_a_learning_rate_far_too_high_recovers_and_learns(project):
+    with listening() as (url, events):
+        settings = {"learner.lr": 2, "learner.max_rollbacks": 4, "learner.steps": 30, "service.webhook": url}
+        project.train(settings | {"rollout.drop_flat_groups": False})
+    rollbacks = project.status["rollbacks"]
+    assert [rollback["lr"] for rollback in rollbacks] == [0.2, 0.02, 0.002, 0.0002][: len(rollbacks)]
+    assert {line["lr"] for line in project.metrics} == {rollbacks[-1]["lr"]}
+    rewards = [line["reward"] for line in project.metrics]
+    assert fmean(rewards[-5:]) > fmean(rewards[:3]) + 0.15
+    assert_each_prompt_is_settled_once(project, 30)
+    assert len([event for event in events if event["event"] == "rollback"]) == len(rollbacks)
+    project.train({"learner.steps": 31})
+    assert (project.metrics[-1]["lr"], project.status["rollbacks"]) == (rollbacks[-1]["lr"], rollbacks)
+
+
+@pytest.mark.parametrize("left", [0.1, 0], ids=["falls", "leaves no signal"])
+def test_a_server_goes_back_too_when_the_reward(project, tiny_model, left):
+    arguments = {"after": 12, "left": left, "marker": str(project.run_dir / "status.json")}
+    settings = {"rewards": [reward("lost_for_a_while", args=arguments)], "learner.max_rollbacks": 1}
+    settings |= {"learner.steps": 24 if left else 15, "checkpoint.every": 5, "checkpoint.keep": 1}
+    settings |= {"rollout.max_new_tokens": 2, "rollout.max_dropped_groups": 4, "rollout.max_staleness": 0}
+    with ScriptedServer(tiny_model).running() as server:
+        project.train(settings | {"generator.urls": [server.url]})
+    [rollback] = project.status["rollbacks"]
+    assert (rollback["to_step"], rollback["lr"]) == (10, 0.0005)
+    assert min(line["reward"] for line in project.metrics) >= 1
+    assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
+    assert_each_prompt_is_settled_once(project, settings["learner.steps"])
+    # The prefix cache of the abandoned step 11 must not serve the new one.
+    assert len({r["cache_salt"] for r in server.requests if r["cache_salt"].split("-")[1] == "11"}) == 2
+
+
+def test_rollbacks_are_bounded_across_resumes(project):
+    settings = {"rewards": [reward("scaled", args={"factor": 1e30})], "learner.loss": "dr_grpo"}
+    for _ in range(2):
+        with pytest.raises(grpo.RunError, match=r"reward scaled gave .* used its 2 rollbacks"):
+            project.train(settings | {"learner.max_rollbacks": 2})
+        assert project.status["rollbacks"] == [{"from_step": 3, "to_step": 0, "lr": lr} for lr in (5e-4, 2.5e-4)]
+        assert project.checkpoints == ["step-000000"]
+
+
+def test_a_run_finishes_when_its_evaluation_stops_improving(project, capsys):
+    settings = {"rewards": [reward("low_ids"), reward("constant", args={"value": 1})], "eval.metric": "constant"}
+    result = project.train(settings | {"data.holdout": 2, "eval.every": 2, "eval.patience": 2, "learner.steps": 50})
+    assert (result.state, result.stop_reason, result.step) == ("finished", "plateau", 4)
+    assert result.model_dir.exists()
+    assert project.train().step == 4
+    assert capsys.readouterr().out.count("To go on, raise eval.patience") == 2
+    assert project.train({"eval.patience": 3}).step == 6
+    assert_each_prompt_is_settled_once(project, 6)
+
+
+@contextlib.contextmanager
+def listening(*answers):
+    """A webhook that gives these answers first, and then 200. To None it never answers."""
+    events, answers, closing = [], list(answers), threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            if (status := answers.pop(0) if answers else 200) is None:
+                closing.wait(60)
+                return
+            events.extend([event] * (status == 200))
+            self.send_response_only(status)
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/hook", events
+        finally:
+            closing.set()
+            server.shutdown()
+
+
+def test_a_webhook_gets_each_warning_once_and_the_end(project, monkeypatch):
+    silent = reward("constant", args={"value": None})
+    with listening(503) as (url, events):
+        monkeypatch.setenv("TEAM_HOOK", url)
+        project.train({"rewards": [reward("low_ids"), silent], "learner.steps": 12, "service.webhook": "TEAM_HOOK"})
+    warnings = [event["warning"] for event in events if event["event"] == "warning"]
+    assert sorted(warning["name"] for warning in warnings) == sorted(w["name"] for w in project.status["warnings"])
+    assert "silent_reward" in [warning["name"] for warning in warnings]
+    [end] = [event for event in events if event["event"] != "warning"]
+    assert (end["event"], end["step"], end["text"]) == ("finished", 12, "tiny: Finished after step 12 (steps).")
+    assert url not in (project.run_dir / "config.yaml").read_text()
+
+
+def test_a_webhook_that_never_answers_does_not_keep_the_run(project):
+    with listening(None) as (url, _):
+        project.start({"service.webhook": url, "learner.steps": 1})
+        project.expect(0, "The webhook has missed an event")
+    assert url not in project.output
+
+
+def test_a_webhook_that_is_no_url_is_refused(project):
+    with pytest.raises(grpo.InputError, match=r"service.webhook: is no URL"):
+        project.train({"service.webhook": "NO_SUCH_VARIABLE"})
+
+
+def test_a_key_in_a_rewards_exception_and_output_is_masked_everywhere(project, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", KEY)
+    with listening() as (url, events):
+        project.start({"rewards": [reward("indiscreet")], "service.webhook": url})
+        project.expect(1, "the key [$JUDGE_API_KEY] has expired")
+    write_report([project.run_dir], None)
+    assert "Calling with [$JUDGE_API_KEY]" in (project.run_dir / "logs" / "reward-indiscreet-0.log").read_text()
+    assert [file for file in project.folder.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()] == []
+    assert [(event["event"], event["error"]) for event in events] == [("failed", project.status["error"])]
