@@ -514,7 +514,7 @@ class CheckpointConfig(Section):
 
 class SupervisorConfig(Section):
     stall_timeout: Seconds = 900
-    """End the run when no step has finished for this long."""
+    """End the run when nothing has moved for this long, or when one step takes ten times as long."""
     startup_timeout: Seconds = 1800
     """The longest that start-up, or the restart of the only server, may take."""
     save_timeout: Seconds = 900

@@ -66,6 +66,17 @@ async def test_a_slow_phase_is_no_stall_but_the_clock_runs_again_after_it():
     assert str(supervisor.failure.error) == "No step finished in 1 s: 1 thing has been awaited. Hurry."
 
 
+async def test_work_that_only_trickles_ends_after_ten_stall_timeouts():
+    async def trickle():
+        while True:
+            supervisor.watch.working()
+            await asyncio.sleep(0.02)
+
+    async with Supervisor(SupervisorConfig(stall_timeout=0.6)) as supervisor:
+        await supervisor.run("main", trickle())
+    assert "No step finished in 6 s, 10 stall timeouts in which work only trickled" in str(supervisor.failure.error)
+
+
 async def test_the_watch_works_while_the_loop_is_blocked():
     async with Supervisor(SupervisorConfig(stall_timeout=1)) as supervisor:
         wait_until(lambda: supervisor.failure, 20)

@@ -57,7 +57,7 @@ match HOW:
     case "sampling is slow":
         before(torch, "searchsorted", lambda: time.sleep(0.2))
     case "backward is slow":
-        before(torch.Tensor, "backward", lambda: time.sleep(0.4))
+        before(torch.Tensor, "backward", lambda: time.sleep(0.45))
     case "save holds":
         before(os, "fsync", hold, when=saving)
     case "tensors' save holds":

@@ -14,7 +14,7 @@ from grpo.commands.report import write_report
 from tests.support.project import reward
 from tests.support.scripted_server import ScriptedServer
 
-ONE_SLOW_STEP = {"supervisor.stall_timeout": 1.5, "learner.steps": 1, "rollout.max_new_tokens": 25}
+ONE_SLOW_STEP = {"supervisor.stall_timeout": 2, "learner.steps": 1, "rollout.max_new_tokens": 31}
 KEY = "sk-test-0123456789abcdef"
 
 
@@ -23,23 +23,14 @@ def test_a_step_of_three_stall_timeouts_finishes_while_it_moves(project, part):
     many_passes = {"learner.micro_batch_tokens": 1, "rollout.group_size": 8} if part == "backward" else {}
     project.start(ONE_SLOW_STEP | many_passes, (f"{part} is slow", 1))
     project.expect(0)
-    assert project.metrics[0]["step_seconds"] > 4.5  # by its sleeps alone
+    assert project.metrics[0]["step_seconds"] > 6  # by its sleeps alone
 
 
-def test_tokens_that_flow_in_a_server_are_progress_but_a_trickle_ends(project, tiny_model):
+def test_tokens_that_flow_in_a_server_are_progress(project, tiny_model):
     with ScriptedServer(tiny_model).running() as server:
         server.token_seconds = 0.2
         project.train(ONE_SLOW_STEP | {"generator.urls": [server.url]})
-        assert project.metrics[0]["step_seconds"] > 4.5  # by its sleeps alone
-        with pytest.raises(grpo.RunError, match=r"in 10 s, .* only trickled: the generator has had 2 requests open"):
-            project.train(
-                {
-                    "supervisor.stall_timeout": 1,
-                    "learner.steps": 2,
-                    "rollout.max_new_tokens": 100,
-                    "run.allow_changes": ["rollout"],
-                }
-            )
+    assert project.metrics[0]["step_seconds"] > 6  # by its sleeps alone
 
 
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_recorded(project, capsys):
