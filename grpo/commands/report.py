@@ -14,6 +14,7 @@ from grpo.storage import episodes
 from grpo.storage.episodes import Filter
 from grpo.storage.lines import all_lines
 from grpo.storage.paths import RunPaths
+from grpo.supervisor.masking import masked
 
 _EPISODE_CHARACTERS = 8_000_000  # for all runs together, with their images
 _LEAST_FILES = 32  # of episodes, that get a turn before any gets a second one
@@ -34,7 +35,7 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
             sample = _Sample(view.paths, room // (len(views) - done))
             runs[view], room = run | sample.take(run["status"]), room - sample.used
     try:
-        output.write_text(page.render([runs[view] for view in views]), encoding="utf-8")
+        output.write_text(page.render(masked([runs[view] for view in views])), encoding="utf-8")
     except OSError as error:
         raise InputError(f"{output}: can't be written: {error.strerror}. Give another --output.") from None
     return output

@@ -21,6 +21,8 @@ from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
 from grpo.types import Fate, Group, Prompt
 
+_DROPPED_IN_VAIN = 64  # groups
+
 
 class Rollout:
     def __init__(
@@ -28,7 +30,7 @@ class Rollout:
     ) -> None:
         self.tasks, self.mix, self.buffer = {task.name: task for task in tasks}, mix, Buffer(batching, mix, step)
         self._dispatcher = Dispatcher(batching, mix, self.buffer)
-        self._generator, self._supervisor = generator, supervisor
+        self._batching, self._generator, self._supervisor = batching, generator, supervisor
         self._changed, self._pauses = Condition(), 0
 
     async def run(self) -> None:
@@ -96,6 +98,16 @@ class Rollout:
             by_task[name] = {"share": self.mix.shares[name], **counts}
         return {**sums, "tasks": by_task} | ({"logged": logged} if logged else {})
 
+    async def wait_until_idle(self) -> None:
+        """Waits for the groups in flight. Call it while `paused`."""
+        await self._changed.until(lambda: not self._dispatcher.in_flight)
+
+    def go_back(self, mix: Mix, step: int) -> None:
+        """Forgets every group, and goes on from where the data stood at that step. It must be idle."""
+        self.mix, self.buffer = mix, Buffer(self._batching, mix, step)
+        self._dispatcher = Dispatcher(self._batching, mix, self.buffer)
+        self.pop_metrics()
+
     def weights_synced(self, policy_version: int) -> None:
         """Notes that the generator has newer weights, which makes room for one more step's groups."""
         self._dispatcher.policy_version = policy_version
@@ -115,6 +127,10 @@ class Rollout:
         scoring = sum(task.groups_being_scored for task in self.tasks.values())
         counts = {"generating": len(self._dispatcher.in_flight) - scoring, "scoring": scoring}
         return counts | {"buffered": len(self.buffer.ready), "training": len(self.buffer.batch)}
+
+    def samples_in_vain(self) -> bool:
+        """Says whether this step has dropped many groups and kept none, so that more tokens are no progress."""
+        return len(self.buffer.dropped) >= _DROPPED_IN_VAIN and not (self.buffer.ready or self.buffer.batch)
 
     def explain_drops(self) -> str | None:
         """Says why groups were dropped, if that is what the next step waits for. The stall watch's thread calls it."""

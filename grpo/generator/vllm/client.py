@@ -73,11 +73,12 @@ class WeightsVersion:
 
     number: int
     run: str  # unique to this start of this run
+    rollbacks: int = 0  # after one, a number stands for other weights than before
 
     @property
     def label(self) -> str:
         """Returns the name under which a server reports these weights. It also salts the prefix cache."""
-        return f"{self.run}-{self.number}"
+        return f"{self.run}-{self.number}" + f"-{self.rollbacks}" * bool(self.rollbacks)
 
     @property
     def torn_label(self) -> str:
@@ -128,6 +129,11 @@ class Client:
         except Unavailable as error:
             return str(error)
         return None
+
+    async def token_counts(self) -> list[bytes]:
+        """Returns its counters of tokens, which change while tokens flow. With --disable-log-stats it has none."""
+        _, text = await self._send("GET", "/metrics", timeout=_QUICK)
+        return re.findall(rb"^vllm:(?:generation|prompt)_tokens_total.*", text, re.MULTILINE)
 
     async def answers_without_token(self) -> bool:
         try:

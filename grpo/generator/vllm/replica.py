@@ -28,7 +28,7 @@ from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersi
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
-from grpo.supervisor import Child, Condition, Supervisor, Wait
+from grpo.supervisor import Child, Condition, Supervisor, Wait, clock
 from grpo.types import Completion
 
 T = TypeVar("T")
@@ -85,7 +85,8 @@ class Replica:
                     async with self.client:  # closing it sends its open requests elsewhere
                         await self._come_up()
                         watches = health.watches(self.client, limits, starting=lambda: not self.loaded)
-                        async with self._pool.supervisor.service("generator", *map(self._watch, watches)):
+                        watching = (*map(self._watch, watches), self._report_flowing_tokens())
+                        async with self._pool.supervisor.service("generator", *watching):
                             await self._follow_weights()
                 except Unavailable as error:
                     cause = str(error)
@@ -106,7 +107,9 @@ class Replica:
                     await self._check_label(weights)
                 self._requests_sent += 1
             try:
-                return await client.complete(request, weights.label, weights.number, images)
+                completions = await client.complete(request, weights.label, weights.number, images)
+                self._pool.supervisor.watch.working()
+                return completions
             finally:
                 self._requests_sent -= 1
         except Unavailable as error:
@@ -162,6 +165,19 @@ class Replica:
         await self.client.give_up(str(await until_unhealthy()))
         self._pool.changed.notify()
         await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
+
+    async def _report_flowing_tokens(self) -> None:
+        """Tells the stall watch of tokens that flow, since a reply comes only when its last token has been sampled."""
+        counts = None
+        while True:
+            await asyncio.sleep(min(self._pool.settings.limits.stall_timeout / 8, 30))
+            try:
+                earlier, counts = counts, await self.client.token_counts() if self._requests_sent else None
+            except Unavailable as error:  # the health checks judge that
+                log.debug("%s did not report its tokens: %s", self.client.url, error)
+                continue
+            if earlier and counts and counts != earlier:
+                self._pool.supervisor.watch.working()
 
     def _check_settings(self, found: Report) -> None:
         needed, problem = self._pool.settings, None
@@ -232,7 +248,8 @@ class Replica:
     def _check_starting_weights_unchanged(self, weights: WeightsVersion) -> None:
         """Raises if loading version 0 changed an owned server's weights, since it started with those."""
         started_alike = self._server and "--load-format" not in flags_in(self._config.args)
-        if started_alike and not self._pool.settings.has_adapter and weights.number == 0 and self.client.moved:
+        is_first = weights.number == weights.rollbacks == 0
+        if started_alike and not self._pool.settings.has_adapter and is_first and self.client.moved:
             raise RunError(
                 f"The server at {self.client.url} was given the weights that it started with, and stored other values "
                 f"in {self.client.moved[0]}. This vLLM can't reload that model: set generator.backend=transformers."
@@ -251,7 +268,7 @@ class Replica:
         server, allowed = self._server, self._config.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
-                async with asyncio.timeout(2):
+                async with clock.timeout(2):
                     await server.wait()
         if server and server.exit_code is not None:
             cause = f"it {server.how_it_ended()}"
