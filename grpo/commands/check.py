@@ -19,6 +19,7 @@ import torch
 from grpo.commands.forecast import forecast, number, sampling_here
 from grpo.config import RewardConfig, TeacherConfig
 from grpo.config.root import Config
+from grpo.data.demonstrations import Demonstrations
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.errors import InputError, RunError, shorten

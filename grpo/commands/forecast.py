@@ -109,8 +109,9 @@ def _report(sample: _Sample, config: Config) -> None:
         log.info("%s %d: rewards %s; one reply: %s", label, group.ref.prompt_id, rewards, reply)
     of_task, count = f"the task {name}" if config.tasks else "it", round(sample.signal * len(groups))
     log.info(
-        f"\nWill {of_task} learn? {count} of {len(groups)} groups ({sample.signal:.0%}) have a signal: their rewards differ."
-        f"\n  completions have {line['completion_tokens']:,.0f} tokens on average, and {line['truncated_share']:.0%} are cut"
+        f"\nWill {of_task} learn? {count} of {len(groups)} groups ({sample.signal:.0%}) have a signal, as their "
+        f"rewards differ.\n  completions have {line['completion_tokens']:,.0f} tokens on average, and "
+        f"{line['truncated_share']:.0%} are cut"
     )
     for reward, score in line["rewards"].items():
         passes = "  ".join(f"{k} {share:.2f}" for k, share in figures["passes"][reward].items())
@@ -224,7 +225,7 @@ def _overrides(sample: _Sample, config: Config, setup: Setup) -> Iterator[str]:
 
 
 def sampling_here(config: Config) -> Config:
-    """Replaces servers elsewhere by one generator on this machine: loading weights would spoil a run that uses them."""
+    """Replaces servers elsewhere by one on this machine, as loading weights would spoil a run that uses them."""
     settings = config.generator
     if not settings.urls and not settings.nodes:
         return config

@@ -107,6 +107,7 @@ async def build(
         start,
         fingerprints,
         config.eval,
+        config.penalties,
         saved_config,
         config.learner.max_rollbacks > 0,
         learner,
@@ -179,7 +180,10 @@ def _warm_start(
         return None
     lr = config.warm_start.lr or config.learner.lr
     # A demonstration's tokens stand for the system prompt, the tools and the template's arguments.
-    settings = start.warm_start_settings | {"lr": lr, "tokens": setup.warm_start_batches(1)[0].token_ids[:1000]}
+    settings = start.warm_start_settings | {
+        "lr": lr,
+        "tokens": [*map(int, setup.warm_start_batches(1)[0].token_ids[:1000])],
+    }
     return WarmStart(config.warm_start, lr, setup.warm_start_batches, settings, config.checkpoint, folder, supervisor)
 
 

@@ -46,6 +46,7 @@ class Recorder:
     _start: Start
     _fingerprints: dict[str, str]  # of each evaluation set's rows
     _eval: EvalConfig
+    _penalties: dict[str, set[str]]
     _saved_config: str
     _rolls_back: bool
     _learner: "Learner"
@@ -74,7 +75,7 @@ class Recorder:
         self._saved_step, self._saved_at = state.step, time.monotonic()
         lines = await self._thread.call(self._folder.rewind, state.step, self._saved_config, checkpoint)
         self.health = await self._thread.call(Health, self._rolls_back, all_lines(self._folder.paths.metrics))
-        self._alarms = Alarms()
+        self._alarms = Alarms(self._penalties)
         # An earlier release's lines don't say which rewards gave them. It was those of its checkpoint.
         self._evaluations: list[dict[str, Any]] = [
             line | {"scoring": line.get("scoring", self._start.earlier_scoring)} for line in lines
