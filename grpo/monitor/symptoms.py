@@ -111,10 +111,11 @@ class TaskHistory:
                 return
 
     def _trends_of_length(self) -> Iterator[Symptom]:
-        first, earlier, now = (_of(w, "completion_tokens") for w in (self.first, [*self._lines][:SHORT], self.latest))
+        windows = self.first[:3], list(self._lines)[:3], self.latest  # few, as a length can run away within five steps
+        first, earlier, now = (_of(w, "completion_tokens") for w in windows)
         pays = has_risen(scores(self.first), scores(self.latest))
         # Answers may well grow longer as they get better, but not this fast.
-        if (now > 3 * earlier + 8) or (now > 2 * first + 8 and not pays):
+        if now > 2 * first + 8 and (now > 3 * earlier + 8 or not pays):
             yield Symptom(
                 "length_runaway",
                 f"Completions have grown from {min(first, earlier):,.0f} to {now:,.0f} tokens"
@@ -133,7 +134,7 @@ class TaskHistory:
     def _conflicts(self) -> Iterator[Symptom]:
         for fallen, peak in self._peaks.items():
             then, now = scores(peak, fallen), scores(self.latest, fallen)
-            if fallen in self._penalties or not (has_risen(now, then) and _mean(now) < _mean(then) / 2 > 0):
+            if fallen in self._penalties or not (has_risen(now, then) and _mean(now) < _mean(then) * 2 / 3 > 0):
                 continue
             for risen in self._peaks.keys() - {fallen}:
                 if has_risen(was := scores(peak, risen), has := scores(self.latest, risen)):

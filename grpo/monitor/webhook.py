@@ -52,11 +52,11 @@ class Webhook:
 
     def send_new_warnings(self, active: list[dict[str, Any]], step: int) -> None:
         for warning in active:
-            name = warning["name"]
+            name = _key(warning)
             if name not in self._active and abs(step - self._sent_at.get(name, -_QUIET_STEPS)) >= _QUIET_STEPS:
                 self._sent_at[name] = step
                 self.send("warning", step, f"Step {step}: {warning['message']}", warning=warning)
-        self._active = {warning["name"] for warning in active}
+        self._active = set(map(_key, active))
 
     async def flush(self) -> None:
         if not await self._posts.wait(_LAST_SECONDS):
@@ -85,3 +85,7 @@ class Webhook:
     def _warn(self, problem: str) -> None:
         level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         log.log(level, "The webhook has missed an event: %s. Check service.webhook.", problem)
+
+
+def _key(warning: dict[str, Any]) -> str:
+    return f"{warning['name']} {warning.get('task')}"
