@@ -1,4 +1,4 @@
-"""What the bundled agent, the warm start, a teacher and the curriculum achieve, each over three seeds."""
+"""What the bundled agent, the warm start, a teacher, the curriculum and images achieve, each over three seeds."""
 
 import argparse
 import tempfile
@@ -40,6 +40,11 @@ def cold_start(folder, seed):
     return {"held out": scores[-1]["reward"], "best step's reward": max(line["reward"] for line in metrics)}
 
 
+def images(folder, seed):
+    _, (before, after), seconds = train("dots", folder / f"dots-{seed}", f"run.seed={seed}")
+    return {"held out, before": before["reward"], "after": after["reward"], "seconds": seconds}
+
+
 def teacher(folder, seed):
     held_out = ["data.holdout=20", "eval.samples=4", "checkpoint.keep_best=false"]
     train("quickstart", folder / "teacher", *held_out, "learner.steps=20")  # for later seeds it has finished already
@@ -72,7 +77,7 @@ def curriculum(folder, seed):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (agent, cold_start, warm_start, teacher, curriculum)}
+    parts = {part.__name__: part for part in (agent, cold_start, warm_start, teacher, curriculum, images)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=parts, help=f"of {', '.join(parts)}")
     keep_freed_memory()  # as the command does

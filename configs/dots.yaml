@@ -19,7 +19,7 @@ rollout:
   drop_flat_groups: false
 
 learner:
-  steps: 15
+  steps: 20
   groups_per_step: 4
   lr: 2e-5
 

@@ -19,7 +19,7 @@ from grpo.errors import InputError, shorten
 from grpo.model import adapters
 from grpo.model.chat_template import accept_plain_text, use_template_file, with_end_of_turn
 from grpo.model.shape import longrope_threshold
-from grpo.model.vision import Vision
+from grpo.model.vision import Vision, has_tower
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,8 @@ class Source:
         """Reads the config and the tokenizer, but not the weights."""
         transformers.logging.disable_progress_bar()
         with _as_input_error(name):
-            adapter, with_tokenizer = None, name
-            if adapter_config := _fetch(name, adapters.CONFIG_FILE):
-                adapter, name = name, adapters.base_of(Path(adapter_config))
-                with_tokenizer = adapter if _fetch(adapter, "tokenizer_config.json") else name
+            name, adapter = _base_and_adapter(name)
+            with_tokenizer = adapter if adapter and _fetch(adapter, "tokenizer_config.json") else name
         with _as_input_error(f"{name}, the base of the adapter {adapter}" if adapter else name):
             config = transformers.AutoConfig.from_pretrained(name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(with_tokenizer)
@@ -161,6 +159,15 @@ class Source:
     def _attention(self) -> str | None:
         """Chooses plain attention where transformers' fast one would silently leave out a cap on the scores."""
         return "eager" if getattr(self.config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def takes_images(name: str) -> bool:
+    with _as_input_error(name):
+        return has_tower(transformers.AutoConfig.from_pretrained(_base_and_adapter(name)[0]))
+
+
+def _base_and_adapter(name: str) -> tuple[str, str | None]:
+    return (adapters.base_of(Path(file)), name) if (file := _fetch(name, adapters.CONFIG_FILE)) else (name, None)
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:

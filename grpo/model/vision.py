@@ -45,7 +45,7 @@ class Vision:
         self.name, self.settings = name, settings or VisionConfig()
         self.is_expected = settings is not None  # it is known from the start that images will come
         self.must_be_expected = False  # as a server or a sharded learner has to prepare for them
-        self.can_see = getattr(config, "vision_config", None) is not None
+        self.can_see = has_tower(config)
         self.placeholder: int = getattr(config, "image_token_id", None) or -1
         self._config, self._tokenizer = config, tokenizer
 
@@ -162,6 +162,10 @@ class Vision:
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def has_tower(config: PreTrainedConfig) -> bool:
+    return getattr(config, "vision_config", None) is not None
 
 
 def _image_processor(name: str, config: PreTrainedConfig, changes: dict[str, Any]) -> Any:

@@ -48,9 +48,9 @@ class Inputs:
 
 def can_see(config: Config) -> bool:
     """Says whether the model takes images. That costs the import of transformers, so ask only if the data has some."""
-    from grpo.model.source import Source
+    from grpo.model.source import takes_images
 
-    return Source.of(config.model).vision.can_see
+    return takes_images(config.model.name)
 
 
 def read_demonstrations(config: Config) -> Demonstrations:

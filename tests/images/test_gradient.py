@@ -77,6 +77,8 @@ def naive_gap_and_backward(reference, groups, rows=ROWS):
 async def test_tokens_logprobs_and_gradient_are_the_naive_ones(kind, seeing, supervisor, tmp_path):
     (source, prompts), reference = prompts_of(seeing(kind), tmp_path), vision.Naive(seeing(kind))
     assert [list(map(int, ids)) for ids in prompts] == [reference.inputs(row).input_ids[0].tolist() for row in ROWS]
+    plain = source.tokenizer.encode(reference.text(ROWS[2]), add_special_tokens=False)
+    assert source.vision.collapse(prompts[2])[0] == plain  # which is what vLLM takes
     groups = await sampled(supervisor, source, prompts)
     assert naive_gap_and_backward(reference, groups) < 1e-4
     for micro_batch_tokens in (4096, 60):

@@ -83,6 +83,7 @@ def save(folder, kind, seed=0, template=_TEMPLATE):
     text, wrapper, of_images, of_processor, token = json.loads(json.dumps(KINDS[kind]))
     specials = _SPECIALS["qwen" if kind.startswith("qwen") else kind]
     (tokenizer := tiny.tokenizer(template.replace("IMAGE", token))).add_tokens(specials, special_tokens=True)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)] * (kind == "gemma3"))  # as the real one has
     tokenizer.save_pretrained(folder)
     if kind == "gemma3":
         names = dict(zip(("image_token", "boi_token", "eoi_token"), specials, strict=True))
@@ -123,14 +124,15 @@ class Naive:
         with mock.patch.object(transformers.ProcessorMixin, "check_argument_for_proper_class"):
             self.processor = getattr(transformers, settings.pop("processor_class"))(*parts, **settings)
 
-    def inputs(self, pieces):
+    def text(self, pieces):
         """Takes the texts and pictures of one user's message."""
         parts = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in pieces]
-        chat, pictures = [{"role": "user", "content": parts}], [p for p in pieces if not isinstance(p, str)]
-        text = self.processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        return self.processor(
-            text=[text], images=[pictures] if pictures else None, add_special_tokens=False, return_tensors="pt"
-        )
+        chat = [{"role": "user", "content": parts}]
+        return self.processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+
+    def inputs(self, pieces):
+        images = [pictures] if (pictures := [p for p in pieces if not isinstance(p, str)]) else None
+        return self.processor(text=[self.text(pieces)], images=images, add_special_tokens=False, return_tensors="pt")
 
     def logprobs(self, pieces, completion):
         inputs, more = self.inputs(pieces), torch.tensor([completion])
