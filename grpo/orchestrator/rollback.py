@@ -37,7 +37,7 @@ class Rollbacks:
         # A lowered rate outlasts a resume, unless the user has set another one since.
         if self._done and self._folder.status.get("lr_before_rollbacks") == self._config.lr:
             self._learner.peak_lr = self._done[-1]["lr"]
-            log.info("After %d rollbacks, the learning rate is %g.", len(self._done), self._learner.peak_lr)
+            log.info("The learning rate stays at %g, as the last rollback left it.", self._learner.peak_lr)
 
     @property
     def _done(self) -> list[dict[str, Any]]:
@@ -49,7 +49,7 @@ class Rollbacks:
             raise RunError(f"{collapse.cause} {collapse.cure}")
         if len(self._done) >= allowed:
             raise RunError(
-                f"{collapse.cause} The run has used its {allowed} rollbacks, and the learning rate is down to "
+                f"{collapse.cause} The run has no rollback left of its {allowed}, and the learning rate is down to "
                 f"{self._learner.peak_lr:g}. Read the last episodes, and check the rewards. {LOWER_LR}, or raise "
                 "learner.max_rollbacks."
             )

@@ -46,16 +46,16 @@ def test_weights_that_may_have_collapsed_do_not_displace_the_last_sound_ones(pro
 
 @pytest.mark.parametrize("kind", ["rewards", "environment"])
 def test_a_suspension_counts_against_no_deadline(project, kind):
-    waiting = [reward(name, timeout=2, on_timeout=0) for name in ("waiting", "waiting_async")]
-    environment = {"use": f"{SUPPORT / 'task.py'}:Waiting", "timeout": 2, "workers": 1}
+    waiting = [reward(name, timeout=4, on_timeout=0) for name in ("waiting", "waiting_async")]
+    environment = {"use": f"{SUPPORT / 'task.py'}:Waiting", "timeout": 4, "workers": 1}
     settings = {"rewards": waiting} if kind == "rewards" else {"environment": environment}
-    project.start(settings | {"learner.steps": 1, "data.holdout": 2, "eval.timeout": 3})
+    project.start(settings | {"learner.steps": 1, "data.holdout": 2, "eval.timeout": 6})
     held = ["held", "held-async"] if kind == "rewards" else ["held-environment"]
     project.wait_for(lambda: all((project.folder / name).exists() for name in held))
     job = project.survivors()
     for process in job:
         process.suspend()
-    time.sleep(3.5)
+    time.sleep(6.5)
     for process in job:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
