@@ -9,7 +9,7 @@ from itertools import groupby
 from statistics import fmean, median
 from typing import Any
 
-from grpo.monitor.symptoms import LONG, SHORT, Symptom, TaskHistory, has_risen, scores
+from grpo.monitor.symptoms import SHORT, Symptom, TaskHistory, has_risen, scores
 from grpo.storage.lines import Line
 from grpo.types import ONLY_TASK, Episode, Group, mean
 
@@ -102,12 +102,11 @@ class Alarms:
     def _symptoms(self) -> list[tuple[str | None, Symptom]]:
         names = self._recent[-1].get("tasks") or [ONLY_TASK]
         found: list[tuple[str | None, Symptom]] = [(n, one) for n in names for one in self._history(n).symptoms()]
-        # These tell why groups are flat, and entropy is low.
-        explained = {task for task, symptom in found if symptom.name == "mastered"}
+        is_solved = all(self._history(name).is_nearly_solved for name in names)  # so it is flat, and sure of itself
         of_the_run = {
             "logprob_gap": self._wrong_gap() or self._growing_gap(),
-            "entropy": None if explained else self._collapsing_entropy(),
-            "flat_groups": None if explained else self._flat_groups(),
+            "entropy": None if is_solved else self._collapsing_entropy(),
+            "flat_groups": None if is_solved else self._flat_groups(),
             "silent_reward": self._silent_reward(),
             **{f"task {name}": self._ailing_task(name) for name in names if len(names) > 1},
         }
@@ -154,17 +153,12 @@ class Alarms:
 
     def _collapsing_entropy(self) -> str | None:
         then, now = self._first_and_latest("entropy") or (0, 0)
-        is_learning = has_risen(scores(self._first), scores(self._recent))
-        if now >= then / 10 or now >= 0.2 or (is_learning and not self._has_levelled_off()):
+        if now >= then / 10 or now >= 0.2:
             return None
         return (
             f"Entropy has collapsed from {then:.2f} to {now:.3f}: the model hardly explores any more. Unless the "
             "task is solved, lower learner.lr, or raise learner.clip_high, learner.kl_coef or rollout.temperature."
         )
-
-    def _has_levelled_off(self) -> bool:
-        rewards = scores(self._recent)
-        return self._recent[-1]["step"] >= 3 * _RECENT_STEPS and not has_risen(rewards[:LONG], rewards[LONG:])
 
     def _flat_groups(self) -> str | None:
         if len(self._recent) < _FIRST_STEPS:
@@ -195,7 +189,7 @@ class Alarms:
                 f"The task {name} can't have its weight: {trained} of its groups were trained on where {due:.0f} were "
                 f"due, as {dropped} were dropped ({flat:.0%} flat). Read its episodes, and mend or remove it."
             )
-        if flat > 0.75 and "teacher_kl" not in self._recent[-1]:
+        if flat > 0.75 and "teacher_kl" not in self._recent[-1] and not self._history(name).is_nearly_solved:
             return f"{flat:.0%} of the groups of the task {name} are flat, and teach nothing. Read its episodes."
         return None
 
@@ -221,7 +215,7 @@ class Alarms:
                 now = _EvalPoint(line["step"], score, error or 0, history.latest)
                 if now.score >= (best := self._best.setdefault((name, reward), now)).score:
                     self._best[name, reward] = now
-                elif best.score - now.score > 2 * math.hypot(best.error, now.error):
+                elif best.score - now.score > 3 * math.hypot(best.error, now.error):
                     before = best.training if len(best.training) >= SHORT else history.first
                     if symptom := _overfitting(name, reward, best, now, before):
                         self._falling[name] = task, symptom

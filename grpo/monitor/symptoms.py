@@ -37,6 +37,11 @@ class TaskHistory:
     def latest(self) -> list[Line]:
         return list(self._lines)[-self._long :]
 
+    @property
+    def is_nearly_solved(self) -> bool:
+        """Says whether its groups are flat because they are right, which needs no warning until all of them are."""
+        return _of(self.latest, "reward") >= 0.7 * self._best > 0
+
     def add(self, line: Line) -> None:
         if line.get("completion_tokens") is None:  # the task had no group in this step
             return
