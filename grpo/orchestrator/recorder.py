@@ -84,7 +84,7 @@ class Recorder:
             await self._thread.call(self._folder.write_eval_scores, self._evaluations)
         if self._state.step:
             comparable = list(filter(self._is_comparable, self._evaluations))
-            taken = (line for line in all_lines(self._folder.paths.metrics) if not line.get("skipped"))
+            taken = all_lines(self._folder.paths.metrics)
             await self._thread.call(self._alarms.restore, taken, comparable)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
