@@ -74,7 +74,7 @@ async def forecast(
         _report_time(samples, start_up, rest, config, setup)
     else:
         seconds = sum(fmean(s.sampling_seconds) * config.task_shares[s.task.name] for s in samples)
-        total = _duration(seconds * config.learner.groups_per_step * config.learner.steps)
+        total = _duration(seconds * config.learner.groups_per_step * _steps(samples, config))
         log.info("\nThe learner does not fit here, so it was not timed. Sampling alone would take %s or more.", total)
     if overrides := [word for sample in samples for word in _overrides(sample, config, setup)]:
         log.info("\nWhat to change: add this to the command, and check again.\n  %s", " ".join(overrides))
@@ -189,8 +189,7 @@ def _report_time(
         errors += [math.sqrt((1 - signal) / (signal * len(sample.groups)))] * task.settings.drop_flat_groups
     side_by_side = config.rollout.max_staleness and (setup.kind != "embedded" or setup.placement.learner.gpus)
     step = max(sampling, learning + update) if side_by_side else sampling + learning + update
-    rows = sum(len(sample.task.prompts.usable_ids) for sample in samples)
-    steps = math.ceil(config.learner.epochs * rows / per_step) if config.learner.epochs else config.learner.steps
+    steps = _steps(samples, config)
     parts = {"start-up": start_up, f"{steps:,} steps of {step:,.1f} s": steps * step}
     if evaluating:
         parts["evaluations"] = evaluating * (2 + (steps - 1) // (config.eval.every or steps))
@@ -200,12 +199,17 @@ def _report_time(
     total, error = sum(parts.values()), math.hypot(*errors)
     log.info(
         f"\nHow long? About {_duration(total)} on this machine with one rank, and likely between "
-        f"{_duration(total / (1 + error))} and {_duration(total * (1 + error))}, if the completions keep their length.\n"
+        f"{_duration(total / (1 + error))} and {_duration(total * (1 + error))}, if completions keep their length.\n"
         f"  {', '.join(f'{_duration(seconds)} for {name}' for name, seconds in parts.items())}\n"
         f"  a step samples for {sampling:,.1f} s, and learns for {learning + update:,.1f} s"
         + ", side by side"
         * bool(side_by_side)
     )
+
+
+def _steps(samples: list[_Sample], config: Config) -> int:
+    rows, learner = sum(len(sample.task.prompts.usable_ids) for sample in samples), config.learner
+    return math.ceil(learner.epochs * rows / learner.groups_per_step) if learner.epochs else learner.steps
 
 
 def _overrides(sample: _Sample, config: Config, setup: Setup) -> Iterator[str]:

@@ -84,7 +84,8 @@ def _as_jsonl(rows: Any, key: str, folder: Path) -> bytes:
 
 def _plain(folder: Path, value: Any) -> Any:
     if is_picture(value) or isinstance(value, bytes):
-        return str(_stored(value if isinstance(value, bytes) else encode(value).data, folder.absolute(), "image.png"))
+        file = _stored(value if isinstance(value, bytes) else encode(value).data, folder, "image.png")
+        return f"../{file.relative_to(folder)}"  # from the rows' file, so that they are the same in any run folder
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if convert := getattr(value, "tolist", None) or getattr(value, "isoformat", None):  # an array, or a date

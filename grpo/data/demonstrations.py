@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow, parse_cell, read_chat, render, without_nulls
 from grpo.data.images import RowImages, candidates
+from grpo.data.parquet_files import StoredCell
 from grpo.data.record import Record, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
@@ -36,9 +37,8 @@ class Demonstrations:
         """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
         config = config or DataConfig()
         paths, self.name = find_files(DataSource("warm_start", path, None, None))
-        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config))
-        own = config.model_copy(update={} if config.images in table.names else {"images": None})
-        self._images = RowImages(table, own, self.name, can_see)
+        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see)
+        self._images = RowImages(table, config, self.name, can_see)
         self.has_images = bool(self._images.column)
         self._names = names = {normalize_name(name): name for name in table.names}
         whole, *pair = ([names[n] for n in wanted if n in names][:1] for wanted in (_CHATS, _PROMPTS, _COMPLETIONS))
@@ -54,7 +54,8 @@ class Demonstrations:
                 digest.update(ascii(read := self._read(record)).encode())
                 if self._images.column or images_in(read[0]):
                     self.has_images = True
-                    digest.update(str(record.get(self._images.column or "")).encode())
+                    cell = record.get(self._images.column or "")
+                    digest.update(b"" if isinstance(cell, StoredCell) else ascii(cell).encode())
             except BadRow as problem:
                 problems.append(f"{table.location(row)}: {problem}.")
                 if len(problems) == _MAX_PROBLEMS:

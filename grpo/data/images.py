@@ -3,12 +3,14 @@
 import http.client
 import io
 import logging
+import os
 import re
 import time
 import urllib.request
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from grpo.config import DataConfig
 from grpo.data.chats import BadRow, parse_cell
@@ -23,9 +25,11 @@ from grpo.types import Chat
 log = logging.getLogger(__name__)
 
 _COLUMNS = ("images", "image", "image_path", "image_url", "file_name")
-_LOOKS_LIKE_ONE = re.compile(r"""^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)\s*(["']\s*\]\s*)?(\?\S*)?$""", re.I)
+_LOOKS_LIKE_ONE = re.compile(r"""^data:image/|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*(["']\s*\]\s*)?(\?\S*)?$""", re.I)
+_IN_BASE64 = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG begin
 _IN_TEXT = "<image>"  # as verl, EasyR1 and LLaVA mark an image's place
-_ROWS_LOOKED_AT = 10_000
+_ROWS_LOOKED_AT, _ROWS_GLANCED_AT = 10_000, 100  # in the columns of the usual names, and in all others
+_SIGNED_BYTES = 4096
 _DECODED_PIXELS = 50_000_000  # at the start; of the other images, only the header and the end are read
 _DOWNLOAD_SECONDS = 30
 
@@ -33,6 +37,7 @@ _DOWNLOAD_SECONDS = 30
 class ImageRef(NamedTuple):
     source: bytes | str  # the file's bytes, its absolute path, or its URL
     size: tuple[int, int] | None = None  # None for a URL
+    signature: int = 0  # of a file's length and its two ends, which tells it from another of the same name
 
 
 def candidates(config: DataConfig) -> set[str]:
@@ -45,26 +50,38 @@ def candidates(config: DataConfig) -> set[str]:
 
 
 class RowImages:
-    def __init__(self, table: Table, config: DataConfig, label: str, can_see: Callable[[], bool]) -> None:
+    def __init__(
+        self, table: Table, config: DataConfig, label: str, can_see: Callable[[], bool], is_required: bool = False
+    ) -> None:
         """Chooses the column. `can_see` says whether the model takes images, and is called only if that matters."""
         self._table, self._may_fetch, self._cells = table, config.fetch_images, StoredCells()
-        self._pixels_left = _DECODED_PIXELS
-        names = {normalize_name(name): name for name in table.names if normalize_name(name) in candidates(config)}
-        if config.images and not names:
+        self._pixels_left, self._has_warned = _DECODED_PIXELS, False
+        ignored = {*map(normalize_name, config.ignore_columns)}
+        names = {normalize_name(name): name for name in table.names}
+        self.column = names.get(normalize_name(config.images or ""))
+        if config.images and not self.column and is_required:
             cure = did_you_mean(config.images, table.names)
             raise InputError(f"data.images: {label} has no column {config.images}. {cure}")
-        found = (
-            [*names.values()]
-            if config.images
-            else [names[n] for n in _COLUMNS if n in names and self._has_any(names[n])]
-        )
-        self.column = found[0] if found else None
-        if found and not config.images and not can_see():
-            message = (
-                "%s: the model takes no images, so it is not shown `%s`. data.ignore_columns=[%s] ends this warning."
+        usual = (names[name] for name in _COLUMNS if name in names and name not in ignored)
+        if not self.column and (found := next((n for n in usual if self._holds_images(n, _ROWS_LOOKED_AT)), None)):
+            if not can_see():
+                message = "%s: the model takes no images, so it is not shown `%s`. Set data.ignore_columns=[%s]."
+                log.warning(message, label, found, found)
+                return
+            self.column = found
+        self._warn_of_others([n for key, n in names.items() if key not in ignored and n != self.column], label, can_see)
+
+    def _warn_of_others(self, names: list[str], label: str, can_see: Callable[[], bool]) -> None:
+        unseen = [name for name in names if self._holds_images(name, _ROWS_GLANCED_AT)]
+        unseen = unseen or [
+            name for name in names if not self.column and normalize_name(name).startswith(("image", "img"))
+        ]
+        if unseen and can_see():
+            log.warning(
+                "%s: the model is not shown `%s`. If that has images, set data.images=%s, with all of a row's in that "
+                "one column; else set data.ignore_columns=[%s].",
+                *(label, "`, `".join(unseen), unseen[0], ", ".join(unseen)),
             )
-            log.warning(message, label, self.column, self.column)
-            self.column = None
 
     def cell(self, record: Record) -> Any:
         """Returns the row's value in the column of images, from the disk if it was left there."""
@@ -89,6 +106,10 @@ class RowImages:
         elif places and places != len(given):
             has = f"`{self.column}` has {len(given)}" if self.column else "no column has any (data.images)"
             raise BadRow(f"its prompt has places for {places} image{'s' * (places > 1)}, but {has}. Make them agree")
+        elif given and not places and not self._has_warned:
+            self._has_warned = True
+            message = "%s: its messages have images of their own, so the model is not shown those of `%s` too."
+            log.warning(message, self._table.location(row), self.column)
         left, folder = iter(given), self._table.path_of(row).parent
         return _mapped(chat, lambda value: self._checked(next(left) if value is None else value, folder))
 
@@ -96,10 +117,14 @@ class RowImages:
         """Returns the prompt with its images in place of the references to them."""
         return content if isinstance(content, str) else _mapped(content, _load)
 
-    def _has_any(self, name: str) -> bool:
+    def _some_records(self, count: int) -> Iterator[Record]:
         records = self._table.records
-        values = (records[row].get(name) for row in range(0, len(records), len(records) // _ROWS_LOOKED_AT + 1))
-        return any(map(_looks_like_an_image, values))
+        return map(records.__getitem__, range(0, len(records), len(records) // count + 1))
+
+    def _holds_images(self, name: str, rows: int) -> bool:
+        values = (record.get(name) for record in self._some_records(rows))
+        looks = [_looks_like_an_image(v) for v in values if v == v and _source_of(v) not in (None, "", [], "[]")]
+        return 2 * sum(looks) > len(looks)
 
     def _listed(self, cell: Any) -> list[Any]:
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
@@ -120,16 +145,25 @@ class RowImages:
                 if not self._may_fetch:
                     raise BadImage("is a URL. Download it and give its path, or set data.fetch_images=true")
                 return ImageRef(source)
+            elif isinstance(source, str) and source.startswith(_IN_BASE64):
+                source = from_data_url(f",{source}").data
             elif isinstance(source, str):
                 source = _found(source, folder)
             with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-                ref = ImageRef(source, size := size_of(file))
+                ref = ImageRef(source, size := size_of(file), _signature(file))
             if self._pixels_left > 0:
                 self._pixels_left -= max(size[0] * size[1], _DECODED_PIXELS // 500)
                 decode(_load(ref))
             return ref
         except (BadImage, OSError, ValueError) as error:
             raise _bad_row(source, error) from None
+
+
+def _signature(file: BinaryIO) -> int:
+    file.seek(max((length := file.seek(0, os.SEEK_END)) - _SIGNED_BYTES, 0))
+    end = file.read()
+    file.seek(0)
+    return zlib.crc32(b"%d" % length + file.read(_SIGNED_BYTES) + end)
 
 
 def _source_of(value: Any) -> Any:
@@ -145,7 +179,9 @@ def _looks_like_an_image(value: Any) -> bool:
     if isinstance(value := _source_of(value), list):
         return any(map(_looks_like_an_image, value))
     if isinstance(value, str):
-        return bool(_LOOKS_LIKE_ONE.search(value[:20]) or _LOOKS_LIKE_ONE.search(value[-500:]))
+        return value.startswith(_IN_BASE64) or bool(
+            _LOOKS_LIKE_ONE.search(value[:20]) or _LOOKS_LIKE_ONE.search(value[-500:])
+        )
     return isinstance(value, bytes | StoredCell)
 
 

@@ -1,7 +1,6 @@
 """Reads Parquet, a batch at a time, as plain Python values."""
 
 import contextlib
-import functools
 import logging
 import threading
 from collections import Counter
@@ -27,10 +26,6 @@ class StoredCell(NamedTuple):
     path: Path
     column: str
     row: int
-
-    def __str__(self) -> str:
-        """Names it for fingerprints, which must not depend on where its file lies."""
-        return f"{self.path.name}, {_size_of(self.path)} bytes, row {self.row}"
 
 
 class StoredCells:
@@ -110,11 +105,6 @@ def _values_from(cell: StoredCell) -> Generator[Any, None, None]:
             for batch in file.iter_batches(8, [group], [cell.column], use_threads=False):
                 yield from batch.column(0)[to_skip:].to_pylist()
                 to_skip = max(to_skip - len(batch), 0)
-
-
-@functools.lru_cache(maxsize=1)
-def _size_of(path: Path) -> int:
-    return path.stat().st_size
 
 
 def _needs_conversion(kind: Any, depth: int, path: Path) -> bool:

@@ -118,7 +118,7 @@ class Prompts:
         except BadImage as error:
             raise BadRow(f"an image {error}") from None
         except InputError as error:
-            raise InputError(f"{self._rows.location(prompt_id)}: {error}.") from None
+            raise BadRow(str(error)) from None
         if len(token_ids) > self.longest:
             raise BadRow(
                 f"has {len(token_ids):,} tokens, over {self.longest:,}. Raise data.max_prompt_tokens to keep it"
@@ -147,7 +147,7 @@ class Prompts:
         return lengths
 
     def _count(self, ids: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
-        texts = itertools.starmap(self._render, self._rows.contents(ids))
+        texts = itertools.starmap(self._render_to_measure, self._rows.contents(ids))
         counts: list[int] = []
         while batch := list(itertools.islice(texts, _BATCH)):
             counts += map(len, self._encode([self._start_if_too_long(text, limit) for text in batch]))
@@ -173,7 +173,7 @@ class Prompts:
                 or shown.template_args
                 or shown.reply_start
             ):
-                yield bound(self._render(prompt_id, shown)) + _SLACK
+                yield bound(self._render_to_measure(prompt_id, shown)) + _SLACK
                 continue
             if roles not in overheads:
                 text = self._render(prompt_id, Shown([{"role": role, "content": "a"} for role in roles]))
@@ -198,6 +198,15 @@ class Prompts:
         """Returns the row's arguments for the template. The run's tools win, as only those can be called."""
         has_tools = "tools" in self._config.chat_template_args
         return {key: value for key, value in shown.template_args.items() if key != "tools" or not has_tools}
+
+    def _render_to_measure(self, prompt_id: int, shown: Shown) -> str:
+        text = self._render(prompt_id, shown)
+        if self._vision and not shown.is_on_disk and (count := len(images_in(shown.content))):
+            try:
+                self._vision.check_places(text, count)
+            except InputError as error:
+                raise InputError(f"{self._rows.location(prompt_id)}: {error}.") from None
+        return text
 
     def _render(self, prompt_id: int, shown: Shown) -> str:
         chat = self._wrap(shown)

@@ -50,11 +50,11 @@ class _Dataset:
 
     def __init__(self, source: DataSource, config: DataConfig, can_see: Callable[[], bool]) -> None:
         paths, self.name = find_files(source)
-        self.table = Table(paths, expected_names(source, config), source.limit, candidates(config))
+        self.table = Table(paths, expected_names(source, config), source.limit, candidates(config), can_see)
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
-        self.images = RowImages(self.table, config, self.name, can_see)
-        self.has_images = bool(self.images.column)
+        self.images = RowImages(self.table, config, self.name, can_see, source.is_training)
+        self.has_images, self._source, self._compares_bytes = bool(self.images.column), source, config.deduplicate
         self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
         self._extras = Extras(config, self.layout, self.table.names, self.name)
         self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
@@ -84,13 +84,11 @@ class _Dataset:
                 # Text and a lone user's message are the same prompt.
                 is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
                 prompt = _encode(content[0]["content"] if is_lone else content)  # type: ignore[index]
-                if is_stored := isinstance(cell := record.get(self.images.column or ""), StoredCell):
-                    cell = str(cell)
-                digest.update(_encode([str(v) if type(v) is StoredCell else v for v in map(record.get, names)]))
+                digest.update(_encode([None if type(v) is StoredCell else v for v in map(record.get, names)]))
                 shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
                 if self.images.column or images_in(content):
-                    self.has_images, images = True, _encode([cell, images_in(content)])
-                    shown = shown._replace(is_on_disk=True) if is_stored else self.with_images(shown, record, row)
+                    self.has_images, (shown, images) = True, self._with_identity(shown, record, row)
+                    digest.update(images)
             except BadRow as problem:
                 problems.append(f"{self.table.location(row)}: {problem}.")
                 if len(problems) == _MAX_PROBLEMS:
@@ -108,6 +106,16 @@ class _Dataset:
         if problems:
             raise InputError("\n".join(problems))
         return np.frombuffer(hashes, "<u8"), digest.digest()
+
+    def _with_identity(self, shown: Shown, record: Record, row: int) -> tuple[Shown, bytes]:
+        """Returns the prompt with its images, unless they are left on the disk, and what tells them from others."""
+        if not isinstance(cell := record.get(self.images.column or ""), StoredCell):
+            own, shown = images_in(shown.content), self.with_images(shown, record, row)
+            return shown, _encode([cell, own, [ref.signature for ref in images_in(shown.content)]])
+        identity = b"%s %d" % (self._source.key.encode(), row)
+        if self._compares_bytes or not row:  # the first row's stand for the others' in the fingerprint
+            identity = hashlib.sha256(_ENCODER.encode(self.images.cell(record))).digest()
+        return shown._replace(is_on_disk=True), identity
 
     def with_images(self, shown: Shown, record: Record, row: int) -> Shown:
         content = self.images.place(shown.content, self.images.cell(record), row)

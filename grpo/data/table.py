@@ -4,7 +4,7 @@ import bisect
 import itertools
 import logging
 from array import array
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path, PurePath
 
 from grpo.data import csv_files, json_files, parquet_files
@@ -21,11 +21,16 @@ _MAX_COLUMNS = 1000
 
 class Table:
     def __init__(
-        self, paths: list[Path], expected: Collection[str], limit: int | None, images: Collection[str] = ()
+        self,
+        paths: list[Path],
+        expected: Collection[str],
+        limit: int | None,
+        images: Collection[str] = (),
+        can_see: Callable[[], bool] = lambda: True,
     ) -> None:
         """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header.
 
-        A Parquet column that `images` names is left on the disk if it is large.
+        A Parquet column that `images` names is left on the disk if it is large, and the model `can_see`.
         """
         self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
@@ -35,11 +40,8 @@ class Table:
         self._left = (
             parquet_files.heavy_columns(list(itertools.compress(paths, self._parquet)), images) if images else ()
         )
-        if (
-            not limit
-            and not self._left
-            and (size := sum(path.stat().st_size for path in paths if path.exists())) > _SLOW_BYTES
-        ):
+        self._left = self._left if self._left and can_see() else ()
+        if not limit and not self._left and (size := sum(p.stat().st_size for p in paths if p.exists())) > _SLOW_BYTES:
             log.info("Reading %s MB of data.", f"{size // 10**6:,}")
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)

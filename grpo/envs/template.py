@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from grpo.data.chats import render
 from grpo.errors import InputError, RunError
 from grpo.images import images_in
+from grpo.images.decoding import BadImage, decode
 from grpo.types import Chat, Completion, Prompt, Tokenizer
 
 if TYPE_CHECKING:
@@ -144,6 +145,15 @@ class Template:
         """Says whether an image may follow these turns. vLLM would put it at an image token that was sampled."""
         vision = self._vision
         return not (vision and vision.can_see) or all(vision.token_id not in turn.token_ids for turn in after)
+
+    def as_shown(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """Returns a tool's answer, or an error for the model if its image is unusable: the model may have chosen it."""
+        try:
+            for image in images_in([answer]) if self._vision else ():
+                self._vision.layout(decode(image).size)  # type: ignore[union-attr]
+        except BadImage as error:
+            return {"role": answer["role"], "content": f"Error: the image {str(error).rpartition('. ')[0]}."}
+        return answer
 
     def _tokenize(self, text: str, chat: Chat) -> list[int]:
         return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)

@@ -5,6 +5,7 @@ from grpo.envs.multi_turn import EpisodeState, MultiTurn
 from grpo.envs.step import Action, Step
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
+from grpo.images import images_in
 from grpo.types import Chat, Tokenizer
 
 
@@ -34,6 +35,8 @@ class ToolEnvironment(MultiTurn):
             self._cut(episode, "environment.max_turns")  # nobody would read the results, and no state would change
         elif step := await self._act(state, calls):
             answers = step.messages
+            if images_in(answers):
+                answers = await self.tokenizer_thread.call(lambda: list(map(self._template.as_shown, step.messages)))
             self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
         episode.turns[-1], observations = self._format.messages(episode.text, calls, [m["content"] for m in answers])
         return [

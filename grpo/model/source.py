@@ -42,6 +42,7 @@ class Source:
     folder: Path  # its own, or that in the Hub's cache
     vision: Vision
     adapter: str | None = None  # merged into the weights as they are loaded
+    template_file: str | None = None
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Source":
@@ -79,13 +80,15 @@ class Source:
         elif _is_wrapper(config):
             accept_plain_text(tokenizer)
         stop_ids = with_end_of_turn(tokenizer, frozenset(token for token in ids if token is not None))
-        return cls(name, config, tokenizer, stop_ids, folder, Vision(name, config, tokenizer, vision), adapter)
+        return cls(
+            name, config, tokenizer, stop_ids, folder, Vision(name, config, tokenizer, vision), adapter, chat_template
+        )
 
     def expect_images(self) -> None:
         """Loads the processor, and takes its chat template if the tokenizer's is for text alone."""
         self.vision.is_expected = True
         theirs = self.vision.processor.chat_template
-        if isinstance(theirs, str) and "image" not in str(self.tokenizer.chat_template):
+        if isinstance(theirs, str) and not self.template_file and "image" not in str(self.tokenizer.chat_template):
             self.tokenizer.chat_template = theirs
             accept_plain_text(self.tokenizer)
 

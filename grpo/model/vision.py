@@ -80,7 +80,8 @@ class Vision:
         except Exception as error:  # each family's processor has errors of its own
             raise InputError(
                 f"model.name: the image processor of {self.name} can't be used. Check model.vision.processor, and "
-                f"that grpo[vision] is installed. {type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}"
+                f"that grpo[vision] is installed; some models also need torchvision. "
+                f"{type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}"
             ) from error
         return processor
 
@@ -124,17 +125,21 @@ class Vision:
         """Returns the tokens of rendered text, with each image's own. It decodes them, so a damaged one raises here."""
         if not images:
             return encode(text)
+        self.check_places(text, len(images))
         first, *rest = text.split(self.token)
         tokens = [ImageToken(self.placeholder, image, decode(image).size) for image in images]
         layouts = [self.layout(token.size) for token in tokens]
-        ids = encode(first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=False)))
-        if len(rest) != len(images) or ids.count(self.placeholder) != sum(layout.places for layout in layouts):
-            raise InputError(
-                f"the chat template gives {len(rest)} of {self.token} for {len(images)} images. Keep the model's image "
-                "tokens out of the text, or set model.chat_template to one that shows images in messages of these roles"
-            )
+        ids = encode(first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=True)))
         filling = (token for token, layout in zip(tokens, layouts, strict=True) for _ in range(layout.places))
         return [next(filling) if token == self.placeholder else token for token in ids]
+
+    def check_places(self, text: str, images: int) -> None:
+        others = text.replace(self.token, "")
+        if (places := text.count(self.token) + (self.without_its_tokens(others) != others)) != images:
+            raise InputError(
+                f"the rendered chat has {places} of {self.token} for {images} image{'s' * (images > 1)}. Keep "
+                "the model's image tokens out of the text, or set model.chat_template to one that shows these images"
+            )
 
     def without_its_tokens(self, text: str) -> str:
         return text.replace(self.token, "").replace(str(self._tokenizer.decode([self.placeholder])), "")

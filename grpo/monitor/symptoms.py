@@ -31,7 +31,7 @@ class TaskHistory:
         self._lines: deque[Line] = deque(maxlen=_REMEMBERED)
         self._peaks: dict[str, list[Line]] = {}  # each reward's best run of steps
         self._varied: set[str] = set()  # the rewards that have ever told a group's episodes apart
-        self._best = -math.inf
+        self._best, self._best_means = -math.inf, dict[str, float]()  # of an episode's sum; of each reward in a step
 
     @property
     def latest(self) -> list[Line]:
@@ -40,7 +40,13 @@ class TaskHistory:
     @property
     def is_nearly_solved(self) -> bool:
         """Says whether its groups are flat because they are right, which needs no warning until all of them are."""
-        return _of(self.latest, "reward") >= 0.7 * self._best > 0
+        return self._earns(0.7)
+
+    def _earns(self, share: float) -> bool:
+        """Says whether the sum is near its best, and each reward too: a bonus for the format alone is no mastery."""
+        now = {name: scores(self.latest, name) for name in self._best_means.keys() - {*self._penalties}}
+        each = all(fmean(now[name]) >= share * self._best_means[name] > 0 for name in now if now[name])
+        return each and _of(self.latest, "reward") >= share * self._best > 0
 
     def add(self, line: Line) -> None:
         if line.get("completion_tokens") is None:  # the task had no group in this step
@@ -49,6 +55,9 @@ class TaskHistory:
         self.first += [line] * (len(self.first) < SHORT)
         self._varied |= {name for name, spread in line.get("spreads", {}).items() if spread}
         self._best = max(self._best, line["reward_max"]) if line.get("reward_max") is not None else self._best
+        for name in line["rewards"]:
+            for score in scores([line], name):
+                self._best_means[name] = max(score, self._best_means.get(name, score))
         if len(earlier := list(self._lines)[-SHORT - LONG : -LONG]) == SHORT:
             for name in line["rewards"]:
                 if _mean(scores(earlier, name)) > _mean(scores(self._peaks.get(name, []), name), -math.inf):
@@ -91,7 +100,7 @@ class TaskHistory:
 
     def _mastered(self) -> Symptom | None:
         flat, reward = _of(self.latest, "flat_share"), _of(self.latest, "reward")
-        if flat >= 0.9 and reward >= 0.95 * self._best > 0 and (self._varied or self._best >= 1):
+        if flat >= 0.9 and self._earns(0.95) and (self._varied or self._best >= 1):
             return Symptom(
                 "mastered",
                 f"The prompts are mastered: the mean reward is {reward:.3g}, the best is {self._best:.3g}, and "
@@ -101,17 +110,19 @@ class TaskHistory:
         return None
 
     def _without_signal(self) -> Iterator[Symptom]:
-        for name in self._lines[-1].get("spreads", {}).keys() - {*self._penalties}:
+        names = self._lines[-1].get("spreads", {}).keys() - {*self._penalties}
+        for name in sorted(names, key=lambda name: (_mean(scores(self.latest, name), 0), name)):
             spreads, now = [line.get("spreads", {}).get(name) for line in self.latest], scores(self.latest, name)
             if any(spreads) or spreads.count(0) < len(spreads) / 2:
                 continue
             peak = _mean(scores(self._peaks.get(name, []), name), -math.inf)
             if name not in self._varied or _mean(now) < peak - 0.25 * abs(peak):  # else it may have been learned
                 what = f"is always {now[0]:.3g}" if len(set(now)) == 1 else "is the same for all answers to a prompt"
+                cure = "If the model never gets that far, give partial credit, easier prompts or a warm start"
+                cure = "If every answer deserves that, it does no harm, and can be removed" if min(now) > 0 else cure
                 yield Symptom(
                     "constant_reward",
-                    f"The reward {name} {what}, so it teaches nothing. Try it on a right answer with `grpo check`. If "
-                    "the model never gets that far, give partial credit, easier prompts or a warm start.",
+                    f"The reward {name} {what}, so it teaches nothing. Try it with `grpo check`. {cure}.",
                 )
                 return
 

@@ -55,7 +55,12 @@ def can_see(config: Config) -> bool:
 
 def read_demonstrations(config: Config) -> Demonstrations:
     assert config.warm_start
-    return Demonstrations(config.warm_start.data, config.data, partial(can_see, config))
+    named = (task.data for task in config.by_task.values() if task.data.images)
+    return Demonstrations(
+        config.warm_start.data,
+        config.data if config.data.images else next(named, config.data),
+        partial(can_see, config),
+    )
 
 
 def read_inputs(config: Config, for_training: bool = True) -> Inputs:

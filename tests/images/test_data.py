@@ -5,7 +5,6 @@ import functools
 import http.server
 import io
 import json
-import logging
 import os
 import threading
 
@@ -56,6 +55,7 @@ TEXT = {"type": "text", "text": "Q"}
 LAYOUTS = {
     "a path": ("rows.jsonl", {"prompt": "Q", "image": "a.png"}),
     "a data URL": ("rows.jsonl", {"prompt": "Q", "Image ": URL}),
+    "base64": ("rows.jsonl", {"prompt": "Q", "image": URL.partition(",")[2]}),
     "an image folder": ("rows.jsonl", {"question": "Q", "file_name": ".\\a.png"}),
     "TRL": ("rows.parquet", {"prompt": user("Q"), "image": STRUCT}),
     "TRL with parts": ("rows.parquet", {"prompt": user({"type": "image"} | {"text": None}, TEXT), "images": [STRUCT]}),
@@ -180,10 +180,32 @@ def test_rows_with_one_text_are_different_prompts_by_their_images(tmp_path):
     assert (len(data.train), len(data.evals["holdout"])) == (3, 2)
 
 
+def test_files_of_one_name_are_told_apart_and_a_changed_one_changes_the_fingerprint(tmp_path):
+    for number in range(2):
+        (folder := tmp_path / str(number)).mkdir()
+        vision.picture(number).save(folder / "0.png")
+        write_rows(folder, [{"prompt": "Q", "file_name": "0.png"}])
+    before = read_data(config := DataConfig(train=f"{tmp_path}/*/rows.jsonl", deduplicate=True)).train
+    vision.picture(7).save(folder / "0.png")
+    assert len(before) == 2
+    assert before.fingerprint != read_data(config).train.fingerprint
+
+
+@pytest.mark.parametrize(
+    "row", [{"picture": "a.png"}, {"image_url": "https://host/1"}, {"image": "a.png", "b": "a.png"}]
+)
+def test_images_that_the_model_is_not_shown_get_a_warning(read, row, caplog):
+    read([{"prompt": "Q"} | row])
+    assert f"is not shown `{list(row)[-1]}`. If that has images, set data.images=" in caplog.text
+
+
+def test_an_image_token_in_the_text_is_refused_at_the_start(read):
+    with pytest.raises(InputError, match="line 1: the rendered chat has 2 of <image> for 1 image"):
+        read([{"messages": user({"type": "image", "path": "a.png"}, {"type": "text", "text": "<image>"})}])
+
+
 def test_a_column_of_that_name_is_an_ordinary_one_for_a_text_model_or_if_it_holds_no_images(tmp_path, caplog):
-    for value, can_see in [("ubuntu:24.04", True), ("gone.png", False)]:
+    for value, can_see in [("gone.png", False), ("ubuntu:24.04", True)]:
         data = read_data(DataConfig(train=write_rows(tmp_path, [{"prompt": "Q", "image": value}])), lambda: can_see)  # noqa: B023
         assert (data.train[0].content, data.train[0].columns, data.has_images) == ("Q", {"image": value}, False)
-    assert ["takes no images" in record.message for record in caplog.records if record.levelno == logging.WARNING] == [
-        True
-    ]
+    assert caplog.text.count("takes no images") == 1

@@ -1,5 +1,6 @@
 """Whole runs with images: in rows, from environments, tools and agents, and through vLLM."""
 
+import re
 from pathlib import Path
 
 import PIL.Image
@@ -7,7 +8,12 @@ import pytest
 import transformers
 
 import grpo
+from grpo.config import EnvironmentConfig
+from grpo.envs.step import Call
+from grpo.envs.template import Template
+from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError
+from grpo.model.source import Source
 from tests.images.test_data import write_rows
 from tests.support import real_vllm, tiny, vision
 from tests.system.test_real_vllm import OWNED, PATIENCE
@@ -127,6 +133,19 @@ def test_an_agent_gets_the_rows_images_and_sends_its_own(project):
     episode = max(project.episodes, key=lambda episode: (episode["calls"], -len(episode["samples"])))
     assert [len(pictures_in(call["messages"])) for call in episode["transcript"]] == [1, 1]
     assert (len(episode["samples"]), {e["fate"] for e in project.episodes}) == (1, {"trained"})
+
+
+async def test_a_tool_shows_its_image_and_the_model_is_told_of_one_that_cannot_be_shown(tmp_path, seeing):
+    (tmp_path / "own.py").write_text(
+        "import PIL.Image\ndef crop(width: int):\n    'Crops.'\n    return ['Here:', PIL.Image.new('RGB', (width, 2))]"
+    )
+    tools = Tools(EnvironmentConfig(tools=[f"{tmp_path}/own.py:crop"]))
+    step = await tools.answer([Call("crop", {"width": 20}), Call("crop", {"width": 1000})])
+    source = Source.open(str(seeing("qwen3_vl")))
+    template = Template(source.tokenizer, {}, source.stop_ids, source.vision)
+    ids = template.between_turns(tiny.END_OF_TURN, {}, list(map(template.as_shown, step.messages)))
+    assert [token.size for token, _ in source.vision.places(ids)] == [(20, 2)]
+    assert re.search(r"Here:<\|vision_start.*Error: the image of 1000 by 2 pixels is refused", template.decode(ids))
 
 
 def test_a_model_that_takes_no_images_is_refused_them(project, tiny_model):

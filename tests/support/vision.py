@@ -8,6 +8,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
@@ -97,6 +98,10 @@ def save(folder, kind, seed=0, template=_TEMPLATE):
         if tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor += 0.1 * torch.randn_like(tensor)
     model.save_pretrained(folder)
+    if kind == "gemma3":  # under the published model's names, which vLLM expects
+        tensors = load_file(file := folder / "model.safetensors")
+        renamed = {name.replace("vision_tower.", "vision_tower.vision_model."): t for name, t in tensors.items()}
+        save_file(renamed, file, {"format": "pt"})
     (folder / "preprocessor_config.json").write_text(json.dumps(of_images | of_processor))
     (folder / "processor_config.json").write_text(json.dumps(of_processor))
     return folder

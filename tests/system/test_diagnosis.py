@@ -27,7 +27,7 @@ STILL = {"learner.lr": 1e-6, "learner.steps": 10}
 # Sick from the first step on: the settings, the warning, and what the check says.
 FROM_THE_START = {
     "all cut": (STILL | {"rollout.max_new_tokens": 1, "model.name": "wordy"}, "truncation", "rollout.max_new_tokens=2"),
-    "a dead reward": (STILL | rewards(low=1, never=1), "constant_reward", "never gives the gold value no more"),
+    "a dead reward": (STILL | rewards(always=1, never=1), "constant_reward", "reward never is always 0"),
     "loops": (STILL | {"rollout.temperature": 0.01, "model.name": "wordy"}, "repetition", "end in a loop"),
     "too easy": (STILL | rewards(always=1), "mastered", "are mastered"),
     "too hard": (STILL | rewards(rarely=1), "flat_groups", "rollout.group_size=16"),

@@ -21,6 +21,6 @@ class ImagePrompt:
 
     def parts(self, weights_label: str) -> list[dict[str, str]]:
         """Returns the images. vLLM caches features by `uuid`, so that must change whenever the tower may have."""
-        tower = weights_label if self.tower_is_trained else weights_label.rpartition("-")[0]
+        tower = weights_label if self.tower_is_trained else weights_label.partition("-")[0]
         pairs = zip(self.urls, self.keys, strict=True)
         return [{"type": "image_url", "url": url, "uuid": f"{key}-{tower}"} for url, key in pairs]
