@@ -19,9 +19,10 @@ rollout:
   drop_flat_groups: false
 
 learner:
-  steps: 20
-  groups_per_step: 4
-  lr: 2e-5
+  steps: 16
+  groups_per_step: 6
+  lr: 8e-6
+  schedule: linear            # it learns in a few steps, and at a constant 2e-5 one seed in three forgets again
 
 eval:
   samples: 4

@@ -100,7 +100,7 @@ class TaskHistory:
 
     def _mastered(self) -> Symptom | None:
         flat, reward = _of(self.latest, "flat_share"), _of(self.latest, "reward")
-        if flat >= 0.9 and self._earns(0.95) and (self._varied or self._best >= 1):
+        if flat >= 0.95 and self._earns(0.95) and (self._varied or self._best >= 1):
             return Symptom(
                 "mastered",
                 f"The prompts are mastered: the mean reward is {reward:.3g}, the best is {self._best:.3g}, and "

@@ -156,7 +156,7 @@ def test_a_model_that_takes_no_images_is_refused_them(project, tiny_model):
 @pytest.mark.vllm
 @pytest.mark.timeout(PATIENCE)
 @pytest.mark.parametrize(
-    "kind", ["qwen3_vl", *(pytest.param(k, marks=pytest.mark.slow) for k in ("idefics3", "gemma3"))]
+    "kind", ["qwen3_vl", *(pytest.param(k, marks=pytest.mark.slow) for k in ("idefics3", "qwen2_5_vl"))]
 )
 def test_it_trains_through_vllm_with_its_tower(project, seeing, kind):
     """The learning rate is so high that features of an old tower would show in the gap."""
