@@ -16,7 +16,7 @@ from typing import Any
 
 from grpo.config.paths import name_of, places
 from grpo.errors import InputError, shorten
-from grpo.images.decoding import encode, is_picture
+from grpo.images.decoding import FILE_STARTS, encode, is_picture
 from grpo.types import OBJECT_FILE
 
 
@@ -83,7 +83,7 @@ def _as_jsonl(rows: Any, key: str, folder: Path) -> bytes:
 
 
 def _plain(folder: Path, value: Any) -> Any:
-    if is_picture(value) or isinstance(value, bytes):
+    if is_picture(value) or (isinstance(value, bytes) and value.startswith(FILE_STARTS)):
         file = _stored(value if isinstance(value, bytes) else encode(value).data, folder, "image.png")
         return f"../{file.relative_to(folder)}"  # from the rows' file, so that they are the same in any run folder
     if isinstance(value, os.PathLike):

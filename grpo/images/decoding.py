@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES, MAX_PIXELS = 32 << 20, 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run programs
+FILE_STARTS = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "GIF": b"\x00;"}
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
 _THUMBNAIL = (256, 256)

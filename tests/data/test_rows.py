@@ -85,7 +85,7 @@ def test_a_template_fills_in_columns_and_leaves_other_braces(read):
         ({"messages": [USER, {**REPLY, "role": "asistant"}]}, {}, "line 1: `messages` has the role 'asistant'"),
         ({"messages": [REPLY]}, {}, "line 1: `messages` has no message for the model to answer"),
         ({"messages": [SYSTEM, REPLY]}, {}, "line 1: `messages` has no message for the model to answer"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "line 1: .* not text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "line 1: .* places for 1 image"),
         ({"prompt": "a", "level": 1}, {"template": "{prompt} {levl}"}, "no column levl. Did you mean level?"),
         ({"prompt": "a"}, {"template": "{{prompt}}"}, "data.template: names no column"),
         ({"prompt": "a"}, {"holdout": 1}, "data.holdout: .* leaves none to train on"),

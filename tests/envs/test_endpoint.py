@@ -172,7 +172,14 @@ async def test_the_runs_sampling_settings_win_which_is_said_once(episode, caplog
         ({"tool_choice": "required", "tools": TOOLS}, "constrained_decoding"),
         ({"logit_bias": {"5": 10}}, "constrained_decoding"),
         ({"extra_body": {"guided_regex": "a+"}}, "constrained_decoding"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "not_text"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+            "invalid_image_url",
+        ),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+            "not_text",
+        ),
         ({"messages": []}, "invalid_request"),
         ({"messages": [{"role": "user", "content": 3}]}, "invalid_request"),
         ({"max_tokens": 0}, "invalid_request"),

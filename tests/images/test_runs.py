@@ -15,8 +15,8 @@ from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError
 from grpo.model.source import Source
 from tests.images.test_data import write_rows
-from tests.support import real_vllm, tiny, vision
-from tests.system.test_real_vllm import OWNED, PATIENCE
+from tests.support import tiny, vision
+from tests.system.test_real_vllm import PATIENCE, train_then_kill
 
 USERS_CODE = """
 import base64, io, PIL.Image
@@ -158,9 +158,8 @@ def test_a_model_that_takes_no_images_is_refused_them(project, tiny_model):
 @pytest.mark.parametrize(
     "kind", ["qwen3_vl", *(pytest.param(k, marks=pytest.mark.slow) for k in ("idefics3", "qwen2_5_vl"))]
 )
-def test_it_trains_through_vllm_with_its_tower(project, seeing, kind):
+def test_it_trains_through_vllm_with_its_tower_and_sigkill_leaves_nothing(project, seeing, kind):
     """The learning rate is so high that features of an old tower would show in the gap."""
     settings = {"model.name": str(seeing(kind)), "model.vision": {"train": True}, "learner.lr": 0.02}
-    project.start(OWNED | settings | {"learner.steps": 4}, env=real_vllm.ENVIRONMENT)
-    project.expect(0, "Generator: vLLM", seconds=PATIENCE)
-    assert largest_gap(project) < 0.01
+    train_then_kill(project, settings | {"model.dtype": "float32", "generator.weight_sync": "broadcast"})
+    assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.01

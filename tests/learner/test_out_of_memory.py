@@ -112,7 +112,9 @@ def under_a_real_limit(folder, device):
     return learner._memory_settings.micro_batch_tokens
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
+)
 def test_a_real_allocation_failure(tmp_path, device):
     folder = tiny.save(tmp_path, intermediate_size=16384, initializer_range=0.02)
     with ProcessPoolExecutor(1, CONTEXT) as pool:
@@ -130,7 +132,9 @@ def steps_that_fail_on_one_rank(learner, groups, products):
 
 
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch can't repeat a sharded step")
-@pytest.mark.parametrize(("size", "per_node", "kl_coef"), [(2, 2, 0.1), (4, 2, 0.0)])
+@pytest.mark.parametrize(
+    ("size", "per_node", "kl_coef"), [(2, 2, 0.1), pytest.param(4, 2, 0.0, marks=pytest.mark.slow)]
+)
 def test_ranks_agree_wherever_one_of_them_runs_out(tiny_model, size, per_node, kl_coef):
     model = naive.load(tiny_model)
     groups, products = with_lengths(model, [15, 14, 13, 12] * size), range(1, 90, 5)

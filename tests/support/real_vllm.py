@@ -23,7 +23,7 @@ from tests.support.project import wait_until
 
 _FOR_TESTS = Path(__file__).parents[2] / ".venv-vllm"
 PROGRAM = os.environ.get("GRPO_TEST_VLLM") or ((_FOR_TESTS / "installed").exists() and str(_FOR_TESTS / "bin" / "vllm"))
-# Each server would spend half a minute compiling its sampler. Only the shared one does.
+# Each server would spend half a minute compiling its sampler.
 ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
 MARKS = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]  # of a test that shares it
 
@@ -44,7 +44,8 @@ class RealServer:
 def real_server(tiny_model, tmp_path_factory):
     """Started as a run starts it, but with the model's own sampling defaults on. Stop strings give it a tokenizer."""
     (folder := tmp_path_factory.mktemp("vllm")).joinpath("logs").mkdir()
-    command = ["env", "VLLM_CPU_KVCACHE_SPACE=1", "sh", "-c", 'exec "$0" serve "$@" --generation-config auto', PROGRAM]
+    settings = map("=".join, ENVIRONMENT.items())
+    command = ["env", *settings, "sh", "-c", 'exec "$0" serve "$@" --generation-config auto', PROGRAM]
     parts = {"model": {"name": str(tiny_model)}, "generator": {"command": command}, "run": {"dir": str(folder)}}
     config = Config(data={"train": "-"}, rewards=["x"], rollout={"stop": ["x"]}, **parts)
     server, done = RealServer(folder, run_token(folder)), threading.Event()

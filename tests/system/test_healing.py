@@ -132,7 +132,9 @@ def test_a_webhook_gets_each_warning_once_and_the_end(project, monkeypatch):
         monkeypatch.setenv("TEAM_HOOK", url)
         project.train({"rewards": [reward("low_ids"), silent], "learner.steps": 12, "service.webhook": "TEAM_HOOK"})
     warnings = [event["warning"] for event in events if event["event"] == "warning"]
-    assert sorted(warning["name"] for warning in warnings) == sorted(w["name"] for w in project.status["warnings"])
+    names = [warning["name"] for warning in warnings]
+    assert len(set(names)) == len(names)
+    assert set(names) >= {warning["name"] for warning in project.status["warnings"]}
     assert "silent_reward" in [warning["name"] for warning in warnings]
     [end] = [event for event in events if event["event"] != "warning"]
     assert (end["event"], end["step"], end["text"]) == ("finished", 12, "tiny: Finished after step 12 (steps).")

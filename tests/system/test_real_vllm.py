@@ -46,11 +46,18 @@ def test_an_mla_and_a_multimodal_model_train_through_vllm(project, name, weight_
     assert_whole_and_trained(project.run_dir / "model", start)
 
 
-def test_an_moe_model_trains_by_broadcast_and_sigkill_of_the_run_ends_vllm_and_frees_its_shared_memory(project):
+@pytest.mark.slow
+def test_an_moe_model_trains_by_broadcast(project):
     start = families.save(project.folder / "start", "qwen3_moe")
     settings = {"model.name": str(start), "generator.weight_sync": "broadcast", "learner.lr": 0.02}
     settings |= {"model.dtype": "bfloat16", "rollout.stop": ["abc"]}
-    process = project.start(OWNED | SHORT | ENDLESS | settings, env=real_vllm.ENVIRONMENT)
+    train_then_kill(project, SHORT | settings)
+    assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.06
+
+
+def train_then_kill(project, settings):
+    """Takes three steps, and checks that SIGKILL of the run ends vLLM and frees its shared memory."""
+    process = project.start(OWNED | ENDLESS | settings, env=real_vllm.ENVIRONMENT)
     project.wait_for_step(3, PATIENCE)
     server = api_server(project)
     maps = [entry.path for member in server.children(recursive=True) for entry in member.memory_maps()]
@@ -60,4 +67,3 @@ def test_an_moe_model_trains_by_broadcast_and_sigkill_of_the_run_ends_vllm_and_f
     process.kill()
     project.expect(-signal.SIGKILL)
     assert [path for path in shared if path.exists()] == []
-    assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.06

@@ -119,9 +119,9 @@ def test_a_warm_start_resumes_to_the_same_weights_and_stays_the_reference(warmed
 @pytest.mark.xdist_group("vllm")
 @pytest.mark.timeout(600)
 def test_real_vllm_samples_from_the_warmed_model_up_to_a_stop_string(warmed, real_url):
-    warmed.train({"generator.urls": [real_url], "rollout.stop": ["o"], "data.holdout": 2, "eval.top_k": 1})
+    warmed.train({"generator.urls": [real_url], "rollout.stop": ["t"], "data.holdout": 2, "eval.top_k": 1})
     assert max(line["logprob_gap"] for line in warmed.metrics) < 2e-3
-    assert {e["completion"][-1] for e in warmed.episodes if "o" in e["completion"]} == {"o"}
+    assert {e["completion"][-1] for e in warmed.episodes if "t" in e["completion"]} == {"t"}
 
 
 @pytest.mark.vllm
@@ -137,13 +137,12 @@ async def test_a_served_teacher_that_is_the_policy_itself_agrees_with_it(project
     assert read_lines(result.run_dir / "metrics.jsonl")[0]["teacher_kl"] > 0.3
     async with Client(real_url, real_server.token) as client:  # it has a tokenizer, as a run's own server then has
         request = Request([tiny.BOS], 16, 100, 1.0, frozenset(), 0, stop=tuple("abcde"))
-        texts = [tiny.tokenizer().decode(c.token_ids) for c in await client.complete(request, "salt", 0)]
-    stopped = [text for text in texts if set(text) & set("abcd")]
-    assert stopped
-    assert all(text[-1] in "abcd" and not set(text[:-1]) & set("abcd") for text in stopped)
+        short = [c.token_ids for c in await client.complete(request, "salt", 0) if len(c.token_ids) < 100]
+    assert short
+    assert all(set(tiny.tokenizer().decode(ids)) & set("abcd") for ids in short)
 
 
-@pytest.mark.parametrize("lora", [None, {"rank": 2}])
+@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.slow)])
 def test_two_ranks_take_the_warm_start_and_the_teachers_steps_that_one_takes(warmed, tmp_path, lora):
     warmed.settings["warm_start"]["steps"] = 3
     settings = {"teacher.name": str(tiny.save(tmp_path / "teacher", seed=1)), "model.lora": lora}

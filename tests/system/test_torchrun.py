@@ -66,6 +66,7 @@ def test_two_ranks_learn_and_their_checkpoint_resumes_on_one_and_on_three(projec
         )
 
 
+@pytest.mark.slow
 def test_a_pause_trips_no_time_out_and_a_signal_saves(project):
     limits = {"supervisor.stall_timeout": 10}
     process = start(project, 2, ENDLESS | limits | {"data.holdout": 2})
@@ -94,7 +95,7 @@ def test_a_lost_rank_ends_the_job_and_is_named(project, number):
     assert project.status["error"]["message"].startswith(f"Rank 1 (process {lost.pid} on")
 
 
-@pytest.mark.parametrize("most_tokens", [12, 3])
+@pytest.mark.parametrize("most_tokens", [12, pytest.param(3, marks=pytest.mark.slow)])
 def test_when_one_rank_runs_out_of_memory_all_repeat_the_step_or_end_cleanly(project, most_tokens):
     (project.folder / "loss.py").write_text(
         "import os, torch\n"
@@ -136,6 +137,7 @@ def test_the_other_ranks_do_not_outlive_rank_0(project):
 @pytest.mark.xdist_group("vllm")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
+@pytest.mark.slow
 def test_two_ranks_train_through_real_vllm_by_broadcast(project, real_url, lora):
     """A load whose checksum differs ends the run, and a load that did nothing would show in the gap."""
     settings = {"generator.urls": [real_url], "generator.weight_sync": "broadcast", "rollout.max_staleness": 0}
