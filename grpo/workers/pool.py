@@ -17,13 +17,14 @@ from grpo.errors import InputError, RunError
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Child, Condition, Supervisor, Wait, clock
 from grpo.workers.budget import FailureBudget, Job
-from grpo.workers.wire import Outcome, WorkerInfo, receive, send
+from grpo.workers.wire import SHOW_STACK, Outcome, WorkerInfo, receive, send
 from grpo.workers.worker import serve
 
 log = logging.getLogger(__name__)
 
 _ASYNC_CALLS = 64  # at once, in each worker
 _GRACE_SECONDS = 1.0  # for a worker to end a timed-out call, which it can't while the call blocks it
+_STACK_SECONDS = 0.3  # for its stack to reach the log
 _MAX_IDLE_DEATHS = 3
 
 
@@ -31,7 +32,7 @@ class Worker:
     """Keeps one process of the pool running, and starts a new one whenever it dies."""
 
     def __init__(self, job: Job, log_file: Path) -> None:
-        self.info = WorkerInfo(False, None, None)
+        self.info = WorkerInfo(False, 0, False, None)
         self.open_episodes = 0  # episodes whose state it holds
         self._job, self._log_file = job, log_file
         self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
@@ -91,11 +92,20 @@ class Worker:
         with contextlib.suppress(TimeoutError):
             async with clock.timeout(self._job.config.timeout):
                 return await asyncio.shield(reply)
-        if (pid := self.info.pid_to_interrupt) and not reply.done():
+        if self.info.is_interruptible and not reply.done():
+            self._signal(signal.SIGALRM)
+        with contextlib.suppress(TimeoutError):
+            async with clock.timeout(_GRACE_SECONDS if self.info.is_interruptible or self.info.is_async else 0):
+                return await asyncio.shield(reply)
+        if not self.info.is_async:
+            self._signal(SHOW_STACK)
+            await asyncio.sleep(_STACK_SECONDS)
+        raise TimeoutError
+
+    def _signal(self, number: int) -> None:
+        if self._process:
             with contextlib.suppress(ProcessLookupError):  # then its death is the reply
-                os.kill(pid, signal.SIGALRM)
-        async with clock.timeout(_GRACE_SECONDS if pid or self.info.is_async else 0):
-            return await reply
+                os.kill(self.info.pid, number)
 
     async def _load(self, child: Child, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> WorkerInfo:
         job = self._job

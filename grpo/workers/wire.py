@@ -2,9 +2,11 @@
 
 import asyncio
 import pickle
+import signal
 from dataclasses import dataclass
 from typing import Any, Literal
 
+SHOW_STACK = signal.SIGUSR2  # has a process write its stacks to its log, just before it is killed
 _LENGTH_BYTES = 8
 
 
@@ -21,7 +23,8 @@ class WorkerInfo:
     """Describes a worker to the run. It is sent once the users' code has loaded."""
 
     is_async: bool
-    pid_to_interrupt: int | None  # if SIGALRM ends a call that has timed out
+    pid: int
+    is_interruptible: bool  # SIGALRM ends a call that has timed out
     metadata: Any
 
 

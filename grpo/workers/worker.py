@@ -17,7 +17,7 @@ from typing import Any
 from grpo.errors import InputError
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
-from grpo.workers.wire import BadResult, Outcome, StateLost, WorkerInfo, receive, send
+from grpo.workers.wire import SHOW_STACK, BadResult, Outcome, StateLost, WorkerInfo, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
 _side_loop = functools.cache(asyncio.new_event_loop)
@@ -96,9 +96,7 @@ def _interruptible() -> Iterator[None]:
         signal.signal(signal.SIGALRM, lambda *_: None)
 
 
-def _call(service: Service, request: Any, seconds: float) -> Outcome:
-    # If the call times out, the log will show its stack.
-    faulthandler.dump_traceback_later(seconds * 0.8)
+def _call(service: Service, request: Any) -> Outcome:
     try:
         with _interruptible() if service.holds_state else contextlib.nullcontext():
             return Outcome("returned", without_a_loop(service.answer(request)))
@@ -106,8 +104,6 @@ def _call(service: Service, request: Any, seconds: float) -> Outcome:
         return Outcome("timed out", detail=_traceback(error))
     except Exception as error:  # noqa: BLE001 (reported to the run)
         return failed(error)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 async def _call_async(service: Service, request: Any, seconds: float) -> Outcome:
@@ -135,6 +131,7 @@ async def _serve_async(service: Service, seconds: float, reader: Any, writer: An
 
 def serve(channel: socket.socket) -> None:
     faulthandler.enable()  # a segfault leaves its stack in the log
+    faulthandler.register(SHOW_STACK)  # and no timer, whose thread may crash a call that is still running
     # Slurm signals every process of a job; when to stop is the run's decision.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
@@ -149,13 +146,13 @@ def serve(channel: socket.socket) -> None:
     except InputError as error:
         send(writer, masked(str(error)))
         raise
-    pid = os.getpid() if service.holds_state and not service.is_async else None
-    send(writer, WorkerInfo(service.is_async, pid, service.metadata))
+    is_interruptible = service.holds_state and not service.is_async
+    send(writer, WorkerInfo(service.is_async, os.getpid(), is_interruptible, service.metadata))
     if service.is_async:
         loop.run_until_complete(_serve_async(service, seconds, reader, writer))
         return
     while call := loop.run_until_complete(receive(reader)):
         call_id, request, seed = call
         random.seed(seed)
-        send(writer, (call_id, _call(service, request, seconds)))
+        send(writer, (call_id, _call(service, request)))
     without_a_loop(service.close())

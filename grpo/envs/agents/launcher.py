@@ -22,7 +22,7 @@ import psutil
 from grpo.config import AgentConfig
 from grpo.envs.agents import process
 from grpo.supervisor.keeper import adopt_orphans
-from grpo.workers.wire import Outcome
+from grpo.workers.wire import SHOW_STACK, Outcome
 from grpo.workers.worker import Service
 
 _STACK_SECONDS = 0.05  # for a process to write its stack before it is killed
@@ -63,7 +63,7 @@ class Launcher(Service):
     async def answer(self, request: Start | Kill) -> Outcome | None:
         if isinstance(request, Start):
             return await self._run(request)
-        for number in (process.SHOW_STACK, signal.SIGKILL):
+        for number in (SHOW_STACK, signal.SIGKILL):
             if pid := self._busy.get(request.episode):
                 os.kill(pid, number)
                 await asyncio.sleep(_STACK_SECONDS)

@@ -22,10 +22,9 @@ from grpo.errors import InputError, shorten
 from grpo.rewards.calling import accepted, score
 from grpo.supervisor.keeper import adopt_orphans
 from grpo.workers import user_code
-from grpo.workers.wire import BadResult, Outcome
+from grpo.workers.wire import SHOW_STACK, BadResult, Outcome
 from grpo.workers.worker import failed, maybe_await, without_a_loop
 
-SHOW_STACK = signal.SIGUSR2
 _OF_THE_ENDPOINT = ("base_url", "api_key", "model")
 _TAIL_BYTES = 64_000
 _KILL_SECONDS = 3.0
