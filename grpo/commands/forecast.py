@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 _FIRST_GROUPS, _ENOUGH_GROUPS = 4, 32
 _SAMPLING_SECONDS = 60  # for each task; a round that has begun is finished
 _TIMED_GROUPS, _TIMED_STEPS = 4, 3
-_LEAST_ERROR = 0.25  # of the time, as a model's completions change while it learns
+_LEAST_ERROR = 0.6  # of the time, as completions and the share of flat groups change while a model learns
 
 
 @dataclass
@@ -199,7 +199,7 @@ def _report_time(
     total, error = sum(parts.values()), math.hypot(*errors)
     log.info(
         f"\nHow long? About {_duration(total)} on this machine with one rank, and likely between "
-        f"{_duration(total / (1 + error))} and {_duration(total * (1 + error))}, if completions keep their length.\n"
+        f"{_duration(total / (1 + error))} and {_duration(total * (1 + error))}.\n"
         f"  {', '.join(f'{_duration(seconds)} for {name}' for name, seconds in parts.items())}\n"
         f"  a step samples for {sampling:,.1f} s, and learns for {learning + update:,.1f} s"
         + ", side by side"
@@ -242,7 +242,7 @@ def sampling_here(config: Config) -> Config:
 
 
 def _relative_error(values: list[float]) -> float:
-    return stdev(values) / math.sqrt(len(values)) / fmean(values) if len(values) > 1 else _LEAST_ERROR
+    return stdev(values) / math.sqrt(len(values)) / fmean(values) if len(values) > 1 else 0.25
 
 
 def _duration(seconds: float) -> str:
