@@ -17,6 +17,7 @@ from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
 from grpo.model.hardware import compute_dtype
 from grpo.model.placement import Devices
+from grpo.model.vision import Vision
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Gate, Supervisor, Thread
 
@@ -50,7 +51,8 @@ async def main(options):
     devices = Devices(("0",), "cuda:0", 0.9) if torch.cuda.is_available() else Devices()
     dtype = compute_dtype("auto", torch.device(devices.device))
     print(torch.cuda.get_device_name() if devices.gpus else "CPU", dtype, vars(options))
-    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype))
+    blind = Vision(options.shape, None, None, None)
+    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), vision=blind)
     capacity = Capacity(options.prompt, options.completion, GROUP_SIZE, options.groups)
     async with (
         Supervisor(SupervisorConfig()) as supervisor,

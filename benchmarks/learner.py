@@ -19,11 +19,13 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
 from grpo.model.hardware import compute_dtype
+from grpo.model.vision import Vision
 from grpo.types import TrainingSample
 
 
 def make_learner(options, device):
     source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), name_in_checkpoints=str)
+    source.vision = Vision(options.shape, None, None, None)
     config = LearnerConfig(
         **{key: getattr(options, key) for key in ("micro_batch_tokens", "offload_optimizer", "compile")}
     )
