@@ -8,7 +8,7 @@ import re
 import time
 import urllib.request
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -63,7 +63,8 @@ class RowImages:
             cure = did_you_mean(config.images, table.names)
             raise InputError(f"data.images: {label} has no column {config.images}. {cure}")
         usual = (names[name] for name in _COLUMNS if name in names and name not in ignored)
-        if not self.column and (found := next((n for n in usual if self._holds_images(n, _ROWS_LOOKED_AT)), None)):
+        with_images = (name for name in usual if _holds_images(name, self._some_records(_ROWS_LOOKED_AT)))
+        if not self.column and (found := next(with_images, None)):
             if not can_see():
                 message = "%s: the model takes no images, so it is not shown `%s`. Set data.ignore_columns=[%s]."
                 log.warning(message, label, found, found)
@@ -72,7 +73,8 @@ class RowImages:
         self._warn_of_others([n for key, n in names.items() if key not in ignored and n != self.column], label, can_see)
 
     def _warn_of_others(self, names: list[str], label: str, can_see: Callable[[], bool]) -> None:
-        unseen = [name for name in names if self._holds_images(name, _ROWS_GLANCED_AT)]
+        records = list(self._some_records(_ROWS_GLANCED_AT))  # once for all columns, as each look-up decompresses
+        unseen = [name for name in names if _holds_images(name, records)]
         unseen = unseen or [
             name for name in names if not self.column and normalize_name(name).startswith(("image", "img"))
         ]
@@ -98,7 +100,7 @@ class RowImages:
                 raise BadRow(f"has {_IN_TEXT} in its prompt, but nothing in `{self.column}`. Fill it in")
             return content
         chat: Chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        chat = [_with_marks(message) if given and None not in images_in(chat) else message for message in chat]
+        chat = list(map(_with_marks, chat)) if given and None not in images_in(chat) else list(chat)
         places = images_in(chat).count(None)
         if not places and not images_in(chat):
             first = next((index for index, message in enumerate(chat) if message["role"] == "user"), -1)
@@ -120,11 +122,6 @@ class RowImages:
     def _some_records(self, count: int) -> Iterator[Record]:
         records = self._table.records
         return map(records.__getitem__, range(0, len(records), len(records) // count + 1))
-
-    def _holds_images(self, name: str, rows: int) -> bool:
-        values = (record.get(name) for record in self._some_records(rows))
-        looks = [_looks_like_an_image(v) for v in values if v == v and _source_of(v) not in (None, "", [], "[]")]
-        return 2 * sum(looks) > len(looks)
 
     def _listed(self, cell: Any) -> list[Any]:
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
@@ -157,6 +154,12 @@ class RowImages:
             return ref
         except (BadImage, OSError, ValueError) as error:
             raise _bad_row(source, error) from None
+
+
+def _holds_images(name: str, records: Iterable[Record]) -> bool:
+    values = (record.get(name) for record in records)
+    looks = [_looks_like_an_image(v) for v in values if v == v and _source_of(v) not in (None, "", [], "[]")]
+    return 2 * sum(looks) > len(looks)
 
 
 def _signature(file: BinaryIO) -> int:

@@ -14,7 +14,7 @@ from types import MethodType
 from typing import Any
 
 from grpo.config import EnvironmentConfig
-from grpo.envs.step import Action, Close, Step, StepRequest, as_text
+from grpo.envs.step import Action, Close, Step, StepRequest, as_text, message_of
 from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError, shorten
 from grpo.images.decoding import for_users, observed
@@ -146,14 +146,16 @@ def _attributes(instance: Any) -> Attributes:
 
 def _messages(given: Any) -> Chat | None:
     """Returns an observation as messages, or None if it is none."""
-    listed = [{"role": "user", "content": given}] if isinstance(given, str) or observed(given) else given
+    if shown := observed(given):
+        return [message_of("user", shown)]
+    listed = [{"role": "user", "content": given}] if isinstance(given, str) else given
     messages = []
     for message in listed if isinstance(listed, list) else [listed]:
         match message:
             case {"role": "system" | "user" | "tool" as role, "content": str(content)}:
-                messages.append({"role": role, "content": as_text(content)})
+                messages.append(message_of(role, content))
             case {"role": "user" | "tool" as role, "content": parts} if shown := observed(parts):
-                messages.append({"role": role, **shown, "content": as_text(shown["content"])})
+                messages.append(message_of(role, shown))
             case _:
                 return None
     return messages or None

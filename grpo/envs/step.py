@@ -60,3 +60,9 @@ class Close:
 def as_text(value: str) -> str:
     """Replaces lone surrogates, as in a file name that is not UTF-8, on which the tokenizer would raise."""
     return value.encode(errors="replace").decode()
+
+
+def message_of(role: str, given: str | dict[str, Any]) -> dict[str, Any]:
+    """Returns the message for what users' code has answered: text, or content with images."""
+    content = {"content": given} if isinstance(given, str) else given
+    return {"role": role, **content, "content": as_text(content["content"])}

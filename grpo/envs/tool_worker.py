@@ -13,7 +13,7 @@ import pydantic
 
 from grpo.config import EnvironmentConfig
 from grpo.envs.mcp_server import McpServer, ServerLost
-from grpo.envs.step import Abilities, Call, Step, as_text
+from grpo.envs.step import Abilities, Call, Step, message_of
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images.decoding import observed
 from grpo.workers import user_code
@@ -65,8 +65,7 @@ class Tools(Service):
         began = time.monotonic()
         results = [await self._call(call, instance) for call in request]
         shown = (given if worked else f"Error: {shorten(str(given), _LONGEST_ERROR)}" for worked, given in results)
-        contents = ({"content": given} if isinstance(given, str) else given for given in shown)
-        messages = [{"role": "tool", **content, "content": as_text(content["content"])} for content in contents]
+        messages = [message_of("tool", given) for given in shown]
         return Step(messages, tool_errors=sum(not worked for worked, _ in results), seconds=time.monotonic() - began)
 
     async def close(self) -> None:

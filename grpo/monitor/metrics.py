@@ -44,18 +44,19 @@ def by_task(groups: list[Group], counts: dict[str, dict[str, Any]]) -> dict[str,
     for name in counts:
         own = [group for group in groups if group.ref.task == name]
         episodes = [episode for group in own for episode in group.episodes]
+        rewards = mean_rewards(episodes)
         tasks[name] = {
             "groups": sum(bool(group.trainable) for group in own),
             "dropped_groups": sum(not group.trainable for group in own),
             "reward": mean(episode.reward for episode in episodes),
-            "rewards": mean_rewards(episodes),
+            "rewards": rewards,
             "flat_share": _flat_share(own),
             "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
             "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
             "empty_share": mean(is_empty(episode) for episode in episodes if episode.completions),
             "repeating_share": mean(is_repeating(episode) for episode in episodes if episode.completions),
             "reward_max": max((episode.reward for episode in episodes if episode.reward is not None), default=None),
-            "spreads": {name: mean(_spread(group, name) for group in own) for name in mean_rewards(episodes)},
+            "spreads": {name: mean(_spread(group, name) for group in own) for name in rewards},
         } | counts[name]
     return tasks
 

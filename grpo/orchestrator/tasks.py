@@ -5,7 +5,7 @@ import logging
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from grpo.config import DataConfig
@@ -64,10 +64,10 @@ def read_demonstrations(config: Config) -> Demonstrations:
 
 
 def read_inputs(config: Config, for_training: bool = True) -> Inputs:
-    by_task, evals = {}, dict[str, Rows]()
+    by_task, evals, sees = {}, dict[str, Rows](), cache(partial(can_see, config))
     for name, task in config.by_task.items():
         with _naming_the_task(config.prefix_of(name)):
-            by_task[name] = read_data(task.data, partial(can_see, config))
+            by_task[name] = read_data(task.data, sees)
         evals |= {f"{name}/" * bool(config.tasks) + key: rows for key, rows in by_task[name].evals.items()}
     return Inputs(by_task, evals, read_demonstrations(config) if config.warm_start and for_training else None)
 
