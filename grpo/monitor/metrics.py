@@ -1,6 +1,5 @@
 """Computes the part of a step's metrics that follows from its episodes."""
 
-import sys
 from collections import Counter
 from statistics import fmean
 from typing import Any
@@ -74,7 +73,7 @@ def is_repeating(episode: Episode) -> bool:
 def _spread(group: Group, reward: str) -> float | None:
     """Returns the distance from the group's lowest score to its highest. Only that teaches anything."""
     scores = [score for episode in group.episodes if (score := episode.rewards.get(reward)) is not None]
-    return min(max(scores) - min(scores), sys.float_info.max / 1e9) if len(scores) > 1 else None
+    return max(scores) - min(scores) if len(scores) > 1 else None
 
 
 def _flat_share(groups: list[Group]) -> float | None:
