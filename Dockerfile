@@ -8,12 +8,13 @@ WORKDIR /opt/grpo
 COPY pyproject.toml constraints.txt README.md LICENSE NOTICE ./
 COPY grpo grpo
 COPY configs configs
+COPY examples examples
 COPY launch launch
 # The environment sees the base's packages, so only what the base lacks is installed.
 RUN { command -v pkill || { apt-get update && apt-get install --yes --no-install-recommends procps; }; } \
     && python3 -m venv --system-site-packages .venv \
     && .venv/bin/python launch/install.py \
-    && rm -r grpo configs \
+    && rm -r grpo configs examples \
     && useradd --uid 10001 --user-group --create-home grpo \
     && install -d -o grpo -g grpo /work /work/runs /cache
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 from grpo import __version__
 from grpo.errors import InputError, RunError, did_you_mean
 
+_ON_DATA = {"init": "write a first config and reward for your data"}
 _ON_A_CONFIG = {
     "train": "train, or resume the run in run.dir",
     "check": "try the config, the data and the rewards, and estimate the memory",
@@ -49,11 +50,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     adding = top.add_subparsers(metavar="COMMAND", required=True)
     commands = {
         name: adding.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
-        for name, text in (_ON_A_CONFIG | _ON_A_RUN).items()
+        for name, text in (_ON_DATA | _ON_A_CONFIG | _ON_A_RUN).items()
     }
     for name, parser in commands.items():
-        if name in _ON_A_CONFIG:
+        if name in _ON_DATA:
+            parser.add_argument("data", metavar="DATA", help="a file, folder, glob or Hub data set")
+            parser.add_argument("--name", default="task", help="write NAME.yaml and NAME_reward.py; by default task")
+        elif name in _ON_A_CONFIG:
             parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a bundled one's name")
+        if name not in _ON_A_RUN:
             parser.add_argument(
                 "overrides", nargs="*", default=[], metavar="section.key=value", help="a setting; the value is YAML"
             )
@@ -91,8 +96,12 @@ def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
     return "train", commands["train"].parse_intermixed_args(arguments)
 
 
-def _on_a_run(command: str, options: argparse.Namespace) -> int:
-    if command == "export":
+def _without_config(command: str, options: argparse.Namespace) -> int:
+    if command == "init":
+        from grpo.commands.init import init
+
+        init(options.data, options.name, options.overrides)
+    elif command == "export":
         from grpo.commands.export import export
 
         print(export(options.run_dir, options.step, options.output, options.push, options.public))
@@ -123,7 +132,7 @@ def run_and_exit() -> NoReturn:
             from grpo.commands.on_config import run_on_config
 
             run_on_config(command, options.config, options.overrides, getattr(options, "sample", False))
-        sys.exit(_on_a_run(command, options))
+        sys.exit(_without_config(command, options))
     except (InputError, RunError) as error:
         from grpo.monitor.console import print_error
 

@@ -19,8 +19,8 @@ from grpo.errors import InputError, did_you_mean, shorten
 
 _MAX_BYTES = 1 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries the configs inside the package; a checkout has them beside it.
-_BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# A wheel carries the configs and examples inside the package; a checkout has them beside it.
+_BUNDLED = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 _EXAMPLES = {
     "model.name": "model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}",
     "data.train": "data: {train: train.jsonl}",
@@ -84,7 +84,7 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], run_name: str) -> 
     if any(override.startswith("learner.loss=") for override in overrides):
         _drop_objective_defaults(tree.get("learner"))
     for override in overrides:
-        _apply_override(tree, override)
+        apply_override(tree, override)
         resolve_paths(tree, Path.cwd())
     for section in ("model", "data", "run"):
         tree.setdefault(section, {})
@@ -116,11 +116,16 @@ def read_saved_config(path: Path) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return as_yaml(config.model_dump(mode="json"))
+
+
+def as_yaml(tree: dict[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _find(path: Path) -> Path:
-    bundled = {file.stem: file for file in sorted(_BUNDLED.glob("*.yaml"))}
+    files = [*sorted(_BUNDLED.glob("configs/*.yaml")), *sorted(_BUNDLED.glob("examples/*/*.yaml"))]
+    bundled = {file.stem: file for file in files}
     if path.expanduser().is_file():
         return path.expanduser().absolute()
     if str(path) in bundled:
@@ -159,7 +164,7 @@ def _parse(text: str, location: str) -> Any:
         raise InputError(f"{location}: not valid YAML: {shorten(str(error), 200)}") from None
 
 
-def _apply_override(tree: dict[str, Any], override: str) -> None:
+def apply_override(tree: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts):

@@ -1,9 +1,8 @@
-from pathlib import Path
-
 import pytest
 
 from grpo import InputError, load_config
 from grpo.config.files import dump_config
+from tests.support.project import ROOT
 
 MINIMAL = "model: {name: org/model}\ndata: {train: train.jsonl}\nrewards: [math_answer, {use: 'mine.py:brevity'}]\n"
 
@@ -153,6 +152,7 @@ def test_a_bad_file_is_named(file, text, message):
         load_config(file)
 
 
-@pytest.mark.parametrize("name", [path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.yaml")])
-def test_bundled_configs_load_by_name(file, name):
-    assert load_config(name, ["data.train=project/train.jsonl"]).run.dir.endswith(f"runs/{name}")
+@pytest.mark.parametrize("path", [*ROOT.glob("configs/*.yaml"), *ROOT.glob("examples/*/*.yaml")], ids=lambda p: p.stem)
+def test_bundled_configs_load_by_name(file, path):
+    assert load_config(path.stem) == load_config(path)
+    assert load_config(path.stem).run.dir.endswith(f"runs/{path.stem}")

@@ -1,4 +1,4 @@
-"""Prints the rows of configs/dots.jsonl: pictures of one to five dots, each with the same question."""
+"""Prints the rows of dots.jsonl: pictures of one to five dots, each with the same question."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-# A small vision-language model learns to count dots, in minutes, on a laptop's CPU. It needs grpo[vision].
+# A small vision-language model learns to count dots, in minutes, on a laptop's CPU. It needs Pillow.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   vision:
