@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NODE_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: quickstart test test-slow lint bench gpu-kit gpu-check
+.PHONY: quickstart test test-slow lint docs bench gpu-kit gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/python -m grpo.main --config quickstart $(ARGS)
@@ -23,6 +23,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/installed-dev
+	$(BIN)/zensical build --clean --strict
 
 bench: .venv/installed-dev
 	PYTHON=$(PYTHON) benchmarks/run-all $(GSM8K)

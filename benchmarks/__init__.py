@@ -1,1 +1,1 @@
-"""Each module is a command: python -m benchmarks.NAME. docs/performance.md has their figures."""
+"""Each module is a command: python -m benchmarks.NAME. docs/reference/benchmarks.md has their figures."""

@@ -1,4 +1,4 @@
-"""Trains a tiny random model of each family with each generator, and writes the table in docs/models.md.
+"""Trains a tiny random model of each family with each generator, and writes the table in docs/reference/models.md.
 
 With names, it runs only those families, and keeps the other rows.
 """
@@ -16,7 +16,7 @@ from tests.support import families, real_vllm
 from tests.support.project import ROOT, Project
 from tests.system.test_families import SHORT, assert_whole_and_trained
 
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "reference" / "models.md"
 HEAD = """\
 | `model_type` | kind | packed | transformers, float32 | transformers, bfloat16 | vLLM, bfloat16 |
 |---|---|---|---|---|---|

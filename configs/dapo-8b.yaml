@@ -1,5 +1,5 @@
 # DAPO (Yu et al., 2025) for an 8B model, on two nodes of eight 80 GB GPUs: one trains, and one generates.
-# It has never been run. docs/deployment.md works out its memory and its time to sync.
+# It has never been run. docs/reference/benchmarks.md works out its memory and its time to sync.
 #
 #   sbatch --nodes=2 --gpus-per-node=8 launch/multi-node.sbatch dapo-8b
 model:

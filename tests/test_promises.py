@@ -20,7 +20,7 @@ from grpo.config import TaskConfig, section_in
 from grpo.learner.objective import Tokens
 from grpo.service.live import Live
 from grpo.service.prometheus import Exporter
-from grpo.service.routes import Routes
+from grpo.service.routes import Routes, _EpisodesQuery, _MetricsQuery
 from grpo.storage.paths import RunPaths
 from tests.support import naive
 from tests.support.project import ROOT, read_lines
@@ -45,8 +45,8 @@ def python_names():
             thing = getattr(module, name)
             has_arguments = inspect.isfunction(thing) or thing is grpo.Result
             parameters = inspect.signature(thing).parameters.values() if has_arguments else []
-            arguments = [p.name + "=" * (p.kind is p.KEYWORD_ONLY) for p in parameters if p.name != "_"]
-            yield f"{module.__name__}.{name}" + f"({', '.join(arguments)})" * callable(thing)
+            bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+            yield f"{module.__name__}.{name}" + str(bare) * callable(thing)
     for name in [*Tokens.__annotations__, *vars(Tokens)]:
         if not name.startswith("_"):
             yield f"tokens.{name}"
@@ -56,14 +56,15 @@ def commands():
     top, parsers = main._parsers()
     yield from (f"grpo {action.option_strings[-1]}" for action in top._actions if action.option_strings)
     for name, parser in parsers.items():
-        yield " ".join(
-            ["grpo", name, *(a.option_strings[-1] if a.option_strings else a.metavar for a in parser._actions[1:])]
-        )
+        flags = [f"{a.option_strings[-1]}={a.default}" if a.option_strings else a.metavar for a in parser._actions[1:]]
+        yield " ".join(["grpo", name, *flags])
 
 
 def routes():
     live = Live(Mock(), Mock(), Mock(paths=RunPaths(HERE), status={"step": 0}), Mock(), Mock())
-    return [f"{route.method} {route.path}" for route in Routes(live).table() if route.path != "/view"]  # the page's own
+    yield from (f"{route.method} {route.path}" for route in Routes(live).table() if route.path != "/view")  # the page's
+    for path, query in {"/api/metrics": _MetricsQuery, "/api/episodes": _EpisodesQuery}.items():
+        yield from (f"GET {path}?{name}={field.default}" for name, field in query.model_fields.items())
 
 
 def prometheus_names():
@@ -77,9 +78,16 @@ def variables():
     return set(re.findall(r"\$\{?(GRPO_[A-Z_]+)", scripts))
 
 
+def bundled():
+    return [f"--config {file.stem}" for files in ("configs/*.yaml", "examples/*/*.yaml") for file in ROOT.glob(files)]
+
+
+def surface():
+    return [*python_names(), *commands(), *bundled(), *routes(), *config_keys(), *prometheus_names(), *variables()]
+
+
 def test_the_public_surface_is_the_pinned_one():
-    surface = [*python_names(), *commands(), *routes(), *config_keys(), *prometheus_names(), *variables()]
-    assert sorted(surface) == sorted((HERE / "public.txt").read_text().splitlines())
+    assert sorted(surface()) == sorted((HERE / "public.txt").read_text().splitlines())
 
 
 def moved_here(name, folder):

@@ -2,4 +2,4 @@
 
 
 def brevity(completion_ids, **_):
-    return [1 - len(ids) / 32 for ids in completion_ids]
+    return [1 - len(ids) / 20 for ids in completion_ids]

@@ -4,6 +4,7 @@ model:
 
 data:
   train: problems.csv
+  template: "{prompt} Answer in one sentence."
   holdout: 24
 
 rewards:
@@ -11,16 +12,15 @@ rewards:
   - {use: "brevity.py:brevity", weight: 0.1}
 
 rollout:
-  max_new_tokens: 32
+  max_new_tokens: 20
   max_staleness: 0
   truncated: penalize         # a reply that does not end in time gets 0
   drop_flat_groups: false
 
 learner:
-  steps: 16
+  steps: 20
   groups_per_step: 4
   lr: 2e-5
-  schedule: linear
 
 eval:
   samples: 4

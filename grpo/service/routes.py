@@ -86,6 +86,7 @@ class PageRoutes:
         return self._runs[query.run]
 
     async def _page(self, _: web.Request) -> web.Response:
+        """Serves the dashboard."""
         return page.response(200)
 
     async def _view(self, request: web.Request) -> web.Response:
@@ -103,6 +104,12 @@ class PageRoutes:
         return web.json_response(await run.view(known) | {"runs": len(self._runs)})
 
     async def _episodes(self, request: web.Request) -> web.Response:
+        """Gives `{groups, next}`: groups with their `episodes`, newest step first.
+
+        It takes `step` (the newest wanted), `first_step`, `task`, `fate`, `finish_reason`, `min_reward`, `max_reward`,
+        `prompt_id`, `group_id`, `text` and `limit` (10, at most 100). `set=NAME` reads an evaluation set, and
+        `unfinished=true` what was dropped after the last step. `order=worst` or `best` sorts within each page.
+        """
         run = self._run_of(query := _parse_query(request, _EpisodesQuery))
 
         def read() -> bytes:
@@ -112,6 +119,7 @@ class PageRoutes:
         return web.json_response(body=await run.read(read))
 
     async def _image(self, request: web.Request) -> web.Response:
+        """Gives a thumbnail that an episode names."""
         run = self._run_of(_parse_query(request, _RunQuery))
         if not (image := await run.read(lambda: episodes.read_image(run.paths, request.path[1:]))):
             raise web.HTTPNotFound(text="The run folder has no such image.")
@@ -135,18 +143,25 @@ class Routes:
         ]
 
     async def _health(self, _: web.Request) -> web.Response:
+        """Answers 200, or 503 once the run has failed or has made no progress for half of the stall timeout."""
         status = self._live.status()
         health = {key: status[key] for key in ("healthy", "state", "step", "quiet_seconds")}
         return web.json_response(health, status=200 if status["healthy"] else 503)
 
     async def _prometheus(self, _: web.Request) -> web.Response:
+        """Gives Prometheus the last step's figures and counters, such as `grpo_reward`, each with its help."""
         text = await self._live.prometheus()
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
     async def _status(self, _: web.Request) -> web.Response:
+        """Gives status.json, with the last step's `metrics`, `alive`, `seconds_left` and the state of the moment.
+
+        That is `healthy`, `quiet_seconds`, `evaluating`, `pipeline`, and the commands that are `pending`.
+        """
         return web.json_response(self._live.status())
 
     async def _metrics(self, request: web.Request) -> web.Response:
+        """Gives `{metrics, next}`: the lines after the step `after`, up to `limit` (200, at most 1,000)."""
         query, folder = _parse_query(request, _MetricsQuery), self._live.folder
         tail, step = Tail(folder.paths.metrics, query.after + 1), folder.status["step"]
 
@@ -158,6 +173,7 @@ class Routes:
         return web.json_response(body=await self._live.read(read))
 
     async def _command(self, request: web.Request) -> web.Response:
+        """Passes on the command, and gives the status at once. `eval` is 409 for a run with no set."""
         if request.query:
             raise web.HTTPBadRequest(text=f"{shorten(min(request.query), 40)}: is no parameter. This route takes none.")
         try:

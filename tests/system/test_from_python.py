@@ -20,8 +20,6 @@ from grpo.commands.chat import chat
 from grpo.config.files import config_from
 from grpo.rewards import reward_model
 from tests.support import tiny
-from tests.support.project import ROOT
-from tests.test_docs import blocks
 
 
 def settings_of(project, **changes):
@@ -171,15 +169,3 @@ def test_a_runs_model_is_pushed_with_its_card_and_can_be_talked_to(project, monk
     assert len(lines) >= 6
     assert lines[: len(lines) // 2] == lines[len(lines) // 2 :]
     assert "\x1b" not in "".join(lines)
-
-
-def test_trls_quickstart_from_the_guide_runs(project, tiny_model):
-    code = blocks(ROOT / "docs" / "guide.md", "python")[2]
-    assert len(code.splitlines()) <= 10
-    (project.folder / "rows").mkdir()
-    (project.folder / "rows" / "train.jsonl").write_text(json.dumps({"prompt": [{"role": "user", "content": "Hi"}]}))
-    code = code.replace("trl-lib/ultrafeedback-prompt", "rows").replace("Qwen/Qwen2-0.5B-Instruct", str(tiny_model))
-    brief = '["learner.steps=2", "learner.groups_per_step=2", "rollout.max_new_tokens=8"], on_step'
-    (project.folder / "script.py").write_text(code.replace("on_step", brief))
-    project.launch([sys.executable, "script.py"], {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(project.folder)})
-    project.expect(0, "{'step': 2, 'reward': ")

@@ -1,0 +1,41 @@
+# `make docs` builds the manual into site/, with Zensical.
+site_name: grpo
+theme:
+  font: false  # so that the site fetches nothing from elsewhere
+  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
+markdown_extensions: [pymdownx.superfences, {toc: {permalink: true}}]
+nav:
+  - index.md
+  - Tutorials: [tutorials/first-run.md, tutorials/gsm8k.md]
+  - How to:
+      - how-to/data-and-reward.md
+      - how-to/agent.md
+      - how-to/environment.md
+      - how-to/mix.md
+      - how-to/warm-start.md
+      - how-to/teacher.md
+      - how-to/images.md
+      - how-to/evaluate.md
+      - how-to/memory.md
+      - how-to/cluster.md
+      - how-to/from-trl-or-verl.md
+      - how-to/not-learning.md
+  - Reference:
+      - reference/settings.md
+      - reference/commands.md
+      - reference/data.md
+      - reference/rewards.md
+      - reference/episodes.md
+      - reference/models.md
+      - reference/vllm.md
+      - reference/metrics.md
+      - reference/http.md
+      - reference/python.md
+      - reference/run-folder.md
+      - reference/benchmarks.md
+  - Explanation:
+      - explanation/algorithm.md
+      - explanation/architecture.md
+      - explanation/failures.md
+      - explanation/performance.md
+      - explanation/code.md

@@ -1,0 +1,79 @@
+"""Every block of the tutorials and how-to pages runs, and so does every example."""
+
+import json
+import re
+
+import pytest
+from PIL import Image
+
+import grpo
+from grpo.commands.init import init
+from tests.manual.reader import DOCS, SHORT, Reader, blocks
+from tests.support import templates, tiny, vision
+from tests.support.project import ROOT, read_lines
+
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("tutorials/*.md")), *sorted(DOCS.glob("how-to/*.md"))]
+FIRST_RUN = DOCS / "tutorials" / "first-run.md"
+DOCUMENTED = set(re.findall(r"`(\w+|pass@\d)`", (DOCS / "reference" / "metrics.md").read_text()))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("manual"), templates.tokenizer("qwen2_5")
+    tiny.save(folder / "text", vocab_size=len(tokenizer), max_position_embeddings=4096)
+    tokenizer.save_pretrained(folder / "text")
+    vision.save(folder / "vision", "qwen2_5_vl")
+    return {kind: folder / kind for kind in ("text", "vision")}
+
+
+@pytest.fixture
+def reader(project, models, monkeypatch):
+    """It has stand-ins for the Hub's data sets, and the reader's own picture."""
+    monkeypatch.chdir(project.folder)
+    sum_ = {"question": "What is 1 + 1?", "answer": "So.\n#### 2"}
+    chat = {"prompt": [{"role": "user", "content": "Hi"}]}
+    for name, row in {"gsm8k/main/train": sum_, "gsm8k/main/test": sum_, "chats/train": chat}.items():
+        (file := project.folder / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(row))
+    Image.new("RGB", (40, 40)).save("three.png")
+    return Reader(project, models)
+
+
+def assert_metrics_are_documented(folder):
+    lines = [
+        line for name in ("metrics", "eval") for file in folder.rglob(f"{name}.jsonl") for line in read_lines(file)
+    ]
+    tasks = [task for line in lines for task in line.get("tasks", {}).values()]
+    assert {key for line in lines + tasks for key in line if not key.startswith("pass@")} - DOCUMENTED == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_runs_from_top_to_bottom(reader, page):
+    if page.parent.name == "how-to":  # its reader has been through the first run
+        reader.save_files(FIRST_RUN)
+        reader.save_files(DOCS / "how-to" / "environment.md")
+        init("train.csv", "task", [f"model.name={reader.tiny('')}"])
+        if "runs/task" in page.read_text():
+            grpo.train("task.yaml", [*SHORT, "learner.steps=2"])
+    assert blocks(page)
+    reader.follow(page)
+    assert_metrics_are_documented(reader.folder)
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("examples/*/")), ids=lambda folder: folder.name)
+def test_an_example_is_whole_and_its_episodes_get_scores(reader, folder):
+    config = grpo.load_config(folder.name)
+    own = {
+        "code": ["rewards.python_tests.args.run_untrusted_code=true"],
+        "distillation": [f"teacher.name={reader.tiny('')}"],
+        "vision": ["model.vision=null"],
+        "agent": ["agent.max_context=512"],  # the tiny tokenizer has a token for each byte
+        "warm_start": ["environment.max_tokens=512", "warm_start.steps=1"],
+    }.get(folder.name, [])
+    own += ["data.holdout=2", "eval.samples=1"] * bool(config.data.holdout)
+    result = grpo.train(folder.name, reader.shortened(folder.name, own))
+    metrics = read_lines(result.run_dir / "metrics.jsonl")
+    assert [line["fates"]["failed"] for line in metrics] == [0, 0]
+    assert_metrics_are_documented(reader.folder)
+    assert (folder / "curve.svg").exists()
+    assert f"]({folder.name}/curve.svg)" in (ROOT / "examples" / "README.md").read_text()
