@@ -27,7 +27,7 @@ def _converse(folder: Path, config: Config) -> None:
     import torch
     import transformers
 
-    from grpo.data.chats import render
+    from grpo.data.rendering import render
     from grpo.model.hardware import compute_dtype
     from grpo.model.source import Source
 

@@ -4,14 +4,14 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow, parse_cell, read_chat, render, without_nulls
+from grpo.data.chats import read_chat
 from grpo.data.images import RowImages, candidates
 from grpo.data.parquet_files import StoredCell
-from grpo.data.record import Record, normalize_name
+from grpo.data.record import BadRow, Record, normalize_name, parse_cell, without_nulls
+from grpo.data.rendering import one_bos, render, with_system
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError
@@ -88,14 +88,17 @@ class Demonstrations:
     def _samples(
         self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig, vision: "Vision | None"
     ) -> list[TrainingSample]:
+        with_bos = one_bos(tokenizer)
+
+        def plain(text: str) -> list[int]:
+            return with_bos(tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
         def encode(text: str, turn: int) -> list[int]:
-            plain = partial(_encode, tokenizer)
             return vision.tokenize(text, images_in(chat[:turn]), plain) if vision else plain(text)
 
         chat, tools = self._read(record := self._table.records[row])
         chat = cast(Chat, self._images.load(self._images.place(chat, self._images.cell(record), row)))
-        if config.system_prompt and chat[0]["role"] not in ("system", "developer"):
-            chat = [{"role": "system", "content": config.system_prompt}, *chat]
+        chat = with_system(chat, config.system_prompt)
         arguments = ({"tools": tools} if tools else {}) | config.chat_template_args
         stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(stop_ids)))
         rows: list[tuple[list[int], list[bool]]] = []
@@ -156,9 +159,3 @@ class Demonstrations:
         return without_nulls(asked + replies), without_nulls(
             parse_cell(tools, "tools") if tools and isinstance(tools, str) else tools
         )
-
-
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Returns the tokens, with one BOS if the tokenizer adds one, as a prompt has."""
-    ids, bos = tokenizer.encode(text, add_special_tokens=False, verbose=False), tokenizer.bos_token_id
-    return [bos, *ids] if tokenizer.encode("a")[0] == bos and ids[:1] != [bos] else ids

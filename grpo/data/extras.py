@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow, parse_cell, without_nulls
 from grpo.data.layout import Layout, Parsed
-from grpo.data.record import Record, normalize_name
+from grpo.data.record import BadRow, Record, normalize_name, parse_cell, without_nulls
+from grpo.data.rendering import has_system
 from grpo.errors import shorten
 from grpo.types import Chat
 
@@ -58,7 +58,7 @@ class Extras:
         system = column("system") or column("system_prompt") or ""
         if system and not isinstance(system, str):
             system = self._leave_out("system", location, f"is {shorten(repr(system), 40)}, which is not text")
-        elif system and not isinstance(content, str) and content[0]["role"] in ("system", "developer"):
+        elif system and not isinstance(content, str) and has_system(content):
             own, system = system, ""
             if content[0]["content"].strip() != own.strip():
                 self._leave_out("system", location, "differs from the chat's own system message, which is used")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from grpo.data.chats import BadRow
+from grpo.data.record import BadRow
 from grpo.data.rows import Rows
 from grpo.errors import InputError
 from grpo.images import images_in

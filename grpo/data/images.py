@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow, parse_cell
+from grpo.data.chats import IMAGE_KEYS
 from grpo.data.parquet_files import StoredCell, StoredCells
-from grpo.data.record import Record, normalize_name
+from grpo.data.record import BadRow, Record, normalize_name, parse_cell
 from grpo.data.table import Table
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images import MARK, Image, images_in
@@ -171,9 +171,7 @@ def _signature(file: BinaryIO) -> int:
 
 def _source_of(value: Any) -> Any:
     """Looks inside the Hub's image struct, and the objects of verl and of OpenAI's API."""
-    while isinstance(value, dict) and (
-        keys := [k for k in ("bytes", "image", "image_url", "url", "path") if k in value]
-    ):
+    while isinstance(value, dict) and (keys := [key for key in IMAGE_KEYS if key in value]):
         value = next(filter(None, map(value.get, keys)), None)
     return value.strip() if isinstance(value, str) else value
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from grpo.config import DataConfig
-from grpo.data.chats import CHAT_AS_TEXT, BadRow, parse_cell, read_chat
-from grpo.data.record import Record, normalize_accents, normalize_name
+from grpo.data.chats import CHAT_AS_TEXT, read_chat
+from grpo.data.record import BadRow, Record, normalize_accents, normalize_name, parse_cell
 from grpo.data.sources import DataSource
 from grpo.errors import InputError, did_you_mean
 from grpo.types import Chat

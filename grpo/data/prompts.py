@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow, render
 from grpo.data.extras import Shown
 from grpo.data.image_tokens import ImageTokens
+from grpo.data.record import BadRow
+from grpo.data.rendering import one_bos, render, with_system
 from grpo.data.rows import Rows
 from grpo.errors import InputError
 from grpo.images import images_in
@@ -74,8 +75,7 @@ class Prompts:
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
         self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        self._bos = tokenizer.bos_token_id
-        self._wants_bos = tokenizer.encode("a")[0] == self._bos
+        self._with_one_bos = one_bos(tokenizer)
         self._reply_header = self._find_reply_header()
         self._checked: set[str] = set()  # the parts of a row that are known to reach the model, or not to
 
@@ -190,9 +190,7 @@ class Prompts:
             if not self._wraps_text:
                 return f"{system}\n\n{content}" if system else content
             content = [{"role": "user", "content": content}]
-        if system and content[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": system}, *content]
-        return content
+        return with_system(content, system)
 
     def _own_args(self, shown: Shown) -> dict[str, Any]:
         """Returns the row's arguments for the template. The run's tools win, as only those can be called."""
@@ -263,11 +261,6 @@ class Prompts:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [self._with_one_bos(ids) for ids in encoded["input_ids"]]
-
-    def _with_one_bos(self, ids: list[int]) -> list[int]:
-        if self._wants_bos or ids[:1] == [self._bos]:
-            return [self._bos, *itertools.dropwhile(lambda token: token == self._bos, ids)]
-        return ids
 
 
 def _refusal(location: str, error: Exception) -> InputError:

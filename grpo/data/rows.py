@@ -13,13 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow
 from grpo.data.compressed_list import CompressedList
 from grpo.data.extras import Extras, Shown
 from grpo.data.images import RowImages, candidates
 from grpo.data.layout import Layout, expected_names
 from grpo.data.parquet_files import StoredCell
-from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, normalize_name
+from grpo.data.record import MAX_SIZE, TOO_LARGE, BadRow, Record, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError

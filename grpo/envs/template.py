@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from grpo.data.chats import render
+from grpo.data.rendering import one_bos, render
 from grpo.errors import InputError, RunError
 from grpo.images import images_in
 from grpo.images.decoding import BadImage, decode
@@ -34,8 +34,7 @@ class Template:
         self._vision = vision
         self._tokenizer, self._arguments, self._stop_ids = tokenizer, arguments, stop_ids
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
-        self._bos = tokenizer.bos_token_id
-        self._wants_bos = tokenizer.encode("a")[0] == self._bos
+        self._with_bos = one_bos(tokenizer)
         source = str(tokenizer.chat_template)
         markup = [
             re.escape(token.content)
@@ -157,9 +156,6 @@ class Template:
 
     def _tokenize(self, text: str, chat: Chat) -> list[int]:
         return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)
-
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids
 
     def _escaped(self, text: str) -> str:
         """Keeps a special token that an observation spells as plain text, so it can't end a turn or forge one."""

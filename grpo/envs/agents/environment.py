@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from grpo.config import AgentConfig, DataConfig
-from grpo.data.chats import with_parsed_arguments
+from grpo.data.rendering import with_parsed_arguments
 from grpo.envs.agents import api
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint

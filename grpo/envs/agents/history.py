@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpo.data.chats import with_parsed_arguments
+from grpo.data.rendering import with_parsed_arguments
 from grpo.envs.agents.api import Json
 from grpo.types import Chat, Completion, shared_length
 
