@@ -10,7 +10,7 @@ from grpo.config import DataConfig
 from grpo.data.chats import read_chat
 from grpo.data.images import RowImages, candidates
 from grpo.data.parquet_files import StoredCell
-from grpo.data.record import BadRow, Record, normalize_name, parse_cell, without_nulls
+from grpo.data.record import BadRow, Record, parse_cell, without_nulls
 from grpo.data.rendering import one_bos, render, with_system
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
@@ -29,7 +29,6 @@ _PROMPTS = ("prompt", "question", "instruction", "problem")
 _COMPLETIONS = ("completion", "response", "output", "solution", "answer")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # in a cell of text
 _MARK = "grpo0end0of0context"
-_MAX_PROBLEMS = 10
 
 
 class Demonstrations:
@@ -40,7 +39,7 @@ class Demonstrations:
         self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see)
         self._images = RowImages(table, config, self.name, can_see)
         self.has_images = bool(self._images.column)
-        self._names = names = {normalize_name(name): name for name in table.names}
+        self._names = names = table.spellings
         whole, *pair = ([names[n] for n in wanted if n in names][:1] for wanted in (_CHATS, _PROMPTS, _COMPLETIONS))
         self._columns = whole or (pair[0] + pair[1] if all(pair) else [])
         if not self._columns:
@@ -48,22 +47,16 @@ class Demonstrations:
                 f"warm_start.data: {self.name} has {', '.join(table.names) or 'no rows'}. "
                 "Give it the column `messages`, or `prompt` and `completion`."
             )
-        digest, problems = hashlib.sha256(), list[str]()
-        for row, record in enumerate(table.records):
-            try:
-                digest.update(ascii(read := self._read(record)).encode())
-                if self._images.column or images_in(read[0]):
-                    self.has_images = True
-                    cell = record.get(self._images.column or "")
-                    digest.update(b"" if isinstance(cell, StoredCell) else ascii(cell).encode())
-            except BadRow as problem:
-                problems.append(f"{table.location(row)}: {problem}.")
-                if len(problems) == _MAX_PROBLEMS:
-                    break
-        if problems:
-            raise InputError("\n".join(problems))
-        self.fingerprint, columns = digest.hexdigest(), "` and `".join(self._columns)
+        self._digest = hashlib.sha256()
+        table.check_rows(self._check_row)
+        self.fingerprint, columns = self._digest.hexdigest(), "` and `".join(self._columns)
         log.info("Warm start: %s demonstrations from %s, in `%s`.", f"{len(self):,}", self.name, columns)
+
+    def _check_row(self, _: int, record: Record) -> None:
+        self._digest.update(ascii(read := self._read(record)).encode())
+        if self._images.column or images_in(read[0]):
+            self.has_images, cell = True, record.get(self._images.column or "")
+            self._digest.update(b"" if isinstance(cell, StoredCell) else ascii(cell).encode())
 
     def __len__(self) -> int:
         return len(self._table.records)
@@ -83,7 +76,7 @@ class Demonstrations:
         try:
             return self._samples(row, tokenizer, stop_ids, config, vision)
         except (BadRow, BadImage) as problem:
-            raise InputError(f"{self.location(row)}: {'an image ' * isinstance(problem, BadImage)}{problem}.") from None
+            raise InputError(f"{self.location(row)}: {problem}.") from None
 
     def _samples(
         self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig, vision: "Vision | None"
@@ -156,6 +149,5 @@ class Demonstrations:
         if not any(message["role"] == "assistant" for message in (asked + replies)[1:]):
             raise BadRow("has no turn of the assistant to learn from. Add one, or remove the row")
         tools = record.get(self._names.get("tools", ""))
-        return without_nulls(asked + replies), without_nulls(
-            parse_cell(tools, "tools") if tools and isinstance(tools, str) else tools
-        )
+        tools = parse_cell(tools, "tools") if tools and isinstance(tools, str) else tools
+        return without_nulls(asked + replies), without_nulls(tools)

@@ -40,9 +40,7 @@ class ImageTokens:
                 sizes = [size_of(io.BytesIO(image.data)) for image in images_in(rows[prompt_id].content)]
                 self.reserve = max(self.reserve, 2 * sum(map(vision.estimate_tokens, sizes or [_USUAL_SIZE])) + _SLACK)
         except (BadRow, BadImage) as problem:
-            raise InputError(
-                f"{rows.location(prompt_id)}: {'an image ' * isinstance(problem, BadImage)}{problem}."
-            ) from None
+            raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
         if len(unread) > _SAMPLED_ROWS:
             message = "%s: the images of %s rows are read only when their turn comes. `grpo check` reads them all."
             log.info(message, rows.name, f"{len(unread) - _SAMPLED_ROWS:,}")

@@ -57,7 +57,7 @@ class RowImages:
         self._table, self._may_fetch, self._cells = table, config.fetch_images, StoredCells()
         self._pixels_left, self._has_warned = _DECODED_PIXELS, False
         ignored = {*map(normalize_name, config.ignore_columns)}
-        names = {normalize_name(name): name for name in table.names}
+        names = table.spellings
         self.column = names.get(normalize_name(config.images or ""))
         if config.images and not self.column and is_required:
             cure = did_you_mean(config.images, table.names)
@@ -127,9 +127,7 @@ class RowImages:
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
             cell = parse_cell(cell, self.column or "")
         values = cell if isinstance(cell, list) else [cell]
-        return [
-            value for value in values if value == value and _source_of(value) not in (None, "")
-        ]  # NaN is pandas' None
+        return [one for one in values if one == one and _source_of(one) not in (None, "")]  # NaN is pandas' None
 
     def _checked(self, value: Any, folder: Path) -> ImageRef:
         source = _source_of(value)
@@ -228,4 +226,4 @@ def _load(ref: ImageRef) -> Image:
 
 def _bad_row(source: bytes | str, error: Exception) -> BadRow:
     name = f"the image {shorten(source, 120)}" if isinstance(source, str) else "an image"
-    return BadRow(f"{name} {error}" if isinstance(error, BadImage) else f"{name} can't be read ({error}). Check it")
+    return BadRow(error.about(name) if isinstance(error, BadImage) else f"{name} can't be read ({error}). Check it")

@@ -104,7 +104,7 @@ class Prompts:
         try:
             row = self._rows[prompt_id]
             token_ids = self._tokenize(prompt_id, shown := row.shown)
-        except BadRow as problem:
+        except (BadRow, BadImage) as problem:
             return Prompt("", [], fault=f"{self._rows.location(prompt_id)}: {problem}.")
         as_given = shown.content if shown.text is None else shown.text
         return Prompt(self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, as_given)
@@ -115,8 +115,6 @@ class Prompts:
             return self._encode([text])[0]
         try:
             token_ids = self._vision.tokenize(text, images_in(shown.content), lambda text: self._encode([text])[0])
-        except BadImage as error:
-            raise BadRow(f"an image {error}") from None
         except InputError as error:
             raise BadRow(str(error)) from None
         if len(token_ids) > self.longest:

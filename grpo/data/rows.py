@@ -27,7 +27,6 @@ from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
 
-_MAX_PROBLEMS = 10
 _BLANK_ROWS = 1000  # in an epoch without data
 _SUBSETS = ("data_source", "task", "task_type", "dataset", "source", "ability")  # columns that name a row's task
 _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
@@ -35,7 +34,6 @@ _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
 @dataclass(frozen=True)
 class Row:
-    location: str
     shown: Shown
     columns: dict[str, Any]  # the file's own, and the gold value as `answer`
 
@@ -73,37 +71,29 @@ class _Dataset:
 
     def _check_rows(self) -> tuple[NDArray[np.uint64], bytes]:
         """Checks each row and stores its prompt. Returns a hash of each prompt, and a digest of all rows."""
-        hashes, problems = bytearray(), []
-        names = sorted(self.table.names, key=normalize_name)
+        hashes, names = bytearray(), sorted(self.table.names, key=normalize_name)
         digest = hashlib.sha256(ascii([normalize_name(name) for name in names]).encode())
-        for row, record in enumerate(self.table.records):
-            try:
-                images = b""
-                content, answer, *_ = parsed = self.layout.read(record)
-                # Text and a lone user's message are the same prompt.
-                is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
-                prompt = _encode(content[0]["content"] if is_lone else content)  # type: ignore[index]
-                digest.update(_encode([None if type(v) is StoredCell else v for v in map(record.get, names)]))
-                shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
-                if self.images.column or images_in(content):
-                    self.has_images, (shown, images) = True, self._with_identity(shown, record, row)
-                    digest.update(images)
-            except BadRow as problem:
-                problems.append(f"{self.table.location(row)}: {problem}.")
-                if len(problems) == _MAX_PROBLEMS:
-                    problems.append("Later rows were not checked.")
-                    break
-                continue
+
+        def check(row: int, record: Record) -> None:
+            content, answer, *_ = parsed = self.layout.read(record)
+            # Text and a lone user's message are the same prompt.
+            is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
+            prompt, images = _encode(content[0]["content"] if is_lone else content), b""  # type: ignore[index]
+            digest.update(_encode([None if type(v) is StoredCell else v for v in map(record.get, names)]))
+            shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
+            if self.images.column or images_in(content):
+                self.has_images, (shown, images) = True, self._with_identity(shown, record, row)
+                digest.update(images)
             self.contents.append(tuple(shown))
             if column := self.subset_column:
                 self.subsets.append(sys.intern(str(record.get(column))[:60]))
-            hashes += hashlib.blake2b(prompt + images, digest_size=8).digest()
+            hashes.extend(hashlib.blake2b(prompt + images, digest_size=8).digest())
             if answer is None or answer == "":
                 self._unanswered.append(row)
             if prompt.startswith(b'" ') or prompt.endswith(b' "') or b"\xc2\xa0" in prompt:
                 self._oddly_spaced.append(row)
-        if problems:
-            raise InputError("\n".join(problems))
+
+        self.table.check_rows(check)
         return np.frombuffer(hashes, "<u8"), digest.digest()
 
     def _with_identity(self, shown: Shown, record: Record, row: int) -> tuple[Shown, bytes]:
@@ -178,18 +168,12 @@ class Rows:
             if "image" in columns and normalize_name(self._dataset.images.column or "") == "image":
                 columns["image"] = images[0] if images else None
         columns |= {name: self._dataset.images.read(v) for name, v in columns.items() if type(v) is StoredCell}
-        return Row(self.location(prompt_id), shown, columns)
+        return Row(shown, columns)
 
     def check_every_image(self) -> None:
         """Checks also those that a run leaves on the disk until it needs them."""
-        problems = []
-        for prompt_id in self.ids.tolist() if self.has_images else ():
-            try:
-                self.shown(prompt_id)
-            except BadRow as problem:
-                problems.append(f"{self.location(prompt_id)}: {problem}.")
-        if problems:
-            raise InputError("\n".join(problems[:_MAX_PROBLEMS]))
+        if self.has_images:
+            self._dataset.table.check_rows(lambda row, _: self.shown(row), self.ids.tolist())
 
     def shown(self, prompt_id: int) -> Shown:
         """Returns what the model is shown of the row, with a checked reference to each image."""
@@ -228,7 +212,7 @@ class _BlankRows(Rows):
         return hashlib.sha256(self.ids.astype("<i8").tobytes()).hexdigest()
 
     def __getitem__(self, prompt_id: int) -> Row:
-        return Row(self.location(prompt_id), Shown(""), {})
+        return Row(Shown(""), {})
 
     def location(self, prompt_id: int) -> str:
         return f"problem {prompt_id}"

@@ -4,12 +4,12 @@ import bisect
 import itertools
 import logging
 from array import array
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 
 from grpo.data import csv_files, json_files, parquet_files
 from grpo.data.compressed_list import CompressedList
-from grpo.data.record import Record, normalize_name
+from grpo.data.record import BadRow, Record, normalize_name
 from grpo.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _SLOW_BYTES = 32 << 20
 _MAX_COLUMNS = 1000
+_MAX_PROBLEMS = 10
 
 
 class Table:
@@ -46,6 +47,25 @@ class Table:
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        """Returns the columns' names, by the form in which names are compared."""
+        return {normalize_name(name): name for name in self.names}
+
+    def check_rows(self, check: Callable[[int, Record], object], rows: Iterable[int] | None = None) -> None:
+        """Calls `check` for these rows, or for all. One error lists the first few for which it raised BadRow."""
+        problems = []
+        for row in range(len(self.records)) if rows is None else rows:
+            try:
+                check(row, self.records[row])
+            except BadRow as problem:
+                problems.append(f"{self.location(row)}: {problem}.")
+                if len(problems) == _MAX_PROBLEMS:
+                    problems.append("Later rows were not checked.")
+                    break
+        if problems:
+            raise InputError("\n".join(problems))
+
     def is_parquet(self, row: int) -> bool:
         return self._parquet[bisect.bisect_right(self._first_rows, row) - 1]
 
@@ -71,8 +91,7 @@ class Table:
 
     def _unify_names(self, record: Record) -> Record:
         """Returns the record with each column spelled as it first was in the table, and adds new ones to `names`."""
-        spellings = {normalize_name(name): name for name in self.names}
-        renamed: Record = {}
+        spellings, renamed = self.spellings, Record()
         for given, value in record.items():
             name = given if given in self.names else spellings.get(normalize_name(given), given.strip())
             if name != given and (name in record or name in renamed):  # the row has both: two columns

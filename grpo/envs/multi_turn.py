@@ -158,7 +158,7 @@ class MultiTurn(Environment):
         try:
             return await self.tokenizer_thread.call(render, *arguments)
         except BadImage as error:
-            state.failure = Outcome("raised", detail=f"It returned an image that {error}.")
+            state.failure = Outcome("raised", detail=f"{error.about('It returned an image that')}.")
             return []
 
     async def _after_turn(self, state: EpisodeState, completion: Completion) -> None:

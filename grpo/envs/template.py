@@ -151,7 +151,7 @@ class Template:
             for image in images_in([answer]) if self._vision else ():
                 self._vision.layout(decode(image).size)  # type: ignore[union-attr]
         except BadImage as error:
-            return {"role": answer["role"], "content": f"Error: the image {str(error).rpartition('. ')[0]}."}
+            return {"role": answer["role"], "content": f"Error: {error.about('the image').rpartition('. ')[0]}."}
         return answer
 
     def _tokenize(self, text: str, chat: Chat) -> list[int]:

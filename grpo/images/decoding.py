@@ -25,7 +25,13 @@ _THUMBNAIL = (256, 256)
 
 
 class BadImage(Exception):
-    """Says what is wrong with an image, and the cure. The message follows "the image"."""
+    """Says what is wrong with an image, and the cure. It is given the words that follow the image's name."""
+
+    def about(self, name: str) -> str:
+        return f"{name} {self.args[0]}"
+
+    def __str__(self) -> str:
+        return self.about("an image")
 
 
 def size_of(file: BinaryIO) -> tuple[int, int]:

@@ -92,7 +92,7 @@ def test_folders_and_globs(tmp_path, caplog):
     data = read_data(DataConfig(train=folder, eval=f"{folder}/**/[bc].*"))
     assert prompts(data.train) == ["a.jsonl.gz", "b.csv", "sub/c.parquet"]
     assert prompts(data.evals["eval"]) == ["b.csv", "sub/c.parquet"]
-    assert data.train[1].location == f"{folder}/b.csv, line 2"
+    assert data.train.location(1) == f"{folder}/b.csv, line 2"
     assert prompts(read_data(DataConfig(train=folder, subset="sub")).train) == ["sub/c.parquet"]
 
     data_set(Path(folder), ["train.jsonl", "valid.jsonl"])

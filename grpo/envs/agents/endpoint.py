@@ -74,7 +74,7 @@ class Endpoint:
             try:
                 return await handler(request, session)
             except BadImage as error:
-                raise ApiError(f"An image {error}.", "invalid_image") from error
+                raise ApiError(f"{error.about('An image')}.", "invalid_image") from error
         except ApiError as error:
             if session and error.status != 401:
                 session.note_refusal(error)
