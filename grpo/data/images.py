@@ -19,7 +19,7 @@ from grpo.data.record import BadRow, Record, normalize_name, parse_cell
 from grpo.data.table import Table
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images import MARK, Image, images_in
-from grpo.images.decoding import MAX_BYTES, BadImage, decode, from_data_url, size_of
+from grpo.images.decoding import MAX_BYTES, BadImage, decoded_size, from_data_url, size_of
 from grpo.types import Chat
 
 log = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ class RowImages:
                 ref = ImageRef(source, size := size_of(file), _signature(file))
             if self._pixels_left > 0:
                 self._pixels_left -= max(size[0] * size[1], _DECODED_PIXELS // 500)
-                decode(_load(ref))
+                decoded_size(_load(ref))
             return ref
         except (BadImage, OSError, ValueError) as error:
             raise _bad_row(source, error) from None

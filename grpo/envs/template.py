@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from grpo.data.rendering import one_bos, render
 from grpo.errors import InputError, RunError
 from grpo.images import images_in
-from grpo.images.decoding import BadImage, decode
+from grpo.images.decoding import BadImage, decoded_size
 from grpo.types import Chat, Completion, Prompt, Tokenizer
 
 if TYPE_CHECKING:
@@ -148,8 +148,9 @@ class Template:
     def as_shown(self, answer: dict[str, Any]) -> dict[str, Any]:
         """Returns a tool's answer, or an error for the model if its image is unusable: the model may have chosen it."""
         try:
-            for image in images_in([answer]) if self._vision else ():
-                self._vision.layout(decode(image).size)  # type: ignore[union-attr]
+            for image in images_in([answer]):
+                assert self._vision  # or the image would have become a word
+                self._vision.layout(decoded_size(image))
         except BadImage as error:
             return {"role": answer["role"], "content": f"Error: {error.about('the image').rpartition('. ')[0]}."}
         return answer

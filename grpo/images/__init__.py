@@ -6,7 +6,6 @@ rewards, agents, the run folder) does it become a list of parts.
 
 import hashlib
 from collections.abc import Callable, Iterable
-from functools import cached_property
 from typing import Any, Self
 
 from grpo.types import Chat
@@ -19,10 +18,7 @@ class Image:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-
-    @cached_property
-    def key(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()[:32]
+        self.key = hashlib.sha256(data).hexdigest()[:32]  # at once, or the event loop would do it when it compares
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Image) and self.key == other.key

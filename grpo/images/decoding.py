@@ -22,6 +22,9 @@ FILE_STARTS = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "GIF": b"\x00;"}
 _ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
 _THUMBNAIL = (256, 256)
+_MOST_SIZES = 1 << 16
+
+_sizes: dict[str, tuple[int, int]] = {}  # by the image's key, so that its bytes are not kept
 
 
 class BadImage(Exception):
@@ -61,6 +64,15 @@ def decode(image: Image) -> "PIL.Image.Image":
         picture = picture.convert("RGB")
         picture.info = {}
         return picture
+
+
+def decoded_size(image: Image) -> tuple[int, int]:
+    """Returns the size that `decode` gives, and so raises for a damaged image. One that comes again is not decoded."""
+    if not (size := _sizes.get(image.key)):
+        if len(_sizes) >= _MOST_SIZES:
+            _sizes.clear()
+        size = _sizes[image.key] = decode(image).size
+    return size
 
 
 def encode(picture: "PIL.Image.Image") -> Image:

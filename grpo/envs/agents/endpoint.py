@@ -19,6 +19,7 @@ from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
 
 _MAX_BODY_BYTES = 64 << 20
+_SHORT_BODY_BYTES = 128 << 10  # a longer one has images, which would block the event loop while they are read
 _BACKLOG = 4096  # a whole step's agents connect at once
 _KEEP_ALIVE_SECONDS = 2.0
 _CLOSING_SECONDS = 0.5
@@ -92,14 +93,12 @@ class Endpoint:
         except web.HTTPRequestEntityTooLarge:
             raise session.overflow("far more") from None
         with session.in_a_call():
-            try:
-                call = kind.read(given := msgspec.json.decode(body, type=Json))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                raise ApiError(f"The request can't be read: {error}.") from error
+            read = partial(_read, kind, body)
+            given, call, digest = read() if len(body) <= _SHORT_BODY_BYTES else await session.thread.call(read)
             response = web.StreamResponse()
             response.content_type = "text/event-stream" if call.stream else "application/json"
             # OpenAI's clients mark a retry. If its first try was answered too late, it gets that same answer.
-            replies = session.answered.pop(digest := hashlib.blake2b(body).digest(), None)
+            replies = session.answered.pop(digest, None)
             if not replies or request.headers.get("x-stainless-retry-count", "0") == "0":
                 replies = await self._sample(request, response, session, call)
             session.answered[digest] = replies
@@ -132,6 +131,15 @@ class Endpoint:
             request.transport.close()
             raise ConnectionAbortedError
         return session.keep(admitted, task.result())
+
+
+def _read(kind: Any, body: bytes) -> tuple[Json, api.Call, bytes]:
+    """Returns a request's JSON, its call, and the hash that a retry is known by."""
+    try:
+        given = msgspec.json.decode(body, type=Json)
+        return given, kind.read(given), hashlib.blake2b(body).digest()
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ApiError(f"The request can't be read: {error}.") from error
 
 
 def _no_episode() -> ApiError:

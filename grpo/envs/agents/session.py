@@ -66,6 +66,7 @@ class AgentSession:
         self.last_refusal = ""
         self.answered: dict[bytes, list[Reply]] = {}  # by the hash of the request, for a client that retries
         self.sampling: set[asyncio.Task[list[Turn]]] = set()
+        self.thread = shared.thread
         self._shared, self._config, self._generator = shared, shared.config, generator
         self._request, self._index = request, index
         self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
