@@ -12,20 +12,18 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from grpo.config import DataConfig, EnvironmentConfig
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, require_chat_template
 from grpo.envs.step import Action, Step
 from grpo.envs.template import Template
-from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.images import as_words, images_in
 from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
-from grpo.workers.budget import describe_input
 from grpo.workers.pool import Pool, Worker
 from grpo.workers.wire import Outcome
 
@@ -66,8 +64,7 @@ class MultiTurn(Environment):
         self._config, self._max_tokens, self._pool, self._supervisor = config, max_tokens, pool, supervisor
         self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
-        self._limits_met: set[str] = set()
-        self._has_hidden_an_image = False
+        self._inform_once, self._warn_once = cache(log.info), cache(log.warning)
 
     async def start(self, stack: AsyncExitStack) -> None:
         await super().start(stack)
@@ -147,9 +144,7 @@ class MultiTurn(Environment):
         step: Step = outcome.value
         state.steps.append(step)
         if images_in(step.messages) and not (self.vision and self.vision.can_see):
-            if not self._has_hidden_an_image:
-                self._has_hidden_an_image = True
-                log.warning("The environment has returned an image, but the model takes none. It reads [image] there.")
+            self._warn_once("The environment has returned an image, but the model takes none. It reads [image] there.")
             return replace(step, observations=as_words(step.messages))
         return step
 
@@ -201,20 +196,15 @@ class MultiTurn(Environment):
 
     def _cut(self, episode: Episode, limit: str) -> None:
         episode.cut_by = limit
-        if limit not in self._limits_met:  # `truncated_share` does not say which limit to raise
-            self._limits_met.add(limit)
-            log.info("For the first time, an episode was cut by %s.", limit)
+        # `truncated_share` does not say which limit to raise.
+        self._inform_once("For the first time, an episode was cut by %s.", limit)
 
     def _count_failures(self, number: int, group: Group, episodes: list[EpisodeState]) -> None:
         last_failure, blamed = None, 0
         for state in sorted(episodes, key=lambda state: bool(state.failure)):  # the last one is reported
             if outcome := state.failure or state.failure_to_close:
-                given = describe_input(
-                    group.ref.prompt_id, group.prompt, "the model's turns", [*filter(None, state.actions)]
-                )
-                if outcome.kind == "bad result":
-                    raise RunError(f"The environment {outcome.detail}\n{given}")
-                last_failure = outcome, given
+                actions = list(filter(None, state.actions))
+                last_failure = self._pool.budget.failure(outcome, group, "the model's turns", actions)
                 blamed += bool(state.failure) and outcome.kind != "lost"
                 self._counts["environment_failures"] += bool(state.failure)
                 self._counts["environment_timeouts"] += outcome.kind == "timed out"

@@ -7,7 +7,7 @@ import logging
 import math
 from collections import Counter
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from grpo.config import RewardConfig
@@ -18,7 +18,7 @@ from grpo.rewards.messages import CURE
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
-from grpo.workers.budget import Job, describe_input
+from grpo.workers.budget import Job
 from grpo.workers.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Scorer:
             job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns, c.as_text))
             self._pools[c.name] = Pool(job.of(task), supervisor, paths)
         self._group_numbers = itertools.count()
-        self._warned: set[str] = set()
+        self._warn_once = cache(log.warning)
         # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
         self._logged: dict[str, tuple[float, int]] = {}  # a sum, and how many went into it
@@ -118,10 +118,8 @@ class Scorer:
                 self._take(outcome.value, config.name, episodes)
                 self._log(outcome.value.metrics if in_training else [])
                 continue
-            given = describe_input(group.ref.prompt_id, group.prompt, "completions", [e.text for e in episodes])
-            if outcome.kind == "bad result":
-                raise RunError(f"The reward {config.name} {outcome.detail}\n{given}")
-            score, last_failure = config.on_timeout if outcome.kind == "timed out" else None, (outcome, given)
+            last_failure = pool.budget.failure(outcome, group, "completions", [e.text for e in episodes])
+            score = config.on_timeout if outcome.kind == "timed out" else None
             self._take(Scored([score] * len(episodes)), config.name, episodes)
             failed += episodes if score is None else []
             self._counts["reward_failures"] += in_training and score is None
@@ -136,13 +134,11 @@ class Scorer:
             pool.budget.check_has_worked()
 
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
-        if scored.took_messages_for_text and reward not in self._warned:
-            self._warned.add(reward)
-            log.warning(
+        if scored.took_messages_for_text:
+            self._warn_once(
                 "The reward %s treats a completion as a string, but with chat prompts it is a list of messages, so "
-                "its scores are wrong. %s",
+                f"its scores are wrong. {CURE}",
                 reward,
-                CURE,
             )
         for episode, score in zip(episodes, scored.scores, strict=True):
             episode.rewards[reward] = score

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
 from grpo.errors import RunError, shorten
-from grpo.types import Prompt
+from grpo.types import Group
 from grpo.workers.wire import Outcome
 from grpo.workers.worker import Service
 
@@ -33,6 +33,12 @@ class Job:
         return replace(self, title=f"{self.title} of {task}", key=f"tasks.{task}.{self.key}") if task else self
 
 
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    report: str  # what went wrong, and the call's input
+
+
 class FailureBudget:
     """Ends the run when too many calls fail. It counts groups, so a bad row weighs the same as one call or eight."""
 
@@ -46,17 +52,30 @@ class FailureBudget:
         self._worked: set[str] = set()
         self._last_failure = ""
 
+    def failure(self, outcome: Outcome, group: Group, label: str, texts: list[Any]) -> Failure:
+        """Describes a call that failed on these texts of the model. Raises for a bad result, which is a bug."""
+        given = (
+            f"Its input was row {group.ref.prompt_id} (from 0):\n"
+            f"  prompt: {shorten(repr(group.prompt.content), 500)}\n"
+            f"  columns: {shorten(repr(group.prompt.columns), 500)}\n"
+            f"  {label}: {shorten(repr(texts), 1500)}"
+        )
+        report = "\n".join(filter(None, (outcome.detail.rstrip(), given)))
+        if outcome.kind == "bad result":
+            raise RunError(f"The {self._job.title} {report}")
+        return Failure(outcome, report)
+
     def begin(self, subset: str) -> None:
         self._open[subset] += 1
 
-    def end(self, subset: str, size: int, prompt_id: int, failure: tuple[Outcome, str] | None) -> None:
+    def end(self, subset: str, size: int, prompt_id: int, failure: Failure | None) -> None:
         """Raises if a subset's prompts only ever fail. A small one would stay within the budget, and go untrained."""
         self._open -= Counter([subset])
         if failure is None:
             self._worked.add(subset if size > 1 else "")
             self._failed_prompts.pop(subset, None)
             return
-        self._last_failure = f"{failure[0].detail.rstrip()}\n{failure[1]}"
+        self._last_failure = failure.report
         if size > 1 and subset not in self._worked:  # one row alone is a bad row, and within the budget
             (failed := self._failed_prompts.setdefault(subset, set())).add(prompt_id)
             if len(failed) >= min(size, _FIRST_GROUPS) and not self._open[subset]:  # failures tend to finish first
@@ -70,8 +89,8 @@ class FailureBudget:
         if self._last_failure and not self._worked:
             raise RunError(f"The {self._job.title} failed on every group of the run. Mend it.\n{self._last_failure}")
 
-    def record(self, number: int, failed_share: float, failure: tuple[Outcome, str] | None) -> None:
-        """Records a group's share of failures, and its last failure with that call's input. Raises if over budget.
+    def record(self, number: int, failed_share: float, failure: Failure | None) -> None:
+        """Records a group's share of failures, and its last failure. Raises if over budget.
 
         `number` counts groups from 0 as they start. Failures tend to finish first, so that order would overstate them.
         """
@@ -79,33 +98,23 @@ class FailureBudget:
         self._first_groups_failed += number < _FIRST_GROUPS and failed_share == 1
         if failure is None:
             return
-        (outcome, call_input), config, key, title = failure, self._job.config, self._job.key, self._job.title
+        outcome, config, key, title = failure.outcome, self._job.config, self._job.key, self._job.title
         is_reward = isinstance(config, RewardConfig)
         what = "lost an episode" if outcome.kind == "lost" else str(outcome.kind)
         cure = "Mend it, or have it return None for what it can't score." if is_reward else "Mend it."
         if outcome.kind == "timed out":
             what = f"timed out after {config.timeout:g} s"
             cure = f"Raise {key}.timeout{f', or give such calls a score with {key}.on_timeout' * is_reward}."
-        report = "\n".join(part for part in (outcome.detail.rstrip(), call_input) if part)
         if self._first_groups_failed == _FIRST_GROUPS:
             lead = f"failed on all of its first {_FIRST_GROUPS} groups"
         elif (failed := sum(self._recent_shares)) > config.max_failure_share * _WINDOW:
             lead = f"failed on {failed:g} of its last {len(self._recent_shares)} groups, over {key}.max_failure_share"
         else:
             self._failures += 1
-            log.debug("The %s %s.\n%s", title, what, shorten(report, _LOGGED_CHARACTERS))
+            log.debug("The %s %s.\n%s", title, what, shorten(failure.report, _LOGGED_CHARACTERS))
             if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
                 last = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
                 message = "The %s %s%s. That makes %d so far; logs/run.log has each one."
                 log.warning(message, title, what, last, self._failures)
             return
-        raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{report}")
-
-
-def describe_input(row: int, prompt: Prompt, label: str, texts: list[Any]) -> str:
-    return (
-        f"Its input was row {row} (from 0):\n"
-        f"  prompt: {shorten(repr(prompt.content), 500)}\n"
-        f"  columns: {shorten(repr(prompt.columns), 500)}\n"
-        f"  {label}: {shorten(repr(texts), 1500)}"
-    )
+        raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{failure.report}")

@@ -21,14 +21,13 @@ from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.launcher import Kill, Launcher, Start
 from grpo.envs.agents.session import AgentSession, Shared
 from grpo.envs.environment import Environment, require_chat_template
-from grpo.errors import RunError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.images import has_images
 from grpo.images.decoding import for_users
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Wait
 from grpo.types import Episode, Fate, Group, Tokenizer
-from grpo.workers.budget import FailureBudget, Job, describe_input
+from grpo.workers.budget import FailureBudget, Job
 from grpo.workers.pool import Worker
 from grpo.workers.wire import Outcome
 
@@ -100,9 +99,7 @@ class AgentEnvironment(Environment):
         failures = [(episode, failure) for episode, failure in results if failure]
         for episode, failure in failures:
             answers = [call["messages"][-1]["content"] for call in episode.transcript]
-            last_failure = failure, describe_input(group.ref.prompt_id, group.prompt, "the model's answers", answers)
-            if failure.kind == "bad result":
-                raise RunError(f"The agent {failure.detail}\n{last_failure[1]}")
+            last_failure = self._budget.failure(failure, group, "the model's answers", answers)
             self._counts.update(agent_failures=1, agent_timeouts=failure.kind == "timed out")
         self._budget.record(number, len(failures) / len(results), last_failure)
         # The group's prompt is what its episodes' last rows begin with, which the agent has chosen and not the row.
