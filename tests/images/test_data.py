@@ -18,7 +18,7 @@ from grpo.data.prompts import Prompts
 from grpo.data.rows import read_data
 from grpo.errors import InputError
 from grpo.images import Image, images_in
-from grpo.images.decoding import as_data_url, decode, from_data_url
+from grpo.images.decoding import as_data_url, decode, decoded_size, from_data_url
 from grpo.model.source import Source
 from tests.support import vision
 
@@ -119,6 +119,12 @@ def test_images_come_upright_on_white_and_a_server_gets_the_same_pixels():
         sent = from_data_url(as_data_url(Image(data)))
         assert decode(Image(data)) == expected
         assert (PIL.Image.open(io.BytesIO(sent.data)).tobytes(), decode(sent)) == (expected.tobytes(), expected)
+
+
+def test_an_image_that_comes_again_is_not_decoded_for_its_size(monkeypatch):
+    size = decoded_size(Image(PNG))
+    monkeypatch.delattr(PIL.Image, "open")
+    assert decoded_size(Image(PNG)) == size == vision.picture(0).size
 
 
 BAD = {
