@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import urllib.request
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Any
 
 from grpo.errors import InputError, shorten
 from grpo.rewards.final import Completions
+from grpo.rewards.judge import authorization
 from grpo.types import Chat
 
 
@@ -31,10 +31,11 @@ def reward_model(
         raise InputError("`batch_size` counts conversations. Give a whole number, such as 8.")
     cases = list(map(_whole, prompts, completions))
     if url:
-        if not str(url).startswith(("http://", "https://")) or (api_key_env and not os.environ.get(api_key_env)):
-            raise InputError("`url` must be like http://127.0.0.1:8000, and `api_key_env` name a variable that is set.")
+        if not str(url).startswith(("http://", "https://")):
+            raise InputError("`url` is no server's address. Write it like http://127.0.0.1:8000.")
+        ask = functools.partial(_ask, f"{url.rstrip('/').removesuffix('/v1')}/classify", authorization(api_key_env))
         with ThreadPoolExecutor(batch_size) as pool:  # the server batches what arrives together
-            return list(pool.map(functools.partial(_ask, url, os.environ.get(api_key_env or "")), cases))
+            return list(pool.map(ask, cases))
     classifier = _classifier(name, device)  # also with no completions, so that it loads at the start
     return [score for at in range(0, len(cases), batch_size) for score in classifier(cases[at : at + batch_size])]
 
@@ -46,12 +47,10 @@ def _whole(prompt: str | Chat, completion: str | Chat) -> str | Chat:
     return [*asked, *([{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion)]
 
 
-def _ask(url: str, key: str | None, case: str | Chat) -> float:
+def _ask(url: str, key_header: dict[str, str], case: str | Chat) -> float:
     body = {"use_activation": False, "input" if isinstance(case, str) else "messages": case}
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    request = urllib.request.Request(
-        f"{url.rstrip('/').removesuffix('/v1')}/classify", json.dumps(body).encode(), headers
-    )
+    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request.unredirected_hdrs |= key_header  # urllib would send its other headers to wherever a redirect points
     with urllib.request.urlopen(request) as response:  # the reward's own time-out bounds it
         logits = json.load(response)["data"][0]["probs"]
     if len(logits) != 1:

@@ -25,9 +25,7 @@ Grade by this: {rubric}
 Reason briefly. Then end with a line of its own, `Score: N`, where N is a number from 0 (worst) to 10 (best)."""
 # Only the last line counts, and only as a whole: above it, the judge may quote the completion.
 _VERDICT = re.compile(r"((?:final )?score\s*[:=]\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
-_TAG = re.compile(
-    r"<(?=[^\s<>]{1,60}>)"
-)  # such as <|im_end|>, which the judge's tokenizer would read as a special token
+_TAG = re.compile(r"<(?=[^\s<>]{1,60}>)")  # as in <|im_end|>, which the judge would read as a special token
 _TRIES = 4
 _LONGEST_REPLY = 1 << 20
 
@@ -58,7 +56,7 @@ async def llm_judge(
     """
     import aiohttp  # it takes 0.2 s to import, and other rewards don't need it
 
-    endpoint, headers = _endpoint(url), _authorization(api_key_env)
+    endpoint, headers = _endpoint(url), authorization(api_key_env)
     if not isinstance(request, dict | None):
         raise InputError("`request` holds more fields for the endpoint. Write it like {temperature: 0.5}.")
     system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)}
@@ -84,8 +82,9 @@ def _endpoint(url: str) -> str:
     return f"{root}{'/v1' * (root.count('/') == 2)}/chat/completions"
 
 
-def _authorization(variable: str | None) -> dict[str, str]:
-    if variable is None:
+def authorization(variable: str | None) -> dict[str, str]:
+    """Returns the header with the key that this environment variable holds, or none if no variable is named."""
+    if not variable:
         return {}
     if not (key := os.environ.get(str(variable), "").strip()):  # not repeated here, in case it is the key itself
         raise InputError("`api_key_env` names no environment variable that is set. Export the key, and give its name.")

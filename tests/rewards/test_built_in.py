@@ -1,5 +1,6 @@
 """The built-in rewards that need no gold value."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from grpo import InputError
-from grpo.rewards import length_penalty, llm_judge, matches_format, python_tests
+from grpo.rewards import length_penalty, llm_judge, matches_format, python_tests, reward_model
 from grpo.rewards.judge import JudgeError
 
 
@@ -83,6 +84,22 @@ async def test_the_judge_is_asked_again_when_it_is_busy_and_its_key_is_never_sho
         await judge("10", api_key_env="JUDGE_KEY")
     with pytest.raises(InputError, match=r"^(?!.*s3cret).*names no environment variable"):
         await judge("10", api_key_env="s3cret")
+
+
+async def test_a_served_reward_models_key_is_stripped_and_does_not_follow_a_redirect(monkeypatch):
+    async def classify(request):
+        keys.append(request.headers.get("Authorization"))
+        if request.path == "/classify":
+            raise web.HTTPFound("/elsewhere")
+        return web.json_response({"data": [{"probs": [2.5]}]})
+
+    monkeypatch.setenv("MODEL_KEY", "s3cret\n")
+    keys, app = [], web.Application()
+    app.router.add_route("*", "/{any}", classify)
+    async with TestServer(app, host="127.0.0.1") as server:
+        url = str(server.make_url("/v1"))
+        assert await asyncio.to_thread(reward_model, ["Q"], ["A"], url=url, api_key_env="MODEL_KEY") == [2.5]
+    assert keys == ["Bearer s3cret", None]
 
 
 RIGHT = "def add(a, b):\n    return a + b\n"
