@@ -1,0 +1,155 @@
+"""Declares the settings of the model and of how it learns: the objective, the optimizer, a warm start, a teacher."""
+
+# ruff: noqa: RUF012 (pydantic copies a default)
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from grpo.config.fields import Count, Section, Share, Text
+from grpo.errors import did_you_mean
+
+# Where each objective's paper departs from the defaults, which are DAPO's.
+_OBJECTIVES: dict[str, dict[str, Any]] = {
+    "grpo": {"clip_high": 0.2, "normalization": "episode"},
+    "dapo": {},
+    "dr_grpo": {"clip_high": 0.2, "normalization": "constant", "advantage_scaling": "none"},
+    "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "normalization": "episode"},
+    "cispo": {"clip_low": 1.0, "clip_high": 4.0},
+}
+
+
+class LoraConfig(Section):
+    rank: Count = 16
+    """The rank of each adapter."""
+    alpha: Count = 32
+    """An adapter's product is scaled by alpha / rank."""
+    targets: list[Text] = []
+    """Names of the linear layers to adapt, as in [q_proj, v_proj]; when empty, all but the output layer."""
+
+
+class VisionConfig(Section):
+    train: bool = False
+    """Also train the vision tower and its projection; with model.lora, their linear layers get adapters too."""
+    processor: dict[str, Any] = {}
+    """Changes to the model's image processor, as in {max_pixels: 200000} or {do_image_splitting: false}."""
+
+
+class ModelConfig(Section):
+    name: Text
+    """A Hub name or a folder, of a model or of a PEFT adapter."""
+    chat_template: Text | None = None
+    """A file with a chat template, in place of the tokenizer's."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
+    lora: LoraConfig | None = None
+    """Train low-rank adapters in place of all weights."""
+    vision: VisionConfig | None = None
+    """How images are treated. Data with images needs no setting here."""
+
+
+class WarmStartConfig(Section):
+    data: Text
+    """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
+    steps: Count = 20
+    """Supervised steps before step 1."""
+    batch_size: Count = 16
+    """Demonstrations in each."""
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """Their learning rate, which is constant; when null, learner.lr."""
+
+
+class TeacherConfig(Section):
+    name: Text | None = None
+    """A Hub name or a folder, of a model with the policy's vocabulary. It is loaded beside the learner."""
+    url: Annotated[str, Field(pattern="^https?://")] | None = None
+    """Or else a vLLM server that serves such a model."""
+    api_key_env: Text | None = None
+    """The environment variable that holds that server's key."""
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """The factor of the teacher's log-probability less the policy's, in each token's advantage."""
+
+    @model_validator(mode="after")
+    def _local_or_served(self) -> Self:
+        if bool(self.name) == bool(self.url):
+            raise ValueError("needs either `name`, a model, or `url`, a vLLM server. Give one of them")
+        return self
+
+
+class LearnerConfig(Section):
+    steps: Count = 100
+    """Steps, each on a new batch. Raise it to continue a finished run."""
+    epochs: Annotated[float, Field(gt=0)] | None = None
+    """Passes over the data, in place of `steps`."""
+    groups_per_step: Count = 16
+    """Groups in each step's batch."""
+    updates_per_step: Count = 1
+    """Optimizer updates in a step, each on its own part of the groups. Staleness still counts steps."""
+    lr: Annotated[float, Field(gt=0)] = 1e-6
+    """AdamW's peak learning rate; with LoRA the default is 1e-5."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the learning rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How it falls towards 0 afterwards."""
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    """AdamW's decay rates."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
+    """Scale a longer gradient down to this norm; null turns that off."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 0
+    """After a collapse, go back to the last good checkpoint with a lower learning rate, up to this many times."""
+    loss: Text = "dapo"
+    """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
+    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
+    """The probability ratio is clipped at 1 minus this."""
+    clip_high: Annotated[float, Field(ge=0)] = 0.28
+    """The probability ratio is clipped at 1 plus this."""
+    advantage_scaling: Literal["std", "none"] = "std"
+    """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
+    advantage: Text | None = None
+    """Your own `file.py:function` from a group's rewards to its advantages, in place of that distance."""
+    normalization: Literal["token", "episode", "constant"] = "token"
+    """The loss is a mean over tokens, a mean of episodes' means, or a sum over the most tokens there could be."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = None
+    """Truncated importance sampling: weigh each token by its ratio at the step's start, up to this."""
+    importance_mask: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2, max_length=2)] | None = None
+    """Masked importance sampling: the same weight, but 0 outside of this range, as in [0.5, 5]."""
+    kl_coef: Annotated[float, Field(ge=0)] = 0.0
+    """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
+    micro_batch_tokens: Count = 4096
+    """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass, to save memory. It comes on if one episode needs it."""
+    offload_optimizer: bool = False
+    """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
+    compile: bool = False
+    """Run each layer through torch.compile; the first steps then take a minute or more."""
+    sharding: Literal["hybrid", "full"] = "hybrid"
+    """Under torchrun on several nodes: shard the model within each node, or over all ranks."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_objective(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(loss := given.get("loss"), str):
+            return _OBJECTIVES.get(loss, {}) | given
+        return given
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.updates_per_step > self.groups_per_step:
+            raise ValueError(f"updates_per_step needs a group for each update. Lower it to {self.groups_per_step}")
+        if self.importance_mask and not self.importance_mask[0] < 1 < self.importance_mask[1]:
+            raise ValueError("importance_mask is the range of ratios to keep, and must have 1 inside, as in [0.5, 5]")
+        return self
+
+    @field_validator("loss")
+    @classmethod
+    def _known_objective(cls, loss: str) -> str:
+        if loss not in _OBJECTIVES and ":" not in loss:
+            raise ValueError(f"no objective is called {loss}. {did_you_mean(loss, _OBJECTIVES)} Yours is file.py:name")
+        return loss
+
+
+def objective_defaults(loss: str) -> dict[str, Any]:
+    keys = {key for changes in _OBJECTIVES.values() for key in changes}
+    return {key: LearnerConfig.model_fields[key].default for key in keys} | _OBJECTIVES.get(loss, {})

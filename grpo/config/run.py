@@ -1,0 +1,79 @@
+"""Declares the settings around the training: evaluations, checkpoints, time-outs, the service and the run folder."""
+
+# ruff: noqa: RUF012 (pydantic copies a default)
+from typing import Annotated
+
+from pydantic import Field
+
+from grpo.config.fields import Count, Seconds, Section, Text
+
+
+class EvalConfig(Section):
+    every: Count | None = None
+    """Steps between evaluations; there is always one before training and one at the end."""
+    patience: Count | None = None
+    """Finish the run after this many evaluations in a row that don't beat the best one."""
+    samples: Count = 1
+    """Completions of each prompt; pass@k is given for k up to this."""
+    temperature: Annotated[float, Field(ge=0.01)] | None = None
+    """The temperature of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens that together have this probability."""
+    top_k: Count | None = None
+    """Sample only among this many of the likeliest tokens."""
+    metric: Text | None = None
+    """The reward that pass@k and the best step go by; when null, the weighted sum."""
+    pass_reward: float = 1.0
+    """The least reward with which a completion passes."""
+    timeout: Seconds = 3600
+    """The longest that one evaluation may take."""
+
+
+class CheckpointConfig(Section):
+    every: Count | None = 50
+    """Steps between checkpoints, or null."""
+    every_minutes: Annotated[float, Field(gt=0)] | None = 30
+    """A number of minutes between checkpoints, or null; whichever of the two comes first counts."""
+    keep: Count = 2
+    """How many of the newest to keep."""
+    keep_best: bool = True
+    """Also keep that of the best evaluation, by the mean of the sets' rewards."""
+
+
+class SupervisorConfig(Section):
+    stall_timeout: Seconds = 900
+    """End the run when nothing has moved for this long, or when one step takes ten times as long."""
+    startup_timeout: Seconds = 1800
+    """The longest that start-up, or the restart of the only server, may take."""
+    save_timeout: Seconds = 900
+    """The longest that writing a checkpoint or the model may take."""
+
+
+class ServiceConfig(Section):
+    host: Text = "127.0.0.1"
+    """Where the dashboard and the API listen. Beyond loopback, reading needs the token too."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """0 picks a free one."""
+    tensorboard: bool = False
+    """Also write the metrics to tensorboard/ in the run folder."""
+    wandb: Text | None = None
+    """Also send the metrics to this Weights & Biases project."""
+    webhook: Text | None = None
+    """A URL that is told of the run's end and of each warning, or the environment variable that holds one."""
+
+
+class RunConfig(Section):
+    dir: Text = "runs/run"
+    """The run folder; for a config file the default is runs/ and the file's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """It seeds the data's order, the sampling and the rewards' `random`."""
+    save_tokens: bool = False
+    """Also write each episode's token ids and log-probabilities."""
+    time_limit: Seconds | None = None
+    """Save and exit with code 75 before this much time has passed."""
+    allow_changes: list[str] = []
+    """Keys or sections that may differ from the checkpoint's on resume."""
+    fork: Text | None = None
+    """Another run's folder, or one of its checkpoints: go on from that step in run.dir, with these settings."""
+    profile_step: Count | None = None
+    """Write a torch profiler trace of this step's forward and backward passes to logs/."""

@@ -1,0 +1,229 @@
+"""Declares the settings that each task of a mix may have: its data, rewards, environment or agent, and sampling."""
+
+# ruff: noqa: RUF012 (pydantic copies a default)
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from grpo.config.fields import Count, Seconds, Section, Share, Text, Words, numbers_as_words
+
+_AGENT_CONTEXT = 8192
+
+
+def _server(value: Any) -> Any:
+    is_url = isinstance(value, str) and value.startswith(("http://", "https://"))
+    if not is_url and not (isinstance(value, list) and value):
+        raise ValueError("should be a URL, or a command in brackets of its own, as in [[python, server.py]]")
+    return numbers_as_words(value)
+
+
+class EvalSet(Section):
+    path: Text
+    """A file, folder, glob or Hub data set."""
+    subset: Text | None = None
+    """The subset of a data set that has several."""
+    split: Text | None = None
+    """The split of a data set that has several; when null, test, or else validation."""
+    prompt: Text | None = None
+    """The column of the prompts; when null, data.prompt if the set has it, else detected."""
+    answer: Text | None = None
+    """The column of the gold values; when null, data.answer if the set has it, else detected."""
+    limit: Count | None = None
+    """Take only this many of its first rows."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        return {"path": given} if isinstance(given, str) else given
+
+
+def named_sets(given: Any) -> Any:
+    """Gives the name `eval` to a set that has none."""
+    if isinstance(given, str) or (isinstance(given, dict) and "path" in given):
+        return {"eval": given}
+    return {} if given is None else given
+
+
+class DataConfig(Section):
+    train: Text | None = None
+    """A file, folder, glob or Hub data set. Only a class or an agent that makes its own problems needs none."""
+    subset: Text | None = None
+    """The subset of a data set that has several."""
+    split: Text | None = None
+    """The split of a data set that has several; when null, train."""
+    eval: Annotated[dict[Text, EvalSet], BeforeValidator(named_sets)] = {}
+    """A set to evaluate on, which is then called `eval`, or several by name."""
+    holdout: Count | None = None
+    """Keep this many prompts of data.train out of training, and evaluate on them as the set `holdout`."""
+    prompt: Text | None = None
+    """The column of the prompts; detected when null."""
+    answer: Text | None = None
+    """The column of the gold values, which rewards get as `answer`; detected when null."""
+    images: Text | None = None
+    """The column of the images; detected when null."""
+    fetch_images: bool = False
+    """Download the images that rows give as URLs."""
+    system_prompt: Text | None = None
+    """The system message of each prompt that has none."""
+    template: Text | None = None
+    """The user's text, with {prompt} and any other {column} filled in."""
+    deduplicate: bool = False
+    """Keep only the first of the rows that have the same prompt."""
+    shuffle: bool = True
+    """Take the rows in a new, seeded order each epoch."""
+    max_prompt_tokens: Count | None = None
+    """Skip longer prompts; when null, only those that don't fit the model's context."""
+    use_chat_template: bool = True
+    """Wrap a text prompt as one user message, where the tokenizer has a chat template."""
+    chat_template_args: dict[str, Any] = {}
+    """Passed to the chat template, as in {enable_thinking: false}."""
+    continue_final_message: bool | None = None
+    """Have the model continue a chat's final assistant's message. When null it does not, and a warning says so."""
+    ignore_columns: list[Text] = []
+    """Columns to keep out of the prompt without a warning, such as `system`, `tools` or `context`."""
+
+
+class RewardConfig(Section):
+    use: Text
+    """A built-in reward, `file.py:function` or `package.module:function`. A reward may be just this text."""
+    name: str = ""
+    """Its name in metrics and overrides; the function's when empty."""
+    weight: float = 1.0
+    """Its factor in the sum of rewards."""
+    args: dict[str, Any] = {}
+    """More keyword arguments for each call."""
+    as_text: bool = False
+    """Give it each prompt and completion as one string, not as a list of messages."""
+    per: Literal["group", "episode"] = "group"
+    """Call it once a group, or once an episode, so that a failure costs one episode only."""
+    timeout: Seconds = 30
+    """The longest that one call may take."""
+    on_timeout: float | None = None
+    """The score of a call that overruns; when null, its episodes fail."""
+    max_failure_share: Share = 0.1
+    """End the run when it failed on more than this share of the last 100 groups."""
+    workers: Count | None = None
+    """Processes that run it; when null, a quarter of the cores, from 2 to 8, or 1 for a local reward_model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_function(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            given = {"use": given}
+        if isinstance(given, dict) and isinstance(given.get("use"), str) and not given.get("name"):
+            given = {**given, "name": given["use"].rpartition(":")[2]}
+        match given:
+            case {"use": "reward_model", "args": {"name": _}} if not given.get("workers"):  # each would load the model
+                given = {**given, "workers": 1}
+        return given
+
+
+class EnvironmentConfig(Section):
+    use: Text | None = None
+    """A class with `reset`, and with `step` or methods that are tools, as `file.py:Name` or `package.module:Name`."""
+    tools: list[Text] = []
+    """Functions that the model may call, each as `file.py:function` or `package.module:function`."""
+    mcp: list[Annotated[str | list[str], BeforeValidator(_server)]] = []
+    """MCP servers whose tools the model may call, each as a URL or a command, as in [[python, server.py]]."""
+    args: dict[str, Any] = {}
+    """Keyword arguments of the class."""
+    weight: float = 1.0
+    """The factor of the environment's own reward, which is called `environment`, in the sum of rewards."""
+    max_turns: Count = 8
+    """The model's turns in an episode."""
+    max_tokens: Count | None = None
+    """An episode's tokens after the prompt, observations too; when null, max_turns times max_new_tokens."""
+    max_seconds: Seconds = 600
+    """The longest that an episode may spend in the environment."""
+    timeout: Seconds = 30
+    """The longest that one call may take."""
+    max_failure_share: Share = 0.1
+    """End the run when it failed on more than this share of the last 100 groups."""
+    workers: Count | None = None
+    """Processes that run it; when null, a quarter of the cores, from 2 to 8."""
+
+    @model_validator(mode="after")
+    def _class_or_tools(self) -> Self:
+        if not (self.use or self.tools or self.mcp):
+            raise ValueError(
+                "needs either `use`, a class, or `tools`, a list of functions, or `mcp`. Give at least one"
+            )
+        if not self.use and (self.args or self.weight != 1):
+            raise ValueError("`args` and `weight` are for a class, and have no effect on `tools`. Remove them")
+        return self
+
+
+class AgentConfig(Section):
+    use: Text | None = None
+    """A function that talks to the model through OpenAI's API, as `file.py:function` or `package.module:function`."""
+    command: Words = []
+    """Or else a program that does, as in [python, my_agent.py]."""
+    args: dict[str, Any] = {}
+    """More keyword arguments for the function."""
+    weights: dict[str, float] = {}
+    """The factors of the rewards that it returns, by name; any other has 1. A plain number is called `agent`."""
+    max_calls: Count = 50
+    """Answers of the model in an episode."""
+    max_tokens: Count | None = None
+    """Tokens that are sampled in an episode, over all of its calls; when null, max_new_tokens for each."""
+    max_context: Count | None = None
+    """Tokens of one call with its answer; when null, the model's context, up to 8192."""
+    timeout: Seconds = 600
+    """The longest that an episode may take, without the time in which it waits for the model."""
+    max_failure_share: Share = 0.1
+    """End the run when it failed on more than this share of the last 100 groups."""
+    workers: Count | None = None
+    """Episodes that run at once, each in a process; when null, one for each 200 MB of the machine's memory."""
+
+    @model_validator(mode="after")
+    def _function_or_command(self) -> Self:
+        if bool(self.use) == bool(self.command):
+            raise ValueError("needs either `use`, a function, or `command`, a list of words. Give one of them")
+        if self.command and self.args:
+            raise ValueError("`args` is for a function. Put a command's arguments in `command`")
+        return self
+
+    def context(self, of_the_model: int | None) -> int:
+        return min(self.max_context or _AGENT_CONTEXT, of_the_model or self.max_context or _AGENT_CONTEXT)
+
+
+class RolloutConfig(Section):
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Completions of each prompt; their rewards are compared with each other."""
+    max_new_tokens: Count = 512
+    """The longest completion, or with an environment or an agent the longest turn."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """The temperature of sampling, and of the learner's log-probabilities."""
+    max_staleness: Annotated[int, Field(ge=0)] = 2
+    """Steps that a trained episode may lag behind; 0 is synchronous GRPO."""
+    on_stale: Literal["wait", "drop", "keep"] = "wait"
+    """For a group that would miss its last step: wait for it, drop it once and sample again, or train it late."""
+    max_inflight: Count | None = None
+    """Episodes being sampled or scored at once; when null, as many as max_staleness allows."""
+    drop_flat_groups: bool = True
+    """Drop a group whose rewards are all equal, and sample another prompt in its place."""
+    max_dropped_groups: Count | None = None
+    """Replace at most this many dropped groups a step; when null, 8 steps' worth, and at least 64."""
+    truncated: Literal["keep", "penalize", "mask", "drop_group"] = "keep"
+    """What happens to a completion that max_new_tokens cut."""
+    truncated_reward: float = 0.0
+    """The reward that `penalize` gives."""
+    stop: list[Text] = []
+    """Strings that end a completion; they stay in its text."""
+    curriculum: bool = False
+    """Put off a prompt whose group was flat for 3 epochs, and for longer each time that it is flat again."""
+
+
+class TaskConfig(Section):
+    weight: Annotated[float, Field(gt=0)] = 1.0
+    """Its share of the trained groups, against the other tasks' weights."""
+    data: DataConfig = DataConfig()
+    """Keys of `data`; the others come from the top level."""
+    rewards: list[RewardConfig] = []
+    """Its rewards, in place of the top level's."""
+    environment: EnvironmentConfig | None = None
+    """Its environment, in place of the top level's environment or agent."""
+    agent: AgentConfig | None = None
+    """Its agent, in place of the top level's environment or agent."""
+    rollout: RolloutConfig = RolloutConfig()
+    """Keys of `rollout`, but for max_staleness, on_stale, max_inflight and max_dropped_groups."""
