@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from grpo.config import DataConfig
-from grpo.data.chats import BadRow, parse_cell
+from grpo.data.chats import IMAGE_KEYS
 from grpo.data.parquet_files import StoredCell, StoredCells
-from grpo.data.record import Record, normalize_name
+from grpo.data.record import BadRow, Record, normalize_name, parse_cell
 from grpo.data.table import Table
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images import MARK, Image, images_in
-from grpo.images.decoding import MAX_BYTES, BadImage, decode, from_data_url, size_of
+from grpo.images.decoding import MAX_BYTES, BadImage, decoded_size, from_data_url, size_of
 from grpo.types import Chat
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class RowImages:
         self._table, self._may_fetch, self._cells = table, config.fetch_images, StoredCells()
         self._pixels_left, self._has_warned = _DECODED_PIXELS, False
         ignored = {*map(normalize_name, config.ignore_columns)}
-        names = {normalize_name(name): name for name in table.names}
+        names = table.spellings
         self.column = names.get(normalize_name(config.images or ""))
         if config.images and not self.column and is_required:
             cure = did_you_mean(config.images, table.names)
@@ -127,9 +127,7 @@ class RowImages:
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
             cell = parse_cell(cell, self.column or "")
         values = cell if isinstance(cell, list) else [cell]
-        return [
-            value for value in values if value == value and _source_of(value) not in (None, "")
-        ]  # NaN is pandas' None
+        return [one for one in values if one == one and _source_of(one) not in (None, "")]  # NaN is pandas' None
 
     def _checked(self, value: Any, folder: Path) -> ImageRef:
         source = _source_of(value)
@@ -150,7 +148,7 @@ class RowImages:
                 ref = ImageRef(source, size := size_of(file), _signature(file))
             if self._pixels_left > 0:
                 self._pixels_left -= max(size[0] * size[1], _DECODED_PIXELS // 500)
-                decode(_load(ref))
+                decoded_size(_load(ref))
             return ref
         except (BadImage, OSError, ValueError) as error:
             raise _bad_row(source, error) from None
@@ -171,9 +169,7 @@ def _signature(file: BinaryIO) -> int:
 
 def _source_of(value: Any) -> Any:
     """Looks inside the Hub's image struct, and the objects of verl and of OpenAI's API."""
-    while isinstance(value, dict) and (
-        keys := [k for k in ("bytes", "image", "image_url", "url", "path") if k in value]
-    ):
+    while isinstance(value, dict) and (keys := [key for key in IMAGE_KEYS if key in value]):
         value = next(filter(None, map(value.get, keys)), None)
     return value.strip() if isinstance(value, str) else value
 
@@ -230,4 +226,4 @@ def _load(ref: ImageRef) -> Image:
 
 def _bad_row(source: bytes | str, error: Exception) -> BadRow:
     name = f"the image {shorten(source, 120)}" if isinstance(source, str) else "an image"
-    return BadRow(f"{name} {error}" if isinstance(error, BadImage) else f"{name} can't be read ({error}). Check it")
+    return BadRow(error.about(name) if isinstance(error, BadImage) else f"{name} can't be read ({error}). Check it")

@@ -12,10 +12,10 @@ from array import array
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from grpo.data.chats import render
+from grpo.data.rendering import one_bos, render
 from grpo.errors import InputError, RunError
 from grpo.images import images_in
-from grpo.images.decoding import BadImage, decode
+from grpo.images.decoding import BadImage, decoded_size
 from grpo.types import Chat, Completion, Prompt, Tokenizer
 
 if TYPE_CHECKING:
@@ -34,8 +34,7 @@ class Template:
         self._vision = vision
         self._tokenizer, self._arguments, self._stop_ids = tokenizer, arguments, stop_ids
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
-        self._bos = tokenizer.bos_token_id
-        self._wants_bos = tokenizer.encode("a")[0] == self._bos
+        self._with_bos = one_bos(tokenizer)
         source = str(tokenizer.chat_template)
         markup = [
             re.escape(token.content)
@@ -149,17 +148,15 @@ class Template:
     def as_shown(self, answer: dict[str, Any]) -> dict[str, Any]:
         """Returns a tool's answer, or an error for the model if its image is unusable: the model may have chosen it."""
         try:
-            for image in images_in([answer]) if self._vision else ():
-                self._vision.layout(decode(image).size)  # type: ignore[union-attr]
+            for image in images_in([answer]):
+                assert self._vision  # or the image would have become a word
+                self._vision.layout(decoded_size(image))
         except BadImage as error:
-            return {"role": answer["role"], "content": f"Error: the image {str(error).rpartition('. ')[0]}."}
+            return {"role": answer["role"], "content": f"Error: {error.about('the image').rpartition('. ')[0]}."}
         return answer
 
     def _tokenize(self, text: str, chat: Chat) -> list[int]:
         return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)
-
-    def _with_bos(self, ids: list[int]) -> list[int]:
-        return [self._bos, *ids] if self._wants_bos and ids[:1] != [self._bos] else ids
 
     def _escaped(self, text: str) -> str:
         """Keeps a special token that an observation spells as plain text, so it can't end a turn or forge one."""
