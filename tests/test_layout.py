@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter can't see."""
+"""The rules of docs/explanation/code.md that import-linter can't see."""
 
 import ast
 from pathlib import Path

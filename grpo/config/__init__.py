@@ -1,4 +1,4 @@
-"""Declares every setting, by section, with its type, its default and the line of help that docs/config.md shows."""
+"""Declares every setting, by section, with its type, its default and the line of help that the manual shows."""
 
 from grpo.config.fields import Count, Seconds, Section, Share, Text, Words, section_in
 from grpo.config.generator import GeneratorConfig

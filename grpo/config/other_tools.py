@@ -48,5 +48,5 @@ _SECTIONS = ("actor_rollout_ref", "algorithm", "trainer")  # verl's
 def our_key_for(name: str) -> str | None:
     """Returns a sentence that says what to write in place of this key, if it is one of theirs."""
     if name in _SECTIONS:
-        return "That is a section of verl's; docs/from-trl-or-verl.md has our keys for it."
+        return "That is a section of verl's; docs/how-to/from-trl-or-verl.md has our keys for it."
     return f"Did you mean {_OURS[name]}?" if name in _OURS else None

@@ -43,7 +43,7 @@ class McpServer:
                 if not (cursor := page.next_cursor):
                     break
         except ImportError as error:
-            raise InputError("`mcp` needs a library. Install it: pip install 'grpo[mcp]'") from error
+            raise InputError("`mcp` needs a library. Install it: pip install 'mcp>=2.4,<3'") from error
         except Exception as error:  # the library passes on the errors of any transport
             cure = "Check its address" if isinstance(self._target, str) else "Run that command to see why"
             raise InputError(f"the MCP server {self._name} does not answer: {_cause(error)}. {cure}.") from error

@@ -147,7 +147,7 @@ def _opened(file: BinaryIO) -> Iterator["PIL.Image.Image"]:
     try:
         import PIL.Image
     except ImportError:
-        raise InputError("Images need a library. Install it: pip install 'grpo[vision]'") from None
+        raise InputError("Images need a library. Install it: pip install pillow") from None
     if (count := file.seek(0, os.SEEK_END)) > MAX_BYTES:
         raise BadImage(f"has {count / 2**20:,.0f} MiB, over the limit of {MAX_BYTES >> 20}. Save it smaller")
     too_large = BadImage(f"is over the limit of {MAX_PIXELS // 10**6} million pixels. Scale it down")

@@ -1,6 +1,6 @@
 """Defines the objectives. Each gives every token's loss; learner.normalization then decides what each token weighs.
 
-docs/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
+docs/explanation/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
 """
 
 from collections.abc import Callable
@@ -93,7 +93,7 @@ def find(name: str) -> Objective:
         raise InputError(str(error)) from None
     except Exception as error:  # it is the user's code, and may raise anything
         problem = f"{name} raised {type(error).__name__}: {error}"
-        raise InputError(f"learner.loss: {problem}. docs/algorithm.md shows what it is called with.") from error
+        raise InputError(f"learner.loss: {problem}. docs/reference/python.md shows what it is called with.") from error
     return objective
 
 

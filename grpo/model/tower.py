@@ -152,7 +152,7 @@ class Tower:
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError) as error:
             raise InputError(
                 f"model.name: {vision.name} takes images in a way that can't be trained here ({type(error).__name__}: "
-                f"{error}). docs/images.md lists models that work."
+                f"{error}). docs/reference/models.md lists models that work."
             ) from error
 
 

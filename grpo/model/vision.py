@@ -16,7 +16,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from grpo.config import VisionConfig
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images import Image, ImageToken
-from grpo.images.decoding import BadImage, decode
+from grpo.images.decoding import BadImage, decode, decoded_size
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -80,7 +80,7 @@ class Vision:
         except Exception as error:  # each family's processor has errors of its own
             raise InputError(
                 f"model.name: the image processor of {self.name} can't be used. Check model.vision.processor, and "
-                f"that grpo[vision] is installed; some models also need torchvision. "
+                f"that Pillow is installed; some models also need torchvision. "
                 f"{type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}"
             ) from error
         return processor
@@ -127,7 +127,7 @@ class Vision:
             return encode(text)
         self.check_places(text, len(images))
         first, *rest = text.split(self.token)
-        tokens = [ImageToken(self.placeholder, image, decode(image).size) for image in images]
+        tokens = [ImageToken(self.placeholder, image, decoded_size(image)) for image in images]
         layouts = [self.layout(token.size) for token in tokens]
         ids = encode(first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=True)))
         filling = (token for token, layout in zip(tokens, layouts, strict=True) for _ in range(layout.places))

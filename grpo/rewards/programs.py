@@ -63,7 +63,7 @@ def python_tests(
     if run_untrusted_code is not True:
         raise InputError(
             "it runs what the model writes on this machine, where that can read files and reach the network "
-            "(docs/rewards.md). To allow it, set `args: {run_untrusted_code: true}`."
+            "(docs/reference/rewards.md). To allow it, set `args: {run_untrusted_code: true}`."
         )
     require_positive(seconds=seconds, memory_mb=memory_mb)
     if column not in columns:

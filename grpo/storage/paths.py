@@ -1,4 +1,4 @@
-"""Names every file and folder that a run stores. docs/guide.md says what each one holds."""
+"""Names every file and folder that a run stores. docs/reference/run-folder.md says what each one holds."""
 
 import re
 import urllib.parse

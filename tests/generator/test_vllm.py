@@ -41,7 +41,7 @@ async def test_passing_faults_are_tried_again(attach, scripted, action):
         ("html", "JSON is malformed"),
         ("no ids", "missing required field `token_ids`"),
         ("too few", "3 completions"),
-        ("404", "docs/vllm.md"),
+        ("404", "docs/reference/vllm.md"),
     ],
 )
 async def test_a_bad_reply_is_an_error_at_once(attach, scripted, action, message):

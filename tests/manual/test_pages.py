@@ -1,5 +1,6 @@
 """Every block of the tutorials and how-to pages runs, and so does every example."""
 
+import contextlib
 import json
 import re
 
@@ -27,15 +28,14 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture
-def reader(project, models, monkeypatch):
+def reader(project, models):
     """It has stand-ins for the Hub's data sets, and the reader's own picture."""
-    monkeypatch.chdir(project.folder)
     sum_ = {"question": "What is 1 + 1?", "answer": "So.\n#### 2"}
     chat = {"prompt": [{"role": "user", "content": "Hi"}]}
     for name, row in {"gsm8k/main/train": sum_, "gsm8k/main/test": sum_, "chats/train": chat}.items():
         (file := project.folder / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(row))
-    Image.new("RGB", (40, 40)).save("three.png")
+    Image.new("RGB", (40, 40)).save(project.folder / "three.png")
     return Reader(project, models)
 
 
@@ -52,9 +52,10 @@ def test_a_page_runs_from_top_to_bottom(reader, page):
     if page.parent.name == "how-to":  # its reader has been through the first run
         reader.save_files(FIRST_RUN)
         reader.save_files(DOCS / "how-to" / "environment.md")
-        init("train.csv", "task", [f"model.name={reader.tiny('')}"])
-        if "runs/task" in page.read_text():
-            grpo.train("task.yaml", [*SHORT, "learner.steps=2"])
+        with contextlib.chdir(reader.folder):
+            init("train.csv", "task", [f"model.name={reader.tiny('')}"])
+            if "runs/task" in page.read_text():
+                grpo.train("task.yaml", [*SHORT, "learner.steps=2"])
     assert blocks(page)
     reader.follow(page)
     assert_metrics_are_documented(reader.folder)
@@ -71,7 +72,7 @@ def test_an_example_is_whole_and_its_episodes_get_scores(reader, folder):
         "warm_start": ["environment.max_tokens=512", "warm_start.steps=1"],
     }.get(folder.name, [])
     own += ["data.holdout=2", "eval.samples=1"] * bool(config.data.holdout)
-    result = grpo.train(folder.name, reader.shortened(folder.name, own))
+    result = grpo.train(folder.name, reader.shortened(folder.name, [*own, f"run.dir={reader.folder}/run"]))
     metrics = read_lines(result.run_dir / "metrics.jsonl")
     assert [line["fates"]["failed"] for line in metrics] == [0, 0]
     assert_metrics_are_documented(reader.folder)

@@ -1,4 +1,4 @@
-"""The table of faults. Each drives the real command from outside; docs/failures.md lists the same ones.
+"""The table of faults. Each drives the real command from outside; docs/explanation/failures.md lists the same ones.
 
 `Project.expect` checks the exit code, the message, and that no process or weight file is left.
 """

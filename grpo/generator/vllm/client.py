@@ -21,7 +21,7 @@ Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
 _MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterwards
 _QUICK = aiohttp.ClientTimeout(total=5)
-SET_UP = "docs/vllm.md has the command that starts a server to attach to."
+SET_UP = "docs/reference/vllm.md has the command that starts a server to attach to."
 VERSIONS = "vLLM 0.31 to 0.35"
 _GENERATE = "/inference/v1/generate"
 _ROUTES = ("/v1/completions", "/collective_rpc", "/pause", "/resume", "/weight_info", "/update_weight_version")

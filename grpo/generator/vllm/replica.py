@@ -147,7 +147,8 @@ class Replica:
             self.first_label = await client.label()
             if not on_loopback(client.url) and await client.answers_without_token():
                 log.warning(
-                    "Whoever reaches %s can replace its weights. docs/vllm.md says how to guard it.", client.url
+                    "Whoever reaches %s can replace its weights. docs/reference/vllm.md says how to guard it.",
+                    client.url,
                 )
         self.up = True
         self._pool.changed.notify()
