@@ -55,7 +55,11 @@ def draw(name, seeds):
         steps = range(1, len(values[0]) + 1)
         for one in values:
             chart.plot(steps, one, color="lightgray")
-        chart.plot(steps, list(map(median, zip(*values, strict=True))), label="median of 3 seeds")
+        chart.plot(
+            steps,
+            list(map(median, zip(*values, strict=True))),
+            label=f"median of {len(seeds)} seeds" if len(seeds) > 1 else "seed 0",
+        )
         chart.set(title=title, xlabel="step")
         chart.locator_params(axis="x", integer=True)
         chart.legend(frameon=False)
@@ -66,9 +70,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=EXAMPLES, help=f"of {', '.join(EXAMPLES)}")
     parser.add_argument("--runs", type=Path, default=ROOT / "runs" / "examples")
+    parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     for name in options.names:
-        runs = [train(name, seed, options.runs) for seed in range(3)]
+        runs = [train(name, seed, options.runs) for seed in range(options.seeds)]
         draw(name, [curves(name, metrics) for metrics, _ in runs])
         results = [gains(name, *run) for run in runs]
         for key in results[0]:

@@ -137,3 +137,17 @@ def test_a_run_in_format_1_exports_and_reports(stored):
     torch.testing.assert_close(exported, model, atol=0, rtol=0)
     assert not torch.equal(model["lm_head.weight"], base["lm_head.weight"])
     assert "Say " in write_report([stored], None).read_text()
+
+
+def test_a_mix_with_lora_and_a_warm_start_in_format_1_exports_and_resumes(tmp_path):
+    stored = moved_here("format-1-tasks", tmp_path)
+    export(stored, "4", stored / "exported")
+    torch.testing.assert_close(*(naive.load(stored / name).state_dict() for name in ("exported", "model")))
+    before, warm_steps = read_lines(stored / "metrics.jsonl"), (stored / "warm_start.jsonl").read_text()
+    shutil.rmtree(stored / "checkpoints" / "step-000004")
+    grpo.train(stored / "config.yaml", ["learner.steps=6", "run.allow_changes=[model.name]"])
+    lines = read_lines(stored / "metrics.jsonl")
+    assert (lines[:2], len(lines), (stored / "warm_start.jsonl").read_text()) == (before[:2], 6, warm_steps)
+    assert before[0].keys() <= lines[-1].keys()
+    episodes = [line for file in (stored / "episodes").iterdir() for line in read_lines(file)]
+    assert set(Counter((e["task"], e["epoch"], e["prompt_id"]) for e in episodes).values()) == {2}

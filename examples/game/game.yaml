@@ -7,22 +7,19 @@ data:
 
 environment:
   use: guess.py:Guess
-  args: {highest: 5}
-  max_turns: 3
-  max_tokens: 96              # of the turns and the hints between them
+  args: {highest: 9}
+  max_turns: 2
+  max_tokens: 64              # of the turns and the hint between them
 
 rollout:
-  max_new_tokens: 12          # in each turn
+  max_new_tokens: 16          # in each turn; one that is cut ends its episode
   max_staleness: 0
-  truncated: penalize         # else a turn that is cut would be a way around the cost of a bad one
-  truncated_reward: -0.5
   drop_flat_groups: false
 
 learner:
   steps: 16
   groups_per_step: 4
   lr: 2e-5
-  schedule: linear
 
 eval:
   samples: 4

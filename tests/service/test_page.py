@@ -21,6 +21,7 @@ from tests.service.browser import GONE, chart, chromium, drawn, opened
 from tests.service.showcase import showcase
 from tests.service.staged import HOSTILE, Staged, dashboard_of
 from tests.support.project import ROOT, read_lines
+from tests.test_promises import moved_here
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group("page")]
 
@@ -400,3 +401,13 @@ async def test_a_report_of_a_failed_run_beside_a_long_one(browser, tmp_path):
         await page.mouse.click(*await spot(page, "Reward", 2990, steps=3000))
         await expect(page.locator("#episodes-note")).to_have_text("All groups of long.")
         await expect(page.get_by_label("Up to step")).to_have_value(re.compile(r"29\d\d"))
+
+
+@pytest.mark.parametrize("name", ["format-1", "format-1-tasks"])
+async def test_a_run_that_a_release_stored_opens(browser, tmp_path, name):
+    with dashboard_of(moved_here(name, tmp_path)) as url:
+        async with opened(browser, url) as page:
+            await expect(page.locator("#groups[aria-busy=false] h3").first).to_have_text("Step 4")
+            await expect(page.locator("#groups")).to_contain_text("Say ")
+            step, pixels = await drawn(page)
+            assert (step, pixels > 0) == (4, True)
