@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean, median
@@ -51,24 +51,25 @@ class Alarms:
     def active(self) -> list[dict[str, Any]]:
         return list(self._active.values())
 
-    def restore(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> None:
-        """Loads the steps from before a resume, without warning about them again."""
+    def recalling(self, metrics: Iterable[Line], evaluations: Iterable[Line]) -> Iterator[Line]:
+        """Takes in the steps from before a resume, without warning again. It passes each on, so they are read once."""
         by_step = {step: list(lines) for step, lines in groupby(evaluations, lambda line: line["step"])}
         self._compare_with_best(by_step.get(0, []))
         for line in metrics:
             self._add(line)
-            if line["step"] in by_step:
-                self._compare_with_best(by_step[line["step"]])
+            self._compare_with_best(by_step.get(line["step"], []))
+            yield line
 
-    def check(self, metrics: Line, groups: Iterable[Group] = ()) -> None:
+    def check(self, metrics: Line, groups: Iterable[Group] = ()) -> list[Line]:
+        """Takes in a step, and returns the warnings that it has logged."""
         self._add(metrics)
         self._groups = [(group.id, group.ref.task, group.episodes) for group in groups]
-        self._update(metrics["step"])
+        return self._update(metrics["step"])
 
-    def check_evaluation(self, lines: list[Line]) -> None:
+    def check_evaluation(self, lines: list[Line]) -> list[Line]:
+        """Takes in an evaluation's line for each set, and returns the warnings that it has logged."""
         self._compare_with_best(lines)
-        if lines and self._recent:
-            self._update(lines[0]["step"])
+        return self._update(lines[0]["step"])
 
     def _add(self, metrics: Line) -> None:
         for name, line in (metrics.get("tasks") or {ONLY_TASK: metrics}).items():
@@ -80,10 +81,10 @@ class Alarms:
     def _history(self, task: str) -> TaskHistory:
         return self._tasks.setdefault(task, TaskHistory(self._penalties.get(task, ())))
 
-    def _update(self, step: int) -> None:
+    def _update(self, step: int) -> list[Line]:
         if not self._recent:
-            return
-        active, is_mix = {}, len(self._tasks) > 1
+            return []
+        active, logged, is_mix = {}, [], len(self._tasks) > 1
         for task, symptom in self._symptoms():
             key, message = (symptom.name, task), f"In the task {task}: " * bool(task and is_mix) + symptom.message
             warning = self._active.get(key) or {
@@ -95,9 +96,11 @@ class Alarms:
             # A warning that comes and goes is not logged each time that it returns.
             if key not in self._active and step >= self._logged_at.get(key, -math.inf) + _RECENT_STEPS:
                 self._logged_at[key] = step
+                logged.append(active[key])
                 ids = ", ".join(str(shown["group_id"]) for shown in warning["episodes"])
                 log.warning("Step %d: %s%s", step, message, f" See group_id {ids} in this step's episodes." * bool(ids))
         self._active = active
+        return logged
 
     def _symptoms(self) -> list[tuple[str | None, Symptom]]:
         names = self._recent[-1].get("tasks") or [ONLY_TASK]

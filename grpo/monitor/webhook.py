@@ -20,7 +20,6 @@ _MOST_OPEN = 16
 _REPLY_SECONDS = 10.0
 _RETRY_SECONDS = (0.5, 5.0)
 _LAST_SECONDS = 3.0  # that the run's end waits for it
-_QUIET_STEPS = 20  # before a warning that comes and goes is sent again
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -35,8 +34,6 @@ class Webhook:
         if setting and not str(self._url).startswith(("http://", "https://")):
             raise InputError("service.webhook: is no URL, and names no variable that holds one. Give either.")
         self._run_dir, self._posts = run_dir, Detached("webhook")
-        self._active: set[str] = set()
-        self._sent_at: dict[str, int] = {}
         self._has_warned = False
 
     def send(self, event: str, step: int, text: str, **more: Any) -> None:
@@ -49,14 +46,6 @@ class Webhook:
         text = shorten(masked(f"{self._run_dir.name}: {text}"), 3000)
         body = masked({"event": event, "text": text, "run_dir": str(self._run_dir), "step": step, **more})
         self._posts.start(partial(self._post, self._url, json.dumps(body).encode()))
-
-    def send_new_warnings(self, active: list[dict[str, Any]], step: int) -> None:
-        for warning in active:
-            name = _key(warning)
-            if name not in self._active and abs(step - self._sent_at.get(name, -_QUIET_STEPS)) >= _QUIET_STEPS:
-                self._sent_at[name] = step
-                self.send("warning", step, f"Step {step}: {warning['message']}", warning=warning)
-        self._active = set(map(_key, active))
 
     async def flush(self) -> None:
         if not await self._posts.wait(_LAST_SECONDS):
@@ -85,7 +74,3 @@ class Webhook:
     def _warn(self, problem: str) -> None:
         level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         log.log(level, "The webhook has missed an event: %s. Check service.webhook.", problem)
-
-
-def _key(warning: dict[str, Any]) -> str:
-    return f"{warning['name']} {warning.get('task')}"

@@ -74,7 +74,6 @@ class Recorder:
         self._state = state  # of the last step that was recorded
         self._saved_step, self._saved_at = state.step, time.monotonic()
         lines = await self._thread.call(self._folder.rewind, state.step, self._saved_config, checkpoint)
-        self.health = await self._thread.call(Health, self._rolls_back, all_lines(self._folder.paths.metrics))
         self._alarms = Alarms(self._penalties)
         # An earlier release's lines don't say which rewards gave them. It was those of its checkpoint.
         self._evaluations: list[dict[str, Any]] = [
@@ -82,10 +81,10 @@ class Recorder:
         ]
         if self._evaluations != lines:
             await self._thread.call(self._folder.write_eval_scores, self._evaluations)
-        if self._state.step:
-            comparable = list(filter(self._is_comparable, self._evaluations))
-            taken = all_lines(self._folder.paths.metrics)
-            await self._thread.call(self._alarms.restore, taken, comparable)
+        taken = self._alarms.recalling(
+            all_lines(self._folder.paths.metrics), filter(self._is_comparable, self._evaluations)
+        )
+        self.health = await self._thread.call(Health, self._rolls_back, taken)
         evaluated = max((line["step"] for line in self._evaluations), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self._best_step(self._evaluations))
 
@@ -114,8 +113,7 @@ class Recorder:
             await self._thread.call(self._folder.write_step, metrics, groups)
         self._unwritten = None
         self._console.show_step(metrics, groups)
-        self._alarms.check(metrics, groups)
-        await self._show_warnings()
+        await self._show_warnings(self._alarms.check(metrics, groups))
         self.totals.add(metrics)
         if self._on_step:
             with self._supervisor.watch.waiting(_IN_ON_STEP):
@@ -147,8 +145,7 @@ class Recorder:
         await self.set_status(eval_step=step, best_step=best)
         with self._supervisor.saving("Removing old checkpoints"):
             await self._prune()
-        self._alarms.check_evaluation(lines)
-        await self._show_warnings()
+        await self._show_warnings(self._alarms.check_evaluation(lines))
 
     async def start_checkpoint(self) -> None:
         """Saves the last step that was recorded. It returns once the weights may change again, which is mostly at once.
@@ -249,8 +246,10 @@ class Recorder:
         same_rows = line["set"] in self._fingerprints and line.get("fingerprint") == self._fingerprints[line["set"]]
         return same_rows and bool(line["scoring"] == self._start.scoring)
 
-    async def _show_warnings(self) -> None:
-        self._webhook.send_new_warnings(self._alarms.active, self._state.step)
+    async def _show_warnings(self, begun: list[dict[str, Any]]) -> None:
+        step = self._state.step
+        for warning in begun:
+            self._webhook.send("warning", step, f"Step {step}: {warning['message']}", warning=warning)
         if self._alarms.active != self._folder.status.get("warnings"):
             await self.set_status(warnings=self._alarms.active)
 

@@ -56,6 +56,12 @@ def test_a_warning_is_logged_once_and_lasts_as_long_as_its_cause(caplog, change,
     assert fed(alarms, steps(141, 170)) == {}
 
 
+def test_a_warning_that_comes_and_goes_is_passed_on_once_in_twenty_steps():
+    alarms = Alarms()
+    lines = [line | {"staleness_max": 0, "logprob_gap": 0.12 * (line["step"] % 2)} for line in steps(1, 50)]
+    assert [warning["step"] for line in lines for warning in alarms.check(line)] == [1, 21, 41]
+
+
 def test_a_sudden_gap_is_reported_at_once():
     alarms = Alarms()
     assert "has moved far" in fed(alarms, [*steps(1, 3), *steps(4, 4, logprob_gap=1.0)])["logprob_gap"]
@@ -82,6 +88,6 @@ def test_training_up_and_evaluation_down_is_reported_only_beyond_their_noise(bes
 def test_a_resumed_run_remembers_how_it_began():
     lines = [*steps(1, 30), *steps(31, 90, entropy=0.05, reward=0.6)]
     alarms = Alarms()
-    alarms.restore(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])
+    assert list(alarms.recalling(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])) == lines
     alarms.check_evaluation([evaluation(90, 0.3)])
     assert list(fed(alarms, steps(91, 91, entropy=0.05, reward=0.6))) == ["entropy", "evaluation"]
