@@ -20,12 +20,13 @@ from grpo.learner.learner import Learner
 from grpo.monitor.metrics import by_task
 from grpo.monitor.symptoms import TaskHistory
 from grpo.orchestrator.build import set_up
+from grpo.orchestrator.resume import last_step
 from grpo.orchestrator.setup import Setup
 from grpo.orchestrator.tasks import Inputs
 from grpo.rollout.evaluation import summarize
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Group, PromptRef, TrainingSample
+from grpo.types import DataState, Group, PromptRef, TrainingSample
 
 log = logging.getLogger(__name__)
 
@@ -208,8 +209,7 @@ def _report_time(
 
 
 def _steps(samples: list[_Sample], config: Config) -> int:
-    rows, learner = sum(len(sample.task.prompts.usable_ids) for sample in samples), config.learner
-    return math.ceil(learner.epochs * rows / learner.groups_per_step) if learner.epochs else learner.steps
+    return last_step(config, sum(len(sample.task.prompts.usable_ids) for sample in samples), DataState())
 
 
 def _overrides(sample: _Sample, config: Config, setup: Setup) -> Iterator[str]:

@@ -79,7 +79,7 @@ class _Node:
 
     async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
         """Serves until the learner is done or gone, and returns a sentence that says which."""
-        if has_finished(status, self._config.learner):
+        if has_finished(status, self._config):
             return "This run has finished already. Raise learner.steps to continue it."
         enter, supervisor = stack.enter_async_context, self._supervisor
         thread = await enter(Thread("disk"))

@@ -67,7 +67,7 @@ class Health:
         """Takes the metrics so far. Unless the run `rolls_back`, only skipped steps make it report a collapse."""
         self.collapse: Collapse | None = None
         self.jump: Collapse | None = None  # while the reward has not shown it to be harmless
-        self._rolls_back = rolls_back
+        self.rolls_back = rolls_back
         self._step = self._jumped_at = self._staleness = 0
         self._rewards: deque[float] = deque(maxlen=_WINDOW)
         self._first, self._best = math.inf, list[float]()  # the first window's mean; the best window
@@ -88,12 +88,12 @@ class Health:
     def doubted_step(self) -> int | None:
         """Returns the first step whose weights have shown a bad sign, if any have."""
         steps = [self.jump.doubted_step if self.jump else None, self._skips_in_a_row and self._skip.doubted_step]
-        return min(filter(None, [*steps, self._rolls_back and self._declining_from]), default=None)
+        return min(filter(None, [*steps, self.rolls_back and self._declining_from]), default=None)
 
     @property
     def unproven_step(self) -> int | None:
         """Returns the first step that a rollback may yet have to undo, as its episodes are still to be trained on."""
-        return max(self._step - self._staleness, 1) if self._rolls_back else None
+        return max(self._step - self._staleness, 1) if self.rolls_back else None
 
     @property
     def has_only_skipped(self) -> bool:
@@ -104,7 +104,7 @@ class Health:
         had_jumped = self.jump
         self._add(metrics)
         self._check_skips(metrics, groups, is_last)
-        if self._rolls_back:
+        if self.rolls_back:
             self.collapse = self.collapse or self.jump or self._fall()
         elif self.jump and not had_jumped:
             log.warning(
@@ -116,7 +116,7 @@ class Health:
     def check_starved(self, dropped: list[Group]) -> None:
         """Takes in the groups of a step that has nothing to train on, and sets `collapse` if their reward fell."""
         reward = mean(episode.reward for group in dropped for episode in group.episodes)
-        if self._rolls_back and reward is not None and self._has_lost(0.5, reward):
+        if self.rolls_back and reward is not None and self._has_lost(0.5, reward):
             cause = f"The reward has fallen from {fmean(self._best):.3g} to {reward:.3g}, and no group has a signal."
             sampled = min(group.policy_version for group in dropped)
             self.collapse = Collapse(cause, self._declining_from or max(sampled, self._start + 1))

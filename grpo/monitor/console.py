@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -21,12 +21,11 @@ from rich.table import Table
 from rich.text import Text
 
 from grpo.images import as_words
+from grpo.monitor.timing import RECENT_STEPS, seconds_per_step
 from grpo.supervisor.masking import masked
 from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
-
-RECENT_STEPS = 30  # rates are averaged over this many steps, since single steps vary
 
 # Control characters and text-direction overrides, with which a completion could drive the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -39,11 +38,6 @@ def printable(text: str) -> str:
 def print_error(problem: str) -> None:
     if problem:
         print(f"Error: {printable(masked(problem))}", file=sys.stderr, flush=True)
-
-
-def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
-    """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
-    return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
 
 def _progress(metrics: dict[str, Any]) -> str:

@@ -1,12 +1,20 @@
-"""Computes the part of a step's metrics that follows from its episodes."""
+"""Computes a step's line of metrics, from its episodes and from what was measured during it."""
 
 from collections import Counter
 from statistics import fmean
 from typing import Any
 
+from grpo.monitor.timing import seconds_per_step
 from grpo.types import Episode, Fate, Group, mean, mean_rewards
 
 _EMPTY_TOKENS, _LOOP_TOKENS = 4, 200
+
+
+def line_of(step: int, groups: list[Group], measured: dict[str, Any], peak_flops: float | None) -> dict[str, Any]:
+    line, seconds = of_groups(step, groups) | measured, seconds_per_step([measured])
+    flops, line["tasks"] = line.pop("flops"), by_task(groups, measured["tasks"])
+    mfu = flops / seconds / peak_flops if peak_flops else None
+    return line | {"tokens_per_second": measured["trained_tokens"] / seconds, "mfu": mfu}
 
 
 def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:

@@ -3,13 +3,20 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from statistics import fmean
 from typing import Any
 
 from grpo.config import RolloutConfig
 
+RECENT_STEPS = 30  # rates are averaged over this many steps, since single steps vary
 _SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward", "eval")
 _PARTS = ("wait", "backward", "update", "sync", "sync_wait", "write_wait", "eval", "pause")
+
+
+def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
+    """Returns the mean time of a step, without pauses and evaluations, which say nothing of the steps to come."""
+    return fmean(line["step_seconds"] - line.get("pause_seconds", 0) - line.get("eval_seconds", 0) for line in recent)
 
 
 class StepTimer:

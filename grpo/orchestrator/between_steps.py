@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from grpo.orchestrator.recorder import Recorder
-from grpo.rollout.evaluation import Evaluation
+from grpo.orchestrator.saver import Saver
+from grpo.rollout.evaluation import Evaluation, Scores, describe
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Gate, Supervisor
@@ -28,6 +29,7 @@ class BetweenSteps:
     rollout: Rollout
     generator_may_run: Gate
     recorder: Recorder
+    saver: Saver
     syncing: Background
     writing: Background
 
@@ -50,7 +52,7 @@ class BetweenSteps:
         while True:
             if controls.wants_checkpoint:
                 controls.wants_checkpoint = False
-                await self._write(self.recorder.start_checkpoint)
+                await self._write(self.saver.start)
             elif controls.wants_evaluation:
                 controls.wants_evaluation = False
                 self.evaluating.start(self._evaluate(step))
@@ -67,12 +69,22 @@ class BetweenSteps:
                 return
 
     async def _evaluate(self, step: int) -> None:
-        if not self.recorder.has_evaluated(step):
+        if not self.recorder.scores.has_evaluated(step):
             with self._holding_the_rollout():
                 await self.syncing.result()
                 await self.recorder.set_status(evaluating=True)
-                await self._write(self.recorder.record_evaluation, await self.evaluation.run(step))
+                await self._write(self._record, step, await self.evaluation.run(step))
                 await self.recorder.set_status(evaluating=False)
+
+    async def _record(self, step: int, sets: list[Scores]) -> None:
+        """Writes the scores. A best step is saved first, so after a kill between the two it is evaluated again."""
+        for of_set in sets:
+            log.info("eval at step %d  %s", step, describe(of_set.line))
+        if (scores := self.recorder.scores.adding(step, [of_set.line for of_set in sets])).best_step == step:
+            await self.saver.save()
+        await self.recorder.record_evaluation(sets, scores)
+        with self.supervisor.saving("Removing old checkpoints"):
+            await self.saver.prune()
 
     @contextlib.contextmanager
     def _holding_the_rollout(self) -> Iterator[None]:

@@ -4,21 +4,23 @@ torch takes seconds to import. It is imported late and on a thread, so errors co
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grpo.config.files import dump_config
 from grpo.config.root import Config
 from grpo.envs.environment import Environment
+from grpo.generator.protocol import Generator
 from grpo.monitor.console import Console
+from grpo.monitor.scoreboard import Scoreboard
 from grpo.monitor.webhook import Webhook
 from grpo.orchestrator.loop import TrainingLoop
 from grpo.orchestrator.recorder import OnStep, Recorder
-from grpo.orchestrator.resume import Start, copy_fork, find_start, in_epochs_of, state_at
+from grpo.orchestrator.resume import Start, begin, find_start, in_epochs_of, state_at
 from grpo.orchestrator.rollback import Rollbacks
+from grpo.orchestrator.saver import Saver
 from grpo.orchestrator.tasks import Inputs, TaskParts, read_inputs
 from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.buffer import Batching
@@ -27,7 +29,6 @@ from grpo.rollout.mix import Mix
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.rollout.scorer import Scorer
-from grpo.rollout.served_teacher import ServedTeacher
 from grpo.rollout.task import Task
 from grpo.service.controls import Controls
 from grpo.service.live import RunInfo
@@ -46,8 +47,6 @@ if TYPE_CHECKING:
     from grpo.learner.learner import Learner
     from grpo.orchestrator.setup import Setup
 
-log = logging.getLogger(__name__)
-
 
 async def build(
     config: Config,
@@ -64,74 +63,39 @@ async def build(
     if torchrun_rank() is not None:  # first, so that the other ranks hear of any end
         ranks = await enter((await disk_thread.call(_import_leading))(config.supervisor, supervisor))
     await disk_thread.call(require_extras, config.service)
-    inputs, saved_config = await disk_thread.call(read_inputs, config), dump_config(config)
+    inputs = await disk_thread.call(read_inputs, config)
     checkpoints = Checkpoints(folder.paths.checkpoints, config.checkpoint.keep, folder.check_still_ours)
     start = await disk_thread.call(find_start, config, inputs, folder, checkpoints)
     if start.finished:
         return None
     config, console.steps = config.with_steps(start.steps), start.steps
-    resumes = bool(start.checkpoint) and not start.is_fork
-    await disk_thread.call(folder.begin, start.state.step, start.steps, config.learner.epochs, resumes)
-    if start.checkpoint:
-        log.info("%s from %s.", "Forking" if start.is_fork else "Resuming", start.checkpoint)
-    if (taken := folder.previous_status.get("step", 0)) > start.state.step:
-        again = "Steps %d to %d are in no checkpoint. They are taken again, which replaces their metrics and episodes."
-        log.warning(again, start.state.step + 1, taken)
-    if start.is_fork:
-        start = await disk_thread.call(copy_fork, start, folder, checkpoints)
+    start = await disk_thread.call(begin, start, config.learner.epochs, folder, checkpoints)
     await enter(supervisor.service("heartbeat", _keep_status_fresh(folder, await enter(Thread("heartbeat")))))
     controls = Controls(supervisor, can_evaluate=bool(inputs.evals))
     await enter(serving(config.service, run_info(config), supervisor, folder, controls))
 
     thread = await enter(Thread("learner"))
     setup = await set_up(config, supervisor, stack, thread, inputs, ranks.on_this_node if ranks else 1)
-    if config.teacher and config.teacher.url:
-        await (teacher := ServedTeacher(config.teacher, supervisor)).start(stack, setup.source.tokenizer, setup.context)
-        for task in setup.tasks:
-            task.teacher = teacher
+    await setup.start_served_teacher(stack)
     warm_start = _warm_start(config, setup, start, folder, supervisor)
-
-    def restore(learner: "Learner") -> int:
-        if warm_start and (config.learner.kl_coef or not start.checkpoint):
-            warm_start.restore(learner, has_begun=bool(start.checkpoint))
-        if start.checkpoint:
-            learner.restore(start.checkpoint, start.state.step)
-        return -1 if warm_start and not start.checkpoint else learner.step  # version 0 is the warmed model
-
+    restore = partial(_restore, config, start, warm_start)
     learner, generator = await setup.start_learner_and_generator(stack, thread, ranks, restore)
+
     fingerprints = {name: rows.fingerprint[:16] for name, rows in inputs.evals.items()}
+    scores = Scoreboard(config.eval, config.checkpoint.keep_best, fingerprints, start.scoring)
     recorder = Recorder(
-        config.checkpoint,
-        folder,
-        checkpoints,
-        start,
-        fingerprints,
-        config.eval,
-        config.penalties,
-        saved_config,
-        config.learner.max_rollbacks > 0,
-        learner,
-        console,
-        webhook,
-        disk_thread,
-        await enter(Thread("checkpoint")),
-        supervisor,
-        on_step,
+        scores, config, start, folder, learner.peak_flops, console, webhook, on_step, disk_thread, supervisor
     )
     await recorder.go_on_from(start.state, start.checkpoint)
+    threads = disk_thread, await enter(Thread("checkpoint"))
+    saver = Saver(config.checkpoint, start.settings, folder, checkpoints, recorder, learner, *threads, supervisor)
 
     def mix_at(checkpoint: Checkpoint) -> Mix:
         return mix_of(config, setup.tasks, state_at(checkpoint, config, start.settings, list(Config.model_fields))[0])
 
     rollbacks = Rollbacks(config.learner, folder, checkpoints, mix_at, learner, thread, recorder, webhook, supervisor)
-
-    # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
-    one_request = all(task.environment.max_requests(task.settings.group_size) == 1 for task in setup.tasks)
-    in_lockstep = setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request
-    mix, step = mix_of(config, setup.tasks, start.state), start.state.step
-    rollout = Rollout(setup.tasks, mix, generator, batching(config, in_lockstep), step, supervisor)
-    supervisor.watch.explain_drops, controls.pipeline = rollout.explain_drops, rollout.groups_by_stage
-    supervisor.watch.works_in_vain, learner.on_micro_batch = rollout.samples_in_vain, supervisor.watch.working
+    rollout = _rollout(config, setup, generator, start.state, supervisor)
+    controls.pipeline, learner.on_micro_batch = rollout.groups_by_stage, supervisor.watch.working
     return TrainingLoop(
         steps=config.learner.steps,
         warm_start=None if start.checkpoint else warm_start,
@@ -142,6 +106,7 @@ async def build(
         generator_may_run=setup.generator_may_run,
         evaluation=setup.evaluation(generator),
         recorder=recorder,
+        saver=saver,
         rollbacks=rollbacks,
         controls=controls,
         supervisor=supervisor,
@@ -163,6 +128,25 @@ async def set_up(
     for part in parts:
         await part.ready()
     return await thread.call(setup, config, supervisor, tasks, inputs, advantage, learners)
+
+
+def _restore(config: Config, start: Start, warm_start: WarmStart | None, learner: "Learner") -> int:
+    """Gives the learner any saved weights, and returns their policy version."""
+    if warm_start and (config.learner.kl_coef or not start.checkpoint):
+        warm_start.restore(learner, has_begun=bool(start.checkpoint))
+    if start.checkpoint:
+        learner.restore(start.checkpoint, start.state.step)
+    return -1 if warm_start and not start.checkpoint else learner.step  # version 0 is the warmed model
+
+
+def _rollout(config: Config, setup: "Setup", generator: Generator, state: DataState, supervisor: Supervisor) -> Rollout:
+    # A batch's make-up changes its rounding. Where nothing else depends on timing, this must not either.
+    one_request = all(task.environment.max_requests(task.settings.group_size) == 1 for task in setup.tasks)
+    in_lockstep = setup.kind == "embedded" and config.rollout.max_staleness == 0 and one_request
+    mix = mix_of(config, setup.tasks, state)
+    rollout = Rollout(setup.tasks, mix, generator, batching(config, in_lockstep), state.step, supervisor)
+    supervisor.watch.explain_drops, supervisor.watch.works_in_vain = rollout.explain_drops, rollout.samples_in_vain
+    return rollout
 
 
 def mix_of(config: Config, tasks: list[Task], state: DataState) -> Mix:

@@ -188,7 +188,7 @@ class Run:
     async def _stop_at_time_limit(self, limit: float) -> None:
         used, stopwatch = time.monotonic() - self._began, clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
         while True:
-            reserve = _CLOSING_SECONDS + (2 * self._loop.recorder.save_seconds if self._loop else 0)
+            reserve = _CLOSING_SECONDS + (2 * self._loop.saver.save_seconds if self._loop else 0)
             if used + stopwatch.read() > limit - min(reserve, limit / 2):
                 self.supervisor.request_stop(_TIME_LIMIT)
             await asyncio.sleep(0.2)

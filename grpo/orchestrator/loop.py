@@ -21,12 +21,13 @@ from grpo.monitor.collapse import Collapse, ruin
 from grpo.orchestrator.between_steps import BetweenSteps
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.rollback import Rollbacks
+from grpo.orchestrator.saver import Saver
 from grpo.orchestrator.warm_start import WarmStart
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Gate, Supervisor, Thread, Wait
-from grpo.types import Group
+from grpo.types import DataState, Group
 
 if TYPE_CHECKING:
     from grpo.learner.learner import Learner
@@ -43,6 +44,7 @@ class TrainingLoop:
     generator_may_run: Gate  # on a CPU, the embedded generator samples only while the learner waits
     evaluation: Evaluation
     recorder: Recorder
+    saver: Saver
     rollbacks: Rollbacks
     controls: Controls
     supervisor: Supervisor
@@ -60,6 +62,7 @@ class TrainingLoop:
             self.rollout,
             self.generator_may_run,
             self.recorder,
+            self.saver,
             self._syncing,
             self._writing,
         )
@@ -71,21 +74,21 @@ class TrainingLoop:
         await self._between_steps.evaluating.cancel()
         await self._syncing.cancel()
         await self.supervisor.run("saving", self._save(finish_reason is not None), while_ending=True)
-        return finish_reason if self.recorder.exported else None
+        return finish_reason if self.saver.exported else None
 
     async def _train(self) -> str:
         if self.warm_start:
             await self.warm_start.run(self.learner, self.learner_thread)
             await self._sync_weights(0)
             self.recorder.timer.lap()
-        self._writing.start(self.recorder.save_the_start())
+        self._writing.start(self.saver.save_the_start())
         await self._writing.result()
         await self._evaluate_and_serve_controls()
         async with self.supervisor.service("rollout", self.rollout.run()):
             while self.learner.step < self.steps or self.recorder.health.collapse:
                 if collapse := self.recorder.health.collapse:
                     await self._roll_back(collapse)
-                elif self.recorder.has_stopped_improving:
+                elif self.recorder.scores.has_stopped_improving:
                     return "plateau"
                 elif batch := await self._take_batch():
                     await self._step(batch)
@@ -118,7 +121,7 @@ class TrainingLoop:
         await self._between_steps.wait_for_evaluation()
         with self._timed("write_wait_seconds"):
             await self._writing.result()
-        if not self.recorder.has_stopped_improving:  # by an evaluation beside this backward pass
+        if not self.recorder.scores.has_stopped_improving:  # by an evaluation beside this backward pass
             self._updating.start(self._update())
             await self._updating.result()
 
@@ -133,21 +136,26 @@ class TrainingLoop:
         groups, state = self.rollout.buffer.finish_step()
         metrics |= self.rollout.pop_metrics() | recorder.timer.lap()
         line = await recorder.check(metrics, groups, state.step, is_last=state.step >= self.steps)
-        self._writing.start(recorder.record(line, groups, state))
+        self._writing.start(self._record(line, groups, state))
         goes_on = not self.supervisor.ending and not recorder.health.collapse
         if (state.step < self.steps or self.evaluation.tasks) and goes_on:
             self._syncing.start(self._sync_weights(state.step))
+
+    async def _record(self, line: dict[str, Any], groups: list[Group], state: DataState) -> None:
+        await self.recorder.record(line, groups, state)
+        await self.saver.start_if_due()
 
     async def _roll_back(self, collapse: Collapse) -> None:
         """Goes back to a good checkpoint, or ends the run if it may not."""
 
         async def go_back() -> None:
             self.rollout.go_back(await self.rollbacks.take(collapse), self.learner.step)
+            self.saver.note_saved(self.learner.step)
 
         self.rollbacks.check_is_allowed(collapse)
         with self.rollout.paused(), self.generator_may_run.opened():
             await self.rollout.wait_until_idle()  # cancelling them would leave users' code half way
-            for job in (self._between_steps.evaluating, self._syncing, self._writing, self.recorder.saving):
+            for job in (self._between_steps.evaluating, self._syncing, self._writing, self.saver.saving):
                 await job.result()
             self._updating.start(go_back())
             await self._updating.result()
@@ -169,7 +177,7 @@ class TrainingLoop:
             await self._between_steps.run(self.learner.step, is_last or self.learner.step >= self.steps)
 
     async def _save(self, finished: bool) -> None:
-        is_busy = any(job.busy for job in (self._updating, self._writing, self.recorder.saving))
+        is_busy = any(job.busy for job in (self._updating, self._writing, self.saver.saving))
         if self.supervisor.stalled and (is_busy or self.learner.ranks.busy_channels):
             return  # what is stuck is the update, with the weights half changed, or the disk, or a collective
         with self.supervisor.saving("Finishing the last step"):
@@ -177,7 +185,7 @@ class TrainingLoop:
             await self._writing.wait()
             if self.warm_start and not self.supervisor.failure:
                 await self.learner_thread.call(self.warm_start.save, self.learner)
-        await self.recorder.finish(self.rollout.buffer.dropped, export=finished)
+        await self.saver.finish(self.rollout.buffer.dropped, export=finished)
 
     def _watching_the_learner(self) -> AbstractContextManager[None]:
         wait = Wait(

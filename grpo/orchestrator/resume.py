@@ -7,10 +7,11 @@ import math
 import re
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from grpo.config import LearnerConfig
+from grpo.config.files import dump_config
 from grpo.config.root import Config
 from grpo.errors import InputError, shorten
 from grpo.orchestrator.tasks import Inputs
@@ -57,6 +58,7 @@ class Start:
     """Says where the run starts, and holds the settings that its checkpoints will keep."""
 
     settings: dict[str, Any]
+    saved_config: str  # the text of config.yaml
     steps: int  # that the run ends after, at the latest
     state: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
@@ -84,11 +86,11 @@ def _scoring_of(settings: dict[str, Any]) -> str:
 def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: Checkpoints) -> Start:
     # JSON is how a checkpoint will keep them.
     settings = json.loads(json.dumps(_result_settings(config, inputs), default=repr))
+    start_at = partial(Start, settings, dump_config(config))
     for parent in (folder.path, folder.paths.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
-    finished = has_finished(status, config.learner) and folder.paths.model.exists()
-    finished &= status.get("stop_reason") != "plateau" or status.get("patience") == config.eval.patience
+    finished = has_finished(status, config) and folder.paths.model.exists()
     checkpoint, allowed = checkpoints.newest(), config.run.allow_changes
     if not checkpoint and not (status.get("step") and folder.paths.model.exists()):
         _check_nothing_was_saved(folder)
@@ -97,9 +99,9 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
         allowed = allowed + [section for section in Config.model_fields if section not in ("model", "warm_start")]
     if not checkpoint:
         if not folder.paths.model.exists() or not status.get("step"):
-            return Start(settings, _steps(config, inputs, DataState()))
+            return start_at(last_step(config, inputs.rows, DataState()))
         if finished:
-            return Start(settings, status["steps"], DataState(status["step"]), finished=True)
+            return start_at(status["steps"], DataState(status["step"]), finished=True)
         raise InputError(
             f"run.dir: {folder.path} has a trained model but no checkpoint to continue from. "
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
@@ -107,10 +109,10 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
     state, changed = state_at(checkpoint, config, settings, allowed)
     if (earlier_scoring := _scoring_of(checkpoint.manifest.settings)) != _scoring_of(settings):
         log.info("The rewards have changed, so the best step and the best reward are found anew.")
-    if (steps := _steps(config, inputs, state)) <= state.step and is_fork:
+    if (steps := last_step(config, inputs.rows, state)) <= state.step and is_fork:
         key = "epochs" if config.learner.epochs else "steps"
         raise InputError(f"run.fork: goes on from step {state.step}, where this run would end. Raise learner.{key}.")
-    return Start(settings, steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+    return start_at(steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
 
 
 def _check_nothing_was_saved(folder: RunFolder) -> None:
@@ -127,10 +129,8 @@ def state_at(
     checkpoint: Checkpoint, config: Config, settings: dict[str, Any], allowed: list[str]
 ) -> tuple[DataState, list[str]]:
     """Returns where the data goes on from the checkpoint under today's settings, and which of those have changed."""
-    state, changed = (
-        checkpoint.manifest.position,
-        _changes(checkpoint.manifest.settings, settings, allowed, checkpoint.folder),
-    )
+    state = checkpoint.manifest.position
+    changed = _changes(checkpoint.manifest.settings, settings, allowed, checkpoint.folder)
     rescored = {_task_and_key(key)[0] for key in changed if _task_and_key(key)[1].startswith(_SCORING_KEYS)}
     reordered = {task for task, key in map(_task_and_key, changed) if key.startswith(_ORDER_KEYS)}
     for name in config.by_task:
@@ -143,17 +143,21 @@ def state_at(
     return state, changed
 
 
-def has_finished(status: dict[str, Any], learner: LearnerConfig) -> bool:
+def has_finished(status: dict[str, Any], config: Config) -> bool:
+    """Says whether the run has finished, and the config has not since given it more steps or more patience."""
+    if status.get("stop_reason") == "plateau" and status.get("patience") != config.eval.patience:
+        return False
+    learner = config.learner
     wanted, had = (learner.epochs, status.get("epochs")) if learner.epochs else (learner.steps, status.get("steps"))
     return status.get("state") == "finished" and wanted <= (had or 0)
 
 
-def _steps(config: Config, inputs: Inputs, state: DataState) -> int:
+def last_step(config: Config, rows: int, state: DataState) -> int:
     """Returns learner.steps, or else the step at which the epochs end if no more groups are dropped."""
     if not (epochs := config.learner.epochs):
         return config.learner.steps
-    settled = sum(own.drawn - len(own.unsettled) for own in map(state.of, inputs.by_task))
-    return state.step + max(math.ceil((math.ceil(epochs * inputs.rows) - settled) / config.learner.groups_per_step), 0)
+    settled = sum(own.drawn - len(own.unsettled) for own in map(state.of, config.by_task))
+    return state.step + max(math.ceil((math.ceil(epochs * rows) - settled) / config.learner.groups_per_step), 0)
 
 
 def _checkpoint_to_fork(path: Path) -> Checkpoint:
@@ -165,12 +169,23 @@ def _checkpoint_to_fork(path: Path) -> Checkpoint:
     return checkpoints.open(step)
 
 
-def copy_fork(start: Start, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+def begin(start: Start, epochs: float | None, folder: RunFolder, checkpoints: Checkpoints) -> Start:
+    """Writes the first status of this start, and returns the start with a checkpoint of the run's own, if any."""
+    folder.begin(start.state.step, start.steps, epochs, resumes=bool(start.checkpoint) and not start.is_fork)
+    if start.checkpoint:
+        log.info("%s from %s.", "Forking" if start.is_fork else "Resuming", start.checkpoint)
+    if (taken := folder.previous_status.get("step", 0)) > start.state.step:
+        again = "Steps %d to %d are in no checkpoint. They are taken again, which replaces their metrics and episodes."
+        log.warning(again, start.state.step + 1, taken)
+    return _copy_fork(start, folder, checkpoints) if start.is_fork else start
+
+
+def _copy_fork(start: Start, folder: RunFolder, checkpoints: Checkpoints) -> Start:
     """Gives the run its own copy of the checkpoint, so that it no longer depends on the other run."""
     assert start.checkpoint
     if (warm_start := RunPaths(start.checkpoint.parents[1]).warm_start).exists():
-        with disk.replacing_folder(folder.paths.warm_start, folder.check_still_ours) as partial:
-            shutil.copytree(warm_start, partial, dirs_exist_ok=True)
+        with disk.replacing_folder(folder.paths.warm_start, folder.check_still_ours) as copy:
+            shutil.copytree(warm_start, copy, dirs_exist_ok=True)
     return replace(start, checkpoint=checkpoints.copy(start.checkpoint, start.state, start.settings), is_fork=False)
 
 

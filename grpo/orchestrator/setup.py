@@ -34,6 +34,7 @@ from grpo.orchestrator.tasks import Inputs, TaskParts, demonstration_settings
 from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
+from grpo.rollout.served_teacher import ServedTeacher
 from grpo.rollout.task import Task
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
@@ -90,6 +91,13 @@ class Setup:
 
     def evaluation_tasks(self, task: str) -> list[Task]:
         return next(part.eval_tasks for part in self._parts if part.task.name == task)
+
+    async def start_served_teacher(self, stack: AsyncExitStack) -> None:
+        """Has the teacher at teacher.url, if there is one, grade the episodes of every task."""
+        if (config := self._config.teacher) and config.url:
+            await (teacher := ServedTeacher(config, self._supervisor)).start(stack, self.source.tokenizer, self.context)
+            for task in self.tasks:
+                task.teacher = teacher
 
     async def start_generator(self, stack: AsyncExitStack, thread: Thread) -> Generator:
         """Starts a generator with the starting model's weights, for a command that has no learner."""

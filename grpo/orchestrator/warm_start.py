@@ -15,7 +15,7 @@ from grpo.data.demonstrations import Demonstrations
 from grpo.errors import InputError
 from grpo.rollout.prompt_source import Order
 from grpo.storage import disk
-from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.checkpoints import Checkpoints, is_due
 from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread, Wait
@@ -99,13 +99,11 @@ class WarmStart:
             disk.replace_file(paths.warm_start_metrics, "".join(json.dumps(line) + "\n" for line in kept))
 
     async def run(self, learner: "Learner", thread: Thread) -> None:
-        every, minutes, steps = self._every.every, self._every.every_minutes, self._config.steps
-        while self._step < steps:
+        while self._step < self._config.steps:
             with self._supervisor.watch.waiting(_STEP):
                 await thread.call(self._take_step, learner)
             self._supervisor.watch.progress()
-            is_time = minutes and time.monotonic() - self._saved_at > 60 * minutes
-            if self._step == steps or (every and self._step % every == 0) or is_time:
+            if self._step == self._config.steps or is_due(self._every, self._step, time.monotonic() - self._saved_at):
                 with self._supervisor.saving("Saving the warm start"):
                     await thread.call(self.save, learner)
         await thread.call(learner.end_warm_start)

@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo.errors import shorten
 from grpo.monitor import alarms
-from grpo.monitor.console import RECENT_STEPS
+from grpo.monitor.timing import RECENT_STEPS
 from grpo.service.controls import Controls
 from grpo.service.prometheus import Exporter
 from grpo.service.reads import Reads

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.monitor.console import RECENT_STEPS, seconds_per_step
+from grpo.monitor.timing import RECENT_STEPS, seconds_per_step
 from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import LIVE, is_alive, read_status

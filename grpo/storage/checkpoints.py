@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from grpo.config import CheckpointConfig
 from grpo.errors import InputError, RunError, shorten
 from grpo.storage import disk
 from grpo.types import DataState
@@ -128,6 +129,11 @@ class Checkpoints:
 
     def _folder(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
+
+
+def is_due(config: CheckpointConfig, step: int, unsaved_seconds: float) -> bool:
+    minutes = config.every_minutes
+    return bool((config.every and step % config.every == 0) or (minutes and unsaved_seconds > 60 * minutes))
 
 
 def _load_verified(folder: Path) -> Checkpoint:

@@ -93,6 +93,15 @@ def test_it_starts_nothing_for_a_finished_run(project, command):
     assert command({}) == (0, "This run has finished already. Raise learner.steps to continue it.\n")
 
 
+def test_it_serves_a_run_that_goes_on_with_more_patience(project, command):
+    with RunFolder(project.run_dir, False) as folder:
+        folder.begin(0, 6)
+        folder.update_status(state="finished", stop_reason="plateau", patience=1)
+    settings = {"data.holdout": 2, "eval.every": 1, "eval.patience": 2}
+    code, said = command(settings, lambda: project.process.terminate())
+    assert (code, "Starting vLLM" in said) == (143, True)
+
+
 def test_sigterm_ends_it(project, command):
     code, said = command({"generator.replicas": 2}, lambda: project.process.terminate())
     assert (code, said.count("Starting vLLM"), "Stopped by SIGTERM" in said) == (143, 2, True)

@@ -1,0 +1,60 @@
+"""Compares a run's evaluations, to tell which step is the best and whether the scores have stopped rising."""
+
+import math
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Self
+
+from grpo.config import EvalConfig
+from grpo.storage.lines import Line
+
+
+@dataclass(frozen=True)
+class Scoreboard:
+    """Holds the lines of eval.jsonl. Those from before a change of a set's rows or of the rewards don't count."""
+
+    config: EvalConfig
+    keeps_best: bool
+    fingerprints: dict[str, str]  # of each current set's rows
+    scoring: str  # a hash of the current rewards
+    lines: list[Line] = field(default_factory=list)
+
+    def adding(self, step: int, lines: list[Line]) -> Self:
+        """Returns it with a new evaluation, in place of any earlier one of that step."""
+        new = [line | {"fingerprint": self.fingerprints[line["set"]], "scoring": self.scoring} for line in lines]
+        return replace(self, lines=[line for line in self.lines if line["step"] != step] + new)
+
+    @property
+    def comparable(self) -> list[Line]:
+        """Returns the lines that are of a current set's rows, under the current rewards."""
+        current = self.fingerprints.items()
+        return [
+            line
+            for line in self.lines
+            if (line["set"], line.get("fingerprint")) in current and line["scoring"] == self.scoring
+        ]
+
+    def has_evaluated(self, step: int) -> bool:
+        return self.fingerprints.keys() <= {line["set"] for line in self.comparable if line["step"] == step}
+
+    @property
+    def best_step(self) -> int | None:
+        """Returns the first of the best trained steps."""
+        scores = self._scores() if self.keeps_best else {}
+        return max(filter(None, scores), key=scores.__getitem__, default=None)
+
+    @property
+    def has_stopped_improving(self) -> bool:
+        """Says whether eval.patience evaluations have followed the best one, which may be that before training."""
+        scores = self._scores()
+        best = max(scores, key=scores.__getitem__, default=0)
+        return sum(step > best for step in scores) >= (self.config.patience or math.inf)
+
+    def _scores(self) -> dict[int, float]:
+        """Returns the mean score of each step that was scored on all of the current sets."""
+        rewards: dict[int, list[float]] = {}
+        for line in self.comparable:
+            score = line["rewards"].get(self.config.metric, line["reward"])  # in a mix, not every task has that reward
+            if score is not None:
+                rewards.setdefault(line["step"], []).append(score)
+        return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self.fingerprints)}
