@@ -9,25 +9,21 @@ import contextlib
 import itertools
 import logging
 import math
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from grpo.errors import InputError, RunError
-from grpo.learner import host_memory, out_of_memory, packing
+from grpo.errors import RunError
+from grpo.learner import host_memory
+from grpo.learner.backward import Abandoned, Backward, Update
 from grpo.learner.distillation import add_advantages
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.flops import FlopCount, peak_flops
+from grpo.learner.flops import peak_flops
 from grpo.learner.loss import Loss
 from grpo.learner.optimizer import Optimizer, learning_rate
-from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
 from grpo.learner.packing import Samples
 from grpo.learner.policy import LearnerSettings, Policy, Root
 from grpo.learner.scoring import FILLER, Scoring
@@ -38,33 +34,17 @@ from grpo.types import TrainingSample
 log = logging.getLogger(__name__)
 
 
-class Abandoned(Exception):
-    """The run is ending, and does not wait for the rest of this step."""
-
-
-@dataclass(frozen=True)
-class _Update:
-    """Holds what every rank must know to compute one update's loss."""
-
-    divisor: float
-    is_first: bool  # of its step
-    policy_version: int  # at the step's start
-    rounding_variance: float
-    is_supervised: bool
-
-
 class Learner:
     def __init__(
         self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ) -> None:
         """Loads the model. All ranks do this together."""
-        config, context = settings.config, settings.context
+        config = settings.config
         self.step = 0  # counted before the update, so that a failed one is never saved
         self.ranks, self.dtype_name = ranks, dtype_name(dtype)
         self.peak_lr = config.lr  # a rollback lowers it
         self.on_micro_batch: Callable[[], None] = lambda: None  # called on the learner's thread
         self._config, self._settings = config, settings
-        self._abandoned = threading.Event()
         self._gradient_norm = math.nan
         self._rounding_variance = 0.0  # of a token's log-ratio, in the last on-policy samples
         self._loss = Loss(config, settings.max_episode_tokens)
@@ -78,26 +58,20 @@ class Learner:
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
         root = self.policy.root
         self._scoring = Scoring("learner", root, source.vision, settings, device, dtype, ranks)
-        self._packer = self._scoring.packer
         if teacher := settings.teacher:
             self._teacher = Scoring(
                 "teacher", self.policy.new_frozen(teacher), teacher.vision, settings, device, dtype, ranks
             )
-        self._reference = self.policy.new_reference() if config.kl_coef else None
-        self._memory_settings = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
-        if config.activation_checkpointing:
-            if not out_of_memory.can_checkpoint_activations(root):
-                raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
-            self._checkpoint_activations_on_rank()
+        self._backward = Backward(
+            self.policy, self._scoring, self._loss, self._optimizer, settings, ranks, lambda: self.on_micro_batch()
+        )
         if config.compile:
             _compile(root)
-        self._flops = FlopCount(root.model, context)
-        self.peak_flops = peak * ranks.size if self._flops.is_exact and (peak := peak_flops(device, dtype)) else None
-        ranks.register(self._backward_on_rank, self._update_on_rank, self._checkpoint_activations_on_rank)
-        ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank, self._score_on_rank)
-        ranks.register(
-            self._teach_on_rank, self._end_warm_start_on_rank, self._probe_on_rank, self._weight_norm_on_rank
-        )
+        peak = peak_flops(device, dtype) if self._backward.flops.is_exact else None
+        self.peak_flops = peak and peak * ranks.size
+        ranks.register(self._update_on_rank, self._end_warm_start_on_rank, self._weight_norm_on_rank)
+        ranks.register(self._take_snapshot_on_rank, self._save_on_rank, self._restore_on_rank)
+        ranks.register(self._score_on_rank, self._teach_on_rank, self._probe_on_rank)
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -114,11 +88,8 @@ class Learner:
         with self._tracing():
             self._compute_gradient(*first, is_first=True)
         if self._later_parts and self._loss.is_decoupled:
-            later, limit = (
-                [g for groups, _ in self._later_parts for g in groups],
-                self._memory_settings.micro_batch_tokens,
-            )
-            for sample, logprobs in self._scoring.score(later, limit, self._score_on_rank):
+            later = [group for groups, _ in self._later_parts for group in groups]
+            for sample, logprobs in self._scoring.score(later, self._micro_batch_tokens, self._score_on_rank):
                 sample.proximal_logprobs[:] = logprobs
         return self._metrics()
 
@@ -175,7 +146,11 @@ class Learner:
     def abandon(self) -> None:
         """Makes `backward` leave before its next micro-batch, unless other ranks wait for it. It is thread-safe."""
         if self.ranks.size == 1:
-            self._abandoned.set()
+            self._backward.abandoned.set()
+
+    @property
+    def _micro_batch_tokens(self) -> int:
+        return self._backward.memory.micro_batch_tokens
 
     def _part(self, groups: list[Samples]) -> tuple[list[Samples], float]:
         """Returns the samples that one update must compute, and its loss's divisor."""
@@ -188,8 +163,7 @@ class Learner:
     def _distil(self, batch: list[Samples]) -> dict[str, float]:
         if self._settings.teacher:  # at temperature 1, as a server gives them; the copies share their samples' lists
             copies = [[replace(sample, temperature=1.0) for sample in group] for group in batch]
-            limit = self._memory_settings.micro_batch_tokens
-            for sample, logprobs in self._teacher.score(copies, limit, self._teach_on_rank):
+            for sample, logprobs in self._teacher.score(copies, self._micro_batch_tokens, self._teach_on_rank):
                 sample.teacher_logprobs[:] = logprobs
         return {"teacher_kl": add_advantages([*itertools.chain(*batch)], self._settings.teacher_weight)}
 
@@ -201,9 +175,9 @@ class Learner:
     def _compute_gradient(
         self, groups: list[Samples], divisor: float, is_first: bool, is_supervised: bool = False
     ) -> None:
-        step = self.step + is_first
-        update = _Update(divisor, is_first, step - 1, self._rounding_variance, is_supervised)
-        sums = self._backward_within_memory(groups, update, step)
+        version = self.step if is_first else self.step - 1  # `update` has counted the step by then
+        sums = self._backward(groups, Update(divisor, is_first, version, self._rounding_variance, is_supervised))
+        self._gradient_norm = sums.pop("grad_norm")
         on_policy, squares = sums.pop("on_policy", 0), sums.pop("on_policy_squares", 0)
         if not math.isfinite(sums["loss"] + self._gradient_norm):
             self._gradient_norm, self._sums["skipped"] = math.nan, True
@@ -220,8 +194,7 @@ class Learner:
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN
 
     def _drift(self) -> float:
-        limit = self._memory_settings.micro_batch_tokens
-        [(sample, now)] = self._scoring.score([[self._best_sample]], limit, self._probe_on_rank)
+        [(sample, now)] = self._scoring.score([[self._best_sample]], self._micro_batch_tokens, self._probe_on_rank)
         drift = (sum(itertools.compress(sample.logprobs, sample.loss_mask)) - sum(now)) / max(len(now), 1)
         return drift * min(sample.temperature or self._settings.temperature, 1)  # a low one magnifies every change
 
@@ -239,35 +212,13 @@ class Learner:
 
     def _before_scoring(self) -> None:
         self.on_micro_batch()
-        if self._abandoned.is_set():
+        if self._backward.abandoned.is_set():
             raise Abandoned
 
     def _end_warm_start_on_rank(self) -> None:
         self._optimizer.forget()
-        if self._reference:
-            self.policy.copy_into(self._reference)
-
-    def _backward_on_rank(self, share: list[Samples], update: _Update) -> dict[str, float] | OutOfMemory:
-        """Returns the sums of the metrics over all ranks, or on every rank the micro-batch that did not fit."""
-        self._optimizer.clear_gradient()
-        sums: dict[str, Any] = {}
-        for number, samples in enumerate(share, start=1):
-            if self._abandoned.is_set() and update.is_first:  # half a step could not be saved
-                raise Abandoned
-            failure = self._try_pass(samples, update, sums, is_last=number == len(share))
-            if failure := next(filter(None, self.ranks.gather(failure)), None):
-                if self.policy.collectives:
-                    self.policy.collectives.reset()
-                return failure
-            self.on_micro_batch()
-        on_device = {name: total for name, total in sums.items() if isinstance(total, Tensor)}
-        # The update's one wait for the device.
-        *totals, self._gradient_norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()
-        everyones = self.ranks.gather(sums | dict(zip(on_device, totals, strict=True)))
-        return {name: sum(sums.get(name, 0) for sums in everyones) for sums in everyones for name in sums}
-
-    def _checkpoint_activations_on_rank(self) -> None:
-        out_of_memory.checkpoint_activations(self.policy.root)
+        if reference := self._backward.reference:
+            self.policy.copy_into(reference)
 
     def _update_on_rank(self, lr: float, shrink: float) -> None:
         self._optimizer.update(lr, shrink)
@@ -287,75 +238,6 @@ class Learner:
     def _restore_on_rank(self, folder: Path) -> None:
         self._optimizer.load(folder, self.ranks.groups["learner"])
         self.policy.follow_masters()
-
-    def _backward_within_memory(self, groups: list[Samples], update: _Update, step: int) -> dict[str, float]:
-        """Repeats the update's passes, each time in less memory, until they fit. Later steps keep those settings."""
-        size, first = self.ranks.size, self._memory_settings
-        while True:
-            plan = packing.plan(self._packer, groups, (tried := self._memory_settings).micro_batch_tokens, size)
-            outcome = self.ranks.each(self._backward_on_rank, [(plan[rank::size], update) for rank in range(size)])
-            if not isinstance(outcome, OutOfMemory):
-                break
-            self._memory_settings = self._smaller_settings(outcome)
-            message = "Step %d ran out of memory on a micro-batch of %d tokens. Repeating it with %s."
-            log.info(message, step, outcome.tokens, self._memory_settings)
-            if self._memory_settings.activation_checkpointing != tried.activation_checkpointing:
-                self.ranks.all(self._checkpoint_activations_on_rank)
-        if tried != first:
-            log.warning("Step %d fitted in memory with %s. Keep these settings for the next start.", step, tried)
-        return outcome
-
-    def _smaller_settings(self, failure: OutOfMemory) -> MemorySettings:
-        return self._memory_settings.after(failure, out_of_memory.can_checkpoint_activations(self.policy.root))
-
-    def _try_pass(self, samples: Samples, update: _Update, sums: dict[str, Any], is_last: bool) -> OutOfMemory | None:
-        if collectives := self.policy.collectives:
-            collectives.begin_pass(is_last)
-        try:
-            self._pass(samples, update, sums)
-            return None
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory.is_out_of_memory(error):
-                raise
-            failure = OutOfMemory(self._packer.size(samples), len(samples), f"{type(error).__name__}: {error}")
-        if collectives and not collectives.can_catch_up:
-            raise RunError(
-                f"Rank {self.ranks.rank} ran out of memory on a micro-batch of {failure.tokens} tokens, and in this "
-                f"torch a sharded step can't be repeated. Resume with {self._smaller_settings(failure)}, or upgrade "
-                "to torch 2.13."
-            )
-        self._optimizer.clear_gradient()
-        out_of_memory.free_memory()
-        if collectives:
-            collectives.restart_pass()
-            self._pass([], update, sums)
-        return failure
-
-    def _pass(self, samples: Samples, update: _Update, sums: dict[str, Any]) -> None:
-        """Runs one micro-batch forward and backward, and adds its metrics to `sums`."""
-        batch = self._packer.micro_batch(samples or FILLER)
-        logprobs, entropy, reference = self._score(batch, with_reference=not update.is_supervised)
-        if not samples:
-            (0 * logprobs.sum()).backward()
-            return
-        on_policy = (batch.policy_versions == update.policy_version) & update.is_first
-        variance = update.rounding_variance
-        loss, metrics = (
-            (-logprobs, {}) if update.is_supervised else self._loss(batch, logprobs, reference, on_policy, variance)
-        )
-        (loss.sum() * (self.ranks.size / update.divisor)).backward()  # FSDP takes the mean over the ranks
-        by_token = {"loss": loss / update.divisor, "entropy": entropy, **metrics}
-        totals = {name: values.detach().float().sum() for name, values in by_token.items()}
-        for name, total in (totals | {"tokens": len(batch.targets), "flops": self._flops(batch)}).items():
-            sums[name] = total + sums.get(name, 0)
-
-    def _score(self, batch: packing.MicroBatch, with_reference: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        score, reference = partial(self._scoring, batch=batch), None
-        if self._reference and with_reference:
-            with self.policy.as_reference():
-                reference, _ = self._reference(score)
-        logprobs, entropy = self.policy.root(score)
-        return logprobs, entropy, reference
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:

@@ -8,8 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner import logprobs
+from grpo.learner.backward import Abandoned
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.learner import Abandoned, Learner
+from grpo.learner.learner import Learner
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.policy import LearnerSettings
 from grpo.model.source import Source

@@ -109,7 +109,7 @@ def under_a_real_limit(folder, device):
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(0.7e9), -1))
     learner.backward(groups)
     assert_same_gradient(learner, model, 1e-3)
-    return learner._memory_settings.micro_batch_tokens
+    return learner._backward.memory.micro_batch_tokens
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_real_allocation_failure(tmp_path, device):
 def steps_that_fail_on_one_rank(learner, groups, products):
     results = []
     for product in products:
-        learner._memory_settings = type(learner._memory_settings)(40, False)
+        learner._backward.memory = type(learner._backward.memory)(40, False)
         with FailingProduct(product) as failing:
             learner.backward(groups)
         results.append((failing.left < 0, learner.ranks.all(learner.gradients)))
