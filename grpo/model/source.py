@@ -22,6 +22,8 @@ from grpo.model.shape import longrope_threshold
 from grpo.model.vision import Vision, has_tower
 
 log = logging.getLogger(__name__)
+# transformers says this of SmolVLM, by the vocabulary of a default config. No run uses a config's padding token.
+logging.getLogger("transformers.configuration_utils").addFilter(lambda r: "pad_token_id must be" not in r.getMessage())
 
 _PROCESSORS_TEMPLATE = "chat_template.json"
 # What a multimodal model's processor reads, beside the tokenizer's files.
@@ -58,10 +60,7 @@ class Source:
         with _as_input_error(f"{name}, the base of the adapter {adapter}" if adapter else name):
             config = transformers.AutoConfig.from_pretrained(name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(with_tokenizer)
-            named: list[Any] = [
-                tokenizer.eos_token_id,
-                getattr(config.get_text_config(), "eos_token_id", None),
-            ]
+            named: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
             folder = Path(_fetch(name, "config.json") or name).parent.absolute()
             if _fetch(name, "generation_config.json"):
                 named.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)

@@ -13,6 +13,14 @@ def test_stop_ids_come_from_the_tokenizer_and_both_configs(tmp_path):
     assert Source.open(str(tiny.save(tmp_path, eos_token_id=[7, 8]))).stop_ids == {tiny.EOS, tiny.END_OF_TURN, 7, 8}
 
 
+def test_the_padding_token_of_a_config_gets_no_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    path = tiny.save(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token_id": 128002, "bos_token_id": 128000}))
+    Source.open(str(tmp_path))
+    assert ("bos_token_id must be" in caplog.text, "pad_token_id must be" in caplog.text) == (True, False)
+
+
 def test_inconsistent_sampling_defaults_do_not_keep_a_model_from_being_saved(tmp_path):
     (tiny.save(tmp_path) / "generation_config.json").write_text(json.dumps({"temperature": 0.5, "eos_token_id": 9}))
     Source.open(str(tmp_path)).load(torch.float32).save_pretrained(tmp_path / "out")
