@@ -61,6 +61,6 @@ def upload(folder: Path, repository: str, public: bool, step: int) -> str:
     if not is_as_asked:
         raise InputError(
             f"--push: {repository} exists, and is public. To publish the model there, "
-            f" run `hf upload {repository} {folder}`."
+            f"run `hf upload {repository} {folder}`."
         )
     return str(created)

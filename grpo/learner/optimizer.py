@@ -17,7 +17,7 @@ def learning_rate(step: int, config: LearnerConfig) -> float:
     """Returns the learning rate of a step, counted from 1. It is never 0, so that no step is wasted."""
     if step <= config.warmup_steps:
         return config.lr * step / config.warmup_steps
-    done = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
+    done = (step - config.warmup_steps - 1) / max(config.steps - config.warmup_steps, 1)
     shape = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return config.lr * shape[config.schedule]
 

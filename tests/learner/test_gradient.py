@@ -312,3 +312,7 @@ def test_an_abandoned_step_ends_early(tiny_model):
 def test_schedules(project, schedule, expected):
     config = project.config({"learner.lr": 1, "learner.warmup_steps": 2, "learner.schedule": schedule}).learner
     assert [learning_rate(step, config) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_forecast_may_time_more_steps_than_a_run_of_warm_up_alone_has():
+    assert learning_rate(3, LearnerConfig(lr=1, steps=2, warmup_steps=2)) == 1
