@@ -33,14 +33,7 @@ from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
 from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
-from grpo.orchestrator.tasks import (
-    Inputs,
-    can_see,
-    demonstration_settings,
-    environment_of,
-    read_demonstrations,
-    read_prompts,
-)
+from grpo.orchestrator.tasks import Inputs, can_see, environment_of, read_demonstrations, read_prompts
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
@@ -137,8 +130,8 @@ class _Trial:
         config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
         if config.warm_start and (rows := await self._attempt(read_demonstrations, config)) and source:
             self.demonstrations = rows
-            settings = demonstration_settings(config, [task.data_settings for task in tasks])
-            if batches := await self._attempt(warm_start_batches, config, rows, source, settings):
+            of_tasks = [task.data_settings for task in tasks]
+            if batches := await self._attempt(warm_start_batches, config, rows, source, of_tasks):
                 log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
                 context = max(context, batches.longest)
         if config.teacher and config.teacher.url and source:
@@ -186,10 +179,8 @@ class _Trial:
             )
         else:
             log.info("\nThe model reads row %d as:\n%s\n", first, shorten(str(text), 2000))
-        lengths = [
-            len(prompts[row].token_ids)
-            for row in _some_rows(prompts, _ROWS_MEASURED if not source.vision.is_expected else _IMAGE_ROWS_MEASURED)
-        ]
+        measured = min(count, _IMAGE_ROWS_MEASURED if source.vision.is_expected else _ROWS_MEASURED)
+        lengths = [len(prompts[row].token_ids) for row in sorted(random.Random(0).sample(prompts.usable_ids, measured))]
         epochs = learner.epochs or learner.steps * learner.groups_per_step / count
         log.info(
             f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f})."
@@ -306,10 +297,6 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
 def _episode(prompt: Prompt, text: str, source: Source) -> Episode:
     ids = [*source.tokenizer.encode(text, add_special_tokens=False), *sorted(source.stop_ids)[:1]]
     return Episode([Completion(prompt.token_ids, ids, [0.0] * len(ids), "stop", 0)], text)
-
-
-def _some_rows(prompts: Prompts, count: int) -> list[int]:
-    return sorted(random.Random(0).sample(prompts.usable_ids, min(count, len(prompts.usable_ids))))
 
 
 def _gigabytes(count: float) -> str:

@@ -50,12 +50,8 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     output.parent.mkdir(parents=True, exist_ok=True)
     dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
     policy = Policy(Source.of(config.model), learner_settings(config, 0), cpu, dtype, Ranks())
-    tensors.load(
-        checkpoint.folder,
-        {name: weight.master.detach() for name, weight in policy.by_checkpoint_name.items()},
-        {},
-        None,
-    )
+    masters = {name: weight.master.detach() for name, weight in policy.by_checkpoint_name.items()}
+    tensors.load(checkpoint.folder, masters, moments={}, group=None)
     policy.follow_masters()
     with disk.replacing_folder(output) as partial:
         policy.export(partial)

@@ -203,8 +203,7 @@ def _report_time(
         f"{_duration(total / (1 + error))} and {_duration(total * (1 + error))}.\n"
         f"  {', '.join(f'{_duration(seconds)} for {name}' for name, seconds in parts.items())}\n"
         f"  a step samples for {sampling:,.1f} s, and learns for {learning + update:,.1f} s"
-        + ", side by side"
-        * bool(side_by_side)
+        f"{', side by side' if side_by_side else ''}"
     )
 
 

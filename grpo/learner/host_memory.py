@@ -13,17 +13,13 @@ def free_bytes(root: Path = Path("/")) -> int:
     for line in listing.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:  # cgroup v2
-            top, limit_file, counters = root / "sys/fs/cgroup", "memory.max", ("anon", "shmem")
+            top, limit_file, counters = "sys/fs/cgroup", "memory.max", ("anon", "shmem")
         elif "memory" in controllers.split(","):
-            top, limit_file, counters = (
-                root / "sys/fs/cgroup/memory",
-                "memory.limit_in_bytes",
-                ("total_rss", "total_shmem"),
-            )
+            top, limit_file, counters = "sys/fs/cgroup/memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
         else:
             continue
         own = Path(path.lstrip("/"))
-        for folder in (top / part for part in [own, *own.parents]):
+        for folder in (root / top / part for part in [own, *own.parents]):
             if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
                 used = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                 free.append(int(limit) - sum(int(used.get(name, 0)) for name in counters))

@@ -12,7 +12,7 @@ from grpo.learner import logprobs, out_of_memory, packing
 from grpo.learner.dry_run import DryRun, FusedAttentionMode
 from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model import packs
-from grpo.model.shape import attention_shapes
+from grpo.model.shape import cached_per_token
 from grpo.model.source import Source
 from grpo.types import TrainingSample
 
@@ -30,7 +30,7 @@ class Memory:
         self.weights = dtype.itemsize * self.parameters
         teacher = settings.teacher.skeleton(dtype).parameters() if settings.teacher else ()
         self._teacher = dtype.itemsize * sum(parameter.numel() for parameter in teacher)
-        self.cache_per_token = dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(source.config))
+        self.cache_per_token = dtype.itemsize * cached_per_token(source.config)
 
     @property
     def offloaded(self) -> int:

@@ -18,11 +18,6 @@ class AttentionShape:
     value_size: int
     window: int | None  # of a sliding-window layer
 
-    @property
-    def cached_per_token(self) -> int:
-        """Returns how many numbers a token adds to this layer's KV cache."""
-        return self.key_heads * (self.key_size + self.value_size)
-
 
 def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
     """Returns an entry for each attention layer of the language model, in order."""
@@ -33,6 +28,11 @@ def attention_shapes(config: PreTrainedConfig) -> list[AttentionShape]:
         for layer, kind in zip(text.per_layer_config, kinds, strict=False)
         if kind not in _NO_ATTENTION and hasattr(layer, "num_attention_heads")
     ]
+
+
+def cached_per_token(config: PreTrainedConfig) -> int:
+    """Returns how many numbers a token adds to the KV cache, over all layers."""
+    return sum(shape.key_heads * (shape.key_size + shape.value_size) for shape in attention_shapes(config))
 
 
 def _shape(layer: Any, slides: bool) -> AttentionShape:

@@ -167,10 +167,8 @@ def _positions(
     for token, places in images:
         ones = torch.ones(1, len(places), dtype=torch.int64)
         grid = vision.layout(token.size).grid
-        within = model.base_model.get_rope_index(ones * int(token), mm_token_type_ids=ones, image_grid_thw=grid)[0][
-            :, 0
-        ]
-        offsets[:, places], skips[places] = within, -1
+        within, _ = model.base_model.get_rope_index(ones * int(token), mm_token_type_ids=ones, image_grid_thw=grid)
+        offsets[:, places], skips[places] = within[:, 0], -1
         skips[places[-1]] += within.max() + 1
     shifts = (blocks.running_sum(skips) if blocks else skips.view(shape).cumsum(1).flatten()) - skips
     plain = inputs.get("position_ids", torch.arange(shape[1], device=model.device))

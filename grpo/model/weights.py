@@ -58,10 +58,8 @@ def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
         id(old): torch.nn.Parameter(torch.empty_like(old, dtype=dtype, device="meta")) for old in model.parameters()
     }
     skeleton = copy.deepcopy(model, empty)
-    for config in (
-        skeleton.config,
-        *filter(None, (getattr(skeleton.config, name) for name in model.config.sub_configs)),
-    ):
+    parts = (getattr(skeleton.config, name) for name in model.config.sub_configs)
+    for config in (skeleton.config, *filter(None, parts)):
         config.dtype = dtype
     return skeleton
 

@@ -211,13 +211,8 @@ class Run:
             log.info("%s", summary)
         if result.state == "stopped":
             why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)
-            log.info(
-                "%s %s after step %d. %s",
-                "Aborted" if self.supervisor.aborted else "Stopped",
-                why or f"by {reason}",
-                result.step,
-                resumes,
-            )
+            how = "Aborted" if self.supervisor.aborted else "Stopped"
+            log.info("%s %s after step %d. %s", how, why or f"by {reason}", result.step, resumes)
             return
         if result.stop_reason == "plateau":
             message = (

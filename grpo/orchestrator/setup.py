@@ -71,12 +71,8 @@ class Setup:
         self.context = max(
             p.config.context(p.config.data.max_prompt_tokens or p.longest_prompt, source.context) for p in parts
         )
-        self.warm_start_batches = inputs.demonstrations and warm_start_batches(
-            config,
-            inputs.demonstrations,
-            source,
-            demonstration_settings(config, [part.data_settings for part in parts]),
-        )
+        rows, of_tasks = inputs.demonstrations, [part.data_settings for part in parts]
+        self.warm_start_batches = rows and warm_start_batches(config, rows, source, of_tasks)
         longest = max(self.context, self.warm_start_batches.longest if self.warm_start_batches else 0)
         source.check_context(longest)
         self._learner_settings = learner_settings(config, longest, source if learners else None)
@@ -211,8 +207,9 @@ def learner_settings(config: Config, context: int, policy: Source | None = None)
     )
 
 
-def warm_start_batches(config: Config, rows: Demonstrations, source: Source, settings: DataConfig) -> Batches:
+def warm_start_batches(config: Config, rows: Demonstrations, source: Source, of_tasks: list[DataConfig]) -> Batches:
     assert config.warm_start
+    settings = demonstration_settings(config, of_tasks)
     samples_of = partial(
         rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings, vision=source.vision
     )

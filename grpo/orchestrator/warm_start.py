@@ -3,7 +3,6 @@
 The last of them stays for the whole run, as its KL reference. All but `run` block, and are for the learner's thread.
 """
 
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from grpo.errors import InputError
 from grpo.rollout.prompt_source import Order
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoints, is_due
-from grpo.storage.lines import all_lines
+from grpo.storage.lines import all_lines, as_text
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread, Wait
 from grpo.types import DataState, TrainingSample
@@ -96,7 +95,7 @@ class WarmStart:
             learner.end_warm_start()
         else:
             kept = [line for line in all_lines(paths.warm_start_metrics) if line["step"] <= self._step]
-            disk.replace_file(paths.warm_start_metrics, "".join(json.dumps(line) + "\n" for line in kept))
+            disk.replace_file(paths.warm_start_metrics, as_text(kept))
 
     async def run(self, learner: "Learner", thread: Thread) -> None:
         while self._step < self._config.steps:
@@ -121,7 +120,7 @@ class WarmStart:
         self._step = step
         del metrics["flops"]
         with self._folder.paths.warm_start_metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics, "step_seconds": time.monotonic() - began}) + "\n")
+            file.write(as_text([{"step": step, **metrics, "step_seconds": time.monotonic() - began}]))
         self._folder.update_status(warm_start_step=step, warm_start_steps=self._config.steps)
         steps = str(self._config.steps)
         log.info(

@@ -1,9 +1,10 @@
-"""Reads metrics.jsonl and eval.jsonl in bounded pieces, while a run may be writing them. Every call blocks."""
+"""Encodes lines of metrics, and reads them in bounded pieces while a run may be writing them. Every read blocks."""
 
 import bisect
+import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -44,6 +45,10 @@ class Tail:
                 lines.append(line)
                 self._offset, self._last_text = self._offset + len(text), text
             return lines
+
+
+def as_text(lines: Iterable[Line]) -> str:
+    return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines)
 
 
 def parse_line(text: bytes) -> Line | None:

@@ -21,7 +21,7 @@ from grpo.errors import InputError, RunError
 from grpo.images import Image, with_parts
 from grpo.images.decoding import thumbnail
 from grpo.storage import disk
-from grpo.storage.lines import Line, all_lines, parse_line
+from grpo.storage.lines import Line, all_lines, as_text, parse_line
 from grpo.storage.paths import RunPaths
 from grpo.supervisor.masking import masked
 from grpo.types import Group
@@ -134,7 +134,7 @@ class RunFolder:
         return standing
 
     def write_eval_scores(self, lines: list[Line]) -> None:
-        disk.replace_file(self.paths.eval_scores, "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines))
+        disk.replace_file(self.paths.eval_scores, as_text(lines))
 
     def write_eval_episodes(self, number: int, groups_by_set: dict[str, list[Group]], in_training: bool) -> None:
         self.paths.eval_episodes.mkdir(exist_ok=True)
@@ -153,7 +153,7 @@ class RunFolder:
                 episodes.unlink()  # half of a step would mislead, and takes room that the checkpoint needs
             raise
         with self.paths.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+            file.write(as_text([metrics]))
         disk.sync(self.paths.metrics)
         disk.sync(self.paths.episodes)
         self.update_status(step=metrics["step"])
@@ -161,7 +161,7 @@ class RunFolder:
     def rescue_step(self, checkpoint: Path, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Keeps a step that `write_step` failed on inside its checkpoint, from where `rewind` puts it in place."""
         metrics_file, episodes_file = self.paths.rescued_in(checkpoint)
-        metrics_file.write_text(json.dumps(metrics, allow_nan=False) + "\n", encoding="utf-8")
+        metrics_file.write_text(as_text([metrics]), encoding="utf-8")
         try:
             self.write_episodes(episodes_file, groups, metrics["step"])
         except OSError as error:  # the weights are worth more

@@ -120,9 +120,8 @@ class Child:
         """Returns the last lines that this process wrote to the log file, without those of earlier processes."""
         with self.log_file.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
-            file.seek(
-                max(self._log_start if self._log_start <= size else 0, size - _TAIL_BYTES)
-            )  # it may have been cut
+            start = self._log_start if self._log_start <= size else 0  # the keeper may have cut the file
+            file.seek(max(start, size - _TAIL_BYTES))
             return file.read().decode(errors="replace").splitlines()
 
     def _keeper_exited(self) -> None:

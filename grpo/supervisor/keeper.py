@@ -53,10 +53,8 @@ class _Log:
         self._held = held
         with contextlib.suppress(OSError):  # the disk is full, which the run finds out and reports by itself
             if text and (size := os.fstat(1).st_size) > _LOG_BYTES:
-                text = b"[Earlier lines were removed, to keep this log small.]\n%s%s" % (
-                    os.pread(1, _KEPT_BYTES, size - _KEPT_BYTES),
-                    text,
-                )
+                kept = os.pread(1, _KEPT_BYTES, size - _KEPT_BYTES)
+                text = b"[Earlier lines were removed, to keep this log small.]\n" + kept + text
                 os.ftruncate(1, 0)
             os.write(1, text)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from grpo.errors import RunError
 from grpo.supervisor.clock import Stopwatch
+from grpo.supervisor.thread import Detached
 
 log = logging.getLogger(__name__)
 
@@ -162,9 +163,8 @@ class Watch:
 
     def _write_safely(self, write: Callable[[str], Any], text: str) -> None:
         """Calls `write` on a thread of its own, since a stuck disk or terminal may be the cause of the stall."""
-        thread = threading.Thread(target=write, args=(text,), name="grpo stall report", daemon=True)
-        thread.start()
-        thread.join(0.5)
+        (report := Detached("stall report")).start(lambda: write(text))
+        report.join(0.5)
 
     def _cause(self, quiet: float) -> str:
         return (

@@ -78,9 +78,8 @@ class ContinuousBatch:
         with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
         if shown["position_ids"].ndim == 3:
-            for group, shift in zip(
-                groups, (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist(), strict=True
-            ):
+            shifts = (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist()
+            for group, shift in zip(groups, shifts, strict=True):
                 for sequence in group:
                     sequence.position_shift = shift
         extend(list(itertools.chain(*groups)), logits[[index for index, group in enumerate(groups) for _ in group]])

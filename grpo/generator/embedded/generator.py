@@ -24,7 +24,7 @@ from grpo.model.fused import fuse_norms
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
-from grpo.model.shape import attention_shapes
+from grpo.model.shape import cached_per_token
 from grpo.model.source import Source
 from grpo.model.tower import Tower
 from grpo.model.weights import WeightStream
@@ -166,7 +166,7 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     model = source.load(dtype).to(devices.device).requires_grad_(False)
     fuse_norms(model)
     context = capacity.prompt_tokens + capacity.new_tokens
-    token_bytes = model.dtype.itemsize * sum(shape.cached_per_token for shape in attention_shapes(model.config))
+    token_bytes = model.dtype.itemsize * cached_per_token(model.config)
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context

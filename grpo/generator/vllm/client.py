@@ -214,21 +214,19 @@ class Client:
     async def complete(
         self, request: Request, cache_salt: str, policy_version: int, images: ImagePrompt | None = None
     ) -> list[Completion]:
-        sampling = (
-            {
-                "n": request.samples,
-                "max_tokens": request.max_new_tokens,
-                "temperature": request.temperature,
-                "seed": request.seed,
-                "stop_token_ids": sorted(request.stop_ids),
-                "ignore_eos": True,  # so that no token but those stops a sample
-                # A setting that is left out would come from the model's generation config.
-                **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
-                **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-                "logprobs": 0,
-            }
-            | ({"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False} if request.stop else {})
-        )
+        sampling = {
+            "n": request.samples,
+            "max_tokens": request.max_new_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed,
+            "stop_token_ids": sorted(request.stop_ids),
+            "ignore_eos": True,  # so that no token but those stops a sample
+            # A setting that is left out would come from the model's generation config.
+            **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
+            **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+            "logprobs": 0,
+            **({"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False} if request.stop else {}),
+        }
         body = {"return_token_ids": True, "cache_salt": cache_salt}
         if images:
             body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}

@@ -139,10 +139,7 @@ class Replica:
             await client.check_routes(for_images=bool(self._pool.settings.vision))
             self._check_settings(found := await client.describe())
             if not self.has_served and not rounding_flags(self._config.args):  # else it has been said
-                rounding = {
-                    "--quantization": found["quantization"],
-                    "--kv-cache-dtype": found["kv_cache_dtype"],
-                }
+                rounding = {"--quantization": found["quantization"], "--kv-cache-dtype": found["kv_cache_dtype"]}
                 warn_of_rounding(f"The server at {client.url}", [f"{flag}={v}" for flag, v in rounding.items() if v])
             self.first_label = await client.label()
             if not on_loopback(client.url) and await client.answers_without_token():
