@@ -188,7 +188,7 @@ class Run:
     async def _stop_at_time_limit(self, limit: float) -> None:
         used, stopwatch = time.monotonic() - self._began, clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
         while True:
-            reserve = _CLOSING_SECONDS + (2 * self._loop.recorder.save_seconds if self._loop else 0)
+            reserve = _CLOSING_SECONDS + (2 * self._loop.saver.save_seconds if self._loop else 0)
             if used + stopwatch.read() > limit - min(reserve, limit / 2):
                 self.supervisor.request_stop(_TIME_LIMIT)
             await asyncio.sleep(0.2)
@@ -211,13 +211,8 @@ class Run:
             log.info("%s", summary)
         if result.state == "stopped":
             why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)
-            log.info(
-                "%s %s after step %d. %s",
-                "Aborted" if self.supervisor.aborted else "Stopped",
-                why or f"by {reason}",
-                result.step,
-                resumes,
-            )
+            how = "Aborted" if self.supervisor.aborted else "Stopped"
+            log.info("%s %s after step %d. %s", how, why or f"by {reason}", result.step, resumes)
             return
         if result.stop_reason == "plateau":
             message = (

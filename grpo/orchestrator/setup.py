@@ -34,6 +34,7 @@ from grpo.orchestrator.tasks import Inputs, TaskParts, demonstration_settings
 from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
+from grpo.rollout.served_teacher import ServedTeacher
 from grpo.rollout.task import Task
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
@@ -70,12 +71,8 @@ class Setup:
         self.context = max(
             p.config.context(p.config.data.max_prompt_tokens or p.longest_prompt, source.context) for p in parts
         )
-        self.warm_start_batches = inputs.demonstrations and warm_start_batches(
-            config,
-            inputs.demonstrations,
-            source,
-            demonstration_settings(config, [part.data_settings for part in parts]),
-        )
+        rows, of_tasks = inputs.demonstrations, [part.data_settings for part in parts]
+        self.warm_start_batches = rows and warm_start_batches(config, rows, source, of_tasks)
         longest = max(self.context, self.warm_start_batches.longest if self.warm_start_batches else 0)
         source.check_context(longest)
         self._learner_settings = learner_settings(config, longest, source if learners else None)
@@ -90,6 +87,13 @@ class Setup:
 
     def evaluation_tasks(self, task: str) -> list[Task]:
         return next(part.eval_tasks for part in self._parts if part.task.name == task)
+
+    async def start_served_teacher(self, stack: AsyncExitStack) -> None:
+        """Has the teacher at teacher.url, if there is one, grade the episodes of every task."""
+        if (config := self._config.teacher) and config.url:
+            await (teacher := ServedTeacher(config, self._supervisor)).start(stack, self.source.tokenizer, self.context)
+            for task in self.tasks:
+                task.teacher = teacher
 
     async def start_generator(self, stack: AsyncExitStack, thread: Thread) -> Generator:
         """Starts a generator with the starting model's weights, for a command that has no learner."""
@@ -203,8 +207,9 @@ def learner_settings(config: Config, context: int, policy: Source | None = None)
     )
 
 
-def warm_start_batches(config: Config, rows: Demonstrations, source: Source, settings: DataConfig) -> Batches:
+def warm_start_batches(config: Config, rows: Demonstrations, source: Source, of_tasks: list[DataConfig]) -> Batches:
     assert config.warm_start
+    settings = demonstration_settings(config, of_tasks)
     samples_of = partial(
         rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings, vision=source.vision
     )

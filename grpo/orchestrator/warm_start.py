@@ -3,7 +3,6 @@
 The last of them stays for the whole run, as its KL reference. All but `run` block, and are for the learner's thread.
 """
 
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -15,8 +14,8 @@ from grpo.data.demonstrations import Demonstrations
 from grpo.errors import InputError
 from grpo.rollout.prompt_source import Order
 from grpo.storage import disk
-from grpo.storage.checkpoints import Checkpoints
-from grpo.storage.lines import all_lines
+from grpo.storage.checkpoints import Checkpoints, is_due
+from grpo.storage.lines import all_lines, as_text
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread, Wait
 from grpo.types import DataState, TrainingSample
@@ -96,16 +95,14 @@ class WarmStart:
             learner.end_warm_start()
         else:
             kept = [line for line in all_lines(paths.warm_start_metrics) if line["step"] <= self._step]
-            disk.replace_file(paths.warm_start_metrics, "".join(json.dumps(line) + "\n" for line in kept))
+            disk.replace_file(paths.warm_start_metrics, as_text(kept))
 
     async def run(self, learner: "Learner", thread: Thread) -> None:
-        every, minutes, steps = self._every.every, self._every.every_minutes, self._config.steps
-        while self._step < steps:
+        while self._step < self._config.steps:
             with self._supervisor.watch.waiting(_STEP):
                 await thread.call(self._take_step, learner)
             self._supervisor.watch.progress()
-            is_time = minutes and time.monotonic() - self._saved_at > 60 * minutes
-            if self._step == steps or (every and self._step % every == 0) or is_time:
+            if self._step == self._config.steps or is_due(self._every, self._step, time.monotonic() - self._saved_at):
                 with self._supervisor.saving("Saving the warm start"):
                     await thread.call(self.save, learner)
         await thread.call(learner.end_warm_start)
@@ -123,7 +120,7 @@ class WarmStart:
         self._step = step
         del metrics["flops"]
         with self._folder.paths.warm_start_metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics, "step_seconds": time.monotonic() - began}) + "\n")
+            file.write(as_text([{"step": step, **metrics, "step_seconds": time.monotonic() - began}]))
         self._folder.update_status(warm_start_step=step, warm_start_steps=self._config.steps)
         steps = str(self._config.steps)
         log.info(

@@ -8,8 +8,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import LearnerConfig, LoraConfig
 from grpo.learner import logprobs
+from grpo.learner.backward import Abandoned
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.learner import Abandoned, Learner
+from grpo.learner.learner import Learner
 from grpo.learner.optimizer import learning_rate
 from grpo.learner.policy import LearnerSettings
 from grpo.model.source import Source
@@ -311,3 +312,7 @@ def test_an_abandoned_step_ends_early(tiny_model):
 def test_schedules(project, schedule, expected):
     config = project.config({"learner.lr": 1, "learner.warmup_steps": 2, "learner.schedule": schedule}).learner
     assert [learning_rate(step, config) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_forecast_may_time_more_steps_than_a_run_of_warm_up_alone_has():
+    assert learning_rate(3, LearnerConfig(lr=1, steps=2, warmup_steps=2)) == 1
