@@ -1,6 +1,7 @@
 """Defines the two errors that the command prints without a traceback, and helpers for their messages."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 
 
@@ -18,6 +19,13 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), known, n=1):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(known)}."
+
+
+def how_it_ended(code: int) -> str:
+    """Puts a process's exit code into words. A negative one is a signal's number, as in `subprocess`."""
+    if -code in set(signal.Signals):
+        return f"was killed by {signal.Signals(-code).name}"
+    return f"exited with code {code}"
 
 
 def shorten(text: str, limit: int) -> str:

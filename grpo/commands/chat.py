@@ -27,7 +27,7 @@ def _converse(folder: Path, config: Config) -> None:
     import torch
     import transformers
 
-    from grpo.data.rendering import render
+    from grpo.data.rendering import one_bos, render, with_system
     from grpo.model.hardware import compute_dtype
     from grpo.model.source import Source
 
@@ -48,18 +48,19 @@ def _converse(folder: Path, config: Config) -> None:
         eos_token_id=sorted(source.stop_ids),
         pad_token_id=min(source.stop_ids),
     )
-    opening: Chat = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
-    messages, is_chat = opening, bool(tokenizer.chat_template and data.use_chat_template)
+    messages: Chat = []
+    is_chat, with_bos = bool(tokenizer.chat_template and data.use_chat_template), one_bos(tokenizer)
     print("Type a message. An empty line starts anew, and Ctrl-D ends.", file=sys.stderr)
     for line in iter(_next_line, ""):
         if not line.strip():
-            messages = opening
+            messages = []
             continue
-        messages = [*(messages if is_chat else opening), {"role": "user", "content": line.strip()}]
+        earlier = messages if is_chat else []
+        messages = with_system([*earlier, {"role": "user", "content": line.strip()}], data.system_prompt)
         plain = "\n\n".join(message["content"] for message in messages)
         text = render(tokenizer, messages, data.chat_template_args) if is_chat else plain
-        inputs = tokenizer(text, add_special_tokens=not text.startswith(str(tokenizer.bos_token)), return_tensors="pt")
-        ids, printer = inputs["input_ids"].to(device), Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        ids = torch.tensor([with_bos(tokenizer.encode(text, add_special_tokens=False))], device=device)
+        printer = Printer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         reply = model.generate(ids, attention_mask=torch.ones_like(ids), tokenizer=tokenizer, streamer=printer)
         messages.append(
             {"role": "assistant", "content": tokenizer.decode(reply[0, ids.shape[1] :], skip_special_tokens=True)}

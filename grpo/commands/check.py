@@ -75,9 +75,9 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         log.info("")
         here, inputs = sampling_here(config).beside_the_run(str(folder)), Inputs(rows, {}, whole.demonstrations)
         await forecast(here, supervisor, stack, thread, inputs, whole.can_train)
-    more = (
-        "" if sample else " With --sample, the check also says whether the model will learn, and how long that takes."
-    )
+    more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."
+    if not sample and any(task.agent or task.environment for task in config.by_task.values()):
+        log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
     log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
 
 
@@ -271,6 +271,9 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
         f"  a generator: {_gigabytes(on_gpus.weights)}, and {_gigabytes(1000 * on_gpus.cache_per_token * context)} of "
         f"KV cache for 1,000 episodes of {context:,} tokens"
     )
+    of_any_length = any(task.agent and not task.agent.max_context for task in config.by_task.values())
+    if of_any_length:
+        log.info(f"  That is for calls of {context:,} tokens. If the agent's are shorter, set agent.max_context.")
     needed, generator = here.learner(1), (here.weights, here.cache_per_token * context, config.max_episodes_in_flight)
     if devices.gpus:
         room = devices.memory * torch.cuda.get_device_properties(device).total_memory  # less a server's share
@@ -287,9 +290,10 @@ def _show_memory(config: Config, source: Source, context: int, kind: Kind, place
         log.info("  With one rank %s. It fits on %d of this node's GPUs: set GRPO_RANKS for launch/.", fit, enough[0])
     else:
         log.warning(
-            "With one rank %s. Use more GPUs (launch/torchrun.sh), learner.offload_optimizer, model.lora, "
+            "With one rank %s. Use %smore GPUs (launch/torchrun.sh), learner.offload_optimizer, model.lora, "
             "learner.activation_checkpointing, or a lower learner.micro_batch_tokens.",
             fit,
+            "a lower agent.max_context, " * of_any_length,
         )
     return bool(needed <= room)
 

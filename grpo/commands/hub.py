@@ -20,6 +20,8 @@ def model_card(config: Config, step: int, evaluations: Iterable[Line]) -> str:
     for name, task in config.by_task.items():
         settings[f"{config.prefix_of(name)}data.train"] = task.data.train
         settings |= {f"{config.prefix_of(name)}rewards.{key}.weight": w for key, w in task.reward_weights.items()}
+        settings[f"{config.prefix_of(name)}agent.max_calls"] = task.agent and task.agent.max_calls
+        settings[f"{config.prefix_of(name)}environment.max_turns"] = task.environment and task.environment.max_turns
     settings["warm_start.steps"] = config.warm_start and config.warm_start.steps
     settings["teacher.name"] = config.teacher and (config.teacher.name or "served")
     shown = {

@@ -82,6 +82,12 @@ def init(data: str, name: str, overrides: list[str]) -> None:
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror}. Use a folder that you can write to.") from None
         log.info("Wrote %s and %s. The reward gives %s", config_file, reward_file, reward.gives)
+        if system := tree["data"].get("system_prompt"):
+            log.info("The system prompt is %r. With an agent, move it from the config into the agent.", system)
+        others = [column for column in rows.columns if column != tree["data"].get("prompt")]
+        if others and not {"answer", "tests"} & set(others):
+            cure = "If one of %s has the answers, remove both files, and add data.answer=COLUMN to this command."
+            log.info(cure, ", ".join(others))
         log.info("Read both, and then:\n  grpo check --config %s\n  grpo train --config %s", config_file, config_file)
 
 
@@ -107,7 +113,7 @@ def _choose_reward(answers: list[Any], has_tests: bool) -> _Reward:
         )
     if not golds:
         return _Reward(
-            "more to shorter replies. The data has no answers, so put your own scoring in its place.",
+            "more to shorter replies. No column of answers was found, so put your own scoring in its place.",
             'return [1 / (1 + len(completion[-1]["content"].split())) for completion in completions]',
         )
     if sum(bool(_MATHS.fullmatch(gold)) for gold in golds) > len(golds) / 2:

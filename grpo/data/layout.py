@@ -63,8 +63,10 @@ class Layout:
             self.prompt = self._choose("prompt", source.prompt, [config.prompt], _PROMPTS)
             self.prompt = self.prompt or (self._find("input") if self._find("target") else None)
             if not self.prompt:
+                lacks_answers = not any(map(self._find, _ANSWERS))
                 raise InputError(
                     f"{label}: no column looks like the prompt. Set {source.key}.prompt to one of: {', '.join(names)}."
+                    + f" If one has the gold values, set {source.key}.answer too." * lacks_answers
                 )
         final = next(filter(None, map(self._find, _FINAL_ANSWERS)), None)
         usual = tuple(name for name in _ANSWERS if name != "solution" or not final)

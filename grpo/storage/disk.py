@@ -36,7 +36,10 @@ def replacing_folder(path: Path, check: Callable[[], None] = lambda: None) -> It
     partial.mkdir()
     try:
         yield partial
+        usual_mode = partial.stat().st_mode & 0o666  # as the umask has it
         for entry in [*partial.rglob("*"), partial]:
+            if entry.stat().st_mode & 0o777 == 0o600 != usual_mode:  # safetensors writes for the owner alone
+                entry.chmod(usual_mode)
             sync(entry)
         check()
     except BaseException:

@@ -13,6 +13,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from grpo.errors import how_it_ended
 from grpo.supervisor import clock, keeper, masking
 
 log = logging.getLogger(__name__)
@@ -112,9 +113,7 @@ class Child:
 
     def how_it_ended(self) -> str:
         code = self.exit_code or 0
-        if (number := -code if code < 0 else code - 128) in set(signal.Signals):
-            return f"was killed by {signal.Signals(number).name}"
-        return f"exited with code {code}"
+        return how_it_ended(128 - code if code - 128 in set(signal.Signals) else code)  # the keeper reports as a shell
 
     def log_lines(self) -> list[str]:
         """Returns the last lines that this process wrote to the log file, without those of earlier processes."""

@@ -54,9 +54,10 @@ class FailureBudget:
 
     def failure(self, outcome: Outcome, group: Group, label: str, texts: list[Any]) -> Failure:
         """Describes a call that failed on these texts of the model. Raises for a bad result, which is a bug."""
+        prompt = group.prompt.as_in_the_row if isinstance(self._job.config, AgentConfig) else group.prompt.content
         given = (
             f"Its input was row {group.ref.prompt_id} (from 0):\n"
-            f"  prompt: {shorten(repr(group.prompt.content), 500)}\n"
+            f"  prompt: {shorten(repr(prompt), 500)}\n"
             f"  columns: {shorten(repr(group.prompt.columns), 500)}\n"
             f"  {label}: {shorten(repr(texts), 1500)}"
         )
@@ -114,7 +115,7 @@ class FailureBudget:
             log.debug("The %s %s.\n%s", title, what, shorten(failure.report, _LOGGED_CHARACTERS))
             if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
                 last = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
-                message = "The %s %s%s. That makes %d so far; logs/run.log has each one."
+                message = "The %s %s%s. That makes %d so far; a run keeps each in logs/run.log."
                 log.warning(message, title, what, last, self._failures)
             return
         raise RunError(f"The {title} {lead}; on the last it {what}. {cure}\n{failure.report}")

@@ -94,7 +94,7 @@ async def test_each_kind_of_history_has_the_gradient_of_its_calls_alone(agent, t
         ("time.sleep(600)", "timed out after 2 s"),
         ("1 / 0", "ZeroDivisionError"),
         ("sys.exit(0)", "SystemExit"),
-        ("os.kill(os.getpid(), 11)", "killed by signal 11"),
+        ("os.kill(os.getpid(), 11)", "killed by SIGSEGV"),
         ("os.fork() and os._exit(3); time.sleep(600)", "exited with code 3"),
         ("while True:\n            try: ask([])\n            except OSError: pass", "went on calling"),
     ],

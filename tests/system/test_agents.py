@@ -72,7 +72,7 @@ def test_a_command_trains(calling):
 def test_an_agent_is_checked_evaluated_and_resumed(calling):
     settings = {"agent.use": f"{AGENTS}/with_openai.py:run", "data.eval": "train.jsonl", "eval.metric": "agent"}
     calling.grpo("check", "--config", calling.configure(settings | {"rewards": [reward("low_ids", weight=0.1)]}))
-    calling.expect(0, "The agent gets row 0 as the prompt 'Say 0.'")
+    calling.expect(0, "The agent gets row 0 as the prompt 'Say 0.'", "No episode was played", "set agent.max_context")
     calling.train()
     calling.train({"learner.steps": 3})
     check_it_trained_on_its_tool_calls(calling)

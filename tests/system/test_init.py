@@ -72,3 +72,15 @@ def test_a_file_that_is_there_is_left_alone(tmp_path, name):
         start(tmp_path, [{"prompt": "Hi"}])
     assert sorted(file.name for file in tmp_path.iterdir()) == ["rows.jsonl", name]
     assert (tmp_path / name).read_text() == "mine"
+
+
+def test_it_says_how_to_name_the_answers_and_which_system_prompt_it_chose(tmp_path, capsys):
+    rows = [{"Item": f"Can {n}", "Correct Bin": ["Metal", "Glass"][n % 2]} for n in range(20)]
+    with pytest.raises(grpo.InputError, match=r"set data\.answer too"):
+        start(tmp_path, rows)
+    start(tmp_path, rows, "data.prompt=Item")
+    assert "If one of Correct Bin has the answers" in "".join(capsys.readouterr())
+    init("rows.jsonl", "bins", ["data.prompt=Item", "data.answer=Correct Bin"])
+    said = "".join(capsys.readouterr())
+    assert "The system prompt is 'Reply with only one of: Glass, Metal.'" in said
+    assert "has the answers" not in said

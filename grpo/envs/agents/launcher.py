@@ -21,6 +21,7 @@ import psutil
 
 from grpo.config import AgentConfig
 from grpo.envs.agents import process
+from grpo.errors import how_it_ended
 from grpo.supervisor.keeper import adopt_orphans
 from grpo.workers.wire import SHOW_STACK, Outcome
 from grpo.workers.worker import Service
@@ -86,7 +87,7 @@ class Launcher(Service):
         finally:
             loop.remove_reader(channel)
             del self._busy[request.episode]
-        return Outcome("died", detail=f"Its process {process.how_it_ended(self._bury(pid))}.")
+        return Outcome("died", detail=f"Its process {how_it_ended(self._bury(pid))}.")
 
     def _fork(self) -> int:
         ours, theirs = Pipe()

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from grpo.errors import InputError, shorten
+from grpo.errors import InputError, how_it_ended, shorten
 from grpo.rewards.calling import accepted, score
 from grpo.supervisor.keeper import adopt_orphans
 from grpo.workers import user_code
@@ -81,10 +81,6 @@ def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
                 sys.stdout.buffer.write(data)
                 tails[key.fd] = (tails[key.fd] + data)[-_TAIL_BYTES:]
     return [tail.decode(errors="replace") for tail in tails.values()]
-
-
-def how_it_ended(code: int) -> str:
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
 
 
 def kill_children(spared: Collection[int] = ()) -> None:
