@@ -84,8 +84,7 @@ def init(data: str, name: str, overrides: list[str]) -> None:
         log.info("Wrote %s and %s. The reward gives %s", config_file, reward_file, reward.gives)
         if system := tree["data"].get("system_prompt"):
             log.info("The system prompt is %r. With an agent, move it from the config into the agent.", system)
-        others = [column for column in rows.columns if column != tree["data"].get("prompt")]
-        if others and not {"answer", "tests"} & set(others):
+        if (others := rows.columns_beside_prompt) and not {"answer", "tests"} & set(rows.columns):
             cure = "If one of %s has the answers, remove both files, and add data.answer=COLUMN to this command."
             log.info(cure, ", ".join(others))
         log.info("Read both, and then:\n  grpo check --config %s\n  grpo train --config %s", config_file, config_file)

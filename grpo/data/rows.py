@@ -151,6 +151,11 @@ class Rows:
     def has_images(self) -> bool:
         return bool(self._dataset and self._dataset.has_images)
 
+    @property
+    def columns_beside_prompt(self) -> list[str]:
+        """Returns the other columns, as the file names them."""
+        return [name for name in self._dataset.table.names if self._dataset.layout.prompt != (name,)]
+
     def __len__(self) -> int:
         return len(self.ids)
 
