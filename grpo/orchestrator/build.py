@@ -136,7 +136,7 @@ def _restore(config: Config, start: Start, warm_start: WarmStart | None, learner
         warm_start.restore(learner, has_begun=bool(start.checkpoint))
     if start.checkpoint:
         learner.restore(start.checkpoint, start.state.step)
-    return -1 if warm_start and not start.checkpoint else learner.step  # version 0 is the warmed model
+    return warm_start.policy_version if warm_start and not start.checkpoint else learner.step
 
 
 def _rollout(config: Config, setup: "Setup", generator: Generator, state: DataState, supervisor: Supervisor) -> Rollout:

@@ -178,7 +178,7 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         limits=config.supervisor,
         paths=RunPaths(Path(config.run.dir).absolute()),
         model=source.name,
-        has_adapter=source.adapter is not None,
+        starting_version=None if source.adapter else -1 if config.warm_start else 0,
         dtype=hardware.dtype_name(dtype),
         context=context,
         episodes_in_flight=config.max_episodes_in_flight,

@@ -77,6 +77,11 @@ class WarmStart:
         self._step = self._saved_step = 0
         self._saved_at = time.monotonic()
 
+    @property
+    def policy_version(self) -> int:
+        """Returns -1 for the model as it was loaded, and -2 for one that is partly warmed. The result is version 0."""
+        return -2 if self._step else -1
+
     def restore(self, learner: "Learner", has_begun: bool) -> None:
         """Loads what an earlier start has warmed. With `has_begun`, the run is past step 0, and needs it all."""
         paths, checkpoint = self._folder.paths, self._checkpoints.newest()

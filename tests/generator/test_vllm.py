@@ -183,6 +183,14 @@ def test_a_server_that_stores_its_own_weights_otherwise_when_it_reloads_them_is_
         project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble"))})
 
 
+def test_with_a_warm_start_only_the_weights_from_before_it_must_come_out_as_they_were(project):
+    (project.folder / "demos.jsonl").write_text('{"prompt": "Hi", "completion": "Ho"}')
+    project.settings |= {"warm_start": {"data": "demos.jsonl", "steps": 1}, "learner.steps": 1}
+    with pytest.raises(RunError, match="the weights that it started with"):
+        project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble", times=1))})
+    assert project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble", first=2))}).step == 1
+
+
 def test_a_longrope_server_with_a_context_past_the_threshold_is_refused(project, scripted):
     folder = families.save(project.folder / "phi", "phi3", **families.LONGROPE)
     with pytest.raises(InputError, match=r"LongRoPE's long factors.* --max-model-len 48"):

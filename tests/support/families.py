@@ -83,35 +83,35 @@ FAMILIES = {
         | {"ssm_state_size": 16, "n_groups": 1, "chunk_size": 16}
         | _UNTIED,
     ),
-    "qwen3_5": Family("wrapper, hybrid", _DELTA | {"rope_parameters": _MROPE}, "qwen3_5_text", _QWEN_WRAPPER),
+    "qwen3_5": Family("multimodal, hybrid", _DELTA | {"rope_parameters": _MROPE}, "qwen3_5_text", _QWEN_WRAPPER),
     "qwen3_5_moe": Family(
-        "wrapper, hybrid, MoE", _DELTA | _QWEN_MOE | {"rope_parameters": _MROPE}, "qwen3_5_moe_text", _QWEN_WRAPPER
+        "multimodal, hybrid, MoE", _DELTA | _QWEN_MOE | {"rope_parameters": _MROPE}, "qwen3_5_moe_text", _QWEN_WRAPPER
     ),
     "qwen3_vl": Family(
-        "wrapper",
+        "multimodal",
         {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}},
         "qwen3_vl_text",
         _QWEN_WRAPPER | {"vision_config": _QWEN_WRAPPER["vision_config"] | {"deepstack_visual_indexes": [0]}},
     ),
     "gemma3": Family(
-        "wrapper, sliding window",
+        "multimodal, sliding window",
         _SLIDING | {"query_pre_attn_scalar": 32},
         "gemma3_text",
         {"vision_config": _TOWER | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
     ),
     "gemma4": Family(
-        "wrapper, sliding window",
+        "multimodal, sliding window",
         _GEMMA4,
         "gemma4_text",
         {"vision_config": _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}},
     ),
     "mistral3": Family(
-        "wrapper",
+        "multimodal",
         {"sliding_window": None} | _UNTIED,
         "mistral",
         {"vision_config": _TOWER | {"model_type": "pixtral", "head_dim": 16, "image_size": 32}},
     ),
-    "llama4": Family("wrapper, chunked, MoE", _LLAMA4, "llama4_text", {"vision_config": _LLAMA4_TOWER}),
+    "llama4": Family("multimodal, chunked, MoE", _LLAMA4, "llama4_text", {"vision_config": _LLAMA4_TOWER}),
 }
 _FACTORS = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 16, "long_factor": [8.0] * 16}
 LONGROPE = {"rope_parameters": _FACTORS, "original_max_position_embeddings": 48}  # for phi3

@@ -244,10 +244,10 @@ class Replica:
             return await self._with_retries(deliver)
 
     def _check_starting_weights_unchanged(self, weights: WeightsVersion) -> None:
-        """Raises if loading version 0 changed an owned server's weights, since it started with those."""
+        """Raises if an owned server's weights changed when it loaded those that it had started with."""
         started_alike = self._server and "--load-format" not in flags_in(self._config.args)
-        is_first = weights.number == weights.rollbacks == 0
-        if started_alike and not self._pool.settings.has_adapter and is_first and self.client.moved:
+        are_its_own = weights.number == self._pool.settings.starting_version and not weights.rollbacks
+        if started_alike and are_its_own and self.client.moved:
             raise RunError(
                 f"The server at {self.client.url} was given the weights that it started with, and stored other values "
                 f"in {self.client.moved[0]}. This vLLM can't reload that model: set generator.backend=transformers."

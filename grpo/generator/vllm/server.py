@@ -56,7 +56,7 @@ class VllmSettings:
     longrope_threshold: int | None  # its context must not be longer
     has_stop_strings: bool
     is_hybrid: bool
-    has_adapter: bool  # so that the run's first weights are not those that the server starts with
+    starting_version: int | None  # the policy version of the weights that a server starts with, if one has them
     vision: Vision | None = None  # if the run has images
 
 
