@@ -47,6 +47,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# The tests import a small part of what this installs, so Python compiles that when it is first used, and keeps it.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/installed

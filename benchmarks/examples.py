@@ -15,7 +15,7 @@ from tests.support.project import ROOT, read_lines
 
 EXAMPLES = sorted(config.stem for config in ROOT.glob("examples/*/*.yaml"))
 OVERRIDES = {"code": ["rewards.python_tests.args.run_untrusted_code=true"]}
-METRICS = {"maths": "math_answer", "distillation": "last_number"}
+METRICS = {"maths": "last_number", "distillation": "last_number"}
 
 
 def train(name, seed, runs):

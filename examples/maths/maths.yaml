@@ -8,7 +8,7 @@ data:
   holdout: 24
 
 rewards:
-  - use: math_answer
+  - use: last_number          # under math_answer it learns to reply "6 + 5", which equals 11, and never adds
   - {use: "brevity.py:brevity", weight: 0.1}
 
 rollout:
@@ -24,4 +24,4 @@ learner:
 
 eval:
   samples: 4
-  metric: math_answer         # the bonus must not pass a wrong answer
+  metric: last_number         # the bonus must not pass a wrong answer
