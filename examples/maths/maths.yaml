@@ -21,7 +21,8 @@ learner:
   steps: 20
   groups_per_step: 4
   lr: 2e-5
+  schedule: linear
 
 eval:
   samples: 4
-  metric: last_number         # the bonus must not pass a wrong answer
+  metric: last_number         # the score leaves out the bonus

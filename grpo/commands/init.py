@@ -8,7 +8,7 @@ from statistics import median
 from typing import Any
 
 from grpo.config.files import apply_override, as_yaml, config_from
-from grpo.data.chats import BadRow
+from grpo.data.record import BadRow
 from grpo.data.rows import Row, Rows, read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console

@@ -58,7 +58,7 @@ class Recorder:
         self.scores, self._alarms = replace(self.scores, lines=lines), Alarms(self._config.penalties)
         taken = self._alarms.recalling(all_lines(self._folder.paths.metrics), self.scores.comparable)
         self.health = await self._thread.call(Health, self._config.learner.max_rollbacks > 0, taken)
-        evaluated = max((int(line["step"]) for line in lines), default=None)
+        evaluated = max((line["step"] for line in stored), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self.scores.best_step)
 
     async def set_status(self, **changes: Any) -> None:
