@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+import signal
 import socket
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ def serve(run_dirs: list[Path], host: str, port: int) -> None:
         raise InputError(f"--port: {port} is no port. Give one up to 65535, or 0 for a free one.")
     for view in (views := views_of(run_dirs)):
         view.catch_up({}, seconds=0)  # so that a damaged folder is refused here, and not on the page
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     with listen(host, port, _USUAL_PORT, _CANT_LISTEN) as listener:
         token = secrets.token_urlsafe() if is_local(listener) else run_token(run_dirs[0])
         asks = "" if is_local(listener) else f" and asks for {views[0].paths.token}"

@@ -133,11 +133,16 @@ def steps_that_fail_on_one_rank(learner, groups, products):
 
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch can't repeat a sharded step")
 @pytest.mark.parametrize(
-    ("size", "per_node", "kl_coef"), [(2, 2, 0.1), pytest.param(4, 2, 0.0, marks=pytest.mark.slow)]
+    ("size", "per_node", "kl_coef", "stride"),
+    [
+        (2, 2, 0.1, 17),
+        pytest.param(2, 2, 0.1, 5, marks=pytest.mark.slow),
+        pytest.param(4, 2, 0.0, 5, marks=pytest.mark.slow),
+    ],
 )
-def test_ranks_agree_wherever_one_of_them_runs_out(tiny_model, size, per_node, kl_coef):
+def test_ranks_agree_wherever_one_of_them_runs_out(tiny_model, size, per_node, kl_coef, stride):
     model = naive.load(tiny_model)
-    groups, products = with_lengths(model, [15, 14, 13, 12] * size), range(1, 90, 5)
+    groups, products = with_lengths(model, [15, 14, 13, 12] * size), range(1, 90, stride)
     settings = {"kl_coef": kl_coef}
     results = on_ranks(size, tiny_model, settings, steps_that_fail_on_one_rank, groups, products, per_node=per_node)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()  # at the start, the KL term has no gradient

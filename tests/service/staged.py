@@ -37,8 +37,8 @@ async def until(condition, seconds=60):
 
 @contextlib.contextmanager
 def dashboard_of(*run_dirs):
-    """Yields the address of the real command."""
-    command = [sys.executable, "-m", "grpo.main", "dashboard", *run_dirs]
+    """Yields the address of the real command. It starts with SIGINT ignored, as a script's background job does."""
+    command = ["env", "--ignore-signal=INT", sys.executable, "-m", "grpo.main", "dashboard", *run_dirs]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             yield re.fullmatch(r"The dashboard is at (http://127.0.0.1:\d+)\n", process.stdout.readline())[1]

@@ -86,7 +86,9 @@ def test_a_pause_trips_no_time_out_and_a_signal_saves(project):
     assert project.status["checkpoint_step"] == len(project.metrics)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "stopped"]
+)
 def test_a_lost_rank_ends_the_job_and_is_named(project, number):
     start(project, 2, ENDLESS | {"supervisor.stall_timeout": 12})
     project.wait_for_step(3, 300)
