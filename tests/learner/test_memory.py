@@ -1,5 +1,6 @@
 """The estimate of `grpo check`, against what torch's profiler sees a real step allocate."""
 
+import gc
 import itertools
 
 import pytest
@@ -22,6 +23,7 @@ WIDER = {"hidden_size": 128, "intermediate_size": 384}
 def measured_peak(source, settings):
     groups = [[sample([g] * PROMPT, [e] * COMPLETION, [-5.0] * COMPLETION, 1) for e in range(8)] for g in (8, 9)]
     learner = Learner(source, settings, torch.device("cpu"), torch.float32, Ranks())
+    gc.collect()  # or an earlier test's learner may be freed during the step, which would lower the peak
     with torch.profiler.profile(profile_memory=True) as profile:
         learner.backward(groups)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
