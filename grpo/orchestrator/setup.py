@@ -31,7 +31,7 @@ from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
 from grpo.orchestrator.tasks import Inputs, TaskParts, demonstration_settings
-from grpo.orchestrator.warm_start import Batches
+from grpo.orchestrator.warm_start import UNWARMED, Batches
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.served_teacher import ServedTeacher
@@ -178,7 +178,7 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         limits=config.supervisor,
         paths=RunPaths(Path(config.run.dir).absolute()),
         model=source.name,
-        starting_version=None if source.adapter else -1 if config.warm_start else 0,
+        starting_version=None if source.adapter else UNWARMED if config.warm_start else 0,
         dtype=hardware.dtype_name(dtype),
         context=context,
         episodes_in_flight=config.max_episodes_in_flight,

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+UNWARMED, _PARTLY_WARMED = -1, -2  # policy versions, since the warmed model is version 0
 _STEP = Wait("a step of the warm start has taken {seconds} s", "Lower warm_start.batch_size.", is_root_cause=True)
 
 
@@ -79,8 +80,7 @@ class WarmStart:
 
     @property
     def policy_version(self) -> int:
-        """Returns -1 for the model as it was loaded, and -2 for one that is partly warmed. The result is version 0."""
-        return -2 if self._step else -1
+        return _PARTLY_WARMED if self._step else UNWARMED
 
     def restore(self, learner: "Learner", has_begun: bool) -> None:
         """Loads what an earlier start has warmed. With `has_begun`, the run is past step 0, and needs it all."""
