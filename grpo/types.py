@@ -12,6 +12,8 @@ A policy version is the number of steps behind some weights: step n trains versi
 
 import bisect
 import hashlib
+import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -28,6 +30,7 @@ FinishReason = Literal["stop", "length"]
 
 ONLY_TASK = "train"  # the name of the task of a config without `tasks`
 OBJECT_FILE = "object.pickle"  # holds a function or a class that `grpo.train` was given
+OBJECT_DIGEST_FILE = "object.digest"  # beside it, a hash of its code that stays the same from process to process
 EVALUATION_EPOCH = -1  # every evaluation samples with the same seeds, so that chance moves a curve less
 REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets these, and the data's columns
 
@@ -35,6 +38,18 @@ REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets
 def hashed_seed(*parts: int) -> int:
     """Derives a sampling seed. vLLM gives completion i the seed plus i, so neighbouring seeds would share samples."""
     return int.from_bytes(hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()) >> 2
+
+
+def gold_texts(answer: Any) -> list[str]:
+    """Returns a row's gold value as a reply would give it. A list of plain values offers several right answers."""
+    if isinstance(answer, list) and not any(isinstance(member, dict | list) for member in answer):
+        return [text for member in answer for text in gold_texts(member)]
+    if isinstance(answer, dict | list):
+        return [json.dumps(answer, ensure_ascii=False, default=str)]
+    if isinstance(answer, float) and answer.is_integer():  # pandas makes floats of whole numbers when one is missing
+        answer = int(answer)
+    text = "" if answer is None else str(answer).strip()
+    return [text] if text else []
 
 
 def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
@@ -94,6 +109,8 @@ class TrainingSample:
     proximal_logprobs: list[float] = field(default_factory=list)
     teacher_logprobs: list[float] = field(default_factory=list)  # likewise, unless a server has given them
     temperature: float | None = None  # that it was sampled at, if that is not the run's
+    # The mean log-ratio over all rows of its episode. The learner sets it for GSPO, if the episode has several rows.
+    episode_log_ratio: float = math.nan
 
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""

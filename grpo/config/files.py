@@ -26,7 +26,6 @@ _EXAMPLES = {
     "data.train": "data: {train: train.jsonl}",
     "path": "path: test.jsonl",
     "use": "use: math_answer",
-    "data": "data: demonstrations.jsonl",
 }
 _TEXTS = (str, Text | None)
 _TYPE_PROBLEMS = {

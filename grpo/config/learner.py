@@ -1,6 +1,7 @@
 """Declares the settings of the model and of how it learns: the objective, the optimizer, a warm start, a teacher."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -16,6 +17,14 @@ _OBJECTIVES: dict[str, dict[str, Any]] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4, "normalization": "episode"},
     "cispo": {"clip_low": 1.0, "clip_high": 4.0},
 }
+
+
+def lr_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:
+    """Returns a step's share of the peak learning rate. Steps count from 1. It is never 0, so no step is wasted."""
+    if step <= warmup_steps:
+        return step / warmup_steps
+    done = (step - warmup_steps - 1) / max(steps - warmup_steps, 1)
+    return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
 
 
 class LoraConfig(Section):
@@ -48,14 +57,29 @@ class ModelConfig(Section):
 
 
 class WarmStartConfig(Section):
-    data: Text
+    data: Text | None = None
     """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
+    from_answers: bool = False
+    """Or else learn from the training rows, with each gold value as the whole reply."""
     steps: Count = 20
     """Supervised steps before step 1."""
     batch_size: Count = 16
     """Demonstrations in each."""
     lr: Annotated[float, Field(gt=0)] | None = None
-    """Their learning rate, which is constant; when null, learner.lr."""
+    """Their peak learning rate; when null, learner.lr."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    """Steps over which the learning rate rises to its peak."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How it falls towards 0 afterwards."""
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.data) == self.from_answers:
+            raise ValueError("needs either `data`, a file of demonstrations, or `from_answers: true`. Give one of them")
+        return self
+
+    def lr_factor(self, step: int) -> float:
+        return lr_factor(step, self.steps, self.warmup_steps, self.schedule)
 
 
 class TeacherConfig(Section):
@@ -104,6 +128,8 @@ class LearnerConfig(Section):
     """The probability ratio is clipped at 1 minus this."""
     clip_high: Annotated[float, Field(ge=0)] = 0.28
     """The probability ratio is clipped at 1 plus this."""
+    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    """The most that the probability ratio counts for a token with a negative advantage; null turns this off."""
     advantage_scaling: Literal["std", "none"] = "std"
     """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
     advantage: Text | None = None

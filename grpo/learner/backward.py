@@ -1,5 +1,6 @@
 """Computes one update's gradient, a micro-batch at a time on every rank, and again in less memory if that runs out."""
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from grpo.learner.policy import LearnerSettings, Policy
 from grpo.learner.scoring import FILLER, Scoring
 
 log = logging.getLogger(__name__)
+
+_MAX_LOG_RATIO = 80  # for the metric, which must stay finite in float32
 
 
 class Abandoned(Exception):
@@ -100,8 +103,11 @@ class Backward:
         # The update's one wait for the device.
         *totals, norm = torch.stack([*on_device.values(), self._optimizer.gradient_norm()]).tolist()
         everyones = self._ranks.gather(sums | dict(zip(on_device, totals, strict=True)))
-        added = {name: sum(sums.get(name, 0) for sums in everyones) for sums in everyones for name in sums}
-        return added | {"grad_norm": norm}
+        combined = {"grad_norm": norm}
+        for name in dict.fromkeys(itertools.chain(*everyones)):
+            combine = max if name == "ratio_max" else sum
+            combined[name] = combine(of_rank.get(name, 0) for of_rank in everyones)
+        return combined
 
     def _checkpoint_activations_on_rank(self) -> None:
         out_of_memory.checkpoint_activations(self._policy.root)
@@ -149,6 +155,9 @@ class Backward:
         totals = {name: values.detach().float().sum() for name, values in by_token.items()}
         for name, total in (totals | {"tokens": len(batch.targets), "flops": self.flops(batch)}).items():
             sums[name] = total + sums.get(name, 0)
+        if not update.is_supervised:
+            largest = (logprobs.detach() - batch.sampled_logprobs).max().clamp(max=_MAX_LOG_RATIO).exp()
+            sums["ratio_max"] = torch.maximum(largest, sums.get("ratio_max", largest))
 
     def _score(self, batch: packing.MicroBatch, with_reference: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         score, reference = partial(self._scoring, batch=batch), None

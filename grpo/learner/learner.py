@@ -12,6 +12,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from grpo.learner import host_memory
 from grpo.learner.backward import Abandoned, Backward, Update
 from grpo.learner.distillation import add_advantages
 from grpo.learner.distributed.ranks import Ranks
+from grpo.learner.episode_ratios import with_episode_ratios
 from grpo.learner.flops import peak_flops
 from grpo.learner.loss import Loss
 from grpo.learner.optimizer import Optimizer, learning_rate
@@ -156,9 +158,13 @@ class Learner:
         """Returns the samples that one update must compute, and its loss's divisor."""
         divisor = self._loss.divisor([sample for group in groups for sample in group])
         if self._loss.needs_advantage:  # if no sample has one, some run anyway, for the metrics
-            useful = [[sample for sample in group if any(sample.advantages)] for group in groups]
+            useful = [list(filter(self._affects_the_gradient, group)) for group in groups]
             groups = useful if any(useful) else groups[:1]
         return groups, divisor
+
+    def _affects_the_gradient(self, sample: TrainingSample) -> bool:
+        is_part_of_a_ratio = self._loss.has_episode_ratio and sample.episode_tokens > 0
+        return any(sample.advantages) or is_part_of_a_ratio
 
     def _distil(self, batch: list[Samples]) -> dict[str, float]:
         if self._settings.teacher:  # at temperature 1, as a server gives them; the copies share their samples' lists
@@ -176,7 +182,13 @@ class Learner:
         self, groups: list[Samples], divisor: float, is_first: bool, is_supervised: bool = False
     ) -> None:
         version = self.step if is_first else self.step - 1  # `update` has counted the step by then
+        if self._loss.has_episode_ratio:
+            on_rank = self._score_on_rank if is_first else self._probe_on_rank
+            score = partial(self._scoring.score, limit=self._micro_batch_tokens, on_rank=on_rank)
+            groups = with_episode_ratios(groups, score, self._loss.is_decoupled)
         sums = self._backward(groups, Update(divisor, is_first, version, self._rounding_variance, is_supervised))
+        if "ratio_max" in sums:
+            self._sums["ratio_max"] = max(self._sums["ratio_max"], sums.pop("ratio_max"))  # type: ignore[assignment]
         self._gradient_norm = sums.pop("grad_norm")
         on_policy, squares = sums.pop("on_policy", 0), sums.pop("on_policy_squares", 0)
         if not math.isfinite(sums["loss"] + self._gradient_norm):
@@ -188,7 +200,7 @@ class Learner:
     def _metrics(self) -> dict[str, float]:
         sums = dict(self._sums)
         updates, tokens = sums.pop("updates"), sums.pop("tokens")
-        counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0, "skipped": 0}
+        counts = {"loss": updates, "grad_norm": updates, "trained_tokens": 0, "flops": 0, "skipped": 0, "ratio_max": 0}
         metrics = {name: total / n if (n := counts.get(name, tokens)) else total for name, total in sums.items()}
         metrics |= self._teacher_metrics
         return {name: value for name, value in metrics.items() if math.isfinite(value)}  # JSON has no NaN

@@ -5,6 +5,8 @@ being trained. By default the objective compares the last with the first. With a
 last two, and the weight corrects for the first two. That is decoupled PPO (Hilton et al., 2021).
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -17,6 +19,7 @@ from grpo.types import TrainingSample
 class Loss:
     def __init__(self, config: LearnerConfig, max_episode_tokens: int) -> None:
         self.is_decoupled = bool(config.importance_cap or config.importance_mask)
+        self.has_episode_ratio = config.loss == "gspo"
         self.needs_advantage = not config.kl_coef and config.loss in objective.BUILT_IN  # to give any gradient
         self._config, self._max_episode_tokens = config, max_episode_tokens
         self._objective = objective.find(config.loss)
@@ -36,10 +39,17 @@ class Loss:
         proximal = logprobs.detach() if batch.proximal_logprobs is None else batch.proximal_logprobs
         old, log_ratio = proximal if self.is_decoupled else batch.sampled_logprobs, proximal - batch.sampled_logprobs
         tokens = objective.Tokens(
-            logprobs, old, batch.advantages, batch.samples, batch.lengths, config.clip_low, config.clip_high
+            logprobs=logprobs,
+            old_logprobs=old,
+            advantages=batch.advantages,
+            episodes=batch.samples,
+            lengths=batch.lengths,
+            clip_low=config.clip_low,
+            clip_high=config.clip_high,
+            dual_clip=config.dual_clip,
         )
-        if config.loss == "gspo":
-            tokens = objective.without_rounding(tokens, on_policy, rounding_variance)
+        if self.has_episode_ratio:
+            tokens = _with_episode_ratio(tokens, batch, on_policy, rounding_variance)
         loss, metrics = self._objective(tokens)
         metrics = {**metrics, "logprob_gap": log_ratio.abs()}
         metrics |= {"on_policy": on_policy, "on_policy_squares": torch.where(on_policy, log_ratio.square(), 0)}
@@ -47,7 +57,7 @@ class Loss:
             weight, shares = self._importance_weight(log_ratio.exp())
             loss, metrics = loss * weight, metrics | shares
         if reference is not None:
-            metrics["kl"] = objective.kl_estimate(logprobs, reference)
+            metrics["kl"] = objective.kl_estimate(logprobs, batch.sampled_logprobs, reference)
             loss = loss + config.kl_coef * metrics["kl"]
         return loss / batch.episode_lengths if config.normalization == "episode" else loss, metrics
 
@@ -59,3 +69,14 @@ class Loss:
         if cap := self._config.importance_cap:
             weight, shares["capped_share"] = weight.clamp(max=cap), weight > cap
         return weight, shares
+
+
+def _with_episode_ratio(
+    tokens: objective.Tokens, batch: MicroBatch, on_policy: Tensor, rounding_variance: float
+) -> objective.Tokens:
+    """Moves the old log-probabilities so that each token has its whole episode's ratio, less the rounding."""
+    logprobs = tokens.logprobs.detach()
+    of_sample = tokens.episode_mean(logprobs - tokens.old_logprobs)
+    of_episode = torch.where(batch.episode_log_ratios.isnan(), of_sample, batch.episode_log_ratios)
+    log_ratio = objective.without_rounding(of_episode, batch.episode_lengths, on_policy, rounding_variance)
+    return replace(tokens, old_logprobs=logprobs - log_ratio)

@@ -3,14 +3,18 @@
 docs/explanation/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from grpo.errors import InputError, RunError
 from grpo.workers import user_code
+
+# The most that a token's ratio counts in the KL term. A rare token that has become likely would outweigh its batch.
+_MAX_KL_WEIGHT = 20.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Tokens:
     lengths: Tensor  # the trained tokens of the token's episode
     clip_low: float
     clip_high: float
+    dual_clip: float | None = None
 
     def episode_mean(self, values: Tensor) -> Tensor:
         """Returns, for each token, the mean of the values over its episode."""
@@ -44,15 +49,14 @@ def gspo(tokens: Tokens) -> Loss:
     return _clipped(tokens.episode_mean(tokens.logprobs - tokens.old_logprobs), tokens)
 
 
-def without_rounding(tokens: Tokens, on_policy: Tensor, variance: float) -> Tokens:
-    """Takes out of each episode's ratio what the generator's rounding explains, which exceeds GSPO's clip range.
+def without_rounding(log_ratio: Tensor, lengths: Tensor, on_policy: Tensor, variance: float) -> Tensor:
+    """Takes out of each episode's log-ratio what the generator's rounding explains, which exceeds GSPO's clip range.
 
     That is all of it for an on-policy episode. For an older one it is up to three standard errors, by the `variance`
     of a token's log-ratio in on-policy episodes, and the bias of sampling from the rounded policy, which is half that.
     """
-    margin = torch.where(on_policy, torch.inf, 3 * (variance / tokens.lengths).sqrt() + variance / 2)
-    log_ratio = tokens.episode_mean(tokens.logprobs.detach() - tokens.old_logprobs)
-    return replace(tokens, old_logprobs=tokens.old_logprobs + log_ratio.clamp(-margin, margin))
+    margin = torch.where(on_policy, torch.inf, 3 * (variance / lengths).sqrt() + variance / 2)
+    return log_ratio - log_ratio.clamp(-margin, margin)
 
 
 def cispo(tokens: Tokens) -> Loss:
@@ -71,10 +75,17 @@ BUILT_IN: dict[str, Objective] = {
 }
 
 
-def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """Returns GRPO's estimate of the KL divergence from the reference, which is never negative."""
-    log_ratio = reference - logprobs
-    return log_ratio.expm1() - log_ratio
+def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Returns GRPO's estimate of the KL divergence from the reference, times the probability ratio.
+
+    With the ratio, both its mean and the mean of its gradient are exact, whichever policy sampled the tokens.
+    """
+    ratio = (logprobs.detach() - sampled_logprobs).clamp(max=math.log(_MAX_KL_WEIGHT)).exp()
+    distance = reference - logprobs.detach()
+    estimate = ratio * (distance.expm1() - distance)
+    # The derivative of that product is written out, since autograd would get it as a difference of two huge terms.
+    derivative = -ratio * distance
+    return estimate + derivative * (logprobs - logprobs.detach())
 
 
 def find(name: str) -> Objective:
@@ -88,7 +99,7 @@ def find(name: str) -> Objective:
     logprobs = torch.tensor([-0.5, -1.0, -2.0], requires_grad=True)
     episodes, lengths = torch.tensor([0, 0, 1]), torch.tensor([2, 2, 1])
     try:
-        objective(Tokens(logprobs, -torch.ones(3), 1 - 2.0 * episodes, episodes, lengths, 0.2, 0.2))
+        objective(Tokens(logprobs, -torch.ones(3), 1 - 2.0 * episodes, episodes, lengths, 0.2, 0.2, 3.0))
     except RunError as error:
         raise InputError(str(error)) from None
     except Exception as error:  # it is the user's code, and may raise anything
@@ -114,9 +125,14 @@ def _checked(function: Callable[[Tokens], Tensor | Loss]) -> Objective:
 
 
 def _clipped(log_ratio: Tensor, tokens: Tokens) -> Loss:
-    """Returns PPO's -min(r A, clip(r) A)."""
-    ratio, low, high = log_ratio.detach().exp(), 1 - tokens.clip_low, 1 + tokens.clip_high
-    held = torch.where(tokens.advantages >= 0, ratio > high, ratio < low)
+    """Returns PPO's -min(r A, clip(r) A). With a negative advantage, r counts only up to the dual clip."""
+    ratio = log_ratio.detach().exp()
+    bounded = torch.where(
+        tokens.advantages >= 0,
+        ratio.clamp(max=1 + tokens.clip_high),
+        ratio.clamp(min=1 - tokens.clip_low, max=tokens.dual_clip),
+    )
+    is_clipped = bounded != ratio
     # Masked before `exp`: an overflow there would turn a clipped token's gradient of 0 into NaN.
-    used = torch.where(held, ratio.clamp(low, high), log_ratio.masked_fill(held, 0).exp())
-    return -tokens.advantages * used, {"clip_share": held & (tokens.advantages != 0)}
+    used = torch.where(is_clipped, bounded, log_ratio.masked_fill(is_clipped, 0).exp())
+    return -tokens.advantages * used, {"clip_share": is_clipped & (tokens.advantages != 0)}

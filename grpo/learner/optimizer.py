@@ -1,6 +1,5 @@
 """Runs AdamW on the float32 master weights, with a schedule for the learning rate."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +7,14 @@ import torch
 from torch import Tensor
 
 from grpo.config import LearnerConfig
+from grpo.config.learner import lr_factor
 from grpo.storage import tensors
 
 State = tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]  # the masters, and each one's AdamW state
 
 
 def learning_rate(step: int, config: LearnerConfig) -> float:
-    """Returns the learning rate of a step, counted from 1. It is never 0, so that no step is wasted."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    done = (step - config.warmup_steps - 1) / max(config.steps - config.warmup_steps, 1)
-    shape = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return config.lr * shape[config.schedule]
+    return config.lr * lr_factor(step, config.steps, config.warmup_steps, config.schedule)
 
 
 class TrainedWeight:

@@ -35,6 +35,7 @@ class MicroBatch:
     samples: Tensor  # numbered from 0
     lengths: Tensor  # the number of such tokens in its sample
     episode_lengths: Tensor  # and in its episode
+    episode_log_ratios: Tensor  # NaN unless the sample brings one
     policy_versions: Tensor
 
 
@@ -176,8 +177,8 @@ def _micro_batch(
     def by_token(rows: Any, dtype: torch.dtype) -> Tensor:
         return joined((np.array(row[at[0] :])[at - at[0]] for row, at in zip(rows, trained, strict=True)), dtype)
 
-    def by_sample(values: Any) -> Tensor:
-        return joined(map(np.full, map(len, trained), values), torch.int64)
+    def by_sample(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        return joined(map(np.full, map(len, trained), values), dtype)
 
     proximal = [sample.proximal_logprobs for sample in samples]
     return MicroBatch(
@@ -194,5 +195,6 @@ def _micro_batch(
         samples=by_sample(range(len(samples))),
         lengths=by_sample(map(len, trained)),
         episode_lengths=by_sample(s.episode_tokens or len(at) for s, at in zip(samples, trained, strict=True)),
+        episode_log_ratios=by_sample((sample.episode_log_ratio for sample in samples), torch.float32),
         policy_versions=by_sample(sample.policy_version for sample in samples),
     )

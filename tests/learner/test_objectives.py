@@ -19,6 +19,8 @@ def decoupled(**bounds):
 CASES = {
     "grpo": ({"loss": "grpo"}, naive.grpo_loss),
     "dapo": ({"loss": "dapo"}, naive.dapo_loss),
+    "dapo without the dual clip": ({"dual_clip": None}, partial(naive.dapo_loss, dual_clip=None)),
+    "dapo with a tight dual clip": ({"dual_clip": 1.5}, partial(naive.dapo_loss, dual_clip=1.5)),
     "dr_grpo": ({"loss": "dr_grpo"}, naive.dr_grpo_loss),
     "gspo": ({"loss": "gspo"}, naive.gspo_loss),
     "cispo": ({"loss": "cispo"}, naive.cispo_loss),

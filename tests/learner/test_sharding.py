@@ -11,6 +11,7 @@ from hypothesis import given, strategies
 from grpo.learner import packing
 from grpo.learner.distributed.ranks import Ranks
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, sample, weights_of
+from tests.learner.test_stale_data import episodes_of_several_rows
 from tests.support import families, naive, tiny
 from tests.support.forked import CONTEXT, rank_environments
 
@@ -99,6 +100,19 @@ def test_any_number_of_ranks_gives_the_naive_gradient(tmp_path, size, per_node, 
         theirs = flat(expected)
         assert (flat(gradients) - theirs).norm() < 5e-5 * theirs.norm()
         assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), theirs.norm().item()), rel=1e-4)
+
+
+def test_gspo_has_one_ratio_for_an_episode_whose_rows_are_on_several_ranks(tiny_model):
+    model = naive.load(tiny_model)
+    episodes = episodes_of_several_rows(model)
+    groups = [episodes[0] + episodes[1], episodes[2] + episodes[3]]
+    settings = {"loss": "gspo", "clip_low": 0.1, "clip_high": 0.1, "micro_batch_tokens": 1}
+    [(metrics, gradients)] = on_ranks(3, tiny_model, settings, gradients_of, [groups])
+    naive.gspo_loss_of_episodes(model, episodes, TEMPERATURE, 0.9, 1.1).backward()
+    expected = flat(naive.gradients(model))
+    assert (flat(gradients) - expected).norm() < 5e-5 * expected.norm()
+    largest = max((now - old).exp().max().item() for now, old, *_ in naive._episodes(model, groups, TEMPERATURE))
+    assert metrics["ratio_max"] == pytest.approx(largest, rel=1e-4)
 
 
 def three_steps(learner, groups):

@@ -30,13 +30,13 @@ def gap(model, prompt, episodes, temperature=1.0):
     return torch.cat(gaps).mean().item()
 
 
-def dapo_loss(model, groups, temperature=1.0, reference=None, kl_coef=0.0):
+def dapo_loss(model, groups, temperature=1.0, reference=None, kl_coef=0.0, dual_clip=3.0):
     terms = []
     for now, old, advantage, sample in _episodes(model, groups, temperature):
-        objective = _clipped(torch.exp(now - old), advantage, 0.8, 1.28)
+        objective = _clipped(torch.exp(now - old), advantage, 0.8, 1.28, dual_clip)
         if reference:
             quotient = torch.exp(_trained_logprobs(reference, sample, temperature) - now)
-            objective = objective - kl_coef * (quotient - torch.log(quotient) - 1)
+            objective = objective - kl_coef * torch.exp(now - old) * (quotient - torch.log(quotient) - 1)
         terms.append(objective)
     return -torch.cat(terms).mean()
 
@@ -55,11 +55,16 @@ def dr_grpo_loss(model, groups, temperature, max_tokens=512):
 
 
 def gspo_loss(model, groups, temperature):
+    return gspo_loss_of_episodes(model, [[sample] for samples in groups for sample in samples], temperature)
+
+
+def gspo_loss_of_episodes(model, episodes, temperature, low=1 - 3e-4, high=1 + 4e-4):
     """Zheng et al., 2025: the ratio of the whole output's likelihood, to the power of 1 over its length."""
-    terms = [
-        _clipped(torch.exp(now.sum() - old.sum()) ** (1 / len(now)), advantage, 1 - 3e-4, 1 + 4e-4)
-        for now, old, advantage, *_ in _episodes(model, groups, temperature)
-    ]
+    terms = []
+    for rows in episodes:
+        nows, olds, advantages, _ = zip(*_episodes(model, [rows], temperature), strict=True)
+        now, old = torch.cat(nows), torch.cat(olds)
+        terms.append(_clipped(torch.exp(now.sum() - old.sum()) ** (1 / len(now)), advantages[0], low, high))
     return -torch.stack(terms).mean()
 
 
@@ -105,8 +110,11 @@ def distillation_loss(model, teacher, groups, temperature, weight):
     return -torch.cat(terms).mean()
 
 
-def _clipped(ratio, advantage, low, high):
-    return torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+def _clipped(ratio, advantage, low, high, dual_clip=3.0):
+    """PPO's objective. Ye et al., 2020, keep it above `dual_clip` times a negative advantage."""
+    advantage = torch.as_tensor(advantage)
+    ppo = torch.minimum(ratio * advantage, ratio.clamp(low, high) * advantage)
+    return torch.where(advantage < 0, torch.maximum(ppo, dual_clip * advantage), ppo) if dual_clip else ppo
 
 
 def _trained_logprobs(model, sample, temperature):
