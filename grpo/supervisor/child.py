@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -19,8 +20,9 @@ from grpo.supervisor import clock, keeper, masking
 log = logging.getLogger(__name__)
 
 _KEEPER = [sys.executable, "-I", "-S", keeper.__file__]
-_CLOSE_SECONDS = 4.5  # a little more than the keeper gives itself
+_CLOSE_SECONDS = 5.5  # a little more than the keeper gives itself
 _TAIL_BYTES = 64_000
+_SEGMENT = re.compile(rb"/dev/shm/psm_\w+$", re.MULTILINE)  # as multiprocessing.shared_memory names them
 _PACKAGE_PARENT = str(Path(__file__).parents[2])  # a checkout that is not installed is not on a child's sys.path
 
 
@@ -110,6 +112,21 @@ class Child:
 
     async def wait(self) -> None:
         await self._exited.wait()
+
+    def unlink_shared_memory(self) -> None:
+        """Removes the names of the multiprocessing segments that its processes have mapped. They go on using them.
+
+        The kernel then frees the memory when the last of them ends, even if every process of the job is killed at
+        once. No process can attach to a segment afterwards, so call this only when all of them have started.
+        """
+        import psutil  # here, as every worker imports this package
+
+        if self.exit_code is not None:
+            return
+        for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # gone, or not ours
+                for name in _SEGMENT.findall(Path(f"/proc/{process.pid}/maps").read_bytes()):
+                    Path(os.fsdecode(name)).unlink(missing_ok=True)
 
     def how_it_ended(self) -> str:
         code = self.exit_code or 0

@@ -85,19 +85,31 @@ def _reap(child: subprocess.Popen[bytes]) -> None:
                 child.returncode = os.waitstatus_to_exitcode(ended[1])
 
 
+def _is_resource_tracker(pid: int) -> bool:
+    """Says whether it is multiprocessing's helper, which frees shared memory once the other processes are gone."""
+    try:
+        return b"multiprocessing.resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:  # it ended while we looked
+        return False
+
+
 def _kill_descendants(child: subprocess.Popen[bytes]) -> None:
-    start = time.monotonic()
-    while (left := _descendants()) and (waited := time.monotonic() - start) < _KILL_SECONDS:
+    """Kills the resource trackers last. They begin only when the others have died, which takes long under load."""
+    _kill_until_gone(child, _KILL_SECONDS, spares_trackers=True)
+    _kill_until_gone(child, _GRACE_SECONDS, spares_trackers=False)
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # for systems without /proc
+        os.killpg(child.pid, signal.SIGKILL)
+
+
+def _kill_until_gone(child: subprocess.Popen[bytes], seconds: float, spares_trackers: bool) -> None:
+    deadline = time.monotonic() + seconds
+    while (left := _descendants()) and time.monotonic() < deadline:
         for pid in left:
-            with contextlib.suppress(OSError):  # it ended while we looked
-                # Once the others are dead, multiprocessing's tracker frees their shared memory and exits.
-                tracker = b"multiprocessing.resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
-                if not tracker or waited > _GRACE_SECONDS:
+            if not (spares_trackers and _is_resource_tracker(pid)):
+                with contextlib.suppress(OSError):  # it ended while we looked
                     os.kill(pid, signal.SIGKILL)
         time.sleep(0.01)
         _reap(child)
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # for systems without /proc
-        os.killpg(child.pid, signal.SIGKILL)
 
 
 def _run(command: list[str]) -> int:

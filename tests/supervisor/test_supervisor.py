@@ -1,6 +1,9 @@
 import asyncio
 import os
+import signal
+import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -98,3 +101,29 @@ async def test_no_descendant_outlives_a_child(tmp_path, victim):
             assert child.how_it_ended() == "was killed by SIGKILL"
     time.sleep(0.2 * (victim == "keeper"))
     assert not any(p.is_running() and unless_gone(p.status) not in (None, "zombie") for p in processes)
+
+
+HOLDS_SHARED_MEMORY = """
+import os, time
+from multiprocessing import resource_tracker, shared_memory
+segment = shared_memory.SharedMemory(create=True, size=4096)
+print(segment.name, resource_tracker._resource_tracker._pid, os.getpid(), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("fault", ["the tracker is slow", "every process is killed"])
+async def test_no_shared_memory_outlives_a_child(tmp_path, fault):
+    async with Child.running([sys.executable, "-c", HOLDS_SHARED_MEMORY], tmp_path / "log", os.environ) as child:
+        name, tracker, holder = wait_until(child.log_lines)[0].split()
+        assert (segment := Path("/dev/shm", name)).exists()
+        if fault == "the tracker is slow":
+            os.kill(int(tracker), signal.SIGSTOP)
+            child.release()
+            await asyncio.sleep(1.3)
+            os.kill(int(tracker), signal.SIGCONT)
+        else:
+            child.unlink_shared_memory()
+            for pid in (tracker, holder):
+                os.kill(int(pid), signal.SIGKILL)
+    assert not segment.exists()

@@ -65,6 +65,7 @@ def real_server(tiny_model, tmp_path_factory):
     thread.start()
     try:
         wait_until(lambda: server.url and healthy(), 500)
+        server.child.unlink_shared_memory()
         yield server
     finally:
         done.set()

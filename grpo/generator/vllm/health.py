@@ -32,6 +32,7 @@ async def wait_until_started(client: Client, server: Child, again: bool) -> None
             cure = f" It refused a flag: check generator.args, and that it is {VERSIONS}." if refused else ""
             raise RunError(f"vLLM {server.how_it_ended()} while starting.{cure} {words}")
         await asyncio.sleep(0.2)
+    server.unlink_shared_memory()  # vLLM's queues, which its workers have all attached to by now
 
 
 def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> list[HealthWatch]:
