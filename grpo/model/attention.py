@@ -95,6 +95,11 @@ class Blocks:
         self._flash = device.type != "cpu" and dtype == torch.bfloat16
         self._last_seen: Tensor | None = None  # for each token, the last position that it sees, if not its own
 
+    @property
+    def whole_blocks(self) -> Tensor:
+        """Returns the places in the pack of each block's prefix and own tokens, one block after the other."""
+        return torch.cat(self._seen).to(self._device, non_blocking=True)
+
     def running_sum(self, values: Tensor) -> Tensor:
         """Takes a value for each token, and returns for each the sum over those that it follows, and itself."""
         return torch.cat([values[seen].cumsum(0)[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)])
@@ -161,7 +166,7 @@ class Blocks:
             torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device, non_blocking=True)
             for n in (own, seen)
         )
-        return torch.cat(self._seen).to(self._device, non_blocking=True), own_starts, seen_starts, max(own), max(seen)
+        return self.whole_blocks, own_starts, seen_starts, max(own), max(seen)
 
     @cached_property
     def _bundles(self) -> tuple[list[_Bundle], Tensor]:

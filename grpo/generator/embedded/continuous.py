@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
 from grpo.model.tower import Tower
+from grpo.types import shared_length
 
 _PROMPT, _EMPTY = -1, -2  # owners, beside a sequence's index in its group
 _SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
@@ -60,20 +61,28 @@ class ContinuousBatch:
     def _prefill(self, groups: list[list[Sequence]]) -> None:
         prompts = [group[0].request.prompt_ids for group in groups]
         lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
-        blocks, layers = Blocks(lengths, [0] * len(groups), device, self._model.dtype), itertools.count()
+        # What all prompts begin with, such as a system prompt, is computed once and copied to each slot.
+        trunk = min(shared_length(min(prompts), max(prompts)), min(lengths) - 1)
+        prefixes = [0] + [trunk] * (len(prompts) - 1)
+        pieces = [prompt[prefix:] for prompt, prefix in zip(prompts, prefixes, strict=True)]
+        blocks = Blocks(list(map(len, pieces)), prefixes, device, self._model.dtype)
+        places = blocks.whole_blocks
+        positions = blocks.positions[places]
         slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
         self._owners[first:] = _EMPTY
-        self._owners[slots, blocks.positions] = _PROMPT
-        self._positions[slots, blocks.positions] = blocks.positions
+        self._owners[slots, positions] = _PROMPT
+        self._positions[slots, positions] = positions
+        layers = itertools.count()
 
         def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             if (layer := next(layers)) == len(self._cache):
                 self._cache.append((self._allocate(key), self._allocate(value)))
             for cached, new in zip(self._cache[layer], (key, value), strict=True):
-                cached[slots, :, blocks.positions] = new[0].transpose(0, 1)
+                cached[slots, :, positions] = new[0].transpose(0, 1)[places]
             return blocks(query, key, value, scoring)
 
-        tokens, ends = list(itertools.chain(*prompts)), (torch.tensor(lengths).cumsum(0) - 1).to(device)
+        tokens = list(itertools.chain(*pieces))
+        ends = (torch.tensor(list(map(len, pieces))).cumsum(0) - 1).to(device)
         inputs = {"input_ids": torch.tensor([tokens]).to(device), "position_ids": blocks.positions[None]}
         with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
