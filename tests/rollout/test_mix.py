@@ -65,6 +65,20 @@ def test_a_task_that_is_always_flat_does_not_starve_the_others():
     assert len(groups) == pytest.approx(800 / 0.7, rel=0.05)
 
 
+THIRTY = {f"task{n}": 1 / 30 for n in range(30)}
+
+
+def test_the_weights_hold_for_many_tasks_of_which_half_are_mostly_flat():
+    hard, chance = set(list(THIRTY)[:15]), random.Random(1)
+    groups, _ = simulate(lambda ref: ref.task in hard and chance.random() < 0.7, 300, THIRTY)
+    assert trained(groups) == pytest.approx(dict.fromkeys(THIRTY, 40), abs=2)
+
+
+def test_one_task_with_a_signal_fills_every_step_beside_29_flat_ones():
+    groups, _ = simulate(lambda ref: ref.task != "task17", 50, THIRTY)
+    assert trained(groups) == {"task17": 200}
+
+
 def test_epochs_settle_each_prompt_that_many_times():
     groups, _ = simulate(half_flat, 1000, {"flat": 1.0}, epochs=3)
     assert Counter(group.ref.prompt_id for group in groups) == dict.fromkeys(range(50), 3)
