@@ -3,11 +3,15 @@
 from grpo.rewards.answers import exact_match, last_number, math_answer
 from grpo.rewards.classifier import reward_model
 from grpo.rewards.form import length_penalty, matches_format
+from grpo.rewards.json_values import json_fields, json_match
 from grpo.rewards.judge import llm_judge
 from grpo.rewards.programs import python_tests
+from grpo.rewards.prose import stated_answer
 
 __all__ = [
     "exact_match",
+    "json_fields",
+    "json_match",
     "last_number",
     "length_penalty",
     "llm_judge",
@@ -15,4 +19,5 @@ __all__ = [
     "math_answer",
     "python_tests",
     "reward_model",
+    "stated_answer",
 ]
