@@ -22,7 +22,6 @@ rollout:
   group_size: 16
   max_new_tokens: 16384
   max_staleness: 2
-  on_stale: keep              # no step waits for a long reply: it is trained when it arrives
   drop_flat_groups: true      # the paper's dynamic sampling
 
 generator:

@@ -20,7 +20,6 @@ rollout:
   group_size: 8
   max_new_tokens: 384
   max_staleness: 2            # generation runs two steps ahead of the learner
-  on_stale: keep              # no step waits for a slow group: it is trained when it arrives
   drop_flat_groups: false     # they cost the learner nothing, and a weak model would search long for others
   truncated: mask             # a reply that was cut counts in its group's baseline, but gets no loss
 

@@ -32,15 +32,16 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.setup import find_placement, learner_settings, warm_start_batches
+from grpo.orchestrator.setup import find_placement, gold_batches, learner_settings, warm_start_batches
 from grpo.orchestrator.tasks import Inputs, can_see, environment_of, read_demonstrations, read_prompts
+from grpo.orchestrator.warm_start import Batches
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
 from grpo.service.sinks import require_extras
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Completion, Episode, Group, Prompt, PromptRef, TrainingSample
+from grpo.types import Completion, Episode, Group, Prompt, PromptRef, TrainingSample, gold_texts
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -111,6 +112,7 @@ class _Trial:
                 self.data_settings = settings or config.data
                 read = partial(self._attempt, read_prompts, config, source, self.data_settings)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
+        self.prompts = prompts
         if prompts and source and config.data.train:
             await self._thread.call(self._show_prompts, prompts, source)
         for reward in config.rewards:
@@ -128,12 +130,9 @@ class _Trial:
     async def try_the_rest(self, tasks: list["_Trial"]) -> None:
         """Tries what the tasks have in common."""
         config, source, context = self._config, tasks[0].source, max(task.context for task in tasks)
-        if config.warm_start and (rows := await self._attempt(read_demonstrations, config)) and source:
-            self.demonstrations = rows
-            of_tasks = [task.data_settings for task in tasks]
-            if batches := await self._attempt(warm_start_batches, config, rows, source, of_tasks):
-                log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
-                context = max(context, batches.longest)
+        if (batches := await self._try_the_warm_start(tasks)) and source:
+            log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", _marked(batches(1)[0], source))
+            context = max(context, batches.longest)
         if config.teacher and config.teacher.url and source:
             async with self._isolated(tasks[0].data) as (inner, stack):
                 await inner.run("teacher", _try_teacher(config.teacher, inner, stack, source, context))
@@ -170,6 +169,18 @@ class _Trial:
             if data or "it needs `" not in str(failure.error):  # without the data, its columns are not known
                 self._note(str(failure.error))
 
+    async def _try_the_warm_start(self, tasks: list["_Trial"]) -> Batches | None:
+        config, source, prompts = self._config, tasks[0].source, tasks[0].prompts
+        if not config.warm_start:
+            return None
+        if config.warm_start.from_answers:
+            return await self._attempt(gold_batches, config, prompts, source) if prompts and source else None
+        self.demonstrations = await self._attempt(read_demonstrations, config)
+        if not (self.demonstrations and source):
+            return None
+        of_tasks = [task.data_settings for task in tasks]
+        return await self._attempt(warm_start_batches, config, self.demonstrations, source, of_tasks)
+
     def _show_prompts(self, prompts: Prompts, source: Source) -> None:
         first, count, learner = prompts.usable_ids[0], len(prompts.usable_ids), self._config.learner
         text = _readable(prompts[first].token_ids, source)
@@ -203,7 +214,8 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
     seen: dict[str, list[float | None]] = {}
     for row in prompts.usable_ids[:_ROWS_TRIED]:
         answer = (prompt := prompts[row]).columns.get("answer")
-        golds = [] if answer is None else [form.replace("GOLD", str(answer)) for form in _GOLD_FORMS]
+        texts = gold_texts(answer)[:1]
+        golds = [form.replace("GOLD", gold) for form in _GOLD_FORMS for gold in texts]
         episodes = [_episode(prompt, text, source) for text in (_WRONG_REPLY, "", *golds)]
         await scorer.score(Group(row, PromptRef(0, row), prompt, 0, episodes), seed=0)
         wrong, empty, *right = (episode.rewards[reward.name] for episode in episodes)

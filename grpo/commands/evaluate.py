@@ -9,7 +9,8 @@ from grpo.errors import InputError
 from grpo.monitor.console import Console
 from grpo.orchestrator.build import set_up
 from grpo.orchestrator.tasks import read_inputs
-from grpo.rollout.evaluation import Scores, describe
+from grpo.rollout.evaluation import Scores
+from grpo.rollout.figures import describe
 from grpo.storage.lines import all_lines
 from grpo.storage.run_folder import RunFolder
 from grpo.supervisor import Supervisor, Thread

@@ -23,7 +23,7 @@ from grpo.orchestrator.build import set_up
 from grpo.orchestrator.resume import last_step
 from grpo.orchestrator.setup import Setup
 from grpo.orchestrator.tasks import Inputs
-from grpo.rollout.evaluation import summarize
+from grpo.rollout.figures import Score, summarize
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor, Thread
 from grpo.types import DataState, Group, PromptRef, TrainingSample
@@ -102,7 +102,7 @@ async def _sample(task: Task, generator: Generator, most_at_once: int, superviso
 
 def _report(sample: _Sample, config: Config) -> None:
     groups, name, label = sample.groups, sample.task.name, f"{sample.task.name}, row" if config.tasks else "Row"
-    line, figures = by_task(groups, {name: {}})[name], summarize(groups, config.eval.pass_reward, config.eval.metric)
+    line, figures = by_task(groups, {name: {}})[name], summarize(groups, config.eval.pass_reward, Score({}))
     log.info("")
     for group in groups[:_FIRST_GROUPS]:
         rewards = " ".join(number(episode.reward) for episode in group.episodes)

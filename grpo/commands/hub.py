@@ -8,7 +8,7 @@ import yaml
 from grpo import __version__
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError, shorten
-from grpo.rollout.evaluation import describe
+from grpo.rollout.figures import describe
 from grpo.service.settings import comparable_settings
 from grpo.storage.lines import Line
 

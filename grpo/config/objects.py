@@ -14,10 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo.config.object_digest import object_digest
 from grpo.config.paths import name_of, places
 from grpo.errors import InputError, shorten
 from grpo.images.decoding import FILE_STARTS, encode, is_picture
-from grpo.types import OBJECT_FILE
+from grpo.types import OBJECT_DIGEST_FILE, OBJECT_FILE
 
 
 def copied(value: Any) -> Any:
@@ -49,7 +50,9 @@ def store_objects(tree: dict[str, Any], folder: Path) -> None:
             if not name.isidentifier():  # a lambda
                 unnamed[within := key.partition("rewards.")[0]] += 1
                 name = f"lambda_{unnamed[within]}"
-            holder[index] = f"{_stored(_pickled(thing, name), folder, OBJECT_FILE)}:{name}"
+            file = _stored(_pickled(thing, name), folder, OBJECT_FILE)
+            file.with_name(OBJECT_DIGEST_FILE).write_text(object_digest(thing))
+            holder[index] = f"{file}:{name}"
 
 
 def _pickled(thing: Any, name: str) -> bytes:

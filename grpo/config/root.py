@@ -68,6 +68,11 @@ class Config(sections.Section):
             raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
         if self.eval.patience and not self.eval.every:
             raise ValueError("eval.patience: counts evaluations during the run, and there are none. Set eval.every")
+        if self.warm_start and self.warm_start.from_answers and (self.tasks or self.environment or self.agent):
+            raise ValueError(
+                "warm_start.from_answers: is for one task whose whole reply is the gold value, and not for `tasks`, "
+                "an environment or an agent. Give demonstrations in warm_start.data"
+            )
         names = [name for task in tasks for name in task.reward_weights]
         if metric and metric not in names and not any(task.agent for task in tasks):
             raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, names)}")
@@ -142,6 +147,12 @@ class Config(sections.Section):
     @property
     def has_evaluation(self) -> bool:
         return any(task.data.eval or task.data.holdout for task in self.by_task.values())
+
+    @property
+    def shared_system_prompt(self) -> str | None:
+        """Returns data.system_prompt if every task has the same one, as a message of a chat."""
+        prompts = {task.data.system_prompt if task.data.use_chat_template else None for task in self.by_task.values()}
+        return prompts.pop() if len(prompts) == 1 else None
 
     @property
     def group_sizes(self) -> list[int]:

@@ -22,9 +22,9 @@ class EvalConfig(Section):
     top_k: Count | None = None
     """Sample only among this many of the likeliest tokens."""
     metric: Text | None = None
-    """The reward that pass@k and the best step go by; when null, the weighted sum."""
+    """The reward that pass@k and the best step go by; when null, the rewards that judge the answer, not its form."""
     pass_reward: float = 1.0
-    """The least reward with which a completion passes."""
+    """The least score with which a completion passes."""
     timeout: Seconds = 3600
     """The longest that one evaluation may take."""
 
@@ -37,7 +37,7 @@ class CheckpointConfig(Section):
     keep: Count = 2
     """How many of the newest to keep."""
     keep_best: bool = True
-    """Also keep that of the best evaluation, by the mean of the sets' rewards."""
+    """Also keep that of the best evaluation, by the mean of the sets' scores."""
 
 
 class SupervisorConfig(Section):

@@ -195,9 +195,9 @@ class RolloutConfig(Section):
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
     max_staleness: Annotated[int, Field(ge=0)] = 2
-    """Steps that a trained episode may lag behind; 0 is synchronous GRPO."""
-    on_stale: Literal["wait", "drop", "keep"] = "wait"
-    """For a group that would miss its last step: wait for it, drop it once and sample again, or train it late."""
+    """Steps that sampling may run ahead of the learner; 0 is synchronous GRPO."""
+    on_stale: Literal["wait", "drop", "keep"] = "keep"
+    """For a group that would miss its last step: train it late, wait for it, or drop it once and sample again."""
     max_inflight: Count | None = None
     """Episodes being sampled or scored at once; when null, as many as max_staleness allows."""
     drop_flat_groups: bool = True

@@ -90,11 +90,18 @@ class Extras:
             )
         return Shown(content, system, arguments, parsed.reply_start)
 
+    @property
+    def fuller_template(self) -> str | None:
+        """Returns a data.template that adds the columns which the prompts leave out, if there are any."""
+        if not self._left_out:
+            return None
+        before, after = ([self._left_out[n] for n in names if n in self._left_out] for names in (_BEFORE, _AFTER))
+        return "\n\n".join([*before, self._config.template or "{prompt}", *after])
+
     def warn_of_columns_left_out(self) -> None:
         if not self._left_out:
             return
-        before, after = ([self._left_out[n] for n in names if n in self._left_out] for names in (_BEFORE, _AFTER))
-        template = json.dumps("\n\n".join([*before, self._config.template or "{prompt}", *after]), ensure_ascii=False)
+        template = json.dumps(self.fuller_template, ensure_ascii=False)
         names = ", ".join(self._free[name] for name in self._left_out)
         log.warning(
             "%s: the model is not shown the column%s %s. To show %s, put this under `data:` in the config:\n"

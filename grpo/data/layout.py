@@ -19,9 +19,10 @@ log = logging.getLogger(__name__)
 
 _VERL_ANSWER = "reward_model.ground_truth"
 # The first name of each wins, since converting a data set adds that column. Any other tie is an error.
-_PROMPTS = ("prompt", "messages", "conversations", "conversation", "question", "problem")
+DETECTED_PROMPTS = ("prompt", "messages", "conversations", "conversation", "question", "problem")
 _ANSWERS = ("answer", "solution", "ground_truth")
 _FINAL_ANSWERS = ("final_answer", "expected_answer")  # these win over a worked `solution`
+DETECTED_ANSWERS = (*_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER.partition(".")[0])
 _LAYOUT_NAMES = {"prompt": "TRL", "messages": "chat", "conversations": "ShareGPT", "conversation": "chat"}
 # Unlike in str.format, the braces of \boxed{}, of \boxed{answer} and of a JSON example are text.
 _TEMPLATE_FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w. -]*)(:lettered)?\}")
@@ -41,7 +42,7 @@ def expected_names(source: DataSource, config: DataConfig) -> set[str]:
     given = [source.prompt, source.answer, config.prompt, config.answer, *_template_fields(config.template)]
     names = {
         normalize_name(name)
-        for name in [*given, *_PROMPTS, *_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER, "input", "target"]
+        for name in [*given, *DETECTED_PROMPTS, *_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER, "input", "target"]
         if name
     }
     return names | {name.partition(".")[0] for name in names}
@@ -60,7 +61,7 @@ class Layout:
         self._fields = {name: self._template_column(name) for name in fields if name != "prompt"}
         self.prompt: Column | None = None
         if not fields or "prompt" in fields:
-            self.prompt = self._choose("prompt", source.prompt, [config.prompt], _PROMPTS)
+            self.prompt = self._choose("prompt", source.prompt, [config.prompt], DETECTED_PROMPTS)
             self.prompt = self.prompt or (self._find("input") if self._find("target") else None)
             if not self.prompt:
                 lacks_answers = not any(map(self._find, _ANSWERS))

@@ -70,7 +70,7 @@ class Prompts:
     ) -> None:
         """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
         self.stop_ids = stop_ids
-        self._rows, self._config, self._tokenizer = rows, config, tokenizer
+        self.rows, self._config, self._tokenizer = rows, config, tokenizer
         self._vision = vision if rows.has_images else None
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
@@ -102,10 +102,10 @@ class Prompts:
 
     def __getitem__(self, prompt_id: int) -> Prompt:
         try:
-            row = self._rows[prompt_id]
+            row = self.rows[prompt_id]
             token_ids = self._tokenize(prompt_id, shown := row.shown)
         except (BadRow, BadImage) as problem:
-            return Prompt("", [], fault=f"{self._rows.location(prompt_id)}: {problem}.")
+            return Prompt("", [], fault=f"{self.rows.location(prompt_id)}: {problem}.")
         as_given = shown.content if shown.text is None else shown.text
         return Prompt(self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, as_given)
 
@@ -125,15 +125,15 @@ class Prompts:
 
     def subset(self, prompt_id: int) -> tuple[str, int]:
         """Returns the name of the prompt's part of the data, and how many prompts that has."""
-        part = self._rows.subset(prompt_id)
-        return f"{part} in {self._rows.name}" if part else self._rows.name, self._subset_sizes[part]
+        part = self.rows.subset(prompt_id)
+        return f"{part} in {self.rows.name}" if part else self.rows.name, self._subset_sizes[part]
 
     def _measure(self, limit: int) -> NDArray[np.int64]:
         """Returns each prompt's length in tokens. In a large set, a prompt that surely fits gets an upper bound."""
-        ids = self._rows.ids
-        if len(self._rows) <= _COUNTED:
+        ids = self.rows.ids
+        if len(self.rows) <= _COUNTED:
             return self._count(ids, limit)
-        lengths = np.fromiter(self._bounds(), np.int64, len(self._rows))
+        lengths = np.fromiter(self._bounds(), np.int64, len(self.rows))
         counted = lengths > limit
         counted[np.argsort(np.where(counted, 0, lengths))[-_COUNTED // 2 :]] = True  # these decide `longest`
         counted[np.random.default_rng(0).choice(len(counted), _COUNTED // 2)] = True  # and these test the bound
@@ -145,7 +145,7 @@ class Prompts:
         return lengths
 
     def _count(self, ids: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
-        texts = itertools.starmap(self._render_to_measure, self._rows.contents(ids))
+        texts = itertools.starmap(self._render_to_measure, self.rows.contents(ids))
         counts: list[int] = []
         while batch := list(itertools.islice(texts, _BATCH)):
             counts += map(len, self._encode([self._start_if_too_long(text, limit) for text in batch]))
@@ -161,7 +161,7 @@ class Prompts:
         system_bound = functools.lru_cache(maxsize=64)(bound.__call__)
         may_refuse = bool(_REFUSES_CONTENT.search(str(self._tokenizer.chat_template)))
         overheads: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
-        for prompt_id, shown in self._rows.contents(self._rows.ids):
+        for prompt_id, shown in self.rows.contents(self.rows.ids):
             chat = self._wrap(shown)
             roles = () if isinstance(chat, str) else tuple([m["role"] if len(m) == 2 else "" for m in chat])
             if (
@@ -201,21 +201,21 @@ class Prompts:
             try:
                 self._vision.check_places(text, count)
             except InputError as error:
-                raise InputError(f"{self._rows.location(prompt_id)}: {error}.") from None
+                raise InputError(f"{self.rows.location(prompt_id)}: {error}.") from None
         return text
 
     def _render(self, prompt_id: int, shown: Shown) -> str:
         chat = self._wrap(shown)
         if not isinstance(chat, str) and not self._tokenizer.chat_template:
             raise InputError(
-                f"{self._rows.location(prompt_id)}: is a chat, but the model has no chat template. "
+                f"{self.rows.location(prompt_id)}: is a chat, but the model has no chat template. "
                 "Set model.chat_template to a file that has one, or use text prompts."
             )
         try:
             arguments = self._config.chat_template_args | self._own_args(shown)
             text = chat if isinstance(chat, str) else render(self._tokenizer, chat, arguments, shown.reply_start)
         except Exception as error:  # a template is a program, and may raise anything
-            raise _refusal(self._rows.location(prompt_id), error) from error
+            raise _refusal(self.rows.location(prompt_id), error) from error
         self._warn_of_what_is_not_shown(prompt_id, shown, chat, text)
         return text
 
@@ -237,9 +237,7 @@ class Prompts:
                     why = "no chat template is applied to this text. Give the row messages, or use data.template"
                 elif part == "`tools`" and "tools" in self._config.chat_template_args:
                     why = "the run's own tools take its place. To end this warning, set data.ignore_columns=[tools]"
-                log.warning(
-                    "%s: the model is not shown the row's %s, as %s.", self._rows.location(prompt_id), part, why
-                )
+                log.warning("%s: the model is not shown the row's %s, as %s.", self.rows.location(prompt_id), part, why)
 
     def _find_reply_header(self) -> str:
         """Returns the template's line that opens the assistant's turn. A prompt that has it is rendered already."""

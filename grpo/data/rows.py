@@ -28,6 +28,7 @@ from grpo.types import REWARD_ARGUMENTS, Chat
 log = logging.getLogger(__name__)
 
 _BLANK_ROWS = 1000  # in an epoch without data
+_MAX_ANSWERS = 20_000
 _SUBSETS = ("data_source", "task", "task_type", "dataset", "source", "ability")  # columns that name a row's task
 _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
@@ -53,7 +54,7 @@ class _Dataset:
         self.images = RowImages(self.table, config, self.name, can_see, source.is_training)
         self.has_images, self._source, self._compares_bytes = bool(self.images.column), source, config.deduplicate
         self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
-        self._extras = Extras(config, self.layout, self.table.names, self.name)
+        self.extras = Extras(config, self.layout, self.table.names, self.name)
         self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
         self.subset_column = next(
             (n for wanted in _SUBSETS for n in self.table.names if normalize_name(n) == wanted), None
@@ -80,7 +81,7 @@ class _Dataset:
             is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
             prompt, images = _encode(content[0]["content"] if is_lone else content), b""  # type: ignore[index]
             digest.update(_encode([None if type(v) is StoredCell else v for v in map(record.get, names)]))
-            shown = self._extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
+            shown = self.extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
             if self.images.column or images_in(content):
                 self.has_images, (shown, images) = True, self._with_identity(shown, record, row)
                 digest.update(images)
@@ -114,10 +115,10 @@ class _Dataset:
     def _log_findings(self, source: DataSource) -> None:
         count = f"{len(self.contents):,}"
         title = "Data" if source.is_training else f"Evaluation set {source.key.removeprefix('data.eval.')}"
-        also = f" The prompt also takes `{'`, `'.join(sorted(self._extras.used))}`." * bool(self._extras.used)
+        also = f" The prompt also takes `{'`, `'.join(sorted(self.extras.used))}`." * bool(self.extras.used)
         also += f" The images are `{self.images.column}`." * bool(self.images.column)
         log.info("%s: %s rows from %s; %s.%s", title, count, self.name, self.layout.describe(self.has_answers), also)
-        self._extras.warn_of_columns_left_out()
+        self.extras.warn_of_columns_left_out()
         if (answer := self.layout.answer) and not self.has_answers:
             log.warning("%s: no row has a value in `%s`. Check %s.answer.", self.name, ".".join(answer), source.key)
         elif self.has_answers and (rows := self._unanswered):
@@ -155,6 +156,25 @@ class Rows:
     def columns_beside_prompt(self) -> list[str]:
         """Returns the other columns, as the file names them."""
         return [name for name in self._dataset.table.names if self._dataset.layout.prompt != (name,)]
+
+    @property
+    def answer_column(self) -> str:
+        """Returns the name of the column of the gold values, or nothing if they have none."""
+        return ".".join(self._dataset.layout.answer or ())
+
+    @property
+    def fuller_template(self) -> str | None:
+        """Returns a data.template that also shows columns such as `context`, if the prompts leave any out."""
+        return self._dataset.extras.fuller_template
+
+    def answers(self) -> list[Any]:
+        """Returns the gold values of all rows, or in a large set of a sample. A row without one gives None."""
+        if "answer" not in self.columns:
+            return []
+        ids = self.ids
+        if len(ids) > _MAX_ANSWERS:
+            ids = np.sort(np.random.default_rng(0).choice(ids, _MAX_ANSWERS, replace=False))
+        return [self._dataset.layout.read(self._dataset.table.records[row]).answer for row in ids.tolist()]
 
     def __len__(self) -> int:
         return len(self.ids)

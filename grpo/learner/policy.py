@@ -47,6 +47,7 @@ class LearnerSettings:
     teacher: Source | None = None  # unless it is served, or there is none
     teacher_weight: float = 0.0
     is_warm_started: bool = False
+    system_prompt: str | None = None  # that all tasks have, for the exported chat template
 
 
 class Root(torch.nn.Module):
@@ -151,7 +152,7 @@ class Policy:
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from."""
-        save_model(self.weights, self._source, folder)
+        save_model(self.weights, self._source, folder, self._settings.system_prompt)
 
     def can_export_adapter(self) -> bool:
         if self.lora and (start := self._source.adapter) and not adapters.can_be_joined(start):

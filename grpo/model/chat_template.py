@@ -75,6 +75,22 @@ def with_end_of_turn(tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int
     return stop_ids | {ending[0]}
 
 
+def end_of_reply(tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int], is_chat: bool) -> int:
+    """Returns the stop token with which the model should end a reply."""
+    markers = _markers_after_reply(tokenizer, [_QUESTION, _ANSWER]) if is_chat else []
+    return next(token for token in [*markers, tokenizer.eos_token_id, *sorted(stop_ids)] if token in stop_ids)
+
+
+def with_default_system_prompt(template: str, system_prompt: str) -> str:
+    """Returns a template that gives this system message to a chat that has none."""
+    message = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
+    return (
+        "{%- if messages[0]['role'] not in ('system', 'developer') %}"
+        f"{{%- set messages = [{message}] + messages %}}"
+        "{%- endif %}{{- '' }}" + template
+    )
+
+
 def _markers_after_reply(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]]) -> list[int]:
     """Returns the added tokens that follow the assistant's text, up to the first word."""
     markers, added = [], tokenizer.added_tokens_decoder

@@ -9,16 +9,23 @@ from torch import Tensor
 from transformers import utils
 from transformers.core_model_loading import revert_weight_conversion
 
+from grpo.model.chat_template import with_default_system_prompt
 from grpo.model.source import PROCESSOR_FILES, Source
 from grpo.model.weights import WeightStream
 
 
-def save_model(weights: WeightStream, source: Source, folder: Path) -> None:
-    """Writes the model with its tokenizer, its processor's files, and the tensors that transformers does not load."""
+def save_model(weights: WeightStream, source: Source, folder: Path, system_prompt: str | None = None) -> None:
+    """Writes the model with its tokenizer, its processor's files, and the tensors that transformers does not load.
+
+    The model has learned its task under `system_prompt`, so that becomes the default of its chat template.
+    """
     tensors = {name: tensor.cpu() for name, tensor in weights.as_saved()}
     tensors |= _left_out(weights, source, tensors)
     weights.skeleton.save_pretrained(folder, state_dict=tensors, save_original_format=False)
     source.tokenizer.save_pretrained(folder)
+    if system_prompt and isinstance(template := source.tokenizer.chat_template, str):
+        file = folder / utils.hub.CHAT_TEMPLATE_FILE
+        file.write_text(with_default_system_prompt(template, system_prompt), encoding="utf-8")
     for name in PROCESSOR_FILES:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)

@@ -21,8 +21,11 @@ class Scoreboard:
 
     def adding(self, step: int, lines: list[Line]) -> Self:
         """Returns it with a new evaluation, in place of any earlier one of that step."""
-        new = [line | {"fingerprint": self.fingerprints[line["set"]], "scoring": self.scoring} for line in lines]
-        return replace(self, lines=[line for line in self.lines if line["step"] != step] + new)
+        return replace(self, lines=[line for line in self.lines if line["step"] != step] + self.stamped(lines))
+
+    def stamped(self, lines: list[Line]) -> list[Line]:
+        """Returns a new evaluation's lines with the rows and the rewards that they are of."""
+        return [line | {"fingerprint": self.fingerprints[line["set"]], "scoring": self.scoring} for line in lines]
 
     @property
     def comparable(self) -> list[Line]:
@@ -53,8 +56,10 @@ class Scoreboard:
     def _scores(self) -> dict[int, float]:
         """Returns the mean score of each step that was scored on all of the current sets."""
         rewards: dict[int, list[float]] = {}
+        # Unless every line has a score, only their rewards can be compared.
+        key = "score" if all("score" in line for line in self.comparable) else "reward"
         for line in self.comparable:
-            score = line["rewards"].get(self.config.metric, line["reward"])  # in a mix, not every task has that reward
+            score = line["rewards"].get(self.config.metric, line[key])  # in a mix, not every task has that reward
             if score is not None:
                 rewards.setdefault(line["step"], []).append(score)
         return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self.fingerprints)}

@@ -13,7 +13,9 @@ from typing import Any
 
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.saver import Saver
-from grpo.rollout.evaluation import Evaluation, Scores, describe
+from grpo.orchestrator.warm_start import UNWARMED
+from grpo.rollout.evaluation import Evaluation, Scores
+from grpo.rollout.figures import describe
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
 from grpo.supervisor import Background, Gate, Supervisor
@@ -40,6 +42,16 @@ class BetweenSteps:
         with self._holding_the_rollout():
             await self.wait_for_evaluation()
             await self._serve(step, is_last)
+
+    async def evaluate_untouched_model(self) -> None:
+        """Scores the weights from before a warm start, which the generator has, as a control."""
+        with self._holding_the_rollout():
+            await self.recorder.set_status(evaluating=True)
+            sets = await self.evaluation.run(UNWARMED)
+            for of_set in sets:
+                log.info("eval before the warm start  %s", describe(of_set.line))
+            await self._write(self.recorder.record_untouched_evaluation, sets)
+            await self.recorder.set_status(evaluating=False)
 
     async def wait_for_evaluation(self) -> None:
         with self.recorder.timer("eval_seconds") if self.evaluating.busy else contextlib.nullcontext():

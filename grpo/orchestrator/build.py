@@ -168,6 +168,8 @@ def _warm_start(
         "lr": lr,
         "tokens": [*map(int, setup.warm_start_batches(1)[0].token_ids[:1000])],
     }
+    if config.warm_start.from_answers:
+        settings |= {key: value for key, value in start.settings.items() if key.startswith("data.")}
     return WarmStart(config.warm_start, lr, setup.warm_start_batches, settings, config.checkpoint, folder, supervisor)
 
 

@@ -233,6 +233,8 @@ class Run:
             log.info(
                 "Finished %d step%s in %.0f s.", result.step, "s" * (result.step > 1), time.monotonic() - self._began
             )
+        for table in loop.recorder.results() if loop else []:
+            log.info("%s", table)
         if (best := folder.status.get("best_step")) and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)
         log.info("The model is in %s", folder.paths.model)

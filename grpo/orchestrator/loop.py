@@ -22,7 +22,7 @@ from grpo.orchestrator.between_steps import BetweenSteps
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.rollback import Rollbacks
 from grpo.orchestrator.saver import Saver
-from grpo.orchestrator.warm_start import WarmStart
+from grpo.orchestrator.warm_start import UNWARMED, WarmStart
 from grpo.rollout.evaluation import Evaluation
 from grpo.rollout.loop import Rollout
 from grpo.service.controls import Controls
@@ -78,6 +78,8 @@ class TrainingLoop:
 
     async def _train(self) -> str:
         if self.warm_start:
+            if self.evaluation.tasks and self.warm_start.policy_version == UNWARMED:
+                await self._between_steps.evaluate_untouched_model()
             await self.warm_start.run(self.learner, self.learner_thread)
             await self._sync_weights(0)
             self.recorder.timer.lap()

@@ -10,7 +10,9 @@ from grpo.config.root import Config
 from grpo.monitor.alarms import Alarms
 from grpo.monitor.collapse import Health
 from grpo.monitor.console import Console
+from grpo.monitor.headline import Headline
 from grpo.monitor.metrics import line_of
+from grpo.monitor.results import results_by_set
 from grpo.monitor.scoreboard import Scoreboard
 from grpo.monitor.timing import StepTimer, TimeBreakdown
 from grpo.monitor.webhook import Webhook
@@ -51,13 +53,14 @@ class Recorder:
         """Forgets the steps after this one, at the start and after a rollback."""
         self.state = state  # of the last step that was recorded
         stored = await self._on_disk(self._folder.rewind, state.step, self._start.saved_config, checkpoint)
-        # An earlier release's lines don't say which rewards gave them. It was those of its checkpoint.
-        lines = [line | {"scoring": line.get("scoring", self._start.earlier_scoring)} for line in stored]
+        lines = [line | {"scoring": self._start.scoring_of_line(line)} for line in stored]
         if lines != stored:
             await self._on_disk(self._folder.write_eval_scores, lines)
         self.scores, self._alarms = replace(self.scores, lines=lines), Alarms(self._config.penalties)
         taken = self._alarms.recalling(all_lines(self._folder.paths.metrics), self.scores.comparable)
         self.health = await self._thread.call(Health, self._config.learner.max_rollbacks > 0, taken)
+        of_a_mix = all_lines(self._folder.paths.metrics) if self._config.tasks else ()
+        self._headline = await self._thread.call(Headline, of_a_mix)
         evaluated = max((line["step"] for line in stored), default=None)
         await self.set_status(state="running", eval_step=evaluated, best_step=self.scores.best_step)
 
@@ -67,6 +70,7 @@ class Recorder:
     async def check(self, measured: Line, groups: list[Group], step: int, is_last: bool) -> Line:
         """Returns the step's line of metrics, once `health` has judged it."""
         metrics = await self._on_disk(line_of, step, groups, measured, self._peak_flops)
+        metrics = self._headline.weighed(metrics)
         self.health.check(metrics, groups, is_last)
         return metrics
 
@@ -89,6 +93,18 @@ class Recorder:
         self.scores = scores
         await self.set_status(eval_step=step, best_step=scores.best_step)
         await self._show_warnings(self._alarms.check_evaluation([s.line for s in sets]))
+
+    async def record_untouched_evaluation(self, sets: list[Scores]) -> None:
+        """Writes the evaluation that comes before a warm start."""
+        lines = self.scores.stamped([of_set.line for of_set in sets])
+        await self._on_disk(self._folder.write_untouched_evaluation, lines, {s.line["set"]: s.groups for s in sets})
+
+    def results(self) -> list[str]:
+        """Returns a table for each evaluation set, of its last score beside its controls. It reads the disk."""
+        untouched = None
+        if self._config.warm_start:
+            untouched = replace(self.scores, lines=list(all_lines(self._folder.paths.untouched_scores))).comparable
+        return results_by_set(self.scores.comparable, untouched)
 
     async def _show_warnings(self, begun: list[Line]) -> None:
         step = self.state.step

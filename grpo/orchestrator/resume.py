@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -17,16 +17,18 @@ from grpo.errors import InputError, shorten
 from grpo.orchestrator.tasks import Inputs
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoint, Checkpoints
-from grpo.storage.lines import Tail
+from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
 from grpo.types import ONLY_TASK, DataState
+from grpo.workers.code_digest import digest_of
 
 log = logging.getLogger(__name__)
 
 # If one of these changes, a position in the data's order means other rows.
 _ORDER_KEYS = ("data.", "run.seed")
 _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
+_CODE = ".code"  # ends the key of a hash of users' code. That may always change, as a fault in it must be mended.
 _WARM_START_KEYS = ("model.", "warm_start", "run.seed", "learner.betas", "learner.weight_decay", "learner.max_grad")
 # What a checkpoint that lacks these keys was trained with.
 _ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None, "rollout.stop": []}
@@ -63,7 +65,7 @@ class Start:
     state: DataState = DataState()  # noqa: RUF009 (frozen)
     checkpoint: Path | None = None
     finished: bool = False
-    earlier_scoring: str | None = None  # that of the checkpoint
+    earlier_settings: dict[str, Any] = field(default_factory=dict)  # those of the checkpoint
     is_fork: bool = False  # the checkpoint is still another run's
 
     @property
@@ -73,6 +75,19 @@ class Start:
     @property
     def scoring(self) -> str:
         return _scoring_of(self.settings)
+
+    def scoring_of_line(self, line: Line) -> str:
+        """Returns the scoring of a stored evaluation. An earlier release stored none, or one that left out the code."""
+        as_stored = _scoring_of(self.earlier_settings)
+        if line.get("scoring", as_stored) == as_stored:
+            return _scoring_of(_with_code(self.earlier_settings, self.settings))
+        return str(line["scoring"])
+
+
+def _with_code(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Takes the code as unchanged where a checkpoint has no hash of it."""
+    owners = {key.removesuffix(".use") for key, value in then.items() if value}
+    return {key: now[key] for key in now if key.endswith(_CODE) and key.removesuffix(_CODE) in owners} | then
 
 
 def _scoring_of(settings: dict[str, Any]) -> str:
@@ -107,12 +122,13 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
     state, changed = state_at(checkpoint, config, settings, allowed)
-    if (earlier_scoring := _scoring_of(checkpoint.manifest.settings)) != _scoring_of(settings):
+    earlier = checkpoint.manifest.settings
+    if _scoring_of(_with_code(earlier, settings)) != _scoring_of(settings):
         log.info("The rewards have changed, so the best step and the best reward are found anew.")
     if (steps := last_step(config, inputs.rows, state)) <= state.step and is_fork:
         key = "epochs" if config.learner.epochs else "steps"
         raise InputError(f"run.fork: goes on from step {state.step}, where this run would end. Raise learner.{key}.")
-    return start_at(steps, state, checkpoint.folder, finished and not changed, earlier_scoring, is_fork)
+    return start_at(steps, state, checkpoint.folder, finished and not changed, earlier, is_fork)
 
 
 def _check_nothing_was_saved(folder: RunFolder) -> None:
@@ -207,7 +223,7 @@ def _task_and_key(key: str) -> tuple[str, str]:
 
 
 def _result_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
-    """Returns the settings that decide what is learned. Data counts by its rows and code by its name, not by path."""
+    """Returns the settings that decide what is learned. Data and code count by what they say, not by their paths."""
     settings = _flat(config, "model")
     for name, task in config.by_task.items():
         # The task `train` goes on from a run that had no `tasks`, so its keys are that run's.
@@ -218,13 +234,22 @@ def _result_settings(config: Config, inputs: Inputs) -> dict[str, Any]:
     settings |= _flat(config, "learner") | {"run.seed": config.run.seed}
     settings |= {f"tasks.{name}.weight": task.weight for name, task in config.tasks.items()}
     settings["teacher"] = config.teacher and {"name": config.teacher.name, "weight": config.teacher.weight}
-    rows = {"data": f"rows {inputs.demonstrations.fingerprint[:16]}"} if inputs.demonstrations else {}
-    settings["warm_start"] = config.warm_start and config.warm_start.model_dump() | rows
+    settings["warm_start"] = _warm_start_settings(config, inputs)
     settings["learner.loss"] = PurePath(config.learner.loss).name
     settings["learner.advantage"] = config.learner.advantage and PurePath(config.learner.advantage).name
     if template := config.model.chat_template:
         settings["model.chat_template"] = f"text {hashlib.sha256(Path(template).read_bytes()).hexdigest()[:16]}"
     return settings
+
+
+def _warm_start_settings(config: Config, inputs: Inputs) -> dict[str, Any] | None:
+    """Checkpoints compare these as a whole. So the keys that not all of them have are left out at their defaults."""
+    if not (warm_start := config.warm_start):
+        return None
+    settings = warm_start.model_dump(include={"steps", "batch_size", "lr"}) | warm_start.model_dump(
+        exclude_defaults=True
+    )
+    return settings | ({"data": f"rows {inputs.demonstrations.fingerprint[:16]}"} if inputs.demonstrations else {})
 
 
 def _flat(config: Config, *sections: str) -> dict[str, Any]:
@@ -236,6 +261,7 @@ def _task_settings(config: Config, fingerprint: str) -> dict[str, Any]:
     settings = _flat(config, "data", "rollout")
     for reward in config.rewards:
         settings[f"rewards.{reward.name}.use"] = PurePath(reward.use).name
+        settings[f"rewards.{reward.name}{_CODE}"] = digest_of([reward.use]) if ":" in reward.use else None
         for key in ("weight", "args", "on_timeout", "as_text"):
             settings[f"rewards.{reward.name}.{key}"] = getattr(reward, key)
     settings["environment"] = config.environment and {
@@ -247,6 +273,11 @@ def _task_settings(config: Config, fingerprint: str) -> dict[str, Any]:
         "code": [PurePath(word).name for word in config.agent.command or [config.agent.use or ""]],
         **config.agent.model_dump(include={"args", "weights", "max_calls", "max_tokens", "max_context"}),
     }
+    if environment := config.environment:
+        settings[f"environment{_CODE}"] = digest_of(filter(None, [environment.use, *environment.tools]))
+    if agent := config.agent:
+        scripts = [word for word in agent.command if word.endswith(".py")]
+        settings[f"agent{_CODE}"] = digest_of([agent.use] if agent.use else scripts)
     settings["data.train"] = f"rows {fingerprint[:16]}"
     settings["data.continue_final_message"] = config.data.continue_final_message or None  # false only ends a warning
     return settings
@@ -268,12 +299,16 @@ def _changes(then: dict[str, Any], now: dict[str, Any], allowed: list[str], chec
         for key in keys
         if then.get(key) != now.get(key)
     }
-    if refused := [key for key in changed if not any(f"{key}.".startswith(f"{name}.") for name in allowed)]:
+    guarded = [key for key in changed if not key.endswith(_CODE)]
+    if refused := [key for key in guarded if not any(f"{key}.".startswith(f"{name}.") for name in allowed)]:
         raise InputError(
             f"The config differs from that of {checkpoint}:"
             + "".join(f"\n  {changed[key]}" for key in refused)
             + f"\nSet another run.dir to start anew, or resume with 'run.allow_changes=[{', '.join(refused)}]'."
         )
-    for change in changed.values():
-        log.info("Allowed change: %s.", change)
+    for key, change in changed.items():
+        if key in guarded:
+            log.info("Allowed change: %s.", change)
+        else:
+            log.info("The code of %s has been edited.", key.removesuffix(_CODE))
     return list(changed)

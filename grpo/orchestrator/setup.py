@@ -16,6 +16,9 @@ import torch
 from grpo.config import DataConfig
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
+from grpo.data.gold_replies import GoldReplies
+from grpo.data.prompts import Prompts
+from grpo.envs.reasoning import thinks_first
 from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Generator
@@ -26,6 +29,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
 from grpo.model import hardware
+from grpo.model.chat_template import end_of_reply
 from grpo.model.placement import Devices, Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
@@ -72,7 +76,9 @@ class Setup:
             p.config.context(p.config.data.max_prompt_tokens or p.longest_prompt, source.context) for p in parts
         )
         rows, of_tasks = inputs.demonstrations, [part.data_settings for part in parts]
-        self.warm_start_batches = rows and warm_start_batches(config, rows, source, of_tasks)
+        self.warm_start_batches = warm_start_batches(config, rows, source, of_tasks) if rows else None
+        if learners and config.warm_start and config.warm_start.from_answers:
+            self.warm_start_batches = gold_batches(config, self.tasks[0].prompts, source)
         longest = max(self.context, self.warm_start_batches.longest if self.warm_start_batches else 0)
         source.check_context(longest)
         self._learner_settings = learner_settings(config, longest, source if learners else None)
@@ -204,6 +210,7 @@ def learner_settings(config: Config, context: int, policy: Source | None = None)
         teacher=open_teacher(teacher.name, policy, context) if teacher and teacher.name and policy else None,
         teacher_weight=teacher.weight if teacher else 0.0,
         is_warm_started=bool(config.warm_start),
+        system_prompt=config.shared_system_prompt,
     )
 
 
@@ -214,6 +221,21 @@ def warm_start_batches(config: Config, rows: Demonstrations, source: Source, of_
         rows.samples, tokenizer=source.tokenizer, stop_ids=source.stop_ids, config=settings, vision=source.vision
     )
     return Batches(rows, samples_of, config.warm_start, config.run.seed, source.context)
+
+
+def gold_batches(config: Config, prompts: Prompts, source: Source) -> Batches:
+    """Returns the batches of warm_start.from_answers."""
+    assert config.warm_start
+    tokenizer = source.tokenizer
+    is_chat = bool(config.data.use_chat_template and tokenizer.chat_template)
+    if is_chat and thinks_first(tokenizer, config.data.chat_template_args):
+        raise InputError(
+            f"warm_start.from_answers: {source.name} thinks before it replies, and bare gold values would teach it to "
+            "skip that. Remove warm_start, and add the reward stated_answer. If the model need not think and has a "
+            "switch for that, set 'data.chat_template_args={enable_thinking: false}'."
+        )
+    rows = GoldReplies(prompts, tokenizer, end_of_reply(tokenizer, source.stop_ids, is_chat))
+    return Batches(rows, rows.samples, config.warm_start, config.run.seed, source.context)
 
 
 def learner_loader(ranks: Ranks) -> Callable[..., Learner]:

@@ -16,6 +16,7 @@ from grpo.data.rows import Data, Rows, read_data
 from grpo.envs.environment import Environment
 from grpo.envs.kinds import new_environment
 from grpo.errors import InputError
+from grpo.rollout.baselines import Baselines
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import Task
@@ -55,6 +56,7 @@ def can_see(config: Config) -> bool:
 
 def read_demonstrations(config: Config) -> Demonstrations:
     assert config.warm_start
+    assert config.warm_start.data
     named = (task.data for task in config.by_task.values() if task.data.images)
     return Demonstrations(
         config.warm_start.data,
@@ -69,7 +71,8 @@ def read_inputs(config: Config, for_training: bool = True) -> Inputs:
         with _naming_the_task(config.prefix_of(name)):
             by_task[name] = read_data(task.data, sees)
         evals |= {f"{name}/" * bool(config.tasks) + key: rows for key, rows in by_task[name].evals.items()}
-    return Inputs(by_task, evals, read_demonstrations(config) if config.warm_start and for_training else None)
+    has_demonstrations = for_training and config.warm_start and config.warm_start.data
+    return Inputs(by_task, evals, read_demonstrations(config) if has_demonstrations else None)
 
 
 class TaskParts:
@@ -111,6 +114,7 @@ class TaskParts:
         temperature = config.eval.temperature or settings.temperature
         sampling = settings.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
         like = replace(self.task, settings=sampling, top_p=config.eval.top_p, top_k=config.eval.top_k)
+        like.baselines = Baselines.of(data.train.answers()) if sets else None
         self.eval_tasks = [replace(like, name=f"{name}/" * bool(self._in_mix) + key, prompts=sets[key]) for key in sets]
         self.longest_prompt = max(one.longest for one in (prompts, *sets.values()))
 

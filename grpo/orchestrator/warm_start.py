@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpo.config import CheckpointConfig, WarmStartConfig
 from grpo.data.demonstrations import Demonstrations
+from grpo.data.gold_replies import GoldReplies
 from grpo.errors import InputError
 from grpo.rollout.prompt_source import Order
 from grpo.storage import disk
@@ -32,7 +33,7 @@ _STEP = Wait("a step of the warm start has taken {seconds} s", "Lower warm_start
 class Batches:
     def __init__(
         self,
-        rows: Demonstrations,
+        rows: Demonstrations | GoldReplies,
         samples_of: Callable[[int], list[TrainingSample]],
         config: WarmStartConfig,
         seed: int,
@@ -44,15 +45,14 @@ class Batches:
         for row in (shuffled(drawn).prompt_id for drawn in range(len(rows))):
             if len(self._rows) == config.steps * self._size:
                 break
-            if (length := max(len(sample.token_ids) for sample in samples_of(row))) > (room or length):
+            length = max((len(sample.token_ids) for sample in samples_of(row)), default=0)
+            if room and length > room:
                 too_long.append(row)
-            else:
+            elif length:
                 self._rows.append(row)
                 self.longest = max(self.longest, length)
         if not self._rows:
-            raise InputError(
-                f"warm_start.data: each row of {rows.name} is over the model's {room} tokens. Shorten them."
-            )
+            raise InputError(f"warm_start: each row of {rows.name} is over the model's {room} tokens. Shorten them.")
         if too_long:
             message = "Skipping %d demonstrations that are over the model's %d tokens (the first: %s)."
             log.warning(message, len(too_long), room, rows.location(min(too_long)))
@@ -121,7 +121,7 @@ class WarmStart:
 
     def _take_step(self, learner: "Learner") -> None:
         began, step = time.monotonic(), self._step + 1
-        metrics = learner.supervised_step(self._batches(step), self._lr)
+        metrics = learner.supervised_step(self._batches(step), self._lr * self._config.lr_factor(step))
         self._step = step
         del metrics["flops"]
         with self._folder.paths.warm_start_metrics.open("a", encoding="utf-8") as file:

@@ -49,8 +49,15 @@ class Reward(Service):
         self._accepted = accepted(self._function, args, inputs)
         if self._is_verl and "ground_truth" in self._accepted and "answer" not in columns:
             raise InputError("it needs `ground_truth`, but the data has none. Set data.answer to its column.")
+        self.metadata = {"judges_the_answer": self._judges_the_answer(columns)}
         if _is_built_in(self._function):  # given no completions, each checks its arguments and returns
             asyncio.run(self._call({name: [] for name in inputs}))
+
+    def _judges_the_answer(self, columns: list[str]) -> bool:
+        """Says whether it is known to judge what a completion says. A reward for the form has no use for the row."""
+        if _is_built_in(self._function):
+            return self._function not in (rewards.matches_format, rewards.length_penalty)
+        return self._is_verl or not inspect.signature(self._function).parameters.keys().isdisjoint(columns)
 
     async def answer(self, request: dict[str, Any]) -> Scored:
         if self._is_verl or self._gets_text or _is_built_in(self._function):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from grpo.config import RolloutConfig
 from grpo.envs.environment import MAX_NEW_TOKENS
 from grpo.rollout.advantages import same_reward
-from grpo.types import Episode, Fate, Group
+from grpo.rollout.baselines import states_the_gold_value
+from grpo.types import Episode, Fate, Group, gold_texts
 
 _MASTERED_SHARE = 0.75
 _FLAT_CURE = (
@@ -59,8 +60,22 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
             cure = f"Raise {limit}. {_FLAT_CURE}"
     else:
         cause, cure = _flat(groups), f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
+    if commonest is Fate.FLAT and (for_a_cold_start := _cure_of_a_cold_start(groups)):
+        cure = f"{for_a_cold_start} {cure}"
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
     return f"{cause}. {cure} Episodes by fate: {counts}."
+
+
+def _cure_of_a_cold_start(groups: Sequence[Group]) -> str | None:
+    """Says how to get a first signal, if the rows have gold values and no episode has earned anything."""
+    pairs = [(group, episode) for group in groups for episode in group.episodes]
+    has_gold = any(gold_texts(group.prompt.columns.get("answer")) for group in groups)
+    if not has_gold or any((episode.reward or 0) > 0 for _, episode in pairs):
+        return None
+    warm_start = "If a reply should be just the gold value, set warm_start.from_answers=true."
+    if right := sum(states_the_gold_value(group, episode) for group, episode in pairs):
+        return f"{right} completions give the gold value in another form: add the reward stated_answer. {warm_start}"
+    return f"No completion gives the gold value in any form. {warm_start} Else take easier prompts or a larger model."
 
 
 def _flat(groups: Sequence[Group]) -> str:

@@ -3,29 +3,24 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from grpo.config import EvalConfig
-from grpo.errors import RunError
+from grpo.errors import RunError, shorten
 from grpo.generator.protocol import Generator
 from grpo.rollout.advantages import penalize_truncation
+from grpo.rollout.figures import Score, mean_and_error, summarize, with_the_unscored
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor, clock
-from grpo.types import EVALUATION_EPOCH, ONLY_TASK, Group, PromptRef, mean_rewards
+from grpo.types import EVALUATION_EPOCH, ONLY_TASK, Episode, Group, PromptRef
 
 
 @dataclass(frozen=True)
 class Scores:
     line: dict[str, Any]  # for eval.jsonl
     groups: list[Group]
-
-
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """Returns the unbiased estimate of pass@k: the chance that k of the samples hold one that passed."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 @dataclass(frozen=True)
@@ -47,12 +42,13 @@ class Evaluation:
             if not bound.expired():
                 raise
             raise RunError(
-                f"The evaluation at step {step} took over {self.config.timeout:g} s. "
+                f"The evaluation at step {max(step, 0)} took over {self.config.timeout:g} s. "
                 "Raise eval.timeout, lower eval.samples, or give a set a `limit`."
             ) from None
 
     async def _score(self, task: Task, step: int) -> Scores:
         began, groups, lengths = time.monotonic(), list[Group](), list[int]()
+        right_in_any_form: set[int] = set()  # the ids of those episodes
         of_task = task.name.partition("/")[0] if self.is_mix else ONLY_TASK
         refs = [PromptRef(EVALUATION_EPOCH, prompt_id, task=of_task) for prompt_id in task.prompts.usable_ids]
         requests = [RolloutRequest(number, ref, step) for number, ref in enumerate(refs)]
@@ -65,6 +61,8 @@ class Evaluation:
                 groups.append(group := await task.roll_out(request, prompt, self.generator))
                 assert group.policy_version == step, "the weights changed during an evaluation"
                 penalize_truncation(group.episodes, task.settings)
+                if baselines := task.baselines:
+                    right_in_any_form.update(id(e) for e in group.episodes if baselines.is_right_in_any_form(group, e))
                 lengths.extend(episode.sampled_tokens for episode in group.episodes)
                 for episode in [] if self.save_tokens else group.episodes:  # a whole set is held in memory
                     episode.completions = []
@@ -76,53 +74,26 @@ class Evaluation:
         finally:
             await self.supervisor.cancel(*workers)
         groups.sort(key=lambda group: group.id)
-        lacks_metric = self.is_mix and all(self.config.metric not in e.rewards for g in groups for e in g.episodes)
-        figures = summarize(groups, self.config.pass_reward, None if lacks_metric else self.config.metric)
-        line = {"step": step, "set": task.name, "task": of_task, **figures}
+        line = {"step": step, "set": task.name, "task": of_task, **self._figures(task, groups, right_in_any_form)}
         return Scores(line | {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}, groups)
 
+    def _figures(self, task: Task, groups: list[Group], right_in_any_form: set[int]) -> dict[str, Any]:
+        metric, pass_reward = self.config.metric, self.config.pass_reward
+        if self.is_mix and all(metric not in episode.rewards for group in groups for episode in group.episodes):
+            metric = None  # it is another task's
+        score = Score(task.scorer.weights_in_the_score, task.settings.truncated == "penalize")
+        if metric:
+            score = Score({metric: 1.0})
+        figures = summarize(groups, pass_reward, score) | {"metric": metric}
+        if not (baselines := task.baselines):
+            return figures
 
-def summarize(groups: list[Group], pass_reward: float, metric: str | None = None) -> dict[str, Any]:
-    """Returns a set's figures. The standard error is that of the prompts' means, as one prompt's samples are alike."""
-    episodes, samples = [episode for group in groups for episode in group.episodes], len(groups[0].episodes)
-    scores = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
-    means = [fmean(of_prompt) for of_prompt in scores if of_prompt]
-    rewards, by_prompt = mean_rewards(episodes), [mean_rewards(group.episodes) for group in groups]
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+        def lenient_score(episode: Episode) -> float | None:
+            value = score(episode)
+            return max(value or 0.0, pass_reward) if id(episode) in right_in_any_form else value
 
-    def passes(name: str | None) -> dict[str, float]:
-        given = [[e.rewards.get(name) if name else e.reward for e in group.episodes] for group in groups]
-        passed = [sum(score is not None and score >= pass_reward - 1e-9 for score in of_prompt) for of_prompt in given]
-        return {f"pass@{k}": fmean(pass_at(k, samples, count) for count in passed) for k in ks}
-
-    return {
-        "reward": fmean(means) if means else None,
-        "reward_stderr": _standard_error(means),
-        "rewards": rewards,
-        "rewards_stderr": {name: _standard_error(of_prompt.get(name) for of_prompt in by_prompt) for name in rewards},
-        "metric": metric,
-        **passes(metric),
-        "passes": {name: passes(name) for name in rewards},
-        "prompts": len(groups),
-        "samples": samples,
-        "unscored": len(episodes) - sum(map(len, scores)),
-    }
-
-
-def _standard_error(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return stdev(known) / math.sqrt(len(known)) if len(known) > 1 else None
-
-
-def describe(line: dict[str, Any]) -> str:
-    reward = "no reward gave a score" if line["reward"] is None else f"reward {line['reward']:.3f}"
-    error = "" if line["reward_stderr"] is None else f" ± {line['reward_stderr']:.3f}"
-    by_reward = {f"  {name}:": figures for name, figures in line["passes"].items()}
-    if line["reward"] is None and any(score is not None for score in line["rewards"].values()):  # all have weight 0
-        reward = ", ".join(f"{name} {score:.3f}" for name, score in line["rewards"].items() if score is not None)
-    elif len(by_reward) == 1 and not line["metric"]:
-        by_reward = {"": {key: value for key, value in line.items() if key.startswith("pass@")}}
-    # Of several rewards, that of their sum is not shown: a bonus for the format alone may reach eval.pass_reward.
-    passes = "".join(name + "".join(f"  {k} {v:.3f}" for k, v in at.items()) for name, at in by_reward.items())
-    unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] and line["reward"] is not None else ""
-    return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored})"
+        lenient = mean_and_error(with_the_unscored(groups, lenient_score))
+        commonest = mean_and_error([[pass_reward * baselines.commonest_is_right(group)] for group in groups])
+        figures["lenient_score"], figures["lenient_score_stderr"] = lenient
+        figures["commonest_score"], figures["commonest_score_stderr"] = commonest
+        return figures | {"commonest_answer": shorten(baselines.commonest_answer, 60)}

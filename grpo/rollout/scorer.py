@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import math
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import cache, partial
@@ -24,6 +25,7 @@ from grpo.workers.pool import Pool
 log = logging.getLogger(__name__)
 
 _MAX_LOGGED = 100  # names of metrics in a step
+_NAMES_THE_FORM = re.compile(r"(?:^|[\W_])(?:format\w*|form|length)(?:$|[\W_])", re.IGNORECASE)
 _LARGEST = 1e100  # of a score, so that sums and squares of scores stay finite
 
 
@@ -67,6 +69,17 @@ class Scorer:
         del self._weights[reward]
         self.positive_weights.pop(reward, None)
 
+    @property
+    def weights_in_the_score(self) -> dict[str, float]:
+        """Returns the rewards by which evaluations are compared. Where it can, it leaves out those for the form."""
+        unnamed = {name: w for name, w in self.positive_weights.items() if not _NAMES_THE_FORM.search(name)}
+        of_the_answer = {
+            name: weight
+            for name, weight in unnamed.items()
+            if name not in self._pools or self._pools[name].metadata["judges_the_answer"]
+        }
+        return of_the_answer or unnamed or self.positive_weights
+
     def pop_metrics(self) -> dict[str, Any]:
         counts: dict[str, Any] = {key: self._counts.pop(key, 0) for key in ("reward_failures", "reward_timeouts")}
         if self._logged:
@@ -105,7 +118,7 @@ class Scorer:
     async def _score_with(
         self, config: RewardConfig, group: Group, number: int, seed: int, subset: tuple[str, int]
     ) -> None:
-        state = TrainerState(group.policy_version, self._total_steps, float(group.ref.epoch))
+        state = TrainerState(max(group.policy_version, 0), self._total_steps, float(group.ref.epoch))
         parts = [group.episodes] if config.per == "group" else [[episode] for episode in group.episodes]
         pool = self._pools[config.name]
         pool.budget.begin(subset[0])

@@ -10,6 +10,7 @@ from grpo.data.prompts import Prompts
 from grpo.envs.environment import Environment
 from grpo.generator.protocol import Generator, Request
 from grpo.rollout.advantages import compute_advantages, leave_out_truncated, scored_episodes, set_advantages
+from grpo.rollout.baselines import Baselines
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
@@ -43,6 +44,7 @@ class Task:
     teacher: ServedTeacher | None = None
     top_p: float = 1.0  # for evaluations, as is top_k
     top_k: int | None = None
+    baselines: Baselines | None = None  # for an evaluation set, if the task has gold values
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:

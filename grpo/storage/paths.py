@@ -14,6 +14,7 @@ class RunPaths:
         self.eval_scores, self.eval_episodes = root / "eval.jsonl", root / "evaluations"
         self.checkpoints, self.model, self.adapter = root / "checkpoints", root / "model", root / "adapter"
         self.warm_start_metrics, self.warm_start = root / "warm_start.jsonl", root / "warm_start"
+        self.untouched_scores = root / "untouched.jsonl"  # the evaluation before a warm start
         self.inputs = root / "inputs"
         self.thumbnails = root / "images"
         self.mailbox = root / ".commands"
@@ -31,6 +32,9 @@ class RunPaths:
         """Returns the file of one set. `number` is the training's step, or else counts the calls of `grpo eval`."""
         kind = "step" if in_training else "call"
         return self.eval_episodes / f"{kind}-{number:06d}-{urllib.parse.quote(eval_set, '')}.jsonl"
+
+    def untouched_episodes_of(self, eval_set: str) -> Path:
+        return self.eval_episodes / f"untouched-{urllib.parse.quote(eval_set, '')}.jsonl"
 
     def episodes_after(self, step: int) -> list[Path]:
         """Returns the episode files, of training and of evaluation, that later steps have written."""

@@ -141,6 +141,12 @@ class RunFolder:
         for name, groups in groups_by_set.items():
             self.write_episodes(self.paths.eval_episodes_of(number, name, in_training), groups)
 
+    def write_untouched_evaluation(self, lines: list[Line], groups_by_set: dict[str, list[Group]]) -> None:
+        self.paths.eval_episodes.mkdir(exist_ok=True)
+        for name, groups in groups_by_set.items():
+            self.write_episodes(self.paths.untouched_episodes_of(name), groups)
+        disk.replace_file(self.paths.untouched_scores, as_text(lines))
+
     def write_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Returns when the step is on the disk, so that no checkpoint can be ahead of the metrics and episodes."""
         self.check_still_ours()

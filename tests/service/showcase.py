@@ -6,7 +6,7 @@ import json
 from grpo.envs.agents.history import History, Turn
 from grpo.monitor import metrics
 from grpo.rollout.advantages import compute_advantages
-from grpo.rollout.evaluation import summarize
+from grpo.rollout.figures import Score, summarize
 from grpo.types import EVALUATION_EPOCH, Completion, Episode, Fate, Group, Prompt, PromptRef
 from tests.service.staged import HOSTILE, Staged
 
@@ -97,4 +97,4 @@ def _evaluate(run, step):
         ref, episodes = PromptRef(EVALUATION_EPOCH, row, task="sums"), [answer(f"Held out, at {step}.", reward)]
         groups.append(Group(row, ref, Prompt(f"Unseen {row}?", [1]), step, episodes))
     run.folder.write_eval_episodes(step, {"sums/holdout": groups}, in_training=True)
-    return {"step": step, "set": "sums/holdout", **summarize(groups, 1.0)}
+    return {"step": step, "set": "sums/holdout", **summarize(groups, 1.0, Score({})), "metric": None}

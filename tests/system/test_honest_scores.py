@@ -11,20 +11,23 @@ from tests.support.project import reward
 FOR_STRINGS = "def f(completions, **_): return [float('y' in c) for c in completions]"
 
 
-def test_pass_at_k_and_the_best_step_go_by_the_chosen_reward(project, capsys):
+@pytest.mark.parametrize(("bonus", "arguments"), [("format_bonus", ""), ("tidy", ", answer")])
+def test_pass_at_k_and_the_best_step_go_by_accuracy_unless_a_reward_is_chosen(project, capsys, bonus, arguments):
+    """The bonus is known by its name, or because only the other reward reads the row."""
     (project.folder / "mine.py").write_text(
-        "def accuracy(completions, trainer_state): return [float(trainer_state.global_step == 2)] * len(completions)\n"
-        "def form(completion_ids, trainer_state):\n"
+        f"def accuracy(completions, trainer_state{arguments}):\n"
+        "    return [float(trainer_state.global_step == 2)] * len(completions)\n"
+        f"def {bonus}(completion_ids, trainer_state):\n"
         "    return [1 + 5 * trainer_state.global_step + sum(ids) / 1e6 for ids in completion_ids]"
     )
-    rewards = [{"use": f"mine.py:{name}", "workers": 1} for name in ("accuracy", "form")]
+    rewards = [{"use": f"mine.py:{name}", "workers": 1} for name in (bonus, "accuracy")]
     project.train({"rewards": rewards, "data.holdout": 2, "eval.every": 2, "learner.steps": 4})
-    assert "accuracy:  pass@1 0.000  form:  pass@1 1.000" in capsys.readouterr().out
-    assert project.status["best_step"] == 4
-    project.train({"eval.metric": "accuracy", "run.dir": str(project.folder / "runs" / "other")})
-    project.run_dir = project.folder / "runs" / "other"
-    assert [line["pass@1"] for line in project.evaluations] == [0, 1, 0]
+    assert f"{bonus}:  pass@1 1.000  accuracy:  pass@1 0.000" in capsys.readouterr().out
+    assert [(line["score"], line["pass@1"]) for line in project.evaluations] == [(0, 0), (1, 1), (0, 0)]
     assert project.status["best_step"] == 2
+    project.train({"eval.metric": bonus, "run.dir": str(project.folder / "runs" / "other")})
+    project.run_dir = project.folder / "runs" / "other"
+    assert project.status["best_step"] == 4
     with pytest.raises(grpo.InputError, match=r"eval\.metric: no reward is named acuracy\. Did you mean accuracy"):
         project.config({"eval.metric": "acuracy"})
 

@@ -1,0 +1,56 @@
+"""Hashes the code of a function or class that `grpo.train` was given, so that a resume notices an edit.
+
+Its pickle can't serve for that: it holds line numbers, a notebook's cell names, and ids that differ in each process.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def object_digest(thing: Any) -> str:
+    """Covers its code, and the constants and the functions of its own module that this code names."""
+    return hashlib.sha256(ascii(list(_parts(thing, seen=set()))).encode()).hexdigest()
+
+
+def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(thing, str | bytes | int | float | None):
+        yield thing
+    elif isinstance(thing, frozenset):  # its order differs from process to process
+        yield sorted(ascii(list(_parts(member, seen))) for member in thing)
+    else:
+        for member in _members(thing, seen):
+            yield from _parts(member, seen)
+
+
+def _members(thing: Any, seen: set[int]) -> list[Any]:
+    """Returns what makes up the thing. Lists, dicts and the attributes of an instance are state, and have none."""
+    if isinstance(thing, tuple):
+        return list(thing)
+    if isinstance(thing, CodeType):
+        return [thing.co_code, thing.co_names, thing.co_consts]
+    if isinstance(thing, partial):
+        return [thing.func, thing.args, tuple(thing.keywords.items())]
+    if not callable(thing) or id(thing) in seen:
+        return []
+    if inspect.ismethod(thing):
+        return [thing.__func__]
+    if not isinstance(thing, FunctionType | type):
+        return [type(thing)]
+    seen.add(id(thing))
+    if isinstance(thing, type):
+        return [member for member in vars(thing).values() if isinstance(member, FunctionType)]
+    named = [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
+    own = [value for value in named if getattr(value, "__module__", thing.__module__) == thing.__module__]
+    enclosed = [cell.cell_contents for cell in thing.__closure__ or ()]
+    return [thing.__code__, thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items()), *own, *enclosed]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
