@@ -34,6 +34,7 @@ nav:
       - reference/run-folder.md
       - reference/benchmarks.md
   - Explanation:
+      - explanation/recipes.md
       - explanation/algorithm.md
       - explanation/architecture.md
       - explanation/failures.md

@@ -1,12 +1,15 @@
 """`grpo init` writes a config that loads, and a reward that pays for the right answer."""
 
 import json
+import re
 import runpy
 
 import pytest
 
 import grpo
 from grpo.commands.init import init
+from grpo.data.rows import read_data
+from tests.support import templates, tiny
 
 ESSAY = "The tide comes in because the Moon pulls the water of the sea towards itself as the Earth turns."
 
@@ -14,6 +17,11 @@ ESSAY = "The tide comes in because the Moon pulls the water of the sea towards i
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def default_model(tiny_model, monkeypatch):
+    monkeypatch.setattr("grpo.commands.init._TEXT_MODEL", str(tiny_model))
 
 
 def start(folder, rows, *overrides):
@@ -34,6 +42,8 @@ def replies(*texts):
         (["B", "C"], "Answer: B", "Answer: C", "\\boxed{}"),
         (["spam", "ham"], "Spam", "spam or ham", "one of: ham, spam."),
         ([f"Apollo {n}" for n in range(40)], "apollo 0", "Gemini 0", "only the answer"),
+        (["2020-01-05", "1999-12-31"], "2020-01-05", "2014", "one of: 1999-12-31, 2020-01-05."),
+        ([{"city": "Rome"}, {"town": "Bath"}], '{"city": "Rome"}', '{"city": "Bath"}', "keys may be: city, town."),
         ([ESSAY], "The Moon pulls the water of the sea.", "No idea.", None),
         ([None], "Yes.", "Well, I should think so.", None),
     ],
@@ -55,8 +65,6 @@ def test_programs_are_not_run_until_the_user_allows_it(tmp_path):
 
 def test_overrides_are_written_and_a_columns_name_stays_text(tmp_path):
     rows = [{"text": "Hi", "label": "x", 'a"""\nraise SystemExit {b}': 1, "system": "Be brief."}] * 30
-    with pytest.raises(grpo.InputError, match=r"Set data\.prompt to one of: text, label"):
-        start(tmp_path, rows)
     with pytest.raises(grpo.InputError, match="Did you mean steps"):
         start(tmp_path, rows, "data.prompt=text", "learner.step=3")
     assert [file.name for file in tmp_path.iterdir()] == ["rows.jsonl"]
@@ -74,13 +82,90 @@ def test_a_file_that_is_there_is_left_alone(tmp_path, name):
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_it_says_how_to_name_the_answers_and_which_system_prompt_it_chose(tmp_path, capsys):
-    rows = [{"Item": f"Can {n}", "Correct Bin": ["Metal", "Glass"][n % 2]} for n in range(20)]
+def test_it_says_how_to_name_columns_that_are_ambiguous(tmp_path, capsys):
+    rows = [{"Item": f"Can{n}", "Bin": ["Metal", "Glass"][n % 2], "Day": "MT"[n % 2]} for n in range(20)]
     with pytest.raises(grpo.InputError, match=r"set data\.answer too"):
         start(tmp_path, rows)
     start(tmp_path, rows, "data.prompt=Item")
-    assert "If one of Correct Bin has the answers" in "".join(capsys.readouterr())
-    init("rows.jsonl", "bins", ["data.prompt=Item", "data.answer=Correct Bin"])
+    assert "If one of Bin, Day has the answers" in "".join(capsys.readouterr())
+    init("rows.jsonl", "bins", ["data.prompt=Item", "data.answer=Bin"])
     said = "".join(capsys.readouterr())
     assert "The system prompt is 'Reply with only one of: Glass, Metal.'" in said
     assert "has the answers" not in said
+
+
+def table(**columns):
+    """Each column is a pattern for the row's number `n`, and for `k`, which has three values."""
+    return [{name: pattern.format(n=n, k=n % 3) for name, pattern in columns.items()} for n in range(60)]
+
+
+TEXT = "This is text {n}."
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt", "answer", "starts_warm"),
+    [
+        (table(text=TEXT, intent="kind{k}"), "This is text 1.", "kind1", True),
+        (table(id="{n}", Team="team{k}", Ticket=TEXT), "This is text 1.", "team1", True),
+        (table(text=TEXT, label="{k}", label_text="kind{k}"), "This is text 1.", "kind1", True),
+        (table(review=TEXT, stars="{k}"), "This is text 1.", "1", True),
+        (table(wrong="wrod{n}", right="word{n}"), "wrod1", "word1", True),
+        (table(a=TEXT, b="And so is {n}.", label="{k}"), "a: This is text 1.\nb: And so is 1.", "1", True),
+        (table(question="Who {n}?", context=TEXT, answer="Bob{n}"), "This is text 1.\n\nWho 1?", "Bob1", True),
+        (table(instruction="Do it.", input=TEXT, output="Done{n}"), "Do it.\n\nThis is text 1.", "Done1", True),
+        (table(question="How many {n}?", answer="{k}"), "How many 1?", "1", False),
+        (table(question="Who {n}? Think step by step.", answer="Bob{n}"), "Who 1? Think step by step.", "Bob1", False),
+        (table(prompt=TEXT, source="set{k}"), "This is text 1.", None, False),
+    ],
+)
+def test_it_finds_the_columns_and_starts_warm_only_where_no_reasoning_is_lost(
+    tmp_path, rows, prompt, answer, starts_warm
+):
+    config, _ = start(tmp_path, rows)
+    row = read_data(config.data).train[1]
+    assert (row.content, row.columns.get("answer"), bool(config.warm_start)) == (prompt, answer, starts_warm)
+
+
+def test_hundreds_of_labels_in_a_sorted_file_are_all_found_and_get_more_steps(tmp_path):
+    few, _ = start(tmp_path, table(text=TEXT, label="kind{k}") * 20, "model.lora={}")
+    rows = [{"text": f"Text {n}.", "label": f"a_long_name_{n // 20}"} for n in range(6000)]
+    (tmp_path / "many.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    init("many.jsonl", "many", [])
+    many = grpo.load_config("many.yaml")
+    assert len(many.rewards[1].args["labels"]) == 300
+    assert many.data.system_prompt == "Reply with only a label."
+    assert (few.warm_start.steps, many.warm_start.steps) == (40, 750)
+    assert few.learner.lr > many.learner.lr  # LoRA takes a higher rate
+
+
+def test_the_recipe_follows_the_model_and_each_choice_has_its_reason(tmp_path):
+    def recipe(name, tokenizer, **changes):
+        folder = tiny.save(tmp_path / name, vocab_size=len(tokenizer), max_position_embeddings=8192, **changes)
+        (folder / "chat_template.jinja").unlink()
+        tokenizer.save_pretrained(folder)
+        init("rows.jsonl", name, [f"model.name={folder}"])
+        return grpo.load_config(f"{name}.yaml")
+
+    start(tmp_path, table(text=TEXT, label="kind{k}"))
+    lines = (tmp_path / "task.yaml").read_text().splitlines()
+    settings = [number for number, line in enumerate(lines) if re.match(r"  (?!train|weight|args)\w+:", line)]
+    assert len(settings) > 12
+    assert all(lines[number - 1].startswith("  #") for number in settings)
+
+    narrow, wide = (recipe(f"w{width}", tiny.tokenizer(), hidden_size=width) for width in (256, 512))
+    assert narrow.learner.lr == pytest.approx(2 * wide.learner.lr, rel=0.05)
+    thinker = recipe("thinker", templates.tokenizer("qwen3"))
+    assert (thinker.warm_start, thinker.rollout.max_new_tokens) == (None, 4096)
+    refuses = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + tiny.TEMPLATE
+    without_system = recipe("plain", tiny.tokenizer(refuses)).data
+    assert without_system.system_prompt is None
+    assert without_system.template == "Reply with only one of: kind0, kind1, kind2.\n\n{prompt}"
+    assert recipe("base", tiny.tokenizer(None)).data.template == "{prompt}\n\nAnswer:\n"
+
+
+def test_a_model_that_does_not_load_gets_the_lowest_rates_and_a_warning(tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty" / "config.json").write_text("{}")
+    config, _ = start(tmp_path, table(text=TEXT, label="kind{k}"), "model.name=./empty")
+    assert config.learner.lr == 1.4e-6
+    assert "The settings are for a large chat model" in "".join(capsys.readouterr())

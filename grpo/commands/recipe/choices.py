@@ -1,0 +1,50 @@
+"""Holds a config's settings, each with the reason for it, and writes them as YAML with comments."""
+
+import itertools
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from grpo.config.files import as_yaml
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Holds one setting that `grpo init` has chosen."""
+
+    key: str  # `section.name`, or only a section if that is a list
+    value: Any
+    why: str
+
+
+def as_tree(choices: list[Choice]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for choice in choices:
+        section, _, name = choice.key.partition(".")
+        tree[section] = tree.get(section, {}) | {name: choice.value} if name else choice.value
+    return tree
+
+
+def commented_yaml(tree: dict[str, Any], choices: list[Choice]) -> str:
+    """Writes the tree. A value gets its choice's reason as a comment, unless the user has set another value."""
+
+    def entry(key: str, value: Any, indent: str) -> str:
+        reasons = [choice.why for choice in choices if (choice.key, choice.value) == (key, value)]
+        lines = itertools.chain(*(textwrap.wrap(_printable(why), _WIDTH) for why in reasons))
+        comment = "".join(f"{indent}# {line}\n" for line in lines)
+        return comment + textwrap.indent(as_yaml({key.rpartition(".")[2]: value}), indent)
+
+    sections = []
+    for section, keys in tree.items():
+        if isinstance(keys, dict) and keys:
+            sections.append(f"{section}:\n" + "".join(entry(f"{section}.{key}", keys[key], "  ") for key in keys))
+        else:
+            sections.append(entry(section, keys, ""))
+    return "\n".join(sections)
+
+
+def _printable(text: str) -> str:
+    """A reason may quote the data, and YAML allows no control character, even in a comment."""
+    return "".join(character if character.isprintable() else " " for character in text)

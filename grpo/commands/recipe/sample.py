@@ -1,0 +1,61 @@
+"""Reads as much of the training rows as it takes to choose a recipe."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from grpo.data.labels import count_answers, labels_among
+from grpo.data.record import BadRow
+from grpo.data.rows import Row, Rows
+from grpo.errors import InputError
+from grpo.rewards.final import content_of
+
+_ROWS_READ = 400
+_ASKS_FOR_REASONING = re.compile(
+    r"step[- ]by[- ]step|show (?:all )?your work|explain (?:your|why|how you)|your (?:reasoning|thought process)"
+    r"|think (?:first|carefully|it through)|justify your|<think>|<answer>|\\boxed",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Holds rows from all over the data, since a file may be sorted by its gold values."""
+
+    size: int  # of the whole training set
+    rows: list[Row]
+    columns: list[str]
+    answer_column: str
+    golds: list[str]  # one for each row that has one, of far more rows than `rows`
+    labels: list[str]
+
+    @classmethod
+    def of(cls, rows: Rows) -> Self:
+        read = []
+        for prompt_id in rows.ids[:: -(-len(rows) // _ROWS_READ)].tolist():
+            try:
+                read.append(rows[prompt_id])
+            except BadRow as problem:
+                raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
+        counts = count_answers(rows.answers())
+        return cls(len(rows), read, rows.columns, rows.answer_column, list(counts.elements()), labels_among(counts))
+
+    @property
+    def prompts(self) -> list[str]:
+        """Returns all of each row's text that the model is shown."""
+        return list(map(_shown_text, self.rows))
+
+    @property
+    def has_own_system_prompts(self) -> bool:
+        chats = [row.content for row in self.rows if not isinstance(row.content, str)]
+        return any(row.shown.system for row in self.rows) or any(chat[0]["role"] == "system" for chat in chats)
+
+    def asks_for_reasoning(self, instructions: str) -> bool:
+        """Says whether the user's instructions, or many of the prompts, want more than the bare answer."""
+        asking = sum(bool(_ASKS_FOR_REASONING.search(prompt)) for prompt in self.prompts)
+        return bool(_ASKS_FOR_REASONING.search(instructions)) or asking > len(self.rows) / 4
+
+
+def _shown_text(row: Row) -> str:
+    texts = [row.content] if isinstance(row.content, str) else map(content_of, row.content)
+    return "\n".join([row.shown.system, *texts]).strip()
