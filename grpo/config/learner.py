@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from grpo.config.fields import Count, Section, Share, Text
 from grpo.errors import did_you_mean
 
+_DEFAULT_ROLLBACKS = 3
 # Where each objective's paper departs from the defaults, which are DAPO's.
 _OBJECTIVES: dict[str, dict[str, Any]] = {
     "grpo": {"clip_high": 0.2, "normalization": "episode"},
@@ -120,8 +121,8 @@ class LearnerConfig(Section):
     """AdamW's weight decay."""
     max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
     """Scale a longer gradient down to this norm; null turns that off."""
-    max_rollbacks: Annotated[int, Field(ge=0)] = 0
-    """After a collapse, go back to the last good checkpoint with a lower learning rate, up to this many times."""
+    max_rollbacks: Annotated[int, Field(ge=0)] | None = None
+    """Times to go back to a checkpoint after a collapse; when null, 3, but never for a falling reward alone."""
     loss: Text = "dapo"
     """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
@@ -167,6 +168,10 @@ class LearnerConfig(Section):
         if self.importance_mask and not self.importance_mask[0] < 1 < self.importance_mask[1]:
             raise ValueError("importance_mask is the range of ratios to keep, and must have 1 inside, as in [0.5, 5]")
         return self
+
+    @property
+    def rollbacks_allowed(self) -> int:
+        return _DEFAULT_ROLLBACKS if self.max_rollbacks is None else self.max_rollbacks
 
     @field_validator("loss")
     @classmethod

@@ -63,8 +63,12 @@ def _jump(metrics: Line) -> Collapse | None:
 
 
 class Health:
-    def __init__(self, rolls_back: bool, earlier: Iterable[Line] = ()) -> None:
-        """Takes the metrics so far. Unless the run `rolls_back`, only skipped steps make it report a collapse."""
+    def __init__(self, rolls_back: bool, earlier: Iterable[Line] = (), follows_the_reward: bool = True) -> None:
+        """Takes the metrics so far. Unless the run `rolls_back`, only skipped steps make it report a collapse.
+
+        A reward also falls when the prompts get harder, so that sign counts only if it `follows_the_reward`.
+        """
+        self._follows_the_reward = follows_the_reward
         self.collapse: Collapse | None = None
         self.jump: Collapse | None = None  # while the reward has not shown it to be harmless
         self.rolls_back = rolls_back
@@ -105,7 +109,7 @@ class Health:
         self._add(metrics)
         self._check_skips(metrics, groups, is_last)
         if self.rolls_back:
-            self.collapse = self.collapse or self.jump or self._fall()
+            self.collapse = self.collapse or self.jump or (self._fall() if self._follows_the_reward else None)
         elif self.jump and not had_jumped:
             log.warning(
                 "%s The model may have collapsed, so the last checkpoint before that step stays. "

@@ -57,8 +57,9 @@ class Recorder:
         if lines != stored:
             await self._on_disk(self._folder.write_eval_scores, lines)
         self.scores, self._alarms = replace(self.scores, lines=lines), Alarms(self._config.penalties)
+        learner = self._config.learner
         taken = self._alarms.recalling(all_lines(self._folder.paths.metrics), self.scores.comparable)
-        self.health = await self._thread.call(Health, self._config.learner.max_rollbacks > 0, taken)
+        self.health = await self._thread.call(Health, learner.rollbacks_allowed > 0, taken, bool(learner.max_rollbacks))
         of_a_mix = all_lines(self._folder.paths.metrics) if self._config.tasks else ()
         self._headline = await self._thread.call(Headline, of_a_mix)
         evaluated = max((line["step"] for line in stored), default=None)

@@ -105,6 +105,8 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
     for parent in (folder.path, folder.paths.checkpoints):
         disk.clear_leftovers(parent)
     status = folder.previous_status
+    if checkpoints.steps() == [0] and not status.get("rollbacks"):
+        checkpoints.remove(0)  # it was saved only to roll back to, and must not bind a new start to its settings
     finished = has_finished(status, config) and folder.paths.model.exists()
     checkpoint, allowed = checkpoints.newest(), config.run.allow_changes
     if not checkpoint and not (status.get("step") and folder.paths.model.exists()):

@@ -45,7 +45,7 @@ class Rollbacks:
 
     def check_is_allowed(self, collapse: Collapse) -> None:
         """Raises the collapse as the run's failure, unless a rollback is left."""
-        if not (allowed := self._config.max_rollbacks):
+        if not (allowed := self._config.rollbacks_allowed):
             raise RunError(f"{collapse.cause} {collapse.cure}")
         if len(self._done) >= allowed:
             raise RunError(
@@ -71,7 +71,7 @@ class Rollbacks:
             await self._recorder.go_on_from(mix.state(step), checkpoint.folder)
         text = (
             f"{collapse.cause} Going back from step {from_step} to step {step}, with a learning rate of {lr:g} "
-            f"(rollback {len(self._done)} of {self._config.max_rollbacks})."
+            f"(rollback {len(self._done)} of {self._config.rollbacks_allowed})."
         )
         log.warning("%s", text)
         self._webhook.send("rollback", from_step, text, rollback=rollback)

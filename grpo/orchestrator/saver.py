@@ -109,6 +109,8 @@ class Saver:
             with self._supervisor.saving("Writing the model"):
                 await self._disk_thread.call(self._export)
             self.exported = True
+            if step:  # the starting weights were saved only to roll back to
+                await self._disk_thread.call(self._checkpoints.remove, 0)
         if unfinished:
             path = self._folder.paths.unfinished_step
             await self._disk_thread.call(self._folder.write_episodes, path, unfinished)

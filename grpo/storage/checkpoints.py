@@ -118,6 +118,10 @@ class Checkpoints:
             if step not in kept and not (unproven and step >= last_before(unproven)):
                 disk.remove_folder(self._folder(step))
 
+    def remove(self, step: int) -> None:
+        if step in self.steps():
+            disk.remove_folder(self._folder(step))
+
     def remove_after(self, last: int) -> None:
         for step in reversed(self.steps()):
             if step > last:

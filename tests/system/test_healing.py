@@ -82,6 +82,23 @@ def test_a_server_goes_back_too_when_the_reward(project, tiny_model, left):
     assert len({r["cache_salt"] for r in server.requests if r["cache_salt"].split("-")[1] == "11"}) == 2
 
 
+def test_by_default_a_jump_of_the_weights_is_undone_and_a_falling_reward_is_not(project):
+    project.train({"learner.lr": 0.5, "learner.steps": 3, "rollout.drop_flat_groups": False})
+    assert project.status["rollbacks"][0] == {"from_step": 1, "to_step": 0, "lr": 0.05}
+    assert project.checkpoints == ["step-000003"]
+    project.run_dir = project.folder / "runs" / "harder"
+    arguments = {"after": 12, "left": 0.1, "marker": str(project.run_dir / "status.json")}
+    settings = {"rewards": [reward("lost_for_a_while", args=arguments)], "run.dir": str(project.run_dir)}
+    project.train(settings | {"learner.lr": 1e-3, "learner.steps": 26})
+    assert (project.status["rollbacks"], project.metrics[-1]["reward"] < 0.2) == ([], True)
+
+
+def test_a_run_that_took_no_step_starts_anew_with_other_settings(project):
+    with pytest.raises(grpo.RunError, match="Nothing is left to train on"):
+        project.train({"rewards": [reward("constant", args={"value": 0})]})
+    assert project.train({"rewards": [reward("low_ids")], "learner.steps": 1}).state == "finished"
+
+
 def test_rollbacks_are_bounded_across_resumes(project):
     settings = {"rewards": [reward("scaled", args={"factor": 1e30})], "learner.loss": "dr_grpo"}
     for _ in range(2):
