@@ -51,6 +51,8 @@ class ModelConfig(Section):
     """A file with a chat template, in place of the tokenizer's."""
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
+    head_dtype: Literal["auto", "float32", "model"] = "auto"
+    """The type of the logits; auto is float32 on a GPU, and on a CPU the model's compute type."""
     lora: LoraConfig | None = None
     """Train low-rank adapters in place of all weights."""
     vision: VisionConfig | None = None

@@ -59,11 +59,9 @@ class Learner:
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.by_checkpoint_name, config)
         root = self.policy.root
-        self._scoring = Scoring("learner", root, source.vision, settings, device, dtype, ranks)
+        self._scoring = Scoring("learner", root, source, settings, device, dtype, ranks)
         if teacher := settings.teacher:
-            self._teacher = Scoring(
-                "teacher", self.policy.new_frozen(teacher), teacher.vision, settings, device, dtype, ranks
-            )
+            self._teacher = Scoring("teacher", self.policy.new_frozen(teacher), teacher, settings, device, dtype, ranks)
         self._backward = Backward(
             self.policy, self._scoring, self._loss, self._optimizer, settings, ranks, lambda: self.on_micro_batch()
         )

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo.learner.packing import MicroBatch
+from grpo.model.head import float32_product
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ class Scaling:
     scale: float
     cap: float | None
     temperature: float
+    float32_head: bool = False  # the product is not rounded to the compute type
 
     def __call__(self, product: Tensor) -> Tensor:
         logits = product.float()
@@ -44,8 +46,9 @@ def _parts(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
-def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice) -> Tensor:
-    return torch.nn.functional.linear(hidden, weight[part], None if bias is None else bias[part])
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice, scaling: Scaling) -> Tensor:
+    linear = float32_product if scaling.float32_head else torch.nn.functional.linear
+    return linear(hidden, weight[part], None if bias is None else bias[part])
 
 
 def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,7 +71,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         # Made at once: small results that outlive their chunks would keep the heap from reusing those.
         normalisers, means = torch.empty(2, len(parts), len(hidden), device=hidden.device)
         for index, part in enumerate(parts):
-            product = _product(hidden, weight, bias, part)
+            product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
             chosen = torch.where(here, product.gather(1, columns), chosen)
             logits = scaling.less(product, peak := scaling(product.amax(1)))
@@ -91,13 +94,14 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in _parts(hidden, weight):
-            product = _product(hidden, weight, bias, part)
+            product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
             # d logprob / d logit is 1 at the target, less each token's probability.
             gradient = scaling.less(product, normaliser).exp_().scatter_add_(1, columns, -here.float())
             if scaling.cap:
                 gradient.mul_(1 - (scaling(product) * (scaling.temperature / scaling.cap)).square_())
-            gradient = torch.mul(gradient, -factor, out=product)
+            rounded = product if product.dtype == hidden.dtype else torch.empty_like(product, dtype=hidden.dtype)
+            gradient = torch.mul(gradient, -factor, out=rounded)
             for_hidden += gradient @ weight[part]
             if for_weight is not None:
                 torch.mm(gradient.T, hidden, out=for_weight[part])
@@ -114,10 +118,10 @@ def chunked_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, sca
 class Logprobs:
     """Scores micro-batches with a model, or with another of its kind, at the sampling temperature."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float, probe: MicroBatch) -> None:
+    def __init__(self, model: PreTrainedModel, temperature: float, probe: MicroBatch, float32_head: bool) -> None:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None), temperature)
+        self._scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None), temperature, float32_head)
         self.chunked = self._gives_the_models_logits(model, probe)
         if not self.chunked:
             log.info("This model's output layer is of its own kind, so the learner holds its full logits.")

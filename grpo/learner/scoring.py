@@ -15,9 +15,10 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.packing import Samples
 from grpo.learner.policy import LearnerSettings, Root
+from grpo.model.head import has_float32_head
 from grpo.model.packs import use_packed_attention
+from grpo.model.source import Source
 from grpo.model.tower import Tower
-from grpo.model.vision import Vision
 from grpo.types import TrainingSample
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Scoring:
         self,
         title: str,
         root: Root,
-        vision: Vision,
+        source: Source,
         settings: LearnerSettings,
         device: torch.device,
         dtype: torch.dtype,
@@ -42,8 +43,12 @@ class Scoring:
         if reason := root(partial(use_packed_attention, context=settings.context)):
             log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, reason)
         self.packer = (packing.Padded if reason else packing.Packed)(device, dtype)
-        self.logprobs = root(partial(Logprobs, temperature=settings.temperature, probe=self.packer.micro_batch(FILLER)))
-        self._tower = root(partial(Tower, vision))
+        probe = self.packer.micro_batch(FILLER)
+        float32_head = has_float32_head(source.head_dtype, on_a_gpu=device.type == "cuda")
+        self.logprobs = root(
+            partial(Logprobs, temperature=settings.temperature, probe=probe, float32_head=float32_head)
+        )
+        self._tower = root(partial(Tower, source.vision))
 
     def __call__(self, model: PreTrainedModel, batch: packing.MicroBatch) -> tuple[Tensor, Tensor]:
         """Returns the trained tokens' log-probabilities and entropies, by this model or by its reference."""

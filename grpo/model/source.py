@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +45,11 @@ class Source:
     vision: Vision
     adapter: str | None = None  # merged into the weights as they are loaded
     template_file: str | None = None
+    head_dtype: str = "auto"  # the setting
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Source":
-        return cls.open(model.name, model.chat_template, model.vision)
+        return replace(cls.open(model.name, model.chat_template, model.vision), head_dtype=model.head_dtype)
 
     @classmethod
     def open(cls, name: str, chat_template: str | None = None, vision: VisionConfig | None = None) -> "Source":

@@ -35,6 +35,7 @@ _ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": No
 _ADDED_LATER |= {"model.vision": None, "data.images": None}
 _FREE_TO_CHANGE = {
     "model.dtype",
+    "model.head_dtype",
     "data.eval",
     "data.ignore_columns",  # it is set to end a warning, which should not cost the run its place in the data
     "data.subset",  # the rows count by what they say

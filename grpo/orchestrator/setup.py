@@ -153,7 +153,8 @@ class Setup:
         samples = max(environment.usual_samples(size) for environment, size in sizes)
         # A task with short completions may have the longest prompts.
         prompt = context - new if len(parts) == 1 else context
-        capacity = Capacity(max(prompt, 0), new, samples, requests)
+        # A synchronous run must give the same weights whether or not it was resumed.
+        capacity = Capacity(max(prompt, 0), new, samples, requests, reuses_prefixes=config.rollout.max_staleness > 0)
         return await stack.enter_async_context(
             EmbeddedGenerator.open(
                 supervisor, thread, self.generator_may_run, self.source, self.dtype, placed[0], capacity
@@ -193,6 +194,7 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         has_stop_strings=any(task.rollout.stop for task in config.by_task.values()),
         is_hybrid=is_hybrid(source.config),
         vision=source.vision if source.vision.is_expected else None,
+        head_dtype=source.head_dtype,
     )
 
 

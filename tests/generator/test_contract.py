@@ -77,6 +77,15 @@ async def test_logprobs_are_those_of_the_sampled_distribution(served, temperatur
     assert reply[0].policy_version == 0
 
 
+async def test_prompts_may_begin_like_each_other_and_like_earlier_ones(served):
+    generator, model = served
+    system = [tiny.BOS, *range(50, 70)]
+    rounds = [[[*system, 7, 8], [*system, 9], system], [[*system, 7, 8]], [[*system[:9], 5], [6, 7]], [system[:1]]]
+    for prompts in rounds:
+        replies = await asyncio.gather(*(generator.generate(replace(REQUEST, prompt_ids=ids)) for ids in prompts))
+        assert max(naive.gap(model, ids, reply) for ids, reply in zip(prompts, replies, strict=True)) < ROUNDING
+
+
 async def test_tokens_follow_the_runs_distribution_not_the_models_defaults(served):
     generator, model = served
     reply = await generator.generate(replace(REQUEST, samples=300, max_new_tokens=1, temperature=0.4))

@@ -1,6 +1,5 @@
 """An edit of a reward's code is a change of scoring. Scores from before it are no longer compared."""
 
-
 import pytest
 
 import grpo

@@ -6,14 +6,16 @@ discards, but decoding is bound by reading the cache, and this reads each entry 
 """
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Sequence, extend
+from grpo.images import has_images
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
 from grpo.model.tower import Tower
 from grpo.types import shared_length
@@ -28,10 +30,28 @@ class _CacheSlot:
     used: int
 
 
+@dataclass
+class _Prefix:
+    """Holds each layer's keys and values for one prompt, as [1, heads, tokens, size]."""
+
+    token_ids: list[int] = field(default_factory=list)
+    keys: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+
+    def add_layer(self, key: Tensor, value: Tensor) -> None:
+        """Takes those of a pack that begins with this prompt."""
+        self.keys.append(key[:, :, : len(self.token_ids)].clone())
+        self.values.append(value[:, :, : len(self.token_ids)].clone())
+
+
 class ContinuousBatch:
-    def __init__(self, model: PreTrainedModel, tower: Tower, slots: int, width: int, length: int) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tower: Tower, slots: int, width: int, length: int, reuses_prefixes: bool
+    ) -> None:
         """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group."""
         self._model, self._tower, self._width = model, tower, width
+        self._reuses_prefixes = reuses_prefixes
+        self._prefix = _Prefix()
         self._slots: list[_CacheSlot] = []
         self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
         self._positions = torch.zeros_like(self._owners)  # of each entry in its own sequence, for sliding windows
@@ -58,13 +78,22 @@ class ContinuousBatch:
         if not self._slots and self._owners.is_cpu:  # it is the learner's turn, which can use the memory
             self._cache.clear()
 
+    def forget_prefix(self) -> None:
+        """Call it when the weights change."""
+        self._prefix = _Prefix()
+
     def _prefill(self, groups: list[list[Sequence]]) -> None:
+        """Computes the prompts as one pack, and copies each one's keys and values into its slot.
+
+        What all prompts begin with, such as a system prompt, stands in the pack once. As far as the last pack began
+        the same way, it is not computed at all.
+        """
         prompts = [group[0].request.prompt_ids for group in groups]
         lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
-        # What all prompts begin with, such as a system prompt, is computed once and copied to each slot.
         trunk = min(shared_length(min(prompts), max(prompts)), min(lengths) - 1)
         prefixes = [0] + [trunk] * (len(prompts) - 1)
         pieces = [prompt[prefix:] for prompt, prefix in zip(prompts, prefixes, strict=True)]
+        tokens = list(itertools.chain(*pieces))
         blocks = Blocks(list(map(len, pieces)), prefixes, device, self._model.dtype)
         places = blocks.whole_blocks
         positions = blocks.positions[places]
@@ -72,20 +101,32 @@ class ContinuousBatch:
         self._owners[first:] = _EMPTY
         self._owners[slots, positions] = _PROMPT
         self._positions[slots, positions] = positions
+
+        may_reuse = self._reuses_prefixes and not has_images(tokens)
+        earlier, latest = self._prefix, _Prefix(prompts[0] if may_reuse else [])
+        known = min(shared_length(earlier.token_ids, latest.token_ids), lengths[0] - 1)
         layers = itertools.count()
 
         def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             if (layer := next(layers)) == len(self._cache):
                 self._cache.append((self._allocate(key), self._allocate(value)))
+            if known:
+                query = pad(query, (0, 0, known, 0))
+                key = torch.cat([earlier.keys[layer][:, :, :known], key], 2)
+                value = torch.cat([earlier.values[layer][:, :, :known], value], 2)
+            latest.add_layer(key, value)
             for cached, new in zip(self._cache[layer], (key, value), strict=True):
                 cached[slots, :, positions] = new[0].transpose(0, 1)[places]
-            return blocks(query, key, value, scoring)
+            return blocks(query, key, value, scoring)[:, known:]
 
-        tokens = list(itertools.chain(*pieces))
-        ends = (torch.tensor(list(map(len, pieces))).cumsum(0) - 1).to(device)
-        inputs = {"input_ids": torch.tensor([tokens]).to(device), "position_ids": blocks.positions[None]}
+        ends = (torch.tensor(list(map(len, pieces))).cumsum(0) - 1 - known).to(device)
+        inputs = {
+            "input_ids": torch.tensor([tokens[known:]]).to(device),
+            "position_ids": blocks.positions[None, known:],
+        }
         with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
+        self._prefix = latest
         if shown["position_ids"].ndim == 3:
             shifts = (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist()
             for group, shift in zip(groups, shifts, strict=True):

@@ -22,6 +22,7 @@ from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.model.fused import fuse_norms
 from grpo.model.hardware import expect_changing_shapes
+from grpo.model.head import has_float32_head, use_float32_head
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
 from grpo.model.shape import cached_per_token
@@ -49,6 +50,7 @@ class Capacity:
     new_tokens: int
     group_size: int
     groups: int  # the most that can be in flight
+    reuses_prefixes: bool = True  # if so, a prompt's rounding depends on the prompt before it
 
     @property
     def width(self) -> int:
@@ -154,6 +156,8 @@ class EmbeddedGenerator:
         if device.type == "cuda":  # the learner's update may still be running
             torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
         copy_weights(weights, self._model)
+        if isinstance(self._batch, ContinuousBatch):
+            self._batch.forget_prefix()
         if device.type == "cuda":  # the next update may change the weights once this returns
             torch.cuda.current_stream(device).synchronize()
         self._version = version
@@ -165,6 +169,8 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
         torch.cuda.set_stream(torch.cuda.Stream(devices.device, priority=-1))
     model = source.load(dtype).to(devices.device).requires_grad_(False)
     fuse_norms(model)
+    if has_float32_head(source.head_dtype, bool(devices.gpus)):
+        use_float32_head(model)
     context = capacity.prompt_tokens + capacity.new_tokens
     token_bytes = model.dtype.itemsize * cached_per_token(model.config)
     if reason := use_packed_attention(model, context):
@@ -174,7 +180,7 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
         return model, PaddedBatch(model, Tower(source.vision, model), slots)
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
     slots = _cache_slots(model, devices, capacity, token_bytes * length)
-    batch = ContinuousBatch(model, Tower(source.vision, model), slots, capacity.width, length)
+    batch = ContinuousBatch(model, Tower(source.vision, model), slots, capacity.width, length, capacity.reuses_prefixes)
     prepack(model)
     return model, batch
 

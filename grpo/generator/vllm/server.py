@@ -17,6 +17,7 @@ from pathlib import Path
 
 from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
+from grpo.model.head import has_float32_head
 from grpo.model.placement import Devices, Kind
 from grpo.model.vision import Vision
 from grpo.storage.paths import RunPaths
@@ -58,6 +59,7 @@ class VllmSettings:
     is_hybrid: bool
     starting_version: int | None  # the policy version of the weights that a server starts with, if one has them
     vision: Vision | None = None  # if the run has images
+    head_dtype: str = "auto"  # the setting
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -134,6 +136,10 @@ def new_server(
         servers = config.replicas * max(config.nodes, 1)
         most = _MOST_HYBRID_SEQUENCES if settings.is_hybrid else _MOST_SEQUENCES
         flags["--max-num-seqs"] = min(math.ceil(settings.episodes_in_flight / servers), most)
+    # vLLM refuses it for a quantized output layer, and takes only one set of overrides.
+    may_override = not rounding_flags(config.args) and "--hf-overrides" not in flags_in(config.args)
+    if has_float32_head(settings.head_dtype, bool(devices.gpus)) and may_override:
+        flags["--hf-overrides"] = '{"head_dtype":"float32"}'
     if devices.gpus:
         flags |= {"--tensor-parallel-size": len(devices.gpus), "--gpu-memory-utilization": devices.memory}
     command = [
