@@ -38,11 +38,11 @@ def figures(run):
     first, *_ = [*read_lines(run / "untouched.jsonl"), warmed]
     found = {
         "commonest answer": last.get("commonest_score"),
-        "untouched": first["score"],
+        "untouched": first["rewards"]["score"],
         "untouched, read leniently": first.get("lenient_score"),
-        "after the warm start": warmed["score"] if first is not warmed else None,
-        "at the end": last["score"],
-        "its standard error": last["score_stderr"],
+        "after the warm start": warmed["rewards"]["score"] if first is not warmed else None,
+        "at the end": last["rewards"]["score"],
+        "its standard error": last["rewards_stderr"]["score"],
         "minutes in all": int((run.parents[1] / "seconds").read_text()) / 60,
         "minutes of the warm start": sum(line["step_seconds"] for line in read_lines(run / "warm_start.jsonl")) / 60,
         "minutes of RL": sum(line["step_seconds"] for line in read_lines(run / "metrics.jsonl")) / 60,

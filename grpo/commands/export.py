@@ -18,10 +18,10 @@ def export(run_dir: Path, step: str, output: Path | None, push: str | None = Non
     if not (status := read_status(run_dir)):
         raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
     checkpoints = Checkpoints((paths := RunPaths(run_dir)).checkpoints)
-    if not (steps := checkpoints.steps()):
+    if not (steps := checkpoints.trained_steps()):
         raise InputError(f"{run_dir}: has no checkpoint yet. `grpo checkpoint {run_dir}` asks a live run for one.")
     wanted = int(step) if step.isdecimal() else {"last": steps[-1], "best": status.get("best_step")}.get(step)
-    if wanted not in steps:
+    if wanted is None or wanted not in checkpoints.steps():
         why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
         raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
     output = (output or paths.export(wanted)).absolute()

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo.commands.recipe.choices import Choice, as_tree, commented_yaml
 from grpo.commands.recipe.columns import guess_columns
-from grpo.commands.recipe.kinds import Kind, kind_of
+from grpo.commands.recipe.kinds import Kind, after_reasoning, kind_of
 from grpo.commands.recipe.model_facts import ModelFacts
 from grpo.commands.recipe.sample import Sample
 from grpo.commands.recipe.settings import Recipe
@@ -50,6 +50,9 @@ def init(data: str, name: str, overrides: list[str]) -> None:
         given = _checked(choices, deciding)
         sample = Sample.of(rows)
         kind = kind_of(sample)
+        says_more = given.environment or sample.asks_for_reasoning(given.data.system_prompt or "")
+        if says_more and not given.agent:
+            kind = after_reasoning(kind, sample)
         model = ModelFacts.of(given.model, given.data)
         may_start_warm = "warm_start=null" not in overrides
         choices += Recipe(given, sample, kind, model, f"{reward_file}:score", may_start_warm).choices()

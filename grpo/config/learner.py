@@ -63,7 +63,7 @@ class WarmStartConfig(Section):
     data: Text | None = None
     """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
     from_answers: bool = False
-    """Or else learn from the training rows, with each gold value as the whole reply."""
+    """Without `data`, learn from the training rows, with each gold value as the whole reply."""
     steps: Count = 20
     """Supervised steps before step 1."""
     batch_size: Count = 16
@@ -75,9 +75,14 @@ class WarmStartConfig(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How it falls towards 0 afterwards."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _demonstrations_win(cls, given: Any) -> Any:
+        return given | {"from_answers": False} if isinstance(given, dict) and given.get("data") else given
+
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if bool(self.data) == self.from_answers:
+    def _has_a_source(self) -> Self:
+        if not (self.data or self.from_answers):
             raise ValueError("needs either `data`, a file of demonstrations, or `from_answers: true`. Give one of them")
         return self
 

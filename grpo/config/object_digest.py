@@ -5,10 +5,13 @@ Its pickle can't serve for that: it holds line numbers, a notebook's cell names,
 
 import hashlib
 import inspect
+import re
 from collections.abc import Iterator
 from functools import partial
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
+
+_MAX_MEMBERS = 1000
 
 
 def object_digest(thing: Any) -> str:
@@ -19,7 +22,7 @@ def object_digest(thing: Any) -> str:
 def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
     if isinstance(thing, str | bytes | int | float | None):
         yield thing
-    elif isinstance(thing, frozenset):  # its order differs from process to process
+    elif isinstance(thing, set | frozenset) and len(thing) <= _MAX_MEMBERS:  # its order differs from process to process
         yield sorted(ascii(list(_parts(member, seen))) for member in thing)
     else:
         for member in _members(thing, seen):
@@ -27,9 +30,14 @@ def _parts(thing: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _members(thing: Any, seen: set[int]) -> list[Any]:
-    """Returns what makes up the thing. Lists, dicts and the attributes of an instance are state, and have none."""
+    """Returns what makes up the thing. The attributes of an instance are state, and a large collection is data."""
     if isinstance(thing, tuple):
-        return list(thing)
+        return list(thing) if len(thing) <= _MAX_MEMBERS else []
+    if isinstance(thing, list | dict) and id(thing) not in seen and len(thing) <= _MAX_MEMBERS:
+        seen.add(id(thing))
+        return [*thing, *(thing.values() if isinstance(thing, dict) else ())]
+    if isinstance(thing, re.Pattern):
+        return [thing.pattern, thing.flags]
     if isinstance(thing, CodeType):
         return [thing.co_code, thing.co_names, thing.co_consts]
     if isinstance(thing, partial):
@@ -39,13 +47,13 @@ def _members(thing: Any, seen: set[int]) -> list[Any]:
     if inspect.ismethod(thing):
         return [thing.__func__]
     if not isinstance(thing, FunctionType | type):
-        return [type(thing)]
+        return [getattr(thing, "__wrapped__", type(thing))]
     seen.add(id(thing))
     if isinstance(thing, type):
         return [member for member in vars(thing).values() if isinstance(member, FunctionType)]
     named = [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
-    own = [value for value in named if getattr(value, "__module__", thing.__module__) == thing.__module__]
-    enclosed = [cell.cell_contents for cell in thing.__closure__ or ()]
+    own = [value for value in named if not callable(value) or getattr(value, "__module__", None) == thing.__module__]
+    enclosed = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
     return [thing.__code__, thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items()), *own, *enclosed]
 
 
@@ -54,3 +62,11 @@ def _names_in(code: CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
             yield from _names_in(inner)
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018 (it raises for a variable that has no value yet)
+    except ValueError:
+        return False
+    return True

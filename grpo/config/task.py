@@ -59,6 +59,8 @@ class DataConfig(Section):
     """The column of the prompts; detected when null."""
     answer: Text | None = None
     """The column of the gold values, which rewards get as `answer`; detected when null."""
+    json_answers: bool = False
+    """Turn each gold list or object into JSON text, so that a list is one answer, and not a choice of right ones."""
     images: Text | None = None
     """The column of the images; detected when null."""
     fetch_images: bool = False

@@ -55,6 +55,7 @@ class Layout:
         """Chooses among the column `names`. An evaluation set tries the training set's settings first."""
         self._key, self._template, self._names, self._label = source.key, config.template, names, label
         self._records, self._continues = records, config.continue_final_message
+        self._has_json_answers = config.json_answers
         fields = _template_fields(config.template)
         if config.template and not fields:
             raise InputError("data.template: names no column, so all prompts would be the same. Add {prompt} to it.")
@@ -104,6 +105,8 @@ class Layout:
         reply = replies[-1]["content"] if replies else None
         is_continued = bool(reply and reply.strip()) and self._is_continued(record, replies[-1])
         answer = _value(record, self.answer) if self.answer else None if is_continued else reply
+        if self._has_json_answers and answer is not None:
+            answer = _as_json_text(answer)
         if self._is_final and isinstance(answer, list):  # OlympiadBench lists an answer's parts
             answer = ", ".join(map(str, answer)) or None
         if isinstance(answer, str) and not self._is_verl:
@@ -226,6 +229,13 @@ def _as_text(value: Any) -> str:
     if value is None:
         return ""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_json_text(value: Any) -> Any:
+    """Writes a list or an object as JSON, also one that pandas has written as text. Any other value stays as it is."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        value = parse_cell(value, "answer")
+    return _as_text(value) if isinstance(value, dict | list) else value
 
 
 def _dotted(column: Column | None) -> str:

@@ -23,17 +23,22 @@ def save_model(weights: WeightStream, source: Source, folder: Path, system_promp
     tensors |= _left_out(weights, source, tensors)
     weights.skeleton.save_pretrained(folder, state_dict=tensors, save_original_format=False)
     source.tokenizer.save_pretrained(folder)
-    if system_prompt and isinstance(template := source.tokenizer.chat_template, str):
-        file = folder / utils.hub.CHAT_TEMPLATE_FILE
-        file.write_text(with_default_system_prompt(template, system_prompt), encoding="utf-8")
     for name in PROCESSOR_FILES:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)
+    if system_prompt and isinstance(template := source.tokenizer.chat_template, str):
+        _write_template(with_default_system_prompt(template, system_prompt), folder)
     if changes := source.vision.settings.processor:  # the model has learned from images of this kind
         for file in filter(Path.exists, (folder / "preprocessor_config.json", folder / "processor_config.json")):
             settings = json.loads(file.read_bytes())
             (settings if file.name.startswith("pre") else settings.get("image_processor", {})).update(changes)
             file.write_text(json.dumps(settings, indent=2))
+
+
+def _write_template(template: str, folder: Path) -> None:
+    (folder / utils.hub.CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
+    if (of_the_processor := folder / utils.hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE).exists():
+        of_the_processor.write_text(json.dumps({"chat_template": template}, indent=2))
 
 
 def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -> dict[str, Tensor]:

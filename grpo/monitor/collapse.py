@@ -63,12 +63,13 @@ def _jump(metrics: Line) -> Collapse | None:
 
 
 class Health:
-    def __init__(self, rolls_back: bool, earlier: Iterable[Line] = (), follows_the_reward: bool = True) -> None:
+    def __init__(self, rolls_back: bool, earlier: Iterable[Line] = (), is_asked_for: bool = True) -> None:
         """Takes the metrics so far. Unless the run `rolls_back`, only skipped steps make it report a collapse.
 
-        A reward also falls when the prompts get harder, so that sign counts only if it `follows_the_reward`.
+        Two doubtful signs count only if the user has asked for rollbacks: a falling reward, which harder prompts
+        cause too, and a jump from before this start, which the run has then gone on from.
         """
-        self._follows_the_reward = follows_the_reward
+        self._is_asked_for = is_asked_for
         self.collapse: Collapse | None = None
         self.jump: Collapse | None = None  # while the reward has not shown it to be harmless
         self.rolls_back = rolls_back
@@ -82,6 +83,8 @@ class Health:
         for line in earlier:
             self._add(line)
         self._start = self._step
+        if rolls_back and not is_asked_for:
+            self.jump = None
         if not self.jump:  # a resume may have changed the data or the rewards
             self._first, self._best, self._declining_from = math.inf, [], None
             self._rewards.clear()
@@ -109,7 +112,7 @@ class Health:
         self._add(metrics)
         self._check_skips(metrics, groups, is_last)
         if self.rolls_back:
-            self.collapse = self.collapse or self.jump or (self._fall() if self._follows_the_reward else None)
+            self.collapse = self.collapse or self.jump or (self._fall() if self._is_asked_for else None)
         elif self.jump and not had_jumped:
             log.warning(
                 "%s The model may have collapsed, so the last checkpoint before that step stays. "
@@ -120,7 +123,8 @@ class Health:
     def check_starved(self, dropped: list[Group]) -> None:
         """Takes in the groups of a step that has nothing to train on, and sets `collapse` if their reward fell."""
         reward = mean(episode.reward for group in dropped for episode in group.episodes)
-        if self.rolls_back and reward is not None and self._has_lost(0.5, reward):
+        has_a_measure = self._is_asked_for or len(self._best) == _WINDOW  # and not one lucky step of a cold start
+        if self.rolls_back and has_a_measure and reward is not None and self._has_lost(0.5, reward):
             cause = f"The reward has fallen from {fmean(self._best):.3g} to {reward:.3g}, and no group has a signal."
             sampled = min(group.policy_version for group in dropped)
             self.collapse = Collapse(cause, self._declining_from or max(sampled, self._start + 1))

@@ -7,6 +7,7 @@ from typing import Self
 
 from grpo.config import EvalConfig
 from grpo.storage.lines import Line
+from grpo.types import mean
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,16 @@ class Scoreboard:
     def _scores(self) -> dict[int, float]:
         """Returns the mean score of each step that was scored on all of the current sets."""
         rewards: dict[int, list[float]] = {}
-        # Unless every line has a score, only their rewards can be compared.
-        key = "score" if all("score" in line for line in self.comparable) else "reward"
+        scored_by = {line["set"]: line["scored_by"] for line in self.comparable if "scored_by" in line}
         for line in self.comparable:
-            score = line["rewards"].get(self.config.metric, line[key])  # in a mix, not every task has that reward
+            own = _score_of(line, scored_by.get(line["set"], []))
+            score = line["rewards"].get(self.config.metric, own)  # in a mix, not every task has that reward
             if score is not None:
                 rewards.setdefault(line["step"], []).append(score)
         return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self.fingerprints)}
+
+
+def _score_of(line: Line, scored_by: list[str]) -> float | None:
+    """A line that an earlier release stored has no score, so it gets one from the rewards that later lines go by."""
+    score: float | None = line.get("score", mean(map(line["rewards"].get, scored_by)) if scored_by else line["reward"])
+    return score

@@ -32,7 +32,7 @@ _CODE = ".code"  # ends the key of a hash of users' code. That may always change
 _WARM_START_KEYS = ("model.", "warm_start", "run.seed", "learner.betas", "learner.weight_decay", "learner.max_grad")
 # What a checkpoint that lacks these keys was trained with.
 _ADDED_LATER: dict[str, Any] = {"agent": None, "teacher": None, "warm_start": None, "rollout.stop": []}
-_ADDED_LATER |= {"model.vision": None, "data.images": None}
+_ADDED_LATER |= {"model.vision": None, "data.images": None, "data.json_answers": False}
 _FREE_TO_CHANGE = {
     "model.dtype",
     "model.head_dtype",
@@ -182,8 +182,10 @@ def last_step(config: Config, rows: int, state: DataState) -> int:
 def _checkpoint_to_fork(path: Path) -> Checkpoint:
     named = re.fullmatch(r"step-(\d+)", path.name) if path.parent == RunPaths(path.parent.parent).checkpoints else None
     checkpoints = Checkpoints(path.parent if named else RunPaths(path).checkpoints)
-    if (step := int(named[1]) if named else max(checkpoints.steps(), default=0)) not in checkpoints.steps():
-        listed = f" It has the steps {', '.join(map(str, checkpoints.steps()))}." * bool(checkpoints.steps())
+    steps = checkpoints.trained_steps()
+    step = int(named[1]) if named else max(steps, default=None)
+    if step is None or step not in checkpoints.steps():
+        listed = f" It has the steps {', '.join(map(str, steps))}." * bool(steps)
         raise InputError(f"run.fork: {path} is no checkpoint, and no run that has one. Give either.{listed}")
     return checkpoints.open(step)
 

@@ -54,9 +54,10 @@ class Reward(Service):
             asyncio.run(self._call({name: [] for name in inputs}))
 
     def _judges_the_answer(self, columns: list[str]) -> bool:
-        """Says whether it is known to judge what a completion says. A reward for the form has no use for the row."""
+        """Says whether it is known to give the verdict on an answer. A reward for the form has no use for the row."""
         if _is_built_in(self._function):
-            return self._function not in (rewards.matches_format, rewards.length_penalty)
+            partial_credit = (rewards.stated_answer, rewards.json_fields)
+            return self._function not in (rewards.matches_format, rewards.length_penalty, *partial_credit)
         return self._is_verl or not inspect.signature(self._function).parameters.keys().isdisjoint(columns)
 
     async def answer(self, request: dict[str, Any]) -> Scored:

@@ -1,5 +1,6 @@
 """Scores the model's Python by running the row's tests. limited.py limits its resources, but is no sandbox."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -22,6 +23,7 @@ from grpo.types import Chat
 _COMMAND = [sys.executable, "-I", "-B", str(Path(__file__).with_name("limited.py"))]
 # Threads count as processes, so numpy must start none.
 _VARIABLES = {"LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+_LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _OPTIONAL_COLUMNS = ("entry_point", "test_imports", "test_setup_code", "prompt", "prompts")
 # The limit is on CPU time, so that a busy machine fails no program. This wall-time factor ends programs that sleep.
 _WALL_FACTOR = 4
@@ -87,6 +89,8 @@ def python_tests(
 
 
 def _source(code: str | list[str] | None, name: str) -> str:
+    if isinstance(code, str) and _LIST_AS_TEXT.fullmatch(code):  # as a CSV file holds a list
+        code = ast.literal_eval(code)
     source = "\n".join(code) if isinstance(code, list) else code or ""
     compile(source, f"the row's {name}", "exec")  # broken code here is the data's fault, and no reason for a 0
     return source.strip()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,26 @@ from grpo.rewards.last_numbers import NUMBER
 from grpo.types import Chat, gold_texts
 
 _MAX_CHARACTERS = 4000  # a longer final answer states nothing
-_MAX_OTHER_WORDS = 40  # beside a value that is no label, as a long text holds many values by chance
-_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|_")  # inside a name such as AddToPlaylist or card_arrival
-_TOKEN = re.compile(r"n't\b|[^\W_]+?(?=n't\b)|[^\W_]+|[,;/|+#\n]")
-_DENIAL = re.compile(r"(?:^| )(?:not|n't|non|never|neither|nor|rather than|instead of)(?: be)?(?: an?| the)? $")
+_MAX_OTHER_WORDS = 30  # beside a value that is no label, as a long text holds many values by chance
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")  # inside a name such as AddToPlaylist
+# A word's letters are all that is no space or punctuation, since \w leaves out the vowel marks of many scripts.
+_LETTER = r"[^\s!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002\u300c\u300d\xab\xbb]"
+_SIGN = rf"(?<!\S)-(?=\d)|(?<={_LETTER})-(?!{_LETTER})"  # as in -1 and A-, but no hyphen
+_TOKEN = re.compile(rf"n't\b|{_LETTER}{{1,9}}?(?=n't\b)|{_LETTER}+|{_SIGN}|[.:,;/|+#<>=\n]")
+
+# These match text as `_words` gives it.
+_DENIAL = re.compile(
+    r"(?:^| )(?:not|n't|non|never|neither|nor|rather than|instead of)"
+    r"(?: be| (?:think|believe|say)(?: \w+){1,3})?(?: an?| the)? $"
+)
 _DOUBT = re.compile(r"(?:^| )(?:or|either|maybe|perhaps|possibly|alternatively|otherwise|might|could be)(?: |$)")
-_LIST_ITEM_BEFORE = re.compile(r"(?:[,;/|\n]|\band) (?:\d+ )?$")
-_LIST_ITEM_AFTER = re.compile(r" (?:[,;/|\n]|and) (?!which|because|since|as |so |it |the )\w")
+_INTRODUCES = re.compile(r"(?:^|(?:^| )(?:is|are|was|were|be|s|as|means?|meant|:|=|>|sure ,)(?: \n| an?| the)* )$")
+_CLOSES = re.compile(
+    r"(?: \.)?$"
+    r"|(?: ,)? (?:which|who|because|since|(?:is|was) (?!not|n't|wrong))"
+    r"| \.(?: \n)*(?: \w+){4}"  # a whole sentence follows, and not the next guess
+)
+_ANOTHER_WORD = re.compile(r" \w")
 
 
 def stated_answer(
@@ -31,8 +45,8 @@ def stated_answer(
     return [states(completion, gold, known) for completion, gold in zip(completions, answer, strict=True)]
 
 
-def states(completion: str | Chat, answer: Any, labels: tuple[str, ...] = ()) -> float | None:
-    """Scores one completion as `stated_answer` does."""
+def states(completion: str | Chat, answer: Any, labels: tuple[str, ...] = (), anywhere: bool = False) -> float | None:
+    """Scores one completion as `stated_answer` does. `anywhere` is for a control, which no model is trained to game."""
     golds = gold_texts(answer)
     if not golds:
         return None
@@ -41,50 +55,72 @@ def states(completion: str | Chat, answer: Any, labels: tuple[str, ...] = ()) ->
     texts = final_answers(completion)
     if len(texts) != 1 or len(texts[0]) > _MAX_CHARACTERS:
         return 0.0
-    if texts[0].strip() in golds:  # also one that has no words, such as an emoji
-        return 1.0
-    reply = _words(texts[0])
-    wanted = {_words(gold) for gold in golds} - {""}
+    reply = texts[0].strip()
+    if reply in golds or reply in labels:  # also a label that has no words, such as an emoji
+        return float(reply in golds)
     if labels:
-        return float(_names_only(reply, wanted, labels))
-    return float(any(_states_value(reply, gold) for gold in wanted))
+        return float(_names_only(_words(reply), golds, labels))
+    return float(any(_states_value(_words(reply), gold, anywhere) for gold in golds))
 
 
 def _words(text: str) -> str:
-    """Returns the text's words in lower case and its separators of lists, with one space between each two."""
-    return " ".join(_TOKEN.findall(_WORD_START.sub(" ", text.strip()).replace("\u2019", "'").casefold()))
+    """Returns the words, signs and stops with one space between each two. Only a lone letter keeps its case."""
+    tokens = _TOKEN.findall(text.replace("\u2019", "'"))
+    return " ".join(token.casefold() if len(token) > 1 else token for token in tokens)
 
 
-def _any_of(phrases: set[str]) -> str:
-    """Returns a pattern for whole phrases. The longest come first, so that "not spam" is not read as "spam"."""
-    longest_first = sorted(phrases - {""}, key=len, reverse=True)
-    return rf"(?<![^ ])(?:{'|'.join(map(re.escape, longest_first))})(?![^ ])"
+def _key(text: str) -> str:
+    """Returns what all spellings of a value have in common."""
+    return _words(text.rstrip(".")).replace(" ", "").casefold()
 
 
-@functools.lru_cache(maxsize=16)
-def _label_pattern(labels: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(_any_of(set(map(_words, labels))))
+def _spellings(value: str) -> str:
+    """Returns a pattern for the value, with or without spaces between its parts."""
+    parts = _words(_WORD_START.sub(" ", value.rstrip("."))).split(" ")
+    pattern = " ?".join(map(re.escape, parts))
+    return pattern if len(_key(value)) == 1 else f"(?i:{pattern})"
+
+
+@functools.lru_cache(maxsize=64)
+def _any_of(values: tuple[str, ...]) -> re.Pattern[str]:
+    """Returns a pattern for whole values. The longest come first, so that "not spam" is not read as "spam"."""
+    longest_first = sorted(filter(_key, values), key=lambda value: -len(_key(value)))
+    any_value = "|".join(map(_spellings, longest_first)) or "(?!)"
+    return re.compile(rf"(?<![^ ])(?<!- )(?:{any_value})(?![^ ])")
 
 
 def _is_denied(mention: re.Match[str]) -> bool:
-    return bool(_DENIAL.search(mention.string[max(mention.start() - 30, 0) : mention.start()]))
+    return bool(_DENIAL.search(mention.string[max(mention.start() - 50, 0) : mention.start()]))
 
 
-def _names_only(reply: str, wanted: set[str], labels: tuple[str, ...]) -> bool:
-    named = {mention[0] for mention in _label_pattern(labels).finditer(reply) if not _is_denied(mention)}
+def _is_a_plain_word(mention: re.Match[str]) -> bool:
+    """Says whether a label is only a word of its sentence, as in "I have no idea" or "A tough one"."""
+    return mention[0] in ("no", "A", "a", "I") and bool(_ANOTHER_WORD.match(mention.string, mention.end()))
+
+
+@functools.lru_cache(maxsize=16)
+def _spelt_alike(labels: tuple[str, ...]) -> set[str]:
+    """Returns the keys that several labels share. Prose can't tell such labels apart."""
+    counts = Counter(map(_key, set(labels)))
+    return {key for key, count in counts.items() if count > 1}
+
+
+def _names_only(reply: str, golds: list[str], labels: tuple[str, ...]) -> bool:
+    mentions = _any_of(labels).finditer(reply)
+    meant = [mention[0] for mention in mentions if not (_is_denied(mention) or _is_a_plain_word(mention))]
+    named = {words.replace(" ", "").casefold() for words in meant}
+    wanted = set(map(_key, golds)) - _spelt_alike(labels)
     return bool(named) and named <= wanted
 
 
-def _states_value(reply: str, gold: str) -> bool:
-    """With no list of rivals, any word of doubt or any list around the value counts as a hedge."""
-    pattern = re.compile(_any_of({gold}))
-    mentions = list(pattern.finditer(reply))
+def _states_value(reply: str, gold: str, anywhere: bool) -> bool:
+    """With no list of rivals, the value must be what a sentence asserts, and no word of doubt may stand beside it."""
+    pattern = _any_of((gold,))
     rest = pattern.sub("", reply)
-    if not mentions or _DOUBT.search(rest) or len(rest.split()) > _MAX_OTHER_WORDS:
+    if _DOUBT.search(rest) or len(rest.split()) > _MAX_OTHER_WORDS:
         return False
-    return not any(
-        _is_denied(mention)
-        or _LIST_ITEM_BEFORE.search(reply[: mention.start()])
-        or _LIST_ITEM_AFTER.match(reply, mention.end())
-        for mention in mentions
-    )
+
+    def is_asserted(mention: re.Match[str]) -> bool:
+        return bool(_INTRODUCES.search(reply[: mention.start()]) and _CLOSES.match(reply, mention.end()))
+
+    return any((anywhere or is_asserted(mention)) and not _is_denied(mention) for mention in pattern.finditer(reply))

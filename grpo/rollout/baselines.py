@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from grpo.data.labels import count_answers, labels_among
 from grpo.rewards.json_values import as_json, field_score
+from grpo.rewards.last_numbers import NUMBER
 from grpo.rewards.prose import states
 from grpo.types import Episode, Group, gold_texts
 
@@ -29,6 +30,9 @@ class Baselines:
         return self.commonest_answer in gold_texts(group.prompt.columns.get("answer"))
 
     def is_right_in_any_form(self, group: Group, episode: Episode) -> bool:
+        """Numbers may be labels, or results that other numbers lead up to, so they are read in both ways."""
+        if self.labels and all(map(NUMBER.fullmatch, self.labels)) and states_the_gold_value(group, episode):
+            return True
         return states_the_gold_value(group, episode, self.labels)
 
 
@@ -38,4 +42,4 @@ def states_the_gold_value(group: Group, episode: Episode, labels: tuple[str, ...
     golds = gold_texts(answer)
     if golds and as_json(golds[0]) is not None:
         return field_score(episode.text, golds[0]) == 1
-    return states(episode.text, answer, labels) == 1
+    return states(episode.text, answer, labels, anywhere=True) == 1

@@ -93,7 +93,10 @@ class Evaluation:
             return max(value or 0.0, pass_reward) if id(episode) in right_in_any_form else value
 
         lenient = mean_and_error(with_the_unscored(groups, lenient_score))
-        commonest = mean_and_error([[pass_reward * baselines.commonest_is_right(group)] for group in groups])
         figures["lenient_score"], figures["lenient_score_stderr"] = lenient
+        values = [score(episode) or 0.0 for group in groups for episode in group.episodes]
+        if any(0 < value < pass_reward - 1e-9 for value in values):
+            return figures  # the commonest answer might earn a part of the score on rows where it is wrong
+        commonest = mean_and_error([[pass_reward * baselines.commonest_is_right(group)] for group in groups])
         figures["commonest_score"], figures["commonest_score_stderr"] = commonest
         return figures | {"commonest_answer": shorten(baselines.commonest_answer, 60)}

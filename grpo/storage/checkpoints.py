@@ -131,6 +131,10 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._root.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def trained_steps(self) -> list[int]:
+        """Leaves out the starting weights, which are saved only to roll back to."""
+        return [step for step in self.steps() if step]
+
     def _folder(self, step: int) -> Path:
         return self._root / f"step-{step:06d}"
 

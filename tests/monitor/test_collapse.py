@@ -3,6 +3,7 @@ import random
 import pytest
 
 from grpo.monitor.collapse import Health
+from grpo.types import Episode, Group, Prompt, PromptRef
 
 
 def first_collapse(rewards, skipped=()):
@@ -32,3 +33,12 @@ def test_a_fall_is_found_within_ten_steps_and_dated_before_its_onset(start, top,
 def test_scattered_skips_have_a_budget_too():
     assert first_collapse([1] * 300, skipped=range(10, 300, 10)) is None
     assert first_collapse([1] * 300, skipped=range(5, 300, 5)) == (55, 54)
+
+
+def test_by_default_neither_an_old_jump_nor_one_lucky_step_is_a_collapse():
+    earlier = [{"step": 1, "staleness_max": 0, "reward": 0.02, "drift": 3.5}]
+    assert Health(True, earlier).collapse
+    health = Health(True, earlier, is_asked_for=False)
+    health.check({"step": 2, "staleness_max": 0, "reward": 0.02}, [], is_last=False)
+    health.check_starved([Group(0, PromptRef(0, 0), Prompt("", []), 2, [Episode(reward=0.0)])])
+    assert health.collapse is None

@@ -6,7 +6,8 @@ import pytest
 
 from grpo.rewards import json_fields, json_match, stated_answer
 
-LABELS = ["AddToPlaylist", "PlayMusic", "card_arrival", "spam", "not spam", "C", "C++", 10, 1]
+LABELS = ["AddToPlaylist", "PlayMusic", "card_arrival", "spam", "not spam", "C", "C++", 10, 1, -1, "A", "A-", "no"]
+LABELS += [">50K", "<=50K", "किताब", "कुतुब", "Apple", "apple"]
 
 
 @pytest.mark.parametrize(
@@ -20,6 +21,18 @@ LABELS = ["AddToPlaylist", "PlayMusic", "card_arrival", "spam", "not spam", "C",
         ("It is not spam.", "not spam", 1),
         ("It is written in C++.", "C++", 1),
         ("Class 10.", 10, 1),
+        ("It is playmusic", "PlayMusic", 1),
+        ("The answer is C because it is a gas.", "C", 1),
+        ("The score is -1.", -1, 1),
+        ("No, never.", "no", 1),
+        ("The score is -1.", 1, 0),
+        ("The grade is A-.", "A", 0),
+        ("It is >50K.", "<=50K", 0),
+        ("यह किताब है", "कुतुब", 0),
+        ("It is apple.", "Apple", 0),
+        ("A tough one.", "A", 0),
+        ("I have no idea.", "no", 0),
+        ("I don't think it is spam.", "spam", 0),
         ("Class 10.", 1, 0),
         ("It is written in C++.", "C", 0),
         ("It is not spam.", "spam", 0),
@@ -46,6 +59,12 @@ def test_a_label_counts_if_it_alone_is_named(reply, gold, score):
         ("It is NYC.", ["New York", "NYC"], 1),
         ("東京", "東京", 1),
         ("So she has 1,200 left.", "1200", 1),
+        ("Sure, Paris.", "Paris", 1),
+        ("The answer is:\nParis", "Paris", 1),
+        ("It's an iphone. They are made by Apple.", "iPhone", 1),
+        ("Paris Lyon Nice", "Paris", 0),
+        ("Paris. Lyon. Nice.", "Paris", 0),
+        ("It is Lyon. Paris is wrong.", "Paris", 0),
         ("3 or 4", 4, 0),
         ("Paris or Lyon", "Paris", 0),
         ("Maybe Paris.", "Paris", 0),

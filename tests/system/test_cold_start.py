@@ -9,6 +9,8 @@ import grpo
 from grpo.data.gold_replies import GoldReplies
 from grpo.model.source import Source
 from grpo.orchestrator.tasks import read_inputs, read_prompts
+from grpo.rollout.baselines import Baselines
+from grpo.types import Episode, Group, Prompt, PromptRef
 from tests.support import naive, templates, tiny
 from tests.support.project import read_lines
 
@@ -93,10 +95,13 @@ def test_a_run_with_no_signal_ends_at_once_with_the_cure(labelled):
 def test_the_lenient_score_counts_a_right_answer_in_another_form(project):
     """A random model's six bytes often hold the letter e as a word, and never only that."""
     (project.folder / "train.jsonl").write_text("\n".join(f'{{"prompt": "{n}", "answer": "e"}}' for n in range(20)))
-    settings = {"rewards": [{"use": "exact_match", "workers": 1}, {"use": "stated_answer", "weight": 0, "workers": 1}]}
+    settings = {
+        "rewards": [{"use": "exact_match", "workers": 1}, {"use": "stated_answer", "weight": 0.5, "workers": 1}]
+    }
     project.train(settings | {"data.holdout": 10, "eval.samples": 64, "rollout.drop_flat_groups": False})
     first = project.evaluations[0]
-    assert first["score"] < first["lenient_score"] == pytest.approx(first["rewards"]["stated_answer"])
+    assert first["scored_by"] == ["exact_match"]
+    assert first["score"] <= first["rewards"]["stated_answer"] < first["lenient_score"] < 0.2
 
 
 def test_the_two_commands_train_on_a_plain_file(project):
@@ -108,3 +113,10 @@ def test_the_two_commands_train_on_a_plain_file(project):
     project.expect(0, "<|assistant|>⟦")
     project.grpo("train", "--config", "task.yaml", "learner.steps=2", "warm_start.lr=1e-2", "warm_start.steps=30")
     project.expect(0, "the commonest answer", "read leniently", "after the warm start")
+    assert "by score, with standard errors" in project.output  # and not by the partial credit
+
+
+def test_the_lenient_reader_takes_a_sum_that_repeats_its_terms_for_right():
+    baselines = Baselines.of([a + b for a in range(10) for b in range(10)])
+    group = Group(0, PromptRef(0, 0), Prompt("", [], {"answer": 12}), 0)
+    assert [baselines.is_right_in_any_form(group, Episode(text=t)) for t in ("7 + 5 = 12", "12 or 13")] == [True, False]

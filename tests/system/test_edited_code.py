@@ -63,12 +63,18 @@ def test_the_modules_of_a_package_count(tmp_path, monkeypatch):
     [
         ("BONUS = 1", "BONUS = 2", True),
         ("x + ", "x - ", True),
+        ("[a-z]", "[A-Z]", True),
+        ("'w': 1", "'w': 2", True),
         ("limit=3", "limit=4", True),
         ("def f", "\n\ndef f", False),
     ],
 )
 def test_a_function_that_was_given_to_train_counts_with_what_it_names(old, new, is_edit):
-    cell = "BONUS = 1\ndef helper(x): return x + BONUS\ndef f(texts, limit=3): return [helper(t) for t in texts]"
+    cell = (
+        "import functools, re\nBONUS = 1\nWORD, WEIGHTS = re.compile('[a-z]'), {'w': 1}\n"
+        "@functools.cache\ndef helper(x): return x + BONUS\n"
+        "def f(texts, limit=3): return [helper(t) for t in texts], WORD, WEIGHTS"
+    )
     digests = set()
     for source in (cell, cell.replace(old, new)):
         exec(source, notebook := {"__name__": "__main__"})

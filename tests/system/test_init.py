@@ -44,6 +44,7 @@ def replies(*texts):
         ([f"Apollo {n}" for n in range(40)], "apollo 0", "Gemini 0", "only the answer"),
         (["2020-01-05", "1999-12-31"], "2020-01-05", "2014", "one of: 1999-12-31, 2020-01-05."),
         ([{"city": "Rome"}, {"town": "Bath"}], '{"city": "Rome"}', '{"city": "Bath"}', "keys may be: city, town."),
+        ([json.dumps({"x": "Zoë\n"}), '{"y": 2}'], '{"x": "Zoë\\n"}', '{"x": "Zoe"}', "keys may be: x, y."),
         ([ESSAY], "The Moon pulls the water of the sea.", "No idea.", None),
         ([None], "Yes.", "Well, I should think so.", None),
     ],
@@ -115,6 +116,18 @@ TEXT = "This is text {n}."
         (table(instruction="Do it.", input=TEXT, output="Done{n}"), "Do it.\n\nThis is text 1.", "Done1", True),
         (table(question="How many {n}?", answer="{k}"), "How many 1?", "1", False),
         (table(question="Who {n}? Think step by step.", answer="Bob{n}"), "Who 1? Think step by step.", "Bob1", False),
+        (table(id="{n}", text=TEXT, target="{k}"), "This is text 1.", "1", True),
+        (table(text=TEXT, language="lang{k}"), "This is text 1.", "lang1", True),
+        (table(**{"Class Index": "{k}"}, A=TEXT, B=TEXT), "A: This is text 1.\nB: This is text 1.", "1", True),
+        (table(text=TEXT, query="Is it {n}?", label="{k}"), "text: This is text 1.\nquery: Is it 1?", "1", True),
+        (table(instruction=TEXT, response="Done{n}", category="kind{k}"), "This is text 1.", "Done1", True),
+        (table(text=TEXT, person="{{'age': {n}}}"), "This is text 1.", '{"age": 1}', True),
+        ([{"text": f"Text {n}", "names": ["Ann", str(n)]} for n in range(9)], "Text 1", '["Ann", "1"]', True),
+        (table(question="{n}?", A="x", B="y", C="z", answer="B"), "1?\n\nA. x\nB. y\nC. z", "B", False),
+        (table(question="How many {n}?", answer="{n}", test="{k}"), "How many 1?", "1", False),
+        (table(question=TEXT, query="SELECT {n}", hardness="kind{k}"), "This is text 1.", None, False),
+        (table(prompt=TEXT, topic="kind{k}"), "This is text 1.", None, False),
+        ([{"prompt": "Hi", "completion": [{"role": "assistant", "content": "Ho"}]}] * 2, "Hi", None, False),
         (table(prompt=TEXT, source="set{k}"), "This is text 1.", None, False),
     ],
 )
@@ -124,6 +137,17 @@ def test_it_finds_the_columns_and_starts_warm_only_where_no_reasoning_is_lost(
     config, _ = start(tmp_path, rows)
     row = read_data(config.data).train[1]
     assert (row.content, row.columns.get("answer"), bool(config.warm_start)) == (prompt, answer, starts_warm)
+
+
+def test_where_the_prompts_ask_for_reasoning_the_bare_answer_does_not_earn_the_score(tmp_path):
+    config, score = start(tmp_path, table(question=TEXT, system="Think step by step.", answer="kind{k}"))
+    assert config.data.template.startswith("End with <answer></answer> tags that hold only one of: kind0")
+    assert score(replies("Not kind2, so <answer>kind1</answer>", "kind1"), answer=["kind1"] * 2) == [1, 0]
+
+
+def test_demonstrations_take_the_place_of_the_gold_values(tmp_path):
+    start(tmp_path, table(text=TEXT, label="kind{k}"))
+    assert not grpo.load_config("task.yaml", ["warm_start.data=rows.jsonl"]).warm_start.from_answers
 
 
 def test_hundreds_of_labels_in_a_sorted_file_are_all_found_and_get_more_steps(tmp_path):

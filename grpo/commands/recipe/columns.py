@@ -19,12 +19,12 @@ from grpo.data.table import Table
 _ROWS_READ = 5000
 # Each list is in the order of preference.
 _PROMPTS = ("instruction", "text", "sentence", "utterance", "query", "input", "review", "content", "message", "sms")
-LABEL_COLUMNS = (
-    *("label_text", "label_name", "intent", "label", "labels", "category", "class", "sentiment", "emotion", "topic"),
-    *("rating", "stars"),
-)
+LABEL_COLUMNS = ("label_text", "label_name", "intent", "label", "labels", "sentiment", "emotion", "rating", "stars")
 ANSWER_COLUMNS = ("answers", "gold", "expected", "expected_output", "target", "output", "completion", "response")
-TEST_COLUMNS = ("tests", "test_list", "test")
+OTHER_LABEL_COLUMNS = ("category", "class", "topic")  # beside a column of answers, these only describe a row
+_TEST_COLUMNS = ("tests", "test_list", "test")
+_OPTION = re.compile(r"(?:(?:option|choice)[_ ]?)?[a-j]")
+_NEVER_GOLD = ("split", "source", "data_source", "dataset", "task", "ability", "system", "system_prompt")
 _BOOKKEEPING = re.compile(
     r"(?:.*[_ ])?(?:id|idx|index|key|uuid|split|source|dataset|task|ability|url|language|lang|difficulty|level)"
     r"|unnamed: \d+|system|system_prompt|tools|images?|chat_template_kwargs|metadata|extra_info"
@@ -48,6 +48,11 @@ class _Column:
         return bool(labels_among(count_answers(self.values)))
 
     @property
+    def holds_messages(self) -> bool:
+        first = self.values[0]
+        return isinstance(first, list) and any(isinstance(member, dict) and "role" in member for member in first)
+
+    @property
     def holds_sentences(self) -> bool:
         words = [len(value.split()) for value in self.values if isinstance(value, str)]
         return bool(words) and median(words) >= 3 and not self.holds_labels
@@ -57,29 +62,40 @@ def guess_columns(config: DataConfig) -> list[Choice]:
     """Returns the settings that the data needs beside the user's. Where columns are ambiguous, it sets none."""
     columns = _read_columns(config)
     keys = {column.key for column in columns}
-    if {"input", "target"} <= keys or keys & {"messages", "conversations", "conversation"}:  # a run detects both
+    if keys & {"messages", "conversations", "conversation"}:  # a run detects both parts of a chat
         return []
     prompt = _named(columns, (normalize_name(config.prompt),) if config.prompt else DETECTED_PROMPTS)
-    has_prompt = bool(prompt or config.prompt or config.template)
     answer = _named(columns, (normalize_name(config.answer),) if config.answer else DETECTED_ANSWERS)
-    needs_answer = not (answer or config.answer or keys & {*TEST_COLUMNS, "instruction_id_list"})
+    if {"input", "target"} <= keys and not prompt:
+        prompt, answer = _named(columns, ("input",)), answer or _named(columns, ("target",))
+    has_prompt = bool(prompt or config.prompt or config.template)
+    if not has_prompt:
+        prompt = _named(columns, _PROMPTS)
+    others = [column for column in columns if column not in (prompt, answer)]
 
-    prompt = prompt or (None if has_prompt else _named(columns, _PROMPTS))
-    free = [column for column in columns if column not in (prompt, answer) and not _BOOKKEEPING.fullmatch(column.key)]
     choices = []
-    if needs_answer and (answer := _guess_answer(free, has_prompt or bool(prompt))):
-        free.remove(answer)
+    has_a_checker = "instruction_id_list" in keys or any(holds_tests(column.key, column.values) for column in columns)
+    if not (answer or config.answer or has_a_checker) and (answer := _guess_answer(others, prompt)):
+        others.remove(answer)
         is_squad = isinstance(answer.values[0], dict) and answer.values[0].keys() == {"text", "answer_start"}
         name = answer.name + ".text" * is_squad
         choices.append(Choice("data.answer", name, "This column looks like the gold values. Check that it is."))
+    if answer and not config.json_answers and _needs_json(answer):
+        why = "Each list or object is one answer. If a list offers several right answers, remove this."
+        choices.append(Choice("data.json_answers", True, why))
     if not has_prompt:
-        choices[:0] = _guess_prompt([prompt] if prompt else free)
-    return choices
+        return _guess_prompt(prompt, _free(others), answer) + choices
+    return choices if config.template else _template_with_options(others) + choices
+
+
+def holds_tests(name: str, values: list[Any]) -> bool:
+    """A column called `test` may also mark a split."""
+    return name in _TEST_COLUMNS and (name != "test" or any("assert" in str(value) for value in values))
 
 
 def _read_columns(config: DataConfig) -> list[_Column]:
     source = DataSource("data", config.train or "", config.subset, config.split, config.prompt, config.answer)
-    expected = expected_names(source, config) | {*_PROMPTS, *LABEL_COLUMNS}
+    expected = expected_names(source, config) | {*_PROMPTS, *LABEL_COLUMNS, *OTHER_LABEL_COLUMNS}
     table = Table(find_files(source)[0], expected, _ROWS_READ)
     records = list(table.records)
     columns = [_Column(name, [r[name] for r in records if r.get(name) not in (None, "")]) for name in table.names]
@@ -90,22 +106,56 @@ def _named(columns: list[_Column], keys: tuple[str, ...]) -> _Column | None:
     return next((column for key in keys for column in columns if column.key == key), None)
 
 
-def _guess_answer(free: list[_Column], has_prompt: bool) -> _Column | None:
+def _free(columns: list[_Column]) -> list[_Column]:
+    return [column for column in columns if not _BOOKKEEPING.fullmatch(column.key)]
+
+
+def _guess_answer(others: list[_Column], prompt: _Column | None) -> _Column | None:
+    free = [column for column in _free(others) if not column.holds_messages]
     if named := _named(free, (*LABEL_COLUMNS, *ANSWER_COLUMNS)):
         return named
-    with_labels = [column for column in free if column.holds_labels]
-    if len(with_labels) == 1 and (has_prompt or len(free) > 1):
+    if prompt and prompt.key in DETECTED_PROMPTS:  # such data often has no gold values, but columns that describe it
+        return free[0] if len(free) == 1 and prompt.key != "prompt" else None
+    if named := _named(free, OTHER_LABEL_COLUMNS):
+        return named
+    with_labels = [column for column in others if column.holds_labels and column.key not in _NEVER_GOLD]
+    if len(_free(with_labels)) == 1:
+        return _free(with_labels)[0]
+    if len(with_labels) == 1 and (not prompt or not free):  # such as `language`, or `Class Index`
         return with_labels[0]
-    is_the_last_one_left = len(free) == (1 if has_prompt else 2)
+    is_the_last_one_left = len(free) == (1 if prompt else 2)
     return free[-1] if is_the_last_one_left else None
 
 
-def _guess_prompt(candidates: list[_Column]) -> list[Choice]:
-    if len(candidates) > 1:
-        candidates = [column for column in candidates if column.holds_sentences]
-    if len(candidates) == 1:
-        return [Choice("data.prompt", candidates[0].name, "This column looks like the prompts. Check that it is.")]
-    if not candidates or not all(re.fullmatch(r"[^\W\d][\w -]*", column.name) for column in candidates):
+def _needs_json(answer: _Column) -> bool:
+    """Says whether the gold values are lists to extract, or objects in Python's notation, as pandas writes them."""
+    offers_alternatives = answer.key in (*DETECTED_ANSWERS, "answers", "gold", "target")
+    if not offers_alternatives and any(isinstance(value, list) and len(value) > 1 for value in answer.values):
+        return True
+    in_pythons_notation = [
+        value for value in answer.values if isinstance(value, str) and value.startswith(("{'", "['"))
+    ]
+    return len(in_pythons_notation) > len(answer.values) / 2
+
+
+def _guess_prompt(named: _Column | None, free: list[_Column], answer: _Column | None) -> list[Choice]:
+    if named and named.key != "instruction" and answer and answer.holds_labels:  # a label may judge a pair of texts
+        parts = [named, *(column for column in free if column.holds_sentences)]
+    elif named:
+        parts = [named]
+    else:
+        parts = [column for column in free if column.holds_sentences or len(free) == 1]
+    if len(parts) == 1:
+        return [Choice("data.prompt", parts[0].name, "This column looks like the prompts. Check that it is.")]
+    if not parts or not all(re.fullmatch(r"[^\W\d][\w -]*", column.name) for column in parts):
         return []
-    template = "\n".join(f"{column.name}: {{{column.name}}}" for column in candidates)
+    template = "\n".join(f"{column.name}: {{{column.name}}}" for column in parts)
     return [Choice("data.template", template, "Several columns hold text. Remove any that gives the answer away.")]
+
+
+def _template_with_options(others: list[_Column]) -> list[Choice]:
+    options = [column for column in others if _OPTION.fullmatch(column.key)]
+    if len(options) < 3:
+        return []
+    lines = [f"{column.key[-1].upper()}. {{{column.name}}}" for column in options]
+    return [Choice("data.template", "\n".join(["{prompt}\n", *lines]), "Each option has a column of its own.")]

@@ -7,17 +7,18 @@ never hits the exact form still gets a signal, and is led to that form by the st
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from grpo.commands.recipe.columns import ANSWER_COLUMNS, LABEL_COLUMNS, TEST_COLUMNS
+from grpo.commands.recipe.columns import ANSWER_COLUMNS, LABEL_COLUMNS, OTHER_LABEL_COLUMNS, holds_tests
 from grpo.commands.recipe.sample import Sample
 from grpo.data.layout import DETECTED_ANSWERS
 from grpo.data.record import normalize_name
 from grpo.rewards.json_values import as_json
 
 _MATHS = re.compile(r"(?s)\(?[A-J]\)?|.*\\[a-z]+.*|(?=.*\d)(?:[\W\d]|[A-Za-z](?![A-Za-z]))+")
+_LIST_OF_NUMBERS = re.compile(r"\[[-\d.,\s\[\]]+\]")  # such as an interval or a matrix
 _DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?([./])\d\d?\1\d{4}")
 _SHORT_ANSWER = 60  # characters
 _MOST_NUMBERED_LABELS = 12  # in a column whose name says nothing
@@ -37,18 +38,21 @@ class Kind:
     why_partial_credit: str = ""
     is_whole_reply: bool = False  # a gold value is all that a good reply needs to say
     labels: list[str] = field(default_factory=list)
+    needs_its_instruction: bool = False  # it is added even to prompts that have instructions of their own
     is_graded: bool = True  # else `score` is a placeholder
     least_tokens: int = 0  # that a reply needs, where the gold values don't tell
 
 
 def kind_of(sample: Sample) -> Kind:
-    if column := next((name for name in TEST_COLUMNS if name in sample.columns and not _has_labels(sample)), None):
-        return _code(column)
+    for column in sample.columns:
+        if holds_tests(column, [row.columns[column] for row in sample.rows]):
+            return _code(column)
     if {"instruction_id_list", "kwargs"} <= set(sample.columns):
         return _INSTRUCTIONS
     if not sample.golds:
         return _UNKNOWN
-    if _most(sample.golds, lambda gold: as_json(gold) is not None and not _MATHS.fullmatch(gold)):
+    are_results = sample.answer_key in DETECTED_ANSWERS and _most(sample.golds, _LIST_OF_NUMBERS.fullmatch)
+    if _most(sample.golds, lambda gold: as_json(gold) is not None) and not are_results:
         return _json(sample.golds)
     if _has_labels(sample):
         return _labels(sample.labels)
@@ -69,10 +73,31 @@ def _has_labels(sample: Sample) -> bool:
     """Numbers and letters may be labels too. In a column such as `answer` they are results, which take reasoning."""
     if not sample.labels or not _are_maths(sample.golds):
         return bool(sample.labels)
-    column = normalize_name(sample.answer_column).partition(".")[0]
-    if column in LABEL_COLUMNS:
+    if sample.answer_key in (*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS):
         return True
-    return column not in (*DETECTED_ANSWERS, "target", "") and len(sample.labels) <= _MOST_NUMBERED_LABELS
+    if sample.answer_key in (*DETECTED_ANSWERS, ""):
+        return False
+    return len(sample.labels) <= _MOST_NUMBERED_LABELS and all(label.lstrip("-").isalnum() for label in sample.labels)
+
+
+def after_reasoning(kind: Kind, sample: Sample) -> Kind:
+    """Returns a kind whose gold value is the whole reply, changed for replies that say more before they give it.
+
+    Its strict reward wants the tags. Else the bare answer would be the easiest way to earn it.
+    """
+    if not (kind.is_whole_reply and kind.instruction):
+        return kind
+    if any("\\boxed" in prompt for prompt in sample.prompts):  # they ask for a form of their own
+        return _MATHS_PROBLEMS
+    return replace(
+        kind,
+        gives=kind.gives.replace("the reply is", "the reply's <answer> tags hold"),
+        body=kind.body.replace("return ", "scores = ")
+        + '\nhas_tags = ["<answer>" in completion[-1]["content"] for completion in completions]'
+        + "\nreturn [score and float(tagged) for score, tagged in zip(scores, has_tags, strict=True)]",
+        instruction=kind.instruction.replace("Reply with only", "End with <answer></answer> tags that hold only"),
+        needs_its_instruction=True,
+    )
 
 
 def _credit_for(pattern: str) -> dict[str, Any]:

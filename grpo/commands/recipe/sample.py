@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from grpo.data.labels import count_answers, labels_among
-from grpo.data.record import BadRow
+from grpo.data.record import BadRow, normalize_name
 from grpo.data.rows import Row, Rows
 from grpo.errors import InputError
 from grpo.rewards.final import content_of
@@ -39,6 +39,11 @@ class Sample:
                 raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
         counts = count_answers(rows.answers())
         return cls(len(rows), read, rows.columns, rows.answer_column, list(counts.elements()), labels_among(counts))
+
+    @property
+    def answer_key(self) -> str:
+        """Returns the name of the gold values' column as names are compared, without any key inside it."""
+        return normalize_name(self.answer_column).partition(".")[0]
 
     @property
     def prompts(self) -> list[str]:

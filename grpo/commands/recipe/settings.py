@@ -57,20 +57,21 @@ class Recipe:
         return self.may_start_warm and not self.given.warm_start and not self._why_it_needs_room
 
     def _prompt(self) -> list[Choice]:
-        instruction, template = self.kind.instruction, self.given.data.template or "{prompt}"
-        if instruction and self.kind.is_whole_reply and self._why_it_needs_room and not self.model.thinks:
-            instruction = instruction.replace("Reply with only", "End with <answer></answer> tags that hold only")
-        choices = []
-        if not self.model.is_chat:
-            why = "The model has no chat template, so this marks where its reply begins."
-            choices.append(Choice("data.template", template + "\n\nAnswer:\n", why))
-        if not instruction or self.sample.has_own_system_prompts or self.given.agent:
-            return choices
+        instruction, choices = self.kind.instruction, []
+        template = given_template = self.given.data.template or "{prompt}"
         why = "This asks for the form that the reward pays for."
-        if self.model.takes_system_prompt:
-            return [*choices, Choice("data.system_prompt", instruction, f"{why} The exported model keeps it.")]
-        escaped = re.sub(r"\{[^{}]+\}", r"{\g<0>}", instruction)
-        return [Choice("data.template", f"{escaped}\n\n{template}", f"{why} The model takes no system message.")]
+        has_instructions = self.sample.has_own_system_prompts or self.given.data.system_prompt
+        if instruction and not self.given.agent:
+            if self.model.takes_system_prompt and not has_instructions:
+                choices.append(Choice("data.system_prompt", instruction, f"{why} The exported model keeps it."))
+            elif self.kind.needs_its_instruction or not has_instructions:
+                template = re.sub(r"\{[^{}]+\}", r"{\g<0>}", instruction) + f"\n\n{template}"
+        if self.sample.labels[:1] in (["0"], ["1"]) and re.search(r"\{(?:choices|options)\}", template, re.IGNORECASE):
+            template += f"\n\nAnswer with the position of the right option, counted from {self.sample.labels[0]}."
+        if not self.model.is_chat:
+            template += "\n\nAnswer:\n"
+            why += " The model has no chat template, so the last line marks where its reply begins."
+        return choices + [Choice("data.template", template, why)] * (template != given_template)
 
     @property
     def _held_out(self) -> int:
