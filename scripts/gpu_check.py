@@ -54,7 +54,7 @@ CONFIG = {
     "rewards": [{"use": "reward.py:capitals", "workers": 1}],
     "rollout": {"max_new_tokens": 4, "max_staleness": 0, "drop_flat_groups": False},
     "generator": {"backend": "transformers"},
-    "learner": {"groups_per_step": 4, "lr": 0.02},
+    "learner": {"groups_per_step": 4, "lr": 0.02, "max_rollbacks": 0},
 }
 
 

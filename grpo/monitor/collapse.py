@@ -34,7 +34,7 @@ class Collapse:
     doubted_step: int  # the first whose weights can't be trusted
     lr_factor: float = 0.5
     highest_lr: float = math.inf
-    cure: str = f"{LOWER_LR}, or set learner.max_rollbacks."
+    cure: str = ""  # if more is known than that the learning rate may be too high
 
 
 def ruin(step: int, metrics: Line) -> Collapse | None:
@@ -116,7 +116,7 @@ class Health:
         elif self.jump and not had_jumped:
             log.warning(
                 "%s The model may have collapsed, so the last checkpoint before that step stays. "
-                "With learner.max_rollbacks, the run would go back to it.",
+                "Without learner.max_rollbacks=0, the run would go back to it.",
                 self.jump.cause,
             )
 

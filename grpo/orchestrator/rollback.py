@@ -46,12 +46,12 @@ class Rollbacks:
     def check_is_allowed(self, collapse: Collapse) -> None:
         """Raises the collapse as the run's failure, unless a rollback is left."""
         if not (allowed := self._config.rollbacks_allowed):
-            raise RunError(f"{collapse.cause} {collapse.cure}")
+            raise RunError(f"{collapse.cause} {collapse.cure or f'{LOWER_LR}, or raise learner.max_rollbacks.'}")
         if len(self._done) >= allowed:
+            cure = f"Read the last episodes, and check the rewards. {LOWER_LR}, or raise learner.max_rollbacks."
             raise RunError(
                 f"{collapse.cause} The run has no rollback left of its {allowed}, and the learning rate is down to "
-                f"{self._learner.peak_lr:g}. Read the last episodes, and check the rewards. {LOWER_LR}, or raise "
-                "learner.max_rollbacks."
+                f"{self._learner.peak_lr:g}. {collapse.cure or cure}"
             )
 
     async def take(self, collapse: Collapse) -> Mix:

@@ -98,6 +98,9 @@ class Saver:
         if await self._disk_thread.call(self._folder.is_gone):
             return
         health, step = self._recorder.health, self._recorder.state.step
+        # The starting weights were saved only to roll back to. A resume needs them if it must keep a lowered rate.
+        if export or not (self._folder.status["rollbacks"] or health.doubted_step):
+            await self._disk_thread.call(self._checkpoints.remove, 0)
         if self._learner.step != step:
             log.warning("Step %d did not finish whole, so it can't be saved.", self._learner.step)
             return
@@ -109,8 +112,6 @@ class Saver:
             with self._supervisor.saving("Writing the model"):
                 await self._disk_thread.call(self._export)
             self.exported = True
-            if step:  # the starting weights were saved only to roll back to
-                await self._disk_thread.call(self._checkpoints.remove, 0)
         if unfinished:
             path = self._folder.paths.unfinished_step
             await self._disk_thread.call(self._folder.write_episodes, path, unfinished)
@@ -127,7 +128,7 @@ class Saver:
         with self._supervisor.saving(f"Saving step {state.step}"):
             path = await self._checkpoint_thread.call(self._checkpoints.write, state, self._settings, dtype, save)
             await self.prune()
-            await self._recorder.set_status(checkpoint_step=state.step)
+            await self._recorder.set_status(checkpoint_step=state.step or None)
         self.note_saved(state.step)
         self._longest_save = max(self._longest_save, seconds := self._saved_at - began)
         log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), seconds)

@@ -58,9 +58,9 @@ match HOW:
         before(torch, "searchsorted", lambda: time.sleep(0.2))
     case "backward is slow":
         before(torch.Tensor, "backward", lambda: time.sleep(0.45))
-    case "save holds":
+    case "save holds":  # the first save is that of the starting weights
         before(os, "fsync", hold, when=saving)
-    case "tensors' save holds":
+    case "tensors' save holds":  # likewise
         before(torch.distributed.checkpoint, "save", hold)
     case "closing holds":
         before(torch, "set_num_threads", hold)

@@ -114,7 +114,7 @@ CASES = {
     "the loss is not finite": Case(
         1,
         ["of step 3 is not finite", "It is skipped", "3 in a row", "learner.lr"],
-        {"rollout.max_staleness": 0},
+        {"rollout.max_staleness": 0, "learner.max_rollbacks": 0},
         server=Fault(COMPLETE, "vanishing logprobs", 5),
         saved=5,
     ),
@@ -122,10 +122,10 @@ CASES = {
         1,
         ["Saving step 2 took over 2 s", "save_timeout"],
         {"supervisor.save_timeout": 2, "checkpoint.every": 2},
-        sabotage=("save holds", 1),
+        sabotage=("save holds", 2),
     ),
     "the last save sticks": Case(
-        1, ["Saving step 6 took over 2 s"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 1)
+        1, ["Saving step 6 took over 2 s"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 2)
     ),
     "a server always answers 500": Case(
         1, ["failed 3 times", "answered 500"], {"generator.max_retries": 2}, server=Fault(COMPLETE, "500")
@@ -202,7 +202,7 @@ def test_a_restart_that_fails_is_tried_again(project):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 @pytest.mark.parametrize("moment", ["start-up", "step", "save"])
 def test_a_signal_saves_and_stops(project, number, moment):
-    sabotage = {"start-up": ("start-up holds", 1), "step": ("backward holds", 4), "save": ("save holds", 1)}[moment]
+    sabotage = {"start-up": ("start-up holds", 1), "step": ("backward holds", 4), "save": ("save holds", 2)}[moment]
     process = project.start(ENDLESS | {"checkpoint.every": 3 if moment == "save" else 50}, sabotage)
     project.wait_for((project.folder / "held").exists)
     if moment == "save":
@@ -221,7 +221,7 @@ def test_a_signal_saves_and_stops(project, number, moment):
 
 
 def test_a_second_sigint_aborts_a_save(project):
-    process = project.start(ENDLESS, ("save holds", 1))
+    process = project.start(ENDLESS, ("save holds", 2))
     project.wait_for_step(1)
     process.send_signal(signal.SIGINT)
     project.wait_for((project.folder / "held").exists)
@@ -277,7 +277,7 @@ def test_sigkill_while_an_attached_server_is_paused(project, tiny_model):
 
 
 def test_the_next_start_clears_what_a_kill_of_every_process_left(project):
-    process = project.start({"generator.command": scripted_server.command(), "checkpoint.every": 1}, ("save holds", 2))
+    process = project.start({"generator.command": scripted_server.command(), "checkpoint.every": 1}, ("save holds", 3))
     project.wait_for((project.folder / "held").exists)
     everyone = project.survivors()
     (scratch,) = {p.environ()["VLLM_RPC_BASE_PATH"] for p in everyone if command_line(p)[:1] == ["sleep"]}
@@ -288,7 +288,7 @@ def test_the_next_start_clears_what_a_kill_of_every_process_left(project):
     process.wait(10)
     wait_until(lambda: not project.survivors())
     assert os.path.exists(scratch)  # noqa: PTH110
-    assert len(project.checkpoints) == 2  # one of them half written
+    assert len(project.checkpoints) == 3  # the start, step 1, and one that is half written
     project.start()
     project.expect(0, "Resuming from", "step-000001")
     assert not os.path.exists(scratch)  # noqa: PTH110
@@ -312,7 +312,7 @@ def test_a_full_disk(project):
         leave_out("can't make a small disk: allow user namespaces, or run as root")
     (project.folder / "disk").mkdir()
     script = 'mount -t tmpfs -o size=1700k small disk && "$@"; code=$?; cp -r disk runs; exit $code'
-    settings = {"run.dir": "disk/tiny", "checkpoint.every": 2, "checkpoint.keep": 1}
+    settings = {"run.dir": "disk/tiny", "checkpoint.every": 2, "checkpoint.keep": 1, "learner.max_rollbacks": 0}
     project.start(settings, prefix=["unshare", "-rm", "sh", "-c", script, "-"])
     project.expect(1, "The disk is full", "resumes from step 2")
     assert project.status["state"] == "failed"

@@ -13,11 +13,12 @@ import grpo
 from tests.support.project import ENDLESS, SUPPORT, reward
 
 ANY_LR = {"run.allow_changes": ["learner.lr"]}
+NO_ROLLBACKS = {"learner.max_rollbacks": 0}
 
 
 @pytest.mark.parametrize(("lr", "keep"), [(1e30, 1), (1e4, 2)])
 def test_ruined_weights_are_never_saved(project, lr, keep):
-    project.train({"learner.steps": 2, "checkpoint.keep": keep, "checkpoint.every": 1})
+    project.train({"learner.steps": 2, "checkpoint.keep": keep, "checkpoint.every": 1} | NO_ROLLBACKS)
     saved, weights = project.checkpoints, project.weights()
     with contextlib.suppress(grpo.RunError):
         project.train({"learner.steps": 4, "learner.lr": lr} | ANY_LR)
@@ -28,12 +29,13 @@ def test_ruined_weights_are_never_saved(project, lr, keep):
 
 def test_a_last_step_that_ruins_the_weights_gives_no_model(project):
     with pytest.raises(grpo.RunError, match="has ruined the weights"):
-        project.train({"learner.steps": 1, "learner.lr": 1e39})
+        project.train({"learner.steps": 1, "learner.lr": 1e39} | NO_ROLLBACKS)
     assert not (project.run_dir / "model").exists()
     assert project.checkpoints == []
 
 
 def test_weights_that_may_have_collapsed_do_not_displace_the_last_sound_ones(project, capsys):
+    project.settings |= NO_ROLLBACKS
     project.train({"learner.steps": 2, "checkpoint.keep": 1, "checkpoint.every": 1, "rollout.drop_flat_groups": False})
     project.train(
         {"learner.steps": 4, "learner.lr": 0.5, "rollout.max_staleness": 0, "run.allow_changes": ["learner", "rollout"]}
@@ -129,7 +131,7 @@ def test_a_rewards_log_has_a_cap_and_keeps_its_end(project):
 
 
 def test_a_checkpoint_over_the_limit_on_a_files_size_is_named_as_such(project):
-    process = project.start({}, ("backward holds", 1))
+    process = project.start(NO_ROLLBACKS, ("backward holds", 1))
     psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))
     (project.folder / "released").touch()
     project.expect(1, "over the limit on a file's size", "ulimit -f")
@@ -154,7 +156,7 @@ def test_a_huge_reward_is_blamed_for_an_overflow_of(project, settings, message):
     with pytest.raises(grpo.RunError, match=message) as failure:
         project.train(settings | {"learner.steps": 2})
     assert "learner.lr" not in str(failure.value)
-    assert project.checkpoints == []
+    assert set(project.checkpoints) <= {"step-000000"}
 
 
 def test_a_refusal_to_resume_does_not_promise_a_resume(project, capsys):

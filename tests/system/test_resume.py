@@ -47,7 +47,7 @@ def test_twenty_kills_lose_no_prompt_and_repeat_none(project):
     )
     slow = reward("slow_for_some", args={"seconds": 0.1}, weight=0)
     settings = {"rewards": [reward("flat_for_some"), slow], "checkpoint.every": 2, "checkpoint.keep": 1}
-    settings |= {"learner.steps": 135, "learner.lr": 1e-5}
+    settings |= {"learner.steps": 135, "learner.lr": 1e-5, "rollout.on_stale": "wait"}
     for kill in range(20):
         if kill == 10:
             assert 0 <= min(project.staleness()) <= max(project.staleness()) <= 2
@@ -162,7 +162,7 @@ def test_steps_go_on_beside_a_checkpoint_which_holds_its_own_steps_weights(proje
     project.train(settings)
     expected = project.weights()
     shutil.rmtree(project.run_dir)
-    project.start({}, ("tensors' save holds", 1))
+    project.start({}, ("tensors' save holds", 2))
     project.wait_for_step(8)  # while not a tensor of step 4 has been read
     assert "Saved" not in project.output
     (project.folder / "released").touch()

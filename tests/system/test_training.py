@@ -31,7 +31,8 @@ def assert_learned(metrics):
 
 @pytest.mark.parametrize("max_staleness", [0, 1, 4])
 def test_it_learns_within_the_staleness_bound(project, max_staleness):
-    result = project.train(LEARNING | {"rollout.max_staleness": max_staleness, "rollout.temperature": 0.8})
+    bound = {"rollout.max_staleness": max_staleness, "rollout.on_stale": "wait"}
+    result = project.train(LEARNING | bound | {"rollout.temperature": 0.8})
     assert (result.state, result.step, result.model_dir) == ("finished", 45, project.run_dir / "model")
     assert_learned(project.metrics)
     assert max(project.staleness()) == max(line["staleness_max"] for line in project.metrics) == max_staleness
