@@ -150,6 +150,13 @@ def test_demonstrations_take_the_place_of_the_gold_values(tmp_path):
     assert not grpo.load_config("task.yaml", ["warm_start.data=rows.jsonl"]).warm_start.from_answers
 
 
+@pytest.mark.parametrize("stray", ["KIND1", "kind1.", "\uff4bind1"])
+def test_a_stray_spelling_is_named_and_is_no_label_of_its_own(tmp_path, capsys, stray):
+    config, _ = start(tmp_path, [*table(text=TEXT, label="kind{k}"), {"text": "More.", "label": stray}])
+    assert config.data.system_prompt == "Reply with only one of: kind0, kind1, kind2."
+    assert f"{stray!r} is in 1 rows, and 'kind1' in 20" in "".join(capsys.readouterr())
+
+
 def test_hundreds_of_labels_in_a_sorted_file_are_all_found_and_get_more_steps(tmp_path):
     few, _ = start(tmp_path, table(text=TEXT, label="kind{k}") * 20, "model.lora={}")
     rows = [{"text": f"Text {n}.", "label": f"a_long_name_{n // 20}"} for n in range(6000)]

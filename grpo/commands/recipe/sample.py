@@ -1,6 +1,9 @@
 """Reads as much of the training rows as it takes to choose a recipe."""
 
+import logging
 import re
+import unicodedata
+from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +13,10 @@ from grpo.data.rows import Row, Rows
 from grpo.errors import InputError
 from grpo.rewards.final import content_of
 
+log = logging.getLogger(__name__)
+
 _ROWS_READ = 400
+_STRAY_SHARE = 0.25
 _ASKS_FOR_REASONING = re.compile(
     r"step[- ]by[- ]step|show (?:all )?your work|explain (?:your|why|how you)|your (?:reasoning|thought process)"
     r"|think (?:first|carefully|it through)|justify your|<think>|<answer>|\\boxed",
@@ -38,7 +44,8 @@ class Sample:
             except BadRow as problem:
                 raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
         counts = count_answers(rows.answers())
-        return cls(len(rows), read, rows.columns, rows.answer_column, list(counts.elements()), labels_among(counts))
+        labels = _without_stray_spellings(labels_among(counts), counts, rows.name)
+        return cls(len(rows), read, rows.columns, rows.answer_column, list(counts.elements()), labels)
 
     @property
     def answer_key(self) -> str:
@@ -59,6 +66,19 @@ class Sample:
         """Says whether the user's instructions, or many of the prompts, want more than the bare answer."""
         asking = sum(bool(_ASKS_FOR_REASONING.search(prompt)) for prompt in self.prompts)
         return bool(_ASKS_FOR_REASONING.search(instructions)) or asking > len(self.rows) / 4
+
+
+def _without_stray_spellings(labels: list[str], counts: Counter[str], file: str) -> list[str]:
+    """Leaves out a rare label that differs from a common one only as typing makes it, such as `Spam.` beside `spam`."""
+    usual: dict[str, str] = {}
+    strays = set()
+    for label in sorted(labels, key=lambda label: -counts[label]):
+        other = usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if counts[label] <= _STRAY_SHARE * counts[other]:
+            strays.add(label)
+            message = "%s: the gold value %r is in %d rows, and %r in %d. If they are one label, spell it one way."
+            log.warning(message, file, label, counts[label], other, counts[other])
+    return [label for label in labels if label not in strays]
 
 
 def _shown_text(row: Row) -> str:
