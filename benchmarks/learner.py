@@ -25,6 +25,7 @@ from grpo.types import TrainingSample
 
 def make_learner(options, device):
     source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), name_in_checkpoints=str)
+    source.head_dtype = "auto"
     source.vision = Vision(options.shape, None, None, None)
     config = LearnerConfig(
         **{key: getattr(options, key) for key in ("micro_batch_tokens", "offload_optimizer", "compile")}

@@ -23,7 +23,7 @@ def float32_product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
         product = torch.mm(rows, weight.T, out_dtype=torch.float32)  # only CUDA has this kernel
     if bias is not None:
         product += bias
-    return product.unflatten(0, hidden.shape[:-1])
+    return product.view(*hidden.shape[:-1], -1)
 
 
 class _Float32Head(torch.nn.Linear):

@@ -90,6 +90,8 @@ class Saver:
         recorder, health = self._recorder, self._recorder.health
         # A failure may be the last weights' doing.
         unproven = health.unproven_step or (recorder.state.step if self._supervisor.failure else None)
+        if self.exported:  # the run has finished, and no rollback can come
+            unproven = None
         await self._disk_thread.call(self._checkpoints.prune, recorder.scores.best_step, health.doubted_step, unproven)
 
     async def finish(self, unfinished: list[Group], export: bool) -> None:
@@ -112,6 +114,7 @@ class Saver:
             with self._supervisor.saving("Writing the model"):
                 await self._disk_thread.call(self._export)
             self.exported = True
+            await self.prune()
         if unfinished:
             path = self._folder.paths.unfinished_step
             await self._disk_thread.call(self._folder.write_episodes, path, unfinished)
@@ -131,7 +134,8 @@ class Saver:
             await self._recorder.set_status(checkpoint_step=state.step or None)
         self.note_saved(state.step)
         self._longest_save = max(self._longest_save, seconds := self._saved_at - began)
-        log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), seconds)
+        if state.step:
+            log.info("Saved %s in %.1f s.", path.relative_to(self._folder.path), seconds)
 
     def _export(self) -> None:
         folder, policy = self._folder, self._learner.policy

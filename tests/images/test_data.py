@@ -173,11 +173,11 @@ def test_a_large_parquet_column_stays_on_the_disk_and_a_late_fault_names_its_row
     images = [vision.as_bytes(vision.picture(row)) + os.urandom(900_000) for row in range(40)]
     images[37] = b"no image"
     prompts = read([{"prompt": "Q", "image": {"bytes": data, "path": None}} for data in images], "rows.parquet")
-    assert sum(map(len, prompts._rows._dataset.table.records._tail)) < 20_000
+    assert sum(map(len, prompts.rows._dataset.table.records._tail)) < 20_000
     assert [prompts[row].columns["image"].data == images[row] for row in (33, 6, 7, 8, 39)] == [True] * 5
     assert "rows.parquet, row 37 (from 0): an image is damaged" in prompts[37].fault
     with pytest.raises(InputError, match="row 37"):
-        prompts._rows.check_every_image()
+        prompts.rows.check_every_image()
 
 
 def test_rows_with_one_text_are_different_prompts_by_their_images(tmp_path):

@@ -114,7 +114,7 @@ CASES = {
     "the loss is not finite": Case(
         1,
         ["of step 3 is not finite", "It is skipped", "3 in a row", "learner.lr"],
-        {"rollout.max_staleness": 0, "learner.max_rollbacks": 0},
+        {"rollout.max_staleness": 0, "learner.max_rollbacks": 0, "learner.dual_clip": None},
         server=Fault(COMPLETE, "vanishing logprobs", 5),
         saved=5,
     ),
