@@ -83,9 +83,9 @@ def count(options, fuse):
             logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
     assert all(weight.gradient is not None for weight in weights)
     flops = FlopCount(model, options.prompt + options.completion)
-    attention = flops(SimpleNamespace(tokens=0, targets=[], pairs=batch.pairs))
+    attention = flops(SimpleNamespace(targets=[], layout=SimpleNamespace(tokens=0, pairs=batch.layout.pairs)))
     counted.seconds["attention's arithmetic"] = attention / ATTENTION
-    return counted, flops(batch) / counted.seconds.total() / PEAK, batch.tokens
+    return counted, flops(batch) / counted.seconds.total() / PEAK, batch.layout.tokens
 
 
 if __name__ == "__main__":

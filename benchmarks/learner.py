@@ -18,20 +18,20 @@ from grpo.config import LearnerConfig
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
+from grpo.learner.policy_trainer import PolicyTrainer
 from grpo.model.hardware import compute_dtype
 from grpo.model.vision import Vision
 from grpo.types import TrainingSample
 
 
 def make_learner(options, device):
-    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), name_in_checkpoints=str)
-    source.head_dtype = "auto"
+    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), head_dtype="auto")
     source.vision = Vision(options.shape, None, None, None)
     config = LearnerConfig(
         **{key: getattr(options, key) for key in ("micro_batch_tokens", "offload_optimizer", "compile")}
     )
     settings = LearnerSettings(config, options.prompt + options.completion, options.completion)
-    return Learner(source, settings, device, compute_dtype("auto", device), Ranks())
+    return PolicyTrainer(Learner(source, settings, device, compute_dtype("auto", device), Ranks()))
 
 
 def make_groups(options):
@@ -39,7 +39,7 @@ def make_groups(options):
 
     def sample(prompt):
         tokens, advantage = prompt + chance.choices(range(40000), k=options.completion), chance.gauss(0, 1)
-        return TrainingSample(tokens, mask, [-11.0] * len(mask), [advantage] * len(mask))
+        return TrainingSample(tokens, mask, {"logprobs": [-11.0] * len(mask), "advantages": [advantage] * len(mask)})
 
     prompts = [chance.choices(range(40000), k=options.prompt) for _ in range(options.groups)]
     return [[sample(prompt) for _ in range(8)] for prompt in prompts]
@@ -51,12 +51,12 @@ def unshared(groups):
     return [[replace(sample, token_ids=[first, *sample.token_ids[1:]])] for first, sample in samples]
 
 
-def measure(name, learner, groups, steps):
-    times = []
+def measure(name, trainer, groups, steps):
+    learner, times = trainer.learner, []
     for _ in range(1 + steps):
         began = time.perf_counter()
-        metrics = learner.backward(groups)
-        learner.update()
+        metrics = trainer.backward(groups)
+        trainer.update()
         if learner.policy.root.model.device.type == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - began)

@@ -14,7 +14,7 @@ from statistics import fmean, median
 import torch
 
 from benchmarks.canned_server import canned_server
-from grpo.learner.learner import Learner
+from grpo.learner.policy_trainer import PolicyTrainer
 from tests.support import tiny
 from tests.support.project import Project
 
@@ -22,7 +22,7 @@ STEP_SECONDS, GROUPS, SEEDS = 0.5, 16, range(3)
 CASES = list(itertools.product(("keep", "wait"), (1.0, 0.5), (2, 3)))  # on_stale, sigma, max_staleness
 STEPS = {"keep": 150, "wait": 60}
 EDGE = 8  # steps left out at either end, where the pipeline fills and drains
-backward = Learner.backward
+backward = PolicyTrainer.backward
 
 
 def as_on_a_gpu(self, groups):
@@ -36,7 +36,7 @@ def as_on_a_gpu(self, groups):
 def measure(on_stale, sigma, staleness, seed):
     """Returns the busy share, the mean and largest staleness, and the trained groups' latency over the server's."""
     torch.set_num_threads(1)
-    Learner.backward, quiet = as_on_a_gpu, io.StringIO()
+    PolicyTrainer.backward, quiet = as_on_a_gpu, io.StringIO()
     settings = {"learner.groups_per_step": GROUPS, "rollout.group_size": 8, "rollout.max_new_tokens": 2}
     settings |= {"rollout.on_stale": on_stale, "rollout.max_staleness": staleness}
     settings |= {"learner.lr": 1e-6, "learner.steps": STEPS[on_stale] + 2 * EDGE}

@@ -12,18 +12,19 @@ import torch
 from benchmarks.canned_server import canned_server
 from grpo.data.prompts import Prompts
 from grpo.data.rows import read_data
-from grpo.envs.environment import SingleTurn
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
-from grpo.orchestrator.build import batching, mix_of
-from grpo.orchestrator.setup import vllm_settings
+from grpo.orchestrator.model_setup import vllm_settings
+from grpo.orchestrator.reinforcement import batching
+from grpo.orchestrator.resume import mix_at
 from grpo.rollout.loop import Rollout
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.task import Task
 from grpo.supervisor import Supervisor
 from grpo.types import DataState
 from tests.support import tiny
+from tests.support.parts import environments_of, executor_of
 from tests.support.project import Project, reward
 
 TOKENIZER, VOCABULARY, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 256, 10
@@ -58,16 +59,14 @@ async def measure(project, url, groups):
     source, data = Source.open(TOKENIZER), read_data(config.data)
     prompts = Prompts(data.train, config.data, source.tokenizer, source.stop_ids, None)
     async with Supervisor(config.supervisor) as supervisor, contextlib.AsyncExitStack() as stack:
-        await (scorer := Scorer(config.rewards, config.reward_weights, data.columns, supervisor, settings.paths)).start(
-            stack
-        )
-        await scorer.ready()
-        await (environment := SingleTurn()).start(stack)
-        environment.prepare_for_model(source.tokenizer, source.stop_ids, config.data)
+        own = config.by_task["train"]
+        executor = await executor_of(own, data.columns, supervisor, stack, settings.paths)
+        environments = await environments_of(own, source.tokenizer, source.stop_ids, executor, supervisor, stack)
+        scorer, environment = Scorer(own, executor, supervisor), environments.of(own)
         servers = await stack.enter_async_context(VllmGenerator.open(supervisor, settings, []))
         await servers.sync_weights(WeightStream.of(tiny.model(vocab_size=VOCABULARY)), 0)
         task, generator = Task("train", prompts, environment, scorer, config.rollout, 0), Unsynced(servers)
-        rollout = Rollout([task], mix_of(config, [task], DataState()), generator, batching(config), 0, supervisor)
+        rollout = Rollout([task], mix_at(DataState(), [task], config), generator, batching(config), 0, supervisor)
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
         await supervisor.run("warm-up", drain(rollout, generator, 3))
         result = await supervisor.run("measure", drain(rollout, generator, SECONDS))

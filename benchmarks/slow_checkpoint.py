@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.canned_server import canned_server
 from benchmarks.learner_busy import STEP_SECONDS, as_on_a_gpu
-from grpo.learner.learner import Learner
+from grpo.learner.policy_trainer import PolicyTrainer
 from grpo.storage import tensors
 from tests.support import tiny
 from tests.support.project import Project
@@ -27,7 +27,7 @@ def on_a_slow_disk(*arguments):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    Learner.backward, tensors.save = as_on_a_gpu, on_a_slow_disk
+    PolicyTrainer.backward, tensors.save = as_on_a_gpu, on_a_slow_disk
     settings = {"checkpoint.every": EVERY, "learner.steps": EVERY * (CHECKPOINTS + 1), "learner.lr": 1e-6}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         project = Project(Path(folder), model := tiny.save(Path(folder, "model")))

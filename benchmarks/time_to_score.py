@@ -40,10 +40,10 @@ def as_on_a_gpu():
 
     take_step = TrainingLoop._step
 
-    async def stretched(loop, batch):
-        with loop.generator_may_run.opened():
+    async def stretched(loop, source, batch):
+        with source.engines.generator_may_run.opened():
             await asyncio.sleep(STEP_SECONDS)
-            await take_step(loop, batch)
+            await take_step(loop, source, batch)
 
     TrainingLoop._step = stretched
 

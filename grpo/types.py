@@ -12,8 +12,8 @@ A policy version is the number of steps behind some weights: step n trains versi
 
 import bisect
 import hashlib
+import itertools
 import json
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -27,10 +27,12 @@ if TYPE_CHECKING:  # importing transformers takes seconds
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Chat = list[dict[str, Any]]  # messages, each with a `role` and a `content`
 FinishReason = Literal["stop", "length"]
+Arrays = dict[str, list[Any]]  # by name, each with an entry for each token: a number, or a list of numbers
 
-ONLY_TASK = "train"  # the name of the task of a config without `tasks`
 OBJECT_FILE = "object.pickle"  # holds a function or a class that `grpo.train` was given
 OBJECT_DIGEST_FILE = "object.digest"  # beside it, a hash of its code that stays the same from process to process
+UNWARMED = -1  # the policy version of the weights before a warm start, since the warmed model is version 0
+PARTLY_WARMED = -2
 EVALUATION_EPOCH = -1  # every evaluation samples with the same seeds, so that chance moves a curve less
 REWARD_ARGUMENTS = ("prompts", "completions", "completion_ids")  # a reward gets these, and the data's columns
 
@@ -64,7 +66,7 @@ class PromptRef:
     epoch: int
     prompt_id: int
     attempt: int = 0  # counts the times that its group went stale and was sampled again
-    task: str = ONLY_TASK
+    task: str = ""
 
     def seed(self, run_seed: int) -> int:
         return hashed_seed(run_seed, self.epoch, self.prompt_id, self.attempt)
@@ -93,29 +95,53 @@ class Completion:
     finish_reason: FinishReason
     policy_version: int  # that of its first token; a weight sync may give later tokens a newer one
     continues: bool = False  # its context is the episode's last row and then `prompt_ids`, which saves memory
+    arrays: Arrays = field(default_factory=dict)  # whatever else the learner needs to know of each sampled token
+
+    def first(self, count: int) -> Self:
+        """Returns the completion with only its first `count` sampled tokens."""
+        arrays = {name: values[:count] for name, values in self.arrays.items()}
+        return replace(self, token_ids=self.token_ids[:count], logprobs=self.logprobs[:count], arrays=arrays)
 
 
 @dataclass(frozen=True)
 class TrainingSample:
-    """Holds one row of tokens for the learner. Each list has an entry for each token, the prompt's too."""
+    """Holds one row of tokens for the learner, with named arrays that have an entry for each token.
 
-    token_ids: list[int]
-    loss_mask: list[bool]  # True where the policy sampled the token
-    logprobs: list[float]  # the generator's; 0 where there is no loss
-    advantages: list[float]
+    A rollout's sample has the arrays `logprobs`, which are the generator's, and `advantages`. Any part may add
+    another, and the loss then finds it in its micro-batch under the same name. No code between the two knows of it.
+    """
+
+    token_ids: list[int]  # the prompt's too
+    loss_mask: list[bool]  # True for the trained tokens, which are those that the policy sampled
+    arrays: Arrays = field(default_factory=dict)  # an entry is 0 where the token is not trained
     policy_version: int = 0  # of the weights that sampled its first token
-    episode_tokens: int = 0  # those with a loss in all rows of its episode, if that has several
-    # Of each token with a loss, under the weights at its step's start. The learner fills them in if it needs them.
-    proximal_logprobs: list[float] = field(default_factory=list)
-    teacher_logprobs: list[float] = field(default_factory=list)  # likewise, unless a server has given them
+    episode_tokens: int = 0  # the trained tokens in all rows of its episode; 0 if this is the only row
     temperature: float | None = None  # that it was sampled at, if that is not the run's
-    # The mean log-ratio over all rows of its episode. The learner sets it for GSPO, if the episode has several rows.
-    episode_log_ratio: float = math.nan
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(self.loss_mask)
+
+    def trained(self, name: str) -> list[Any]:
+        """Returns an array's entries for the trained tokens."""
+        return list(itertools.compress(self.arrays[name], self.loss_mask))
+
+    def with_array(self, name: str, values: Sequence[Any]) -> Self:
+        """Returns the sample with one more array. `values` has an entry for each trained token."""
+        assert len(values) == self.trained_tokens, f"{name} has {len(values)} entries for {self.trained_tokens} tokens"
+        zero = _zero_like(values[0]) if values else 0.0
+        remaining = iter(values)
+        array = [next(remaining) if is_trained else zero for is_trained in self.loss_mask]
+        return replace(self, arrays=self.arrays | {name: array})
 
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
-        tokens, mask = self.token_ids[count:], self.loss_mask[count:]
-        return type(self)(tokens, mask, self.logprobs[count:], self.advantages[count:], self.policy_version)
+        arrays = {name: values[count:] for name, values in self.arrays.items()}
+        return replace(self, token_ids=self.token_ids[count:], loss_mask=self.loss_mask[count:], arrays=arrays)
+
+
+def _zero_like(entry: Any) -> Any:
+    return [_zero_like(number) for number in entry] if isinstance(entry, list) else type(entry)(0)
 
 
 class Fate(StrEnum):
@@ -153,7 +179,6 @@ class Episode:
     fate: Fate | None = None  # None while it is on its way to the learner
     transcript: list[dict[str, Any]] = field(default_factory=list)  # each call of an agent
     environment: Attributes | None = None  # as a class of tools ended it
-    teacher_logprobs: list[list[float]] = field(default_factory=list)  # a served teacher's, for each training sample
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -174,18 +199,26 @@ class Episode:
         A completion that continues the one before it extends that one's row. Any other begins a new row.
         """
         rows: list[TrainingSample] = []
-        total = self.sampled_tokens if self.rows > 1 else 0
+        episode_tokens = self.sampled_tokens if self.rows > 1 else 0
         for completion in self.completions:
             if not completion.continues:
-                rows.append(TrainingSample([], [], [], [], completion.policy_version, total))
-            row, unsampled, sampled = rows[-1], completion.prompt_ids, completion.token_ids
-            row.token_ids.extend(unsampled + sampled)
-            row.loss_mask.extend([False] * len(unsampled) + [True] * len(sampled))
-            row.logprobs.extend([0.0] * len(unsampled) + completion.logprobs)
-            row.advantages.extend([0.0] * len(unsampled) + [self.advantage] * len(sampled))
-        for row, logprobs in zip(rows, self.teacher_logprobs, strict=False):
-            row.teacher_logprobs.extend(logprobs)
+                rows.append(TrainingSample([], [], {}, completion.policy_version, episode_tokens))
+            row = rows[-1]
+            unsampled = len(completion.prompt_ids)
+            sampled = len(completion.token_ids)
+            row.token_ids.extend(completion.prompt_ids + completion.token_ids)
+            row.loss_mask.extend([False] * unsampled + [True] * sampled)
+            arrays = completion.arrays | {"logprobs": completion.logprobs, "advantages": [self.advantage] * sampled}
+            for name, values in arrays.items():
+                row.arrays.setdefault(name, []).extend([_zero_like(values[0])] * unsampled + values)
         return rows
+
+    def add_array(self, name: str, values: Iterable[Any]) -> None:
+        """Gives its training samples one more array. `values` has an entry for each sampled token, in their order."""
+        remaining = iter(values)
+        for index, completion in enumerate(self.completions):
+            own = list(itertools.islice(remaining, len(completion.token_ids)))
+            self.completions[index] = replace(completion, arrays=completion.arrays | {name: own})
 
 
 @dataclass
@@ -218,36 +251,34 @@ class Group:
 
     def completion_row(self, episode: Episode) -> TrainingSample:
         """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
-        rows = episode.training_samples() or [TrainingSample([], [], [], [])]
+        rows = episode.training_samples() or [TrainingSample([], [], {"logprobs": []})]
         return rows[-1].after(len(self.prompt.token_ids))
 
 
 @dataclass(frozen=True)
-class DataState:
-    """Says where the data stands after a step, so that a resume neither loses a prompt nor trains on one twice.
+class TaskPosition:
+    """Says where one task stands in its data. A checkpoint stores it under these names."""
 
-    A checkpoint stores it under these names.
-    """
-
-    step: int = 0
     drawn: int = 0  # rows taken from the data's order, over all epochs
     unsettled: tuple[PromptRef, ...] = ()  # taken, but neither trained on nor dropped for good
-    next_group_id: int = 0
     best_reward: float | None = None  # the highest and lowest so far, which tell whether the task is mastered
     worst_reward: float | None = None
     epoch_size: int | None = None  # the rows that fit the model's context
     put_off: dict[int, tuple[int, int]] = field(default_factory=dict)  # by prompt: flat groups in a row, next epoch
-    lead: float = 0.0  # the groups that its task has had over its share of the mix
-    tasks: dict[str, "DataState"] = field(default_factory=dict)  # the fields above are those of the task `train`
+    surplus: float = 0.0  # groups trained minus groups due by weight; negative when the task is behind
 
-    def of(self, task: str) -> "DataState":
-        return replace(self, tasks={}) if task == ONLY_TASK else self.tasks.get(task, DataState())
 
-    def changed(self, task: str, state: "DataState") -> "DataState":
-        """Returns it with another state for one task."""
-        if task == ONLY_TASK:
-            return replace(state, step=self.step, next_group_id=self.next_group_id, tasks=self.tasks)
-        return replace(self, tasks=self.tasks | {task: state})
+@dataclass(frozen=True)
+class DataState:
+    """Says where the data stands after a step, so that a resume neither loses a prompt nor trains on one twice."""
+
+    step: int = 0
+    next_group_id: int = 0
+    tasks: dict[str, TaskPosition] = field(default_factory=dict)
+
+    def of(self, task: str) -> TaskPosition:
+        """Returns the task's position, which for a new task is the start."""
+        return self.tasks.get(task, TaskPosition())
 
 
 def mean(values: Iterable[float | None]) -> float | None:

@@ -11,12 +11,13 @@ def test_turns_that_continue_each_other_are_one_sample_and_a_rewritten_context_b
         TrainingSample(
             [1, 2, 3, 4, 5, 6],
             [False, False, True, False, True, True],
-            [0, 0, -0.3, 0, -0.5, -0.6],
-            [0, 0, 2, 0, 2, 2],
+            {"logprobs": [0, 0, -0.3, 0, -0.5, -0.6], "advantages": [0, 0, 2, 0, 2, 2]},
             0,
             4,
         ),
-        TrainingSample([1, 2, 9, 7], [False, False, False, True], [0, 0, 0, -0.7], [0, 0, 0, 2], 0, 4),
+        TrainingSample(
+            [1, 2, 9, 7], [False, False, False, True], {"logprobs": [0, 0, 0, -0.7], "advantages": [0, 0, 0, 2]}, 0, 4
+        ),
     ]
 
 

@@ -20,7 +20,7 @@ def chat(run_dir: Path, step: str) -> None:
         folder = paths.model
         if not (step == "last" and is_finished and folder.exists()):
             export(run_dir, step, folder := Path(scratch))
-        _converse(folder, next(iter(read_saved_config(paths.config).by_task.values())))
+        _converse(folder, read_saved_config(paths.config))
 
 
 def _converse(folder: Path, config: Config) -> None:
@@ -37,7 +37,10 @@ def _converse(folder: Path, config: Config) -> None:
 
     source, device = Source.open(str(folder)), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model: Any = source.load(compute_dtype(config.model.dtype, device)).to(device)
-    tokenizer, data, rollout = source.tokenizer, config.data, config.rollout
+    first_task = next(iter(config.by_task.values()))
+    tokenizer = source.tokenizer
+    data = first_task.data
+    rollout = first_task.rollout
     model.generation_config = transformers.GenerationConfig(
         do_sample=True,
         temperature=config.eval.temperature or rollout.temperature,

@@ -8,6 +8,7 @@ import random
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,11 +18,12 @@ import psutil
 import torch
 
 from grpo.commands.forecast import forecast, number, sampling_here
-from grpo.config import RewardConfig, TeacherConfig
+from grpo.config import RewardConfig, TaskSettings, TeacherConfig
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
+from grpo.envs.kinds import environment_jobs
 from grpo.errors import InputError, RunError, shorten
 from grpo.generator.embedded import generator as embedded
 from grpo.generator.vllm.server import generator_kind
@@ -32,16 +34,19 @@ from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.monitor.console import Console
-from grpo.orchestrator.setup import find_placement, gold_batches, learner_settings, warm_start_batches
-from grpo.orchestrator.tasks import Inputs, can_see, environment_of, read_demonstrations, read_prompts
-from grpo.orchestrator.warm_start import Batches
-from grpo.rollout.own_advantage import OwnAdvantage
-from grpo.rollout.scorer import Scorer
+from grpo.orchestrator.inputs import Inputs, can_see, read_demonstrations
+from grpo.orchestrator.model_setup import find_placement, learner_settings
+from grpo.orchestrator.tasks import open_environments, read_prompts
+from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
+from grpo.rollout.own_advantage import advantage_jobs
+from grpo.rollout.scorer import Scorer, reward_jobs
 from grpo.rollout.served_teacher import ServedTeacher
 from grpo.service.sinks import require_extras
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 from grpo.types import Completion, Episode, Group, Prompt, PromptRef, TrainingSample, gold_texts
+from grpo.workers.executor import Executor
+from grpo.workers.job import Job
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -55,17 +60,17 @@ _ON_THE_CPU = Placement(Devices(), ())
 
 
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
-    stack.enter_context(Console(0).showing_log())
+    stack.enter_context(Console().showing_log())
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
     (paths := RunPaths(folder)).logs.mkdir()
     thread, trials = await stack.enter_async_context(Thread("learner")), []
     for name, task in config.by_task.items():
-        if config.tasks:
+        if task.is_listed:
             log.info("\nThe task %s:", name)
-        trials.append(trial := _Trial(task, supervisor, thread, paths, config.prefix_of(name)))
+        trials.append(trial := _Trial(config, supervisor, thread, paths, task))
         with supervisor.starting("Checking"):
-            await trial.try_its_task()
-    trials.append(whole := _Trial(config, supervisor, thread, paths, ""))
+            await trial.try_its_task(task)
+    trials.append(whole := _Trial(config, supervisor, thread, paths, None))
     with supervisor.starting("Checking"):
         await whole.try_the_rest(trials[:-1])
     if problems := list(dict.fromkeys(problem for trial in trials for problem in trial.problems)):
@@ -83,49 +88,46 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
 
 
 class _Trial:
-    def __init__(self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths, prefix: str) -> None:
-        self._prefix = prefix
+    def __init__(
+        self, config: Config, supervisor: Supervisor, thread: Thread, paths: RunPaths, task: TaskSettings | None
+    ) -> None:
+        self._task = task
         self.problems: list[str] = []
         self.demonstrations: Demonstrations | None = None
         self.can_train = False
         self._config, self._supervisor, self._thread, self._paths = config, supervisor, thread, paths
 
-    async def try_its_task(self) -> None:
+    async def try_its_task(self, task: TaskSettings) -> None:
         config, prompts = self._config, None
-        data = self.data = await self._attempt(read_data, config.data, partial(can_see, config))
+        data = self.data = await self._attempt(read_data, task.data, partial(can_see, config))
         source = self.source = await self._attempt(Source.of, config.model)
         if source and (config.model.vision or (data and data.has_images)):
             source = self.source = await self._attempt(_expecting_images, source)
         for rows in (data.train, *data.evals.values()) if data else ():
             await self._attempt(rows.check_every_image)
-        self.data_settings = config.data
+        self.data_settings = task.data
         columns = data.columns if data else ["answer"]
+        environment = None
         async with self._isolated(data) as (inner, stack):
-            environment = environment_of(config, columns, inner, self._paths)
-            environment.vision = source.vision if source else None
-            await environment.start(stack)
-            await inner.run("loading", environment.ready())
+            executor = await self._load(environment_jobs(task, columns), inner, stack)
             if data and source and not inner.failure:
-                settings = await self._attempt(
-                    environment.prepare_for_model, source.tokenizer, source.stop_ids, config.data, source.context
-                )
-                self.data_settings = settings or config.data
-                read = partial(self._attempt, read_prompts, config, source, self.data_settings)
+                environments = await open_environments([task], source, executor, inner, stack)
+                environment = await self._attempt(environments.of, task)
+                self.data_settings = environment.data_settings if environment else task.data
+                read = partial(self._attempt, read_prompts, task, source, self.data_settings)
                 prompts, *_ = [await read(rows) for rows in (data.train, *data.evals.values())]
         self.prompts = prompts
-        if prompts and source and config.data.train:
-            await self._thread.call(self._show_prompts, prompts, source)
-        for reward in config.rewards:
+        if prompts and source and task.data.train:
+            await self._thread.call(self._show_prompts, task, prompts, source)
+        can_make_up_episodes = task.data.train and not (environment and environment.shows_state)
+        for reward, job in zip(task.rewards, reward_jobs(task, columns), strict=True):
             async with self._isolated(data) as (inner, stack):
-                scorer = Scorer(
-                    [reward], {reward.name: reward.weight}, config.reward_inputs(columns), inner, self._paths
-                )
-                await scorer.start(stack)
-                await inner.run("loading", scorer.ready())
-                if prompts and source and not inner.failure and config.data.train and not environment.shows_state:
+                executor = await self._load([job], inner, stack)
+                if prompts and source and not inner.failure and can_make_up_episodes:
+                    scorer = Scorer(replace(task, rewards=[reward], environment=None), executor, inner)
                     await inner.run("trial", _try_reward(reward, scorer, prompts, source))
-        longest = config.data.max_prompt_tokens or (prompts.longest if prompts else 0)
-        self.context = config.context(longest, source.context if source else None)
+        longest = task.data.max_prompt_tokens or (prompts.longest if prompts else 0)
+        self.context = task.context(longest, source.context if source else None)
 
     async def try_the_rest(self, tasks: list["_Trial"]) -> None:
         """Tries what the tasks have in common."""
@@ -138,8 +140,7 @@ class _Trial:
                 await inner.run("teacher", _try_teacher(config.teacher, inner, stack, source, context))
         if config.learner.advantage:
             async with self._isolated(tasks[0].data) as (inner, stack):
-                await (function := OwnAdvantage(config.learner.advantage, inner, self._paths)).start(stack)
-                await inner.run("loading", function.ready())
+                await self._load(advantage_jobs(config.learner), inner, stack)
         await self._attempt(objective.find, config.learner.loss)
         await self._attempt(require_extras, config.service)
         kind, placement = await self._attempt(self._place) or ("embedded", _ON_THE_CPU)
@@ -154,9 +155,15 @@ class _Trial:
             self._note(str(error))
             return None
 
+    async def _load(self, jobs: list[Job], supervisor: Supervisor, stack: AsyncExitStack) -> Executor:
+        """Loads the users' code. The supervisor has any failure."""
+        executor = await stack.enter_async_context(Executor(jobs, supervisor, self._paths))
+        await supervisor.run("loading", executor.ready())
+        return executor
+
     def _note(self, problem: str) -> None:
-        is_its_own = self._prefix and not problem.startswith("model.")
-        self.problems.append(f"{self._prefix[:-1]}: {problem}" if is_its_own else problem)
+        is_named_already = problem.startswith(("model.", "tasks."))
+        self.problems.append(self._task.about(problem) if self._task and not is_named_already else problem)
 
     @contextlib.asynccontextmanager
     async def _isolated(self, data: Data | None) -> AsyncIterator[tuple[Supervisor, AsyncExitStack]]:
@@ -179,12 +186,12 @@ class _Trial:
         if not (self.demonstrations and source):
             return None
         of_tasks = [task.data_settings for task in tasks]
-        return await self._attempt(warm_start_batches, config, self.demonstrations, source, of_tasks)
+        return await self._attempt(demonstration_batches, config, self.demonstrations, source, of_tasks)
 
-    def _show_prompts(self, prompts: Prompts, source: Source) -> None:
+    def _show_prompts(self, task: TaskSettings, prompts: Prompts, source: Source) -> None:
         first, count, learner = prompts.usable_ids[0], len(prompts.usable_ids), self._config.learner
         text = _readable(prompts[first].token_ids, source)
-        if self._config.agent:
+        if task.agent:
             log.info(
                 "\nThe agent gets row %d as the prompt %s\n", first, shorten(repr(prompts[first].as_in_the_row), 2000)
             )
@@ -195,7 +202,7 @@ class _Trial:
         epochs = learner.epochs or learner.steps * learner.groups_per_step / count
         log.info(
             f"{count:,} prompts of {min(lengths):,} to {prompts.longest:,} tokens (median {median(lengths):,.0f})."
-            + f" The run trains on {epochs:,.2f} epochs of them." * (not self._prefix)
+            + f" The run trains on {epochs:,.2f} epochs of them." * (not task.is_listed)
         )
 
     def _place(self) -> tuple[Kind, Placement]:
@@ -240,7 +247,8 @@ async def _try_reward(reward: RewardConfig, scorer: Scorer, prompts: Prompts, so
 async def _try_teacher(
     config: TeacherConfig, supervisor: Supervisor, stack: AsyncExitStack, source: Source, context: int
 ) -> None:
-    await ServedTeacher(config, supervisor).start(stack, source.tokenizer, context)
+    teacher = await stack.enter_async_context(ServedTeacher(config, supervisor))
+    await teacher.check(source.tokenizer, context)
 
 
 def _expecting_images(source: Source) -> Source:

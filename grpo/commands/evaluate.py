@@ -7,8 +7,9 @@ from pathlib import Path
 from grpo.config.root import Config
 from grpo.errors import InputError
 from grpo.monitor.console import Console
-from grpo.orchestrator.build import set_up
-from grpo.orchestrator.tasks import read_inputs
+from grpo.orchestrator.engines import start_generator
+from grpo.orchestrator.inputs import read_inputs
+from grpo.orchestrator.setup import set_up
 from grpo.rollout.evaluation import Scores
 from grpo.rollout.figures import describe
 from grpo.storage.lines import all_lines
@@ -22,16 +23,17 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     if not config.has_evaluation:
         raise InputError("data.eval: there is nothing to evaluate on. Set data.eval or data.holdout.")
     config = config.beside_the_run(f"{config.run.dir}-eval")
-    stack.enter_context((console := Console(0)).showing_log())
+    stack.enter_context((console := Console()).showing_log())
     folder = stack.enter_context(RunFolder(Path(config.run.dir), config.run.save_tokens))
     stack.enter_context(console.writing_log(folder.paths.run_log))
     supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = folder.paths.stacks, folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Start-up"):
         inputs = await thread.call(read_inputs, config, for_training=False)
-        setup = await set_up(config, supervisor, stack, thread, inputs, learners=0)
-        generator = await setup.start_generator(stack, thread)
-    await thread.call(_write, await setup.evaluation(generator).run(0), config.model.name, folder)
+        setup = await set_up(config, inputs, supervisor, stack, thread, learners=0)
+        generator = await start_generator(setup, supervisor, stack, thread)
+    scores = await setup.evaluation(generator, supervisor).run(0)
+    await thread.call(_write, scores, config.model.name, folder)
 
 
 def _write(scores: list[Scores], model: str, folder: RunFolder) -> None:

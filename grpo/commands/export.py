@@ -44,13 +44,13 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     from grpo.learner.policy import Policy
     from grpo.model.hardware import compute_dtype
     from grpo.model.source import Source
-    from grpo.orchestrator.setup import learner_settings
+    from grpo.orchestrator.model_setup import learner_settings
     from grpo.storage import tensors
 
     output.parent.mkdir(parents=True, exist_ok=True)
     dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
     policy = Policy(Source.of(config.model), learner_settings(config, 0), cpu, dtype, Ranks())
-    masters = {name: weight.master.detach() for name, weight in policy.by_checkpoint_name.items()}
+    masters = {name: weight.master.detach() for name, weight in policy.trained.items()}
     tensors.load(checkpoint.folder, masters, moments={}, group=None)
     policy.follow_masters()
     with disk.replacing_folder(output) as partial:

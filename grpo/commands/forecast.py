@@ -5,8 +5,8 @@ import math
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean, stdev
 from typing import Any
@@ -16,17 +16,17 @@ from grpo.config.root import Config
 from grpo.errors import shorten
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.server import find_program
-from grpo.learner.learner import Learner
+from grpo.learner.policy_trainer import PolicyTrainer
 from grpo.monitor.metrics import by_task
 from grpo.monitor.symptoms import TaskHistory
-from grpo.orchestrator.build import set_up
+from grpo.orchestrator.engines import Engines, start_engines, start_generator
+from grpo.orchestrator.inputs import Inputs
 from grpo.orchestrator.resume import last_step
-from grpo.orchestrator.setup import Setup
-from grpo.orchestrator.tasks import Inputs
+from grpo.orchestrator.setup import Setup, set_up
 from grpo.rollout.figures import Score, summarize
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import DataState, Group, PromptRef, TrainingSample
+from grpo.types import Group, PromptRef, TrainingSample
 
 log = logging.getLogger(__name__)
 
@@ -58,20 +58,21 @@ async def forecast(
     config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, inputs: Inputs, can_train: bool
 ) -> None:
     """Samples with the starting model. If `can_train`, the learner fits this machine, and is timed too."""
-    began, learner = time.monotonic(), None
+    began, engines = time.monotonic(), None
     with supervisor.starting("Start-up"):
-        setup = await set_up(config, supervisor, stack, thread, inputs, learners=int(can_train))
+        setup = await set_up(config, inputs, supervisor, stack, thread, learners=int(can_train))
         if can_train:
-            learner, generator = await setup.start_learner_and_generator(stack, thread, None, lambda _: 0)
+            engines = await start_engines(setup, supervisor, stack, thread)
+            generator = engines.generator
         else:
-            generator = await setup.start_generator(stack, thread)
+            generator = await start_generator(setup, supervisor, stack, thread)
     start_up, samples = time.monotonic() - began, []
     for task in setup.tasks:
-        with setup.generator_may_run.opened():
+        with engines.generator_may_run.opened() if engines else nullcontext():
             samples.append(sample := await _sample(task, generator, config.max_groups_in_flight, supervisor))
         _report(sample, config)
-    if learner:
-        rest = await _time_the_learner(samples, learner, generator, thread, config, supervisor)
+    if engines:
+        rest = await _time_the_learner(samples, engines, thread, config, supervisor)
         _report_time(samples, start_up, rest, config, setup)
     else:
         seconds = sum(fmean(s.sampling_seconds) * config.task_shares[s.task.name] for s in samples)
@@ -134,8 +135,7 @@ def _report(sample: _Sample, config: Config) -> None:
 
 async def _time_the_learner(
     samples: list[_Sample],
-    learner: Learner,
-    generator: Generator,
+    engines: Engines,
     thread: Thread,
     config: Config,
     supervisor: Supervisor,
@@ -148,17 +148,18 @@ async def _time_the_learner(
         supervisor.watch.progress()
         return time.monotonic() - began
 
+    trainer = PolicyTrainer(engines.learner)
     updates, per_token = [], [0.0]
     for sample in samples:
         usable = [rows for group in sample.groups if (rows := list(_as_if_with_signal(group)))]
         size = min(_TIMED_GROUPS, config.learner.groups_per_step)
         for start in range(0, min(len(usable), size * _TIMED_STEPS), size):
-            seconds = await timed(learner.backward, batch := usable[start : start + size])
+            seconds = await timed(trainer.backward, batch := usable[start : start + size])
             sample.learner_seconds.append(seconds / len(batch))
             per_token.append(seconds / sum(len(row.token_ids) for rows in batch for row in rows))
             began = time.monotonic()
-            await timed(learner.checked_update)
-            await generator.sync_weights(learner.policy.weights, learner.step)
+            await timed(trainer.update)
+            await engines.sync_weights(trainer.step)
             updates.append(time.monotonic() - began)
             if sum(sample.learner_seconds) * size > _SAMPLING_SECONDS:
                 break
@@ -169,8 +170,8 @@ def _as_if_with_signal(group: Group) -> Iterator[TrainingSample]:
     """Yields all of the group's rows, with an advantage, as the learner skips those that have none."""
     for episode in group.episodes:
         for row in episode.training_samples():
-            graded = [0.0] * sum(row.loss_mask)  # stands in for a served teacher's log-probabilities
-            yield replace(row, advantages=[1e-3 * own for own in row.loss_mask], teacher_logprobs=graded)
+            graded = row.with_array("teacher_logprobs", row.trained("logprobs"))  # a served teacher may not have
+            yield graded.with_array("advantages", [1e-3] * row.trained_tokens)
 
 
 def _report_time(
@@ -178,17 +179,19 @@ def _report_time(
 ) -> None:
     (update, per_token), per_step, errors = rest, config.learner.groups_per_step, [_LEAST_ERROR]
     sampling = learning = evaluating = 0.0
-    for sample in samples:
+    for sample, prepared in zip(samples, setup.prepared, strict=True):
         task, count = sample.task, config.task_shares[sample.task.name] * per_step
         signal = max(sample.signal, per_step / (per_step + config.max_dropped_groups))
         skips_flat = not (task.settings.drop_flat_groups or config.learner.kl_coef or config.teacher)
         sampling += count * fmean(sample.sampling_seconds) / (signal if task.settings.drop_flat_groups else 1)
         learning += count * fmean(sample.learner_seconds or [0]) * (max(signal, 1 / per_step) if skips_flat else 1)
-        episodes = sum(len(one.prompts.usable_ids) for one in setup.evaluation_tasks(task.name)) * config.eval.samples
+        episodes = sum(len(one.task.prompts.usable_ids) for one in prepared.evaluation_sets) * config.eval.samples
         evaluating += episodes * fmean(sample.sampling_seconds) / task.settings.group_size
         errors += [_relative_error(sample.sampling_seconds), _relative_error(sample.learner_seconds)]
         errors += [math.sqrt((1 - signal) / (signal * len(sample.groups)))] * task.settings.drop_flat_groups
-    side_by_side = config.rollout.max_staleness and (setup.kind != "embedded" or setup.placement.learner.gpus)
+    side_by_side = config.rollout.max_staleness and (
+        setup.model.generator_kind != "embedded" or setup.model.placement.learner.gpus
+    )
     step = max(sampling, learning + update) if side_by_side else sampling + learning + update
     steps = _steps(samples, config)
     parts = {"start-up": start_up, f"{steps:,} steps of {step:,.1f} s": steps * step}
@@ -208,15 +211,15 @@ def _report_time(
 
 
 def _steps(samples: list[_Sample], config: Config) -> int:
-    return last_step(config, sum(len(sample.task.prompts.usable_ids) for sample in samples), DataState())
+    return last_step(config, sum(len(sample.task.prompts.usable_ids) for sample in samples))
 
 
 def _overrides(sample: _Sample, config: Config, setup: Setup) -> Iterator[str]:
-    name, settings, own = sample.task.name, sample.task.settings, config.by_task[sample.task.name]
-    prefix, episodes = config.prefix_of(name), [episode for group in sample.groups for episode in group.episodes]
+    settings, own = sample.task.settings, config.by_task[sample.task.name]
+    prefix, episodes = own.key(""), [episode for group in sample.groups for episode in group.episodes]
     cut = fmean(episode.cut_by == "rollout.max_new_tokens" for episode in episodes)
     if cut > (0.9 if settings.truncated == "penalize" else 0.25):
-        room = (setup.source.context or math.inf) - sample.task.prompts.longest
+        room = (setup.model.source.context or math.inf) - sample.task.prompts.longest
         if (longer := min(2 * settings.max_new_tokens, room)) > settings.max_new_tokens:
             yield f"{prefix}rollout.max_new_tokens={longer}"
     if 0 < sample.signal < 0.25 and not (config.teacher or config.warm_start):

@@ -21,8 +21,8 @@ from grpo.model import hardware
 from grpo.model.placement import Devices
 from grpo.model.source import Source
 from grpo.monitor.console import Console
+from grpo.orchestrator.model_setup import find_placement, vllm_settings
 from grpo.orchestrator.resume import has_finished
-from grpo.orchestrator.setup import find_placement, vllm_settings
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import is_alive, read_status
 from grpo.storage.scratch import Scratch, local_scratch
@@ -45,7 +45,7 @@ class _Node:
         self._learner_is_starting = False
 
     async def run(self, stack: AsyncExitStack) -> None:
-        supervisor, console = self._supervisor, Console(self._config.learner.steps)
+        supervisor, console = self._supervisor, Console()
         status, self._token = self._prepare()
         stack.enter_context(console.showing_log())
         stack.enter_context(console.writing_log(self._paths.log_of(f"generator-{self._name}")))

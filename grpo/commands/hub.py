@@ -17,11 +17,11 @@ def model_card(config: Config, step: int, evaluations: Iterable[Line]) -> str:
     """Returns the card. It is for others to read, so it has no folders' names, addresses or users' `args`."""
     settings = comparable_settings(config.model_dump(mode="json"))
     settings |= {f"tasks.{name}.weight": task.weight for name, task in config.tasks.items()}
-    for name, task in config.by_task.items():
-        settings[f"{config.prefix_of(name)}data.train"] = task.data.train
-        settings |= {f"{config.prefix_of(name)}rewards.{key}.weight": w for key, w in task.reward_weights.items()}
-        settings[f"{config.prefix_of(name)}agent.max_calls"] = task.agent and task.agent.max_calls
-        settings[f"{config.prefix_of(name)}environment.max_turns"] = task.environment and task.environment.max_turns
+    for task in config.by_task.values():
+        settings[task.key("data.train")] = task.data.train
+        settings |= {task.key(f"rewards.{name}.weight"): weight for name, weight in task.reward_weights.items()}
+        settings[task.key("agent.max_calls")] = task.agent and task.agent.max_calls
+        settings[task.key("environment.max_turns")] = task.environment and task.environment.max_turns
     settings["warm_start.steps"] = config.warm_start and config.warm_start.steps
     settings["teacher.name"] = config.teacher and (config.teacher.name or "served")
     shown = {
@@ -33,11 +33,7 @@ def model_card(config: Config, step: int, evaluations: Iterable[Line]) -> str:
     header = {"library_name": "transformers", "tags": ["grpo"]} | (
         {"base_model": config.model.name} if is_on_the_hub else {}
     )
-    scores = [
-        f"    step {line['step']}  {describe({'passes': {}, 'metric': None} | line)}\n"
-        for line in evaluations
-        if line["step"] in (0, step)
-    ]
+    scores = [f"    step {line['step']}  {describe(line)}\n" for line in evaluations if line["step"] in (0, step)]
     table = "".join(scores) or "It was not evaluated.\n"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n"

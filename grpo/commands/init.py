@@ -44,7 +44,7 @@ def init(data: str, name: str, overrides: list[str]) -> None:
     config_file, reward_file = Path(f"{name}.yaml"), Path(f"{name}_reward.py")
     if taken := [file for file in (config_file, reward_file) if file.exists()]:
         raise InputError(f"{taken[0]} is there already. Remove it, or choose another --name.")
-    with Console(0).showing_log():
+    with Console().showing_log():
         deciding = [override for override in overrides if override.startswith(_DECIDE_THE_RECIPE)]
         choices, rows = _read_the_data(data, deciding)
         given = _checked(choices, deciding)

@@ -1,6 +1,6 @@
 """Declares every setting, by section, with its type, its default and the line of help that the manual shows."""
 
-from grpo.config.fields import Count, Seconds, Section, Share, Text, Words, section_in
+from grpo.config.fields import Count, Seconds, Section, Share, Text, Trait, Words, section_in, traits_of
 from grpo.config.generator import GeneratorConfig
 from grpo.config.learner import (
     LearnerConfig,
@@ -22,6 +22,7 @@ from grpo.config.task import (
     TaskConfig,
     named_sets,
 )
+from grpo.config.task_settings import TaskSettings
 
 __all__ = [
     "AgentConfig",
@@ -44,12 +45,15 @@ __all__ = [
     "Share",
     "SupervisorConfig",
     "TaskConfig",
+    "TaskSettings",
     "TeacherConfig",
     "Text",
+    "Trait",
     "VisionConfig",
     "WarmStartConfig",
     "Words",
     "named_sets",
     "objective_defaults",
     "section_in",
+    "traits_of",
 ]

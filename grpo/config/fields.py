@@ -1,10 +1,35 @@
-"""Defines what sections are made of: their base class, and the types of their settings."""
+"""Defines what sections are made of: their base class, and the types and traits of their settings."""
 
 import re
+from enum import Enum, auto
 from typing import Annotated, Any, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
+
+
+class Trait(Enum):
+    """Says how the product treats a setting. It is in the field's annotation. A section's holds for all its keys."""
+
+    # On resume, a setting must be what the checkpoint was trained with, unless it is free.
+    FREE = auto()
+    ORDERS_DATA = auto()  # after a change, a place in the data's order means other rows
+    DECIDES_SCORE = auto()  # after a change, new scores can't be compared with old ones
+    DECIDES_WARM_START = auto()  # after a change, a warm start begins again
+
+    WHOLE_RUN = auto()  # a task of a mix can't have its own
+    SECRET = auto()  # it may hold a key or a password, so pages and reports show only a digest
+
+    # The setting may name a file, whose path counts from the config's folder.
+    MODEL = auto()  # a model's folder, or its name on the Hub
+    DATA = auto()  # a file, folder or glob of rows, or a data set on the Hub
+    FILE = auto()  # a text file
+    CODE = auto()  # `file.py:name` or `package.module:name`, or a list of those
+    COMMAND = auto()  # a list of words, of which some are files; or a list of such lists
+
+
+def traits_of(field: FieldInfo) -> frozenset[Trait]:
+    return frozenset(item for item in field.metadata if isinstance(item, Trait))
 
 
 def _seconds(value: Any) -> Any:
@@ -33,6 +58,8 @@ Words = Annotated[list[str], BeforeValidator(numbers_as_words)]
 
 
 class Section(BaseModel):
+    """Is the base of every part of the config: it is frozen, and refuses unknown keys and loose types."""
+
     model_config = ConfigDict(
         extra="forbid", strict=True, frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
     )

@@ -11,6 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from grpo import migrations
 from grpo.config import EvalSet, Section, Text, objective_defaults, objects, section_in
 from grpo.config.other_tools import our_key_for
 from grpo.config.paths import absolute, missing_files, resolve_paths, reward_name, rewards_in
@@ -147,6 +148,8 @@ def _read(path: Path) -> dict[str, Any]:
     tree = _parse(text, str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path}: holds no settings. It needs at least model.name, data.train and rewards.")
+    if path.name == "config.yaml" and path.with_name("status.json").exists():  # a run has stored it
+        tree = migrations.config(tree)
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
 
@@ -231,6 +234,8 @@ def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
 
 def _hint_for_unknown(parts: list[str]) -> str:
     name = parts[-1]
+    if reason := migrations.REMOVED_SETTINGS.get(".".join(parts)):
+        return f"Remove it: {reason}."
     if name in ("top_p", "top_k", "min_p"):
         return (
             f"Training samples from the whole distribution: with {name} the learner's probability ratios "

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpo.config.fields import Count, Section, Share, Text
+from grpo.config.fields import Count, Section, Share, Text, Trait
 from grpo.errors import did_you_mean
 
 _DEFAULT_ROLLBACKS = 3
@@ -45,13 +45,13 @@ class VisionConfig(Section):
 
 
 class ModelConfig(Section):
-    name: Text
+    name: Annotated[Text, Trait.MODEL]
     """A Hub name or a folder, of a model or of a PEFT adapter."""
-    chat_template: Text | None = None
+    chat_template: Annotated[Text | None, Trait.FILE] = None
     """A file with a chat template, in place of the tokenizer's."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    dtype: Annotated[Literal["auto", "bfloat16", "float32"], Trait.FREE] = "auto"
     """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
-    head_dtype: Literal["auto", "float32", "model"] = "auto"
+    head_dtype: Annotated[Literal["auto", "float32", "model"], Trait.FREE] = "auto"
     """The type of the logits; auto is float32 on a GPU, and on a CPU the model's compute type."""
     lora: LoraConfig | None = None
     """Train low-rank adapters in place of all weights."""
@@ -60,7 +60,7 @@ class ModelConfig(Section):
 
 
 class WarmStartConfig(Section):
-    data: Text | None = None
+    data: Annotated[Text | None, Trait.DATA] = None
     """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
     from_answers: bool = False
     """Without `data`, learn from the training rows, with each gold value as the whole reply."""
@@ -91,11 +91,11 @@ class WarmStartConfig(Section):
 
 
 class TeacherConfig(Section):
-    name: Text | None = None
+    name: Annotated[Text | None, Trait.MODEL] = None
     """A Hub name or a folder, of a model with the policy's vocabulary. It is loaded beside the learner."""
-    url: Annotated[str, Field(pattern="^https?://")] | None = None
+    url: Annotated[Annotated[str, Field(pattern="^https?://")] | None, Trait.FREE, Trait.SECRET] = None
     """Or else a vLLM server that serves such a model."""
-    api_key_env: Text | None = None
+    api_key_env: Annotated[Text | None, Trait.FREE] = None
     """The environment variable that holds that server's key."""
     weight: Annotated[float, Field(gt=0)] = 1.0
     """The factor of the teacher's log-probability less the policy's, in each token's advantage."""
@@ -108,9 +108,9 @@ class TeacherConfig(Section):
 
 
 class LearnerConfig(Section):
-    steps: Count = 100
+    steps: Annotated[Count, Trait.FREE] = 100
     """Steps, each on a new batch. Raise it to continue a finished run."""
-    epochs: Annotated[float, Field(gt=0)] | None = None
+    epochs: Annotated[Annotated[float, Field(gt=0)] | None, Trait.FREE] = None
     """Passes over the data, in place of `steps`."""
     groups_per_step: Count = 16
     """Groups in each step's batch."""
@@ -122,15 +122,15 @@ class LearnerConfig(Section):
     """Steps over which the learning rate rises to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How it falls towards 0 afterwards."""
-    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = [0.9, 0.999]
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2), Trait.DECIDES_WARM_START] = [0.9, 0.999]
     """AdamW's decay rates."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: Annotated[float, Field(ge=0), Trait.DECIDES_WARM_START] = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: Annotated[float, Field(gt=0)] | None = 1.0
+    max_grad_norm: Annotated[Annotated[float, Field(gt=0)] | None, Trait.DECIDES_WARM_START] = 1.0
     """Scale a longer gradient down to this norm; null turns that off."""
-    max_rollbacks: Annotated[int, Field(ge=0)] | None = None
+    max_rollbacks: Annotated[Annotated[int, Field(ge=0)] | None, Trait.FREE] = None
     """Times to go back to a checkpoint after a collapse; when null, 3, but never for a falling reward alone."""
-    loss: Text = "dapo"
+    loss: Annotated[Text, Trait.CODE] = "dapo"
     """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The probability ratio is clipped at 1 minus this."""
@@ -140,7 +140,7 @@ class LearnerConfig(Section):
     """The most that the probability ratio counts for a token with a negative advantage; null turns this off."""
     advantage_scaling: Literal["std", "none"] = "std"
     """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
-    advantage: Text | None = None
+    advantage: Annotated[Text | None, Trait.CODE] = None
     """Your own `file.py:function` from a group's rewards to its advantages, in place of that distance."""
     normalization: Literal["token", "episode", "constant"] = "token"
     """The loss is a mean over tokens, a mean of episodes' means, or a sum over the most tokens there could be."""
@@ -150,15 +150,15 @@ class LearnerConfig(Section):
     """Masked importance sampling: the same weight, but 0 outside of this range, as in [0.5, 5]."""
     kl_coef: Annotated[float, Field(ge=0)] = 0.0
     """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
-    micro_batch_tokens: Count = 4096
+    micro_batch_tokens: Annotated[Count, Trait.FREE] = 4096
     """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: Annotated[bool, Trait.FREE] = False
     """Compute each layer again in the backward pass, to save memory. It comes on if one episode needs it."""
-    offload_optimizer: bool = False
+    offload_optimizer: Annotated[bool, Trait.FREE] = False
     """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
-    compile: bool = False
+    compile: Annotated[bool, Trait.FREE] = False
     """Run each layer through torch.compile; the first steps then take a minute or more."""
-    sharding: Literal["hybrid", "full"] = "hybrid"
+    sharding: Annotated[Literal["hybrid", "full"], Trait.FREE] = "hybrid"
     """Under torchrun on several nodes: shard the model within each node, or over all ranks."""
 
     @model_validator(mode="before")

@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo.config import Trait
 from grpo.config.object_digest import object_digest
 from grpo.config.paths import name_of, places
 from grpo.errors import InputError, shorten
@@ -40,9 +41,9 @@ def store_objects(tree: dict[str, Any], folder: Path) -> None:
                     data["eval"] = {k: v if isinstance(v, str | dict) else {"path": v} for k, v in named.items()}
     unnamed = Counter[str]()
     for kind, key, holder, index in places(tree):
-        if kind == "data" and not isinstance(holder[index], str | None):
+        if kind is Trait.DATA and not isinstance(holder[index], str | None):
             holder[index] = str(_stored(_as_jsonl(holder[index], key, folder), folder, "rows.jsonl"))
-        elif kind == "code" and callable(thing := holder[index]):
+        elif kind is Trait.CODE and callable(thing := holder[index]):
             name = name_of(thing)
             if inspect.isfunction(thing) and thing.__module__.startswith("grpo.rewards."):
                 holder[index] = name

@@ -5,17 +5,26 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from grpo.config import named_sets
+from grpo.config import DataConfig, RewardConfig, Section, TaskConfig, Trait, named_sets, section_in, traits_of
+from grpo.config.root import Config
 from grpo.types import OBJECT_FILE
 
+_KINDS_OF_PATH = {Trait.MODEL, Trait.DATA, Trait.FILE, Trait.CODE, Trait.COMMAND}
 _HUB_NAME = {
-    "model": re.compile(r"\w[\w.-]*(/[\w.-]+)?"),
-    "data": re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.[ct]sv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"),
+    Trait.MODEL: re.compile(r"\w[\w.-]*(/[\w.-]+)?"),
+    Trait.DATA: re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.[ct]sv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"),
 }
 
-Place = tuple[str, str, Any, Any]  # a setting's kind, its key, and the container and index that hold it
+
+class Place(NamedTuple):
+    """Points at a value in a config's tree that may name a file: it is `holder[slot]`."""
+
+    kind: Trait
+    key: str
+    holder: Any
+    slot: str | int
 
 
 def absolute(name: str, base: Path) -> str:
@@ -42,72 +51,82 @@ def name_of(thing: Any) -> str:
     return str(getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__))
 
 
-def places(tree: dict[str, Any]) -> Iterator[Place]:
-    """Yields each setting that may name a file. Short forms are expanded in the tree, so that each has a container."""
-    found: list[Place] = [
-        ("model", "model.name", _section(tree, "model"), "name"),
-        ("file", "model.chat_template", _section(tree, "model"), "chat_template"),
-        ("model", "teacher.name", _section(tree, "teacher"), "name"),
-        ("data", "warm_start.data", _section(tree, "warm_start"), "data"),
-        ("code", "learner.loss", _section(tree, "learner"), "loss"),
-        ("code", "learner.advantage", _section(tree, "learner"), "advantage"),
-        *_places_of_a_task(tree, ""),
-    ]
-    for name in (tasks := _section(tree, "tasks")):
-        found += _places_of_a_task(_section(tasks, name), f"tasks.{name}.")
-    return (place for place in found if isinstance(place[2], list) or place[3] in place[2])
+def places(tree: dict[str, Any], section: type[Section] = Config, prefix: str = "") -> Iterator[Place]:
+    """Yields each value that may name a file. The tree has not been validated, so any part of it may be wrong."""
+    for name, field in section.model_fields.items():
+        if name not in tree:
+            continue
+        inner = section_in(field)
+        if inner:
+            for key, subtree in _subtrees(tree, section, name).items():
+                if isinstance(subtree, dict):
+                    yield from places(subtree, inner, f"{prefix}{key}.")
+        for kind in traits_of(field) & _KINDS_OF_PATH:
+            key = f"{prefix}{name}".removesuffix(".path")  # an evaluation set is mostly written as its path alone
+            yield from _places_in(Place(kind, key, tree, name))
+    if section is RewardConfig and tree.get("use") == "reward_model":
+        match tree:
+            case {"args": {"name": _} as args}:
+                yield Place(Trait.MODEL, f"{prefix}args.name", args, "name")
 
 
-def _places_of_a_task(tree: dict[str, Any], prefix: str) -> Iterator[Place]:
-    data, environment, agent = (_section(tree, name) for name in ("data", "environment", "agent"))
-    yield "data", f"{prefix}data.train", data, "train"
-    yield "code", f"{prefix}environment.use", environment, "use"
-    yield "code", f"{prefix}agent.use", agent, "use"
-    if isinstance(sets := named_sets(data.get("eval")), dict) and sets:
-        data["eval"] = {name: {"path": given} if isinstance(given, str) else given for name, given in sets.items()}
-        yield from (("data", f"{prefix}data.eval.{name}", _section(data["eval"], name), "path") for name in sets)
-    for reward in (reward for reward in rewards_in(tree) if isinstance(reward, dict)):
-        yield "code", f"{prefix}rewards.{reward_name(reward)}.use", reward, "use"
-        if reward.get("use") == "reward_model":
-            yield "model", f"{prefix}rewards.{reward_name(reward)}.args.name", _section(reward, "args"), "name"
-    tools = _list(environment.get("tools"))
-    yield from (("code", f"{prefix}environment.tools", tools, n) for n in range(len(tools)))
-    for command in map(_list, (agent.get("command"), *_list(environment.get("mcp")))):
-        yield from (("word", "", command, n) for n in range(len(command)))
+def _subtrees(tree: dict[str, Any], section: type[Section], name: str) -> dict[str, Any]:
+    """Returns by key the sections that a field holds. Short forms are expanded in the tree, so that each is a dict."""
+    if section in (Config, TaskConfig) and name == "rewards":
+        by_key: dict[str, Any] = {}
+        for reward in rewards_in(tree):
+            key = f"rewards.{reward_name(reward)}"
+            by_key[f"{key}.{len(by_key)}" if key in by_key else key] = reward  # lambdas have one name at this point
+        return by_key
+    if section is DataConfig and name == "eval":
+        sets = named_sets(tree[name])
+        if isinstance(sets, dict) and sets:
+            tree[name] = {key: {"path": given} if isinstance(given, str) else given for key, given in sets.items()}
+    elif name != "tasks":
+        return {name: tree[name]}
+    return {f"{name}.{key}": subtree for key, subtree in tree[name].items()} if isinstance(tree[name], dict) else {}
 
 
-def _section(tree: dict[str, Any], name: str) -> dict[str, Any]:
-    return found if isinstance(found := tree.get(name), dict) else {}
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else []
+def _places_in(place: Place) -> Iterator[Place]:
+    """Yields the place itself, or each entry if it holds a list of code or of words."""
+    value = place.holder[place.slot]
+    if isinstance(value, list) and place.kind in (Trait.CODE, Trait.COMMAND):
+        for index in range(len(value)):
+            yield from _places_in(place._replace(holder=value, slot=index))
+    else:
+        yield place
 
 
 def resolve_paths(tree: dict[str, Any], base: Path) -> None:
     """Makes the settings' relative paths absolute. What stays relative is a name on the Hub, or a module's."""
-    for kind, _, holder, index in places(tree):
-        if not isinstance(name := holder[index], str):
-            continue
-        if kind == "code":
-            file, _, function = name.rpartition(":")
-            if file.endswith((".py", OBJECT_FILE)):
-                holder[index] = f"{absolute(file, base)}:{function}"
-        elif kind == "word":  # of a command, in which most words are no files
-            if re.search("[./]", name) and os.path.isfile(base / name):  # noqa: PTH113 (Path raises on a long word)
-                holder[index] = absolute(name, base)
-        elif name and (kind == "file" or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()):
-            holder[index] = absolute(name, base)
+    for place in places(tree):
+        name = place.holder[place.slot]
+        if name and isinstance(name, str):
+            place.holder[place.slot] = _resolved(name, place.kind, base)
+
+
+def _resolved(name: str, kind: Trait, base: Path) -> str:
+    if kind is Trait.CODE:
+        file, _, function = name.rpartition(":")
+        return f"{absolute(file, base)}:{function}" if file.endswith((".py", OBJECT_FILE)) else name
+    if kind is Trait.COMMAND:  # most of its words are no files
+        is_path = bool(re.search("[./]", name)) and os.path.isfile(base / name)  # noqa: PTH113 (Path raises on a long word)
+    else:
+        is_path = kind is Trait.FILE or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()
+    return absolute(name, base) if is_path else name
 
 
 def missing_files(tree: dict[str, Any]) -> Iterator[str]:
+    """Yields a message for each path that leads nowhere. Call it after `resolve_paths`."""
     cure = "A relative path counts from the config's folder, or in an override from the working directory."
-    for kind, key, holder, index in places(tree):
-        if not isinstance(name := holder[index], str) or kind == "word":
+    for kind, key, holder, slot in places(tree):
+        name = holder[slot]
+        if not isinstance(name, str) or kind is Trait.COMMAND:
             continue
-        if not (path := Path(name.rpartition(":")[0] if kind == "code" else name)).is_absolute():
+        path = Path(name.rpartition(":")[0] if kind is Trait.CODE else name)
+        if not path.is_absolute():
             continue
-        if kind == "model" and not any((path / name).is_file() for name in ("config.json", "adapter_config.json")):
+        if kind is Trait.MODEL and not any((path / file).is_file() for file in ("config.json", "adapter_config.json")):
             yield f"{key}: there is no model (config.json) or adapter (adapter_config.json) in {path}. {cure}"
-        elif not path.exists() and not (kind == "data" and glob.has_magic(str(path))):
+        elif not path.exists() and not (kind is Trait.DATA and glob.has_magic(str(path))):
             yield f"{key}: there is no file {path}. {cure}"

@@ -1,16 +1,18 @@
 """Joins the sections into a whole run's config, and checks them against each other."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import field_serializer, model_validator
 
 from grpo import config as sections
+from grpo.config import TaskSettings, Trait, traits_of
+from grpo.config.task_settings import UNNAMED_TASK
 from grpo.errors import did_you_mean
-from grpo.types import ONLY_TASK
+
+S = TypeVar("S", bound=sections.Section)
 
 _LEAST_EVALUATED_AT_ONCE = 256  # episodes
-_OF_THE_WHOLE_RUN = {"max_staleness", "on_stale", "max_inflight", "max_dropped_groups"}
 
 
 class Config(sections.Section):
@@ -19,21 +21,21 @@ class Config(sections.Section):
     The settings are public, and the properties and methods below are not.
     """
 
-    model: sections.ModelConfig
-    data: sections.DataConfig = sections.DataConfig()
-    rewards: list[sections.RewardConfig] = []
-    environment: sections.EnvironmentConfig | None = None
-    agent: sections.AgentConfig | None = None
+    model: Annotated[sections.ModelConfig, Trait.DECIDES_WARM_START]
+    data: Annotated[sections.DataConfig, Trait.ORDERS_DATA] = sections.DataConfig()
+    rewards: Annotated[list[sections.RewardConfig], Trait.DECIDES_SCORE] = []
+    environment: Annotated[sections.EnvironmentConfig | None, Trait.DECIDES_SCORE] = None
+    agent: Annotated[sections.AgentConfig | None, Trait.DECIDES_SCORE] = None
     tasks: dict[str, sections.TaskConfig] = {}
-    warm_start: sections.WarmStartConfig | None = None
+    warm_start: Annotated[sections.WarmStartConfig | None, Trait.DECIDES_WARM_START] = None
     teacher: sections.TeacherConfig | None = None
     rollout: sections.RolloutConfig = sections.RolloutConfig()
-    generator: sections.GeneratorConfig = sections.GeneratorConfig()
+    generator: Annotated[sections.GeneratorConfig, Trait.FREE] = sections.GeneratorConfig()
     learner: sections.LearnerConfig = sections.LearnerConfig()
-    eval: sections.EvalConfig = sections.EvalConfig()
-    checkpoint: sections.CheckpointConfig = sections.CheckpointConfig()
-    supervisor: sections.SupervisorConfig = sections.SupervisorConfig()
-    service: sections.ServiceConfig = sections.ServiceConfig()
+    eval: Annotated[sections.EvalConfig, Trait.FREE] = sections.EvalConfig()
+    checkpoint: Annotated[sections.CheckpointConfig, Trait.FREE] = sections.CheckpointConfig()
+    supervisor: Annotated[sections.SupervisorConfig, Trait.FREE] = sections.SupervisorConfig()
+    service: Annotated[sections.ServiceConfig, Trait.FREE] = sections.ServiceConfig()
     run: sections.RunConfig = sections.RunConfig()
 
     @model_validator(mode="before")
@@ -50,66 +52,37 @@ class Config(sections.Section):
         return {name: task.model_dump(exclude_unset=True) for name, task in tasks.items()}
 
     @model_validator(mode="after")
-    def _possible(self) -> Self:
+    def _possible_tasks(self) -> Self:
         if self.tasks and self.data.train:
             raise ValueError("data.train: `tasks` takes its place. Move it into a task")
         for name, task in self.tasks.items():
             if not re.fullmatch(r"[\w-]{1,60}", name):
                 raise ValueError(f"tasks: {name!r} can't be a task's name. Use letters, digits, _ and -")
-            if shared := task.rollout.model_fields_set & _OF_THE_WHOLE_RUN:
-                raise ValueError(f"tasks.{name}.rollout.{min(shared)}: holds for the whole run. Move it to `rollout`")
-        for name, config in self.by_task.items():
-            try:
-                config._check_its_task()
-            except ValueError as error:
-                raise ValueError(f"{self.prefix_of(name)}{error}") from None
-        tasks, metric = self.by_task.values(), self.eval.metric
-        if self.eval.every and not self.has_evaluation:
-            raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
-        if self.eval.patience and not self.eval.every:
-            raise ValueError("eval.patience: counts evaluations during the run, and there are none. Set eval.every")
+            for key in sorted(task.rollout.model_fields_set):
+                if Trait.WHOLE_RUN in traits_of(sections.RolloutConfig.model_fields[key]):
+                    raise ValueError(f"tasks.{name}.rollout.{key}: holds for the whole run. Move it to `rollout`")
+        for settings in self.by_task.values():
+            settings.check()
         if self.warm_start and self.warm_start.from_answers and (self.tasks or self.environment or self.agent):
             raise ValueError(
                 "warm_start.from_answers: is for one task whose whole reply is the gold value, and not for `tasks`, "
                 "an environment or an agent. Give demonstrations in warm_start.data"
             )
-        names = [name for task in tasks for name in task.reward_weights]
-        if metric and metric not in names and not any(task.agent for task in tasks):
-            raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, names)}")
         return self
 
-    def _check_its_task(self) -> None:
-        names = [reward.name for reward in self.rewards] + ["environment"] * bool(self.environment)
-        if self.agent and self.environment:
-            raise ValueError("agent: takes the place of `environment`. Remove one of them")
-        if not self.data.train and not self.agent and not (self.environment and self.environment.use):
-            raise ValueError("data.train: is required. Name a file, a folder or a data set on the Hub")
-        if not self.data.train and (self.data.eval or self.data.template):
-            key = "eval" if self.data.eval else "template"
-            raise ValueError(f"data.{key}: needs data.train. Remove it; data.holdout evaluates on fixed seeds")
-        if self.agent and self.data.system_prompt:
-            raise ValueError("data.system_prompt: an agent writes its own messages. Put it in the agent")
-        if not (self.reward_weights or self.agent or self.teacher):
-            raise ValueError("rewards: should name at least one. Add, for example, `rewards: [{use: math_answer}]`")
-        if twins := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"rewards: two are named {twins.pop()}. Give one another `name`")
-        if not (any(self.reward_weights.values()) or self.agent or self.teacher):
-            raise ValueError("rewards: every weight is 0, so nothing could be learned. Give one a weight")
-        if self.rollout.truncated_reward and self.rollout.truncated != "penalize":
-            raise ValueError(
-                f"rollout.truncated_reward: has no effect while rollout.truncated is "
-                f"{self.rollout.truncated}. Remove it, or set rollout.truncated=penalize"
-            )
-        if self.rollout.max_inflight and self.rollout.max_inflight < self.rollout.group_size:
-            raise ValueError(
-                f"rollout.max_inflight: counts episodes, and must hold a whole group. Set it to "
-                f"{self.rollout.group_size} (rollout.group_size) or more"
-            )
-        if self.data.holdout and "holdout" in self.data.eval:
-            raise ValueError("data.eval: the name holdout is taken by data.holdout. Give the set another")
-        if self.rollout.curriculum and (self.teacher or not self.data.train):
-            why = "with a teacher no group is flat" if self.teacher else "without data no prompt comes twice"
-            raise ValueError(f"rollout.curriculum: has no effect, since {why}. Remove it")
+    @model_validator(mode="after")
+    def _possible_evaluation(self) -> Self:
+        if self.eval.every and not self.has_evaluation:
+            raise ValueError("eval.every: there is nothing to evaluate on. Set data.eval or data.holdout")
+        if self.eval.patience and not self.eval.every:
+            raise ValueError("eval.patience: counts evaluations during the run, and there are none. Set eval.every")
+        tasks = self.by_task.values()
+        metric = self.eval.metric
+        names = [name for task in tasks for name in task.reward_weights]
+        has_an_agent = any(task.agent for task in tasks)  # which names its rewards only as it goes
+        if metric and metric not in names and not has_an_agent:
+            raise ValueError(f"eval.metric: no reward is named {metric}. {did_you_mean(metric, names)}")
+        return self
 
     @model_validator(mode="after")
     def _known_allowed_changes(self) -> Self:
@@ -122,31 +95,35 @@ class Config(sections.Section):
         return self
 
     @property
-    def by_task(self) -> dict[str, "Config"]:
-        """Returns for each task the config that a run of that task alone would have."""
-        return {name: self._with(task) for name, task in self.tasks.items()} or {ONLY_TASK: self}
+    def by_task(self) -> dict[str, TaskSettings]:
+        """Returns each task's whole settings. A config without `tasks` has one task, which sets nothing of its own."""
+        tasks = self.tasks or {UNNAMED_TASK: sections.TaskConfig()}
+        return {name: self._settings_of(name, task) for name, task in tasks.items()}
 
-    def _with(self, task: sections.TaskConfig) -> "Config":
+    def _settings_of(self, name: str, task: sections.TaskConfig) -> TaskSettings:
         given = task.model_fields_set
-        changes: dict[str, Any] = {"rewards": task.rewards} if "rewards" in given else {}
-        changes |= {"environment": task.environment, "agent": task.agent} if given & {"environment", "agent"} else {}
-        for name in ("data", "rollout"):
-            own = getattr(task, name)
-            changes[name] = getattr(self, name).model_copy(update={k: getattr(own, k) for k in own.model_fields_set})
-        return self.model_copy(update=changes | {"tasks": {}})
-
-    def prefix_of(self, task: str) -> str:
-        """Returns what stands before the keys of a task."""
-        return f"tasks.{task}." if self.tasks else ""
+        player = task if given & {"environment", "agent"} else self  # either one replaces both of the top level's
+        return TaskSettings(
+            name=name,
+            is_listed=bool(self.tasks),
+            weight=task.weight,
+            data=_overridden(self.data, task.data),
+            rewards=task.rewards if "rewards" in given else self.rewards,
+            environment=player.environment,
+            agent=player.agent,
+            rollout=_overridden(self.rollout, task.rollout),
+            has_teacher=bool(self.teacher),
+            run_seed=self.run.seed,
+        )
 
     @property
     def task_shares(self) -> dict[str, float]:
-        total = sum(task.weight for task in self.tasks.values())
-        return {name: task.weight / total for name, task in self.tasks.items()} or {ONLY_TASK: 1.0}
+        weights = {name: task.weight for name, task in self.by_task.items()}
+        return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
     @property
     def has_evaluation(self) -> bool:
-        return any(task.data.eval or task.data.holdout for task in self.by_task.values())
+        return any(task.has_evaluation for task in self.by_task.values())
 
     @property
     def shared_system_prompt(self) -> str | None:
@@ -162,44 +139,20 @@ class Config(sections.Section):
         return self.model_copy(update={"learner": self.learner.model_copy(update={"steps": steps})})
 
     @property
-    def reward_weights(self) -> dict[str, float]:
-        own = {"environment": self.environment.weight} if self.environment and self.environment.use else {}
-        return {reward.name: reward.weight for reward in self.rewards} | own
-
-    @property
     def penalties(self) -> dict[str, set[str]]:
-        """Returns for each task the rewards that a good model earns nothing of."""
-        return {
-            name: {reward.name for reward in task.rewards if reward.weight < 0 or reward.use == "length_penalty"}
-            | {reward for reward, weight in (task.agent.weights if task.agent else {}).items() if weight < 0}
-            for name, task in self.by_task.items()
-        }
-
-    def reward_inputs(self, columns: list[str]) -> list[str]:
-        """Returns what a reward may take besides the standard arguments."""
-        return columns + ["environments"] * ("environment" in self.reward_weights and "environments" not in columns)
+        return {name: task.penalties for name, task in self.by_task.items()}
 
     @property
     def max_episode_tokens(self) -> int:
-        """Returns the most tokens that may follow a prompt."""
-        if self.tasks:
-            return max(task.max_episode_tokens for task in self.by_task.values())
-        if not self.environment:
-            return self.rollout.max_new_tokens
-        return self.environment.max_tokens or self.environment.max_turns * self.rollout.max_new_tokens
-
-    def context(self, longest_prompt: int, of_the_model: int | None) -> int:
-        """Returns the most tokens in a training sample."""
-        return self.agent.context(of_the_model) if self.agent else longest_prompt + self.max_episode_tokens
-
-    @property
-    def max_episode_tokens_key(self) -> str:
-        return "environment.max_tokens" if self.environment else "rollout.max_new_tokens"
+        """Returns the most tokens that may follow a prompt, in any task."""
+        return max(task.max_episode_tokens for task in self.by_task.values())
 
     @property
     def max_groups_in_flight(self) -> int:
-        allowed, limit = (self.rollout.max_staleness + 1) * self.learner.groups_per_step, self.rollout.max_inflight
-        return min(allowed, limit // max(self.group_sizes)) if limit else allowed
+        by_staleness = (self.rollout.max_staleness + 1) * self.learner.groups_per_step
+        if not self.rollout.max_inflight:
+            return by_staleness
+        return min(by_staleness, self.rollout.max_inflight // max(self.group_sizes))
 
     @property
     def evaluation_episodes_in_flight(self) -> int:
@@ -217,5 +170,10 @@ class Config(sections.Section):
 
     def beside_the_run(self, folder: str) -> "Config":
         """Returns the config for a command that must touch neither the run's folder nor its generator nodes."""
-        run, generator = self.run.model_copy(update={"dir": folder}), self.generator.model_copy(update={"nodes": 0})
+        run = self.run.model_copy(update={"dir": folder})
+        generator = self.generator.model_copy(update={"nodes": 0})
         return self.model_copy(update={"run": run, "generator": generator})
+
+
+def _overridden(section: S, by: S) -> S:
+    return section.model_copy(update={key: getattr(by, key) for key in by.model_fields_set})

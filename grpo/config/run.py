@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from grpo.config.fields import Count, Seconds, Section, Text
+from grpo.config.fields import Count, Seconds, Section, Text, Trait
 
 
 class EvalConfig(Section):
@@ -25,8 +25,6 @@ class EvalConfig(Section):
     """The reward that pass@k and the best step go by; when null, the rewards that judge the answer, not its form."""
     pass_reward: float = 1.0
     """The least score with which a completion passes."""
-    timeout: Seconds = 3600
-    """The longest that one evaluation may take."""
 
 
 class CheckpointConfig(Section):
@@ -63,17 +61,17 @@ class ServiceConfig(Section):
 
 
 class RunConfig(Section):
-    dir: Text = "runs/run"
+    dir: Annotated[Text, Trait.FREE] = "runs/run"
     """The run folder; for a config file the default is runs/ and the file's name."""
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63), Trait.ORDERS_DATA, Trait.DECIDES_WARM_START] = 0
     """It seeds the data's order, the sampling and the rewards' `random`."""
-    save_tokens: bool = False
+    save_tokens: Annotated[bool, Trait.FREE] = False
     """Also write each episode's token ids and log-probabilities."""
-    time_limit: Seconds | None = None
+    time_limit: Annotated[Seconds | None, Trait.FREE] = None
     """Save and exit with code 75 before this much time has passed."""
-    allow_changes: list[str] = []
+    allow_changes: Annotated[list[str], Trait.FREE] = []
     """Keys or sections that may differ from the checkpoint's on resume."""
-    fork: Text | None = None
+    fork: Annotated[Text | None, Trait.FREE] = None
     """Another run's folder, or one of its checkpoints: go on from that step in run.dir, with these settings."""
-    profile_step: Count | None = None
+    profile_step: Annotated[Count | None, Trait.FREE] = None
     """Write a torch profiler trace of this step's forward and backward passes to logs/."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from grpo.config.fields import Count, Seconds, Section, Share, Text, Words, numbers_as_words
+from grpo.config.fields import Count, Seconds, Section, Share, Text, Trait, Words, numbers_as_words
 
 _AGENT_CONTEXT = 8192
 
@@ -18,7 +18,7 @@ def _server(value: Any) -> Any:
 
 
 class EvalSet(Section):
-    path: Text
+    path: Annotated[Text, Trait.DATA]
     """A file, folder, glob or Hub data set."""
     subset: Text | None = None
     """The subset of a data set that has several."""
@@ -45,13 +45,13 @@ def named_sets(given: Any) -> Any:
 
 
 class DataConfig(Section):
-    train: Text | None = None
+    train: Annotated[Text | None, Trait.DATA] = None
     """A file, folder, glob or Hub data set. Only a class or an agent that makes its own problems needs none."""
-    subset: Text | None = None
+    subset: Annotated[Text | None, Trait.FREE] = None
     """The subset of a data set that has several."""
-    split: Text | None = None
+    split: Annotated[Text | None, Trait.FREE] = None
     """The split of a data set that has several; when null, train."""
-    eval: Annotated[dict[Text, EvalSet], BeforeValidator(named_sets)] = {}
+    eval: Annotated[dict[Text, EvalSet], BeforeValidator(named_sets), Trait.FREE] = {}
     """A set to evaluate on, which is then called `eval`, or several by name."""
     holdout: Count | None = None
     """Keep this many prompts of data.train out of training, and evaluate on them as the set `holdout`."""
@@ -63,7 +63,7 @@ class DataConfig(Section):
     """Turn each gold list or object into JSON text, so that a list is one answer, and not a choice of right ones."""
     images: Text | None = None
     """The column of the images; detected when null."""
-    fetch_images: bool = False
+    fetch_images: Annotated[bool, Trait.FREE] = False
     """Download the images that rows give as URLs."""
     system_prompt: Text | None = None
     """The system message of each prompt that has none."""
@@ -81,31 +81,31 @@ class DataConfig(Section):
     """Passed to the chat template, as in {enable_thinking: false}."""
     continue_final_message: bool | None = None
     """Have the model continue a chat's final assistant's message. When null it does not, and a warning says so."""
-    ignore_columns: list[Text] = []
+    ignore_columns: Annotated[list[Text], Trait.FREE] = []
     """Columns to keep out of the prompt without a warning, such as `system`, `tools` or `context`."""
 
 
 class RewardConfig(Section):
-    use: Text
+    use: Annotated[Text, Trait.CODE]
     """A built-in reward, `file.py:function` or `package.module:function`. A reward may be just this text."""
-    name: str = ""
+    name: Annotated[str, Trait.FREE] = ""
     """Its name in metrics and overrides; the function's when empty."""
     weight: float = 1.0
     """Its factor in the sum of rewards."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], Trait.SECRET] = {}
     """More keyword arguments for each call."""
     as_text: bool = False
     """Give it each prompt and completion as one string, not as a list of messages."""
-    per: Literal["group", "episode"] = "group"
+    per: Annotated[Literal["group", "episode"], Trait.FREE] = "group"
     """Call it once a group, or once an episode, so that a failure costs one episode only."""
-    timeout: Seconds = 30
+    timeout: Annotated[Seconds, Trait.FREE] = 30
     """The longest that one call may take."""
     on_timeout: float | None = None
     """The score of a call that overruns; when null, its episodes fail."""
-    max_failure_share: Share = 0.1
+    max_failure_share: Annotated[Share, Trait.FREE] = 0.1
     """End the run when it failed on more than this share of the last 100 groups."""
-    workers: Count | None = None
-    """Processes that run it; when null, a quarter of the cores, from 2 to 8, or 1 for a local reward_model."""
+    workers: Annotated[Count | None, Trait.FREE] = None
+    """Processes, shared by the rewards with this number. Default: a quarter of the cores, from 2 to 8."""
 
     @model_validator(mode="before")
     @classmethod
@@ -121,13 +121,13 @@ class RewardConfig(Section):
 
 
 class EnvironmentConfig(Section):
-    use: Text | None = None
+    use: Annotated[Text | None, Trait.CODE] = None
     """A class with `reset`, and with `step` or methods that are tools, as `file.py:Name` or `package.module:Name`."""
-    tools: list[Text] = []
+    tools: Annotated[list[Text], Trait.CODE] = []
     """Functions that the model may call, each as `file.py:function` or `package.module:function`."""
-    mcp: list[Annotated[str | list[str], BeforeValidator(_server)]] = []
+    mcp: Annotated[list[Annotated[str | list[str], BeforeValidator(_server)]], Trait.COMMAND, Trait.SECRET] = []
     """MCP servers whose tools the model may call, each as a URL or a command, as in [[python, server.py]]."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], Trait.SECRET] = {}
     """Keyword arguments of the class."""
     weight: float = 1.0
     """The factor of the environment's own reward, which is called `environment`, in the sum of rewards."""
@@ -135,14 +135,14 @@ class EnvironmentConfig(Section):
     """The model's turns in an episode."""
     max_tokens: Count | None = None
     """An episode's tokens after the prompt, observations too; when null, max_turns times max_new_tokens."""
-    max_seconds: Seconds = 600
+    max_seconds: Annotated[Seconds, Trait.FREE] = 600
     """The longest that an episode may spend in the environment."""
-    timeout: Seconds = 30
+    timeout: Annotated[Seconds, Trait.FREE] = 30
     """The longest that one call may take."""
-    max_failure_share: Share = 0.1
+    max_failure_share: Annotated[Share, Trait.FREE] = 0.1
     """End the run when it failed on more than this share of the last 100 groups."""
-    workers: Count | None = None
-    """Processes that run it; when null, a quarter of the cores, from 2 to 8."""
+    workers: Annotated[Count | None, Trait.FREE] = None
+    """Processes, shared by the environments with this number. Default: a quarter of the cores, from 2 to 8."""
 
     @model_validator(mode="after")
     def _class_or_tools(self) -> Self:
@@ -156,26 +156,26 @@ class EnvironmentConfig(Section):
 
 
 class AgentConfig(Section):
-    use: Text | None = None
+    use: Annotated[Text | None, Trait.CODE] = None
     """A function that talks to the model through OpenAI's API, as `file.py:function` or `package.module:function`."""
-    command: Words = []
+    command: Annotated[Words, Trait.COMMAND, Trait.SECRET] = []
     """Or else a program that does, as in [python, my_agent.py]."""
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], Trait.SECRET] = {}
     """More keyword arguments for the function."""
     weights: dict[str, float] = {}
     """The factors of the rewards that it returns, by name; any other has 1. A plain number is called `agent`."""
     max_calls: Count = 50
     """Answers of the model in an episode."""
     max_tokens: Count | None = None
-    """Tokens that are sampled in an episode, over all of its calls; when null, max_new_tokens for each."""
+    """Tokens that are sampled in an episode, over all its calls. Default: max_calls times rollout.max_new_tokens."""
     max_context: Count | None = None
     """Tokens of one call with its answer; when null, the model's context, up to 8192."""
-    timeout: Seconds = 600
+    timeout: Annotated[Seconds, Trait.FREE] = 600
     """The longest that an episode may take, without the time in which it waits for the model."""
-    max_failure_share: Share = 0.1
+    max_failure_share: Annotated[Share, Trait.FREE] = 0.1
     """End the run when it failed on more than this share of the last 100 groups."""
-    workers: Count | None = None
-    """Episodes that run at once, each in a process; when null, one for each 200 MB of the machine's memory."""
+    workers: Annotated[Count | None, Trait.FREE] = None
+    """Episodes at once, over the agents with this number, each in a process. Default: one for 200 MB of memory."""
 
     @model_validator(mode="after")
     def _function_or_command(self) -> Self:
@@ -196,23 +196,23 @@ class RolloutConfig(Section):
     """The longest completion, or with an environment or an agent the longest turn."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
-    max_staleness: Annotated[int, Field(ge=0)] = 2
+    max_staleness: Annotated[int, Field(ge=0), Trait.WHOLE_RUN] = 2
     """Steps that sampling may run ahead of the learner; 0 is synchronous GRPO."""
-    on_stale: Literal["wait", "drop", "keep"] = "keep"
+    on_stale: Annotated[Literal["wait", "drop", "keep"], Trait.FREE, Trait.WHOLE_RUN] = "keep"
     """For a group that would miss its last step: train it late, wait for it, or drop it once and sample again."""
-    max_inflight: Count | None = None
+    max_inflight: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
     """Episodes being sampled or scored at once; when null, as many as max_staleness allows."""
     drop_flat_groups: bool = True
     """Drop a group whose rewards are all equal, and sample another prompt in its place."""
-    max_dropped_groups: Count | None = None
+    max_dropped_groups: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
     """Replace at most this many dropped groups a step; when null, 8 steps' worth, and at least 64."""
-    truncated: Literal["keep", "penalize", "mask", "drop_group"] = "keep"
+    truncated: Annotated[Literal["keep", "penalize", "mask", "drop_group"], Trait.DECIDES_SCORE] = "keep"
     """What happens to a completion that max_new_tokens cut."""
-    truncated_reward: float = 0.0
+    truncated_reward: Annotated[float, Trait.DECIDES_SCORE] = 0.0
     """The reward that `penalize` gives."""
     stop: list[Text] = []
     """Strings that end a completion; they stay in its text."""
-    curriculum: bool = False
+    curriculum: Annotated[bool, Trait.FREE] = False
     """Put off a prompt whose group was flat for 3 epochs, and for longer each time that it is flat again."""
 
 

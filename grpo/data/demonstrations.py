@@ -108,7 +108,7 @@ class Demonstrations:
                 rows.pop()[1] if rows and len(rows[-1][0]) <= start and ids[: len(rows[-1][0])] == rows[-1][0] else []
             )
             rows.append((ids, mask + [False] * (start - len(mask)) + [True] * (len(ids) - start)))
-        return [TrainingSample(ids, mask, [0.0] * len(ids), [0.0] * len(ids), temperature=1.0) for ids, mask in rows]
+        return [TrainingSample(ids, mask, temperature=1.0) for ids, mask in rows]
 
     def _rendered(self, row: int, tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any]) -> tuple[str, str]:
         """Returns the text before the last turn, as the model would be given it, and that with the turn."""

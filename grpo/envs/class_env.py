@@ -3,16 +3,14 @@
 import asyncio
 import logging
 import math
-from contextlib import AsyncExitStack
 
-from grpo.config import DataConfig, EnvironmentConfig
+from grpo.config import TaskSettings
+from grpo.envs.environment import Shared
 from grpo.envs.multi_turn import EpisodeState, may_fit
 from grpo.envs.step import Action, Close, Step, StepRequest
 from grpo.envs.tool_env import ToolEnvironment
 from grpo.errors import InputError, RunError
-from grpo.supervisor import Supervisor, clock
-from grpo.types import Tokenizer
-from grpo.workers.pool import Pool
+from grpo.supervisor import clock
 from grpo.workers.wire import Outcome
 
 log = logging.getLogger(__name__)
@@ -21,37 +19,27 @@ _CLOSE_SECONDS = 2.0  # at the run's end, which has a deadline of its own
 
 
 class ClassEnvironment(ToolEnvironment):
-    def __init__(
-        self, config: EnvironmentConfig, max_tokens: int, pool: Pool, supervisor: Supervisor, has_other_rewards: bool
-    ) -> None:
-        super().__init__(config, max_tokens, pool, supervisor)
-        self._has_other_rewards = has_other_rewards
+    """Gives each episode an instance of the users' class, in one worker, from `reset` to `close`."""
 
-    async def start(self, stack: AsyncExitStack) -> None:
-        await super().start(stack)
-        self._closing: set[asyncio.Task[None]] = set()
-        stack.push_async_callback(self._finish_closing)
-
-    def prepare_for_model(
-        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
-    ) -> DataConfig:
-        abilities = self._pool.metadata
-        if not abilities.has_reward and not self._has_other_rewards:
+    def __init__(self, task: TaskSettings, shared: Shared) -> None:
+        abilities = shared.executor[task.key("environment")].metadata
+        if not (abilities.has_reward or task.rewards or task.has_teacher):
             raise InputError(
                 "environment.use: nothing gives a reward. Give the class a `get_reward`, or set `rewards`."
             )
-        data = super().prepare_for_model(tokenizer, stop_ids, data)
+        super().__init__(task, shared)
         if abilities.has_step:
             self._template.check({}, {"role": "user"})
         self.gives_reward = abilities.has_reward
-        self.shows_state, self._has_data = not abilities.has_step, bool(data.train)
-        return data
+        self.shows_state = not abilities.has_step
+        self._has_data = bool(task.data.train)
+        self._closing: set[asyncio.Task[None]] = set()
 
     async def _begin(self, state: EpisodeState) -> None:
-        state.worker = self._pool.least_busy()
+        state.worker = self._runner.least_busy()
         state.worker.open_episodes += 1
         if (step := await self._step(state)) and step.observations:
-            opening, joint = None, "\n\n" if self._pool.metadata.has_step else ""  # TRL puts nothing between the two
+            opening, joint = None, "\n\n" if self._runner.metadata.has_step else ""  # TRL puts nothing between the two
             if may_fit(step, self._max_tokens):
                 extend = self._template.prompt_with
                 opening = await self._tokens_of(state, extend, state.prompt, step.observations, joint)
@@ -86,7 +74,7 @@ class ClassEnvironment(ToolEnvironment):
 
     async def _close(self, state: EpisodeState) -> None:
         if worker := state.worker:
-            outcome = await self._pool.call(Close(state.id), state.seed, worker)
+            outcome = await self._runner.call(Close(state.id), state.seed, worker)
             worker.open_episodes -= 1
             state.worker, state.failure_to_close = None, None if outcome.kind == "returned" else outcome
 
@@ -96,7 +84,7 @@ class ClassEnvironment(ToolEnvironment):
                 self._closing.add(task := self._supervisor.spawn("environment", self._close(state)))
                 task.add_done_callback(self._closing.discard)
 
-    async def _finish_closing(self) -> None:
+    async def close(self) -> None:
         if self._closing:
             late = await clock.still_running(self._closing, _CLOSE_SECONDS)
             if late:

@@ -43,8 +43,7 @@ class Decoder:
         if not has_stopped(length := len(completion.token_ids)):
             return completion
         count = bisect.bisect(range(length), False, key=has_stopped)
-        token_ids, logprobs = completion.token_ids[:count], completion.logprobs[:count]
-        return replace(completion, token_ids=token_ids, logprobs=logprobs, finish_reason="stop")
+        return replace(completion.first(count), finish_reason="stop")
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._backend.decode(token_ids, skip_special_tokens=False))

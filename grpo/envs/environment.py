@@ -1,14 +1,15 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
-from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from grpo.config import DataConfig
+from grpo.config import DataConfig, TaskSettings
 from grpo.envs.decoding import Decoder
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
-from grpo.supervisor import Thread
+from grpo.supervisor import Supervisor, Thread
 from grpo.types import Chat, Completion, Episode, Group, Prompt, Tokenizer
+from grpo.workers.executor import Executor
 
 if TYPE_CHECKING:
     from grpo.model.vision import Vision
@@ -17,16 +18,29 @@ MAX_NEW_TOKENS = "rollout.max_new_tokens"
 MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
 
 
-class Environment:
-    """Turns a prompt into episodes. A subclass defines `play`, and the rest only if it runs users' code."""
+@dataclass(frozen=True)
+class Shared:
+    """Holds what the environments of all tasks have in common: the model's side of a chat, and the run's workers."""
 
-    vision: "Vision | None" = None  # set before `prepare_for_model`
-    # Known after `prepare_for_model`:
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+    model_context: int | None
+    vision: "Vision | None"
+    tokenizer_thread: Thread  # chat templates and long texts would block the event loop
+    executor: Executor
+    supervisor: Supervisor
+
+
+class Environment:
+    """Turns a prompt into episodes. A subclass defines `play`, and its constructor refuses a model that can't play."""
+
     shows_state = False  # to the rewards, as `environments`
     gives_reward = True  # unless it is a class that has no method for that
 
-    def __init__(self) -> None:
-        self.tokenizer_thread = Thread("tokenizer")  # chat templates and long texts would block the event loop
+    def __init__(self, task: TaskSettings, shared: Shared) -> None:
+        self.data_settings = task.data  # to render its prompts with
+        self.tokenizer_thread = shared.tokenizer_thread
+        self._decode = Decoder(shared.tokenizer, shared.stop_ids)
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         """Gives the group its episodes. The request has the group's prompt, size, seed and sampling settings."""
@@ -40,20 +54,6 @@ class Environment:
         """Returns how many completions a request usually asks for."""
         return group_size
 
-    async def start(self, stack: AsyncExitStack) -> None:
-        """Starts its thread, and the loading of any users' code."""
-        await stack.enter_async_context(self.tokenizer_thread)
-
-    async def ready(self) -> None:
-        """Waits until the users' code has loaded."""
-
-    def prepare_for_model(
-        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
-    ) -> DataConfig:
-        """Checks that the model can play, and returns the settings to render prompts with. Call it after `ready`."""
-        self._decode = Decoder(tokenizer, stop_ids)
-        return data
-
     def stopping(self, generator: Generator) -> Generator:
         """Returns the generator, with each completion cut right after the first of its request's stop strings."""
         return cast(Generator, _Stopping(generator, self._decode, self.tokenizer_thread))  # `play` only generates
@@ -61,6 +61,9 @@ class Environment:
     def pop_metrics(self) -> dict[str, int]:
         """Returns its metrics since the last call."""
         return {}
+
+    async def close(self) -> None:
+        """Lets the users' code clean up after the episodes that the run's end has cut short."""
 
 
 class _Stopping:
@@ -73,6 +76,8 @@ class _Stopping:
 
 
 class SingleTurn(Environment):
+    """Has the model answer the prompt once."""
+
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         completions = await generator.generate(request)
         texts = await self.tokenizer_thread.call(

@@ -10,22 +10,21 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
-from grpo.config import DataConfig, EnvironmentConfig
-from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, require_chat_template
+from grpo.config import DataConfig, TaskSettings
+from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, Shared, require_chat_template
 from grpo.envs.step import Action, Step
 from grpo.envs.template import Template
+from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.images import as_words, images_in
 from grpo.images.decoding import BadImage
-from grpo.supervisor import Supervisor
-from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, Tokenizer, hashed_seed
-from grpo.workers.pool import Pool, Worker
+from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
 from grpo.workers.wire import Outcome
+from grpo.workers.worker_process import WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class EpisodeState:
     recorded: int = 0  # how much of the context the episode's completions hold
     actions: list[Action] = field(default_factory=list)  # what the users' code has been sent
     steps: list[Step] = field(default_factory=list)  # that code's answers
-    worker: Worker | None = None  # the one that holds its state, if it has any
+    worker: WorkerProcess | None = None  # the one that holds its state, if it has any
     failure: Outcome | None = None
     failure_to_close: Outcome | None = None  # which costs the episode nothing
     over: bool = False
@@ -59,26 +58,23 @@ class EpisodeState:
 class MultiTurn(Environment):
     """Runs the turns, the limits and the failure budget. A subclass says how the users' code answers a turn."""
 
-    def __init__(self, config: EnvironmentConfig, max_tokens: int, pool: Pool, supervisor: Supervisor) -> None:
-        super().__init__()
-        self._config, self._max_tokens, self._pool, self._supervisor = config, max_tokens, pool, supervisor
-        self._episode_ids, self._group_numbers = itertools.count(), itertools.count()
+    def __init__(self, task: TaskSettings, shared: Shared) -> None:
+        assert task.environment
+        super().__init__(task, shared)
+        require_chat_template("environment", shared.tokenizer, task.data)
+        self._config = task.environment
+        self._max_tokens = task.max_episode_tokens
+        self._supervisor = shared.supervisor
+        self._vision = shared.vision
+        self._runner = shared.executor[task.key("environment")]
+        self.data_settings = _with_tools(task.data, self._runner.metadata.tools)
+        arguments = self.data_settings.chat_template_args
+        self._template = Template(shared.tokenizer, arguments, shared.stop_ids, shared.vision)
+        self._episode_ids = itertools.count()
+        self._group_numbers = itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
-        self._inform_once, self._warn_once = cache(log.info), cache(log.warning)
-
-    async def start(self, stack: AsyncExitStack) -> None:
-        await super().start(stack)
-        await self._pool.start(stack)
-
-    async def ready(self) -> None:
-        await self._pool.ready()
-
-    def prepare_for_model(
-        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
-    ) -> DataConfig:
-        require_chat_template("environment", tokenizer, data)
-        self._template = Template(tokenizer, data.chat_template_args, stop_ids, self.vision)
-        return super().prepare_for_model(tokenizer, stop_ids, data)
+        self._inform_once = cache(log.info)
+        self._warn_once = cache(log.warning)
 
     def max_requests(self, group_size: int) -> int:
         return group_size
@@ -137,13 +133,13 @@ class MultiTurn(Environment):
 
     async def _call_worker(self, state: EpisodeState, message: Any) -> Step | None:
         """Returns the answer of the users' code, or None if that failed, and the episode with it."""
-        outcome = await self._pool.call(message, state.seed + len(state.steps), state.worker)
+        outcome = await self._runner.call(message, state.seed + len(state.steps), state.worker)
         if outcome.kind != "returned":
             state.failure = outcome
             return None
         step: Step = outcome.value
         state.steps.append(step)
-        if images_in(step.messages) and not (self.vision and self.vision.can_see):
+        if images_in(step.messages) and not (self._vision and self._vision.can_see):
             self._warn_once("The environment has returned an image, but the model takes none. It reads [image] there.")
             return replace(step, observations=as_words(step.messages))
         return step
@@ -204,14 +200,23 @@ class MultiTurn(Environment):
         for state in sorted(episodes, key=lambda state: bool(state.failure)):  # the last one is reported
             if outcome := state.failure or state.failure_to_close:
                 actions = list(filter(None, state.actions))
-                last_failure = self._pool.budget.failure(outcome, group, "the model's turns", actions)
+                last_failure = self._runner.budget.failure(outcome, group, "the model's turns", actions)
                 blamed += bool(state.failure) and outcome.kind != "lost"
                 self._counts["environment_failures"] += bool(state.failure)
                 self._counts["environment_timeouts"] += outcome.kind == "timed out"
-        self._pool.budget.record(number, blamed / len(episodes), last_failure)
+        self._runner.budget.record(number, blamed / len(episodes), last_failure)
 
     async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
         await asyncio.gather(*(self._supervisor.spawn("environment", work) for work in works))
+
+
+def _with_tools(data: DataConfig, schemas: list[dict[str, Any]]) -> DataConfig:
+    """Returns the settings with the tools among the chat template's arguments."""
+    if not schemas:
+        return data
+    if "tools" in data.chat_template_args:
+        raise InputError("data.chat_template_args.tools: the environment's tools set this. Remove it.")
+    return data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": schemas}})
 
 
 def may_fit(step: Step, tokens: int) -> bool:

@@ -1,35 +1,30 @@
 """Plays episodes in which the model may call the users' functions. They run in tool_worker.py."""
 
-from grpo.config import DataConfig
+from grpo.config import TaskSettings
+from grpo.envs.environment import Shared
 from grpo.envs.multi_turn import EpisodeState, MultiTurn
 from grpo.envs.step import Action, Step
 from grpo.envs.tool_calls import ToolCalls
-from grpo.errors import InputError
 from grpo.images import images_in
-from grpo.types import Chat, Tokenizer
+from grpo.types import Chat
 
 
 class ToolEnvironment(MultiTurn):
-    _format: ToolCalls | None = None
+    """Answers each of the model's turns with the results of its calls. A turn without a call ends the episode."""
 
-    def prepare_for_model(
-        self, tokenizer: Tokenizer, stop_ids: frozenset[int], data: DataConfig, model_context: int | None = None
-    ) -> DataConfig:
-        if not (schemas := self._pool.metadata.tools):
-            return super().prepare_for_model(tokenizer, stop_ids, data)
-        if "tools" in data.chat_template_args:
-            raise InputError("data.chat_template_args.tools: the environment's tools set this. Remove it.")
-        data = data.model_copy(update={"chat_template_args": data.chat_template_args | {"tools": schemas}})
-        super().prepare_for_model(tokenizer, stop_ids, data)
-        key = "environment.tools" if self._config.tools else "environment"
-        self._format = ToolCalls(schemas, self._template, tokenizer, key)
-        self._counts.update(tool_calls=0, tool_errors=0)
-        return data
+    def __init__(self, task: TaskSettings, shared: Shared) -> None:
+        super().__init__(task, shared)
+        self._format: ToolCalls | None = None  # a class with `step` may have no tools
+        schemas = self._runner.metadata.tools
+        if schemas:
+            key = "environment.tools" if self._config.tools else "environment"
+            self._format = ToolCalls(schemas, self._template, shared.tokenizer, key)
+            self._counts.update(tool_calls=0, tool_errors=0)
 
     async def _respond(self, state: EpisodeState) -> Chat:
         episode, answers, token_ids = state.episode, [], state.episode.completions[-1].token_ids
         if not self._format or not (calls := await self.tokenizer_thread.call(self._format.parse, token_ids)):
-            step = await self._act(state, episode.text) if self._pool.metadata.has_step else None
+            step = await self._act(state, episode.text) if self._runner.metadata.has_step else None
             return step.messages if step else []
         if len(episode.completions) == self._config.max_turns and not state.worker:
             self._cut(episode, "environment.max_turns")  # nobody would read the results, and no state would change

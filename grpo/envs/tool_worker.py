@@ -23,6 +23,8 @@ _LONGEST_ERROR = 500
 # Google's style of docstring, which transformers reads too.
 _SECTION = re.compile(r"^(?:Args|Arguments|Returns|Raises):", re.MULTILINE)
 
+_servers: dict[tuple[str, float], McpServer] = {}
+
 
 class Tools(Service):
     """Holds an environment's tools: functions, those of MCP servers, and any methods of its class."""
@@ -36,7 +38,7 @@ class Tools(Service):
             if not inspect.isroutine(function):
                 raise InputError(f"the tool {name} is no function. Name a def or an async def.")
             self.add(name, function)
-        self._servers = [McpServer(target, config.timeout) for target in config.mcp]
+        self._servers = [_shared_server(target, config.timeout) for target in config.mcp]
         for server in self._servers:
             for schema, function in server.tools():
                 self._register(schema, function)
@@ -92,6 +94,11 @@ class Tools(Service):
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the model is told, and the log has the rest)
             traceback.print_exc()
             return False, f"{type(error).__name__}: {error}"
+
+
+def _shared_server(target: str | list[str], timeout: float) -> McpServer:
+    """Returns this worker's one connection to the server, however many tasks name it."""
+    return _servers.setdefault((repr(target), timeout), McpServer(target, timeout))
 
 
 def _schema(name: str, function: Any) -> dict[str, Any]:

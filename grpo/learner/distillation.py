@@ -4,14 +4,18 @@ A token's advantage is the teacher's log-probability less the policy's. In expec
 reverse KL divergence from the teacher at each place that the policy visits.
 """
 
-import math
+from dataclasses import replace
+from statistics import fmean
 
 from grpo.errors import InputError
+from grpo.learner.learner import Learner
+from grpo.learner.packing import Samples
 from grpo.model.source import Source
 from grpo.types import TrainingSample
 
 
 def open_teacher(name: str, policy: Source, context: int) -> Source:
+    """Reads the teacher's config and tokenizer, and refuses one that could not score the policy's samples."""
     try:
         teacher = Source.open(name, vision=policy.vision.settings.model_copy(update={"train": False}))
         teacher.vision.is_expected = False
@@ -21,9 +25,8 @@ def open_teacher(name: str, policy: Source, context: int) -> Source:
     except InputError as error:
         raise InputError(str(error).replace("model.name:", "teacher.name:", 1)) from error
     theirs = teacher.tokenizer.get_vocab()
-    if different := [
-        (number, text) for text, number in policy.tokenizer.get_vocab().items() if theirs.get(text) != number
-    ]:
+    different = [(number, text) for text, number in policy.tokenizer.get_vocab().items() if theirs.get(text) != number]
+    if different:
         number, text = min(different)
         raise InputError(
             f"teacher.name: {name} has another vocabulary than {policy.name}: {len(different):,} tokens differ, "
@@ -37,12 +40,31 @@ def open_teacher(name: str, policy: Source, context: int) -> Source:
     return teacher
 
 
-def add_advantages(samples: list[TrainingSample], weight: float) -> float:
-    """Adds the teacher's term to each sampled token's advantage. Returns the mean estimate of the divergence."""
-    gaps = []
-    for sample in samples:
-        places = [place for place, is_sampled in enumerate(sample.loss_mask) if is_sampled]
-        for place, logprob in zip(places, sample.teacher_logprobs, strict=True):
-            gaps.append(sample.logprobs[place] - logprob)
-            sample.advantages[place] -= weight * gaps[-1]
-    return math.fsum(gaps) / len(gaps)
+def with_teacher_logprobs(groups: list[Samples], learner: Learner) -> list[Samples]:
+    """Has the local teacher score the samples. It does so at temperature 1, as a served teacher would."""
+    at_one = [[replace(sample, temperature=1.0) for sample in group] for group in groups]
+    scored = learner.score(at_one, "teacher_logprobs", model="teacher")
+    return [
+        [replace(sample, arrays=scored_sample.arrays) for sample, scored_sample in zip(group, of_group, strict=True)]
+        for group, of_group in zip(groups, scored, strict=True)
+    ]
+
+
+def with_advantages(groups: list[Samples], weight: float) -> list[Samples]:
+    """Adds the teacher's term to each trained token's advantage."""
+
+    def with_term(sample: TrainingSample) -> TrainingSample:
+        pairs = zip(sample.trained("advantages"), _gaps(sample), strict=True)
+        return sample.with_array("advantages", [advantage - weight * gap for advantage, gap in pairs])
+
+    return [[with_term(sample) for sample in group] for group in groups]
+
+
+def divergence(groups: list[Samples]) -> float:
+    """Returns the mean estimate of the reverse KL divergence from the teacher."""
+    return fmean(gap for group in groups for sample in group for gap in _gaps(sample))
+
+
+def _gaps(sample: TrainingSample) -> list[float]:
+    pairs = zip(sample.trained("logprobs"), sample.trained("teacher_logprobs"), strict=True)
+    return [of_the_policy - of_the_teacher for of_the_policy, of_the_teacher in pairs]

@@ -5,34 +5,42 @@ before the gradient is computed, and each row then carries the ratio of its whol
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
+from grpo.learner.learner import Learner
 from grpo.learner.packing import Samples
 from grpo.types import TrainingSample
 
-Score = Callable[[list[Samples]], list[tuple[TrainingSample, list[float]]]]
 
-
-def with_episode_ratios(groups: list[Samples], score: Score, is_decoupled: bool) -> list[Samples]:
-    """Returns the groups with `episode_log_ratio` set. `score` gives log-probabilities under the current weights."""
+def with_episode_ratios(groups: list[Samples], learner: Learner, is_decoupled: bool) -> list[Samples]:
+    """Returns the groups with the array `episode_log_ratio`. It is NaN in a row that is a whole episode."""
     to_score = [[row for row in group if row.episode_tokens] for group in groups]
-    if not any(to_score):
-        return groups
-    log_ratio_sums = {}
-    for row, logprobs in score(to_score):
-        sampled = itertools.compress(row.logprobs, row.loss_mask)
-        old = (row.proximal_logprobs or logprobs) if is_decoupled else sampled
-        log_ratio_sums[id(row)] = sum(logprobs) - sum(old)
+    scored = learner.score(to_score, "logprobs_now") if any(to_score) else to_score
+    log_ratio_sums = {
+        id(row): _log_ratio_sum(scored_row, is_decoupled)
+        for row, scored_row in zip(itertools.chain(*to_score), itertools.chain(*scored), strict=True)
+    }
 
-    def with_ratio(episode: Samples) -> Samples:
-        if not episode[0].episode_tokens:
-            return episode
-        log_ratio = sum(log_ratio_sums[id(row)] for row in episode) / episode[0].episode_tokens
+    def with_ratio(episode: Samples) -> Iterator[TrainingSample]:
+        tokens = episode[0].episode_tokens
+        log_ratio = sum(log_ratio_sums[id(row)] for row in episode) / tokens if tokens else math.nan
         oldest = min(row.policy_version for row in episode)  # the episode is on-policy only if each row is
-        return [replace(row, episode_log_ratio=log_ratio, policy_version=oldest) for row in episode]
+        for row in episode:
+            yield replace(row, policy_version=oldest).with_array("episode_log_ratio", [log_ratio] * row.trained_tokens)
 
     return [[row for episode in _episodes(group) for row in with_ratio(episode)] for group in groups]
+
+
+def _log_ratio_sum(row: TrainingSample, is_decoupled: bool) -> float:
+    if not is_decoupled:
+        old = "logprobs"
+    elif "proximal_logprobs" in row.arrays:
+        old = "proximal_logprobs"
+    else:
+        return 0.0  # in a step's first update, the proximal policy is the present one
+    return float(sum(row.trained("logprobs_now")) - sum(row.trained(old)))
 
 
 def _episodes(group: Samples) -> Iterator[Samples]:
@@ -41,7 +49,7 @@ def _episodes(group: Samples) -> Iterator[Samples]:
     tokens = 0
     for row in group:
         rows.append(row)
-        tokens += sum(row.loss_mask)
+        tokens += row.trained_tokens
         if tokens >= row.episode_tokens:
             yield rows
             rows = []

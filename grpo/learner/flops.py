@@ -37,6 +37,7 @@ class FlopCount:
         self.is_exact = not has_experts and all((shape.window or context) >= context for shape in shapes)
 
     def __call__(self, batch: MicroBatch) -> float:
-        return float(
-            self._per_token * batch.tokens + self._per_target * len(batch.targets) + self._per_pair * batch.pairs
-        )
+        body = self._per_token * batch.layout.tokens
+        attention = self._per_pair * batch.layout.pairs
+        head = self._per_target * len(batch.targets)
+        return float(body + attention + head)

@@ -135,7 +135,7 @@ class Logprobs:
         return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
 
     def _own_logits(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-        logits: Tensor = model(**batch.inputs, use_cache=False).logits
+        logits: Tensor = model(**batch.layout.inputs, use_cache=False).logits
         return logits.flatten(0, 1)[batch.predictors].float() / (batch.temperature or self._scaling.temperature)
 
     @torch.no_grad()
@@ -161,5 +161,5 @@ def _body(model: PreTrainedModel) -> torch.nn.Module:
 
 def hidden_states(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
     """Returns the last layer's output at each place that predicts a trained token."""
-    states: Tensor = _body(model)(**batch.inputs, use_cache=False)[0]
+    states: Tensor = _body(model)(**batch.layout.inputs, use_cache=False)[0]
     return states.flatten(0, 1).index_select(0, batch.predictors).to(model.dtype)

@@ -5,7 +5,7 @@ being trained. By default the objective compares the last with the first. With a
 last two, and the weight corrects for the first two. That is decoupled PPO (Hilton et al., 2021).
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,35 +13,54 @@ from torch import Tensor
 from grpo.config import LearnerConfig
 from grpo.learner import objective
 from grpo.learner.packing import MicroBatch
+from grpo.learner.passes import TokenLosses
 from grpo.types import TrainingSample
 
+_MAX_LOG_RATIO = 80  # for the metric `ratio_max`, which must stay finite in float32
 
+
+@dataclass(frozen=True)
 class Loss:
-    def __init__(self, config: LearnerConfig, max_episode_tokens: int) -> None:
-        self.is_decoupled = bool(config.importance_cap or config.importance_mask)
-        self.has_episode_ratio = config.loss == "gspo"
-        self.needs_advantage = not config.kl_coef and config.loss in objective.BUILT_IN  # to give any gradient
-        self._config, self._max_episode_tokens = config, max_episode_tokens
-        self._objective = objective.find(config.loss)
+    """Is GRPO's loss function, for `Learner.forward_backward`."""
+
+    config: LearnerConfig
+    max_episode_tokens: int
+    on_policy_version: int | None = None  # samples of this policy version are from the very weights that are trained
+    rounding_variance: float = 0.0  # of a token's log-ratio in such samples, where only rounding makes it differ from 0
+
+    @property
+    def is_decoupled(self) -> bool:
+        return bool(self.config.importance_cap or self.config.importance_mask)
+
+    @property
+    def has_episode_ratio(self) -> bool:
+        return self.config.loss == "gspo"
+
+    def depends_on(self, sample: TrainingSample) -> bool:
+        """Says whether the sample may give a gradient. One that can't need not be computed."""
+        is_part_of_a_ratio = self.has_episode_ratio and sample.episode_tokens > 0
+        is_users_own = self.config.loss not in objective.BUILT_IN
+        return any(sample.arrays["advantages"]) or bool(self.config.kl_coef) or is_part_of_a_ratio or is_users_own
 
     def divisor(self, samples: list[TrainingSample]) -> float:
         """Returns what the sum of the tokens' losses is divided by, in an update on these samples."""
-        lengths = [sum(sample.loss_mask) for sample in samples]
-        episodes = sum(n / (sample.episode_tokens or n) for n, sample in zip(lengths, samples, strict=True))
-        by_kind = {"token": sum(lengths), "episode": episodes, "constant": episodes * self._max_episode_tokens}
-        return by_kind[self._config.normalization]
+        if self.config.normalization == "token":
+            return sum(sample.trained_tokens for sample in samples)
+        # A row counts as its share of its episode.
+        episodes = sum(sample.trained_tokens / (sample.episode_tokens or sample.trained_tokens) for sample in samples)
+        return episodes if self.config.normalization == "episode" else episodes * self.max_episode_tokens
 
-    def __call__(
-        self, batch: MicroBatch, logprobs: Tensor, reference: Tensor | None, on_policy: Tensor, rounding_variance: float
-    ) -> objective.Loss:
-        """Returns each token's loss and metrics. `on_policy` marks the tokens that these very weights sampled."""
-        config = self._config
-        proximal = logprobs.detach() if batch.proximal_logprobs is None else batch.proximal_logprobs
-        old, log_ratio = proximal if self.is_decoupled else batch.sampled_logprobs, proximal - batch.sampled_logprobs
+    def __call__(self, batch: MicroBatch, logprobs: Tensor) -> TokenLosses:
+        config = self.config
+        sampled = batch.arrays["logprobs"]
+        proximal = batch.arrays.get("proximal_logprobs", logprobs.detach())
+        sampling_log_ratio = proximal - sampled
+        on_policy = self._on_policy(batch)
+
         tokens = objective.Tokens(
             logprobs=logprobs,
-            old_logprobs=old,
-            advantages=batch.advantages,
+            old_logprobs=proximal if self.is_decoupled else sampled,
+            advantages=batch.arrays["advantages"],
             episodes=batch.samples,
             lengths=batch.lengths,
             clip_low=config.clip_low,
@@ -49,34 +68,47 @@ class Loss:
             dual_clip=config.dual_clip,
         )
         if self.has_episode_ratio:
-            tokens = _with_episode_ratio(tokens, batch, on_policy, rounding_variance)
-        loss, metrics = self._objective(tokens)
-        metrics = {**metrics, "logprob_gap": log_ratio.abs()}
-        metrics |= {"on_policy": on_policy, "on_policy_squares": torch.where(on_policy, log_ratio.square(), 0)}
+            tokens = self._with_episode_ratio(tokens, batch, on_policy)
+        loss, metrics = objective.find(config.loss)(tokens)
         if self.is_decoupled:
-            weight, shares = self._importance_weight(log_ratio.exp())
-            loss, metrics = loss * weight, metrics | shares
-        if reference is not None:
-            metrics["kl"] = objective.kl_estimate(logprobs, batch.sampled_logprobs, reference)
+            weight, shares = self._importance_weight(sampling_log_ratio.exp())
+            loss = loss * weight
+            metrics |= shares
+        if config.kl_coef:
+            metrics["kl"] = objective.kl_estimate(logprobs, sampled, batch.arrays["reference_logprobs"])
             loss = loss + config.kl_coef * metrics["kl"]
-        return loss / batch.episode_lengths if config.normalization == "episode" else loss, metrics
+        if config.normalization == "episode":
+            loss = loss / batch.episode_lengths
+
+        metrics["logprob_gap"] = sampling_log_ratio.abs()
+        metrics["on_policy"] = on_policy
+        metrics["on_policy_squares"] = torch.where(on_policy, sampling_log_ratio.square(), 0)
+        ratio = (logprobs.detach() - sampled).clamp(max=_MAX_LOG_RATIO).exp()
+        return TokenLosses(loss, to_sum=metrics, to_max={"ratio_max": ratio})
+
+    def _on_policy(self, batch: MicroBatch) -> Tensor:
+        if self.on_policy_version is None:
+            return torch.zeros_like(batch.policy_versions, dtype=torch.bool)
+        return batch.policy_versions == self.on_policy_version
 
     def _importance_weight(self, ratio: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        weight, shares = ratio, {}
-        if bounds := self._config.importance_mask:
-            shares["masked_share"] = (ratio < bounds[0]) | (ratio > bounds[1])
+        """Returns each token's weight, and which tokens the mask and the cap have changed."""
+        weight = ratio
+        shares = {}
+        if self.config.importance_mask:
+            low, high = self.config.importance_mask
+            shares["masked_share"] = (ratio < low) | (ratio > high)
             weight = weight.masked_fill(shares["masked_share"], 0)
-        if cap := self._config.importance_cap:
-            weight, shares["capped_share"] = weight.clamp(max=cap), weight > cap
+        if self.config.importance_cap:
+            shares["capped_share"] = weight > self.config.importance_cap
+            weight = weight.clamp(max=self.config.importance_cap)
         return weight, shares
 
-
-def _with_episode_ratio(
-    tokens: objective.Tokens, batch: MicroBatch, on_policy: Tensor, rounding_variance: float
-) -> objective.Tokens:
-    """Moves the old log-probabilities so that each token has its whole episode's ratio, less the rounding."""
-    logprobs = tokens.logprobs.detach()
-    of_sample = tokens.episode_mean(logprobs - tokens.old_logprobs)
-    of_episode = torch.where(batch.episode_log_ratios.isnan(), of_sample, batch.episode_log_ratios)
-    log_ratio = objective.without_rounding(of_episode, batch.episode_lengths, on_policy, rounding_variance)
-    return replace(tokens, old_logprobs=logprobs - log_ratio)
+    def _with_episode_ratio(self, tokens: objective.Tokens, batch: MicroBatch, on_policy: Tensor) -> objective.Tokens:
+        """Moves the old log-probabilities so that each token has its whole episode's ratio, less the rounding."""
+        logprobs = tokens.logprobs.detach()
+        of_the_row = tokens.episode_mean(logprobs - tokens.old_logprobs)
+        of_all_rows = batch.arrays["episode_log_ratio"]
+        of_the_episode = torch.where(of_all_rows.isnan(), of_the_row, of_all_rows)
+        log_ratio = objective.without_rounding(of_the_episode, batch.episode_lengths, on_policy, self.rounding_variance)
+        return replace(tokens, old_logprobs=logprobs - log_ratio)

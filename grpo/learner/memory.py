@@ -87,7 +87,7 @@ class Memory:
             length = min(longest, room)
             if length < (1 if is_packed else longest) and samples:
                 break
-            tokens, zeros = [index // self._group_size] * prompt + [index] * length, [0.0] * (prompt + length)
-            samples.append(TrainingSample(tokens, [False] * prompt + [True] * length, zeros, zeros))
+            tokens = [index // self._group_size] * prompt + [index] * length
+            samples.append(TrainingSample(tokens, [False] * prompt + [True] * length))
             room -= length
         return samples

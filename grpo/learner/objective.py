@@ -3,6 +3,7 @@
 docs/explanation/algorithm.md has the formulas, and grpo/config/ the settings that each paper takes with its objective.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,6 +89,7 @@ def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference: Tensor) -
     return estimate + derivative * (logprobs - logprobs.detach())
 
 
+@functools.cache
 def find(name: str) -> Objective:
     """Returns the objective. A user's own is tried on a few tokens, so its mistakes show before the model loads."""
     if name in BUILT_IN:
@@ -97,9 +99,11 @@ def find(name: str) -> Objective:
     except InputError as error:
         raise InputError(f"learner.loss: {error}") from error
     logprobs = torch.tensor([-0.5, -1.0, -2.0], requires_grad=True)
-    episodes, lengths = torch.tensor([0, 0, 1]), torch.tensor([2, 2, 1])
+    episodes = torch.tensor([0, 0, 1])
+    lengths = torch.tensor([2, 2, 1])
+    advantages = torch.tensor([1.0, 1.0, -1.0])
     try:
-        objective(Tokens(logprobs, -torch.ones(3), 1 - 2.0 * episodes, episodes, lengths, 0.2, 0.2, 3.0))
+        objective(Tokens(logprobs, -torch.ones(3), advantages, episodes, lengths, 0.2, 0.2, 3.0))
     except RunError as error:
         raise InputError(str(error)) from None
     except Exception as error:  # it is the user's code, and may raise anything

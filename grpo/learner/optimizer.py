@@ -1,4 +1,4 @@
-"""Runs AdamW on the float32 master weights, with a schedule for the learning rate."""
+"""Runs AdamW on the float32 master weights."""
 
 from pathlib import Path
 from typing import Any
@@ -7,14 +7,9 @@ import torch
 from torch import Tensor
 
 from grpo.config import LearnerConfig
-from grpo.config.learner import lr_factor
 from grpo.storage import tensors
 
 State = tuple[dict[str, Tensor], dict[str, dict[str, Tensor]]]  # the masters, and each one's AdamW state
-
-
-def learning_rate(step: int, config: LearnerConfig) -> float:
-    return config.lr * lr_factor(step, config.steps, config.warmup_steps, config.schedule)
 
 
 class TrainedWeight:
@@ -52,6 +47,8 @@ class TrainedWeight:
 
 
 class Optimizer:
+    """Holds AdamW's state for this rank's share of the trained weights, and saves and loads it with them."""
+
     def __init__(self, weights: dict[str, TrainedWeight], config: LearnerConfig) -> None:
         self._weights, self._on_host = weights, config.offload_optimizer
         self._snapshot: State | None = None

@@ -5,12 +5,14 @@ Each is built when it is asked for, and copied without waiting, so a GPU compute
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo.model.attention import Blocks
@@ -20,65 +22,123 @@ Samples = list[TrainingSample]
 
 
 @dataclass(frozen=True)
-class MicroBatch:
+class Layout:
+    """Holds some samples' tokens as the model reads them."""
+
     inputs: dict[str, Any]  # for the model's call
     flat_ids: list[int]  # its `input_ids`, which here still have their images
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
+    places: list[NDArray[np.int64]]  # for each sample, where its tokens are in the flattened input
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Holds what one pass of the model needs. Each tensor has an entry for each trained token, sample by sample."""
+
+    layout: Layout
     temperature: float | None  # which its samples share
-    # The rest has an entry for each token that gets a loss, in the order of the samples.
     predictors: Tensor  # the place, in the flattened input, whose output predicts the token
-    targets: Tensor
-    sampled_logprobs: Tensor
-    proximal_logprobs: Tensor | None
-    advantages: Tensor
-    samples: Tensor  # numbered from 0
-    lengths: Tensor  # the number of such tokens in its sample
-    episode_lengths: Tensor  # and in its episode
-    episode_log_ratios: Tensor  # NaN unless the sample brings one
+    targets: Tensor  # the token itself
+    arrays: dict[str, Tensor]  # the samples' named arrays
+    samples: Tensor  # the number of the token's sample, from 0
+    lengths: Tensor  # the trained tokens of its sample
+    episode_lengths: Tensor  # the trained tokens of its episode
     policy_versions: Tensor
 
 
 @dataclass(frozen=True)
-class Packed:
-    """Puts a micro-batch in one row, with no padding, as a prefix tree: tokens that samples begin with stand once."""
+class Packer:
+    """Splits groups into micro-batches, and builds each one. A subclass says how the samples are laid out."""
 
     device: torch.device
     dtype: torch.dtype
 
     def plan(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
-        """Returns as few micro-batches as fit the limit, equally many for each rank.
-
-        Ranks wait for each other in every layer, so the micro-batches are of like size. Some may be empty.
-        """
-        trees = [list(_depth_first(group)) for group in groups if group]
-        # What all samples begin with, such as a system prompt, is in every micro-batch once. The rest is shared out.
-        ends = [_inputs(tree[end][0]) for tree in trees for end in (0, -1)]
-        trunk = shared_length(min(ends), max(ends))
-        room = max(limit - trunk, 1)
-        total = sum(len(sample.token_ids) - 1 - max(shared, trunk) for tree in trees for sample, shared in tree)
-        pieces = [piece for tree in trees for piece in _pieces(tree, trunk, min(room, -(-total // ranks)))]
-        sized = sorted(((min(size, room), piece) for size, piece in pieces), key=lambda pair: -pair[0])
-        for rounds in itertools.count(-(-sum(size for size, _ in sized) // (room * ranks))):
-            batches: list[Samples] = [[] for _ in range(rounds * ranks)]
-            loads = [(0, index) for index in range(len(batches))]
-            for size, piece in sized:
-                load, index = loads[0]
-                heapq.heapreplace(loads, (load + size, index))
-                batches[index] += piece
-            if max(loads)[0] <= room:
-                break
-        return [batches[index] for _, index in sorted(loads, reverse=True)]
+        """Returns the samples of each micro-batch, equally many micro-batches for each rank. Some may be empty."""
+        # A micro-batch has one temperature, and in a mix of tasks there may be several.
+        by_temperature: dict[float | None, list[Samples]] = {}
+        for group in groups:
+            if group:
+                by_temperature.setdefault(group[0].temperature, []).append(group)
+        return [samples for alike in by_temperature.values() for samples in self._split(alike, limit, ranks)]
 
     def size(self, samples: Samples) -> int:
         """Returns the number of tokens that the model reads."""
-        return sum(len(sample.token_ids) - 1 - shared for sample, shared in _depth_first(samples))
+        raise NotImplementedError
 
     def micro_batch(self, samples: Samples) -> MicroBatch:
+        layout = self._lay_out(samples)
+        trained = [np.flatnonzero(sample.loss_mask) for sample in samples]  # the positions, in each sample
+        lengths = [len(positions) for positions in trained]
+
+        def at_trained_tokens(rows: Iterable[list[Any]]) -> Tensor:
+            # Slicing first spares numpy the conversion of a long prompt.
+            return self._joined(np.array(row[at[0] :])[at - at[0]] for row, at in zip(rows, trained, strict=True))
+
+        def for_each_token(values: Iterable[int]) -> Tensor:
+            return self._joined(map(np.full, lengths, values))
+
+        return MicroBatch(
+            layout=layout,
+            temperature=samples[0].temperature,
+            predictors=self._joined(places[at - 1] for places, at in zip(layout.places, trained, strict=True)),
+            targets=at_trained_tokens(sample.token_ids for sample in samples),
+            arrays={name: at_trained_tokens(sample.arrays[name] for sample in samples) for name in samples[0].arrays},
+            samples=for_each_token(range(len(samples))),
+            lengths=for_each_token(lengths),
+            episode_lengths=for_each_token(s.episode_tokens or own for s, own in zip(samples, lengths, strict=True)),
+            policy_versions=for_each_token(sample.policy_version for sample in samples),
+        )
+
+    def _split(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
+        raise NotImplementedError
+
+    def _lay_out(self, samples: Samples) -> Layout:
+        raise NotImplementedError
+
+    def _joined(self, parts: Iterable[NDArray[Any]]) -> Tensor:
+        tensor = torch.from_numpy(np.concatenate(list(parts)))
+        return tensor.to(self.device, torch.float32 if tensor.is_floating_point() else None, non_blocking=True)
+
+
+class Packed(Packer):
+    """Puts a micro-batch in one row, with no padding, as a prefix tree: tokens that samples begin with stand once."""
+
+    def size(self, samples: Samples) -> int:
+        return sum(_input_length(sample) - shared for sample, shared in _depth_first(samples))
+
+    def _split(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
+        """Returns as few micro-batches as fit the limit. Ranks wait for each other, so their sizes are alike."""
+        trees = [list(_depth_first(group)) for group in groups]
+        # The trunk is what all samples begin with, such as a system prompt. Every micro-batch has it once.
+        outermost = [_inputs(branch.sample) for tree in trees for branch in (tree[0], tree[-1])]
+        trunk = shared_length(min(outermost), max(outermost))
+        room = max(limit - trunk, 1)
+        beyond_trunk = sum(_input_length(sample) - max(shared, trunk) for tree in trees for sample, shared in tree)
+        largest_piece = min(room, math.ceil(beyond_trunk / ranks))
+
+        pieces = [piece for tree in trees for piece in _pieces(tree, trunk, largest_piece)]
+        # A sample that is over the limit has a micro-batch to itself.
+        pieces = [_Piece(min(piece.size, room), piece.samples) for piece in pieces]
+        pieces.sort(key=lambda piece: -piece.size)
+        fewest_rounds = math.ceil(sum(piece.size for piece in pieces) / (room * ranks))
+        for rounds in itertools.count(fewest_rounds):
+            batches = _dealt(pieces, rounds * ranks)
+            if batches[0].size <= room:
+                break
+        return [batch.samples for batch in batches]
+
+    def _lay_out(self, samples: Samples) -> Layout:
         input_ids: list[int] = []
-        lengths, prefixes, places, path, pairs = [], [], {}, np.arange(0), 0.0
+        lengths = []  # of each branch's own tokens
+        prefixes = []  # how many tokens come before those
+        pairs = 0.0
+        path = np.arange(0)  # where the last sample's tokens are in the row
+        places = {}
         for sample, shared in _depth_first(samples):
-            if own := sample.token_ids[shared:-1]:
+            own = sample.token_ids[shared:-1]
+            if own:
                 path = np.append(path[:shared], len(input_ids) + np.arange(len(own)))
                 input_ids += own
                 lengths.append(len(own))
@@ -91,46 +151,46 @@ class Packed:
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
         }
-        return _micro_batch(
-            inputs, input_ids, len(input_ids), pairs, samples, [places[id(s)] for s in samples], self.device
-        )
+        return Layout(inputs, input_ids, len(input_ids), pairs, [places[id(sample)] for sample in samples])
 
 
-@dataclass(frozen=True)
-class Padded:
+class Padded(Packer):
     """Gives each sample a row of its own. The padding is on the right, where no causal model sees it."""
 
-    device: torch.device
-    dtype: torch.dtype
+    def size(self, samples: Samples) -> int:
+        return sum(map(_input_length, samples))
 
-    def plan(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
-        left = sorted(itertools.chain(*groups), key=lambda sample: len(sample.token_ids), reverse=True)
-        batches, most_rows = [], -(-len(left) // ranks)
+    def _split(self, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
+        left = sorted(itertools.chain(*groups), key=_input_length, reverse=True)
+        most_rows = math.ceil(len(left) / ranks)
+        batches = []
         while left:
-            rows = min(max(limit // self.size(left[:1]), 1), most_rows)
+            rows_that_fit = max(limit // _input_length(left[0]), 1)
+            rows = min(rows_that_fit, most_rows)
             batches.append(left[:rows])
             del left[:rows]
-        return batches + [[] for _ in range(-len(batches) % ranks)]
+        while len(batches) % ranks:
+            batches.append([])
+        return batches
 
-    def size(self, samples: Samples) -> int:
-        return sum(len(sample.token_ids) - 1 for sample in samples)
-
-    def micro_batch(self, samples: Samples) -> MicroBatch:
+    def _lay_out(self, samples: Samples) -> Layout:
         rows = [_inputs(sample) for sample in samples]
         width = max(map(len, rows))
-        flat = [token for row in rows for token in row + [0] * (width - len(row))]
-        places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
-        inputs = {"input_ids": torch.tensor(flat).view(-1, width).to(self.device, non_blocking=True)}
+        flat_ids = [token for row in rows for token in row + [0] * (width - len(row))]
+        inputs = {"input_ids": torch.tensor(flat_ids).view(-1, width).to(self.device, non_blocking=True)}
         pairs = sum(len(row) ** 2 / 2 for row in rows)
-        return _micro_batch(inputs, flat, self.size(samples), pairs, samples, places, self.device)
+        places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
+        return Layout(inputs, flat_ids, self.size(samples), pairs, places)
 
 
-def plan(packer: Packed | Padded, groups: Sequence[Samples], limit: int, ranks: int) -> list[Samples]:
-    """Returns the micro-batches. Each has one temperature, and in a mix of tasks there may be several."""
-    by_temperature: dict[float | None, list[Samples]] = {}
-    for group in filter(None, groups):
-        by_temperature.setdefault(group[0].temperature, []).append(group)
-    return [batch for alike in by_temperature.values() for batch in packer.plan(alike, limit, ranks)]
+class _Branch(NamedTuple):
+    sample: TrainingSample
+    shared: int  # how many of its first tokens an earlier sample of the tree has too
+
+
+class _Piece(NamedTuple):
+    size: int  # in tokens, without the trunk's
+    samples: Samples
 
 
 def _inputs(sample: TrainingSample) -> list[int]:
@@ -138,63 +198,41 @@ def _inputs(sample: TrainingSample) -> list[int]:
     return sample.token_ids[:-1]
 
 
-def _depth_first(samples: Samples) -> Iterator[tuple[TrainingSample, int]]:
-    """Walks the samples' prefix tree. Yields each sample, and how many of its inputs an earlier one has too."""
-    last: list[int] = []
-    for sample in sorted(samples, key=_inputs):  # so that none shares more with it than the one before it
-        yield sample, shared_length(last, inputs := _inputs(sample))
-        last = inputs
+def _input_length(sample: TrainingSample) -> int:
+    return len(sample.token_ids) - 1
 
 
-def _pieces(tree: list[tuple[TrainingSample, int]], trunk: int, limit: int) -> Iterator[tuple[int, Samples]]:
-    """Cuts a tree into pieces within the limit, and yields each with its size. The trunk's tokens don't count."""
-    size, piece = 0, Samples()
+def _depth_first(samples: Samples) -> Iterator[_Branch]:
+    """Walks the samples' prefix tree. In sorted order, a sample shares the most with the one just before it."""
+    previous: list[int] = []
+    for sample in sorted(samples, key=_inputs):
+        inputs = _inputs(sample)
+        yield _Branch(sample, shared_length(previous, inputs))
+        previous = inputs
+
+
+def _pieces(tree: list[_Branch], trunk: int, limit: int) -> Iterator[_Piece]:
+    """Cuts a tree into pieces within the limit. A sample counts for at least 1, so that a limit of 1 parts all."""
+    size = 0
+    samples: Samples = []
     for sample, shared in tree:
-        length = len(sample.token_ids) - 1
-        if piece and size + max(length - shared, 1) > limit:
-            yield size, piece
-            size, piece = 0, []
-        size += max(length - (shared if piece else trunk), 1)  # so that a limit of 1 parts even equal samples
-        piece.append(sample)
-    yield size, piece
+        length = _input_length(sample)
+        if samples and size + max(length - shared, 1) > limit:
+            yield _Piece(size, samples)
+            size = 0
+            samples = []
+        already_there = shared if samples else trunk
+        size += max(length - already_there, 1)
+        samples.append(sample)
+    yield _Piece(size, samples)
 
 
-def _micro_batch(
-    inputs: dict[str, Any],
-    flat_ids: list[int],
-    tokens: int,
-    pairs: float,
-    samples: Samples,
-    places: list[Any],
-    device: torch.device,
-) -> MicroBatch:
-    """Takes in `places` where each sample's inputs are in the flattened input."""
-    trained = [np.flatnonzero(sample.loss_mask) for sample in samples]
-
-    def joined(parts: Any, dtype: torch.dtype) -> Tensor:
-        return torch.from_numpy(np.concatenate(list(parts))).to(device, dtype, non_blocking=True)
-
-    def by_token(rows: Any, dtype: torch.dtype) -> Tensor:
-        return joined((np.array(row[at[0] :])[at - at[0]] for row, at in zip(rows, trained, strict=True)), dtype)
-
-    def by_sample(values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-        return joined(map(np.full, map(len, trained), values), dtype)
-
-    proximal = [sample.proximal_logprobs for sample in samples]
-    return MicroBatch(
-        inputs,
-        flat_ids,
-        tokens,
-        pairs,
-        samples[0].temperature,
-        predictors=joined((path[at - 1] for path, at in zip(places, trained, strict=True)), torch.int64),
-        targets=by_token((sample.token_ids for sample in samples), torch.int64),
-        sampled_logprobs=by_token((sample.logprobs for sample in samples), torch.float32),
-        proximal_logprobs=joined(proximal, torch.float32) if all(proximal) else None,
-        advantages=by_token((sample.advantages for sample in samples), torch.float32),
-        samples=by_sample(range(len(samples))),
-        lengths=by_sample(map(len, trained)),
-        episode_lengths=by_sample(s.episode_tokens or len(at) for s, at in zip(samples, trained, strict=True)),
-        episode_log_ratios=by_sample((sample.episode_log_ratio for sample in samples), torch.float32),
-        policy_versions=by_sample(sample.policy_version for sample in samples),
-    )
+def _dealt(pieces: list[_Piece], count: int) -> list[_Piece]:
+    """Adds each piece to the smallest of `count` micro-batches. Returns those, the largest first."""
+    batches: list[Samples] = [[] for _ in range(count)]
+    sizes = [(0, index) for index in range(count)]  # a heap
+    for piece in pieces:
+        size, index = sizes[0]
+        heapq.heapreplace(sizes, (size + piece.size, index))
+        batches[index] += piece.samples
+    return [_Piece(size, batches[index]) for size, index in sorted(sizes, reverse=True)]

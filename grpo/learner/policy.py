@@ -94,11 +94,6 @@ class Policy:
             elif not self.collectives:
                 parameter.data = parameter.data.to(dtype)
 
-    @property
-    def by_checkpoint_name(self) -> dict[str, TrainedWeight]:
-        """Returns the trained weights by their names in a checkpoint."""
-        return {self._source.name_in_checkpoints(name): weight for name, weight in self.trained.items()}
-
     def new_reference(self) -> Root:
         """Returns the starting model. Use it under `as_reference`: with LoRA it is this one, with the adapter off.
 

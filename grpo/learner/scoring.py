@@ -1,20 +1,16 @@
-"""Runs one model over training samples: the policy, or a teacher, which may be of another architecture."""
+"""Runs one model over a micro-batch: the policy, its KL reference, or a teacher, which may be of another kind."""
 
-import itertools
 import logging
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.learner import packing
-from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.logprobs import Logprobs
-from grpo.learner.packing import Samples
-from grpo.learner.policy import LearnerSettings, Root
+from grpo.learner.packing import MicroBatch, Packed, Packer, Padded
+from grpo.learner.policy import LearnerSettings, Policy, Root
 from grpo.model.head import has_float32_head
 from grpo.model.packs import use_packed_attention
 from grpo.model.source import Source
@@ -24,10 +20,12 @@ from grpo.types import TrainingSample
 log = logging.getLogger(__name__)
 
 # For probing, and for a rank that has nothing to train on: it must still take part in every collective.
-FILLER = [TrainingSample([3, 1, 4, 1, 5, 9], [False] * 3 + [True] * 3, [0.0] * 6, [0.0] * 6)]
+FILLER = [TrainingSample([3, 1, 4, 1, 5, 9], [False] * 3 + [True] * 3)]
 
 
 class Scoring:
+    """Gives a model's log-probabilities and entropies for the trained tokens, by the fastest way that suits it."""
+
     @torch.no_grad()
     def __init__(
         self,
@@ -37,43 +35,43 @@ class Scoring:
         settings: LearnerSettings,
         device: torch.device,
         dtype: torch.dtype,
-        ranks: Ranks,
     ) -> None:
-        self._root, self._ranks = root, ranks
-        if reason := root(partial(use_packed_attention, context=settings.context)):
-            log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, reason)
-        self.packer = (packing.Padded if reason else packing.Packed)(device, dtype)
+        self._root = root
+        why_not_packed = root(partial(use_packed_attention, context=settings.context))
+        if why_not_packed:
+            log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, why_not_packed)
+        self.packer: Packer = Padded(device, dtype) if why_not_packed else Packed(device, dtype)
         probe = self.packer.micro_batch(FILLER)
         float32_head = has_float32_head(source.head_dtype, on_a_gpu=device.type == "cuda")
-        self.logprobs = root(
-            partial(Logprobs, temperature=settings.temperature, probe=probe, float32_head=float32_head)
-        )
+        self._logprobs = root(lambda model: Logprobs(model, settings.temperature, probe, float32_head))
         self._tower = root(partial(Tower, source.vision))
 
-    def __call__(self, model: PreTrainedModel, batch: packing.MicroBatch) -> tuple[Tensor, Tensor]:
-        """Returns the trained tokens' log-probabilities and entropies, by this model or by its reference."""
-        with self._tower.showing(model, batch.flat_ids, batch.inputs, batch.inputs.get("grpo_attention")) as inputs:
-            logprobs, entropy = self.logprobs(model, replace(batch, inputs=inputs))
+    def __call__(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        return self.through(self._root, batch)
+
+    def through(self, root: Root, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Scores with the weights of `root`, which is this model or a copy of it."""
+        return root(partial(self._score, batch=batch))  # type: ignore[no-any-return]
+
+    def _score(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        layout = batch.layout
+        with self._tower.showing(model, layout.flat_ids, layout.inputs, layout.inputs.get("grpo_attention")) as inputs:
+            logprobs, entropy = self._logprobs(model, replace(batch, layout=replace(layout, inputs=inputs)))
         return logprobs + self._tower.zero(model), entropy
 
-    def score(
-        self, groups: list[Samples], limit: int, on_rank: Callable[[list[Samples]], list[list[float]]]
-    ) -> list[tuple[TrainingSample, list[float]]]:
-        """Returns each sample with its trained tokens' log-probabilities. `on_rank` must call `score_share`."""
-        size, scored = self._ranks.size, []
-        plan = packing.plan(self.packer, groups, limit, size)
-        for rank, values in enumerate(map(iter, self._ranks.each(on_rank, [(plan[r::size],) for r in range(size)]))):
-            scored += [
-                (s, list(itertools.islice(values, sum(s.loss_mask)))) for s in itertools.chain(*plan[rank::size])
-            ]
-        return scored
 
-    @torch.no_grad()
-    def score_share(self, share: list[Samples], before_each: Callable[[], None]) -> list[list[float]]:
-        """Returns the log-probabilities of each rank's trained tokens."""
-        scored = []
-        for samples in share:
-            before_each()
-            logprobs, _ = self._root(partial(self, batch=self.packer.micro_batch(samples or FILLER)))
-            scored.append(logprobs if samples else logprobs[:0])
-        return self._ranks.gather(torch.cat(scored).tolist())
+@dataclass(frozen=True)
+class ReferenceScoring:
+    """Scores as the policy does, but with the weights of the KL reference."""
+
+    root: Root
+    policy: Policy
+    of_the_policy: Scoring
+
+    @property
+    def packer(self) -> Packer:
+        return self.of_the_policy.packer
+
+    def __call__(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        with self.policy.as_reference():
+            return self.of_the_policy.through(self.root, batch)

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 
 import jinja2
-from transformers import PreTrainedTokenizerBase
 
 from grpo.errors import InputError
+from grpo.types import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _TEXT_AS_PARTS = (
 )
 
 
-def accept_plain_text(tokenizer: PreTrainedTokenizerBase) -> None:
+def accept_plain_text(tokenizer: Tokenizer) -> None:
     """Mends a multimodal template that takes only lists of parts, and would silently leave out plain text."""
     if not isinstance(template := tokenizer.chat_template, str):
         return
@@ -33,7 +33,7 @@ def accept_plain_text(tokenizer: PreTrainedTokenizerBase) -> None:
         tokenizer.chat_template = _TEXT_AS_PARTS + template
 
 
-def use_template_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
+def use_template_file(tokenizer: Tokenizer, path: Path) -> None:
     """Takes the template from a Jinja file, or from the `chat_template` of a JSON file such as a tokenizer's config."""
     try:
         if path.stat().st_size > _MAX_BYTES:
@@ -50,7 +50,7 @@ def use_template_file(tokenizer: PreTrainedTokenizerBase, path: Path) -> None:
         ) from None
 
 
-def with_end_of_turn(tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int]) -> frozenset[int]:
+def with_end_of_turn(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> frozenset[int]:
     """Adds the token that ends an assistant's turn. A base model's config often names only the end of a document."""
     if not tokenizer.chat_template:
         return stop_ids
@@ -75,7 +75,7 @@ def with_end_of_turn(tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int
     return stop_ids | {ending[0]}
 
 
-def end_of_reply(tokenizer: PreTrainedTokenizerBase, stop_ids: frozenset[int], is_chat: bool) -> int:
+def end_of_reply(tokenizer: Tokenizer, stop_ids: frozenset[int], is_chat: bool) -> int:
     """Returns the stop token with which the model should end a reply."""
     markers = _markers_after_reply(tokenizer, [_QUESTION, _ANSWER]) if is_chat else []
     return next(token for token in [*markers, tokenizer.eos_token_id, *sorted(stop_ids)] if token in stop_ids)
@@ -91,7 +91,7 @@ def with_default_system_prompt(template: str, system_prompt: str) -> str:
     )
 
 
-def _markers_after_reply(tokenizer: PreTrainedTokenizerBase, chat: list[dict[str, str]]) -> list[int]:
+def _markers_after_reply(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> list[int]:
     """Returns the added tokens that follow the assistant's text, up to the first word."""
     markers, added = [], tokenizer.added_tokens_decoder
     after = str(tokenizer.apply_chat_template(chat, tokenize=False)).partition(_REPLY)[2]

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import json
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -91,13 +90,6 @@ class Source:
         if isinstance(theirs, str) and not self.template_file and "image" not in str(self.tokenizer.chat_template):
             self.tokenizer.chat_template = theirs
             accept_plain_text(self.tokenizer)
-
-    def name_in_checkpoints(self, parameter: str) -> str:
-        """Returns a parameter's name in the text-only class, where a multimodal model has one: format 1 stores that."""
-        text_only = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), None)
-        if text_only in (None, _model_class(self.config)):
-            return parameter
-        return re.sub(r"\b(language|text)_model\.", "", parameter, count=1)
 
     @property
     def context(self) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo.monitor.symptoms import SHORT, Symptom, TaskHistory, has_risen, scores
 from grpo.storage.lines import Line
-from grpo.types import ONLY_TASK, Episode, Group, mean
+from grpo.types import Episode, Group, mean
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Alarms:
         return self._update(lines[0]["step"])
 
     def _add(self, metrics: Line) -> None:
-        for name, line in (metrics.get("tasks") or {ONLY_TASK: metrics}).items():
+        for name, line in metrics["tasks"].items():
             self._history(name).add(line)
         if not metrics.get("skipped"):  # then it may lack the learner's figures
             self._first += [metrics] * (len(self._first) < _FIRST_STEPS)
@@ -103,7 +103,7 @@ class Alarms:
         return logged
 
     def _symptoms(self) -> list[tuple[str | None, Symptom]]:
-        names = self._recent[-1].get("tasks") or [ONLY_TASK]
+        names = self._recent[-1]["tasks"]
         found: list[tuple[str | None, Symptom]] = [(n, one) for n in names for one in self._history(n).symptoms()]
         is_solved = all(self._history(name).is_nearly_solved for name in names)  # so it is flat, and sure of itself
         of_the_run = {
@@ -208,7 +208,7 @@ class Alarms:
     def _compare_with_best(self, lines: list[Line]) -> None:
         """Flags each evaluation set on which a reward has fallen from its best, while one has risen in training."""
         for line in lines:
-            name, task, errors = line["set"], line.get("task", ONLY_TASK), line.get("rewards_stderr", {})
+            name, task, errors = line["set"], line["task"], line["rewards_stderr"]
             history = self._history(task)
             self._falling.pop(name, None)
             own = {r: (line["rewards"][r], errors[r]) for r in errors.keys() - {*self._penalties.get(task, ())}}

@@ -73,12 +73,12 @@ class _LogFile(logging.FileHandler):
 class Console(logging.Handler):
     """Prints the package's log inside `showing_log`, except for errors, which the caller reports."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.setFormatter(_Printable("%(label)s%(message)s"))
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
-        self.steps = steps
+        self._steps = 0  # of the whole run, as of the last step that was shown
         self._sample: tuple[str, str, float | None] | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._step_ended = time.monotonic()
@@ -117,7 +117,8 @@ class Console(logging.Handler):
             else:
                 print(line, file=sys.stderr if warning else sys.stdout, flush=True)
 
-    def show_step(self, metrics: dict[str, Any], groups: list[Group]) -> None:
+    def show_step(self, metrics: dict[str, Any], groups: list[Group], steps: int) -> None:
+        self._steps = steps
         self._step_ended = time.monotonic()
         self._recent.append(metrics)
         group = next(group for group in groups if group.trainable)
@@ -128,7 +129,7 @@ class Console(logging.Handler):
         gap = "skipped" if metrics.get("skipped") else f"gap {metrics.get('logprob_gap', math.nan):.3f}"
         dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]
         log.info(
-            f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}  {_progress(metrics)}  "
+            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  {_progress(metrics)}  "
             f"length {metrics['completion_tokens']:.0f}  {gap}  "
             f"{self._rate():,.0f} tokens/s  {self._time_left()} left"
             + "".join(f"  {name} {task['reward']:.2f}" for name, task in tasks.items() if task["reward"] is not None)
@@ -156,7 +157,7 @@ class Console(logging.Handler):
     def _time_left(self) -> timedelta:
         a_step = seconds_per_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
-        return timedelta(seconds=round(max((self.steps - self._recent[-1]["step"]) * a_step - done, 0)))
+        return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
 
     def _display(self) -> rich.console.RenderableType:
         if not self._sample:
@@ -164,7 +165,7 @@ class Console(logging.Handler):
         last, (prompt, completion, reward) = self._recent[-1], self._sample
         bar = Table.grid(padding=(0, 1))
         figures = f"{_progress(last)}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
-        bar.add_row(f"step {last['step']}/{self.steps}", ProgressBar(self.steps, last["step"], width=20), figures)
+        bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)
         sample = Table.grid(padding=(0, 1))
         sample.add_column(style="dim", no_wrap=True)
         for label, text in (("prompt", prompt), ("reply" if reward is None else f"reply ({reward:.3g})", completion)):

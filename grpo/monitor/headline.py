@@ -15,7 +15,7 @@ class Headline:
         """Takes the metrics of the steps so far."""
         self._latest: dict[str, dict[str | None, float]] = {}  # by task, and then by reward
         for line in earlier:
-            self._remember(line.get("tasks", {}))
+            self._remember(line["tasks"])
 
     def weighed(self, line: Line) -> Line:
         """Returns the step's metrics, with `reward` and `rewards` as means over the tasks."""

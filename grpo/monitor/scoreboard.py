@@ -57,9 +57,9 @@ class Scoreboard:
     def _scores(self) -> dict[int, float]:
         """Returns the mean score of each step that was scored on all of the current sets."""
         rewards: dict[int, list[float]] = {}
-        scored_by = {line["set"]: line["scored_by"] for line in self.comparable if "scored_by" in line}
+        scored_by = {line["set"]: line["scored_by"] for line in self.comparable}  # the latest of each set
         for line in self.comparable:
-            own = _score_of(line, scored_by.get(line["set"], []))
+            own = _score_of(line, scored_by[line["set"]])
             score = line["rewards"].get(self.config.metric, own)  # in a mix, not every task has that reward
             if score is not None:
                 rewards.setdefault(line["step"], []).append(score)
@@ -67,6 +67,8 @@ class Scoreboard:
 
 
 def _score_of(line: Line, scored_by: list[str]) -> float | None:
-    """A line that an earlier release stored has no score, so it gets one from the rewards that later lines go by."""
-    score: float | None = line.get("score", mean(map(line["rewards"].get, scored_by)) if scored_by else line["reward"])
-    return score
+    """Returns a line's score by these rewards. It may have been scored by others, as before a change of eval.metric."""
+    if line["scored_by"] == scored_by:
+        score: float | None = line["score"]
+        return score
+    return mean(map(line["rewards"].get, scored_by)) if scored_by else line["reward"]

@@ -30,6 +30,11 @@ class StepTimer:
         yield
         self._seconds[part] += time.monotonic() - began
 
+    def restart(self) -> None:
+        """Forgets the time since the last lap, which was no part of a step."""
+        self._seconds = dict.fromkeys(self._seconds, 0.0)
+        self._lap_began = time.monotonic()
+
     def lap(self) -> dict[str, float]:
         """Returns the seconds spent in each part since the last call, and starts again from zero."""
         now, seconds = time.monotonic(), self._seconds

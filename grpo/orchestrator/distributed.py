@@ -26,7 +26,7 @@ from grpo.config import SupervisorConfig
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.learner.distributed.ranks import Channel, Ranks
-from grpo.orchestrator.setup import learner_loader
+from grpo.orchestrator.engines import learner_loader
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Stop, Supervisor, Thread, clock
 

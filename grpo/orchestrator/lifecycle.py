@@ -15,13 +15,13 @@ from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.monitor.console import Console
 from grpo.monitor.webhook import Webhook
-from grpo.orchestrator.build import build
-from grpo.orchestrator.loop import TrainingLoop
-from grpo.orchestrator.recorder import OnStep
+from grpo.orchestrator.build import Training, build
+from grpo.orchestrator.context import Jobs, OnStep, RunContext
+from grpo.service.controls import Controls
 from grpo.storage import disk
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
-from grpo.supervisor import Failure, Stop, Supervisor, clock
+from grpo.supervisor import Failure, Stop, Supervisor, Thread, clock
 from grpo.supervisor.process import run_to_completion, stopping_on_signals, torchrun_rank
 
 log = logging.getLogger(__name__)
@@ -75,15 +75,19 @@ def _as_config(config: Settings, overrides: Sequence[str]) -> Config:
 
 
 class Run:
+    """Is one start of a run: it holds the run folder and the supervisor, and knows how the start has ended."""
+
     def __init__(self, config: Config, age: float = 0, on_step: OnStep | None = None) -> None:
         """Prepares a run. `age` is how much of its time limit has been used already."""
         self.supervisor = Supervisor(config.supervisor)
-        self._config, self._began = config, time.monotonic() - age
+        self._config = config
+        self._began = time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
-        self._console = Console(config.learner.steps)
-        self._webhook, self._has_sent_ending = Webhook(config.service.webhook, self._folder.path), False
+        self._console = Console()
+        self._webhook = Webhook(config.service.webhook, self._folder.path)
+        self._has_sent_ending = False
         self._on_step = on_step
-        self._loop: TrainingLoop | None = None
+        self._training: Training | None = None
         self._finish_reason: str | None = None
 
     async def execute(self) -> None:
@@ -169,26 +173,41 @@ class Run:
             async with AsyncExitStack() as stack:
                 if limit := self._config.run.time_limit:
                     await stack.enter_async_context(supervisor.service("time limit", self._stop_at_time_limit(limit)))
-                self._loop = await supervisor.run("start-up", self._build(stack))
-                if self._loop:
+                self._training = await supervisor.run("start-up", self._build(stack))
+                if self._training:
                     await stack.enter_async_context(supervisor.service("console", self._console.show_progress()))
-                    self._finish_reason = await self._loop.run()
+                    await self._training.loop.run()
+                    self._finish_reason = self._training.reinforcement.finish_reason
                 supervisor.begin_shutdown()
         except Exception as error:  # noqa: BLE001 (`result` raises it)
             supervisor.fail("closing", error)
 
-    async def _build(self, stack: AsyncExitStack) -> TrainingLoop | None:
+    async def _build(self, stack: AsyncExitStack) -> Training | None:
+        run = RunContext(
+            config=self._config,
+            supervisor=self.supervisor,
+            stack=stack,
+            folder=self._folder,
+            console=self._console,
+            webhook=self._webhook,
+            on_step=self._on_step,
+            controls=Controls(self.supervisor, can_evaluate=self._config.has_evaluation),
+            jobs=Jobs(self.supervisor),
+            disk_thread=await stack.enter_async_context(Thread("disk")),
+            checkpoint_thread=await stack.enter_async_context(Thread("checkpoint")),
+            learner_thread=await stack.enter_async_context(Thread("learner")),
+        )
         with self.supervisor.starting("Start-up"):
-            parts = self._folder, self._console, self._webhook, self._on_step
-            loop = await build(self._config, self.supervisor, stack, *parts)
-        if loop is None:
+            training = await build(run)
+        if not training:
             self._finish_reason = self._folder.previous_status["stop_reason"]
-        return loop
+        return training
 
     async def _stop_at_time_limit(self, limit: float) -> None:
         used, stopwatch = time.monotonic() - self._began, clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
         while True:
-            reserve = _CLOSING_SECONDS + (2 * self._loop.saver.save_seconds if self._loop else 0)
+            save_seconds = self._training.reinforcement.saver.save_seconds if self._training else 0
+            reserve = _CLOSING_SECONDS + 2 * save_seconds
             if used + stopwatch.read() > limit - min(reserve, limit / 2):
                 self.supervisor.request_stop(_TIME_LIMIT)
             await asyncio.sleep(0.2)
@@ -206,8 +225,9 @@ class Run:
                 log.info("%s", resumes)
             return
         result = self.result()
-        loop = self._loop
-        if loop and (summary := loop.recorder.totals.summary(self._config.rollout, loop.generator.is_vllm)):
+        trained = self._training.reinforcement if self._training else None
+        summary = trained and trained.recorder.totals.summary(self._config.rollout, trained.engines.generator.is_vllm)
+        if summary:
             log.info("%s", summary)
         if result.state == "stopped":
             why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)
@@ -219,11 +239,11 @@ class Run:
                 "Finished at step %d: the last %d evaluations did not beat the best. To go on, raise eval.patience."
             )
             log.info(message, result.step, self._config.eval.patience)
-        elif not self._loop:
+        elif not trained:
             key = "epochs" if self._config.learner.epochs else "steps"
             log.info("This run has finished already, at step %d. Raise learner.%s to continue it.", result.step, key)
         elif result.stop_reason == "mastered":
-            bests = " or ".join(f"{source.best_reward or 0:g}" for source in self._loop.rollout.mix.sources.values())
+            bests = " or ".join(f"{source.best_reward or 0:g}" for source in trained.rollout.mix.sources.values())
             log.info(
                 "Finished at step %d: nearly every group now gets %s throughout, the best reward seen, so "
                 "the task is mastered. If that is too good to be true, check the rewards.",
@@ -233,7 +253,7 @@ class Run:
             log.info(
                 "Finished %d step%s in %.0f s.", result.step, "s" * (result.step > 1), time.monotonic() - self._began
             )
-        for table in loop.recorder.results() if loop else []:
+        for table in trained.recorder.results() if trained else []:
             log.info("%s", table)
         if (best := folder.status.get("best_step")) and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)

@@ -94,4 +94,4 @@ class _Classifier:
         return list(tokenizer.encode(case if isinstance(case, str) else "\n\n".join(m["content"] for m in case)))
 
 
-_classifier = functools.lru_cache(maxsize=2)(_Classifier)
+_classifier = functools.lru_cache(maxsize=32)(_Classifier)  # the reward models of all tasks share a process

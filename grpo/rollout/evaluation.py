@@ -3,89 +3,112 @@
 import asyncio
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from grpo.config import EvalConfig
-from grpo.errors import RunError, shorten
+from grpo.errors import shorten
 from grpo.generator.protocol import Generator
 from grpo.rollout.advantages import penalize_truncation
+from grpo.rollout.baselines import Baselines
 from grpo.rollout.figures import Score, mean_and_error, summarize, with_the_unscored
 from grpo.rollout.task import RolloutRequest, Task
-from grpo.supervisor import Supervisor, clock
-from grpo.types import EVALUATION_EPOCH, ONLY_TASK, Episode, Group, PromptRef
+from grpo.supervisor import Supervisor
+from grpo.types import EVALUATION_EPOCH, Episode, Group, PromptRef
+
+
+@dataclass(frozen=True)
+class EvaluationSet:
+    """Holds some prompts to evaluate a task on."""
+
+    name: str
+    task: Task  # with the set's prompts, and the evaluations' sampling settings
+    baselines: Baselines | None  # if the task has gold values
 
 
 @dataclass(frozen=True)
 class Scores:
+    """Holds one set's evaluation."""
+
     line: dict[str, Any]  # for eval.jsonl
     groups: list[Group]
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    tasks: list[Task]
+    """Plays and scores every prompt of the evaluation sets. The stall watch ends one in which no prompt finishes."""
+
+    sets: list[EvaluationSet]
     generator: Generator
     config: EvalConfig
     episodes_in_flight: int
     save_tokens: bool
     supervisor: Supervisor
-    is_mix: bool = False  # if so, each set's name begins with its task's
 
     async def run(self, step: int) -> list[Scores]:
         """Scores every set. The generator has the weights of this step, and must keep them until this returns."""
-        try:
-            async with clock.timeout(self.config.timeout) as bound:
-                return [await self._score(task, step) for task in self.tasks]
-        except TimeoutError:
-            if not bound.expired():
-                raise
-            raise RunError(
-                f"The evaluation at step {max(step, 0)} took over {self.config.timeout:g} s. "
-                "Raise eval.timeout, lower eval.samples, or give a set a `limit`."
-            ) from None
+        return [await self._score(eval_set, step) for eval_set in self.sets]
 
-    async def _score(self, task: Task, step: int) -> Scores:
-        began, groups, lengths = time.monotonic(), list[Group](), list[int]()
+    async def _score(self, eval_set: EvaluationSet, step: int) -> Scores:
+        began = time.monotonic()
+        groups: list[Group] = []
+        lengths: list[int] = []
         right_in_any_form: set[int] = set()  # the ids of those episodes
-        of_task = task.name.partition("/")[0] if self.is_mix else ONLY_TASK
-        refs = [PromptRef(EVALUATION_EPOCH, prompt_id, task=of_task) for prompt_id in task.prompts.usable_ids]
+
+        def take(group: Group) -> None:
+            assert group.policy_version == step, "the weights changed during an evaluation"
+            groups.append(group)
+            penalize_truncation(group.episodes, eval_set.task.settings)
+            for episode in group.episodes:
+                lengths.append(episode.sampled_tokens)
+                if eval_set.baselines and eval_set.baselines.is_right_in_any_form(group, episode):
+                    right_in_any_form.add(id(episode))
+                if not self.save_tokens:  # a whole set is held in memory
+                    episode.completions = []
+            self.supervisor.watch.progress()
+
+        await self._roll_out_each_prompt(eval_set.task, step, take)
+        groups.sort(key=lambda group: group.id)
+        line = {"step": step, "set": eval_set.name, "task": eval_set.task.name}
+        line |= self._figures(eval_set, groups, right_in_any_form)
+        line |= {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}
+        return Scores(line, groups)
+
+    async def _roll_out_each_prompt(self, task: Task, step: int, take: Callable[[Group], None]) -> None:
+        refs = [PromptRef(EVALUATION_EPOCH, prompt_id, task=task.name) for prompt_id in task.prompts.usable_ids]
         requests = [RolloutRequest(number, ref, step) for number, ref in enumerate(refs)]
         at_once = math.ceil(self.episodes_in_flight / task.settings.group_size)
-        first_prompts, waiting = await task.tokenize(requests[:at_once]), iter(requests)
+        first_prompts = await task.tokenize(requests[:at_once])  # so that they reach the generator together
+        waiting = iter(requests)
 
         async def work() -> None:
             for request in waiting:
-                [prompt] = first_prompts[request.group_id : request.group_id + 1] or await task.tokenize([request])
-                groups.append(group := await task.roll_out(request, prompt, self.generator))
-                assert group.policy_version == step, "the weights changed during an evaluation"
-                penalize_truncation(group.episodes, task.settings)
-                if baselines := task.baselines:
-                    right_in_any_form.update(id(e) for e in group.episodes if baselines.is_right_in_any_form(group, e))
-                lengths.extend(episode.sampled_tokens for episode in group.episodes)
-                for episode in [] if self.save_tokens else group.episodes:  # a whole set is held in memory
-                    episode.completions = []
-                self.supervisor.watch.progress()
+                if request.group_id < at_once:
+                    prompt = first_prompts[request.group_id]
+                else:
+                    [prompt] = await task.tokenize([request])
+                take(await task.roll_out(request, prompt, self.generator))
 
         workers = [self.supervisor.spawn("evaluation", work()) for _ in range(at_once)]
         try:
             await asyncio.gather(*workers)
         finally:
             await self.supervisor.cancel(*workers)
-        groups.sort(key=lambda group: group.id)
-        line = {"step": step, "set": task.name, "task": of_task, **self._figures(task, groups, right_in_any_form)}
-        return Scores(line | {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}, groups)
 
-    def _figures(self, task: Task, groups: list[Group], right_in_any_form: set[int]) -> dict[str, Any]:
-        metric, pass_reward = self.config.metric, self.config.pass_reward
-        if self.is_mix and all(metric not in episode.rewards for group in groups for episode in group.episodes):
+    def _figures(self, eval_set: EvaluationSet, groups: list[Group], right_in_any_form: set[int]) -> dict[str, Any]:
+        task = eval_set.task
+        metric = self.config.metric
+        pass_reward = self.config.pass_reward
+        if not any(metric in episode.rewards for group in groups for episode in group.episodes):
             metric = None  # it is another task's
         score = Score(task.scorer.weights_in_the_score, task.settings.truncated == "penalize")
         if metric:
             score = Score({metric: 1.0})
         figures = summarize(groups, pass_reward, score) | {"metric": metric}
-        if not (baselines := task.baselines):
+        baselines = eval_set.baselines
+        if not baselines:
             return figures
 
         def lenient_score(episode: Episode) -> float | None:

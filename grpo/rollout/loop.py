@@ -25,6 +25,8 @@ _DROPPED_IN_VAIN = 64  # groups
 
 
 class Rollout:
+    """Starts groups as the dispatcher allows, and puts each in the buffer once it has its advantages."""
+
     def __init__(
         self, tasks: list[Task], mix: Mix, generator: Generator, batching: Batching, step: int, supervisor: Supervisor
     ) -> None:

@@ -11,13 +11,14 @@ Two rules keep flat tasks from starving the others:
 
 import math
 from collections import Counter
-from dataclasses import replace
 
 from grpo.rollout.prompt_source import PromptSource
 from grpo.types import DataState, Group, PromptRef
 
 
 class Mix:
+    """Hands out the prompts of all tasks, and remembers where each task stands."""
+
     def __init__(
         self,
         sources: dict[str, PromptSource],
@@ -31,7 +32,7 @@ class Mix:
         self._state = state
         self._next_group_id = state.next_group_id
         # Groups trained minus groups due by weight; negative when the task is behind.
-        self._surplus = {name: state.of(name).lead for name in sources}
+        self._surplus = {name: state.of(name).surplus for name in sources}
         self._patience = max(max_dropped_groups // 2, 1)
         self._dropped_in_a_row = Counter[str]()  # by task
         self._dropped_in_this_step = 0
@@ -68,10 +69,8 @@ class Mix:
 
     def state(self, step: int) -> DataState:
         """Returns where each task stands. One that the config no longer has keeps its place, in case it returns."""
-        state = replace(self._state, step=step, next_group_id=self._next_group_id)
-        for name, source in self.sources.items():
-            state = state.changed(name, replace(source.state(), lead=self._surplus[name]))
-        return state
+        positions = {name: source.position(self._surplus[name]) for name, source in self.sources.items()}
+        return DataState(step, self._next_group_id, self._state.tasks | positions)
 
     def _choose_among(self, names: list[str]) -> str:
         if self._dropped_in_this_step > self._patience:

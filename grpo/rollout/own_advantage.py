@@ -2,42 +2,43 @@
 
 import math
 import numbers
-from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
-from grpo.config import RewardConfig
+from grpo.config import LearnerConfig, RewardConfig
 from grpo.errors import RunError, shorten
 from grpo.rewards.calling import accepted
-from grpo.storage.paths import RunPaths
-from grpo.supervisor import Supervisor
 from grpo.types import Episode
 from grpo.workers import user_code
-from grpo.workers.budget import Job
-from grpo.workers.pool import Pool
+from grpo.workers.executor import Executor
+from grpo.workers.job import Job
 from grpo.workers.wire import BadResult
 from grpo.workers.worker import Service, maybe_await
 
+_KEY = "learner.advantage"
 _TIMEOUT = 30
 
 
+def advantage_jobs(config: LearnerConfig) -> list[Job]:
+    """Returns the users' advantage function, if there is one, for the executor."""
+    if not config.advantage:
+        return []
+    limits = RewardConfig(use=config.advantage, timeout=_TIMEOUT, workers=1)
+    return [Job("advantage", "advantage function", _KEY, limits, partial(_Function, config.advantage))]
+
+
 class OwnAdvantage:
-    def __init__(self, use: str, supervisor: Supervisor, paths: RunPaths) -> None:
-        limits = RewardConfig(use=use, timeout=_TIMEOUT, workers=1)
-        job = Job("advantage function", "learner.advantage", limits, partial(_Function, use))
-        self._pool = Pool(job, supervisor, paths)
+    """Computes advantages by the function that learner.advantage names."""
 
-    async def start(self, stack: AsyncExitStack) -> None:
-        await self._pool.start(stack)
-
-    async def ready(self) -> None:
-        await self._pool.ready()
+    def __init__(self, executor: Executor) -> None:
+        self._runner = executor[_KEY]
 
     async def __call__(self, scored: list[Episode], seed: int) -> list[float]:
         """Returns the episodes' advantages. A failure ends the run, as it would recur for like rewards."""
         if not scored:
             return []
-        outcome = await self._pool.call(inputs := _inputs(scored), seed)
+        inputs = _inputs(scored)
+        outcome = await self._runner.call(inputs, seed)
         if outcome.kind != "returned":
             what = {"bad result": "", "timed out": f"took over {_TIMEOUT} s.\n"}.get(outcome.kind, f"{outcome.kind}.\n")
             given = shorten(repr(inputs), 1000)

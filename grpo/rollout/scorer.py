@@ -1,7 +1,6 @@
 """Scores a group with every reward, and keeps each reward within its budget of failures."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import math
@@ -11,16 +10,15 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-from grpo.config import RewardConfig
+from grpo.config import RewardConfig, TaskSettings
 from grpo.envs.environment import prompt_and_completion
 from grpo.errors import RunError
 from grpo.rewards.calling import Reward, Scored, TrainerState
 from grpo.rewards.messages import CURE
-from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor
 from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
-from grpo.workers.budget import Job
-from grpo.workers.pool import Pool
+from grpo.workers.executor import Executor
+from grpo.workers.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -29,45 +27,50 @@ _NAMES_THE_FORM = re.compile(r"(?:^|[\W_])(?:format\w*|form|length)(?:$|[\W_])",
 _LARGEST = 1e100  # of a score, so that sums and squares of scores stay finite
 
 
+def reward_jobs(task: TaskSettings, columns: list[str]) -> list[Job]:
+    """Returns the task's rewards, for the executor."""
+    return [
+        Job(
+            role="reward",
+            title=task.title(f"reward {config.name}"),
+            key=task.key(f"rewards.{config.name}"),
+            config=config,
+            load=partial(Reward, config.use, config.args, task.reward_inputs(columns), config.as_text),
+        )
+        for config in task.rewards
+    ]
+
+
 class Scorer:
+    """Gives a task's episodes their rewards, and each one's weighted sum."""
+
     def __init__(
         self,
-        configs: list[RewardConfig],
-        weights: dict[str, float],
-        columns: list[str],
+        task: TaskSettings,
+        executor: Executor,
         supervisor: Supervisor,
-        paths: RunPaths,
         total_steps: int = 1,
-        agent_weights: dict[str, float] | None = None,
-        task: str = "",
+        environment_gives_reward: bool = True,
     ) -> None:
-        """Sets up a pool of workers for each reward. `weights` may also name rewards that the environment gives."""
-        self._configs, self._supervisor, self._total_steps = configs, supervisor, total_steps
-        self._weights, self._agent_weights = dict(weights), agent_weights or {}
-        penalties = {config.name for config in configs if config.use == "length_penalty"}
-        # Of the rewards whose best score is above 0:
-        self.positive_weights = {name: w for name, w in weights.items() if w > 0 and name not in penalties}
-        self._pools: dict[str, Pool] = {}
-        for c in configs:
-            job = Job(f"reward {c.name}", f"rewards.{c.name}", c, partial(Reward, c.use, c.args, columns, c.as_text))
-            self._pools[c.name] = Pool(job.of(task), supervisor, paths)
+        self._configs = task.rewards
+        self._supervisor = supervisor
+        self._total_steps = total_steps
+        self._runners = {config.name: executor[task.key(f"rewards.{config.name}")] for config in task.rewards}
+        self._weights = task.reward_weights  # an agent's rewards join them as they are first returned
+        if not environment_gives_reward:
+            del self._weights["environment"]
+        self._agent_weights = task.agent.weights if task.agent else {}
+        self._penalties = task.penalties
         self._group_numbers = itertools.count()
         self._warn_once = cache(log.warning)
         # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
         self._logged: dict[str, tuple[float, int]] = {}  # a sum, and how many went into it
 
-    async def start(self, stack: contextlib.AsyncExitStack) -> None:
-        for pool in self._pools.values():
-            await pool.start(stack)
-
-    async def ready(self) -> None:
-        for pool in self._pools.values():
-            await pool.ready()
-
-    def forget(self, reward: str) -> None:
-        del self._weights[reward]
-        self.positive_weights.pop(reward, None)
+    @property
+    def positive_weights(self) -> dict[str, float]:
+        """Returns the weights of the rewards that a good model earns something of."""
+        return {name: weight for name, weight in self._weights.items() if weight > 0 and name not in self._penalties}
 
     @property
     def weights_in_the_score(self) -> dict[str, float]:
@@ -76,7 +79,7 @@ class Scorer:
         of_the_answer = {
             name: weight
             for name, weight in unnamed.items()
-            if name not in self._pools or self._pools[name].metadata["judges_the_answer"]
+            if name not in self._runners or self._runners[name].metadata["judges_the_answer"]
         }
         return of_the_answer or unnamed or self.positive_weights
 
@@ -92,59 +95,68 @@ class Scorer:
 
         `subset` is the name and the size of the part of the data that the group's prompt is from.
         """
-        if played := [episode for episode in group.episodes if episode.fate is not Fate.FAILED]:
-            number, part, spawn = next(self._group_numbers), replace(group, episodes=played), self._supervisor.spawn
-            calls = [spawn(f"reward {c.name}", self._score_with(c, part, number, seed, subset)) for c in self._configs]
-            await asyncio.gather(*calls)
-        for name in (name for episode in group.episodes for name in episode.rewards if name not in self._weights):
-            self._weights[name] = self._agent_weights.get(name, 1.0)  # an agent names its rewards as it goes
-            self.positive_weights |= {name: self._weights[name]} if self._weights[name] > 0 else {}
+        played = [episode for episode in group.episodes if episode.fate is not Fate.FAILED]
+        if played:
+            number = next(self._group_numbers)
+            part = replace(group, episodes=played)
+            calls = {config.name: self._score_with(config, part, number, seed, subset) for config in self._configs}
+            await asyncio.gather(*(self._supervisor.spawn(f"reward {name}", call) for name, call in calls.items()))
+        for episode in group.episodes:
+            for name in episode.rewards:
+                self._weights.setdefault(name, self._agent_weights.get(name, 1.0))
         for episode in group.episodes:
             # In the config's order, whichever answered first.
             episode.rewards = {name: episode.rewards.get(name) for name in self._weights}
-            for name, score in episode.rewards.items():
-                if score is not None and abs(score) * max(abs(self._weights[name]), 1) > _LARGEST:
-                    raise RunError(
-                        f"The reward {name} gave {score:g} on row {group.ref.prompt_id} (from 0), at a weight of "
-                        f"{self._weights[name]:g}, which is too large to compute with. Keep rewards near 1."
-                    )
-            terms = [
-                weight * score
-                for name, weight in self._weights.items()
-                if weight and (score := episode.rewards[name]) is not None
-            ]
-            episode.reward = math.fsum(terms) if terms and episode.fate is not Fate.FAILED else None
+            total = self._weighted_sum(episode.rewards, group.ref.prompt_id)
+            episode.reward = None if episode.fate is Fate.FAILED else total
+
+    def _weighted_sum(self, rewards: dict[str, float | None], row: int) -> float | None:
+        """Returns None if no reward that counts has given a score."""
+        terms = []
+        for name, score in rewards.items():
+            if score is None:
+                continue
+            weight = self._weights[name]
+            if abs(score) * max(abs(weight), 1) > _LARGEST:
+                raise RunError(
+                    f"The reward {name} gave {score:g} on row {row} (from 0), at a weight of {weight:g}, "
+                    "which is too large to compute with. Keep rewards near 1."
+                )
+            if weight:
+                terms.append(weight * score)
+        return math.fsum(terms) if terms else None
 
     async def _score_with(
         self, config: RewardConfig, group: Group, number: int, seed: int, subset: tuple[str, int]
     ) -> None:
         state = TrainerState(max(group.policy_version, 0), self._total_steps, float(group.ref.epoch))
         parts = [group.episodes] if config.per == "group" else [[episode] for episode in group.episodes]
-        pool = self._pools[config.name]
-        pool.budget.begin(subset[0])
-        calls = [pool.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
+        runner = self._runners[config.name]
+        runner.budget.begin(subset[0])
+        calls = [runner.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
         outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
-        failed, last_failure = [], None
+        failed: list[Episode] = []
+        last_failure = None
         in_training = group.ref.epoch != EVALUATION_EPOCH  # else it is no part of a step's metrics
         for episodes, outcome in zip(parts, outcomes, strict=True):
             if outcome.kind == "returned":
                 self._take(outcome.value, config.name, episodes)
                 self._log(outcome.value.metrics if in_training else [])
                 continue
-            last_failure = pool.budget.failure(outcome, group, "completions", [e.text for e in episodes])
+            last_failure = runner.budget.failure(outcome, group, "completions", [e.text for e in episodes])
             score = config.on_timeout if outcome.kind == "timed out" else None
             self._take(Scored([score] * len(episodes)), config.name, episodes)
             failed += episodes if score is None else []
             self._counts["reward_failures"] += in_training and score is None
             self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
-        pool.budget.record(number, len(failed) / len(group.episodes), last_failure)
-        pool.budget.end(*subset, group.ref.prompt_id, last_failure if len(failed) == len(group.episodes) else None)
+        runner.budget.record(number, len(failed) / len(group.episodes), last_failure)
+        runner.budget.end(*subset, group.ref.prompt_id, last_failure if len(failed) == len(group.episodes) else None)
         for episode in failed if config.weight else []:
             episode.fate = Fate.FAILED
 
     def check_each_has_worked(self) -> None:
-        for pool in self._pools.values():
-            pool.budget.check_has_worked()
+        for runner in self._runners.values():
+            runner.budget.check_has_worked()
 
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
         if scored.took_messages_for_text:

@@ -3,8 +3,7 @@
 import asyncio
 import itertools
 import os
-from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Self
 
 import aiohttp
 import msgspec
@@ -26,18 +25,28 @@ class _Busy(Exception):
 
 
 class ServedTeacher:
+    """Adds the array `teacher_logprobs` to episodes. It is connected while it is entered."""
+
     def __init__(self, config: TeacherConfig, supervisor: Supervisor) -> None:
-        self._url, self._supervisor = (config.url or "").rstrip("/").removesuffix("/v1"), supervisor
+        self._url = (config.url or "").rstrip("/").removesuffix("/v1")
+        self._supervisor = supervisor
         key = os.environ.get(config.api_key_env or "", "").strip()
         if config.api_key_env and not key:
             raise InputError("teacher.api_key_env: names no variable that is set. Export the key, and give its name.")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+            connector=aiohttp.TCPConnector(keepalive_timeout=2),
+        )
 
-    async def start(self, stack: AsyncExitStack, tokenizer: Tokenizer, context: int) -> None:
-        """Connects, and refuses a server with another vocabulary, or with too short a context for an episode."""
-        timeout, connector = aiohttp.ClientTimeout(sock_connect=10), aiohttp.TCPConnector(keepalive_timeout=2)
-        session = aiohttp.ClientSession(headers=self._headers, timeout=timeout, connector=connector)
-        self._session = await stack.enter_async_context(session)
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def check(self, tokenizer: Tokenizer, context: int) -> None:
+        """Refuses a server with another vocabulary, or with too short a context for an episode."""
         probes = [*range(0, len(tokenizer), len(tokenizer) // _PROBES + 1), *tokenizer.all_special_ids]
         try:
             model = (await self._send("GET", "/v1/models"))["data"][0]
@@ -57,7 +66,8 @@ class ServedTeacher:
 
     async def grade(self, episodes: list[Episode]) -> None:
         async def grade_one(episode: Episode) -> None:
-            episode.teacher_logprobs = [await self._logprobs(sample) for sample in episode.training_samples()]
+            by_row = [await self._logprobs(sample) for sample in episode.training_samples()]
+            episode.add_array("teacher_logprobs", itertools.chain(*by_row))
 
         with self._supervisor.watch.waiting(_OPEN):
             await asyncio.gather(*(self._supervisor.spawn("teacher", grade_one(episode)) for episode in episodes))

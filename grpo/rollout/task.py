@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from grpo.config import RolloutConfig
@@ -10,7 +10,6 @@ from grpo.data.prompts import Prompts
 from grpo.envs.environment import Environment
 from grpo.generator.protocol import Generator, Request
 from grpo.rollout.advantages import compute_advantages, leave_out_truncated, scored_episodes, set_advantages
-from grpo.rollout.baselines import Baselines
 from grpo.rollout.own_advantage import OwnAdvantage
 from grpo.rollout.scorer import Scorer
 from grpo.rollout.served_teacher import ServedTeacher
@@ -28,9 +27,19 @@ class RolloutRequest:
     policy_version: int  # that the generator had when the group was started
 
 
+@dataclass(frozen=True)
+class Grading:
+    """Says how a scored group becomes a signal for the learner."""
+
+    scales_advantages: bool = True  # by their group's standard deviation
+    own_advantage: OwnAdvantage | None = None
+    needs_reward: bool = True  # else a teacher alone may grade a group
+    served_teacher: ServedTeacher | None = None
+
+
 @dataclass
 class Task:
-    """Holds data, an environment, rewards and sampling settings, under a name. Each evaluation set is one too."""
+    """Holds data, an environment, rewards and sampling settings, under a name."""
 
     name: str
     prompts: Prompts
@@ -38,13 +47,9 @@ class Task:
     scorer: Scorer
     settings: RolloutConfig
     seed: int
-    scales_advantages: bool = True  # by their group's standard deviation
-    own_advantage: OwnAdvantage | None = None
-    needs_reward: bool = True  # else a teacher alone may grade a group
-    teacher: ServedTeacher | None = None
+    grading: Grading = Grading()
     top_p: float = 1.0  # for evaluations, as is top_k
     top_k: int | None = None
-    baselines: Baselines | None = None  # for an evaluation set, if the task has gold values
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
@@ -52,40 +57,60 @@ class Task:
         return await self.environment.tokenizer_thread.call(lambda: [self.prompts[r.ref.prompt_id] for r in requests])
 
     async def roll_out(self, request: RolloutRequest, prompt: Prompt, generator: Generator) -> Group:
-        settings, seed, started = self.settings, request.ref.seed(self.seed), time.monotonic()
+        """Plays a group of episodes from the prompt, and scores them."""
+        settings = self.settings
         group = Group(request.group_id, request.ref, prompt, request.policy_version, temperature=settings.temperature)
         if prompt.fault:
             log.warning("%s Its episodes count as failed.", prompt.fault)
             group.episodes = [Episode(fate=Fate.FAILED) for _ in range(settings.group_size)]
             return group
-        size, stop_ids = settings.group_size, self.prompts.stop_ids
-        sampling = Request(prompt.token_ids, size, settings.max_new_tokens, settings.temperature, stop_ids, seed)
-        sampling = replace(sampling, stop=tuple(settings.stop), top_p=self.top_p, top_k=self.top_k)
-        await self.environment.play(
-            group, sampling, self.environment.stopping(generator) if settings.stop else generator
-        )
-        versions = (completion.policy_version for episode in group.episodes for completion in episode.completions)
-        group.policy_version, sampled = min(versions, default=request.policy_version), time.monotonic()
+        seed = request.ref.seed(self.seed)
+        if settings.stop:
+            generator = self.environment.stopping(generator)
+
+        began = time.monotonic()
+        await self.environment.play(group, self._sampling_request(prompt, seed), generator)
+        versions = [completion.policy_version for episode in group.episodes for completion in episode.completions]
+        group.policy_version = min(versions, default=request.policy_version)
+        group.generation_seconds = time.monotonic() - began
+
+        began = time.monotonic()
         self.groups_being_scored += 1
         try:
             await self.scorer.score(group, seed, self.prompts.subset(request.ref.prompt_id))
         finally:
             self.groups_being_scored -= 1
-        group.generation_seconds, group.reward_seconds = sampled - started, time.monotonic() - sampled
+        group.reward_seconds = time.monotonic() - began
         return group
 
     async def compute_advantages(self, group: Group) -> None:
-        played = [episode for episode in group.episodes if episode.fate is None]
-        if not self.needs_reward and any(episode.reward is None for episode in played):
+        """Sets each episode's advantage, and the fate of those that won't be trained."""
+        grading = self.grading
+        lacks_a_reward = any(episode.reward is None for episode in group.episodes if episode.fate is None)
+        if lacks_a_reward and not grading.needs_reward:
             leave_out_truncated(group.episodes, self.settings)
-        elif self.own_advantage:
-            values = await self.own_advantage(scored_episodes(group.episodes, self.settings), group.ref.seed(self.seed))
+        elif grading.own_advantage:
+            scored = scored_episodes(group.episodes, self.settings)
+            values = await grading.own_advantage(scored, group.ref.seed(self.seed))
             set_advantages(group.episodes, values, self.settings)
         else:
-            compute_advantages(group.episodes, self.settings, self.scales_advantages)
-        if self.teacher:
-            await self.teacher.grade(group.trainable)
+            compute_advantages(group.episodes, self.settings, grading.scales_advantages)
+        if grading.served_teacher:
+            await grading.served_teacher.grade(group.trainable)
 
     def pop_metrics(self) -> dict[str, Any]:
         """Returns the metrics of its rewards and its environment since the last call."""
         return self.scorer.pop_metrics() | self.environment.pop_metrics()
+
+    def _sampling_request(self, prompt: Prompt, seed: int) -> Request:
+        return Request(
+            prompt_ids=prompt.token_ids,
+            samples=self.settings.group_size,
+            max_new_tokens=self.settings.max_new_tokens,
+            temperature=self.settings.temperature,
+            stop_ids=self.prompts.stop_ids,
+            seed=seed,
+            stop=tuple(self.settings.stop),
+            top_p=self.top_p,
+            top_k=self.top_k,
+        )

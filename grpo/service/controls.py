@@ -1,6 +1,7 @@
 """Records the commands that people send to a live run. Each is safe to repeat, and takes effect between steps."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from grpo.errors import InputError
 from grpo.supervisor import Condition, Stop, Supervisor
@@ -14,9 +15,21 @@ class Controls:
     def __init__(self, supervisor: Supervisor, can_evaluate: bool) -> None:
         self.wants_pause = self.wants_checkpoint = self.wants_evaluation = False
         self.changed = Condition()
-        # Counts the groups that are generating, scoring, buffered and training. It is empty during start-up.
-        self.pipeline: Callable[[], dict[str, int]] = dict
-        self._supervisor, self.can_evaluate = supervisor, can_evaluate
+        self.can_evaluate = can_evaluate
+        self._supervisor = supervisor
+        self._count_groups: Callable[[], dict[str, int]] = dict
+
+    def pipeline(self) -> dict[str, int]:
+        """Counts the groups that are generating, scoring, buffered and training, while a rollout loop runs."""
+        return self._count_groups()
+
+    @contextlib.contextmanager
+    def showing_pipeline(self, count_groups: Callable[[], dict[str, int]]) -> Iterator[None]:
+        self._count_groups = count_groups
+        try:
+            yield
+        finally:
+            self._count_groups = dict
 
     def request(self, command: str) -> None:
         match command:

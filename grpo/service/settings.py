@@ -7,14 +7,20 @@ from typing import Any
 
 import yaml
 
-from grpo.config import DataConfig, EvalConfig, LearnerConfig, RolloutConfig
+from grpo import migrations
+from grpo.config import DataConfig, EvalConfig, LearnerConfig, RolloutConfig, Section, Trait, traits_of
 from grpo.errors import InputError
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
 
 _NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run")  # they don't decide what is learned
 _DEFAULTS = {"data": DataConfig(), "rollout": RolloutConfig(), "learner": LearnerConfig(), "eval": EvalConfig()}
-_PRIVATE = ("args", "command", "mcp", "url")
+_PRIVATE = {
+    name
+    for section in Section.__subclasses__()
+    for name, field in section.model_fields.items()
+    if Trait.SECRET in traits_of(field)
+}
 _SALT = secrets.token_bytes(16)  # so that a digest can't be checked against guesses
 
 
@@ -32,21 +38,24 @@ def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
 def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, Any]:
     """Returns a stored run's settings by dotted key. A text that may be secret becomes a digest."""
     try:
-        config = yaml.safe_load(paths.config.read_bytes())
-        for name, defaults in _DEFAULTS.items():  # a key that an earlier release lacked is no difference
+        config = migrations.config(yaml.safe_load(paths.config.read_bytes()))
+        for name, defaults in _DEFAULTS.items():  # a key that is left out has its default
             config[name] = defaults.model_dump(mode="json") | config.get(name, {})
         compared = {section: keys for section, keys in config.items() if section not in _NOT_COMPARED}
         settings = dict(_flattened(compared)) | {"run.seed": config.get("run", {}).get("seed")}
     except FileNotFoundError:  # it ended in its start-up
         return {}
-    except (yaml.YAMLError, AttributeError, KeyError, TypeError):
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{paths.config}: is not as a run wrote it. Put it back, or remove it.") from None
     try:  # a file may have changed between two runs, under the same name
         trained = Checkpoints(paths.checkpoints).settings_of(checkpoint_step) if checkpoint_step else {}
     except (OSError, ValueError):  # checkpoints are often left out of a copy, and the page does without
         return settings
-    rows = {key: text for key, text in trained.items() if key.endswith("data.train")}
-    return settings | {f"{key} (rows)": text.removeprefix("rows ") for key, text in rows.items()}
+    for key, text in trained.items():
+        if key.endswith(".data.train"):
+            as_written = key if config.get("tasks") else "data.train"
+            settings[f"{as_written} (rows)"] = text.removeprefix("rows ")
+    return settings
 
 
 def _flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

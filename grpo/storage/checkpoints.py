@@ -13,6 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from grpo import migrations
 from grpo.config import CheckpointConfig
 from grpo.errors import InputError, RunError, shorten
 from grpo.storage import disk
@@ -20,28 +21,36 @@ from grpo.types import DataState
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _MANIFEST = "checkpoint.json"
 
 
 class Manifest(BaseModel):
-    format: int = FORMAT
+    """Says what a checkpoint's weights are of. It is stored as checkpoint.json."""
+
+    format: int = migrations.FORMAT
     position: DataState
     settings: dict[str, Any]  # those that a resume must not change
+    scoring: str = ""  # stands for the rewards; evaluations are comparable only under the same one
     dtype: str | None = None  # the compute type, which an export rounds to
-    files: dict[str, int]  # each one's CRC-32
+    files: dict[str, int] = {}  # each one's CRC-32
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Is a checkpoint whose files have been verified."""
+
     folder: Path
     manifest: Manifest
 
 
 class Checkpoints:
+    """Writes, finds and prunes the checkpoints in one folder."""
+
     def __init__(self, root: Path, keep: int = 1, check: Callable[[], None] = lambda: None) -> None:
         """Opens the folder. `check` runs just before a new checkpoint is put in place, and may raise to stop that."""
-        self._root, self._keep, self._check = root, keep, check
+        self._root = root
+        self._keep = keep
+        self._check = check
 
     def newest(self) -> Checkpoint | None:
         """Returns the newest intact checkpoint, if any, and renames newer damaged ones. Raises if all are damaged."""
@@ -67,7 +76,7 @@ class Checkpoints:
 
     def settings_of(self, step: int) -> dict[str, Any]:
         """Returns the settings that a checkpoint was trained with. It neither reads nor checks the weights."""
-        return Manifest.model_validate_json((self._folder(step) / _MANIFEST).read_bytes()).settings
+        return _read_manifest(self._folder(step)).settings
 
     def open(self, step: int) -> Checkpoint:
         try:
@@ -75,26 +84,26 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise InputError(f"{self._folder(step)}: is damaged ({shorten(str(error), 200)}). Take another.") from None
 
-    def write(
-        self, position: DataState, settings: dict[str, Any], dtype: str | None, save: Callable[[Path], None]
-    ) -> Path:
+    def write(self, manifest: Manifest, save: Callable[[Path], None]) -> Checkpoint:
+        """Writes the checkpoint of the manifest's step. `save` writes the tensors into the folder that it gets."""
         self._root.mkdir(exist_ok=True)
-        with disk.replacing_folder(folder := self._folder(position.step), self._check) as partial:
+        folder = self._folder(manifest.position.step)
+        with disk.replacing_folder(folder, self._check) as partial:
             save(partial)
             files = {file.name: _crc(file) for file in sorted(partial.iterdir())}
-            content = Manifest(position=position, settings=settings, dtype=dtype, files=files).model_dump(mode="json")
+            manifest = manifest.model_copy(update={"files": files})
+            content = manifest.model_dump(mode="json")
             (partial / _MANIFEST).write_text(json.dumps({**content, "crc": _crc_of(content)}, indent=1))
-        return folder
+        return Checkpoint(folder, manifest)
 
-    def copy(self, other: Path, position: DataState, settings: dict[str, Any]) -> Path:
+    def copy(self, other: Checkpoint, manifest: Manifest) -> Checkpoint:
         """Writes the weights and the optimizer's state of another run's checkpoint as one of this run's."""
-        manifest = Manifest.model_validate_json((other / _MANIFEST).read_bytes())
 
         def save(folder: Path) -> None:
-            for name in manifest.files:
-                shutil.copyfile(other / name, folder / name)
+            for name in other.manifest.files:
+                shutil.copyfile(other.folder / name, folder / name)
 
-        return self.write(position, settings, manifest.dtype, save)
+        return self.write(manifest, save)
 
     def newest_before(self, step: int) -> Checkpoint:
         """Returns the newest intact checkpoint of an earlier step, or else the oldest that there is."""
@@ -144,13 +153,17 @@ def is_due(config: CheckpointConfig, step: int, unsaved_seconds: float) -> bool:
     return bool((config.every and step % config.every == 0) or (minutes and unsaved_seconds > 60 * minutes))
 
 
-def _load_verified(folder: Path) -> Checkpoint:
+def _read_manifest(folder: Path) -> Manifest:
     content = json.loads((folder / _MANIFEST).read_bytes())
     if not isinstance(content, dict) or content.pop("crc", None) != _crc_of(content):
         raise ValueError(f"{_MANIFEST} does not match its checksum")
-    if content["format"] > FORMAT:
+    if content["format"] > migrations.FORMAT:
         raise InputError(f"{folder}: has format {content['format']}, from a later grpo. Upgrade grpo.")
-    manifest = Manifest.model_validate(content)
+    return Manifest.model_validate(migrations.manifest(content))
+
+
+def _load_verified(folder: Path) -> Checkpoint:
+    manifest = _read_manifest(folder)
     for name, crc in manifest.files.items():
         if _crc(folder / name) != crc:
             raise ValueError(f"{name} does not match its checksum")

@@ -9,9 +9,10 @@ from typing import Any, BinaryIO, Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
+from grpo import migrations
 from grpo.storage.lines import all_lines
 from grpo.storage.paths import RunPaths
-from grpo.types import ONLY_TASK, Fate, FinishReason
+from grpo.types import Fate, FinishReason
 
 Group = dict[str, Any]
 
@@ -50,7 +51,7 @@ class Filter(BaseModel):
         texts = _texts([episode.get(key) for key in ("prompt", *_TEXT_KEYS)])
         return (
             all(getattr(self, key) in (None, episode[key]) for key in _EXACT_KEYS)
-            and self.task in (None, episode.get("task", ONLY_TASK))
+            and self.task in (None, episode["task"])
             and (self.min_reward is None or reward >= self.min_reward)
             and (self.max_reward is None or reward <= self.max_reward)
             and (not self.text or any(self.text.lower() in text.lower() for text in texts))
@@ -162,7 +163,8 @@ def _parse(text: bytes) -> dict[str, Any] | None:
         episode = json.loads(text, parse_constant=lambda _: None)  # unlike msgspec, it takes half a surrogate pair
     except ValueError:  # cut short by a kill, or a reader's offset that is no line's start
         return None
-    return episode if isinstance(episode, dict) and episode.keys() >= {*_GROUP_KEYS, *_EPISODE_KEYS} else None
+    is_whole = isinstance(episode, dict) and episode.keys() >= {*_GROUP_KEYS, *_EPISODE_KEYS}
+    return migrations.episode(episode) if is_whole else None
 
 
 def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> Group:
@@ -171,7 +173,7 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
         "set": wanted.set,
         "unfinished": wanted.unfinished,
         **{key: episodes[0][key] for key in _GROUP_KEYS},
-        "task": episodes[0].get("task", ONLY_TASK),
+        "task": episodes[0]["task"],
         "prompt": _shorten_texts(episodes[0].get("prompt")),
         "episodes": [
             {key: episode[key] for key in _EPISODE_KEYS}

@@ -10,6 +10,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from grpo import migrations
+
 Line = dict[str, Any]
 
 _CHUNK_BYTES = 1 << 18
@@ -57,7 +59,7 @@ def parse_line(text: bytes) -> Line | None:
         line = _decode(text)
     except ValueError:
         return None
-    return line if text.endswith(b"\n") and isinstance(line.get("step"), int) else None
+    return migrations.line(line) if text.endswith(b"\n") and isinstance(line.get("step"), int) else None
 
 
 def _offset_of(file: BinaryIO, step: int) -> int:

@@ -17,10 +17,12 @@ from typing import Any, Self
 
 import psutil
 
+from grpo import migrations
 from grpo.errors import InputError, RunError
 from grpo.images import Image, with_parts
 from grpo.images.decoding import thumbnail
 from grpo.storage import disk
+from grpo.storage.checkpoints import Checkpoint
 from grpo.storage.lines import Line, all_lines, as_text, parse_line
 from grpo.storage.paths import RunPaths
 from grpo.supervisor.masking import masked
@@ -28,7 +30,6 @@ from grpo.types import Group
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
 _RESERVE_BYTES = 1 << 16
 LIVE = ("starting", "running", "paused")
 HEARTBEAT_SECONDS = 5
@@ -85,14 +86,20 @@ class RunFolder:
         return True
 
     def begin(self, step: int, steps: int, epochs: float | None = None, resumes: bool = False) -> None:
-        self.status = {"format": FORMAT, "state": "starting", "step": step, "steps": steps, "epochs": epochs}
-        earlier = self.previous_status if resumes else {}
-        self.status |= {
-            "rollbacks": earlier.get("rollbacks", []),
-            "lr_before_rollbacks": earlier.get("lr_before_rollbacks"),
+        earlier = self.previous_status
+        self.status = {
+            "format": migrations.FORMAT,
+            "state": "starting",
+            "step": step,
+            "steps": steps,
+            "epochs": epochs,
+            "rollbacks": earlier["rollbacks"] if resumes and earlier else [],
+            "lr_before_rollbacks": earlier["lr_before_rollbacks"] if resumes and earlier else None,
+            "checkpoint_step": step or None,
+            "stop_reason": None,
+            "url": None,
+            "best_step": earlier.get("best_step") if step else None,
         }
-        self.status |= {"checkpoint_step": step or None, "stop_reason": None, "url": None}
-        self.status["best_step"] = self.previous_status.get("best_step") if step else None
         self.update_status(host=socket.gethostname(), pid=os.getpid(), process_space=_process_space())
         self.paths.reserved_space.write_bytes(os.urandom(_RESERVE_BYTES))
 
@@ -108,7 +115,7 @@ class RunFolder:
                 self.paths.reserved_space.unlink(missing_ok=True)  # so that even a full disk takes the final status
             disk.replace_file(self.paths.status, json.dumps(self.status, indent=1) + "\n")
 
-    def rewind(self, step: int, config: str, checkpoint: Path | None = None) -> list[dict[str, Any]]:
+    def rewind(self, step: int, config: str, checkpoint: Checkpoint | None = None) -> list[dict[str, Any]]:
         """Forgets the steps after this one, which the run will take again, and saves its config.
 
         Returns the evaluations that are kept. At step 0 none is, as the config may be a new one.
@@ -118,7 +125,7 @@ class RunFolder:
         last = step or -1
         for file in self.paths.episodes_after(last):
             file.unlink()
-        rescued_metrics, rescued_episodes = self.paths.rescued_in(checkpoint or Path())
+        rescued_metrics, rescued_episodes = self.paths.rescued_in(checkpoint.folder if checkpoint else Path())
         rescued = rescued_metrics.read_bytes() if checkpoint and rescued_metrics.exists() else b""
         if rescued and rescued_episodes.exists():
             shutil.copyfile(rescued_episodes, self.paths.episodes_of(step))
@@ -129,6 +136,9 @@ class RunFolder:
             metrics.write(rescued)
         self._has_metrics = True
         standing = [line for line in all_lines(self.paths.eval_scores) if line["step"] <= last]
+        if checkpoint:
+            scoring = checkpoint.manifest.scoring
+            standing = [migrations.evaluation_before_a_checkpoint(line, scoring) for line in standing]
         if self.paths.eval_scores.exists():
             self.write_eval_scores(standing)
         return standing
@@ -217,9 +227,11 @@ class RunFolder:
                 if self._save_tokens:
                     row = group.completion_row(episode)
                     line |= {"prompt_ids": group.prompt.token_ids, "completion_ids": row.token_ids}
-                    line |= {"logprobs": row.logprobs, "mask": row.loss_mask}
-                    keys = ("token_ids", "loss_mask", "logprobs")
-                    line["samples"] = [{key: getattr(s, key) for key in keys} for s in episode.training_samples()]
+                    line |= {"logprobs": row.arrays["logprobs"], "mask": row.loss_mask}
+                    line["samples"] = [
+                        {"token_ids": s.token_ids, "loss_mask": s.loss_mask, "logprobs": s.arrays["logprobs"]}
+                        for s in episode.training_samples()
+                    ]
                 yield line
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
@@ -253,16 +265,16 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     file = RunPaths(run_dir).status
     try:
         status: dict[str, Any] = json.loads(file.read_bytes())
-        later = status["format"] > FORMAT
+        later = status["format"] > migrations.FORMAT
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, KeyError, TypeError):
-        raise InputError(
-            f'{file}: is no run\'s status. Set another run.dir, or if this is a run, write {{"format": 1}} there.'
-        ) from None
+        least = json.dumps({"format": migrations.FORMAT})
+        cure = f"Set another run.dir, or if this is a run, write {least} there"
+        raise InputError(f"{file}: is no run's status. {cure}.") from None
     if later:
         raise InputError(f"{file}: has format {status['format']}, from a later grpo. Upgrade grpo.")
-    return status
+    return migrations.status(status)
 
 
 def is_alive(status: dict[str, Any]) -> bool:

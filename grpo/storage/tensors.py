@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+
+from grpo import migrations
 
 _TENSORS_IN_A_FILE = 64
 
@@ -21,7 +23,16 @@ def save(folder: Path, masters: dict[str, Tensor], moments: dict[str, Any], grou
 
 def load(folder: Path, masters: dict[str, Tensor], moments: dict[str, Any], group: Any) -> None:
     """Fills the given tensors in place, and reads no others."""
-    _run(dcp.load, {"model": masters} | ({"optimizer": moments} if moments else {}), folder, group)  # type: ignore[attr-defined]
+    keys = FileSystemReader(folder).read_metadata().state_dict_metadata
+    stored = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+
+    def as_stored(named: dict[str, Any]) -> dict[str, Any]:
+        return {migrations.stored_tensor_name(name, stored): value for name, value in named.items()}
+
+    state = {"model": as_stored(masters)}
+    if moments:
+        state["optimizer"] = as_stored(moments)
+    _run(dcp.load, state, folder, group)  # type: ignore[attr-defined]
 
 
 class _Writer(FileSystemWriter):

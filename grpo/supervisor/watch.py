@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from grpo.errors import RunError
 from grpo.supervisor.clock import Stopwatch
@@ -32,6 +32,14 @@ class Wait:
     is_root_cause: bool = False  # it can't be stuck behind another wait, so if it is old, it is the cause
 
 
+class Drops(Protocol):
+    """Knows of the groups that a step has dropped. A step may stall on those while every part is at work."""
+
+    def samples_in_vain(self) -> bool: ...
+
+    def explain_drops(self) -> str | None: ...
+
+
 @dataclass(eq=False)
 class _Phase:
     name: str
@@ -49,8 +57,7 @@ class Watch:
     def __init__(self, stall_timeout: float, fail: Callable[[RunError], None], give_up: Callable[[], None]):
         self.stacks_file: Path | None = None
         self.exit_stacks_file: Path | None = None
-        self.explain_drops: Callable[[], str | None] = lambda: None
-        self.works_in_vain: Callable[[], bool] = lambda: False  # if so, `working` does not count
+        self._drops: Drops | None = None
         self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
         self._clock = 0.0  # seconds in which this process was not suspended
         self._progress_at = self._worked_at = self._loop_answered_at = 0.0
@@ -80,7 +87,8 @@ class Watch:
 
     def working(self) -> None:
         """Notes that tokens flow or a micro-batch has finished: the step is slow, not stuck. It is thread-safe."""
-        if not self._ending and not self.works_in_vain():
+        drops = self._drops
+        if not self._ending and not (drops and drops.samples_in_vain()):
             self._worked_at = self._clock
 
     def ending(self) -> None:
@@ -97,6 +105,14 @@ class Watch:
             yield
         finally:
             self._phases.remove(phase)
+
+    @contextlib.contextmanager
+    def minding(self, drops: Drops) -> Iterator[None]:
+        self._drops = drops
+        try:
+            yield
+        finally:
+            self._drops = None
 
     @contextlib.contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
@@ -167,10 +183,11 @@ class Watch:
         report.join(0.5)
 
     def _cause(self, quiet: float) -> str:
+        drops = self._drops
         return (
             self._blocked(min(quiet / 2, _BLOCKED_SECONDS))
             or self._longest_wait(quiet / 2)
-            or self.explain_drops()
+            or (drops and drops.explain_drops())
             or "every part is at work, but the step takes longer. Raise supervisor.stall_timeout."
         )
 

@@ -2,35 +2,20 @@
 
 import logging
 from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
+from grpo.config import AgentConfig, RewardConfig
 from grpo.errors import RunError, shorten
 from grpo.types import Group
+from grpo.workers.job import Job
 from grpo.workers.wire import Outcome
-from grpo.workers.worker import Service
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 100
 _FIRST_GROUPS = 4
 _LOGGED_CHARACTERS = 20_000  # of a failure that the run survives
-
-
-@dataclass(frozen=True)
-class Job:
-    """Says what a pool runs: one reward, the environment or the agent."""
-
-    title: str  # as in "reward brevity"
-    key: str  # its place in the config
-    config: RewardConfig | EnvironmentConfig | AgentConfig
-    load: Callable[[], Service]  # pickled, and called in each worker
-
-    def of(self, task: str) -> "Job":
-        """Returns the job as a part of this task of a mix, if there is one."""
-        return replace(self, title=f"{self.title} of {task}", key=f"tasks.{task}.{self.key}") if task else self
 
 
 @dataclass(frozen=True)

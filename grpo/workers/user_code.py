@@ -37,7 +37,7 @@ def _unpickle(file: str, name: str) -> Any:
         raise InputError(f"{name} can't be loaded from {file}: {cause}. Give it to `grpo.train` again.") from error
 
 
-@functools.cache  # so that two tools of one file share its state
+@functools.cache  # so that the functions of one file share its state
 def _import(source: str) -> ModuleType:
     try:
         if not source.endswith(".py"):
@@ -46,7 +46,10 @@ def _import(source: str) -> ModuleType:
         path = Path(source)
         sys.path.append(str(path.parent))  # for the files beside it; last, so that it shadows nothing
         # The name must not be that of a module in use: people do call their file math.py.
-        spec = importlib.util.spec_from_file_location(f"_grpo_user_{path.stem}", path)
+        name = f"_grpo_user_{path.stem}"
+        while name in sys.modules:  # another task has a file of that name
+            name += "_"
+        spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
         assert spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -19,13 +19,36 @@ class StateLost(Exception):
 
 
 @dataclass(frozen=True)
-class WorkerInfo:
-    """Describes a worker to the run. It is sent once the users' code has loaded."""
+class Mode:
+    """Says how a job's calls are run. One worker has one mode."""
 
-    is_async: bool
+    is_async: bool  # they run side by side, on an event loop
+    holds_state: bool  # an episode's calls must all reach the same worker
+
+    @property
+    def is_interruptible(self) -> bool:
+        """Says whether SIGALRM ends a call that has timed out, which spares the state of the other episodes."""
+        return self.holds_state and not self.is_async
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Tells the run that a worker has loaded a job."""
+
     pid: int
-    is_interruptible: bool  # SIGALRM ends a call that has timed out
+    mode: Mode
     metadata: Any
+
+
+@dataclass(frozen=True)
+class Call:
+    """Asks a worker for one call of a job."""
+
+    id: int
+    job: str  # its key
+    request: Any
+    seed: int  # for `random`
+    seconds: float  # that it may take
 
 
 @dataclass(frozen=True)

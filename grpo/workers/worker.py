@@ -11,13 +11,13 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 from grpo.errors import InputError
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
-from grpo.workers.wire import SHOW_STACK, BadResult, Outcome, StateLost, WorkerInfo, receive, send
+from grpo.workers.wire import SHOW_STACK, BadResult, Call, Loaded, Mode, Outcome, StateLost, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
 _side_loop = functools.cache(asyncio.new_event_loop)
@@ -29,6 +29,10 @@ class Service:
     is_async = False  # its calls run side by side
     holds_state = False  # if so, a call that times out is interrupted, and the process is killed only if that fails
     metadata: Any = None  # sent to the run after loading, such as the tools' schemas
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(self.is_async, self.holds_state)
 
     async def answer(self, request: Any) -> Any:
         """Handles one request. Unless `is_async`, no event loop is running, so it may await only `maybe_await`."""
@@ -114,22 +118,51 @@ async def _call_async(service: Service, request: Any, seconds: float) -> Outcome
         return Outcome("timed out") if bound.expired() else failed(error)
 
 
-async def _serve_async(service: Service, seconds: float, reader: Any, writer: Any) -> None:
-    async def answer(call_id: int, request: Any, seed: int) -> None:
-        random.seed(seed)
-        send(writer, (call_id, await _call_async(service, request, seconds)))
+async def _serve_async(services: dict[str, Service], reader: Any, writer: Any) -> None:
+    async def answer(call: Call) -> None:
+        random.seed(call.seed)
+        send(writer, (call.id, await _call_async(services[call.job], call.request, call.seconds)))
 
     open_calls: set[asyncio.Task[None]] = set()
     async with asyncio.TaskGroup() as calls:
         while call := await receive(reader):
-            open_calls.add(task := calls.create_task(answer(*call)))
+            task = calls.create_task(answer(call))
+            open_calls.add(task)
             task.add_done_callback(open_calls.discard)
         for task in open_calls:
             task.cancel()
-    await service.close()
+    for service in services.values():
+        await service.close()
+
+
+def _serve_plainly(services: dict[str, Service], loop: asyncio.AbstractEventLoop, reader: Any, writer: Any) -> None:
+    """Runs the loop only to wait for the next call, so that users' code may run a loop of its own."""
+    while call := loop.run_until_complete(receive(reader)):
+        random.seed(call.seed)
+        send(writer, (call.id, _call(services[call.job], call.request)))
+    for service in services.values():
+        without_a_loop(service.close())
+
+
+def _load(jobs: dict[str, Callable[[], Service]], writer: Any) -> dict[str, Service]:
+    """Loads the jobs and reports each one. Returns those that have the mode of the first."""
+    services = {}
+    for key, load in jobs.items():
+        try:
+            services[key] = load()
+        except InputError as error:
+            send(writer, masked(str(error)))
+            raise
+        send(writer, Loaded(os.getpid(), services[key].mode, services[key].metadata))
+    mode = next(iter(services.values())).mode
+    for service in services.values():
+        if service.mode != mode:  # the run gives it to other workers
+            without_a_loop(service.close())
+    return {key: service for key, service in services.items() if service.mode == mode}
 
 
 def serve(channel: socket.socket) -> None:
+    """Is a worker's main function. It returns when the run closes the channel."""
     faulthandler.enable()  # a segfault leaves its stack in the log
     faulthandler.register(SHOW_STACK)  # and no timer, whose thread may crash a call that is still running
     # Slurm signals every process of a job; when to stop is the run's decision.
@@ -138,21 +171,11 @@ def serve(channel: socket.socket) -> None:
     loop = asyncio.new_event_loop()
     reader, writer = loop.run_until_complete(asyncio.open_connection(sock=channel))
     sys.path[:] = loop.run_until_complete(receive(reader)) or sys.path
-    if (setup := loop.run_until_complete(receive(reader))) is None:
+    jobs = loop.run_until_complete(receive(reader))
+    if not jobs:
         return
-    load, seconds = setup
-    try:
-        service = load()
-    except InputError as error:
-        send(writer, masked(str(error)))
-        raise
-    is_interruptible = service.holds_state and not service.is_async
-    send(writer, WorkerInfo(service.is_async, os.getpid(), is_interruptible, service.metadata))
-    if service.is_async:
-        loop.run_until_complete(_serve_async(service, seconds, reader, writer))
-        return
-    while call := loop.run_until_complete(receive(reader)):
-        call_id, request, seed = call
-        random.seed(seed)
-        send(writer, (call_id, _call(service, request)))
-    without_a_loop(service.close())
+    services = _load(jobs, writer)
+    if any(service.is_async for service in services.values()):
+        loop.run_until_complete(_serve_async(services, reader, writer))
+    else:
+        _serve_plainly(services, loop, reader, writer)

@@ -1,14 +1,14 @@
 import contextlib
 import textwrap
+from dataclasses import replace
 
 import pytest
 
-from grpo import Config
-from grpo.orchestrator.tasks import environment_of
 from grpo.rollout.scorer import Scorer
 from tests.support import tiny
+from tests.support.parts import environments_of, executor_of, task_settings
 from tests.support.project import SUPPORT
-from tests.support.world import World, template
+from tests.support.world import STOPS, World, template
 
 
 @pytest.fixture
@@ -34,23 +34,20 @@ def world(supervisor, stack, tmp_path, paths, instances):
         elif not settings.keys() & {"tools", "mcp"}:
             arguments = {"folder": str(tmp_path / "instances"), "opening": opening}
             settings |= {"use": f"{SUPPORT / 'task.py'}:{kind}", "args": arguments}
-        config = Config(
-            model={"name": "tiny"},
-            data={"train": "none"},
+        task = task_settings(
             rewards=[{"use": f"{file}:{name}", "workers": 1} for name in rewards],
             environment={"workers": 1, **settings},
             rollout={"max_new_tokens": 200},
         )
-        scorer = Scorer(config.rewards, config.reward_weights, config.reward_inputs(["answer"]), supervisor, paths)
-        await scorer.start(stack)
-        environment = environment_of(config, ["answer"], supervisor, paths)
-        await environment.start(stack)
-        for part in (scorer, environment):
-            await supervisor.run("start-up", part.ready())
-        if supervisor.failure:
-            raise supervisor.failure.error
-        made = World(config, environment, scorer, tiny.tokenizer(chat or template()))
-        made.again = lambda tokenizer: World(config, environment, scorer, tokenizer)
+        executor = await executor_of(task, ["answer"], supervisor, stack, paths)
+        environments = await environments_of(task, None, STOPS, executor, supervisor, stack)
+
+        def with_tokenizer(tokenizer):
+            environment = replace(environments, shared=replace(environments.shared, tokenizer=tokenizer)).of(task)
+            return World(task, environment, Scorer(task, executor, supervisor), tokenizer)
+
+        made = with_tokenizer(tiny.tokenizer(chat or template()))
+        made.again = with_tokenizer
         return made
 
     return start

@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from grpo import InputError, RunError
-from grpo.config import AgentConfig, DataConfig
-from grpo.envs.kinds import new_environment
 from grpo.generator.protocol import Request
 from grpo.types import Completion, Group, Prompt, PromptRef
 from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_learner, sample
 from tests.support import naive, tiny
+from tests.support.parts import environments_of, executor_of, task_settings
 from tests.support.project import SUPPORT
 from tests.support.world import STOPS
 
@@ -53,13 +52,10 @@ def agent(supervisor, stack, tmp_path, paths):
 
     async def start(code="from histories import run", rewards=(), **settings):
         (file := tmp_path / "mine.py").write_text(HEAD + textwrap.dedent(code))
-        config = AgentConfig(**settings, **{} if "command" in settings else {"use": f"{file}:run"})
-        environment = new_environment(config, 0, ["answer"], supervisor, paths, dict.fromkeys(rewards, 1))
-        await environment.start(stack)
-        await supervisor.run("start-up", environment.ready())
-        if supervisor.failure:
-            raise supervisor.failure.error
-        environment.prepare_for_model(tiny.tokenizer(), STOPS, DataConfig(train="none"), 512)
+        settings |= {} if "command" in settings else {"use": f"{file}:run"}
+        task = task_settings(agent=settings, rewards=[{"use": "exact_match", "name": name} for name in rewards])
+        executor = await executor_of(task, ["answer"], supervisor, stack, paths)
+        environment = (await environments_of(task, tiny.tokenizer(), STOPS, executor, supervisor, stack, 512)).of(task)
 
         async def play(size=3, row=0):
             group = Group(0, PromptRef(0, row), Prompt("Q", [], {"answer": row}, as_in_the_row="Q"), 0)

@@ -14,7 +14,7 @@ from grpo.config import AgentConfig
 from grpo.envs.agents import endpoint as endpoint_module
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
-from grpo.envs.agents.session import AgentSession, Shared
+from grpo.envs.agents.session import AgentSession, OfAllSessions
 from grpo.envs.template import Template
 from grpo.generator.protocol import Request
 from grpo.model.source import Source
@@ -62,7 +62,7 @@ async def episode(supervisor):
 
         def start(*texts, **settings):
             made, config = Scripted(texts), AgentConfig(use="a.py:run", **settings)
-            shared = Shared(config, Codec(made.tokenizer, {}, STOPS), thread, config.context(512))
+            shared = OfAllSessions(config, Codec(made.tokenizer, {}, STOPS), thread, config.context(512))
             made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
             made.opened = stack.enter_context(contextlib.ExitStack())
             made.opened.enter_context(endpoint.open_to(made.session))

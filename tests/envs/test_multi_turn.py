@@ -25,7 +25,7 @@ async def test_only_the_models_tokens_get_a_loss(world, instances):
         "[echo hi<|end|>]\nuser: hi<|end|>\n<|assistant|>[echo a<|end|>]\nuser: a<|end|>\n<|assistant|>[bye<|end|>]"
     )
     (sample,) = first.training_samples()
-    assert sample.logprobs == [-1.0 * own for own in sample.loss_mask]
+    assert sample.arrays["logprobs"] == [-1.0 * own for own in sample.loss_mask]
     assert [turn["content"] for turn in second.turns] == ["echo hi", "hi", "recall", "echo hi+recall", "bye"]
     assert (first.rewards, third.reward, first.text) == ({"count": 50, "environment": 1.5}, 11, "bye")
     assert (group.prompt, group.policy_version, first.finish_reason) == (played[1], 5, "stop")

@@ -17,7 +17,7 @@ from grpo.generator.vllm.plugin.grpo_wire import Checksum
 from grpo.generator.vllm.server import generator_kind, new_server
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
-from grpo.orchestrator.setup import find_placement
+from grpo.orchestrator.model_setup import find_placement
 from grpo.storage.scratch import Scratch
 from grpo.storage.secret import run_token
 from tests.generator.test_contract import REQUEST, ROUNDING

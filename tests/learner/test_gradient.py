@@ -7,30 +7,39 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpo.config import LearnerConfig, LoraConfig
+from grpo.config.learner import lr_factor
 from grpo.learner import logprobs
-from grpo.learner.backward import Abandoned
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.learner import Learner
-from grpo.learner.optimizer import learning_rate
+from grpo.learner.learner import Abandoned, Learner
+from grpo.learner.passes import TokenLosses
 from grpo.learner.policy import LearnerSettings
+from grpo.learner.policy_trainer import PolicyTrainer
 from grpo.model.source import Source
-from grpo.types import TrainingSample
+from grpo.types import Completion, Episode, TrainingSample
 from tests.support import families, naive, tiny
 
 TEMPERATURE = 0.7
 DENSE = {"first_k_dense_replace": 2}  # in bfloat16, rounding sends some tokens to other experts
 
 
+class Trained(PolicyTrainer):
+    """A trainer through which a test also reaches its learner."""
+
+    def __getattr__(self, name):
+        return getattr(self.learner, name)
+
+
 def make_learner(folder, dtype=torch.float32, device="cpu", lora=None, ranks=None, context=64, vision=None, **settings):
     lora = None if lora is None else LoraConfig(**lora)
     settings = LearnerSettings(LearnerConfig(**settings), context, 512, TEMPERATURE, lora)
-    return Learner(Source.open(str(folder), vision=vision), settings, torch.device(device), dtype, ranks or Ranks())
+    source = Source.open(str(folder), vision=vision)
+    return Trained(Learner(source, settings, torch.device(device), dtype, ranks or Ranks()))
 
 
 def sample(prompt, tokens, logprobs, advantage, mask=None, policy_version=-1):
     mask = [False] * len(prompt) + (mask or [True] * len(tokens))
-    advantages = [advantage * own for own in mask]
-    return TrainingSample(prompt + tokens, mask, [0.0] * len(prompt) + logprobs, advantages, policy_version)
+    arrays = {"logprobs": [0.0] * len(prompt) + logprobs, "advantages": [float(advantage * own) for own in mask]}
+    return TrainingSample(prompt + tokens, mask, arrays, policy_version)
 
 
 def make_groups(model, noise=0.3):
@@ -251,7 +260,7 @@ def test_an_optimizer_on_the_host_takes_the_same_step_and_shares_checkpoints(tin
     first = step(plain)
     assert (step(offloaded) - first).norm() < 0.02 * (first - start).norm()
     plain.save(tmp_path)
-    resumed.restore(tmp_path, 1)
+    resumed.go_back(tmp_path, 1, 1e-3)
     second = step(plain)
     assert (step(resumed) - second).norm() < 0.02 * (second - first).norm()
     for weight in resumed.policy.trained.values():
@@ -280,12 +289,10 @@ def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
     assert naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE) > before + 0.1
 
 
-@pytest.mark.parametrize(
-    ("advantage", "dual_clip", "finite"), [(1.0, None, True), (-1.0, 3, True), (-1.0, None, False)]
-)
-def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, dual_clip, finite):
-    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model, dual_clip=dual_clip)
-    groups[0][0].logprobs[9], groups[0][0].advantages[9] = -500.0, advantage
+@pytest.mark.parametrize(("advantage", "finite"), [(1.0, True), (-1.0, False)])
+def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, finite):
+    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
+    groups[0][0].arrays["logprobs"][9], groups[0][0].arrays["advantages"][9] = -500.0, advantage
     if finite:
         assert learner.backward(groups)["grad_norm"] < 100
     else:
@@ -294,6 +301,25 @@ def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, dual_
         assert (metrics := learner.update())["skipped"] is True
         assert "grad_norm" not in metrics
         torch.testing.assert_close(weights_of(learner), before, atol=0, rtol=0)
+
+
+def by_a_new_signal(batch, logprobs):
+    """Each token has two numbers under a name that the product has never heard of."""
+    return TokenLosses(-logprobs * batch.arrays["new"][:, 0] * batch.arrays["new"][:, 1])
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 4096])
+def test_a_new_array_goes_from_a_completion_to_the_loss(tiny_model, micro_batch_tokens):
+    def turn(context, tokens, continues=False):
+        return Completion(context, tokens, [0.0] * len(tokens), "stop", 0, continues, {"new": [[t, 2] for t in tokens]})
+
+    episodes = [Episode([turn([5, 6], [7, 8]), turn([9], [10], continues=True)]), Episode([turn([5, 6], [11])])]
+    samples = [sample for episode in episodes for sample in episode.training_samples()]
+    learner, model = make_learner(tiny_model, micro_batch_tokens=micro_batch_tokens), naive.load(tiny_model)
+    learner.forward_backward([samples], by_a_new_signal, divisor=1)
+    turns = [([5, 6], [7, 8]), ([5, 6, 7, 8, 9], [10]), ([5, 6], [11])]
+    sum(-(naive.logprobs(model, *one, TEMPERATURE) * 2 * torch.tensor(one[1])).sum() for one in turns).backward()
+    assert_same_gradient(learner, model)
 
 
 def test_an_abandoned_step_ends_early(tiny_model):
@@ -311,10 +337,9 @@ def test_an_abandoned_step_ends_early(tiny_model):
         ("cosine", [0.5, 1, 1, 0.8536, 0.5, 0.1464]),
     ],
 )
-def test_schedules(project, schedule, expected):
-    config = project.config({"learner.lr": 1, "learner.warmup_steps": 2, "learner.schedule": schedule}).learner
-    assert [learning_rate(step, config) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+def test_schedules(schedule, expected):
+    assert [lr_factor(step, 6, 2, schedule) for step in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_forecast_may_time_more_steps_than_a_run_of_warm_up_alone_has():
-    assert learning_rate(3, LearnerConfig(lr=1, steps=2, warmup_steps=2)) == 1
+    assert lr_factor(3, steps=2, warmup_steps=2, schedule="constant") == 1

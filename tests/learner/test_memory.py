@@ -12,6 +12,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.memory import Memory
 from grpo.learner.policy import LearnerSettings
+from grpo.learner.policy_trainer import PolicyTrainer
 from grpo.model.source import Source
 from tests.learner.test_gradient import sample
 from tests.support import families
@@ -25,7 +26,7 @@ def measured_peak(source, settings):
     learner = Learner(source, settings, torch.device("cpu"), torch.float32, Ranks())
     gc.collect()  # or an earlier test's learner may be freed during the step, which would lower the peak
     with torch.profiler.profile(profile_memory=True) as profile:
-        learner.backward(groups)
+        PolicyTrainer(learner).backward(groups)
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     added = max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
     weights = list(learner.policy.root.parameters())

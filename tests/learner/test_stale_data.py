@@ -57,9 +57,8 @@ def episodes_of_several_rows(model):
     for count, advantage in [(3, 1.0), (1, -0.5), (2, -1.0), (2, 0.7)]:
         own = list(itertools.islice(rows, count))
         tokens = sum(sum(row.loss_mask) for row in own) if count > 1 else 0
-        episodes.append(
-            [replace(row, advantages=[advantage * m for m in row.loss_mask], episode_tokens=tokens) for row in own]
-        )
+        own = [row.with_array("advantages", [advantage] * row.trained_tokens) for row in own]
+        episodes.append([replace(row, episode_tokens=tokens) for row in own])
     return episodes
 
 

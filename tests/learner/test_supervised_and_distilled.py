@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from grpo import InputError
-from grpo.config import DataConfig, LearnerConfig, LoraConfig
+from grpo.config import DataConfig, LearnerConfig, LoraConfig, WarmStartConfig
 from grpo.data.demonstrations import Demonstrations
 from grpo.learner.distillation import open_teacher
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
+from grpo.learner.supervised_trainer import SupervisedTrainer
 from grpo.model.source import Source
-from tests.learner.test_gradient import TEMPERATURE, assert_same_gradient, make_groups, make_learner
+from tests.learner.test_gradient import TEMPERATURE, Trained, assert_same_gradient, make_groups, make_learner
 from tests.support import naive, tiny
 from tests.support.world import HERMES, STOPS, hermes, template
 
@@ -31,7 +32,7 @@ CHAT = [
 
 def learner_with(folder, lora=None, config=None, **settings):
     settings = LearnerSettings(LearnerConfig(**config or {}), 512, 512, TEMPERATURE, lora, **settings)
-    return Learner(Source.open(str(folder)), settings, torch.device("cpu"), torch.float32, Ranks())
+    return Trained(Learner(Source.open(str(folder)), settings, torch.device("cpu"), torch.float32, Ranks()))
 
 
 def samples_of(tmp_path, row, chat=HERMES, **settings):
@@ -99,9 +100,10 @@ def test_the_supervised_gradient_is_that_of_the_cross_entropy_of_each_turn(tiny_
         turns.append((tokenizer.encode(f"{context}<|assistant|>"), tokenizer.encode(f"{turn}<|end|>")[1:]))
     samples = samples_of(tmp_path, {"messages": [CHAT[0], {"role": "assistant", "content": "A"}, *CHAT[4:]]})
     learner, model = learner_with(tiny_model, config={"kl_coef": 0.1}), naive.load(tiny_model)
-    learner._apply_gradient = lambda lr: None
     (expected := naive.cross_entropy(model, turns)).backward()
-    assert learner.supervised_step(samples, 1e-3)["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert SupervisedTrainer(learner, WarmStartConfig(data="d"), 1e-3).backward([samples])["loss"] == pytest.approx(
+        expected.item(), rel=1e-5
+    )
     assert_same_gradient(learner, model)
 
 
@@ -109,9 +111,11 @@ def test_the_supervised_gradient_is_that_of_the_cross_entropy_of_each_turn(tiny_
 def test_the_warmed_model_is_the_reference(tiny_model, tmp_path, lora):
     learner = learner_with(tiny_model, lora, {"kl_coef": 0.1, "lr": 1e-2}, is_warm_started=True)
     groups = make_groups(naive.load(tiny_model))
-    learner.supervised_step(samples_of(tmp_path, {"prompt": "Q", "completion": "A"}), 1e-2)
+    warm_start = SupervisedTrainer(learner, WarmStartConfig(data="d"), 1e-2)
+    warm_start.backward([samples_of(tmp_path, {"prompt": "Q", "completion": "A"})])
+    warm_start.update()
     assert learner.backward(groups)["kl"] > 1e-3
-    learner.end_warm_start()
+    learner.start_anew()
     assert learner.backward(groups)["kl"] < 1e-8
     learner.update()
     assert learner.backward(groups)["kl"] > 1e-3

@@ -12,11 +12,12 @@ def steps(first, last, right=0.3, **changes):
         healthy = {"reward": 0.3, "entropy": 1.2, "logprob_gap": 0.03, "truncated_share": 0.1, "flat_share": 0.4}
         healthy["completion_tokens"] = 100
         figures = {name: value * noise.uniform(0.7, 1.3) for name, value in (healthy | changes).items()}
-        yield {"step": step, "staleness_max": 1, "grad_norm": 1.0, "rewards": {"right": right, "form": 1}} | figures
+        line = {"step": step, "staleness_max": 1, "grad_norm": 1.0, "rewards": {"right": right, "form": 1}} | figures
+        yield line | {"tasks": {"train": line}}
 
 
 def evaluation(step, reward, name="test"):
-    return {"step": step, "set": name, "reward": reward, "reward_stderr": 0.02}
+    return {"step": step, "set": name, "task": "train", "reward": reward, "reward_stderr": 0.02, "rewards_stderr": {}}
 
 
 def fed(alarms, lines):

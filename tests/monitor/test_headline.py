@@ -20,4 +20,4 @@ def test_the_reward_of_a_mix_does_not_follow_the_tasks_that_a_step_holds():
 
 
 def test_a_resumed_run_remembers_each_tasks_latest_mean():
-    assert Headline([step(2.0, 0.4), {"step": 2}]).weighed(step(2.0, None))["reward"] == pytest.approx(0.8)
+    assert Headline([step(2.0, 0.4)]).weighed(step(2.0, None))["reward"] == pytest.approx(0.8)

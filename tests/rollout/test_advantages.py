@@ -1,13 +1,16 @@
+from collections import defaultdict
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.config import RewardConfig, RolloutConfig
+from grpo.config import RolloutConfig
 from grpo.rollout import drops
 from grpo.rollout.advantages import advantages, compute_advantages
 from grpo.rollout.scorer import Scorer
 from grpo.types import Episode, Fate, Group, Prompt, PromptRef
+from tests.support.parts import task_settings
 
 
 @given(
@@ -87,6 +90,6 @@ async def test_only_a_penalty_is_at_its_best_at_0(supervisor, paths, second, exp
     groups = [Group(0, PromptRef(0, 0), Prompt("", []), 0, judged([1] * 4))]
     for episode in groups[0].episodes:
         episode.rewards[second] = 0
-    scorer = Scorer([RewardConfig(use=second)], {"low_ids": 1, second: 1}, [], supervisor, paths)
+    scorer = Scorer(task_settings(rewards=["low_ids", second]), defaultdict(object), supervisor)
     weights = scorer.positive_weights
     assert drops.mastered(groups, 1, 0, weights) == drops.mastered(groups, 1, 1, weights) == expected

@@ -12,11 +12,11 @@ from grpo.rollout.mix import Mix
 from grpo.rollout.prompt_source import Order, PromptSource
 from grpo.types import DataState, Episode, Fate, Group, Prompt
 
-ORDER = Order(range(5), seed=0, shuffle=True)
+ORDER = Order(range(5), seed=0, shuffle=True, task="train")
 
 
 def parts(batching, state):
-    mix = Mix({"train": PromptSource(ORDER, state)}, {"train": 1.0}, state, batching.max_dropped_groups)
+    mix = Mix({"train": PromptSource(ORDER, state.of("train"))}, {"train": 1.0}, state, batching.max_dropped_groups)
     buffer = Buffer(batching, mix, state.step)
     return Dispatcher(batching, mix, buffer), buffer
 
@@ -113,15 +113,15 @@ class Flow(RuleBasedStateMachine):
 
     @invariant()
     def each_drawn_prompt_is_settled_or_remembered_once(self):
-        drawn = Counter((ref.epoch, ref.prompt_id) for ref in map(ORDER, range(self.state.drawn)))
-        assert self.settled + Counter((ref.epoch, ref.prompt_id) for ref in self.state.unsettled) == drawn
+        drawn = Counter((ref.epoch, ref.prompt_id) for ref in map(ORDER, range(self.state.of("train").drawn)))
+        assert self.settled + Counter((ref.epoch, ref.prompt_id) for ref in self.state.of("train").unsettled) == drawn
 
     @invariant()
     def memory_is_bounded(self):
         slots = (self.staleness + 1) * self.size
         assert len(self.dispatcher.in_flight) == len(self.flying) <= self.limit
         assert len(self.dispatcher.in_flight) + len(self.buffer.ready) <= slots
-        assert len(self.state.unsettled) <= 2 * slots
+        assert len(self.state.of("train").unsettled) <= 2 * slots
 
     @invariant()
     def no_slot_is_lost(self):

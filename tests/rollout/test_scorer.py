@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from grpo import InputError, RunError
-from grpo.config import RewardConfig
 from grpo.rollout.scorer import Scorer
 from grpo.types import Completion, Episode, Group, Prompt, PromptRef
+from tests.support.parts import executor_of, task_settings
 from tests.support.project import reward, unless_gone, wait_until
 
 
@@ -23,13 +23,8 @@ async def scorer(supervisor, tmp_path, paths):
             configs = [
                 {"workers": 1, **s, "use": s["use"].replace("FILE", str(tmp_path / "math.py"))} for s in settings
             ]
-            configs = [RewardConfig(**config) for config in configs]
-            scorer = Scorer(configs, {c.name: c.weight for c in configs}, list(columns), supervisor, paths, 9)
-            await scorer.start(stack)
-            await supervisor.run("start-up", scorer.ready())
-            if supervisor.failure:
-                raise supervisor.failure.error
-            return scorer
+            task = task_settings(rewards=configs, teacher={"name": "any"})  # with a teacher, every weight may be 0
+            return Scorer(task, await executor_of(task, list(columns), supervisor, stack, paths), supervisor, 9)
 
         yield start
 

@@ -125,5 +125,5 @@ def _episodes(model, groups, temperature):
     """Each sample is a whole episode, with one advantage."""
     for samples in groups:
         for sample in samples:
-            old = torch.tensor(sample.logprobs)[torch.tensor(sample.loss_mask)]
-            yield _trained_logprobs(model, sample, temperature), old, sample.advantages[-1], sample
+            old = torch.tensor(sample.arrays["logprobs"])[torch.tensor(sample.loss_mask)]
+            yield _trained_logprobs(model, sample, temperature), old, sample.arrays["advantages"][-1], sample

@@ -16,7 +16,7 @@ from grpo.config.root import Config
 from grpo.generator.vllm.server import new_server
 from grpo.model.placement import Devices
 from grpo.model.source import Source
-from grpo.orchestrator.setup import vllm_settings
+from grpo.orchestrator.model_setup import vllm_settings
 from grpo.storage.scratch import local_scratch
 from grpo.storage.secret import run_token
 from tests.support.project import wait_until

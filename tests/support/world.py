@@ -30,7 +30,7 @@ class World:
 
     def __init__(self, config, environment, scorer, tokenizer):
         self.tokenizer, self.requests = tokenizer, []
-        self.arguments = environment.prepare_for_model(tokenizer, STOPS, config.data).chat_template_args
+        self.arguments = environment.data_settings.chat_template_args
         self.task = Task("train", self, environment, scorer, config.rollout, seed=0)
 
     def __getitem__(self, row):

@@ -1,5 +1,7 @@
 """Whole runs with an agent."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -113,3 +115,19 @@ def test_the_learner_sees_each_call_of_each_kind_of_history_as_it_was_sampled(te
 @pytest.mark.timeout(600)
 def test_it_does_so_through_real_vllm_too(terse, real_url):
     check_histories(terse, {"generator.urls": [real_url]}, 1e-3)
+
+
+def test_the_agents_of_a_mix_share_their_processes(terse):
+    code = (
+        "import os\nfrom histories import asker, user\n"
+        "def run(base_url, api_key, level):\n"
+        "    asker(base_url, api_key)(user('Q'))\n"
+        "    return {'level': level, 'pid': os.getpid()}\n"
+    )
+    (terse.folder / "mine.py").write_text(code)
+    shutil.copy(AGENTS / "histories.py", terse.folder)
+    agents = {f"t{n}": {"agent": {"use": "mine.py:run", "args": {"level": n}, "workers": 2}} for n in range(5)}
+    terse.settings.pop("data.train")
+    terse.train({"tasks": agents, "rollout.drop_flat_groups": False, "learner.steps": 4})
+    assert {(e["task"], e["rewards"]["level"]) for e in terse.episodes} == {(f"t{n}", n) for n in range(5)}
+    assert len({episode["rewards"]["pid"] for episode in terse.episodes}) <= 2

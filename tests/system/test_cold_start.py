@@ -8,7 +8,8 @@ import transformers
 import grpo
 from grpo.data.gold_replies import GoldReplies
 from grpo.model.source import Source
-from grpo.orchestrator.tasks import read_inputs, read_prompts
+from grpo.orchestrator.inputs import read_inputs
+from grpo.orchestrator.tasks import read_prompts
 from grpo.rollout.baselines import Baselines
 from grpo.types import Episode, Group, Prompt, PromptRef
 from tests.support import naive, templates, tiny
@@ -55,7 +56,8 @@ def test_only_the_gold_values_of_training_rows_are_learned(labelled):
         file.write('\n{"prompt": "No gold value."}')
     config = labelled.config({"data.template": "Q: {prompt}"})
     data, source = read_inputs(config).by_task["train"], Source.of(config.model)
-    replies = GoldReplies(read_prompts(config, source, config.data, data.train), source.tokenizer, tiny.END_OF_TURN)
+    prompts = read_prompts(config.by_task["train"], source, config.data, data.train)
+    replies = GoldReplies(prompts, source.tokenizer, tiny.END_OF_TURN)
     learned = {}
     for sample in (sample for row in range(len(replies)) for sample in replies.samples(row)):
         start = sample.loss_mask.index(True)

@@ -4,7 +4,7 @@ import pytest
 
 import grpo
 from grpo.config.object_digest import object_digest
-from grpo.workers.code_digest import digest_of
+from grpo.workers.code_files import digest_of
 from tests.support.project import read_lines
 from tests.test_promises import moved_here
 

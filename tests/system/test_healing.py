@@ -176,6 +176,6 @@ def test_a_key_in_a_rewards_exception_and_output_is_masked_everywhere(project, m
         project.start({"rewards": [reward("indiscreet")], "service.webhook": url})
         project.expect(1, "the key [$JUDGE_API_KEY] has expired")
     write_report([project.run_dir], None)
-    assert "Calling with [$JUDGE_API_KEY]" in (project.run_dir / "logs" / "reward-indiscreet-0.log").read_text()
+    assert "Calling with [$JUDGE_API_KEY]" in (project.run_dir / "logs" / "reward-0.log").read_text()
     assert [file for file in project.folder.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()] == []
     assert [(event["event"], event["error"]) for event in events] == [("failed", project.status["error"])]

@@ -51,7 +51,7 @@ def test_a_suspension_counts_against_no_deadline(project, kind):
     waiting = [reward(name, timeout=4, on_timeout=0) for name in ("waiting", "waiting_async")]
     environment = {"use": f"{SUPPORT / 'task.py'}:Waiting", "timeout": 4, "workers": 1}
     settings = {"rewards": waiting} if kind == "rewards" else {"environment": environment}
-    project.start(settings | {"learner.steps": 1, "data.holdout": 2, "eval.timeout": 6})
+    project.start(settings | {"learner.steps": 1, "data.holdout": 2})
     held = ["held", "held-async"] if kind == "rewards" else ["held-environment"]
     project.wait_for(lambda: all((project.folder / name).exists() for name in held))
     job = project.survivors()

@@ -133,12 +133,10 @@ def test_evaluating_changes_nothing_that_is_learned_and_a_resume_takes_it_again(
     assert ([line | {"seconds": 0} for line in project.evaluations], project.weights()) == (lines, expected)
 
 
-def test_an_evaluation_that_overruns_ends_the_run(project, tiny_model):
+def test_an_evaluation_that_is_stuck_ends_the_run(project):
     slow = reward("slow_for_some", args={"seconds": 20})
-    with ScriptedServer(tiny_model).running() as server, pytest.raises(grpo.RunError, match=r"Raise eval\.timeout"):
-        project.train(
-            {"generator.urls": [server.url], "rewards": [slow], "data.eval": "train.jsonl", "eval.timeout": 1}
-        )
+    with pytest.raises(grpo.RunError, match=r"rewards\.slow_for_some\.timeout"):
+        project.train({"rewards": [slow], "data.eval": "train.jsonl", "supervisor.stall_timeout": 3})
 
 
 def test_check_shows_a_prompt_and_tries_the_rewards_without_a_run(project):

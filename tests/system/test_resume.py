@@ -144,7 +144,7 @@ def test_a_folder_that_is_no_run_is_left_alone(project):
 
 def test_a_later_format_is_refused(project):
     project.run_dir.mkdir(parents=True)
-    (project.run_dir / "status.json").write_text('{"format": 2}')
+    (project.run_dir / "status.json").write_text('{"format": 3}')
     with pytest.raises(grpo.InputError, match="Upgrade grpo"):
         project.train()
 

@@ -1,4 +1,4 @@
-"""Gives each episode of an agent a process of its own. This runs in a worker, which imports the agent once.
+"""Gives each episode of an agent a process of its own. This runs in a worker, which imports the agents once.
 
 A process can be killed, and can crash, without harm to other episodes. Forking makes one cheap, and it is used again
 after an episode that ended by itself, so that what a client library sets up at its first call is paid for once.
@@ -6,6 +6,7 @@ after an episode that ended by itself, so that what a client library sets up at 
 
 import asyncio
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -31,53 +32,84 @@ _STACK_SECONDS = 0.05  # for a process to write its stack before it is killed
 
 @dataclass(frozen=True)
 class Start:
+    """Asks for an episode to be run."""
+
     episode: int
     inputs: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Kill:
+    """Asks for an episode's process to be killed."""
+
     episode: int
 
 
 class Launcher(Service):
+    """Loads one task's agent, and runs its episodes in the processes that all agents of this worker share."""
+
     is_async = True
 
     def __init__(self, config: AgentConfig, columns: list[str]) -> None:
+        self._processes = _processes()
+        if config.use:
+            agent = process.function_agent(config.use, config.args, columns)
+        else:
+            agent = process.command_agent(config.command)
+        self._agent = self._processes.add(agent)
+        self._busy: dict[int, int] = {}  # each open episode's process id
+
+    async def answer(self, request: Start | Kill) -> Outcome | None:
+        if isinstance(request, Kill):
+            for number in (SHOW_STACK, signal.SIGKILL):
+                if request.episode in self._busy:
+                    os.kill(self._busy[request.episode], number)
+                    await asyncio.sleep(_STACK_SECONDS)
+            return None
+        self._busy[request.episode] = self._processes.take()
+        try:
+            return await self._processes.run(self._busy[request.episode], self._agent, request.inputs)
+        finally:
+            del self._busy[request.episode]
+
+
+class _Processes:
+    """Forks processes that can each run any of the agents. The first fork comes after all of those have loaded."""
+
+    def __init__(self) -> None:
         # `python` is then the one that has grpo's packages, and no proxy stands between an agent and the endpoint.
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         os.environ |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},127.0.0.1" if exempt else "127.0.0.1")
-        use = config.use
-        self._agent = (
-            process.function_agent(use, config.args, columns) if use else process.command_agent(config.command)
-        )
-        if "openai" in sys.modules:  # it imports these at a client's first call, which would be in every process
-            importlib.import_module("openai.resources.chat")
-        self._helpers = {child.pid for child in psutil.Process().children()}  # that the agent's import has started
+        adopt_orphans()
+        self._agents: list[process.Agent] = []
+        self._helpers: set[int] = set()  # the processes that the agents' imports have started
         self._channels: dict[int, Connection] = {}  # by process id
         self._idle: list[int] = []
-        self._busy: dict[int, int] = {}  # by episode
-        adopt_orphans()
+
+    def add(self, agent: process.Agent) -> int:
+        """Takes an agent that has just been loaded, and returns its number."""
+        self._agents.append(agent)
+        if "openai" in sys.modules:  # it imports these at a client's first call, which would be in every process
+            importlib.import_module("openai.resources.chat")
+        self._helpers = {child.pid for child in psutil.Process().children()}
         gc.freeze()  # a collection would write to every object, and so copy the pages that the processes share
+        return len(self._agents) - 1
 
-    async def answer(self, request: Start | Kill) -> Outcome | None:
-        if isinstance(request, Start):
-            return await self._run(request)
-        for number in (SHOW_STACK, signal.SIGKILL):
-            if pid := self._busy.get(request.episode):
-                os.kill(pid, number)
-                await asyncio.sleep(_STACK_SECONDS)
-        return None
-
-    async def _run(self, request: Start) -> Outcome:
+    def take(self) -> int:
+        """Returns the id of a process that has no episode."""
         while self._idle and self._channels[self._idle[-1]].poll():  # it has died between episodes
             self._bury(self._idle.pop())
-        pid = self._busy[request.episode] = self._idle.pop() if self._idle else self._fork()
-        channel, loop, readable = self._channels[pid], asyncio.get_running_loop(), asyncio.Event()
+        return self._idle.pop() if self._idle else self._fork()
+
+    async def run(self, pid: int, agent: int, inputs: dict[str, Any]) -> Outcome:
+        """Runs one episode in the process, which is idle again afterwards unless it has died."""
+        channel = self._channels[pid]
+        loop = asyncio.get_running_loop()
+        readable = asyncio.Event()
         loop.add_reader(channel, readable.set)
         try:
-            channel.send(request.inputs)
+            channel.send((agent, inputs))
             await readable.wait()
             outcome: Outcome = channel.recv()
             self._idle.append(pid)
@@ -86,7 +118,6 @@ class Launcher(Service):
             pass
         finally:
             loop.remove_reader(channel)
-            del self._busy[request.episode]
         return Outcome("died", detail=f"Its process {how_it_ended(self._bury(pid))}.")
 
     def _fork(self) -> int:
@@ -96,7 +127,7 @@ class Launcher(Service):
                 for channel in (ours, *self._channels.values()):
                     channel.close()
                 with contextlib.suppress(EOFError):  # the run has ended
-                    process.serve(self._agent, theirs)
+                    process.serve(self._agents, theirs)
             except BaseException:  # noqa: BLE001 (only the log is left to tell, and this must not return)
                 traceback.print_exc()
             finally:
@@ -112,3 +143,6 @@ class Launcher(Service):
         self._channels.pop(pid).close()
         process.kill_children(spared=self._helpers | self._channels.keys())
         return os.waitstatus_to_exitcode(status)
+
+
+_processes = functools.cache(_Processes)

@@ -97,15 +97,16 @@ def kill_children(spared: Collection[int] = ()) -> None:
                     os.waitpid(pid, 0)
 
 
-def serve(agent: Agent, channel: Connection) -> None:
+def serve(agents: list[Agent], channel: Connection) -> None:
     """Answers each episode's inputs with an Outcome, whose value is the agent's rewards by name."""
     adopt_orphans()
     faulthandler.register(SHOW_STACK)
     os.register_at_fork(after_in_child=channel.close)  # or the launcher would not see this process die
     while True:
-        random.seed((inputs := channel.recv())["seed"])
+        number, inputs = channel.recv()
+        random.seed(inputs["seed"])
         try:
-            outcome = Outcome("returned", _rewards(agent(inputs)))
+            outcome = Outcome("returned", _rewards(agents[number](inputs)))
         except CommandFailed as error:
             outcome = Outcome("died", detail=f"Its command failed: {error}")
         except BaseException as error:  # noqa: BLE001 (reported to the run; it may be a SystemExit)

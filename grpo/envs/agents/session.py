@@ -29,7 +29,7 @@ _ITS_OWN_LIMIT = "max_tokens"  # which the agent has chosen, so it is no truncat
 
 
 @dataclass
-class Shared:
+class OfAllSessions:
     """Holds what all of a run's sessions have in common."""
 
     config: AgentConfig
@@ -58,7 +58,7 @@ class Admitted:
 
 
 class AgentSession:
-    def __init__(self, shared: Shared, generator: Generator, request: Request, index: int) -> None:
+    def __init__(self, shared: OfAllSessions, generator: Generator, request: Request, index: int) -> None:
         """Takes the group's request, for its sampling settings, and the episode's index in the group."""
         self.key, self.history = f"grpo-{secrets.token_urlsafe(24)}", History()
         self.cut_by: str | None = None

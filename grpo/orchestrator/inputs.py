@@ -1,0 +1,64 @@
+"""Reads a run's rows. This needs no model, so that errors in the data come at once."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+from grpo.config import TaskSettings
+from grpo.config.root import Config
+from grpo.data.demonstrations import Demonstrations
+from grpo.data.rows import Data, Rows, read_data
+from grpo.errors import InputError
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Holds all of a run's rows."""
+
+    by_task: dict[str, Data]
+    evals: dict[str, Rows]  # by the name that each set has in the run
+    demonstrations: Demonstrations | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(len(data.train) for data in self.by_task.values())
+
+    @property
+    def has_images(self) -> bool:
+        return any(part and part.has_images for part in (*self.by_task.values(), self.demonstrations))
+
+
+def read_inputs(config: Config, for_training: bool = True) -> Inputs:
+    by_task = {}
+    evals: dict[str, Rows] = {}
+    sees = cache(partial(can_see, config))
+    for name, task in config.by_task.items():
+        with naming_the_task(task):
+            by_task[name] = read_data(task.data, sees)
+        evals |= {task.set_name(key): rows for key, rows in by_task[name].evals.items()}
+    has_demonstrations = for_training and config.warm_start and config.warm_start.data
+    return Inputs(by_task, evals, read_demonstrations(config) if has_demonstrations else None)
+
+
+def read_demonstrations(config: Config) -> Demonstrations:
+    assert config.warm_start
+    assert config.warm_start.data
+    candidates = [config.data, *(task.data for task in config.by_task.values())]
+    settings = next((data for data in candidates if data.images), config.data)  # any that names the images' column
+    return Demonstrations(config.warm_start.data, settings, partial(can_see, config))
+
+
+def can_see(config: Config) -> bool:
+    """Says whether the model takes images. That costs the import of transformers, so ask only if the data has some."""
+    from grpo.model.source import takes_images
+
+    return takes_images(config.model.name)
+
+
+@contextlib.contextmanager
+def naming_the_task(task: TaskSettings) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(task.about(str(error))) from error.__cause__

@@ -1,0 +1,41 @@
+"""Describes a piece of users' code that the executor runs."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from grpo.config import AgentConfig, EnvironmentConfig, RewardConfig
+from grpo.workers.worker import Service
+
+Role = Literal["reward", "environment", "agent", "advantage"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Is one reward, environment or agent of one task, or the advantage function."""
+
+    role: Role
+    title: str  # for messages, as in "reward brevity of maths"
+    key: str  # its place in the config, which no other job has
+    config: RewardConfig | EnvironmentConfig | AgentConfig
+    load: Callable[[], Service]  # pickled, and called in each worker
+
+    @property
+    def uses(self) -> list[str]:
+        """Returns the users' code that it imports, each as `file.py:name` or `package.module:name`."""
+        tools = self.config.tools if isinstance(self.config, EnvironmentConfig) else []
+        return [use for use in (self.config.use, *tools) if use and ":" in use]
+
+    @property
+    def workers(self) -> int:
+        if self.role == "agent":  # its one worker forks a process for each episode
+            return 1
+        cores = len(os.sched_getaffinity(0))
+        return self.config.workers or min(max(cores // 4, 2), 8)
+
+    @property
+    def seconds(self) -> float:
+        """Returns the time limit of one call. Only an agent's session knows how much of an episode's was its own."""
+        return math.inf if self.role == "agent" else self.config.timeout
