@@ -1,6 +1,5 @@
 """Reads a config from YAML and overrides, with errors that name the key and say how to fix it."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ from grpo.config.other_tools import our_key_for
 from grpo.config.paths import absolute, missing_files, resolve_paths, reward_name, rewards_in
 from grpo.config.root import Config
 from grpo.errors import InputError, did_you_mean, shorten
+from grpo.text_files import open_text
 
 _MAX_BYTES = 1 << 20
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -134,18 +134,19 @@ def _find(path: Path) -> Path:
     raise InputError(f"--config: {path} {problem}. Give a YAML file, or one of: {', '.join(bundled)}.")
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
+def _read_text(path: Path) -> str:
+    too_large = InputError(f"{path}: is over 1 MiB, too large for a config. Is it the data file?")
+    with open_text(path) as file:
         if path.stat().st_size > _MAX_BYTES:
-            raise InputError(f"{path}: is over 1 MiB, too large for a config. Is it the data file?")
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: can't be read: {error.strerror}.") from None
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    tree = _parse(text, str(path))
+            raise too_large
+        text = file.read(_MAX_BYTES + 1)
+    if len(text) > _MAX_BYTES:  # a gzipped file is larger than its size on the disk
+        raise too_large
+    return text
+
+
+def _read(path: Path) -> dict[str, Any]:
+    tree = _parse(_read_text(path), str(path))
     if not isinstance(tree, dict):
         raise InputError(f"{path}: holds no settings. It needs at least model.name, data.train and rewards.")
     if path.name == "config.yaml" and path.with_name("status.json").exists():  # a run has stored it

@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, normalize_name
-from grpo.data.text import open_text, read_lines
+from grpo.data.text import read_lines
 from grpo.errors import InputError
+from grpo.text_files import open_text
 
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _SEPARATORS = (_NO_SEPARATOR, ",", "\t", ";", "|")

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from grpo.data.record import MAX_DEPTH, TOO_DEEP, Record, is_too_deep, normalize_name
-from grpo.data.text import open_text, read_lines
+from grpo.data.text import read_lines
 from grpo.errors import InputError, shorten
+from grpo.text_files import open_text
 
 _MAX_DOCUMENT = 1 << 30
 # What people and editors leave between rows: commas, comments, code fences, the byte-order marks of joined files.

@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from grpo import InputError, load_config
@@ -75,11 +77,24 @@ def test_the_saved_config_loads_as_the_same_from_anywhere(file, tmp_path):
     assert load_config(saved) == config
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_file_saved_on_windows(file, encoding):
     clean = load_config(file)
     file.write_text(f"# café\n{MINIMAL}learner:\n", encoding=encoding, newline="\r\n")
     assert load_config(file) == clean
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1252", "Réponds"), ("cp1251", "Отвечай")])
+def test_a_code_page_is_refused_and_not_misread(file, encoding, text):
+    file.write_text(MINIMAL.replace("train.jsonl}", f"train.jsonl, system_prompt: {text}}}"), encoding=encoding)
+    with pytest.raises(InputError, match=r"job\.yaml, line 2: is not UTF-8.*code page"):
+        load_config(file)
+
+
+def test_the_size_limit_holds_for_a_gzipped_file(file):
+    file.write_bytes(gzip.compress(MINIMAL.encode() + b"#" * 2**20))
+    with pytest.raises(InputError, match="over 1 MiB"):
+        load_config(file)
 
 
 @pytest.mark.parametrize(

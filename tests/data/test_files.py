@@ -11,8 +11,9 @@ import pytest
 from grpo import InputError
 from grpo.config import DataConfig
 from grpo.data.compressed_list import CompressedList
+from grpo.data.demonstrations import Demonstrations
 from grpo.data.rows import read_data
-from tests.data.samples import pairs
+from tests.data.samples import pairs, save
 
 TYPED = ["007", "1.10", "1e5", "NA", "null", "nan", "TRUE", "2024-01-02", "1/2", "1,000", "9" * 30]
 RECORDS = [{"prompt": f'Café, "{n}";\n\tor\u2028not?', "answer": answer} for n, answer in enumerate(TYPED)]
@@ -29,7 +30,7 @@ def test_every_type_keeps_the_text_that_was_typed(read, kind):
     assert rows.fingerprint == read(RECORDS).fingerprint != read(RECORDS[::-1]).fingerprint
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_file_reads_the_same_however_it_was_saved(read, encoding):
     for name, text in [("a.jsonl", JSONL), ("a.JSON", ARRAY), ("a.csv", CSV), ("a.csv.gz", CSV)]:
         for newline in ("\r\n", "\r"):
@@ -46,10 +47,24 @@ def test_a_file_reads_the_same_however_it_was_saved(read, encoding):
         ("cp932", "二足す二はいくつですか"),
     ],
 )
-def test_a_code_page_is_read_and_named_even_after_much_plain_text(read, caplog, encoding, text):
-    rows = read(("prompt\n" + f"{'plain ' * 200}\n" * 100 + text).encode(encoding), "a.csv")
-    assert rows[100].content == text
-    assert "is not UTF-8, and is read as" in caplog.text
+def test_after_much_plain_text_utf_8_is_read_and_a_code_page_is_refused(read, encoding, text):
+    prompts = [*["plain " * 200] * 100, text]
+    table = "\r\n".join(["prompt", *prompts])
+    lines = "\n" + "\n".join(json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in prompts)
+    for name, content in [("a.csv", table), ("a.csv.gz", table), ("a.jsonl", lines), ("a.json", lines)]:
+        assert read(content.encode(), name)[100].content == text
+        with pytest.raises(InputError, match=f"{name}, line 102: is not UTF-8.*code page.*CSV UTF-8.*iconv"):
+            read(content.encode(encoding), name)
+
+
+def test_plain_text_in_a_code_page_is_read(read):
+    assert pairs(read("prompt,answer\r\n2 + 2,4\r\n".encode("cp1252"), "a.csv")) == [("2 + 2", "4")]
+
+
+def test_a_stray_byte_in_a_demonstration_names_its_line(tmp_path):
+    content = "prompt,completion\nCafé?,Yes\n".encode() + b"Th\xe9?,No\n"
+    with pytest.raises(InputError, match=r"line 3: is not UTF-8\. What its byte 0xE9 means"):
+        Demonstrations(save(tmp_path / "a.csv", content))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +155,8 @@ BAD = {
     "a.jsonl, line 3: is .1., not an object": JSONL + "[1]",
     "a.jsonl, line 3: is not UTF-8, or has half of a surrogate pair": JSONL + '{"prompt": "\\ud83d"}',
     "a.csv, line 5: is not UTF-8": CSV.encode() + b"a,\xe9",
+    "a.csv, line 1: is not UTF-8": b"prompt,r\xe9ponse\na,b",
+    "a.csv: is not text": CSV.encode("utf-16")[:-1],
     "a.jsonl, line 3: is nested over the limit of 64": JSONL + nested(65),
     "a.json, line 3: is nested over the limit of 64": JSONL + nested(100_000),
     "a.jsonl, line 1: has a number with thousands of digits": '{"a": ' + "1" * 5000 + "}",
