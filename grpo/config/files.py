@@ -65,14 +65,16 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
     path = _find(Path(config))
-    resolve_paths(tree := _read(path), path.parent)
+    tree = _read(path)
+    resolve_paths(tree, path.parent)
     _override(tree, overrides, path.stem)
     return _validated(tree, str(path))
 
 
 def config_from(settings: dict[str, Any], overrides: Sequence[str], inputs_of: Callable[[str], Path]) -> Config:
     """Reads a dict that may hold rows and functions. Those go into the folder that `inputs_of` gives for run.dir."""
-    _override(tree := objects.copied(settings), overrides, "run")
+    tree = objects.copied(settings)
+    _override(tree, overrides, "run")
     match tree["run"]:
         case {"dir": str(folder)} if folder:
             objects.store_objects(tree, inputs_of(folder))
@@ -88,11 +90,12 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], run_name: str) -> 
         resolve_paths(tree, Path.cwd())
     for section in ("model", "data", "run"):
         tree.setdefault(section, {})
-    if isinstance(run := tree["run"], dict):
+    run = tree["run"]
+    if isinstance(run, dict):
         run.setdefault("dir", f"runs/{run_name}")
-        run |= {
-            key: absolute(run[key], Path.cwd()) for key in ("dir", "fork") if run.get(key) and isinstance(run[key], str)
-        }
+        for key in ("dir", "fork"):
+            if run.get(key) and isinstance(run[key], str):
+                run[key] = absolute(run[key], Path.cwd())
 
 
 def _validated(tree: dict[str, Any], label: str) -> Config:
@@ -109,8 +112,9 @@ def _validated(tree: dict[str, Any], label: str) -> Config:
 
 def read_saved_config(path: Path) -> Config:
     """Reads a run's config.yaml, without checking that its data and reward files still exist."""
+    tree = _read(path)
     try:
-        return Config.model_validate(tree := _read(path))
+        return Config.model_validate(tree)
     except ValidationError as error:
         raise InputError(f"{path}: {_explain(error.errors()[0], tree)}") from None
 
@@ -168,28 +172,15 @@ def _parse(text: str, location: str) -> Any:
 
 
 def apply_override(tree: dict[str, Any], override: str) -> None:
+    """Sets one value in the tree, from a text such as "learner.lr=1e-6"."""
     key, equals, text = override.partition("=")
     parts = key.split(".")
     if not equals or not all(parts):
         raise InputError(f"{override!r} is not an override. Write section.key=value, as in learner.lr=1e-6.")
     field = _section_at(parts[:-1]).model_fields.get(parts[-1])
-    if parts[0] == "tasks" and len(parts) > 2 and isinstance(tasks := tree.get("tasks") or {}, dict):
-        tree["tasks"], tree, parts = tasks, tasks.setdefault(parts[1], {}), parts[2:]
-        if not isinstance(tree, dict):
-            raise InputError(f"{key}: that task has no keys inside. Set it as a whole.")
-    node = tree
-    if parts[:2] == ["data", "eval"] and parts[2:3] and parts[2] in EvalSet.model_fields:
-        sets = data.get("eval") if isinstance(data := tree.get("data"), dict) else None
-        if isinstance(sets, dict) and sets and "eval" not in sets and parts[2] != "path":
-            raise InputError(f"{key}: name the set, as in data.eval.{next(iter(sets))}.{parts[2]}.")
-        parts.insert(2, "eval")  # what an unnamed set is called
-    if parts[0] == "rewards" and len(parts) > 1:
-        by_name = {name: reward for reward in rewards_in(tree) if (name := reward_name(reward))}
-        if parts[1] not in by_name:
-            raise InputError(f"{key}: no reward is named {parts[1]}. {did_you_mean(parts[1], by_name)}")
-        if len(parts) == 2:
-            raise InputError(f"{key}: name one of the reward's keys, as in {key}.weight=0.5.")
-        node, parts = by_name[parts[1]], parts[2:]
+    node, parts = _enter_task(tree, parts, key)
+    parts = _with_set_name(node, parts, key)
+    node, parts = _enter_reward(node, parts, key)
     for part in parts[:-1]:
         if node.get(part) is None:
             node[part] = {}
@@ -197,26 +188,73 @@ def apply_override(tree: dict[str, Any], override: str) -> None:
         if not isinstance(node, dict):
             raise InputError(f"{key}: {part} is a value, with no keys inside. Set {part} itself.")
     # YAML would drop the end of `Answer after ####` as a comment.
-    is_prose = re.search(r"(^|\s)#", text) and not re.fullmatch(r"""(?s)".*"|'.*'|\[.*]|\{.*}""", text.strip())
+    is_enclosed = re.fullmatch(r"""(?s)".*"|'.*'|\[.*]|\{.*}""", text.strip())
+    is_prose = re.search(r"(^|\s)#", text) and not is_enclosed
     is_template = text.startswith("{") and field and field.annotation in _TEXTS
     node[parts[-1]] = text if is_prose or is_template else _parse(text, key)
 
 
+def _enter_task(tree: dict[str, Any], parts: list[str], key: str) -> tuple[dict[str, Any], list[str]]:
+    """If the key lies within a task, returns that task's tree and the rest of the key. A new task is added."""
+    tasks = tree.get("tasks") or {}
+    if parts[0] != "tasks" or len(parts) <= 2 or not isinstance(tasks, dict):
+        return tree, parts
+    tree["tasks"] = tasks
+    task = tasks.setdefault(parts[1], {})
+    if not isinstance(task, dict):
+        raise InputError(f"{key}: that task has no keys inside. Set it as a whole.")
+    return task, parts[2:]
+
+
+def _with_set_name(tree: dict[str, Any], parts: list[str], key: str) -> list[str]:
+    """Turns a key such as data.eval.limit into data.eval.eval.limit, since an unnamed set is called `eval`."""
+    if parts[:2] != ["data", "eval"] or len(parts) == 2 or parts[2] not in EvalSet.model_fields:
+        return parts
+    data = tree.get("data")
+    sets = data.get("eval") if isinstance(data, dict) else None
+    if isinstance(sets, dict) and sets and "eval" not in sets and parts[2] != "path":
+        raise InputError(f"{key}: name the set, as in data.eval.{next(iter(sets))}.{parts[2]}.")
+    return ["data", "eval", "eval", *parts[2:]]
+
+
+def _enter_reward(tree: dict[str, Any], parts: list[str], key: str) -> tuple[dict[str, Any], list[str]]:
+    """If the key names a reward, returns that reward's tree and the rest of the key."""
+    if parts[0] != "rewards" or len(parts) == 1:
+        return tree, parts
+    by_name = {reward_name(reward): reward for reward in rewards_in(tree) if reward_name(reward)}
+    if parts[1] not in by_name:
+        raise InputError(f"{key}: no reward is named {parts[1]}. {did_you_mean(parts[1], by_name)}")
+    if len(parts) == 2:
+        raise InputError(f"{key}: name one of the reward's keys, as in {key}.weight=0.5.")
+    return by_name[parts[1]], parts[2:]
+
+
 def _drop_objective_defaults(learner: Any) -> None:
     """Removes the objective's defaults from a saved config, where they would override another objective's."""
-    if isinstance(learner, dict) and "loss" in learner:
-        defaults = objective_defaults(str(learner["loss"]))
-        for key in defaults if learner.keys() >= defaults.keys() else ():
-            if learner[key] == defaults[key]:
+    if not isinstance(learner, dict) or "loss" not in learner:
+        return
+    defaults = objective_defaults(str(learner["loss"]))
+    is_saved = learner.keys() >= defaults.keys()  # a saved config has every key
+    if is_saved:
+        for key, default in defaults.items():
+            if learner[key] == default:
                 del learner[key]
 
 
-def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
+def _key_parts(error: ErrorDetails, tree: dict[str, Any]) -> list[str]:
+    """Returns the parts of the key that the error is about, with a reward's name in place of its index."""
     parts = [str(part) for part in error["loc"]]
-    at = 2 if parts[:1] == ["tasks"] else 0
+    is_in_a_task = parts[:1] == ["tasks"]
+    at = 2 if is_in_a_task else 0
     if len(parts) > at + 1 and parts[at] == "rewards":
-        rewards = rewards_in(tree["tasks"][parts[1]] if at else tree)
-        parts[at + 1] = reward_name(rewards[int(parts[at + 1])]) or parts[at + 1]
+        rewards = rewards_in(tree["tasks"][parts[1]] if is_in_a_task else tree)
+        index = parts[at + 1]
+        parts[at + 1] = reward_name(rewards[int(index)]) or index
+    return parts
+
+
+def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
+    parts = _key_parts(error, tree)
     key = ".".join(parts)
     match error["type"]:
         case "extra_forbidden":
@@ -225,7 +263,9 @@ def _explain(error: ErrorDetails, tree: dict[str, Any]) -> str:
             return f"{key}: is required. Add, for example, `{_EXAMPLES.get(key) or _EXAMPLES[parts[-1]]}`."
         case "value_error":
             problem = str(error["ctx"]["error"])
-            return (f"{key}: " if key else "") + problem + ("" if problem.endswith((".", "?")) else ".")
+            if not problem.endswith((".", "?")):
+                problem += "."
+            return f"{key}: {problem}" if key else problem
         case "model_type":
             problem = f"should hold keys ({', '.join(_section_at(parts).model_fields)})"
         case kind:

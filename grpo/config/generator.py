@@ -27,6 +27,8 @@ _OWN_SERVER_FLAGS = {
 
 
 class GeneratorConfig(Section):
+    """Says what samples the completions, and how vLLM's servers are started or found."""
+
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """auto is vllm where it is installed or `urls` is set, else transformers."""
     command: Annotated[Words, Field(min_length=1)] = ["vllm", "serve"]
@@ -69,8 +71,10 @@ class GeneratorConfig(Section):
     @classmethod
     def _no_flag_of_ours(cls, args: list[str]) -> list[str]:
         for word in args:
-            if (flag := word.partition("=")[0].replace("_", "-")) in _OWN_SERVER_FLAGS:
-                instead = f", and set {key}" if (key := _OWN_SERVER_FLAGS[flag]) else ""
+            flag = word.partition("=")[0].replace("_", "-")
+            if flag in _OWN_SERVER_FLAGS:
+                key = _OWN_SERVER_FLAGS[flag]
+                instead = f", and set {key}" if key else ""
                 raise ValueError(f"the run sets {flag} itself. Remove it{instead}")
         return args
 

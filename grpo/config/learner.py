@@ -29,6 +29,8 @@ def lr_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:
 
 
 class LoraConfig(Section):
+    """Describes the low-rank adapters that are trained in place of all weights."""
+
     rank: Count = 16
     """The rank of each adapter."""
     alpha: Count = 32
@@ -38,6 +40,8 @@ class LoraConfig(Section):
 
 
 class VisionConfig(Section):
+    """Says how a multimodal model prepares images, and whether its vision tower is trained."""
+
     train: bool = False
     """Also train the vision tower and its projection; with model.lora, their linear layers get adapters too."""
     processor: dict[str, Any] = {}
@@ -45,6 +49,8 @@ class VisionConfig(Section):
 
 
 class ModelConfig(Section):
+    """Names the model to train, and says how it is loaded."""
+
     name: Annotated[Text, Trait.MODEL]
     """A Hub name or a folder, of a model or of a PEFT adapter."""
     chat_template: Annotated[Text | None, Trait.FILE] = None
@@ -60,6 +66,8 @@ class ModelConfig(Section):
 
 
 class WarmStartConfig(Section):
+    """Describes the supervised fine-tuning that comes before the first step of GRPO."""
+
     data: Annotated[Text | None, Trait.DATA] = None
     """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
     from_answers: bool = False
@@ -91,6 +99,8 @@ class WarmStartConfig(Section):
 
 
 class TeacherConfig(Section):
+    """Names the teacher model for on-policy distillation, and says how much it counts."""
+
     name: Annotated[Text | None, Trait.MODEL] = None
     """A Hub name or a folder, of a model with the policy's vocabulary. It is loaded beside the learner."""
     url: Annotated[Annotated[str, Field(pattern="^https?://")] | None, Trait.FREE, Trait.SECRET] = None
@@ -108,6 +118,8 @@ class TeacherConfig(Section):
 
 
 class LearnerConfig(Section):
+    """Sets the length of the training, the objective, the optimizer and the use of memory."""
+
     steps: Annotated[Count, Trait.FREE] = 100
     """Steps, each on a new batch. Raise it to continue a finished run."""
     epochs: Annotated[Annotated[float, Field(gt=0)] | None, Trait.FREE] = None
@@ -164,8 +176,8 @@ class LearnerConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_objective(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(loss := given.get("loss"), str):
-            return _OBJECTIVES.get(loss, {}) | given
+        if isinstance(given, dict) and isinstance(given.get("loss"), str):
+            return _OBJECTIVES.get(given["loss"], {}) | given
         return given
 
     @model_validator(mode="after")
@@ -189,5 +201,6 @@ class LearnerConfig(Section):
 
 
 def objective_defaults(loss: str) -> dict[str, Any]:
+    """Returns this objective's default for each setting in which any two objectives differ."""
     keys = {key for changes in _OBJECTIVES.values() for key in changes}
     return {key: LearnerConfig.model_fields[key].default for key in keys} | _OBJECTIVES.get(loss, {})

@@ -35,7 +35,7 @@ def _members(thing: Any, seen: set[int]) -> list[Any]:
         return list(thing) if len(thing) <= _MAX_MEMBERS else []
     if isinstance(thing, list | dict) and id(thing) not in seen and len(thing) <= _MAX_MEMBERS:
         seen.add(id(thing))
-        return [*thing, *(thing.values() if isinstance(thing, dict) else ())]
+        return [*thing, *thing.values()] if isinstance(thing, dict) else list(thing)
     if isinstance(thing, re.Pattern):
         return [thing.pattern, thing.flags]
     if isinstance(thing, CodeType):
@@ -51,10 +51,16 @@ def _members(thing: Any, seen: set[int]) -> list[Any]:
     seen.add(id(thing))
     if isinstance(thing, type):
         return [member for member in vars(thing).values() if isinstance(member, FunctionType)]
-    named = [thing.__globals__.get(name) for name in _names_in(thing.__code__)]
-    own = [value for value in named if not callable(value) or getattr(value, "__module__", None) == thing.__module__]
-    enclosed = [cell.cell_contents for cell in thing.__closure__ or () if _is_filled(cell)]
-    return [thing.__code__, thing.__defaults__, tuple((thing.__kwdefaults__ or {}).items()), *own, *enclosed]
+    return _members_of_function(thing)
+
+
+def _members_of_function(function: FunctionType) -> list[Any]:
+    module = function.__module__
+    named = [function.__globals__.get(name) for name in _names_in(function.__code__)]
+    own = [value for value in named if not callable(value) or getattr(value, "__module__", None) == module]
+    enclosed = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+    keyword_defaults = tuple((function.__kwdefaults__ or {}).items())
+    return [function.__code__, function.__defaults__, keyword_defaults, *own, *enclosed]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

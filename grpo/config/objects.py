@@ -32,28 +32,44 @@ def copied(value: Any) -> Any:
 
 
 def store_objects(tree: dict[str, Any], folder: Path) -> None:
+    """Writes the tree's rows, functions and classes into the folder, and puts their files' names in their place."""
+    _expand_evaluation_sets(tree)
     tasks = tree.get("tasks")
-    for task in (tree, *(tasks.values() if isinstance(tasks, dict) else ())):
-        match task:
-            case {"data": {"eval": sets} as data} if sets is not None:
-                named = sets if isinstance(sets, dict) else {"eval": sets}
-                if "path" not in named:
-                    data["eval"] = {k: v if isinstance(v, str | dict) else {"path": v} for k, v in named.items()}
-    unnamed = Counter[str]()
-    for kind, key, holder, index in places(tree):
-        if kind is Trait.DATA and not isinstance(holder[index], str | None):
-            holder[index] = str(_stored(_as_jsonl(holder[index], key, folder), folder, "rows.jsonl"))
-        elif kind is Trait.CODE and callable(thing := holder[index]):
-            name = name_of(thing)
-            if inspect.isfunction(thing) and thing.__module__.startswith("grpo.rewards."):
-                holder[index] = name
-                continue
-            if not name.isidentifier():  # a lambda
-                unnamed[within := key.partition("rewards.")[0]] += 1
-                name = f"lambda_{unnamed[within]}"
-            file = _stored(_pickled(thing, name), folder, OBJECT_FILE)
-            file.with_name(OBJECT_DIGEST_FILE).write_text(object_digest(thing))
-            holder[index] = f"{file}:{name}"
+    if isinstance(tasks, dict):
+        for task in tasks.values():
+            _expand_evaluation_sets(task)
+    lambdas = Counter[str]()  # each task numbers its own
+    for kind, key, holder, slot in places(tree):
+        value = holder[slot]
+        if kind is Trait.DATA and not isinstance(value, str | None):
+            holder[slot] = str(_stored(_as_jsonl(value, key, folder), folder, "rows.jsonl"))
+        elif kind is Trait.CODE and callable(value):
+            holder[slot] = _stored_code(value, key, folder, lambdas)
+
+
+def _expand_evaluation_sets(task: Any) -> None:
+    """Writes each evaluation set that is given as its rows in the long form, `NAME: {path: rows}`."""
+    match task:
+        case {"data": {"eval": sets} as data} if sets is not None:
+            named = sets if isinstance(sets, dict) else {"eval": sets}
+            if "path" not in named:
+                data["eval"] = {
+                    name: given if isinstance(given, str | dict) else {"path": given} for name, given in named.items()
+                }
+
+
+def _stored_code(thing: Any, key: str, folder: Path, lambdas: Counter[str]) -> str:
+    """Returns the setting that names the function or class. Any but a built-in reward is pickled into the folder."""
+    name = name_of(thing)
+    if inspect.isfunction(thing) and thing.__module__.startswith("grpo.rewards."):
+        return name
+    if not name.isidentifier():  # a lambda
+        within = key.partition("rewards.")[0]
+        lambdas[within] += 1
+        name = f"lambda_{lambdas[within]}"
+    file = _stored(_pickled(thing, name), folder, OBJECT_FILE)
+    file.with_name(OBJECT_DIGEST_FILE).write_text(object_digest(thing))
+    return f"{file}:{name}"
 
 
 def _pickled(thing: Any, name: str) -> bytes:
@@ -70,11 +86,9 @@ def _pickled(thing: Any, name: str) -> bytes:
 
 def _as_jsonl(rows: Any, key: str, folder: Path) -> bytes:
     if isinstance(rows, Mapping) or not isinstance(rows, Sized):
-        cure = (
-            'Give one split, as in dataset["train"]'
-            if isinstance(rows, Mapping)
-            else "Give a path, a list or a Dataset"
-        )
+        cure = "Give a path, a list or a Dataset"
+        if isinstance(rows, Mapping):
+            cure = 'Give one split, as in dataset["train"]'
         raise InputError(f"{key}: a {type(rows).__name__} is no list of rows. {cure}.")
     lines = []
     for number, row in enumerate(rows):  # type: ignore[arg-type,var-annotated]
@@ -88,7 +102,8 @@ def _as_jsonl(rows: Any, key: str, folder: Path) -> bytes:
 
 def _plain(folder: Path, value: Any) -> Any:
     if is_picture(value) or (isinstance(value, bytes) and value.startswith(FILE_STARTS)):
-        file = _stored(value if isinstance(value, bytes) else encode(value).data, folder, "image.png")
+        content = value if isinstance(value, bytes) else encode(value).data
+        file = _stored(content, folder, "image.png")
         return f"../{file.relative_to(folder)}"  # from the rows' file, so that they are the same in any run folder
     if isinstance(value, os.PathLike):
         return os.fspath(value)

@@ -1,4 +1,4 @@
-"""Answers a key of TRL or verl with ours."""
+"""Says which setting to write in place of one of TRL's or verl's."""
 
 _THEIRS = {
     "model.name": "model_name_or_path path",

@@ -33,7 +33,8 @@ def absolute(name: str, base: Path) -> str:
 
 def rewards_in(tree: Any) -> list[Any]:
     """Returns the list of rewards, after expanding `- math_answer` to `- use: math_answer` in the tree."""
-    if not isinstance(tree, dict) or not isinstance(rewards := tree.get("rewards"), list):
+    rewards = tree.get("rewards") if isinstance(tree, dict) else None
+    if not isinstance(rewards, list):
         return []
     rewards[:] = [{"use": reward} if isinstance(reward, str) or callable(reward) else reward for reward in rewards]
     return rewards
@@ -42,13 +43,16 @@ def rewards_in(tree: Any) -> list[Any]:
 def reward_name(reward: Any) -> str:
     if not isinstance(reward, dict):
         return ""
+    if name := reward.get("name"):
+        return str(name)
     use = reward.get("use", "")
-    return str(reward.get("name") or (name_of(use) if callable(use) else str(use).rpartition(":")[2]))
+    return name_of(use) if callable(use) else str(use).rpartition(":")[2]
 
 
 def name_of(thing: Any) -> str:
     """Returns the name of a function, of a partial one, or of an object's class."""
-    return str(getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__))
+    function = getattr(thing, "func", thing)
+    return str(getattr(function, "__name__", type(thing).__name__))
 
 
 def places(tree: dict[str, Any], section: type[Section] = Config, prefix: str = "") -> Iterator[Place]:
@@ -76,7 +80,9 @@ def _subtrees(tree: dict[str, Any], section: type[Section], name: str) -> dict[s
         by_key: dict[str, Any] = {}
         for reward in rewards_in(tree):
             key = f"rewards.{reward_name(reward)}"
-            by_key[f"{key}.{len(by_key)}" if key in by_key else key] = reward  # lambdas have one name at this point
+            if key in by_key:  # all lambdas have the same name at this point
+                key = f"{key}.{len(by_key)}"
+            by_key[key] = reward
         return by_key
     if section is DataConfig and name == "eval":
         sets = named_sets(tree[name])
@@ -84,7 +90,9 @@ def _subtrees(tree: dict[str, Any], section: type[Section], name: str) -> dict[s
             tree[name] = {key: {"path": given} if isinstance(given, str) else given for key, given in sets.items()}
     elif name != "tasks":
         return {name: tree[name]}
-    return {f"{name}.{key}": subtree for key, subtree in tree[name].items()} if isinstance(tree[name], dict) else {}
+    if not isinstance(tree[name], dict):
+        return {}
+    return {f"{name}.{key}": subtree for key, subtree in tree[name].items()}
 
 
 def _places_in(place: Place) -> Iterator[Place]:

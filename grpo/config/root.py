@@ -42,8 +42,10 @@ class Config(sections.Section):
     @classmethod
     def _learning_rate_for_lora(cls, given: Any) -> Any:
         match given:
-            case {"model": {"lora": dict()}} if isinstance(learner := given.get("learner", {}), dict):
-                return given | {"learner": {"lr": 1e-5} | learner}
+            case {"model": {"lora": dict()}}:
+                learner = given.get("learner", {})
+                if isinstance(learner, dict):
+                    return given | {"learner": {"lr": 1e-5} | learner}
         return given
 
     @field_serializer("tasks")
@@ -87,8 +89,10 @@ class Config(sections.Section):
     @model_validator(mode="after")
     def _known_allowed_changes(self) -> Self:
         whole = ("rewards", "tasks", "environment", "agent", "warm_start", "teacher")  # these have no keys to list
-        sections = {name: getattr(self, name) for name in Config.model_fields if name not in whole}
-        known = [*Config.model_fields, *(f"{name}.{key}" for name, keys in sections.items() for key, _ in keys)]
+        known = list(Config.model_fields)
+        for name in Config.model_fields:
+            if name not in whole:
+                known += [f"{name}.{key}" for key, _ in getattr(self, name)]
         for key in self.run.allow_changes:
             if key not in known and not key.startswith(("rewards.", "tasks.")):  # it may name one that has gone
                 raise ValueError(f"run.allow_changes: can't list {key}. {did_you_mean(key, known)}")

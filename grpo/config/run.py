@@ -9,6 +9,8 @@ from grpo.config.fields import Count, Seconds, Section, Text, Trait
 
 
 class EvalConfig(Section):
+    """Says when the model is evaluated, and how an evaluation samples and scores."""
+
     every: Count | None = None
     """Steps between evaluations; there is always one before training and one at the end."""
     patience: Count | None = None
@@ -28,6 +30,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """Says how often checkpoints are saved, and which of them are kept."""
+
     every: Count | None = 50
     """Steps between checkpoints, or null."""
     every_minutes: Annotated[float, Field(gt=0)] | None = 30
@@ -39,6 +43,8 @@ class CheckpointConfig(Section):
 
 
 class SupervisorConfig(Section):
+    """Sets the time-outs that end a run which is stuck."""
+
     stall_timeout: Seconds = 900
     """End the run when nothing has moved for this long, or when one step takes ten times as long."""
     startup_timeout: Seconds = 1800
@@ -48,6 +54,8 @@ class SupervisorConfig(Section):
 
 
 class ServiceConfig(Section):
+    """Says where the dashboard and the API listen, and where else metrics and warnings are sent."""
+
     host: Text = "127.0.0.1"
     """Where the dashboard and the API listen. Beyond loopback, reading needs the token too."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
@@ -61,6 +69,8 @@ class ServiceConfig(Section):
 
 
 class RunConfig(Section):
+    """Sets the run's folder, its seed and its time limit, and how it resumes or forks."""
+
     dir: Annotated[Text, Trait.FREE] = "runs/run"
     """The run folder; for a config file the default is runs/ and the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63), Trait.ORDERS_DATA, Trait.DECIDES_WARM_START] = 0

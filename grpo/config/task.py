@@ -18,6 +18,8 @@ def _server(value: Any) -> Any:
 
 
 class EvalSet(Section):
+    """Names one evaluation set and its columns."""
+
     path: Annotated[Text, Trait.DATA]
     """A file, folder, glob or Hub data set."""
     subset: Text | None = None
@@ -45,6 +47,8 @@ def named_sets(given: Any) -> Any:
 
 
 class DataConfig(Section):
+    """Names the training and evaluation data, and says how rows become prompts."""
+
     train: Annotated[Text | None, Trait.DATA] = None
     """A file, folder, glob or Hub data set. Only a class or an agent that makes its own problems needs none."""
     subset: Annotated[Text | None, Trait.FREE] = None
@@ -86,6 +90,8 @@ class DataConfig(Section):
 
 
 class RewardConfig(Section):
+    """Names one reward function, and says how it is called and weighted."""
+
     use: Annotated[Text, Trait.CODE]
     """A built-in reward, `file.py:function` or `package.module:function`. A reward may be just this text."""
     name: Annotated[str, Trait.FREE] = ""
@@ -121,6 +127,8 @@ class RewardConfig(Section):
 
 
 class EnvironmentConfig(Section):
+    """Names the class or the tools that answer the model's turns, and limits an episode with them."""
+
     use: Annotated[Text | None, Trait.CODE] = None
     """A class with `reset`, and with `step` or methods that are tools, as `file.py:Name` or `package.module:Name`."""
     tools: Annotated[list[Text], Trait.CODE] = []
@@ -156,6 +164,8 @@ class EnvironmentConfig(Section):
 
 
 class AgentConfig(Section):
+    """Names the function or program that plays an episode through OpenAI's API, and limits that episode."""
+
     use: Annotated[Text | None, Trait.CODE] = None
     """A function that talks to the model through OpenAI's API, as `file.py:function` or `package.module:function`."""
     command: Annotated[Words, Trait.COMMAND, Trait.SECRET] = []
@@ -186,10 +196,14 @@ class AgentConfig(Section):
         return self
 
     def context(self, of_the_model: int | None) -> int:
-        return min(self.max_context or _AGENT_CONTEXT, of_the_model or self.max_context or _AGENT_CONTEXT)
+        """Returns the most tokens of one call with its answer."""
+        wanted = self.max_context or _AGENT_CONTEXT
+        return min(wanted, of_the_model) if of_the_model else wanted
 
 
 class RolloutConfig(Section):
+    """Says how groups are sampled, how stale they may get, and which of them are trained on."""
+
     group_size: Annotated[int, Field(ge=2)] = 8
     """Completions of each prompt; their rewards are compared with each other."""
     max_new_tokens: Count = 512
@@ -217,6 +231,8 @@ class RolloutConfig(Section):
 
 
 class TaskConfig(Section):
+    """Holds what one task of a mix sets in place of the config's top level."""
+
     weight: Annotated[float, Field(gt=0)] = 1.0
     """Its share of the trained groups, against the other tasks' weights."""
     data: DataConfig = DataConfig()

@@ -46,9 +46,9 @@ class TaskSettings:
     @property
     def seed(self) -> int:
         """Gives each task its own seed. `train` has the run's, so that it goes on unchanged when others join it."""
-        return (
-            self.run_seed if self.name == UNNAMED_TASK else hashed_seed(self.run_seed, zlib.crc32(self.name.encode()))
-        )
+        if self.name == UNNAMED_TASK:
+            return self.run_seed
+        return hashed_seed(self.run_seed, zlib.crc32(self.name.encode()))
 
     @property
     def has_evaluation(self) -> bool:

@@ -37,19 +37,23 @@ def read_chat(value: Any, column: str) -> tuple[Chat, Chat]:
 def _read_message(given: Any, column: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise _not_a_chat(given, column)
-    role, content = given.get("role"), given.get("content")
+    role = given.get("role")
+    content = given.get("content")
     if len(given) == 2 and role in ("user", "assistant", "system") and isinstance(content, str):
         return {"role": role, "content": normalize_accents(content)}
     # Parquet pads a message with the other messages' keys, and chat templates test which keys are there.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
-    if isinstance(content, str) and message.get("images") and isinstance(message["images"], list):  # as Ollama has them
-        content = [*({"image": image} for image in message["images"]), {"text": content}]
+    content = "" if "tool_calls" in message else None  # a call of a tool needs no text
+    content = message.pop("value", content)  # ShareGPT's key
+    content = message.pop("content", content)
+    images = message.get("images")
+    if isinstance(content, str) and images and isinstance(images, list):  # as Ollama has them
+        content = [*({"image": image} for image in images), {"text": content}]
     if isinstance(content, list):
         message |= content_of(_read_part(part, column) for part in content)
         content = message.pop("content")
-        if "images" in message:  # an empty part stands for one of the row's column
+        if "images" in message:  # an empty part stands for an image from the row's column of images
             message["images"] = [part if part.keys() & IMAGE_KEYS else None for part in message["images"]]
     if not isinstance(role, str) or not isinstance(content, str):
         raise _not_a_chat(given, column)

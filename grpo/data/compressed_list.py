@@ -21,15 +21,20 @@ class CompressedList(Generic[T]):
         self._tail_bytes = 0
 
     def append(self, value: T) -> None:
-        self._tail.append(pickled := pickle.dumps(value))
+        pickled = pickle.dumps(value)
+        self._tail.append(pickled)
         self._tail_bytes += len(pickled)
         if self._tail_bytes >= _BLOCK_BYTES:
-            import pyarrow as pa  # here, so that a small file needn't wait for the import
+            self._compress_tail()
 
-            block = pickle.dumps(self._tail)
-            self._blocks.append((pa.compress(block, "zstd").to_pybytes(), len(block)))
-            self._starts.append(len(self))
-            self._tail, self._tail_bytes = [], 0
+    def _compress_tail(self) -> None:
+        import pyarrow as pa  # here, so that a small file needn't wait for the import
+
+        block = pickle.dumps(self._tail)
+        self._blocks.append((pa.compress(block, "zstd").to_pybytes(), len(block)))
+        self._starts.append(len(self))
+        self._tail = []
+        self._tail_bytes = 0
 
     def __len__(self) -> int:
         return self._starts[-1] + len(self._tail)

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from grpo.data.record import MAX_SIZE, TOO_LARGE, Record, normalize_name
 from grpo.data.text import read_lines
@@ -17,10 +18,21 @@ _HEADER_WITHIN = 50  # lines
 _NO_NAME = re.compile(r"[?!+=]|\.$|^[\d.,]+$|(\s\S+){4}")  # a sentence, a sum or a number
 
 
+class _Score(NamedTuple):
+    """Rates a line, split at one separator, as the header. An earlier field counts before a later one."""
+
+    expected_names: int = 0
+    has_several_names: bool = False
+    earliness: int = 0
+    cells: int = 0
+
+
 def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
+    """Yields each row with the number of its first line. The `expected` column names help to find the header."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_SIZE))
     with open_text(path) as file:
-        above, separator = _find_header(list(itertools.islice(read_lines(file, path), _HEADER_WITHIN)), expected)
+        first_lines = list(itertools.islice(read_lines(file, path), _HEADER_WITHIN))
+        above, separator = _find_header(first_lines, expected)
 
         def lines_from_header() -> Iterator[str]:
             file.seek(0)
@@ -44,24 +56,37 @@ def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Recor
 
 def _find_header(first_lines: list[str], expected: Collection[str]) -> tuple[int, str]:
     """Returns the header's line index and separator: those that give the most expected names, or else a table."""
-    best, found, quotes, header = (0, False, 0, 0), (0, ","), 0, list[str]()
-    for above, line in enumerate(first_lines):
-        in_a_cell, quotes = quotes % 2, quotes + line.count('"')
-        below = next(filter(str.strip, first_lines[above + 1 :]), "")
+    best = _Score()
+    header: list[str] = []
+    header_index = 0
+    header_separator = ","
+    quotes = 0
+    for index, line in enumerate(first_lines):
+        starts_in_a_cell = quotes % 2 == 1
+        quotes += line.count('"')
+        below = next(filter(str.strip, first_lines[index + 1 :]), "")
         for separator in _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            names = {normalize_name(cell) for cell in cells} - {""}
-            score = (len(names.intersection(expected)), len(names) > 1, -above, len(cells))
-            # An expected name on an earlier line may be a title, but a data row that mentions one is no header.
-            heads_a_table = separator in below or '"' in below  # a quoted cell may go on for lines
-            is_a_row = score[0] == 1 and (" " in cells[0].strip() or not heads_a_table)
-            if best[0] and above > found[0] and (in_a_cell or is_a_row):
-                continue
-            if above > found[0] and separator == found[1] and _is_a_row_under(header, cells, expected):
-                continue
-            if names and (score > best or not any(best)):
-                best, found, header = score, (above, separator), cells
-    return found
+            names = _names_in(cells)
+            score = _Score(len(names.intersection(expected)), len(names) > 1, -index, len(cells))
+            if index > header_index:
+                # An expected name on an earlier line may be a title, but a data row that mentions one is no header.
+                heads_a_table = separator in below or '"' in below  # a quoted cell may go on for lines
+                is_a_row = score.expected_names == 1 and (" " in cells[0].strip() or not heads_a_table)
+                if best.expected_names and (starts_in_a_cell or is_a_row):
+                    continue
+                if separator == header_separator and _is_a_row_under(header, cells, expected):
+                    continue
+            if names and (score > best or not header):
+                best = score
+                header = cells
+                header_index = index
+                header_separator = separator
+    return header_index, header_separator
+
+
+def _names_in(cells: list[str]) -> set[str]:
+    return {normalize_name(cell) for cell in cells} - {""}
 
 
 def _is_a_row_under(header: list[str], cells: list[str], expected: Collection[str]) -> bool:
@@ -69,7 +94,8 @@ def _is_a_row_under(header: list[str], cells: list[str], expected: Collection[st
     width = max((index + 1 for index, name in enumerate(header) if name.strip()), default=0)
     if width < 2 or len(cells) < width or any(cell.strip() for cell in cells[width:]):
         return False  # the earlier line is a title
-    above, below = ({normalize_name(cell) for cell in line} - {""} for line in (header, cells))
+    above = _names_in(header)
+    below = _names_in(cells)
     if normalize_name(cells[0]) not in expected and any(_NO_NAME.search(name) for name in below):
         return True
     return "prompt" in above or (not above.isdisjoint(expected) and not below.issubset(expected))

@@ -32,31 +32,49 @@ _MARK = "grpo0end0of0context"
 
 
 class Demonstrations:
+    """Holds the checked rows of warm_start.data, and makes training samples of each when it is asked for."""
+
     def __init__(self, path: str, config: DataConfig | None = None, can_see: Callable[[], bool] = lambda: True) -> None:
         """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
         config = config or DataConfig()
         paths, self.name = find_files(DataSource("warm_start", path, None, None))
-        self._table = table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see)
-        self._images = RowImages(table, config, self.name, can_see)
+        self._table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see)
+        self._images = RowImages(self._table, config, self.name, can_see)
         self.has_images = bool(self._images.column)
-        self._names = names = table.spellings
-        whole, *pair = ([names[n] for n in wanted if n in names][:1] for wanted in (_CHATS, _PROMPTS, _COMPLETIONS))
-        self._columns = whole or (pair[0] + pair[1] if all(pair) else [])
-        if not self._columns:
-            raise InputError(
-                f"warm_start.data: {self.name} has {', '.join(table.names) or 'no rows'}. "
-                "Give it the column `messages`, or `prompt` and `completion`."
-            )
+        self._names = self._table.spellings
+        self._columns = self._choose_columns()
         self._digest = hashlib.sha256()
-        table.check_rows(self._check_row)
-        self.fingerprint, columns = self._digest.hexdigest(), "` and `".join(self._columns)
+        self._table.check_rows(self._check_row)
+        self.fingerprint = self._digest.hexdigest()
+        columns = "` and `".join(self._columns)
         log.info("Warm start: %s demonstrations from %s, in `%s`.", f"{len(self):,}", self.name, columns)
 
+    def _choose_columns(self) -> list[str]:
+        """Returns the column of whole chats, or else those of the prompts and of the completions."""
+
+        def first_of(wanted: tuple[str, ...]) -> str | None:
+            return next((self._names[name] for name in wanted if name in self._names), None)
+
+        if chats := first_of(_CHATS):
+            return [chats]
+        prompts = first_of(_PROMPTS)
+        completions = first_of(_COMPLETIONS)
+        if prompts and completions:
+            return [prompts, completions]
+        raise InputError(
+            f"warm_start.data: {self.name} has {', '.join(self._table.names) or 'no rows'}. "
+            "Give it the column `messages`, or `prompt` and `completion`."
+        )
+
     def _check_row(self, _: int, record: Record) -> None:
-        self._digest.update(ascii(read := self._read(record)).encode())
-        if self._images.column or images_in(read[0]):
-            self.has_images, cell = True, record.get(self._images.column or "")
-            self._digest.update(b"" if isinstance(cell, StoredCell) else ascii(cell).encode())
+        """Checks a row, and adds it to the fingerprint. Checkpoints store that, so what is hashed must not change."""
+        chat, tools = self._read(record)
+        self._digest.update(ascii((chat, tools)).encode())
+        if self._images.column or images_in(chat):
+            self.has_images = True
+            cell = record.get(self._images.column or "")
+            if not isinstance(cell, StoredCell):
+                self._digest.update(ascii(cell).encode())
 
     def __len__(self) -> int:
         return len(self._table.records)
@@ -89,26 +107,28 @@ class Demonstrations:
         def encode(text: str, turn: int) -> list[int]:
             return vision.tokenize(text, images_in(chat[:turn]), plain) if vision else plain(text)
 
-        chat, tools = self._read(record := self._table.records[row])
-        chat = cast(Chat, self._images.load(self._images.place(chat, self._images.cell(record), row)))
+        record = self._table.records[row]
+        chat, tools = self._read(record)
+        with_references = self._images.place(chat, self._images.cell(record), row)
+        chat = cast(Chat, self._images.load(with_references))
         chat = with_system(chat, config.system_prompt)
-        arguments = ({"tools": tools} if tools else {}) | config.chat_template_args
+        own_arguments = {"tools": tools} if tools else {}
+        arguments = own_arguments | config.chat_template_args
         stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(stop_ids)))
-        rows: list[tuple[list[int], list[bool]]] = []
-        for turn in (index for index, message in enumerate(chat) if index and message["role"] == "assistant"):
+        turns = [index for index, message in enumerate(chat) if index > 0 and message["role"] == "assistant"]
+        samples: list[TrainingSample] = []
+        for turn in turns:
             if tokenizer.chat_template and config.use_chat_template:
                 context, text = self._rendered(row, tokenizer, chat[: turn + 1], arguments)
             else:
                 context = "\n\n".join(message["content"] for message in chat[:turn])
                 text = context + chat[turn]["content"]
             stop = stops.search(text, shared_length(context, text))
-            ids = encode(text[: stop.end()] if stop else text + str(tokenizer.eos_token), turn)
+            text = text[: stop.end()] if stop else text + str(tokenizer.eos_token)
+            ids = encode(text, turn)
             start = max(shared_length(encode(context, turn), ids), 1)
-            mask = (
-                rows.pop()[1] if rows and len(rows[-1][0]) <= start and ids[: len(rows[-1][0])] == rows[-1][0] else []
-            )
-            rows.append((ids, mask + [False] * (start - len(mask)) + [True] * (len(ids) - start)))
-        return [TrainingSample(ids, mask, temperature=1.0) for ids, mask in rows]
+            _add_turn(samples, ids, start)
+        return samples
 
     def _rendered(self, row: int, tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any]) -> tuple[str, str]:
         """Returns the text before the last turn, as the model would be given it, and that with the turn."""
@@ -119,9 +139,12 @@ class Demonstrations:
         try:
             context, text = both(chat)
             if not text.startswith(context):  # Mistral's moves the system prompt, for one. So the turn is cut out.
-                marked = both([*chat[:-2], chat[-2] | {"content": chat[-2]["content"] + _MARK}, chat[-1]])
-                (head, _, tail), (_, _, rest) = (one.partition(_MARK) for one in marked)
-                context, text = head + tail, head + rest
+                marked = chat[-2] | {"content": chat[-2]["content"] + _MARK}
+                marked_context, marked_text = both([*chat[:-2], marked, chat[-1]])
+                head, _, context_tail = marked_context.partition(_MARK)
+                _, _, text_tail = marked_text.partition(_MARK)
+                context = head + context_tail
+                text = head + text_tail
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{self.location(row)}: the model's chat template refuses it: {error}.") from error
         if chat[-1].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):
@@ -141,13 +164,31 @@ class Demonstrations:
             if value in (None, "", []):
                 raise BadRow(f"`{column}` is empty. Fill it in, or remove the row")
             messages += value if isinstance(value, list) else [{"role": role, "content": str(value)}]
-        if len(self._columns) == 2 and (more := record.get(self._names.get("input", ""))):  # as in Alpaca
+        more = self._cell(record, "input")
+        if more and len(self._columns) == 2:  # as in Alpaca
             messages[0] = messages[0] | {"content": f"{messages[0]['content']}\n\n{more}"}
-        if isinstance(system := record.get(self._names.get("system", "")), str) and system:
+        system = self._cell(record, "system")
+        if system and isinstance(system, str):
             messages.insert(0, {"role": "system", "content": system})
         asked, replies = read_chat(messages, self._columns[0])
-        if not any(message["role"] == "assistant" for message in (asked + replies)[1:]):
+        chat = asked + replies
+        if not any(message["role"] == "assistant" for message in chat[1:]):
             raise BadRow("has no turn of the assistant to learn from. Add one, or remove the row")
-        tools = record.get(self._names.get("tools", ""))
-        tools = parse_cell(tools, "tools") if tools and isinstance(tools, str) else tools
-        return without_nulls(asked + replies), without_nulls(tools)
+        tools = self._cell(record, "tools")
+        if tools and isinstance(tools, str):
+            tools = parse_cell(tools, "tools")
+        return without_nulls(chat), without_nulls(tools)
+
+    def _cell(self, record: Record, name: str) -> Any:
+        return record.get(self._names.get(name, ""))
+
+
+def _add_turn(samples: list[TrainingSample], ids: list[int], start: int) -> None:
+    """Adds a turn whose own tokens are `ids[start:]`. It extends the last sample if its context begins with that."""
+    mask: list[bool] = []
+    if samples:
+        earlier = samples[-1].token_ids
+        if len(earlier) <= start and ids[: len(earlier)] == earlier:
+            mask = samples.pop().loss_mask
+    mask = mask + [False] * (start - len(mask)) + [True] * (len(ids) - start)
+    samples.append(TrainingSample(ids, mask, temperature=1.0))

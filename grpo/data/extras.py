@@ -28,19 +28,22 @@ class Shown(NamedTuple):
     system: str = ""
     template_args: dict[str, Any] = {}  # noqa: RUF012 (nothing changes it)
     reply_start: str = ""
-    text: str | None = None  # the row's, if its images have made a chat of it
-    is_on_disk: bool = False  # its images are, so `content` lacks them yet
+    text: str | None = None  # the row's plain text, if its images have made a chat of that text
+    is_on_disk: bool = False  # the row's images are still on the disk, so `content` lacks them
 
 
 class Extras:
+    """Adds a row's system message, tools and template arguments to its prompt, and notes the columns left out."""
+
     def __init__(self, config: DataConfig, layout: Layout, names: list[str], label: str) -> None:
         """Considers the columns that neither the layout nor data.ignore_columns has a use for."""
         taken = layout.columns_in_use | {normalize_name(name) for name in config.ignore_columns}
         self._free = {normalize_name(name): name for name in names if normalize_name(name) not in taken}
-        self._config, self._label = config, label
+        self._config = config
+        self._label = label
         self._unseen = [name for name in (*_BEFORE, *_AFTER) if name in self._free]
         self._has_none = not self._unseen and self._free.keys().isdisjoint(_OWN)
-        self._left_out: dict[str, str] = {}  # each one's field for data.template
+        self._left_out: dict[str, str] = {}  # for each column that prompts lack, its field for data.template
         self._warned: set[str] = set()
         self.used: set[str] = set()
 
@@ -51,36 +54,13 @@ class Extras:
         if self._has_none and not parsed.dropped_reply:
             return Shown(content, "", {}, parsed.reply_start)
 
-        def column(name: str) -> Any:
-            value = record.get(self._free.get(name, ""))
-            return None if value in ("", [], {}, "[]", "{}") or value != value else value
-
-        system = column("system") or column("system_prompt") or ""
-        if system and not isinstance(system, str):
-            system = self._leave_out("system", location, f"is {shorten(repr(system), 40)}, which is not text")
-        elif system and not isinstance(content, str) and has_system(content):
-            own, system = system, ""
-            if content[0]["content"].strip() != own.strip():
-                self._leave_out("system", location, "differs from the chat's own system message, which is used")
-        if system and self._config.system_prompt:
-            self._warn_once(
-                "system_prompt",
-                location,
-                "the row's `system` takes the place of data.system_prompt. If that column is no system message, "
-                "list it in data.ignore_columns.",
-            )
-        arguments = self._structured(column("chat_template_kwargs"), "chat_template_kwargs", dict, location) or {}
-        if tools := self._structured(column("tools"), "tools", list, location):
-            arguments = arguments | {"tools": tools}
-        arguments = without_nulls(arguments) if is_parquet else dict(arguments)
-        for own in ("continue_final_message", "add_generation_prompt", "tokenize"):  # the run decides these
-            arguments.pop(own, None)
-        self.used |= {"system"} if system else set()
-        self.used |= {"tools" if key == "tools" else "chat_template_kwargs" for key in arguments}
-        for name in [name for name in self._unseen if column(name) is not None]:
-            self._unseen.remove(name)
-            if not _is_within(column(name), content):
-                self._left_out[name] = _field(self._free[name], column(name), parsed.answer)
+        system = self._system_message(record, content, location)
+        arguments = self._template_args(record, is_parquet, location)
+        if system:
+            self.used.add("system")
+        for key in arguments:
+            self.used.add("tools" if key == "tools" else "chat_template_kwargs")
+        self._note_columns_left_out(record, content, parsed.answer)
         if parsed.dropped_reply and self._config.continue_final_message is None:
             self._warn_once(
                 "reply",
@@ -90,12 +70,58 @@ class Extras:
             )
         return Shown(content, system, arguments, parsed.reply_start)
 
+    def _cell(self, record: Record, name: str) -> Any:
+        """Returns the row's value in a free column, or None if that is empty or NaN."""
+        value = record.get(self._free.get(name, ""))
+        return None if value in ("", [], {}, "[]", "{}") or value != value else value
+
+    def _system_message(self, record: Record, content: str | Chat, location: Callable[[], str]) -> str:
+        system = self._cell(record, "system") or self._cell(record, "system_prompt")
+        if not system:
+            return ""
+        if not isinstance(system, str):
+            self._leave_out("system", location, f"is {shorten(repr(system), 40)}, which is not text")
+            return ""
+        if not isinstance(content, str) and has_system(content):
+            if content[0]["content"].strip() != system.strip():
+                self._leave_out("system", location, "differs from the chat's own system message, which is used")
+            return ""
+        if self._config.system_prompt:
+            self._warn_once(
+                "system_prompt",
+                location,
+                "the row's `system` takes the place of data.system_prompt. If that column is no system message, "
+                "list it in data.ignore_columns.",
+            )
+        return system
+
+    def _template_args(self, record: Record, is_parquet: bool, location: Callable[[], str]) -> dict[str, Any]:
+        arguments = dict(self._structured(record, "chat_template_kwargs", dict, location) or {})
+        if tools := self._structured(record, "tools", list, location):
+            arguments["tools"] = tools
+        if is_parquet:
+            arguments = without_nulls(arguments)
+        for key in ("continue_final_message", "add_generation_prompt", "tokenize"):  # the run decides these
+            arguments.pop(key, None)
+        return arguments
+
+    def _note_columns_left_out(self, record: Record, content: str | Chat, answer: Any) -> None:
+        """Judges each column once, by the first row that has a value in it."""
+        for name in list(self._unseen):
+            value = self._cell(record, name)
+            if value is None:
+                continue
+            self._unseen.remove(name)
+            if not _is_within(value, content):
+                self._left_out[name] = _field(self._free[name], value, answer)
+
     @property
     def fuller_template(self) -> str | None:
         """Returns a data.template that adds the columns which the prompts leave out, if there are any."""
         if not self._left_out:
             return None
-        before, after = ([self._left_out[n] for n in names if n in self._left_out] for names in (_BEFORE, _AFTER))
+        before = [self._left_out[name] for name in _BEFORE if name in self._left_out]
+        after = [self._left_out[name] for name in _AFTER if name in self._left_out]
         return "\n\n".join([*before, self._config.template or "{prompt}", *after])
 
     def warn_of_columns_left_out(self) -> None:
@@ -103,17 +129,20 @@ class Extras:
             return
         template = json.dumps(self.fuller_template, ensure_ascii=False)
         names = ", ".join(self._free[name] for name in self._left_out)
+        noun, pronoun = ("columns", "them") if len(self._left_out) > 1 else ("column", "it")
         log.warning(
-            "%s: the model is not shown the column%s %s. To show %s, put this under `data:` in the config:\n"
-            "  template: %s\nOr else set data.ignore_columns=[%s].",
-            *(self._label, *(("s", names, "them") if len(self._left_out) > 1 else ("", names, "it")), template, names),
+            f"{self._label}: the model is not shown the {noun} {names}. "
+            f"To show {pronoun}, put this under `data:` in the config:\n"
+            f"  template: {template}\nOr else set data.ignore_columns=[{names}]."
         )
 
-    def _structured(self, value: Any, name: str, kind: type, location: Callable[[], str]) -> Any:
-        """Returns a column's object or list of objects, which a cell may hold as JSON text."""
+    def _structured(self, record: Record, name: str, kind: type, location: Callable[[], str]) -> Any:
+        """Returns a column's object or list of objects, which a cell may hold as JSON text, or else None."""
+        value = self._cell(record, name)
         try:
             parsed = parse_cell(value, name) if isinstance(value, str) else value
-            parsed = [parsed] if kind is list and isinstance(parsed, dict) else parsed
+            if kind is list and isinstance(parsed, dict):
+                parsed = [parsed]
             if isinstance(parsed, list):
                 parsed = [parse_cell(item, name) if isinstance(item, str) else item for item in parsed]
         except BadRow:
@@ -122,12 +151,12 @@ class Extras:
         if parsed is None or (type(parsed) is kind and all(isinstance(item, dict) for item in objects)):
             return parsed
         wanted = "no list of tools' schemas" if kind is list else "no object"
-        return self._leave_out(name, location, f"is {shorten(repr(value), 40)}, which is {wanted}")
+        self._leave_out(name, location, f"is {shorten(repr(value), 40)}, which is {wanted}")
+        return None
 
-    def _leave_out(self, name: str, location: Callable[[], str], why: str) -> str:
+    def _leave_out(self, name: str, location: Callable[[], str], why: str) -> None:
         cure = f"Such values are left out of the prompt; data.ignore_columns=[{name}] ends this warning."
         self._warn_once(name, location, f"`{name}` {why}. {cure}")
-        return ""
 
     def _warn_once(self, topic: str, location: Callable[[], str], message: str) -> None:
         if topic not in self._warned:

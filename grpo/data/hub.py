@@ -18,8 +18,12 @@ _TIMEOUT_SECONDS = 10
 
 
 class HubDataset:
+    """Gives the files of one data set on the Hub, or of its cached copy if the Hub does not answer."""
+
     def __init__(self, name: str, key: str) -> None:
-        self._name, self._key, self._offline = name, key, False
+        self._name = name
+        self._key = key
+        self._offline = False
         disable_progress_bars()
         with self._as_input_error():
             try:

@@ -23,6 +23,8 @@ _SLACK = 8  # tokens that the estimate for one image may be short by
 
 
 class ImageTokens:
+    """Estimates how many tokens each row's images add, and how many to reserve for images that are not read yet."""
+
     def __init__(self, rows: Rows, vision: "Vision") -> None:
         self.known = np.zeros(len(rows), np.int64)  # for each row, or 0 if its images have not been read
         self.reserve = 0  # how many more tokens a prompt may turn out to have
@@ -38,7 +40,8 @@ class ImageTokens:
                     self.reserve = max(self.reserve, _SLACK * len(sizes))
             for prompt_id in unread[:_SAMPLED_ROWS]:
                 sizes = [size_of(io.BytesIO(image.data)) for image in images_in(rows[prompt_id].content)]
-                self.reserve = max(self.reserve, 2 * sum(map(vision.estimate_tokens, sizes or [_USUAL_SIZE])) + _SLACK)
+                tokens = sum(map(vision.estimate_tokens, sizes or [_USUAL_SIZE]))
+                self.reserve = max(self.reserve, 2 * tokens + _SLACK)
         except (BadRow, BadImage) as problem:
             raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
         if len(unread) > _SAMPLED_ROWS:

@@ -28,13 +28,17 @@ _COLUMNS = ("images", "image", "image_path", "image_url", "file_name")
 _LOOKS_LIKE_ONE = re.compile(r"""^data:image/|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*(["']\s*\]\s*)?(\?\S*)?$""", re.I)
 _IN_BASE64 = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG begin
 _IN_TEXT = "<image>"  # as verl, EasyR1 and LLaVA mark an image's place
-_ROWS_LOOKED_AT, _ROWS_GLANCED_AT = 10_000, 100  # in the columns of the usual names, and in all others
+_ROWS_LOOKED_AT = 10_000  # to tell whether a column with one of the usual names holds images
+_ROWS_GLANCED_AT = 100  # to tell the same of any other column
 _SIGNED_BYTES = 4096
 _DECODED_PIXELS = 50_000_000  # at the start; of the other images, only the header and the end are read
+_MOST_DECODED_IMAGES = 500  # at the start, however small they are
 _DOWNLOAD_SECONDS = 30
 
 
 class ImageRef(NamedTuple):
+    """Says where a checked image is, so that it is read only when its row is used."""
+
     source: bytes | str  # the file's bytes, its absolute path, or its URL
     size: tuple[int, int] | None = None  # None for a URL
     signature: int = 0  # of a file's length and its two ends, which tells it from another of the same name
@@ -42,47 +46,53 @@ class ImageRef(NamedTuple):
 
 def candidates(config: DataConfig) -> set[str]:
     """Returns the names, in lower case, that the column of images may have."""
-    return (
-        {normalize_name(config.images)}
-        if config.images
-        else set(_COLUMNS) - {*map(normalize_name, config.ignore_columns)}
-    )
+    if config.images:
+        return {normalize_name(config.images)}
+    return set(_COLUMNS) - set(map(normalize_name, config.ignore_columns))
 
 
 class RowImages:
+    """Knows a table's column of images, and puts each row's images into that row's prompt."""
+
     def __init__(
         self, table: Table, config: DataConfig, label: str, can_see: Callable[[], bool], is_required: bool = False
     ) -> None:
         """Chooses the column. `can_see` says whether the model takes images, and is called only if that matters."""
-        self._table, self._may_fetch, self._cells = table, config.fetch_images, StoredCells()
-        self._pixels_left, self._has_warned = _DECODED_PIXELS, False
-        ignored = {*map(normalize_name, config.ignore_columns)}
+        self._table = table
+        self._may_fetch = config.fetch_images
+        self._cells = StoredCells()
+        self._pixels_left = _DECODED_PIXELS
+        self._has_warned = False
+        ignored = set(map(normalize_name, config.ignore_columns))
         names = table.spellings
         self.column = names.get(normalize_name(config.images or ""))
         if config.images and not self.column and is_required:
             cure = did_you_mean(config.images, table.names)
             raise InputError(f"data.images: {label} has no column {config.images}. {cure}")
-        usual = (names[name] for name in _COLUMNS if name in names and name not in ignored)
-        with_images = (name for name in usual if _holds_images(name, self._some_records(_ROWS_LOOKED_AT)))
-        if not self.column and (found := next(with_images, None)):
-            if not can_see():
+        if not self.column:
+            usual = [names[name] for name in _COLUMNS if name in names and name not in ignored]
+            found = self._first_with_images(usual)
+            if found and not can_see():
                 message = "%s: the model takes no images, so it is not shown `%s`. Set data.ignore_columns=[%s]."
                 log.warning(message, label, found, found)
                 return
             self.column = found
-        self._warn_of_others([n for key, n in names.items() if key not in ignored and n != self.column], label, can_see)
+        others = [name for key, name in names.items() if key not in ignored and name != self.column]
+        self._warn_of_others(others, label, can_see)
+
+    def _first_with_images(self, names: list[str]) -> str | None:
+        return next((name for name in names if _holds_images(name, self._some_records(_ROWS_LOOKED_AT))), None)
 
     def _warn_of_others(self, names: list[str], label: str, can_see: Callable[[], bool]) -> None:
         records = list(self._some_records(_ROWS_GLANCED_AT))  # once for all columns, as each look-up decompresses
         unseen = [name for name in names if _holds_images(name, records)]
-        unseen = unseen or [
-            name for name in names if not self.column and normalize_name(name).startswith(("image", "img"))
-        ]
+        if not unseen and not self.column:
+            unseen = [name for name in names if normalize_name(name).startswith(("image", "img"))]
         if unseen and can_see():
             log.warning(
-                "%s: the model is not shown `%s`. If that has images, set data.images=%s, with all of a row's in that "
-                "one column; else set data.ignore_columns=[%s].",
-                *(label, "`, `".join(unseen), unseen[0], ", ".join(unseen)),
+                f"{label}: the model is not shown `{'`, `'.join(unseen)}`. If that has images, set "
+                f"data.images={unseen[0]}, with all of a row's in that one column; "
+                f"else set data.ignore_columns=[{', '.join(unseen)}]."
             )
 
     def cell(self, record: Record) -> Any:
@@ -99,20 +109,23 @@ class RowImages:
             if self.column and _IN_TEXT in str(content):
                 raise BadRow(f"has {_IN_TEXT} in its prompt, but nothing in `{self.column}`. Fill it in")
             return content
-        chat: Chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        chat = list(map(_with_marks, chat)) if given and None not in images_in(chat) else list(chat)
+        chat: Chat = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        if given and None not in images_in(chat):
+            chat = list(map(_with_marks, chat))
         places = images_in(chat).count(None)
         if not places and not images_in(chat):
             first = next((index for index, message in enumerate(chat) if message["role"] == "user"), -1)
             chat[first] = chat[first] | {"content": MARK * len(given) + chat[first]["content"], "images": given}
         elif places and places != len(given):
             has = f"`{self.column}` has {len(given)}" if self.column else "no column has any (data.images)"
-            raise BadRow(f"its prompt has places for {places} image{'s' * (places > 1)}, but {has}. Make them agree")
+            noun = "images" if places > 1 else "image"
+            raise BadRow(f"its prompt has places for {places} {noun}, but {has}. Make them agree")
         elif given and not places and not self._has_warned:
             self._has_warned = True
             message = "%s: its messages have images of their own, so the model is not shown those of `%s` too."
             log.warning(message, self._table.location(row), self.column)
-        left, folder = iter(given), self._table.path_of(row).parent
+        left = iter(given)
+        folder = self._table.path_of(row).parent
         return _mapped(chat, lambda value: self._checked(next(left) if value is None else value, folder))
 
     def load(self, content: str | Chat) -> str | Chat:
@@ -121,7 +134,8 @@ class RowImages:
 
     def _some_records(self, count: int) -> Iterator[Record]:
         records = self._table.records
-        return map(records.__getitem__, range(0, len(records), len(records) // count + 1))
+        stride = len(records) // count + 1
+        return (records[row] for row in range(0, len(records), stride))
 
     def _listed(self, cell: Any) -> list[Any]:
         if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
@@ -134,20 +148,17 @@ class RowImages:
         if not isinstance(source, bytes | str):
             raise BadRow(f"has {shorten(repr(value), 60)} for an image. Give its path, its bytes or a data URL")
         try:
-            if isinstance(source, str) and source.startswith("data:"):
-                source = from_data_url(source).data
-            elif isinstance(source, str) and source.lower().startswith(("http://", "https://")):
-                if not self._may_fetch:
-                    raise BadImage("is a URL. Download it and give its path, or set data.fetch_images=true")
-                return ImageRef(source)
-            elif isinstance(source, str) and source.startswith(_IN_BASE64):
-                source = from_data_url(f",{source}").data
-            elif isinstance(source, str):
-                source = _found(source, folder)
+            if isinstance(source, str):
+                if source.lower().startswith(("http://", "https://")):
+                    if not self._may_fetch:
+                        raise BadImage("is a URL. Download it and give its path, or set data.fetch_images=true")
+                    return ImageRef(source)
+                source = _bytes_or_path(source, folder)
             with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
-                ref = ImageRef(source, size := size_of(file), _signature(file))
+                width, height = size_of(file)
+                ref = ImageRef(source, (width, height), _signature(file))
             if self._pixels_left > 0:
-                self._pixels_left -= max(size[0] * size[1], _DECODED_PIXELS // 500)
+                self._pixels_left -= max(width * height, _DECODED_PIXELS // _MOST_DECODED_IMAGES)
                 decoded_size(_load(ref))
             return ref
         except (BadImage, OSError, ValueError) as error:
@@ -155,13 +166,16 @@ class RowImages:
 
 
 def _holds_images(name: str, records: Iterable[Record]) -> bool:
+    """Says whether most of the column's values look like images. Those that are empty or NaN don't count."""
     values = (record.get(name) for record in records)
-    looks = [_looks_like_an_image(v) for v in values if v == v and _source_of(v) not in (None, "", [], "[]")]
-    return 2 * sum(looks) > len(looks)
+    filled = (value for value in values if value == value and _source_of(value) not in (None, "", [], "[]"))
+    verdicts = list(map(_looks_like_an_image, filled))
+    return 2 * sum(verdicts) > len(verdicts)
 
 
 def _signature(file: BinaryIO) -> int:
-    file.seek(max((length := file.seek(0, os.SEEK_END)) - _SIGNED_BYTES, 0))
+    length = file.seek(0, os.SEEK_END)
+    file.seek(max(length - _SIGNED_BYTES, 0))
     end = file.read()
     file.seek(0)
     return zlib.crc32(b"%d" % length + file.read(_SIGNED_BYTES) + end)
@@ -169,23 +183,26 @@ def _signature(file: BinaryIO) -> int:
 
 def _source_of(value: Any) -> Any:
     """Looks inside the Hub's image struct, and the objects of verl and of OpenAI's API."""
-    while isinstance(value, dict) and (keys := [key for key in IMAGE_KEYS if key in value]):
-        value = next(filter(None, map(value.get, keys)), None)
+    while isinstance(value, dict) and value.keys() & IMAGE_KEYS:
+        value = next(filter(None, map(value.get, IMAGE_KEYS)), None)
     return value.strip() if isinstance(value, str) else value
 
 
 def _looks_like_an_image(value: Any) -> bool:
-    if isinstance(value := _source_of(value), list):
-        return any(map(_looks_like_an_image, value))
-    if isinstance(value, str):
-        return value.startswith(_IN_BASE64) or bool(
-            _LOOKS_LIKE_ONE.search(value[:20]) or _LOOKS_LIKE_ONE.search(value[-500:])
-        )
-    return isinstance(value, bytes | StoredCell)
+    source = _source_of(value)
+    if isinstance(source, list):
+        return any(map(_looks_like_an_image, source))
+    if isinstance(source, str):
+        if source.startswith(_IN_BASE64):
+            return True
+        return bool(_LOOKS_LIKE_ONE.search(source[:20]) or _LOOKS_LIKE_ONE.search(source[-500:]))
+    return isinstance(source, bytes | StoredCell)
 
 
 def _with_marks(message: dict[str, Any]) -> dict[str, Any]:
-    if "images" in message or message["role"] == "system" or _IN_TEXT not in (text := message["content"]):
+    """Turns each `<image>` in the message's text into an empty place for an image."""
+    text = message["content"]
+    if "images" in message or message["role"] == "system" or _IN_TEXT not in text:
         return message
     return message | {
         "content": text.replace(MARK, "").replace(_IN_TEXT, MARK),
@@ -194,7 +211,20 @@ def _with_marks(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mapped(chat: Chat, change: Callable[[Any], Any]) -> Chat:
-    return [m | {"images": list(map(change, m["images"]))} if images_in([m]) else m for m in chat]
+    """Returns the chat with `change` applied to each of its images."""
+    return [
+        message | {"images": list(map(change, message["images"]))} if images_in([message]) else message
+        for message in chat
+    ]
+
+
+def _bytes_or_path(text: str, folder: Path) -> bytes | str:
+    """Returns the bytes of a data URL or of base64. Any other text names a file, whose absolute path is returned."""
+    if text.startswith("data:"):
+        return from_data_url(text).data
+    if text.startswith(_IN_BASE64):
+        return from_data_url(f",{text}").data
+    return _found(text, folder)
 
 
 def _found(name: str, folder: Path) -> str:
@@ -203,25 +233,35 @@ def _found(name: str, folder: Path) -> str:
     for candidate in (folder / path, path, folder / name.replace("\\", "/")):
         if candidate.is_file():
             return str(candidate.absolute())
-    raise BadImage(f"is missing{f' from {folder}' * (not path.is_absolute())}. Correct its path, or remove the row")
+    where = "" if path.is_absolute() else f" from {folder}"
+    raise BadImage(f"is missing{where}. Correct its path, or remove the row")
 
 
 def _load(ref: ImageRef) -> Image:
-    if isinstance(source := ref.source, bytes):
+    source = ref.source
+    if isinstance(source, bytes):
         return Image(source)
     try:
         if ref.size:
             with Path(source).open("rb") as file:
                 return Image(file.read(MAX_BYTES + 1))
-        data, deadline = bytearray(), time.monotonic() + _DOWNLOAD_SECONDS
-        with urllib.request.urlopen(source, timeout=_DOWNLOAD_SECONDS) as reply:
-            while len(data) <= MAX_BYTES and (piece := reply.read1(1 << 20)):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"it takes over {_DOWNLOAD_SECONDS} s")
-                data += piece
-        return Image(bytes(data))
+        return Image(_download(source))
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise _bad_row(source, error) from None
+
+
+def _download(url: str) -> bytes:
+    """Stops just past the size limit, so that the image is refused when it is opened."""
+    data = bytearray()
+    deadline = time.monotonic() + _DOWNLOAD_SECONDS
+    with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as reply:
+        while piece := reply.read1(1 << 20):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it takes over {_DOWNLOAD_SECONDS} s")
+            data += piece
+            if len(data) > MAX_BYTES:
+                break
+    return bytes(data)
 
 
 def _bad_row(source: bytes | str, error: Exception) -> BadRow:

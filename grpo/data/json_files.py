@@ -12,6 +12,7 @@ from grpo.errors import InputError, shorten
 from grpo.text_files import open_text
 
 _MAX_DOCUMENT = 1 << 30
+_PIECE = 1 << 20
 # What people and editors leave between rows: commas, comments, code fences, the byte-order marks of joined files.
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|//.*|```.*)*+")
 _DECODER = json.JSONDecoder()
@@ -25,34 +26,49 @@ def read_jsonl(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Rec
             return
         file.seek(0)
         for number, line in enumerate(read_lines(file, path), start=1):
-            at = 0
-            while (at := _skip_filler(line, at)) < len(line):
+            at = _skip_filler(line, 0)
+            while at < len(line):
                 value, end = _parse_value(line, at, path, number)
                 yield number, _as_record(value, line[at:end], path, number)
-                at = end
+                at = _skip_filler(line, end)
 
 
 def read_json(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Record]]:
     """Yields each row of a JSON document with its line. An array is parsed item by item, to know those lines."""
-    with open_text(path) as file:
-        text = "".join(piece for _ in range(_MAX_DOCUMENT >> 20) if (piece := file.read(1 << 20)))
-        if file.read(1):
-            raise InputError(f"{path}: is over the limit of 1 GiB for a JSON document. Save it as .jsonl.")
-    at, counted, number, in_array = 0, 0, 1, False
-    while (at := _skip_filler(text, at)) < len(text):
-        if text[at] == ("]" if in_array else "["):
-            at, in_array = at + 1, not in_array
+    text = _read_document(path)
+    first = _skip_filler(text, 0)
+    at = first
+    number = 1
+    counted = 0  # the place in the text up to which `number` has counted the lines
+    in_array = False
+    while at < len(text):
+        bracket = "]" if in_array else "["
+        if text[at] == bracket:
+            in_array = not in_array
+            at = _skip_filler(text, at + 1)
             continue
-        number, counted = number + text.count("\n", counted, at), at
+        number += text.count("\n", counted, at)
+        counted = at
         value, end = _parse_value(text, at, path)
-        is_only_value = at == _skip_filler(text, 0) and _skip_filler(text, end) == len(text)
-        if is_only_value and isinstance(value, dict) and (rows := _unwrap_rows(value, expected)):
+        following = _skip_filler(text, end)
+        is_only_value = at == first and following == len(text)
+        rows = _unwrap_rows(value, expected) if is_only_value and isinstance(value, dict) else []
+        if rows:
             yield from ((number, _as_record(row, None, path, number)) for row in rows)
         else:
             yield number, _as_record(value, text[at:end], path, number)
-        at = end
+        at = following
     if in_array:
         raise InputError(f"{path}: ends after the row at line {number}, with no closing ]. Is the file cut short?")
+
+
+def _read_document(path: Path) -> str:
+    """Returns the whole text of the file, unless it is over the limit."""
+    with open_text(path) as file:
+        pieces = [file.read(_PIECE) for _ in range(_MAX_DOCUMENT // _PIECE)]
+        if file.read(1):
+            raise InputError(f"{path}: is over the limit of 1 GiB for a JSON document. Save it as .jsonl.")
+    return "".join(pieces)
 
 
 def _skip_filler(text: str, at: int) -> int:
@@ -68,8 +84,10 @@ def _parse_value(text: str, at: int, path: Path, number: int | None = None) -> t
         cause = f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
         cure = "Put one whole object on each line" if number else "Check its quotes, commas and brackets"
         if text.startswith(("}", "]"), error.pos) and text[at : error.pos].rstrip().endswith(","):
-            cause, cure = f"not valid JSON: a comma before the {text[error.pos]} at column {error.colno}", "Remove it"
-        problem, at = f"{cause}. {cure}", error.pos
+            cause = f"not valid JSON: a comma before the {text[error.pos]} at column {error.colno}"
+            cure = "Remove it"
+        problem = f"{cause}. {cure}"
+        at = error.pos
     except RecursionError:
         problem = TOO_DEEP
     except ValueError:
@@ -83,7 +101,8 @@ def _as_record(value: Any, source: str | None, path: Path, number: int) -> Recor
         shown = shorten(source or repr(value), 40)
         raise InputError(f'{path}, line {number}: is {shown}, not an object like {{"prompt": "..."}}.')
     # Counting brackets is much faster than walking the value.
-    if (not source or source.count("{") + source.count("[") > MAX_DEPTH) and is_too_deep(value):
+    may_be_too_deep = not source or source.count("{") + source.count("[") > MAX_DEPTH
+    if may_be_too_deep and is_too_deep(value):
         raise InputError(f"{path}, line {number}: {TOO_DEEP}.")
     return value
 

@@ -31,30 +31,35 @@ Column = tuple[str, ...]  # a column's name, then the keys inside its values
 
 
 class Parsed(NamedTuple):
+    """Holds the prompt and the gold value of one row."""
+
     content: str | Chat  # with data.template applied
     answer: Any
     reply_start: str = ""  # a final assistant's message that the model is to continue
-    dropped_reply: bool = False  # there is one that it is not shown
+    dropped_reply: bool = False  # the row ends with an assistant's message that the model is not shown
 
 
 def expected_names(source: DataSource, config: DataConfig) -> set[str]:
     """Returns the names, in lower case, of the columns that a layout may look for."""
     given = [source.prompt, source.answer, config.prompt, config.answer, *_template_fields(config.template)]
-    names = {
-        normalize_name(name)
-        for name in [*given, *DETECTED_PROMPTS, *_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER, "input", "target"]
-        if name
-    }
+    usual = [*DETECTED_PROMPTS, *_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER, "input", "target"]
+    names = {normalize_name(name) for name in [*given, *usual] if name}
     return names | {name.partition(".")[0] for name in names}
 
 
 class Layout:
+    """Knows which columns of a table hold the prompt and the gold value, and reads the two from each row."""
+
     def __init__(
         self, source: DataSource, config: DataConfig, names: list[str], label: str, records: Iterable[Record]
     ) -> None:
         """Chooses among the column `names`. An evaluation set tries the training set's settings first."""
-        self._key, self._template, self._names, self._label = source.key, config.template, names, label
-        self._records, self._continues = records, config.continue_final_message
+        self._key = source.key
+        self._template = config.template
+        self._names = names
+        self._label = label
+        self._records = records
+        self._continues = config.continue_final_message
         self._has_json_answers = config.json_answers
         fields = _template_fields(config.template)
         if config.template and not fields:
@@ -62,19 +67,9 @@ class Layout:
         self._fields = {name: self._template_column(name) for name in fields if name != "prompt"}
         self.prompt: Column | None = None
         if not fields or "prompt" in fields:
-            self.prompt = self._choose("prompt", source.prompt, [config.prompt], DETECTED_PROMPTS)
-            self.prompt = self.prompt or (self._find("input") if self._find("target") else None)
-            if not self.prompt:
-                lacks_answers = not any(map(self._find, _ANSWERS))
-                raise InputError(
-                    f"{label}: no column looks like the prompt. Set {source.key}.prompt to one of: {', '.join(names)}."
-                    + f" If one has the gold values, set {source.key}.answer too." * lacks_answers
-                )
-        final = next(filter(None, map(self._find, _FINAL_ANSWERS)), None)
-        usual = tuple(name for name in _ANSWERS if name != "solution" or not final)
-        self.answer = self._choose("answer", source.answer, [config.answer, _VERL_ANSWER], usual) or final
-        if not self.answer and normalize_name(_dotted(self.prompt)) == "input":
-            self.answer = self._find("target")
+            self.prompt = self._prompt_column(source, config)
+        final = self._find_first(_FINAL_ANSWERS)
+        self.answer = self._answer_column(source, config, final)
         if self.answer in self._fields.values():
             log.warning(
                 "data.template puts `%s` in the prompt, which shows the model the answer.", _dotted(self.answer)
@@ -91,32 +86,62 @@ class Layout:
         self.columns_in_use = {normalize_name(column[0]) for column in used if column}
         self.extractions: set[str] = set()  # how gold values were extracted so far, for the log
 
+    def _prompt_column(self, source: DataSource, config: DataConfig) -> Column:
+        column = self._choose("prompt", source.prompt, [config.prompt], DETECTED_PROMPTS)
+        if not column and self._find("target"):  # as in BIG-Bench
+            column = self._find("input")
+        if column:
+            return column
+        cure = f"Set {source.key}.prompt to one of: {', '.join(self._names)}."
+        if not self._find_first(_ANSWERS):
+            cure += f" If one has the gold values, set {source.key}.answer too."
+        raise InputError(f"{self._label}: no column looks like the prompt. {cure}")
+
+    def _answer_column(self, source: DataSource, config: DataConfig, final: Column | None) -> Column | None:
+        """Chooses the column of the gold values. `final` is the table's column of final answers, if it has one."""
+        usual = tuple(name for name in _ANSWERS if name != "solution" or not final)
+        column = self._choose("answer", source.answer, [config.answer, _VERL_ANSWER], usual) or final
+        if not column and normalize_name(_dotted(self.prompt)) == "input":
+            return self._find("target")
+        return column
+
     def read(self, record: Record) -> Parsed:
         content, replies = self._read_prompt(record) if self.prompt else ("", [])
         if self._template:
-            values = {name: _value(record, column) for name, column in self._fields.items()}
-            if isinstance(content, str):
-                content = _fill_template(self._template, values | {"prompt": content})
-            else:
-                last = next((message for message in reversed(content) if message["role"] == "user"), content[-1])
-                last["content"] = _fill_template(self._template, values | {"prompt": last["content"]})
+            content = self._with_template(self._template, content, record)
         if isinstance(content, str) and not content.strip():
             raise BadRow("the columns of data.template are empty. Fill them, or remove the row")
         reply = replies[-1]["content"] if replies else None
-        is_continued = bool(reply and reply.strip()) and self._is_continued(record, replies[-1])
-        answer = _value(record, self.answer) if self.answer else None if is_continued else reply
+        if reply and reply.strip() and self._is_continued(record, replies[-1]):
+            return Parsed([*content, *replies[:-1]], self._read_answer(record, None), reply)
+        dropped_reply = any(message["content"].strip() for message in replies)
+        return Parsed(content, self._read_answer(record, reply), dropped_reply=dropped_reply)
+
+    def _with_template(self, template: str, content: str | Chat, record: Record) -> str | Chat:
+        """Applies data.template to a text, or in place to a chat's last user's message."""
+        values = {name: _value(record, column) for name, column in self._fields.items()}
+        if isinstance(content, str):
+            return _fill_template(template, values | {"prompt": content})
+        last = next((message for message in reversed(content) if message["role"] == "user"), content[-1])
+        last["content"] = _fill_template(template, values | {"prompt": last["content"]})
+        return content
+
+    def _read_answer(self, record: Record, reply: str | None) -> Any:
+        """Returns the row's gold value. In a table with no column for that, it comes from the chat's final `reply`."""
+        answer = _value(record, self.answer) if self.answer else reply
         if self._has_json_answers and answer is not None:
             answer = _as_json_text(answer)
         if self._is_final and isinstance(answer, list):  # OlympiadBench lists an answer's parts
             answer = ", ".join(map(str, answer)) or None
         if isinstance(answer, str) and not self._is_verl:
             answer = self._extract_gold(normalize_accents(answer))
-        answer = None if answer != answer else answer  # NaN is how pandas writes a missing value
-        if answer in (None, "") and self._worked and isinstance(worked := _value(record, self._worked), str):
-            answer = _last_boxed(normalize_accents(worked))
-        if is_continued:
-            return Parsed([*content, *replies[:-1]], answer, reply or "")
-        return Parsed(content, answer, dropped_reply=any(message["content"].strip() for message in replies))
+        if answer != answer:  # NaN is how pandas writes a missing value
+            answer = None
+        if answer in (None, "") and self._worked:
+            worked = _value(record, self._worked)
+            if isinstance(worked, str):
+                answer = _last_boxed(normalize_accents(worked))
+        return answer
 
     def _is_continued(self, record: Record, message: dict[str, Any]) -> bool:
         """Follows data.continue_final_message, or else a row that says so as Mistral's API or transformers would."""
@@ -136,11 +161,13 @@ class Layout:
         if self.extractions:
             answer = f"{' or '.join(sorted(self.extractions))} in {answer}"
         gold = f"the answer is {answer}" if has_answers else "there is no answer"
-        return f"{f'{name} layout: ' if name else ''}the prompt is {prompt}, and {gold}"
+        description = f"the prompt is {prompt}, and {gold}"
+        return f"{name} layout: {description}" if name else description
 
     def _read_prompt(self, record: Record) -> tuple[str | Chat, Chat]:
         assert self.prompt
-        value, column = _value(record, self.prompt), self.prompt[-1]
+        value = _value(record, self.prompt)
+        column = self.prompt[-1]
         if value in (None, "", []) or (isinstance(value, str) and value.isspace()):
             raise BadRow(f"`{column}` is missing or empty. Give the row a prompt, or remove it")
         if isinstance(value, str) and not CHAT_AS_TEXT.match(value):
@@ -156,7 +183,8 @@ class Layout:
         if mark and not head.endswith("#") and tail.strip() and "\n" not in tail:
             self.extractions.add("what follows ####")
             return tail.strip()
-        if self._may_be_boxed and (boxed := _last_boxed(text)):
+        boxed = _last_boxed(text) if self._may_be_boxed else None
+        if boxed:
             self.extractions.add("the last \\boxed{}")
             return boxed
         return text
@@ -168,7 +196,7 @@ class Layout:
             if column := self._find(chosen):
                 return column
             raise InputError(f"{key}: {self._label} has no column {chosen}. {did_you_mean(chosen, self._names)}")
-        if column := next(filter(None, (self._find(name) for name in [*first, usual[0]] if name)), None):
+        if column := self._find_first([*first, usual[0]]):
             return column
         found = list(filter(None, map(self._find, usual)))
         if len(found) > 1 and not all(self._agree(record, found) for record in self._records):
@@ -190,7 +218,12 @@ class Layout:
             f"For braces that are text, write {{{{{name}}}}}."
         )
 
+    def _find_first(self, names: Iterable[str | None]) -> Column | None:
+        columns = (self._find(name) for name in names if name)
+        return next(filter(None, columns), None)
+
     def _find(self, name: str) -> Column | None:
+        """Returns the column of this name in any letter case. A dot may be part of the name, or lead to a key."""
         if name in self._names:
             return (name,)
         for column, *inner in ([name], name.split(".")):
@@ -206,7 +239,11 @@ def _template_fields(template: str | None) -> list[str]:
 
 def _fill_template(template: str, values: dict[str, Any]) -> str:
     def fill(match: re.Match[str]) -> str:
-        return match[1] or (_lettered if match[3] else _as_text)(values[normalize_name(match[2])])
+        escaped, name, lettered = match.groups()
+        if escaped:
+            return escaped
+        value = values[normalize_name(name)]
+        return _lettered(value) if lettered else _as_text(value)
 
     return _TEMPLATE_FIELD.sub(fill, template)
 
@@ -218,8 +255,8 @@ def _lettered(options: Any) -> str:
             options = parse_cell(options, "")
     if isinstance(options, dict) and options.keys() == {"label", "text"}:  # as ARC has them
         options = dict(zip(options["label"], options["text"], strict=False))
-    if isinstance(options, list):
-        options = dict(zip(string.ascii_uppercase, options, strict=False)) if len(options) <= 26 else options
+    if isinstance(options, list) and len(options) <= len(string.ascii_uppercase):
+        options = dict(zip(string.ascii_uppercase, options, strict=False))
     if not isinstance(options, dict):
         return _as_text(options)
     return "\n".join(f"{letter}. {_as_text(text)}" for letter, text in options.items() if text is not None)
@@ -252,13 +289,16 @@ def _value(record: Record, column: Column) -> Any:
 
 
 def _last_boxed(text: str) -> str | None:
-    if (start := max(text.rfind("\\boxed"), text.rfind("\\fbox"))) < 0:
+    start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
+    if start < 0:
         return None
     if bare := re.match(r"\\boxed +([^\s${][^\s$]*)", text[start:]):
         return bare[1]
-    if not (opening := re.match(r"\\\w+ *\{", text[start:])):
+    opening = re.match(r"\\\w+ *\{", text[start:])
+    if not opening:
         return None
-    inside, depth = text[start + opening.end() :], 1
+    inside = text[start + opening.end() :]
+    depth = 1
     for brace in re.finditer(r"\\.|[{}]", inside):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:

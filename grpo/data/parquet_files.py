@@ -29,7 +29,7 @@ class StoredCell(NamedTuple):
 
 
 class StoredCells:
-    """Reads such values. It streams a row group up to the one that is wanted, and goes on from there if it can."""
+    """Reads values that were left in their files, and streams on from the last one if the next row is wanted."""
 
     def __init__(self) -> None:
         self._next: StoredCell | None = None
@@ -38,16 +38,19 @@ class StoredCells:
 
     def read(self, cell: StoredCell) -> Any:
         with self._lock:
-            wanted, self._next = self._next, None
-            if cell != wanted or not self._values:
+            follows_the_last = cell == self._next
+            self._next = None  # so that a stream which fails is not used again
+            if not follows_the_last or not self._values:
                 self._values = _values_from(cell)
-            value, self._next = next(self._values), cell._replace(row=cell.row + 1)
+            value = next(self._values)
+            self._next = cell._replace(row=cell.row + 1)
             return value
 
 
 def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
     """Returns those of the named columns, in lower case, that hold too many raw bytes to keep in memory."""
-    sizes, largest = Counter[str](), 0
+    sizes = Counter[str]()
+    largest = 0
     for path in paths:
         with _opened(path) as file:
             for index, leaf in enumerate(file.schema):
@@ -55,7 +58,8 @@ def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
                 if name in names and leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE":
                     groups = map(file.metadata.row_group, range(file.num_row_groups))
                     chunks = [group.column(index).total_uncompressed_size for group in groups]
-                    sizes[name], largest = sizes[name] + sum(chunks), max([largest, *chunks])
+                    sizes[name] += sum(chunks)
+                    largest = max([largest, *chunks])
     if largest > _SLOW_GROUP_BYTES:
         message = (
             "%s has %.1f GB of images in one row group, so each is slow to find. Write it with row_group_size=100."
@@ -68,8 +72,10 @@ def read_parquet(path: Path, left_on_disk: Collection[str] = ()) -> Iterator[tup
     with _opened(path) as file:
         left = [name for name in file.schema_arrow.names if normalize_name(name) in left_on_disk]
         fields = [field for field in file.schema_arrow if field.name not in left]
-        to_convert, number = [field.name for field in fields if _needs_conversion(field.type, 1, path)], 0
-        size, names = _batch_size(file.metadata, path, left), [field.name for field in fields] if left else None
+        to_convert = [field.name for field in fields if _needs_conversion(field.type, 1, path)]
+        size = _batch_size(file.metadata, path, left)
+        names = [field.name for field in fields] if left else None
+        number = 0
         for batch in file.iter_batches(size, columns=names, use_threads=False):
             # maps_as_pydicts makes this several times slower, so it is set only if needed.
             for record in batch.to_pylist(maps_as_pydicts="lossy" if to_convert else None):
@@ -99,7 +105,8 @@ def _values_from(cell: StoredCell) -> Generator[Any, None, None]:
     with _opened(cell.path) as file:
         to_skip = cell.row
         for group in range(file.num_row_groups):
-            if to_skip >= (rows := file.metadata.row_group(group).num_rows):
+            rows = file.metadata.row_group(group).num_rows
+            if to_skip >= rows:
                 to_skip -= rows
                 continue
             for batch in file.iter_batches(8, [group], [cell.column], use_threads=False):
@@ -123,7 +130,8 @@ def _to_builtins(value: Any) -> Any:
 
 def _batch_size(metadata: Any, path: Path, left_out: list[str]) -> int:
     """Returns how many rows make about `_BATCH_BYTES`, going by the row group with the largest rows."""
-    widest, first = 1, 0
+    widest = 1
+    first = 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         chunks = map(group.column, range(group.num_columns)) if left_out else ()
         unread = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in left_out)

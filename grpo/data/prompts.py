@@ -54,11 +54,14 @@ class TokenBound(dict[str, int]):
     def __missing__(self, word: str) -> int:
         if len(self) >= _MAX_CACHED_WORDS or _RARE_WORD.search(word):
             return len(word.encode()) + 1
-        self[word] = count = self._count(f" {word}")
+        count = self._count(f" {word}")
+        self[word] = count
         return count
 
 
 class Prompts:
+    """Gives each row of a set as a tokenised prompt, and knows which rows are short enough to use."""
+
     def __init__(
         self,
         rows: Rows,
@@ -70,7 +73,9 @@ class Prompts:
     ) -> None:
         """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
         self.stop_ids = stop_ids
-        self.rows, self._config, self._tokenizer = rows, config, tokenizer
+        self.rows = rows
+        self._config = config
+        self._tokenizer = tokenizer
         self._vision = vision if rows.has_images else None
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
@@ -86,24 +91,32 @@ class Prompts:
             lengths = lengths + of_images.known
         fits = (lengths > 0) & (lengths <= limit)
         self.usable_ids: list[int] = rows.ids[fits].tolist()
-        cure = "Raise data.max_prompt_tokens" if config.max_prompt_tokens else "Lower rollout.max_new_tokens"
-        cure += ", or have model.vision.processor scale images down" * bool(of_images)
-        if not self.usable_ids:
-            raise InputError(
-                f"{rows.name}: every prompt is over {limit} tokens; the shortest has {lengths.min()}. {cure}."
-            )
-        if skipped := len(rows) - len(self.usable_ids):
-            message = "Skipping %s of %s prompts that are over %d tokens (the first: %s). %s to keep them."
-            log.warning(message, f"{skipped:,}", f"{len(rows):,}", limit, rows.location(int(rows.ids[~fits][0])), cure)
+        if not fits.all():
+            self._report_long_prompts(lengths, fits, limit)
         self.longest = int(lengths[fits].max())
         if of_images:
             self.longest = min(config.max_prompt_tokens or self.longest + of_images.reserve, limit)
         self._subset_sizes = Counter(map(rows.subset, self.usable_ids))
 
+    def _report_long_prompts(self, lengths: NDArray[np.int64], fits: NDArray[np.bool_], limit: int) -> None:
+        """Warns of the prompts that are skipped, or raises InputError if all of them are."""
+        rows = self.rows
+        cure = "Raise data.max_prompt_tokens" if self._config.max_prompt_tokens else "Lower rollout.max_new_tokens"
+        if self._vision:
+            cure += ", or have model.vision.processor scale images down"
+        if not fits.any():
+            raise InputError(
+                f"{rows.name}: every prompt is over {limit} tokens; the shortest has {lengths.min()}. {cure}."
+            )
+        skipped = rows.ids[~fits]
+        message = "Skipping %s of %s prompts that are over %d tokens (the first: %s). %s to keep them."
+        log.warning(message, f"{len(skipped):,}", f"{len(rows):,}", limit, rows.location(int(skipped[0])), cure)
+
     def __getitem__(self, prompt_id: int) -> Prompt:
         try:
             row = self.rows[prompt_id]
-            token_ids = self._tokenize(prompt_id, shown := row.shown)
+            shown = row.shown
+            token_ids = self._tokenize(prompt_id, shown)
         except (BadRow, BadImage) as problem:
             return Prompt("", [], fault=f"{self.rows.location(prompt_id)}: {problem}.")
         as_given = shown.content if shown.text is None else shown.text
@@ -126,7 +139,8 @@ class Prompts:
     def subset(self, prompt_id: int) -> tuple[str, int]:
         """Returns the name of the prompt's part of the data, and how many prompts that has."""
         part = self.rows.subset(prompt_id)
-        return f"{part} in {self.rows.name}" if part else self.rows.name, self._subset_sizes[part]
+        name = f"{part} in {self.rows.name}" if part else self.rows.name
+        return name, self._subset_sizes[part]
 
     def _measure(self, limit: int) -> NDArray[np.int64]:
         """Returns each prompt's length in tokens. In a large set, a prompt that surely fits gets an upper bound."""
@@ -135,8 +149,10 @@ class Prompts:
             return self._count(ids, limit)
         lengths = np.fromiter(self._bounds(), np.int64, len(self.rows))
         counted = lengths > limit
-        counted[np.argsort(np.where(counted, 0, lengths))[-_COUNTED // 2 :]] = True  # these decide `longest`
-        counted[np.random.default_rng(0).choice(len(counted), _COUNTED // 2)] = True  # and these test the bound
+        longest_that_fit = np.argsort(np.where(counted, 0, lengths))[-_COUNTED // 2 :]
+        counted[longest_that_fit] = True  # these decide `longest`
+        sampled = np.random.default_rng(0).choice(len(counted), _COUNTED // 2)
+        counted[sampled] = True  # and these test the bound
         counts = self._count(ids[counted], limit)
         if (counts > lengths[counted]).any():
             log.info("Tokenising each prompt, since this tokenizer or chat template defeats the quick estimate.")
@@ -154,7 +170,9 @@ class Prompts:
     def _start_if_too_long(self, text: str, limit: int) -> str:
         """Returns only the text's start if that is over the limit, since tokenising megabytes takes seconds."""
         start = text[: max(16 * limit, 1 << 14)]
-        return start if len(start) < len(text) and len(self._encode([start])[0]) > limit else text
+        if len(start) < len(text) and len(self._encode([start])[0]) > limit:
+            return start
+        return text
 
     def _bounds(self) -> Iterator[int]:
         bound = TokenBound(lambda text: len(self._backend.encode(text, add_special_tokens=False)))
@@ -163,14 +181,9 @@ class Prompts:
         overheads: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
         for prompt_id, shown in self.rows.contents(self.rows.ids):
             chat = self._wrap(shown)
-            roles = () if isinstance(chat, str) else tuple([m["role"] if len(m) == 2 else "" for m in chat])
-            if (
-                isinstance(chat, str)
-                or may_refuse
-                or roles not in _ONE_TURN
-                or shown.template_args
-                or shown.reply_start
-            ):
+            roles = _plain_roles(chat)
+            has_fixed_overhead = roles in _ONE_TURN and not (may_refuse or shown.template_args or shown.reply_start)
+            if isinstance(chat, str) or not has_fixed_overhead:
                 yield bound(self._render_to_measure(prompt_id, shown)) + _SLACK
                 continue
             if roles not in overheads:
@@ -181,7 +194,8 @@ class Prompts:
 
     def _wrap(self, shown: Shown) -> str | Chat:
         """Returns the prompt as rewards get it: with the system prompt, and as a chat where the model takes one."""
-        content, system = shown.content, shown.system or self._config.system_prompt
+        content = shown.content
+        system = shown.system or self._config.system_prompt
         if isinstance(content, str):
             if self._reply_header and self._reply_header in content:
                 return content
@@ -197,7 +211,9 @@ class Prompts:
 
     def _render_to_measure(self, prompt_id: int, shown: Shown) -> str:
         text = self._render(prompt_id, shown)
-        if self._vision and not shown.is_on_disk and (count := len(images_in(shown.content))):
+        if not self._vision or shown.is_on_disk:
+            return text
+        if count := len(images_in(shown.content)):
             try:
                 self._vision.check_places(text, count)
             except InputError as error:
@@ -232,12 +248,15 @@ class Prompts:
         for part in is_shown.keys() - self._checked:
             self._checked.add(part)
             if not is_shown[part]:
-                why = "the chat template has no place for it. Set model.chat_template to one that has"
-                if isinstance(chat, str):
-                    why = "no chat template is applied to this text. Give the row messages, or use data.template"
-                elif part == "`tools`" and "tools" in self._config.chat_template_args:
-                    why = "the run's own tools take its place. To end this warning, set data.ignore_columns=[tools]"
+                why = self._why_not_shown(part, chat)
                 log.warning("%s: the model is not shown the row's %s, as %s.", self.rows.location(prompt_id), part, why)
+
+    def _why_not_shown(self, part: str, chat: str | Chat) -> str:
+        if isinstance(chat, str):
+            return "no chat template is applied to this text. Give the row messages, or use data.template"
+        if part == "`tools`" and "tools" in self._config.chat_template_args:
+            return "the run's own tools take its place. To end this warning, set data.ignore_columns=[tools]"
+        return "the chat template has no place for it. Set model.chat_template to one that has"
 
     def _find_reply_header(self) -> str:
         """Returns the template's line that opens the assistant's turn. A prompt that has it is rendered already."""
@@ -248,7 +267,8 @@ class Prompts:
         )
         try:
             arguments = self._config.chat_template_args
-            closed, opened = (str(apply(add_generation_prompt=reply, **arguments)) for reply in (False, True))
+            closed = str(apply(add_generation_prompt=False, **arguments))
+            opened = str(apply(add_generation_prompt=True, **arguments))
         except Exception as error:  # a template is a program, and may raise anything
             raise _refusal("A user's message", error) from error
         header = opened.removeprefix(closed).strip().partition("\n")[0] if opened.startswith(closed) else ""
@@ -257,6 +277,13 @@ class Prompts:
     def _encode(self, texts: list[str]) -> list[list[int]]:
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [self._with_one_bos(ids) for ids in encoded["input_ids"]]
+
+
+def _plain_roles(chat: str | Chat) -> tuple[str, ...]:
+    """Returns each message's role, or "" for a message that has more than a role and a content."""
+    if isinstance(chat, str):
+        return ()
+    return tuple([message["role"] if len(message) == 2 else "" for message in chat])
 
 
 def _refusal(location: str, error: Exception) -> InputError:

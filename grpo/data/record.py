@@ -44,13 +44,16 @@ def without_nulls(value: Any) -> Any:
     """Drops every key whose value is null. Parquet gives each object in a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
 
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
         inner = (item for held in level for item in (held.values() if isinstance(held, dict) else held))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+        level = [item for item in inner if isinstance(item, dict | list)]
+        if not level:
             return False
     return True

@@ -21,7 +21,8 @@ def render(
         "add_generation_prompt": not (reply_start or is_whole),
         "continue_final_message": bool(reply_start),
     }
-    if (parsed := [with_parsed_arguments(message) for message in chat]) != chat:
+    parsed = [with_parsed_arguments(message) for message in chat]
+    if parsed != chat:
         with contextlib.suppress(TypeError):  # DeepSeek's template takes the arguments only as text
             return str(tokenizer.apply_chat_template(parsed, tokenize=False, **options))
     return str(tokenizer.apply_chat_template(chat, tokenize=False, **options))
@@ -58,6 +59,8 @@ def one_bos(tokenizer: Tokenizer) -> Callable[[list[int]], list[int]]:
     adds_one = tokenizer.encode("a")[0] == bos
 
     def with_one(ids: list[int]) -> list[int]:
-        return [bos, *itertools.dropwhile(lambda token: token == bos, ids)] if adds_one or ids[:1] == [bos] else ids
+        if adds_one or ids[:1] == [bos]:
+            return [bos, *itertools.dropwhile(lambda token: token == bos, ids)]
+        return ids
 
     return with_one

@@ -35,6 +35,8 @@ _ENCODER = msgspec.json.Encoder(order="sorted", enc_hook=str)
 
 @dataclass(frozen=True)
 class Row:
+    """Holds what the model is shown of one row, and the columns that rewards get."""
+
     shown: Shown
     columns: dict[str, Any]  # the file's own, and the gold value as `answer`
 
@@ -52,13 +54,13 @@ class _Dataset:
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
         self.images = RowImages(self.table, config, self.name, can_see, source.is_training)
-        self.has_images, self._source, self._compares_bytes = bool(self.images.column), source, config.deduplicate
+        self.has_images = bool(self.images.column)
+        self._source = source
+        self._compares_bytes = config.deduplicate
         self.layout = Layout(source, config, self.table.names, self.name, self.table.records)
         self.extras = Extras(config, self.layout, self.table.names, self.name)
         self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
-        self.subset_column = next(
-            (n for wanted in _SUBSETS for n in self.table.names if normalize_name(n) == wanted), None
-        )
+        self.subset_column = _subset_column(self.table.names)
         self.subsets: list[str] = []  # of each row, if a column names them
         self._unanswered: list[int] = []
         self._oddly_spaced: list[int] = []
@@ -71,25 +73,29 @@ class _Dataset:
         self.reward_columns = _reward_columns(self.table.names, self.layout, self.has_answers)
 
     def _check_rows(self) -> tuple[NDArray[np.uint64], bytes]:
-        """Checks each row and stores its prompt. Returns a hash of each prompt, and a digest of all rows."""
-        hashes, names = bytearray(), sorted(self.table.names, key=normalize_name)
+        """Checks each row and stores its prompt. Returns a hash of each prompt, and a digest of all rows.
+
+        The hashes choose data.holdout, and checkpoints store the digest, so what is hashed must not change.
+        """
+        hashes = bytearray()
+        names = sorted(self.table.names, key=normalize_name)
         digest = hashlib.sha256(ascii([normalize_name(name) for name in names]).encode())
 
         def check(row: int, record: Record) -> None:
-            content, answer, *_ = parsed = self.layout.read(record)
-            # Text and a lone user's message are the same prompt.
-            is_lone = not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user"
-            prompt, images = _encode(content[0]["content"] if is_lone else content), b""  # type: ignore[index]
-            digest.update(_encode([None if type(v) is StoredCell else v for v in map(record.get, names)]))
+            parsed = self.layout.read(record)
+            prompt = _encode_prompt(parsed.content)
+            digest.update(_encode([None if type(value) is StoredCell else value for value in map(record.get, names)]))
             shown = self.extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
-            if self.images.column or images_in(content):
-                self.has_images, (shown, images) = True, self._with_identity(shown, record, row)
+            images = b""
+            if self.images.column or images_in(parsed.content):
+                self.has_images = True
+                shown, images = self._with_identity(shown, record, row)
                 digest.update(images)
             self.contents.append(tuple(shown))
             if column := self.subset_column:
                 self.subsets.append(sys.intern(str(record.get(column))[:60]))
             hashes.extend(hashlib.blake2b(prompt + images, digest_size=8).digest())
-            if answer is None or answer == "":
+            if parsed.answer is None or parsed.answer == "":
                 self._unanswered.append(row)
             if prompt.startswith(b'" ') or prompt.endswith(b' "') or b"\xc2\xa0" in prompt:
                 self._oddly_spaced.append(row)
@@ -99,11 +105,14 @@ class _Dataset:
 
     def _with_identity(self, shown: Shown, record: Record, row: int) -> tuple[Shown, bytes]:
         """Returns the prompt with its images, unless they are left on the disk, and what tells them from others."""
-        if not isinstance(cell := record.get(self.images.column or ""), StoredCell):
-            own, shown = images_in(shown.content), self.with_images(shown, record, row)
-            return shown, _encode([cell, own, [ref.signature for ref in images_in(shown.content)]])
+        cell = record.get(self.images.column or "")
+        if not isinstance(cell, StoredCell):
+            in_messages = images_in(shown.content)
+            shown = self.with_images(shown, record, row)
+            signatures = [ref.signature for ref in images_in(shown.content)]
+            return shown, _encode([cell, in_messages, signatures])
         identity = b"%s %d" % (self._source.key.encode(), row)
-        if self._compares_bytes or not row:  # the first row's stand for the others' in the fingerprint
+        if self._compares_bytes or row == 0:  # in the fingerprint, the first row's images stand for all others
             identity = hashlib.sha256(_ENCODER.encode(self.images.cell(record))).digest()
         return shown._replace(is_on_disk=True), identity
 
@@ -115,20 +124,34 @@ class _Dataset:
     def _log_findings(self, source: DataSource) -> None:
         count = f"{len(self.contents):,}"
         title = "Data" if source.is_training else f"Evaluation set {source.key.removeprefix('data.eval.')}"
-        also = f" The prompt also takes `{'`, `'.join(sorted(self.extras.used))}`." * bool(self.extras.used)
-        also += f" The images are `{self.images.column}`." * bool(self.images.column)
+        also = ""
+        if self.extras.used:
+            also += f" The prompt also takes `{'`, `'.join(sorted(self.extras.used))}`."
+        if self.images.column:
+            also += f" The images are `{self.images.column}`."
         log.info("%s: %s rows from %s; %s.%s", title, count, self.name, self.layout.describe(self.has_answers), also)
         self.extras.warn_of_columns_left_out()
-        if (answer := self.layout.answer) and not self.has_answers:
+        answer = self.layout.answer
+        if answer and not self.has_answers:
             log.warning("%s: no row has a value in `%s`. Check %s.answer.", self.name, ".".join(answer), source.key)
-        elif self.has_answers and (rows := self._unanswered):
+        elif self.has_answers and self._unanswered:
             message = "%s of %s rows have no answer (the first: %s). Fill it in, or remove rows such as totals."
-            log.warning(message, f"{len(rows):,}", count, self.table.location(rows[0]))
-        if rows := self._oddly_spaced:
-            log.info(
-                "%s of %s prompts have a no-break space, or a space at either end (the first: %s). These are kept.",
-                *(f"{len(rows):,}", count, self.table.location(rows[0])),
+            log.warning(message, f"{len(self._unanswered):,}", count, self.table.location(self._unanswered[0]))
+        if self._oddly_spaced:
+            message = (
+                "%s of %s prompts have a no-break space, or a space at either end (the first: %s). These are kept."
             )
+            log.info(message, f"{len(self._oddly_spaced):,}", count, self.table.location(self._oddly_spaced[0]))
+
+    @property
+    def column_names(self) -> list[str]:
+        """Returns the names of all that rewards get from a row."""
+        names = list(self.reward_columns)
+        if self.has_answers:
+            names.append("answer")
+        if self.has_images:
+            names.append("images")
+        return names
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,20 +212,24 @@ class Rows:
         shown = self.shown(prompt_id)
         if self.has_images:
             shown = shown._replace(content=self._dataset.images.load(shown.content))
-            columns["images"] = images = images_in(shown.content)
+            images = images_in(shown.content)
+            columns["images"] = images
             if "image" in columns and normalize_name(self._dataset.images.column or "") == "image":
                 columns["image"] = images[0] if images else None
-        columns |= {name: self._dataset.images.read(v) for name, v in columns.items() if type(v) is StoredCell}
+        for name, value in columns.items():
+            if type(value) is StoredCell:
+                columns[name] = self._dataset.images.read(value)
         return Row(shown, columns)
 
     def check_every_image(self) -> None:
-        """Checks also those that a run leaves on the disk until it needs them."""
+        """Checks all images, also those that a run leaves on the disk until it needs them."""
         if self.has_images:
             self._dataset.table.check_rows(lambda row, _: self.shown(row), self.ids.tolist())
 
     def shown(self, prompt_id: int) -> Shown:
         """Returns what the model is shown of the row, with a checked reference to each image."""
-        if not (shown := Shown(*self._dataset.contents[prompt_id])).is_on_disk:
+        shown = Shown(*self._dataset.contents[prompt_id])
+        if not shown.is_on_disk:
             return shown
         return self._dataset.with_images(shown, self._dataset.table.records[prompt_id], prompt_id)
 
@@ -251,6 +278,8 @@ class _BlankRows(Rows):
 
 @dataclass(frozen=True)
 class Data:
+    """Holds one task's training set and its evaluation sets."""
+
     train: Rows
     evals: dict[str, Rows]
     columns: list[str]  # of all sets; every row has each of them
@@ -266,9 +295,9 @@ def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True) ->
         log.info("Data: none, so each group gets a new seed to make its problem from.")
         held_out = _BlankRows(range(_BLANK_ROWS, _BLANK_ROWS + (config.holdout or 0)))
         return Data(_BlankRows(range(_BLANK_ROWS)), {"holdout": held_out} if config.holdout else {}, [])
-    train, *others = datasets = _read_datasets(config, can_see)
-    of_each = ([*one.reward_columns, *["answer"] * one.has_answers, *["images"] * one.has_images] for one in datasets)
-    columns = list({name: None for names in of_each for name in names})
+    datasets = _read_datasets(config, can_see)
+    train, *others = datasets
+    columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.column_names))
     ids = _ids_in_use(train, config.deduplicate)
     evals = {
         name: Rows(dataset, _ids_in_use(dataset, config.deduplicate), columns)
@@ -280,29 +309,37 @@ def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True) ->
         evals["holdout"] = Rows(train, held, columns)
         log.info("Holding out %s prompts, which leaves %s rows for training.", f"{len(held):,}", f"{len(ids):,}")
     for name, dataset in zip(config.eval, others, strict=True):
-        rows = evals[name]
         if dataset.has_answers and not train.has_answers:
             log.warning(
-                "data.eval.%s has gold values, but %s has none: rewards that need one will give None in training. "
-                "If it has them, set data.answer to one of: %s.",
-                *(name, train.name, ", ".join(train.table.names)),
+                f"data.eval.{name} has gold values, but {train.name} has none: rewards that need one will give None "
+                f"in training. If it has them, set data.answer to one of: {', '.join(train.table.names)}."
             )
-        if len(shared := rows.ids[np.isin(dataset.prompt_hashes[rows.ids], train.prompt_hashes[ids])]):
-            log.warning(
-                "%s of the %s prompts of data.eval.%s are also trained on (the first: %s), so its score overstates "
-                "the gain. Remove them, or use data.holdout.",
-                *(f"{len(shared):,}", f"{len(rows):,}", name, rows.location(int(shared[0]))),
-            )
+        _warn_of_trained_prompts(name, dataset, evals[name].ids, train.prompt_hashes[ids])
     return Data(Rows(train, ids, columns), evals, columns)
+
+
+def _warn_of_trained_prompts(name: str, dataset: _Dataset, ids: NDArray[np.int64], trained: NDArray[np.uint64]) -> None:
+    """Warns if any of these rows of an evaluation set has a prompt whose hash is among the `trained` ones."""
+    shared = ids[np.isin(dataset.prompt_hashes[ids], trained)]
+    if len(shared):
+        first = dataset.table.location(int(shared[0]))
+        log.warning(
+            f"{len(shared):,} of the {len(ids):,} prompts of data.eval.{name} are also trained on "
+            f"(the first: {first}), so its score overstates the gain. Remove them, or use data.holdout."
+        )
 
 
 def _read_datasets(config: DataConfig, can_see: Callable[[], bool]) -> list[_Dataset]:
     """Returns the training set, then those of data.eval. One error lists the problems of them all."""
     sources = [DataSource("data", config.train or "", config.subset, config.split, config.prompt, config.answer)]
     for name, given in config.eval.items():
-        key, subset = f"data.eval.{name}", given.subset or (config.subset if given.path == config.train else None)
+        key = f"data.eval.{name}"
+        subset = given.subset
+        if not subset and given.path == config.train:
+            subset = config.subset
         sources.append(DataSource(key, given.path, subset, given.split, given.prompt, given.answer, given.limit))
-    datasets, problems = [], []
+    datasets = []
+    problems = []
     for source in sources:
         try:
             datasets.append(_Dataset(source, config, can_see))
@@ -311,6 +348,17 @@ def _read_datasets(config: DataConfig, can_see: Callable[[], bool]) -> list[_Dat
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
     return datasets
+
+
+def _subset_column(names: list[str]) -> str | None:
+    return next((name for wanted in _SUBSETS for name in names if normalize_name(name) == wanted), None)
+
+
+def _encode_prompt(content: str | Chat) -> bytes:
+    """Encodes a text and a lone user's message alike, since they are the same prompt."""
+    if not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user":
+        return _encode(content[0]["content"])
+    return _encode(content)
 
 
 def _encode(value: Any) -> bytes:
@@ -340,14 +388,15 @@ def _reward_columns(names: list[str], layout: Layout, has_answers: bool) -> dict
 def _ids_in_use(dataset: _Dataset, deduplicate: bool) -> NDArray[np.int64]:
     if not deduplicate:
         return np.arange(len(dataset.contents))
-    ids = np.sort(np.unique(dataset.prompt_hashes, return_index=True)[1])
+    _, firsts = np.unique(dataset.prompt_hashes, return_index=True)
+    ids = np.sort(firsts)
     log.info("%s: leaving out %s rows that repeat a prompt.", dataset.name, f"{len(dataset.contents) - len(ids):,}")
     return ids
 
 
 def _hold_out(dataset: _Dataset, count: int) -> NDArray[np.int64]:
     """Returns the ids of the prompts with the lowest hashes: a fair sample that no seed or row order changes."""
-    firsts = np.unique(dataset.prompt_hashes, return_index=True)[1]
+    _, firsts = np.unique(dataset.prompt_hashes, return_index=True)
     if count >= len(firsts):
         raise InputError(
             f"data.holdout: {dataset.name} has {len(firsts):,} different prompts, so holding out {count:,} "

@@ -69,7 +69,8 @@ def find_files(source: DataSource) -> tuple[list[Path], str]:
         log.warning("%s: subset and split are for folders and the Hub, so all of %s is read.", source.key, path)
     if path.is_file():
         return [path], source.path
-    if not (files := _glob_files(path)):
+    files = _glob_files(path)
+    if not files:
         raise InputError(f"{source.path_key}: no file matches {path}. Check the path.")
     return files, f"{path} ({_count_files(files)})"
 
@@ -93,22 +94,30 @@ def _count_files(files: Sequence[object]) -> str:
 def _from_data_set(
     source: DataSource, all_names: list[str], fetch: Callable[[list[str]], list[Path]]
 ) -> tuple[list[Path], str]:
-    if not (names := sorted(filter(_is_data, all_names))):
+    names = sorted(filter(_is_data, all_names))
+    if not names:
         raise InputError(f"{source.path_key}: {source.path} has no file of these types: {', '.join(SUFFIXES)}.")
     card = fetch([_CARD])[0] if _CARD in all_names else None
     try:
-        subset, splits = _choose_subset(source, _read_subsets(card) if card else {}, names)
+        subsets = _read_subsets(card) if card else {}
+        subset, splits = _choose_subset(source, subsets, names)
     except (yaml.YAMLError, OSError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{card}: its front matter doesn't list `configs` as the Hub documents them ({error!r}). "
             f"Mend it, or set {source.path_key} to the files themselves."
         ) from None
     split = _choose_split(source, splits)
-    if split != _UNNAMED and (unnamed := splits.get(_UNNAMED)):
+    unnamed = splits.get(_UNNAMED)
+    if unnamed and split != _UNNAMED:
         message = "%s: leaving out %s whose name tells no split, such as %s. A glob would read them all."
         log.warning(message, source.path, _count_files(unnamed), unnamed[0])
-    parts = [subset and f"subset {subset}", split and f"split {split}", _count_files(splits[split])]
-    return fetch(splits[split]), f"{source.path} ({', '.join(filter(None, parts))})"
+    parts = []
+    if subset:
+        parts.append(f"subset {subset}")
+    if split:
+        parts.append(f"split {split}")
+    parts.append(_count_files(splits[split]))
+    return fetch(splits[split]), f"{source.path} ({', '.join(parts)})"
 
 
 def _read_subsets(card: Path) -> dict[str, Any]:
@@ -123,7 +132,8 @@ def _choose_subset(source: DataSource, subsets: dict[str, Any], names: list[str]
     if not subsets:  # then a subset is a folder
         if chosen in (None, "default"):
             return None, _splits_by_name(names, "")
-        subsets = {name.partition("/")[0]: {"data_dir": name.partition("/")[0]} for name in names if "/" in name}
+        folders = [name.partition("/")[0] for name in names if "/" in name]
+        subsets = {folder: {"data_dir": folder} for folder in folders}
     if chosen is None:
         defaults = [name for name, given in subsets.items() if given.get("default") or name == "default"]
         if not defaults and len(subsets) > 1:
@@ -134,12 +144,19 @@ def _choose_subset(source: DataSource, subsets: dict[str, Any], names: list[str]
     if chosen not in subsets:
         cure = did_you_mean(chosen, subsets) if subsets else "It has none; set that key to null."
         raise InputError(f"{source.key}.subset: {source.path} has no subset {chosen}. {cure}")
-    folder = f"{subsets[chosen].get('data_dir') or ''}/".removeprefix("./").lstrip("/").replace("//", "/")
-    files = subsets[chosen].get("data_files") or "**"
+    return chosen, _splits_of_subset(subsets[chosen], names)
+
+
+def _splits_of_subset(subset: dict[str, Any], names: list[str]) -> Splits:
+    """Returns the files of each split. `subset` is an entry of `configs` in the data set's card."""
+    folder = f"{subset.get('data_dir') or ''}/"
+    folder = folder.removeprefix("./").lstrip("/").replace("//", "/")
+    files = subset.get("data_files")
+    if not files:
+        return _splits_by_name(_match_patterns(names, folder, "**"), folder)
     if isinstance(files, list) and isinstance(files[0], dict):
-        return chosen, {str(entry["split"]): _match_patterns(names, folder, entry["path"]) for entry in files}
-    found = _match_patterns(names, folder, files)
-    return chosen, {"train": found} if subsets[chosen].get("data_files") else _splits_by_name(found, folder)
+        return {str(entry["split"]): _match_patterns(names, folder, entry["path"]) for entry in files}
+    return {"train": _match_patterns(names, folder, files)}
 
 
 def _match_patterns(names: list[str], folder: str, patterns: str | list[str]) -> list[str]:
@@ -176,9 +193,14 @@ def _choose_split(source: DataSource, splits: Splits) -> str:
         candidates = [_UNNAMED]
     elif source.split:
         candidates = [source.split, *(split for split, words in _SPLIT_WORDS.items() if source.split in words)]
+    elif source.is_training:
+        candidates = ["train"]
     else:
-        candidates = ["train"] if source.is_training else ["test", "validation", *(named if len(named) == 1 else [])]
-    if (split := next((split for split in candidates if split in splits), None)) is None:
+        candidates = ["test", "validation"]
+        if len(named) == 1:
+            candidates += named
+    split = next((split for split in candidates if split in splits), None)
+    if split is None:
         others = f"Set it to one of: {', '.join(named)}" if named else "Set it to null"
         raise InputError(
             f"{source.key}.split: {source.path} has no split {' or '.join(dict.fromkeys(candidates))}. "

@@ -21,6 +21,8 @@ _MAX_PROBLEMS = 10
 
 
 class Table:
+    """Holds the records of a source's files, under one spelling for each column."""
+
     def __init__(
         self,
         paths: list[Path],
@@ -35,15 +37,17 @@ class Table:
         """
         self.records: CompressedList[Record] = CompressedList()
         self.names: list[str] = []
-        self._paths, self._parquet = paths, [suffix_of(path) == ".parquet" for path in paths]
+        self._paths = paths
+        self._parquet = [suffix_of(path) == ".parquet" for path in paths]
         self._first_rows: list[int] = []
         self._numbers = array("q")  # each record's line in its file, or its row in Parquet
-        self._left = (
-            parquet_files.heavy_columns(list(itertools.compress(paths, self._parquet)), images) if images else ()
-        )
-        self._left = self._left if self._left and can_see() else ()
-        if not limit and not self._left and (size := sum(p.stat().st_size for p in paths if p.exists())) > _SLOW_BYTES:
-            log.info("Reading %s MB of data.", f"{size // 10**6:,}")
+        parquet_paths = list(itertools.compress(paths, self._parquet))
+        heavy = parquet_files.heavy_columns(parquet_paths, images) if images else ()
+        self._left_on_disk = heavy if heavy and can_see() else ()
+        if not limit and not self._left_on_disk:
+            size = sum(path.stat().st_size for path in paths if path.exists())
+            if size > _SLOW_BYTES:
+                log.info("Reading %s MB of data.", f"{size // 10**6:,}")
         for record in itertools.islice(self._read(expected), limit):
             self.records.append(record)
 
@@ -80,7 +84,8 @@ class Table:
         known: set[str] = set()
         for path in self._paths:
             self._first_rows.append(len(self._numbers))
-            for number, record in _read_file(path, expected, self._left):
+            for number, record in _read_file(path, expected, self._left_on_disk):
+                # An empty row is skipped. The first test is the quick one, but it would take a 0 for empty.
                 if not any(record.values()) and all(value in (None, "") for value in record.values()):
                     continue
                 self._numbers.append(number)
@@ -91,7 +96,8 @@ class Table:
 
     def _unify_names(self, record: Record) -> Record:
         """Returns the record with each column spelled as it first was in the table, and adds new ones to `names`."""
-        spellings, renamed = self.spellings, Record()
+        spellings = self.spellings
+        renamed = Record()
         for given, value in record.items():
             name = given if given in self.names else spellings.get(normalize_name(given), given.strip())
             if name != given and (name in record or name in renamed):  # the row has both: two columns

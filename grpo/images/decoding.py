@@ -16,11 +16,14 @@ from grpo.images import Image, content_of, converted
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_BYTES, MAX_PIXELS = 32 << 20, 50_000_000
+MAX_BYTES = 32 << 20
+MAX_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # some of Pillow's others run programs
 FILE_STARTS = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _ENDINGS = {"PNG": b"IEND\xaeB`\x82", "JPEG": b"\xff\xd9", "GIF": b"\x00;"}
-_ORIENTATION, _SIDEWAYS = 0x0112, (5, 6, 7, 8)  # in EXIF
+_ORIENTATION = 0x0112  # a tag of EXIF
+_SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap width and height
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 _THUMBNAIL = (256, 256)
 _MOST_SIZES = 1 << 16
 
@@ -42,7 +45,8 @@ def size_of(file: BinaryIO) -> tuple[int, int]:
     with _opened(file) as picture:
         # For a PNG, `getexif` would decode it all, in search of EXIF data that may follow the pixels.
         has_exif = picture.format != "PNG" or "exif" in picture.info
-        is_sideways, (width, height) = has_exif and picture.getexif().get(_ORIENTATION) in _SIDEWAYS, picture.size
+        is_sideways = has_exif and picture.getexif().get(_ORIENTATION) in _SIDEWAYS
+        width, height = picture.size
         if ending := _ENDINGS.get(picture.format or ""):
             file.seek(-len(ending), os.SEEK_END)
             if file.read() != ending:
@@ -68,17 +72,20 @@ def decode(image: Image) -> "PIL.Image.Image":
 
 def decoded_size(image: Image) -> tuple[int, int]:
     """Returns the size that `decode` gives, and so raises for a damaged image. One that comes again is not decoded."""
-    if not (size := _sizes.get(image.key)):
+    size = _sizes.get(image.key)
+    if not size:
         if len(_sizes) >= _MOST_SIZES:
             _sizes.clear()
-        size = _sizes[image.key] = decode(image).size
+        size = decode(image).size
+        _sizes[image.key] = size
     return size
 
 
 def encode(picture: "PIL.Image.Image") -> Image:
     """Stores a Pillow image without loss."""
-    file, has_mode = io.BytesIO(), picture.mode in ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
-    (picture if has_mode else picture.convert("RGB")).save(file, "PNG", compress_level=1, exif=picture.getexif())
+    storable = picture if picture.mode in _PNG_MODES else picture.convert("RGB")
+    file = io.BytesIO()
+    storable.save(file, "PNG", compress_level=1, exif=picture.getexif())
     return Image(file.getvalue())
 
 
@@ -116,8 +123,10 @@ def from_data_url(url: str) -> Image:
 
 
 def thumbnail(image: Image) -> bytes:
-    (picture := decode(image)).thumbnail(_THUMBNAIL)
-    picture.save(file := io.BytesIO(), "JPEG", quality=80)
+    picture = decode(image)
+    picture.thumbnail(_THUMBNAIL)
+    file = io.BytesIO()
+    picture.save(file, "JPEG", quality=80)
     return file.getvalue()
 
 
@@ -148,7 +157,8 @@ def _opened(file: BinaryIO) -> Iterator["PIL.Image.Image"]:
         import PIL.Image
     except ImportError:
         raise InputError("Images need a library. Install it: pip install pillow") from None
-    if (count := file.seek(0, os.SEEK_END)) > MAX_BYTES:
+    count = file.seek(0, os.SEEK_END)
+    if count > MAX_BYTES:
         raise BadImage(f"has {count / 2**20:,.0f} MiB, over the limit of {MAX_BYTES >> 20}. Save it smaller")
     too_large = BadImage(f"is over the limit of {MAX_PIXELS // 10**6} million pixels. Scale it down")
     warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)  # our limit is lower
