@@ -36,6 +36,8 @@ class Request:
 
 
 class Generator(Protocol):
+    """Samples completions with the weights that it was last given."""
+
     is_vllm: bool
 
     async def sync_weights(self, weights: "WeightStream", policy_version: int) -> None:

@@ -73,11 +73,11 @@ async def test_all_workers_of_all_replicas_get_it_at_once_in_a_group_that_is_kep
     with ScriptedServer(tiny_model, workers=2).running() as wide:
         generator = await attach(wide.url, scripted.url, weight_sync="broadcast")
         for version in range(3):
-            await generator.sync_weights(WeightStream.of(model := tiny.model(seed=version + 1)), version)
+            model = tiny.model(seed=version + 1)
+            await generator.sync_weights(WeightStream.of(model), version)
             assert [holds(server, model) and not server.paused for server in (wide, scripted)] == [True, True]
-    assert [(server.calls[JOIN], server.calls[RECEIVE], server.calls[LOAD]) for server in (wide, scripted)] == [
-        (1, 3, 0)
-    ] * 2
+    for server in (wide, scripted):
+        assert (server.calls[JOIN], server.calls[RECEIVE], server.calls[LOAD]) == (1, 3, 0)
 
 
 async def test_each_worker_proves_what_it_got(attach, supervisor, tiny_model):
@@ -97,7 +97,8 @@ async def test_a_member_that_stays_out_of_a_round_holds_up_nobody(attach, script
     with ScriptedServer(tiny_model, [Fault(RECEIVE, action, 2, times=2)]).running() as flaky:
         generator = await attach(flaky.url, scripted.url, weight_sync="broadcast")
         await generator.sync_weights(WeightStream.of(tiny.model()), 0)
-        await generator.sync_weights(WeightStream.of(model := tiny.model(seed=1)), 1)
+        model = tiny.model(seed=1)
+        await generator.sync_weights(WeightStream.of(model), 1)
     assert holds(flaky, model)
     assert holds(scripted, model)
 
@@ -114,7 +115,8 @@ async def test_rounds_that_keep_failing_end_the_run(attach, supervisor, scripted
 async def test_a_replica_that_returns_to_a_model_that_has_moved_on_waits_for_the_next_weights(
     attach, scripted, tiny_model
 ):
-    model, returning = tiny.model(), ScriptedServer(tiny_model)
+    model = tiny.model()
+    returning = ScriptedServer(tiny_model)
     with returning.running():
         generator = await attach(returning.url, scripted.url, weight_sync="broadcast")
         await generator.sync_weights(WeightStream.of(model), 0)
@@ -132,7 +134,8 @@ async def test_a_replica_that_returns_to_a_model_that_has_moved_on_waits_for_the
 
 
 async def test_a_run_with_files_does_not_resume_what_a_broadcast_left_torn(attach, supervisor, scripted):
-    scripted.label, scripted.paused = "earlier-torn", True
+    scripted.label = "earlier-torn"
+    scripted.paused = True
     scripted.faults.append(Fault(LOAD, "400"))
     await supervisor.run(
         "load", (await attach(scripted.url, weight_sync="files")).sync_weights(WeightStream.of(tiny.model()), 0)
@@ -158,7 +161,9 @@ async def test_auto_takes_files_where_a_broadcast_cannot_work(
     caplog.set_level(logging.INFO)
     scripted.description |= theirs
     scripted.faults.append(Fault(JOIN, "unreachable"))
-    await (await attach(scripted.url)).sync_weights(WeightStream.of(model := tiny.model(seed=1)), 0)
+    model = tiny.model(seed=1)
+    generator = await attach(scripted.url)
+    await generator.sync_weights(WeightStream.of(model), 0)
     assert said in caplog.text
     assert holds(scripted, model)
 
@@ -167,8 +172,11 @@ async def test_a_data_parallel_server_gets_files_though_its_workers_could_take_a
     attach, scripted, monkeypatch
 ):
     monkeypatch.setattr("grpo.generator.vllm.generator.gpu_of", lambda _: "a")
-    scripted.description["gpu"], scripted.engines = "b", 2
-    await (await attach(scripted.url)).sync_weights(WeightStream.of(model := tiny.model(seed=1)), 0)
+    scripted.description["gpu"] = "b"
+    scripted.engines = 2
+    model = tiny.model(seed=1)
+    generator = await attach(scripted.url)
+    await generator.sync_weights(WeightStream.of(model), 0)
     assert holds(scripted, model)
     assert not scripted.calls[JOIN]
     with pytest.raises(InputError, match="as it is data-parallel"):

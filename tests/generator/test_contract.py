@@ -70,9 +70,8 @@ async def served(request, supervisor, attach, url, tiny_model, tmp_path):
 async def test_logprobs_are_those_of_the_sampled_distribution(served, temperature):
     generator, model = served
     reply = await generator.generate(replace(REQUEST, temperature=temperature))
-    assert [(c.prompt_ids, len(c.token_ids), c.finish_reason) for c in reply] == [
-        (REQUEST.prompt_ids, 12, "length")
-    ] * 4
+    found = [(completion.prompt_ids, len(completion.token_ids), completion.finish_reason) for completion in reply]
+    assert found == [(REQUEST.prompt_ids, 12, "length")] * 4
     assert naive.gap(model, REQUEST.prompt_ids, reply, temperature) < ROUNDING
     assert reply[0].policy_version == 0
 
@@ -105,12 +104,8 @@ async def test_every_stop_id_stops_and_is_kept(served):
     for completion in completions:
         assert stops.isdisjoint(completion.token_ids[:-1])
         assert completion.finish_reason == ("stop" if completion.token_ids[-1] in stops else "length")
-    assert {(len(e.token_ids), e.finish_reason) for e in completions} == {
-        (1, "stop"),
-        (2, "stop"),
-        (3, "stop"),
-        (3, "length"),
-    }
+    endings = {(len(completion.token_ids), completion.finish_reason) for completion in completions}
+    assert endings == {(1, "stop"), (2, "stop"), (3, "stop"), (3, "length")}
     assert naive.gap(model, REQUEST.prompt_ids, completions) < ROUNDING
 
 

@@ -24,7 +24,8 @@ async def test_a_first_load_may_hold_the_engine_for_as_long_as_a_start_may_take(
 @pytest.mark.parametrize("turns_between", range(4))
 async def test_the_engines_watch_ends_when_it_is_cancelled_just_as_its_call_fails(turns_between):
     """That is what a server's death does, and a watch that lived on would hold up the restart."""
-    asked, reply = asyncio.Event(), asyncio.get_running_loop().create_future()
+    asked = asyncio.Event()
+    reply = asyncio.get_running_loop().create_future()
 
     async def label():
         asked.set()

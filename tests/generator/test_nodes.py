@@ -144,7 +144,8 @@ def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, comm
 
 
 def test_an_unguarded_server_beyond_loopback_is_ended(project, command):
-    (script := project.folder / "no_loopback.py").write_text(
+    script = project.folder / "no_loopback.py"
+    script.write_text(
         "import grpo.main, grpo.commands.generator as it\nit.on_loopback = lambda _: False\ngrpo.main.run_and_exit()"
     )
     code, said = command({}, program=[script])
@@ -177,7 +178,8 @@ def announcing(project, supervisor, monkeypatch):
 
     @contextlib.asynccontextmanager
     async def announcing(name, urls):
-        (folder := project.run_dir / "generators" / name).mkdir(parents=True)
+        folder = project.run_dir / "generators" / name
+        folder.mkdir(parents=True)
         async with (
             Thread("disk") as thread,
             supervisor.service(name, nodes.keep_announcing(folder / "servers.json", lambda: urls, thread)),
@@ -194,12 +196,14 @@ async def test_a_learner_waits_for_all_live_nodes_and_follows_a_restarted_server
     with ScriptedServer(tiny_model).running() as earlier:
         async with announcing("killed", [earlier.url]):
             nodes.announce_failure(RunPaths(project.run_dir), "its vLLM crashed")
-        generator, model = await attach(nodes=2), tiny.model(seed=1)
+        generator = await attach(nodes=2)
+        model = tiny.model(seed=1)
         loading = asyncio.ensure_future(generator.sync_weights(WeightStream.of(model), 0))
         async with announcing("a", [scripted.url]), contextlib.AsyncExitStack() as stack:
             assert not (await asyncio.wait([loading], timeout=0.5))[0]
             with ScriptedServer(tiny_model).running() as second:
-                await stack.enter_async_context(announcing("b", urls := [second.url]))
+                urls = [second.url]
+                await stack.enter_async_context(announcing("b", urls))
                 await loading
             with ScriptedServer(tiny_model).running() as restarted:
                 urls[0] = restarted.url
@@ -222,7 +226,8 @@ async def test_a_learner_does_not_wait_for_a_node_that_has_failed(announcing, at
 
 
 async def test_loopback_on_another_machine_is_refused(announcing, attach, project, scripted):
-    (folder := project.run_dir / "generators" / "far").mkdir(parents=True)
+    folder = project.run_dir / "generators" / "far"
+    folder.mkdir(parents=True)
     loading = asyncio.ensure_future((await attach(nodes=1)).sync_weights(WeightStream.of(tiny.model()), 0))
     for beat in range(1000):
         disk.replace_file(folder / "servers.json", json.dumps({"host": "far", "urls": [scripted.url], "beat": beat}))

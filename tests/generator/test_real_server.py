@@ -48,9 +48,9 @@ async def assert_a_whole_load_mends_it(client, folder):
 async def test_a_reload_that_answers_200_is_not_trusted(client, tmp_path, flaw, message):
     model = tiny.model()
     weights = model.state_dict()
-    model.save_pretrained(
-        tmp_path, state_dict=weights | ({"model.layers.1.alien": torch.ones(2)} if flaw == "alien" else {})
-    )
+    if flaw == "alien":
+        weights["model.layers.1.alien"] = torch.ones(2)
+    model.save_pretrained(tmp_path, state_dict=weights)
     with pytest.raises(RunError, match=message):
         await client.load_files(tmp_path / "gone" if flaw == "gone" else tmp_path, "wrong")
     await assert_a_whole_load_mends_it(client, tmp_path)
@@ -93,12 +93,15 @@ async def test_a_broadcast_that_breaks_off_is_not_served_from_and_the_next_run_m
 
 
 async def test_the_server_merges_each_new_adapter_into_the_base(attach, real_url, tiny_model):
-    generator, learner = await attach(real_url, weight_sync="files"), make_learner(tiny_model, lora={}, lr=0.01)
-    model, start = naive.load(tiny_model), naive.load(tiny_model)
+    generator = await attach(real_url, weight_sync="files")
+    learner = make_learner(tiny_model, lora={}, lr=0.01)
+    model = naive.load(tiny_model)
+    start = naive.load(tiny_model)
     for version in range(3):
         await generator.sync_weights(learner.policy.weights, version)
         model.load_state_dict(dict(learner.policy.weights))
-        assert naive.gap(model, REQUEST.prompt_ids, completions := await generator.generate(REQUEST)) < ROUNDING
+        completions = await generator.generate(REQUEST)
+        assert naive.gap(model, REQUEST.prompt_ids, completions) < ROUNDING
         learner.backward(make_groups(start))
         learner.update()
     assert naive.gap(start, REQUEST.prompt_ids, completions) > 0.1

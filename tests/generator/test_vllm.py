@@ -55,7 +55,8 @@ async def test_a_bad_reply_is_an_error_at_once(attach, scripted, action, message
 
 @pytest.mark.parametrize(("unseen", "sync"), [(False, "files"), (True, "files"), (True, "broadcast")])
 async def test_a_server_that_comes_back_gets_the_weights_before_any_request(attach, tiny_model, unseen, sync):
-    server, model = ScriptedServer(tiny_model), tiny.model(seed=1)
+    server = ScriptedServer(tiny_model)
+    model = tiny.model(seed=1)
     with server.running():
         generator = await attach(server.url, weight_sync=sync)
         await generator.sync_weights(WeightStream.of(model), 3)
@@ -76,10 +77,8 @@ async def test_replicas_share_the_load_with_distinct_samples_and_cover_for_each_
     assert scripted.calls[COMPLETE] == second.calls[COMPLETE] == 3
     assert len({tuple(episode.token_ids) for reply in replies for episode in reply}) == 24
     await generator.sync_weights(WeightStream.of(tiny.model(seed=1)), 1)
-    assert [reply[0].policy_version for reply in await asyncio.gather(*map(generator.generate, [REQUEST] * 2))] == [
-        1,
-        1,
-    ]
+    replies = await asyncio.gather(*map(generator.generate, [REQUEST] * 2))
+    assert [reply[0].policy_version for reply in replies] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -163,18 +162,22 @@ async def test_a_server_takes_as_many_sequences_as_the_run_has_in_flight(project
 )
 def test_flags_that_round_the_policy_are_noticed(project, caplog, args, named):
     find_placement(project.config({"generator.backend": "vllm", "generator.args": args}), "owned", learners=1)
-    assert f"generator.args has {named}, so" in caplog.text if named else not caplog.text
+    if named:
+        assert f"generator.args has {named}, so" in caplog.text
+    else:
+        assert not caplog.text
 
 
 async def test_someones_server_that_rounds_the_policy_is_noticed(attach, scripted, caplog):
     scripted.description |= {"quantization": None, "kv_cache_dtype": "fp8"}
-    await (await attach(scripted.url)).sync_weights(WeightStream.of(tiny.model()), 0)
+    generator = await attach(scripted.url)
+    await generator.sync_weights(WeightStream.of(tiny.model()), 0)
     assert f"{scripted.url} has --kv-cache-dtype fp8, so" in caplog.text
 
 
-async def test_a_server_with_the_first_releases_extension_is_refused_by_name(project, scripted):
-    del scripted.description["quantization"], scripted.description["kv_cache_dtype"]
-    with pytest.raises(RunError, match="an earlier grpo's worker extension"):
+async def test_a_server_whose_extension_does_not_match_is_refused(project, scripted):
+    del scripted.description["kv_cache_dtype"]
+    with pytest.raises(RunError, match="another grpo's worker extension"):
         await train_async(project.config({"generator.urls": [scripted.url]}))
 
 
@@ -209,10 +212,12 @@ def test_asking_for_a_vllm_that_is_not_there(project):
 
 def test_the_checksum_sees_one_bit_and_swapped_tensors():
     def checksum(**tensors):
-        list((made := Checksum()).passing(tensors.items()))
+        made = Checksum()
+        list(made.passing(tensors.items()))
         return str(made)
 
-    a, b = torch.randn(3, 5).bfloat16(), torch.randn(3, 5).bfloat16()
+    a = torch.randn(3, 5).bfloat16()
+    b = torch.randn(3, 5).bfloat16()
     nudged = a.clone()
     nudged.view(torch.int16)[2, 4] ^= 1
     assert checksum(a=a, b=b) == checksum(b=b, a=a)

@@ -6,6 +6,7 @@ discards, but decoding is bound by reading the cache, and this reads each entry 
 """
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -20,14 +21,16 @@ from grpo.model.attention import Blocks, Scoring, additive_mask, attend
 from grpo.model.tower import Tower
 from grpo.types import shared_length
 
-_PROMPT, _EMPTY = -1, -2  # owners, beside a sequence's index in its group
+# The owner of an entry of the cache is a sequence's index in its group, or one of these two.
+_PROMPT = -1
+_EMPTY = -2
 _SPAN_STEP = 32  # few distinct shapes, since a CPU compiles a kernel for each
 
 
 @dataclass
 class _CacheSlot:
     sequences: list[Sequence]
-    used: int
+    used: int  # entries of the cache
 
 
 @dataclass
@@ -39,20 +42,25 @@ class _Prefix:
     values: list[Tensor] = field(default_factory=list)
 
     def add_layer(self, key: Tensor, value: Tensor) -> None:
-        """Takes those of a pack that begins with this prompt."""
+        """Takes the next layer's keys and values, from a pack that begins with this prompt."""
         self.keys.append(key[:, :, : len(self.token_ids)].clone())
         self.values.append(value[:, :, : len(self.token_ids)].clone())
 
 
 class ContinuousBatch:
+    """Holds the groups that are being sampled, and their KV cache."""
+
     def __init__(
         self, model: PreTrainedModel, tower: Tower, slots: int, width: int, length: int, reuses_prefixes: bool
     ) -> None:
         """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group."""
-        self._model, self._tower, self._width = model, tower, width
+        self._model = model
+        self._tower = tower
+        self._width = width
         self._reuses_prefixes = reuses_prefixes
         self._prefix = _Prefix()
         self._slots: list[_CacheSlot] = []
+        # [slots, length]: the owner of each entry of the cache.
         self._owners = torch.full((slots, length + _SPAN_STEP), _EMPTY, device=model.device)
         self._positions = torch.zeros_like(self._owners)  # of each entry in its own sequence, for sliding windows
         # Each layer's keys and values, as [slots, heads, length, size], made at the first prefill.
@@ -89,26 +97,30 @@ class ContinuousBatch:
         the same way, it is not computed at all.
         """
         prompts = [group[0].request.prompt_ids for group in groups]
-        lengths, first, device = [len(prompt) for prompt in prompts], len(self._slots), self._model.device
+        lengths = [len(prompt) for prompt in prompts]
+        device = self._model.device
+        # Each prompt keeps a token of its own, for its logits.
         trunk = min(shared_length(min(prompts), max(prompts)), min(lengths) - 1)
         prefixes = [0] + [trunk] * (len(prompts) - 1)
         pieces = [prompt[prefix:] for prompt, prefix in zip(prompts, prefixes, strict=True)]
+        piece_lengths = [len(piece) for piece in pieces]
         tokens = list(itertools.chain(*pieces))
-        blocks = Blocks(list(map(len, pieces)), prefixes, device, self._model.dtype)
-        places = blocks.whole_blocks
+        blocks = Blocks(piece_lengths, prefixes, device, self._model.dtype)
+        # These three have an entry for each token of each whole prompt.
+        places = blocks.whole_blocks  # in the pack
         positions = blocks.positions[places]
-        slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(device)
-        self._owners[first:] = _EMPTY
-        self._owners[slots, positions] = _PROMPT
-        self._positions[slots, positions] = positions
+        slots = self._claim_slots(lengths, positions)
 
         may_reuse = self._reuses_prefixes and not has_images(tokens)
-        earlier, latest = self._prefix, _Prefix(prompts[0] if may_reuse else [])
-        known = min(shared_length(earlier.token_ids, latest.token_ids), lengths[0] - 1)
+        earlier = self._prefix
+        latest = _Prefix(prompts[0] if may_reuse else [])
+        known = min(shared_length(earlier.token_ids, latest.token_ids), lengths[0] - 1)  # tokens not computed again
         layers = itertools.count()
 
         def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            if (layer := next(layers)) == len(self._cache):
+            # Query, key and value are [1, heads, tokens, size], without the known tokens.
+            layer = next(layers)
+            if layer == len(self._cache):
                 self._cache.append((self._allocate(key), self._allocate(value)))
             if known:
                 query = pad(query, (0, 0, known, 0))
@@ -119,7 +131,7 @@ class ContinuousBatch:
                 cached[slots, :, positions] = new[0].transpose(0, 1)[places]
             return blocks(query, key, value, scoring)[:, known:]
 
-        ends = (torch.tensor(list(map(len, pieces))).cumsum(0) - 1 - known).to(device)
+        ends = (torch.tensor(piece_lengths).cumsum(0) - 1 - known).to(device)  # each prompt's last place in the input
         inputs = {
             "input_ids": torch.tensor([tokens[known:]]).to(device),
             "position_ids": blocks.positions[None, known:],
@@ -127,16 +139,28 @@ class ContinuousBatch:
         with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
         self._prefix = latest
-        if shown["position_ids"].ndim == 3:
+        if shown["position_ids"].ndim == 3:  # M-RoPE, in which an image takes fewer positions than tokens
             shifts = (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist()
             for group, shift in zip(groups, shifts, strict=True):
                 for sequence in group:
                     sequence.position_shift = shift
-        extend(list(itertools.chain(*groups)), logits[[index for index, group in enumerate(groups) for _ in group]])
+        group_of_each_sequence = [index for index, group in enumerate(groups) for _ in group]
+        extend(list(itertools.chain(*groups)), logits[group_of_each_sequence])
         self._slots += map(_CacheSlot, groups, lengths)
 
-    def _decode(self) -> None:
-        going, table = [], []
+    def _claim_slots(self, lengths: list[int], positions: Tensor) -> Tensor:
+        """Marks the next free slots as holding prompts of these lengths. Returns the slot of each prompt token."""
+        first = len(self._slots)
+        slots = (first + torch.repeat_interleave(torch.tensor(lengths))).to(self._model.device)
+        self._owners[first:] = _EMPTY
+        self._owners[slots, positions] = _PROMPT
+        self._positions[slots, positions] = positions
+        return slots
+
+    def _claim_entries(self) -> tuple[list[Sequence], list[tuple[int, ...]]]:
+        """Gives each unfinished sequence's newest token an entry in its slot. Returns those, and a row about each."""
+        going = []
+        table: list[tuple[int, ...]] = []
         for number, slot in enumerate(self._slots):
             for owner, sequence in enumerate(slot.sequences):
                 if not sequence.over:
@@ -144,31 +168,48 @@ class ContinuousBatch:
                     going.append(sequence)
                     table.append((sequence.token_ids[-1], position, sequence.position_shift, number, owner, slot.used))
                     slot.used += 1
+        return going, table
+
+    def _decode(self) -> None:
+        """Samples the next token of each unfinished sequence."""
+        going, table = self._claim_entries()
         if not going:
             return
+        # One copy to the device gives six tensors, each [going].
         tokens, positions, shifts, slots, owners, columns = torch.tensor(table).to(self._model.device).T
-        count, span = len(self._slots), -(-max(slot.used for slot in self._slots) // _SPAN_STEP) * _SPAN_STEP
-        self._owners[slots, columns], self._positions[slots, columns] = owners, positions
-        marks, everyone = self._owners[:count, None, :span], torch.arange(self._width, device=owners.device)
-        layers, rows = iter(self._cache), slots * self._width + owners
-        full = len(going) == count * self._width
+        self._owners[slots, columns] = owners
+        self._positions[slots, columns] = positions
+
+        count = len(self._slots)
+        most_used = max(slot.used for slot in self._slots)
+        span = math.ceil(most_used / _SPAN_STEP) * _SPAN_STEP  # the entries of each slot that are read
+        # Attention has `width` rows for each slot, whether or not a sequence is going in each.
+        all_rows = count * self._width
+        rows = slots * self._width + owners  # [going]
+        full = len(going) == all_rows
+        entry_owners = self._owners[:count, None, :span]  # [slots, 1, span]
+        row_owners = torch.arange(self._width, device=owners.device)[:, None]  # [width, 1]
+        layers = iter(self._cache)
 
         @cache
         def mask(window: int | None) -> Tensor:
-            allowed = (marks == _PROMPT) | (marks == everyone[:, None])
+            allowed = (entry_owners == _PROMPT) | (entry_owners == row_owners)  # [slots, width, span]
             if window:  # a finished sequence stands at 0, so that its row still sees something
-                newest = positions.new_zeros(count * self._width).index_copy_(0, rows, positions)
+                newest = positions.new_zeros(all_rows).index_copy_(0, rows, positions)
                 allowed &= self._positions[:count, None, :span] > newest.view(count, -1, 1) - window
             return additive_mask(allowed, self._model.dtype)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            # Query, key and value are [going, heads, 1, size].
             keys, values = next(layers)
-            keys[slots, :, columns], values[slots, :, columns] = key[:, :, 0], value[:, :, 0]
+            keys[slots, :, columns] = key[:, :, 0]
+            values[slots, :, columns] = value[:, :, 0]
             if not full:
-                query = query.new_zeros(count * self._width, *query.shape[1:]).index_copy_(0, rows, query)
+                query = query.new_zeros(all_rows, *query.shape[1:]).index_copy_(0, rows, query)
+            # [slots, key heads, heads for each, width, size]
             by_slot = query.reshape(count, self._width, key.shape[1], -1, query.shape[3]).movedim(1, 3)
             output = attend(by_slot, keys[:count, :, :span], values[:count, :, :span], mask(scoring.window), scoring)
-            output = output.movedim(3, 1).reshape(count * self._width, 1, query.shape[1], -1)
+            output = output.movedim(3, 1).reshape(all_rows, 1, query.shape[1], -1)  # [all rows, 1, heads, size]
             return output if full else output.index_select(0, rows)
 
         output = self._model(
@@ -177,7 +218,7 @@ class ContinuousBatch:
         extend(going, output.logits[:, 0])
 
     def _allocate(self, like: Tensor) -> Tensor:
-        # Zeros, since a mask does not hide a NaN that stray memory may hold.
+        # It is filled with zeros, since a mask does not hide a NaN that stray memory may hold.
         return like.new_zeros(len(self._owners), like.shape[1], self._owners.shape[1], like.shape[3])
 
     def _close_gaps(self) -> None:
@@ -187,8 +228,10 @@ class ContinuousBatch:
         gaps = [index for index in range(count) if over[index]]
         movers = [index for index in range(count, len(over)) if not over[index]]
         for gap, mover in zip(gaps, movers, strict=True):
-            slot = self._slots[gap] = self._slots[mover]
-            self._owners[gap], self._positions[gap] = self._owners[mover], self._positions[mover]
+            slot = self._slots[mover]
+            self._slots[gap] = slot
+            self._owners[gap] = self._owners[mover]
+            self._positions[gap] = self._positions[mover]
             for cached in itertools.chain(*self._cache):
                 cached[gap, :, : slot.used] = cached[mover, :, : slot.used]
         del self._slots[count:]

@@ -59,12 +59,16 @@ class Capacity:
 
 @dataclass(eq=False)
 class _Job:
+    """Holds those sequences of a request that share a slot of the batch."""
+
     sequences: list[Sequence]
     done: asyncio.Future[None]
-    version: int = -1
+    version: int = -1  # of the weights when it joined the batch
 
 
 class EmbeddedGenerator:
+    """Samples with transformers, in the learner's process, from a copy of the policy."""
+
     is_vllm = False
 
     def __init__(
@@ -77,11 +81,14 @@ class EmbeddedGenerator:
         model: PreTrainedModel,
         batch: Batch,
     ) -> None:
-        self._decode: Any = partial(
-            getattr(tokenizer, "backend_tokenizer", tokenizer).decode, skip_special_tokens=False
-        )
-        self._supervisor, self._thread, self._may_run = supervisor, thread, may_run
-        self._width, self._model, self._batch = width, model, batch
+        decoder: Any = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._decode = partial(decoder.decode, skip_special_tokens=False)
+        self._supervisor = supervisor
+        self._thread = thread
+        self._may_run = may_run
+        self._width = width
+        self._model = model
+        self._batch = batch
         self._version = -1  # only the thread touches it
         self._waiting: deque[_Job] = deque()
         self._running: list[_Job] = []
@@ -100,8 +107,8 @@ class EmbeddedGenerator:
         capacity: Capacity,
     ) -> AsyncIterator["EmbeddedGenerator"]:
         """Loads the model. The generator samples on `thread`, and only while `may_run` is open."""
-        prepared = await thread.call(_prepare, source, dtype, devices, capacity)
-        generator = cls(supervisor, thread, may_run, capacity.width, source.tokenizer, *prepared)
+        model, batch = await thread.call(_prepare, source, dtype, devices, capacity)
+        generator = cls(supervisor, thread, may_run, capacity.width, source.tokenizer, model, batch)
         async with supervisor.service("generator", generator._serve()):
             yield generator
 
@@ -110,7 +117,8 @@ class EmbeddedGenerator:
 
     async def generate(self, request: Request) -> list[Completion]:
         sequences = [Sequence(request, random.Random(request.seed + i), self._decode) for i in range(request.samples)]
-        loop, width = asyncio.get_running_loop(), self._width
+        loop = asyncio.get_running_loop()
+        width = self._width
         jobs = [_Job(sequences[i : i + width], loop.create_future()) for i in range(0, len(sequences), width)]
         self._waiting += jobs
         self._changed.notify()
@@ -132,7 +140,8 @@ class EmbeddedGenerator:
             self._running += joining
             await self._thread.call(self._advance, joining)
             self._supervisor.watch.working()
-            for job in [job for job in self._running if all(sequence.over for sequence in job.sequences)]:
+            finished = [job for job in self._running if all(sequence.over for sequence in job.sequences)]
+            for job in finished:
                 self._running.remove(job)
                 if not job.done.cancelled():
                     job.done.set_result(None)
@@ -141,7 +150,8 @@ class EmbeddedGenerator:
         joining: list[_Job] = []
         tokens = 0
         while self._waiting and len(joining) < self._batch.room and tokens < _PREFILL_TOKENS:
-            joining.append(job := self._waiting.popleft())
+            job = self._waiting.popleft()
+            joining.append(job)
             tokens += len(job.sequences[0].request.prompt_ids)
         return joining
 
@@ -186,18 +196,22 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
 
 
 def _cache_slots(model: PreTrainedModel, devices: Devices, capacity: Capacity, slot_bytes: int) -> int:
-    budget = _budget(devices, model.get_memory_footprint())
+    """Returns how many groups the batch holds at once, which is at least one."""
+    budget = _cache_budget(devices, model.get_memory_footprint())
+    affordable = int(budget // max(slot_bytes, 1))
+    allowed = _MAX_SEQUENCES // capacity.width
     needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
-    return max(min(int(budget // max(slot_bytes, 1)), _MAX_SEQUENCES // capacity.width, needed), 1)
+    return max(min(affordable, allowed, needed), 1)
 
 
-def _budget(devices: Devices, weights: int) -> float:
+def _cache_budget(devices: Devices, weights: int) -> float:
     """Returns the bytes that the KV cache may take. On a GPU, a fifth of the generator's share is for activations."""
     if not devices.gpus:
         return _CPU_CACHE_SHARE * psutil.virtual_memory().total
-    return float(max(0.8 * devices.memory * torch.cuda.get_device_properties(devices.device).total_memory - weights, 0))
+    total = torch.cuda.get_device_properties(devices.device).total_memory
+    return float(max(0.8 * devices.memory * total - weights, 0))
 
 
 def memory(devices: Devices, weights: int, episode_cache: int, episodes: int) -> float:
     """Returns the most bytes that the generator holds with so many episodes in flight."""
-    return weights + min(_budget(devices, weights), episode_cache * min(episodes, _MAX_SEQUENCES))
+    return weights + min(_cache_budget(devices, weights), episode_cache * min(episodes, _MAX_SEQUENCES))

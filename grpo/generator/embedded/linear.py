@@ -45,7 +45,8 @@ def prepack(model: PreTrainedModel) -> None:
 def copy_weights(weights: WeightStream, model: PreTrainedModel) -> None:
     for name, tensor in weights:
         path, _, leaf = name.rpartition(".")
-        if isinstance(module := model.get_submodule(path), _PrepackedLinear):
+        module = model.get_submodule(path)
+        if isinstance(module, _PrepackedLinear):
             module.take(leaf, tensor)
         else:
             getattr(module, leaf).copy_(tensor)

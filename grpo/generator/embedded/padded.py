@@ -18,7 +18,8 @@ def recurrent_state_bytes(model: PreTrainedModel) -> int:
     """Measures what a sequence holds from its first token on. A hybrid model's state may equal thousands of tokens."""
     output = model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True)
     layers = [layer for name in _CACHE_NAMES for layer in getattr(output.get(name), "layers", [])]
-    return sum(leaf.nbytes for leaf in tree_leaves([vars(layer) for layer in layers]) if torch.is_tensor(leaf))
+    attributes = tree_leaves([vars(layer) for layer in layers])
+    return sum(attribute.nbytes for attribute in attributes if torch.is_tensor(attribute))
 
 
 class PaddedBatch:
@@ -26,9 +27,11 @@ class PaddedBatch:
 
     def __init__(self, model: PreTrainedModel, tower: Tower, slots: int) -> None:
         self._rows: list[Sequence] = []
-        self._model, self._tower, self._slots = model, tower, slots
-        self._cache: dict[str, Any] = {}
-        self._mask = torch.empty(0)
+        self._model = model
+        self._tower = tower
+        self._slots = slots
+        self._cache: dict[str, Any] = {}  # the model's own, under the name of its argument
+        self._mask = torch.empty(0)  # [rows, tokens so far]: 0 for padding
         self._attends = hasattr(model.config.get_text_config(), "num_attention_heads")
 
     @property
@@ -40,18 +43,13 @@ class PaddedBatch:
         return 0 if self._rows else self._slots
 
     def advance(self, joining: list[list[Sequence]]) -> None:
-        if joining:
-            self._rows = list(itertools.chain(*joining))
-            prompts = [row.request.prompt_ids for row in self._rows]
-            width = max(map(len, prompts))
-            ids = [token for prompt in prompts for token in [0] * (width - len(prompt)) + prompt]
-            self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        else:
-            ids = [row.token_ids[-1] for row in self._rows]
-            self._mask = torch.cat([self._mask, self._mask.new_ones(len(ids), 1)], dim=1)
+        """Gives the joining groups their first token, or if there are none, every sequence its next."""
+        ids = self._start_rows(joining) if joining else self._continue_rows()
         mask = self._mask.to(self._model.device)
-        tokens, shifts = mask.new_tensor(ids).view(len(mask), -1), [[row.position_shift] for row in self._rows]
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :] + mask.new_tensor(shifts)
+        tokens = mask.new_tensor(ids).view(len(mask), -1)  # [rows, new tokens]
+        shifts = mask.new_tensor([[row.position_shift] for row in self._rows])  # [rows, 1]
+        all_positions = (mask.cumsum(1) - 1).clamp(min=0)
+        positions = all_positions[:, -tokens.shape[1] :] + shifts
         with self._tower.showing(self._model, ids, {"input_ids": tokens, "position_ids": positions}, None) as shown:
             output = self._model(
                 **shown,
@@ -61,13 +59,29 @@ class PaddedBatch:
                 logits_to_keep=1,
                 **self._cache,
             )
-        if shown["position_ids"].ndim == 3:
-            for row, shift in zip(self._rows, (shown["position_ids"][0] - positions)[:, -1].tolist(), strict=True):
+        if shown["position_ids"].ndim == 3:  # M-RoPE, in which an image takes fewer positions than tokens
+            new_shifts = (shown["position_ids"][0] - positions)[:, -1].tolist()
+            for row, shift in zip(self._rows, new_shifts, strict=True):
                 row.position_shift = shift
         self._cache = {name: cache for name, cache in output.items() if name in _CACHE_NAMES}
         if not self._cache:
             raise NotImplementedError("this model keeps no cache that is known here; use generator.backend=vllm")
-        if going := [index for index, row in enumerate(self._rows) if not row.over]:
+        going = [index for index, row in enumerate(self._rows) if not row.over]
+        if going:
             extend([self._rows[index] for index in going], output.logits[going, -1])
         if all(row.over for row in self._rows):
-            self._rows, self._cache = [], {}
+            self._rows = []
+            self._cache = {}
+
+    def _start_rows(self, groups: list[list[Sequence]]) -> list[int]:
+        """Gives each sequence a row. Returns the padded prompts, one after the other."""
+        self._rows = list(itertools.chain(*groups))
+        prompts = [row.request.prompt_ids for row in self._rows]
+        width = max(map(len, prompts))
+        self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        return [token for prompt in prompts for token in [0] * (width - len(prompt)) + prompt]
+
+    def _continue_rows(self) -> list[int]:
+        """Widens the mask by one token. Returns each row's newest token."""
+        self._mask = torch.cat([self._mask, self._mask.new_ones(len(self._rows), 1)], dim=1)
+        return [row.token_ids[-1] for row in self._rows]

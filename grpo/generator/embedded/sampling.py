@@ -32,8 +32,11 @@ class Sequence:
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         self.stopped = token in self.request.stop_ids
-        if (stops := self.request.stop) and not self.stopped:
-            tail = self.decode(self.token_ids[-1 - max(len(stop.encode()) for stop in stops) :])  # a token has a byte
+        stops = self.request.stop
+        if stops and not self.stopped:
+            # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
+            longest = max(len(stop.encode()) for stop in stops)
+            tail = self.decode(self.token_ids[-1 - longest :])
             self.stopped = any(stop in tail for stop in stops)
 
     @property
@@ -46,9 +49,9 @@ class Sequence:
 
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:
-    """Draws each sequence's next token from its row of logits, with one random number a row."""
+    """Draws each sequence's next token from its row of logits [sequences, vocabulary], with one random number a row."""
     draws = [(sequence.request.temperature, sequence.rng.random() * _BELOW_ONE) for sequence in sequences]
-    temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)
+    temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)  # each [sequences, 1]
     probabilities = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal()).softmax(1)
     for row, sequence in enumerate(sequences):
         if sequence.request.top_p < 1 or sequence.request.top_k:
@@ -69,6 +72,8 @@ def extend(sequences: list[Sequence], logits: Tensor) -> None:
 
 def _narrow(probabilities: Tensor, request: Request) -> None:
     """Keeps the top k tokens, and of those the fewest that have top_p of their probability, as vLLM does."""
-    likeliest, tokens = probabilities.topk(min(request.top_k or len(probabilities), len(probabilities)))
-    is_kept = likeliest.cumsum(0) - likeliest < request.top_p * likeliest.sum()
+    vocabulary = len(probabilities)
+    likeliest, tokens = probabilities.topk(min(request.top_k or vocabulary, vocabulary))
+    mass_before = likeliest.cumsum(0) - likeliest
+    is_kept = mass_before < request.top_p * likeliest.sum()
     probabilities.zero_().scatter_(0, tokens, likeliest * is_kept)

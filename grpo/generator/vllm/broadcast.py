@@ -45,10 +45,16 @@ class _Staged:
 
 
 class Broadcast:
+    """Sends each version of the weights, in rounds, to all of the servers that lack it."""
+
     def __init__(
         self, thread: Thread, changed: Condition, lagging: Callable[[], list[Client]], device: torch.device, nccl: bool
     ) -> None:
-        self._thread, self._changed, self._lagging, self._device, self._nccl = thread, changed, lagging, device, nccl
+        self._thread = thread
+        self._changed = changed
+        self._lagging = lagging
+        self._device = device
+        self._nccl = nccl
         self._waiting: dict[Client, asyncio.Future[WeightsVersion]] = {}
         self._staged: _Staged | None = None
         self._group: Group | None = None
@@ -79,9 +85,11 @@ class Broadcast:
         self._staged = _Staged(version, weights)
 
     async def deliver(self, client: Client) -> WeightsVersion:
+        """Waits for a round that reaches this paused server, and returns the version that the server got."""
         assert self._staged
         await client.set_label(self._staged.version.torn_label)
-        self._waiting[client] = answer = asyncio.Future[WeightsVersion]()
+        answer = asyncio.Future[WeightsVersion]()
+        self._waiting[client] = answer
         self._changed.notify()
         try:
             return await answer
@@ -103,7 +111,8 @@ class Broadcast:
                 failures = 0
             except Interrupted as error:
                 self._members = []
-                failures += not isinstance(error, _ServerLost)
+                if not isinstance(error, _ServerLost):
+                    failures += 1
                 if failures == _TRIES:
                     raise RunError(f"Broadcasting the weights failed {_TRIES} times: {error}. {CURE}") from error
                 log.warning("A broadcast of the weights was interrupted (%s). Sending them again.", error)
@@ -112,17 +121,24 @@ class Broadcast:
         return client in self._waiting and not self._waiting[client].done()
 
     def _all_lagging_are_waiting(self) -> bool:
+        if not self._staged or self._staged.changed_since:
+            return False
         lagging = self._lagging()
-        return bool(self._staged and not self._staged.changed_since and lagging and all(map(self._is_waiting, lagging)))
+        return bool(lagging) and all(map(self._is_waiting, lagging))
 
     async def _form_group(self, clients: list[Client]) -> None:
         if clients == self._members:
             return
         self._members = []
-        ranks = list(itertools.accumulate((len(client.workers) for client in clients), initial=1))
-        self._group = group = await self._thread.call(self._host, [client.url for client in clients], ranks.pop())
-        arguments = [{"rendezvous": asdict(replace(group.rendezvous, rank=rank))} for rank in ranks]
-        await self._run_on_both_sides(group.join, "grpo_join", dict(zip(clients, arguments, strict=True)))
+        # The learner is rank 0. The workers of each server follow, and a server is told the rank of its first.
+        *first_ranks, size = itertools.accumulate((len(client.workers) for client in clients), initial=1)
+        group = await self._thread.call(self._host, [client.url for client in clients], size)
+        self._group = group
+        arguments = {
+            client: {"rendezvous": asdict(replace(group.rendezvous, rank=rank))}
+            for client, rank in zip(clients, first_ranks, strict=True)
+        }
+        await self._run_on_both_sides(group.join, "grpo_join", arguments)
         self._members = clients
 
     async def _send(self, clients: list[Client], staged: _Staged) -> None:
@@ -143,12 +159,17 @@ class Broadcast:
     async def _run_on_both_sides(
         self, ours: Callable[[], Any], method: str, arguments: dict[Client, dict[str, Any]]
     ) -> tuple[Any, list[list[Report]]]:
-        """Runs our side beside the workers'. The first to fail calls the others off."""
-        group, causes, lost = self._group, list[str](), list[Client]()
+        """Runs our side beside the workers', and returns our result and each server's reports.
+
+        The first side to fail calls the others off.
+        """
+        group = self._group
         assert group
+        causes: list[str] = []
+        lost: list[Client] = []
 
         async def call_off(cause: str) -> None:
-            log.debug("Calling off %s: %s", method, cause)  # now, as NCCL may never return from connecting
+            log.debug("Calling off %s: %s", method, cause)  # at once, as NCCL may never return from connecting
             causes.append(cause)
             group.abandoned.set()
             await self._thread.call(group.close)
@@ -168,8 +189,9 @@ class Broadcast:
                     self._waiting[client].set_exception(error)
                 reports = [{"interrupted": str(error)}]
             client.check_delivery([report for report in reports if "error" in report], "")
-            if cause := next((report["interrupted"] for report in reports if "interrupted" in report), None):
-                await call_off(f"{client.url}: {cause}")
+            interruptions = [report["interrupted"] for report in reports if "interrupted" in report]
+            if interruptions:
+                await call_off(f"{client.url}: {interruptions[0]}")
             return reports
 
         # Any other error ends the run, which closes the group and the clients, and so ends the rest of these.
@@ -185,7 +207,7 @@ class Broadcast:
             self._group.close()
         try:
             addresses = [address_towards(urlsplit(url).hostname or "") for url in urls]
-            # On loopback, unless a server is beyond it.
+            # The group forms on loopback, unless a server is on another machine.
             address = min(addresses, key=lambda address: ipaddress.ip_address(address).is_loopback)
             return Group.host(address, size, self._nccl, self._device)
         except OSError as error:

@@ -25,6 +25,17 @@ SET_UP = "docs/reference/vllm.md has the command that starts a server to attach 
 VERSIONS = "vLLM 0.31 to 0.35"
 _GENERATE = "/inference/v1/generate"
 _ROUTES = ("/v1/completions", "/collective_rpc", "/pause", "/resume", "/weight_info", "/update_weight_version")
+# What `grpo_describe` reports in each worker. An extension that reports anything else is from another grpo.
+_DESCRIPTION_KEYS = {
+    "dtype",
+    "logprobs_mode",
+    "context",
+    "vocabulary",
+    "gpu",
+    "broadcast",
+    "quantization",
+    "kv_cache_dtype",
+}
 
 
 class Unavailable(Exception):
@@ -38,7 +49,7 @@ class _Token(msgspec.Struct):
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] = []
-    content: list[_Token] = []  # in its place, on the route for images
+    content: list[_Token] = []  # the route for images gives this in place of `token_logprobs`
 
 
 class _Choice(msgspec.Struct):
@@ -78,7 +89,9 @@ class WeightsVersion:
     @property
     def label(self) -> str:
         """Returns the name under which a server reports these weights. It also salts the prefix cache."""
-        return f"{self.run}-{self.number}" + f"-{self.rollbacks}" * bool(self.rollbacks)
+        if self.rollbacks:
+            return f"{self.run}-{self.number}-{self.rollbacks}"
+        return f"{self.run}-{self.number}"
 
     @property
     def torn_label(self) -> str:
@@ -95,6 +108,8 @@ def on_loopback(url: str) -> bool:
 
 
 class Client:
+    """Makes the HTTP calls to one vLLM server, for sampling, loading weights and checking its health."""
+
     def __init__(self, url: str, token: str) -> None:
         self.url = url
         self.workers: list[Report] = []  # as `describe` found them
@@ -144,33 +159,36 @@ class Client:
 
     async def check_routes(self, for_images: bool = False) -> None:
         """Refuses a server that lacks a route. It asks with GET, which changes nothing: a POST route answers 405."""
-        if missing := [route for route in _ROUTES if (await self._send("GET", route))[0] == 404]:
+        missing = [route for route in _ROUTES if await self._lacks(route)]
+        if missing:
             raise RunError(
                 f"The server at {self.url} lacks {', '.join(missing)}. "
                 f"It must be {VERSIONS}, started with VLLM_SERVER_DEV_MODE=1. {SET_UP}"
             )
-        if for_images and (await self._send("GET", _GENERATE))[0] == 404:
+        if for_images and await self._lacks(_GENERATE):
             raise RunError(
                 f"The server at {self.url} takes no images. Start it with --enable-scale-out, and without "
                 "--language-model-only or --skip-tokenizer-init. For `grpo generator`, set model.vision={}."
             )
 
     async def describe(self) -> Report:
+        """Returns the first worker's settings. It refuses a server that does not have this grpo's extension."""
         try:
             self.workers = await self.in_workers("grpo_describe")
         except Unavailable as error:
             if "grpo_describe" in str(error):
                 raise RunError(f"The server at {self.url} lacks grpo's worker extension. {SET_UP}") from error
             raise
-        if "kv_cache_dtype" not in self.workers[0]:  # the first release's extension can't prove a load
+        if self.workers[0].keys() != _DESCRIPTION_KEYS:
             raise RunError(
-                f"The server at {self.url} has an earlier grpo's worker extension. Restart it with this one's. {SET_UP}"
+                f"The server at {self.url} has another grpo's worker extension. Restart it with this one's. {SET_UP}"
             )
         return self.workers[0]
 
     async def is_data_parallel(self) -> bool:
-        """Returns whether it has more workers than answer a call. Those of a dense model don't know it themselves."""
-        return self._decode(await self._call("GET", "/get_world_size"), _WorldSize).world_size > len(self.workers)
+        """Says whether the server has more workers than answer a call. A dense model's workers don't know that."""
+        reply = await self._call("GET", "/get_world_size")
+        return self._decode(reply, _WorldSize).world_size > len(self.workers)
 
     async def pause(self) -> None:
         await self._call("POST", "/pause?mode=keep&clear_cache=false")
@@ -179,11 +197,13 @@ class Client:
         await self._call("POST", "/resume")
 
     async def label(self) -> str:
-        return self._decode(await self._call("GET", "/weight_info"), _Label).weight_version
+        reply = await self._call("GET", "/weight_info")
+        return self._decode(reply, _Label).weight_version
 
     async def set_label(self, label: str) -> None:
         await self._call("POST", "/update_weight_version", json={"new_version": label})
-        if (found := await self.label()) != label:
+        found = await self.label()
+        if found != label:
             raise RunError(
                 f"The server at {self.url} has the weights {found!r}, not {label!r}. Give each run its own servers."
             )
@@ -196,7 +216,9 @@ class Client:
         try:
             reports = await self.in_workers("grpo_load", folder=str(folder), checksum=checksum)
         except Unavailable as error:
-            if not (failure := re.search(f'{OTHER_ENGINE}[^"]*', str(error))):
+            # A data-parallel server's other engines can report a failed load only by raising.
+            failure = re.search(f'{OTHER_ENGINE}[^"]*', str(error))
+            if not failure:
                 raise
             reports = [{"error": failure[0]}]
         self.check_delivery(reports, checksum)
@@ -214,25 +236,14 @@ class Client:
     async def complete(
         self, request: Request, cache_salt: str, policy_version: int, images: ImagePrompt | None = None
     ) -> list[Completion]:
-        sampling = {
-            "n": request.samples,
-            "max_tokens": request.max_new_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed,
-            "stop_token_ids": sorted(request.stop_ids),
-            "ignore_eos": True,  # so that no token but those stops a sample
-            # A setting that is left out would come from the model's generation config.
-            **{"top_p": request.top_p, "top_k": request.top_k or 0, "min_p": 0},
-            **{"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
-            "logprobs": 0,
-            **({"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False} if request.stop else {}),
-        }
+        sampling = _sampling_settings(request)
         body = {"return_token_ids": True, "cache_salt": cache_salt}
         if images:
             body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}
             reply = await self._call("POST", _GENERATE, json=body | {"sampling_params": sampling})
-            self._check_expansion((decoded := self._decode(reply, _Generated)).prompt_token_ids, request.prompt_ids)
-            choices = decoded.choices
+            generated = self._decode(reply, _Generated)
+            self._check_expansion(generated.prompt_token_ids, request.prompt_ids)
+            choices = generated.choices
         else:
             body |= {"prompt": request.prompt_ids, "return_tokens_as_token_ids": True}
             reply = await self._call("POST", "/v1/completions", json=body | sampling)
@@ -245,12 +256,18 @@ class Client:
             raise self._malformed(error, reply) from error
 
     def _check_expansion(self, theirs: list[int], ours: list[int]) -> None:
-        if theirs != (ours := list(map(int, ours))):
+        """Checks that the server expanded a prompt's images into the same tokens as the learner did."""
+        ours = [int(token) for token in ours]
+        if theirs != ours:
             raise RunError(
                 f"The server at {self.url} made {len(theirs):,} tokens of a prompt with images, where the learner has "
                 f"{len(ours):,}; they part at token {shared_length(theirs, ours):,}. Give it "
                 "model.vision.processor as its --mm-processor-kwargs, or set generator.backend=transformers."
             )
+
+    async def _lacks(self, route: str) -> bool:
+        status, _ = await self._send("GET", route)
+        return status == 404
 
     async def _send(self, method: str, route: str, **options: Any) -> tuple[int, bytes]:
         if self.closed:
@@ -265,15 +282,18 @@ class Client:
 
     async def _call(self, method: str, route: str, **options: Any) -> bytes:
         status, body = await self._send(method, route, **options)
-        if status != 200:
-            problem = f"{route} answered {status}: {shorten(body.decode(errors='replace'), 400)}"
-            if status == 429 or status >= 500:
-                raise Unavailable(problem)
-            cure = SET_UP if status in (401, 403, 404) else "Check its flags against the run's settings."
-            if status == 401:
-                cure = f"It must be guarded by the file `token` in run.dir, and by no other key. {cure}"
-            raise RunError(f"The server at {self.url} refused a request: {problem}. {cure}")
-        return body
+        if status == 200:
+            return body
+        problem = f"{route} answered {status}: {shorten(body.decode(errors='replace'), 400)}"
+        if status == 429 or status >= 500:
+            raise Unavailable(problem)
+        if status == 401:
+            cure = f"It must be guarded by the file `token` in run.dir, and by no other key. {SET_UP}"
+        elif status in (403, 404):
+            cure = SET_UP
+        else:
+            cure = "Check its flags against the run's settings."
+        raise RunError(f"The server at {self.url} refused a request: {problem}. {cure}")
 
     def _decode(self, reply: bytes, shape: type[T]) -> T:
         try:
@@ -288,16 +308,40 @@ class Client:
         )
 
 
+def _sampling_settings(request: Request) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "n": request.samples,
+        "max_tokens": request.max_new_tokens,
+        "temperature": request.temperature,
+        "seed": request.seed,
+        "stop_token_ids": sorted(request.stop_ids),
+        "ignore_eos": True,  # so that no token but those stops a sample
+        # A setting that is left out would come from the model's generation config.
+        "top_p": request.top_p,
+        "top_k": request.top_k or 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+        "logprobs": 0,  # of the sampled token, and of no alternatives
+    }
+    if request.stop:
+        settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
+    return settings
+
+
 def _completion(choice: _Choice, request: Request, policy_version: int) -> Completion:
     given = choice.logprobs.token_logprobs or [token.logprob for token in choice.logprobs.content]
-    token_ids, logprobs = choice.token_ids, cast(list[float], given)
+    logprobs = cast(list[float], given)
+    token_ids = choice.token_ids
     if choice.finish_reason in ("abort", "error"):
         raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
     if not 0 < len(token_ids) == len(logprobs) <= request.max_new_tokens:
         raise ValueError(f"{len(token_ids)} tokens with {len(logprobs)} log-probabilities")
     if None in given:  # JSON has no other way to say NaN
         raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
-    stopped = token_ids[-1] in request.stop_ids or bool(request.stop and choice.finish_reason == "stop")
+    at_stop_string = bool(request.stop) and choice.finish_reason == "stop"
+    stopped = token_ids[-1] in request.stop_ids or at_stop_string
     if not stopped and len(token_ids) < request.max_new_tokens:
         raise ValueError(f"a completion that ends after {len(token_ids)} tokens, with no stop token")
     return Completion(request.prompt_ids, token_ids, logprobs, "stop" if stopped else "length", policy_version)

@@ -35,11 +35,18 @@ _CPU = Devices()
 
 
 class VllmGenerator:
+    """Spreads requests over the run's vLLM servers, and gets each new version of the weights to all of them."""
+
     is_vllm = True
 
     def __init__(self, pool: PoolState, stack: contextlib.AsyncExitStack, thread: Thread, learner: Devices) -> None:
-        self._pool, self._stack, self._thread, self._learner = pool, stack, thread, learner
-        self._config, self._paths, self._run = pool.settings.config, pool.settings.paths, secrets.token_hex(8)
+        self._pool = pool
+        self._stack = stack
+        self._thread = thread
+        self._learner = learner
+        self._config = pool.settings.config
+        self._paths = pool.settings.paths
+        self._run = secrets.token_hex(8)  # begins the label of each version of the weights
         self._replicas: list[Replica] = []
         self._replica_of: WeakKeyDictionary[Session, Replica] = WeakKeyDictionary()
         self._nodes: Nodes | None = None
@@ -56,17 +63,19 @@ class VllmGenerator:
         async with Thread("weights") as thread, contextlib.AsyncExitStack() as stack:
             token = await thread.call(run_token, settings.paths.root)
             generator = cls(PoolState(settings, supervisor, token), stack, thread, learner)
-            async with generator._serving:  # it ends before the keepers act, so that no server is paused after them
+            # The serving ends before the keepers on `stack` resume the servers, so that none is paused after that.
+            async with generator._serving:
                 await generator._start(servers)
                 yield generator
 
     async def sync_weights(self, weights: WeightStream, policy_version: int) -> None:
-        pool, torn = self._pool, list[Client]()
+        pool = self._pool
+        torn: list[Client] = []
         if not pool.transfer:
             await self._wait_for_servers()
             pool.transfer = await self._broadcast() or await self._files(torn)
-        rollbacks = pool.newest.rollbacks + (policy_version < pool.newest.number) if pool.newest else 0
-        await pool.transfer.stage(weights, version := WeightsVersion(policy_version, self._run, rollbacks))
+        version = self._next_version(policy_version)
+        await pool.transfer.stage(weights, version)
         pool.newest = version
         pool.changed.notify()
         await pool.changed.until(self._delivered)
@@ -80,7 +89,8 @@ class VllmGenerator:
         if self._config.urls:  # such a server may have no tokenizer, and would refuse stop strings
             request = replace(request, stop=())
         images = None
-        if (vision := self._pool.settings.vision) and has_images(request.prompt_ids):
+        vision = self._pool.settings.vision
+        if vision and has_images(request.prompt_ids):
             images = await self._image_thread.call(ImagePrompt.of, request.prompt_ids, vision)
         try:
             with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
@@ -91,8 +101,17 @@ class VllmGenerator:
                 f"{error}. Look at the server's log; if it is only overloaded, raise generator.max_retries."
             ) from error
 
+    def _next_version(self, policy_version: int) -> WeightsVersion:
+        previous = self._pool.newest
+        rollbacks = previous.rollbacks if previous else 0
+        if previous and policy_version < previous.number:
+            rollbacks += 1
+        return WeightsVersion(policy_version, self._run, rollbacks)
+
     async def _start(self, servers: Sequence[Devices]) -> None:
-        pool, config, enter = self._pool, self._config, self._stack.enter_async_context
+        pool = self._pool
+        config = self._config
+        enter = self._stack.enter_async_context
         if pool.settings.vision:
             self._image_thread = await enter(Thread("images"))
         replicas = [Replica(pool, partial(str, url)) for url in config.urls]
@@ -104,7 +123,8 @@ class VllmGenerator:
                 log_file = self._paths.log_of(f"vllm-{index}")
                 replicas.append(Replica(pool, partial(new_server, pool.settings, devices, scratch, log_file)))
         if config.nodes:
-            self._nodes = Nodes(self._paths, config.nodes, await enter(Thread("generator nodes")))
+            nodes_thread = await enter(Thread("generator nodes"))
+            self._nodes = Nodes(self._paths, config.nodes, nodes_thread)
             await enter(pool.supervisor.service("generator", self._nodes.keep_listening()))
         await self._add(replicas)
 
@@ -122,19 +142,23 @@ class VllmGenerator:
 
     async def _broadcast(self) -> broadcast.Broadcast | None:
         """Sets up a broadcast, or returns None if the weights are to go as files."""
-        pool, wanted = self._pool, self._config.weight_sync
-        clients, device = [replica.client for replica in self._replicas], torch.device(self._learner.device)
-        gpus = [await self._thread.call(gpu_of, device)]
-        gpus += [worker.get("gpu") for client in clients for worker in client.workers]
-        nccl = None not in gpus and len(set(gpus)) == len(gpus) and not self._shares_a_learner_gpu  # a GPU for each
-        unable = await _unable_to_receive(clients) if wanted == "broadcast" or (wanted == "auto" and nccl) else None
-        if wanted == "broadcast" and unable:
-            raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
-        if wanted == "files" or (wanted == "auto" and (unable or not nccl)):
-            why = "they share a GPU" if not nccl else unable
-            why = "not every side has a GPU" if None in gpus else why
-            log.info("Weights go to vLLM as files%s.", f", since {why}" if wanted == "auto" else "")
+        pool = self._pool
+        wanted = self._config.weight_sync
+        clients = [replica.client for replica in self._replicas]
+        device = torch.device(self._learner.device)
+        why_not_nccl = await self._why_not_nccl(clients, device)
+        if wanted == "files":
+            log.info("Weights go to vLLM as files.")
             return None
+        if wanted == "auto":
+            reason = why_not_nccl or await _unable_to_receive(clients)
+            if reason:
+                log.info("Weights go to vLLM as files, since %s.", reason)
+                return None
+        elif unable := await _unable_to_receive(clients):
+            raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
+
+        nccl = why_not_nccl is None
         transfer = broadcast.Broadcast(self._thread, pool.changed, self._lagging, device, nccl)
         await self._serving.enter_async_context(transfer.running(pool.supervisor))
         with pool.supervisor.watch.waiting(broadcast.CONNECTING):
@@ -147,6 +171,16 @@ class VllmGenerator:
         log.warning("Weights go to vLLM as files, since the servers could not join a broadcast: %s.", failure)
         return None
 
+    async def _why_not_nccl(self, clients: list[Client], device: torch.device) -> str | None:
+        """Returns None if the learner and every worker have a GPU of their own, as NCCL needs."""
+        gpus = [await self._thread.call(gpu_of, device)]
+        gpus += [worker["gpu"] for client in clients for worker in client.workers]
+        if None in gpus:
+            return "not every side has a GPU"
+        if len(set(gpus)) < len(gpus) or self._shares_a_learner_gpu:
+            return "they share a GPU"
+        return None
+
     async def _files(self, torn: list[Client]) -> WeightFiles:
         """Sets up the transfer by files, and has attached servers resumed if the run dies while they are paused.
 
@@ -156,7 +190,8 @@ class VllmGenerator:
         on_disk = await self._stack.enter_async_context(
             scratch_folder(self._paths.root, "weights", self._paths.root, True)
         )
-        for replica in self._replicas if self._config.urls else ():
+        attached = self._replicas if self._config.urls else []
+        for replica in attached:
             if is_torn(replica.first_label):
                 torn.append(replica.client)
             else:
@@ -168,7 +203,8 @@ class VllmGenerator:
         await self._stack.enter_async_context(keeper)
 
     def _lagging(self) -> list[Client]:
-        return [r.client for r in self._replicas if r.up and r.loaded is not self._pool.newest]
+        """Returns the servers that are up, but lack the newest weights."""
+        return [replica.client for replica in self._replicas if replica.up and replica.loaded is not self._pool.newest]
 
     def _delivered(self) -> bool:
         """Says whether every server has the newest weights, apart from lost ones, which get them on return."""
@@ -178,20 +214,27 @@ class VllmGenerator:
 
     async def _try(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
-        serving = [replica for replica in self._replicas if replica.serving]
         session = request.session or Session()
-        if (replica := self._replica_of.get(session)) is None or not replica.serving:
-            replica = self._replica_of[session] = min(serving, key=lambda replica: replica.open_requests)
+        replica = self._replica_for(session)
         try:
             return await replica.complete(request, images)
         except Unavailable:
             self._replica_of.pop(session, None)  # the next try may go elsewhere
             raise
 
+    def _replica_for(self, session: Session) -> Replica:
+        """Returns the session's replica while that serves, and else gives the session the least loaded one."""
+        replica = self._replica_of.get(session)
+        if replica is None or not replica.serving:
+            serving = [candidate for candidate in self._replicas if candidate.serving]
+            replica = min(serving, key=lambda candidate: candidate.open_requests)
+            self._replica_of[session] = replica
+        return replica
+
 
 async def _unable_to_receive(clients: list[Client]) -> str | None:
     for client in clients:
-        if not client.workers[0].get("broadcast"):
+        if not client.workers[0]["broadcast"]:
             return f"{client.url} can't take a broadcast"
         if await client.is_data_parallel():
             return f"{client.url} can't take a broadcast, as it is data-parallel"

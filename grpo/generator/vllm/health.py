@@ -27,10 +27,10 @@ async def wait_until_started(client: Client, server: Child, again: bool) -> None
         if server.exit_code is not None:
             if again:  # worth another try: it measures the free memory as it starts, which a learner may upset
                 raise Unavailable("it did not start again")
-            words = log_tail(server)
-            refused = re.search("unrecognized arguments|invalid choice", words)
+            tail = log_tail(server)
+            refused = re.search("unrecognized arguments|invalid choice", tail)
             cure = f" It refused a flag: check generator.args, and that it is {VERSIONS}." if refused else ""
-            raise RunError(f"vLLM {server.how_it_ended()} while starting.{cure} {words}")
+            raise RunError(f"vLLM {server.how_it_ended()} while starting.{cure} {tail}")
         await asyncio.sleep(0.2)
     server.unlink_shared_memory()  # vLLM's queues, which its workers have all attached to by now
 
@@ -45,20 +45,26 @@ def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], boo
 
 async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
     """Returns once /health has failed for long. A frozen process or a lost machine breaks no connection."""
-    patience, unhealthy, failures = min(stall_timeout / 4, 60), clock.Stopwatch(_LONGEST_CHECK), 0
+    patience = min(stall_timeout / 4, 60)
+    since_healthy = clock.Stopwatch(_LONGEST_CHECK)
+    failures = 0
     while True:
         await asyncio.sleep(min(patience / 4, 5))
-        if not (health_problem := await client.health_problem()):
-            unhealthy, failures = clock.Stopwatch(_LONGEST_CHECK), 0
+        health_problem = await client.health_problem()
+        if not health_problem:
+            since_healthy = clock.Stopwatch(_LONGEST_CHECK)
+            failures = 0
             continue
-        seconds, failures = unhealthy.read(), failures + 1
+        seconds = since_healthy.read()
+        failures += 1
         if failures > 1 and seconds > patience:
             return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
 
 
 async def _until_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
     """Returns once the engine has been silent for long, which /health does not show. A load or a step delays it."""
-    patience, misses = limits.stall_timeout / 4, 0
+    patience = limits.stall_timeout / 4
+    misses = 0
     while misses < 2 or (starting() and misses * patience < limits.startup_timeout):
         await asyncio.sleep(min(patience / 4, 5))
         try:

@@ -8,19 +8,24 @@ from grpo.model.vision import Vision
 
 @dataclass(frozen=True)
 class ImagePrompt:
-    token_ids: list[int]  # with one for each image
-    urls: list[str]
-    keys: list[str]
+    """Holds a prompt and its images in the form that vLLM takes."""
+
+    token_ids: list[int]  # with one token for each image
+    urls: list[str]  # data URLs
+    keys: list[str]  # each identifies an image
     tower_is_trained: bool
 
     @classmethod
     def of(cls, token_ids: list[int], vision: Vision) -> "ImagePrompt":
         """Blocks while it encodes the images."""
         collapsed, images = vision.collapse(token_ids)
-        return cls(collapsed, list(map(as_data_url, images)), [image.key for image in images], vision.settings.train)
+        urls = [as_data_url(image) for image in images]
+        keys = [image.key for image in images]
+        return cls(collapsed, urls, keys, vision.settings.train)
 
     def parts(self, weights_label: str) -> list[dict[str, str]]:
         """Returns the images. vLLM caches features by `uuid`, so that must change whenever the tower may have."""
-        tower = weights_label if self.tower_is_trained else weights_label.partition("-")[0]
+        run = weights_label.partition("-")[0]
+        tower = weights_label if self.tower_is_trained else run
         pairs = zip(self.urls, self.keys, strict=True)
         return [{"type": "image_url", "url": url, "uuid": f"{key}-{tower}"} for url, key in pairs]

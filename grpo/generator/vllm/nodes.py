@@ -33,8 +33,10 @@ class _Announcement(msgspec.Struct):
 
 
 async def keep_announcing(file: Path, urls: Callable[[], list[str]], thread: Thread) -> None:
+    """Rewrites a command's announcement for as long as the command runs."""
     for beat in itertools.count():
-        text = msgspec.json.encode(_Announcement(socket.gethostname(), urls(), beat)).decode()
+        announcement = _Announcement(socket.gethostname(), urls(), beat)
+        text = msgspec.json.encode(announcement).decode()
         await thread.call(disk.replace_file, file, text, durable=False)
         await asyncio.sleep(_BEAT_SECONDS)
 
@@ -48,11 +50,13 @@ class Nodes:
 
     def __init__(self, paths: RunPaths, wanted: int, thread: Thread) -> None:
         self.all_needed = True  # until each server has served, the run can't do without any
-        self._paths, self._wanted, self._thread = paths, wanted, thread
-        self._last: dict[str, _Announcement] = {}
-        self._now = 0.0  # at the last look
-        self._heard_at: dict[str, float] = {}
-        self._slots: list[str] = []
+        self._paths = paths
+        self._wanted = wanted
+        self._thread = thread
+        self._last: dict[str, _Announcement] = {}  # by the name of the command's folder
+        self._now = 0.0  # the time of the last look
+        self._heard_at: dict[str, float] = {}  # when each announcement last changed
+        self._slots: list[str] = []  # the URL of each replica's server
         self._changed = Condition()
 
     async def find(self, supervisor: Supervisor) -> int:
@@ -83,8 +87,9 @@ class Nodes:
     def url(self, slot: int) -> str:
         """Returns the address of the slot's server, or of its replacement. Ask only while that server is down."""
         announced = [url for announcement in self._live() for url in announcement.urls]
-        if self._slots[slot] not in announced:
-            self._slots[slot] = next((url for url in announced if url not in self._slots), self._slots[slot])
+        unclaimed = [url for url in announced if url not in self._slots]
+        if self._slots[slot] not in announced and unclaimed:
+            self._slots[slot] = unclaimed[0]
         return self._slots[slot]
 
     async def keep_listening(self) -> None:
@@ -92,22 +97,35 @@ class Nodes:
         for look in itertools.count():
             found, failure = await self._thread.call(self._read)
             self._now = stopwatch.read()
-            for name in found.keys() & self._last.keys():
-                if found[name] != self._last[name]:
-                    self._heard_at[name] = self._now
-            self._last, self._heard_at = found, {name: at for name, at in self._heard_at.items() if name in found}
-            if failure and look and (self.all_needed or not self._live()):
-                raise RunError(failure)
+            self._note_changes(found)
             if failure:
-                log.warning("%s%s", "" if look else "Earlier, ", failure)
+                self._report(failure, is_from_earlier=look == 0)
             self._changed.notify()
             await asyncio.sleep(_BEAT_SECONDS)
+
+    def _note_changes(self, found: dict[str, _Announcement]) -> None:
+        for name in found.keys() & self._last.keys():
+            if found[name] != self._last[name]:
+                self._heard_at[name] = self._now
+        self._heard_at = {name: at for name, at in self._heard_at.items() if name in found}
+        self._last = found
+
+    def _report(self, failure: str, is_from_earlier: bool) -> None:
+        """Ends the run for a command's failure, unless that came before this start, or other commands carry on."""
+        if is_from_earlier:
+            log.warning("Earlier, %s", failure)
+        elif self.all_needed or not self._live():
+            raise RunError(failure)
+        else:
+            log.warning("%s", failure)
 
     def _live(self) -> list[_Announcement]:
         return [self._last[name] for name, at in self._heard_at.items() if self._now - at < _SILENT_SECONDS]
 
     def _read(self) -> tuple[dict[str, _Announcement], str | None]:
-        found, failure = {}, None
+        """Returns the announcements, and the message of a command that has failed since the last look."""
+        found = {}
+        failure = None
         with contextlib.suppress(FileNotFoundError):
             failure = self._paths.generator_failure.read_text(encoding="utf-8", errors="replace")
             self._paths.generator_failure.unlink()

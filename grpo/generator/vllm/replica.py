@@ -58,6 +58,8 @@ class PoolState:
 
 
 class Replica:
+    """Keeps one server of the pool alive and on the newest weights, and sends it requests."""
+
     def __init__(self, pool: PoolState, launch: Callable[[], tuple[Child, str] | str]) -> None:
         """Takes `launch`, which returns a server to start and its URL, or just the URL of one to attach to."""
         self.up = False
@@ -65,8 +67,10 @@ class Replica:
         self.loaded: WeightsVersion | None = None
         self.first_label = ""  # of the weights that the server had when it came up
         self.open_requests = 0
-        self._pool, self._config, self._launch = pool, pool.settings.config, launch
-        self._server: Child | None = None
+        self._pool = pool
+        self._config = pool.settings.config
+        self._launch = launch
+        self._server: Child | None = None  # None if the server is attached
         self._suspect = False  # a request to it has failed, and it gets no more until it has been checked
         self._requests_sent = 0
         self._checking = asyncio.Lock()
@@ -76,28 +80,31 @@ class Replica:
         return self.loaded is not None and self.loaded is self._pool.newest and not self._suspect
 
     async def keep_serving(self) -> None:
-        limits = self._pool.settings.limits
         for deaths in itertools.count(1):
-            self._server, url = (None, launched) if isinstance(launched := self._launch(), str) else launched
+            launched = self._launch()
+            if isinstance(launched, str):
+                self._server = None
+                url = launched
+            else:
+                self._server, url = launched
             self.client = Client(url, self._pool.token)
             async with self._server or contextlib.nullcontext():
                 try:
                     async with self.client:  # closing it sends its open requests elsewhere
-                        await self._come_up()
-                        watches = health.watches(self.client, limits, starting=lambda: not self.loaded)
-                        watching = (*map(self._watch, watches), self._report_flowing_tokens())
-                        async with self._pool.supervisor.service("generator", *watching):
-                            await self._follow_weights()
+                        await self._serve_until_lost()
                 except Unavailable as error:
                     cause = str(error)
                 finally:
-                    self.up, self.loaded, self._suspect = False, None, False
+                    self.up = False
+                    self.loaded = None
+                    self._suspect = False
                     self._pool.changed.notify()
                 await self._report_loss(deaths, cause)
 
     async def complete(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         """Sends the request to this server. Call it only while `serving`."""
-        client, weights = self.client, self.loaded
+        client = self.client
+        weights = self.loaded
         assert weights is not None
         self.open_requests += 1
         try:
@@ -120,39 +127,59 @@ class Replica:
         finally:
             self.open_requests -= 1
 
+    async def _serve_until_lost(self) -> None:
+        await self._come_up()
+        watches = health.watches(self.client, self._pool.settings.limits, starting=lambda: not self.loaded)
+        watching = [self._watch(watch) for watch in watches]
+        async with self._pool.supervisor.service("generator", *watching, self._report_flowing_tokens()):
+            await self._follow_weights()
+
     async def _come_up(self) -> None:
-        client, server, supervisor = self.client, self._server, self._pool.supervisor
-        cure = "Start it, or correct generator.urls." if self._config.urls else "Look at its log."
-        cure = f"Look at {server.log_file}." if server else cure
-        wait = Wait(f"the server at {client.url} has not been healthy for {{seconds}} s", cure)
+        supervisor = self._pool.supervisor
         # While other servers carry the run, one that stays away must neither end it nor hide a stall.
         needed = not self.has_served or self._pool.size == 1
         with (
             supervisor.starting("Waiting for vLLM") if needed else contextlib.nullcontext(),
-            supervisor.watch.waiting(wait),
+            supervisor.watch.waiting(self._health_wait()),
         ):
-            if server:
-                server.on_exit = self._pool.changed.notify
-                await health.wait_until_started(client, server, again=self.has_served)
+            if self._server:
+                self._server.on_exit = self._pool.changed.notify
+                await health.wait_until_started(self.client, self._server, again=self.has_served)
             else:
                 await self._wait_for_attached_server()
-            await client.check_routes(for_images=bool(self._pool.settings.vision))
-            self._check_settings(found := await client.describe())
-            if not self.has_served and not rounding_flags(self._config.args):  # else it has been said
-                rounding = {"--quantization": found["quantization"], "--kv-cache-dtype": found["kv_cache_dtype"]}
-                warn_of_rounding(f"The server at {client.url}", [f"{flag}={v}" for flag, v in rounding.items() if v])
-            self.first_label = await client.label()
-            if not on_loopback(client.url) and await client.answers_without_token():
-                log.warning(
-                    "Whoever reaches %s can replace its weights. docs/reference/vllm.md says how to guard it.",
-                    client.url,
-                )
+            await self._inspect_server()
         self.up = True
         self._pool.changed.notify()
 
+    def _health_wait(self) -> Wait:
+        """Returns what the stall watch says if the server does not come up."""
+        if self._server:
+            cure = f"Look at {self._server.log_file}."
+        elif self._config.urls:
+            cure = "Start it, or correct generator.urls."
+        else:
+            cure = "Look at its log."
+        return Wait(f"the server at {self.client.url} has not been healthy for {{seconds}} s", cure)
+
+    async def _inspect_server(self) -> None:
+        """Refuses a server that does not suit the run, and warns of one that rounds the policy or is unguarded."""
+        client = self.client
+        await client.check_routes(for_images=bool(self._pool.settings.vision))
+        found = await client.describe()
+        self._check_settings(found)
+        if not self.has_served and not rounding_flags(self._config.args):  # else the warning has been given
+            flags = {"--quantization": found["quantization"], "--kv-cache-dtype": found["kv_cache_dtype"]}
+            args = [f"{flag}={value}" for flag, value in flags.items() if value]
+            warn_of_rounding(f"The server at {client.url}", args)
+        self.first_label = await client.label()
+        if not on_loopback(client.url) and await client.answers_without_token():
+            log.warning(
+                "Whoever reaches %s can replace its weights. docs/reference/vllm.md says how to guard it.", client.url
+            )
+
     async def _wait_for_attached_server(self) -> None:
         health_problem = await self.client.health_problem()
-        if health_problem and self._config.urls:  # that of `grpo generator` is known to be starting
+        if health_problem and self._config.urls:  # a server of `grpo generator` is known to be starting
             log.warning("Waiting for the server at %s (%s).", self.client.url, health_problem)
         while health_problem:
             await asyncio.sleep(0.2)
@@ -160,53 +187,40 @@ class Replica:
             health_problem = await self.client.health_problem()
 
     async def _watch(self, until_unhealthy: health.HealthWatch) -> None:
-        await self.client.give_up(str(await until_unhealthy()))
+        cause = await until_unhealthy()
+        await self.client.give_up(str(cause))
         self._pool.changed.notify()
         await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 
     async def _report_flowing_tokens(self) -> None:
         """Tells the stall watch of tokens that flow, since a reply comes only when its last token has been sampled."""
-        counts = None
+        earlier = None
         while True:
             await asyncio.sleep(min(self._pool.settings.limits.stall_timeout / 8, 30))
             try:
-                earlier, counts = counts, await self.client.token_counts() if self._requests_sent else None
+                counts = await self.client.token_counts() if self._requests_sent else None
             except Unavailable as error:  # the health checks judge that
                 log.debug("%s did not report its tokens: %s", self.client.url, error)
                 continue
             if earlier and counts and counts != earlier:
                 self._pool.supervisor.watch.working()
+            earlier = counts
 
     def _check_settings(self, found: Report) -> None:
-        needed, problem = self._pool.settings, None
-        if found["logprobs_mode"] != "processed_logprobs":
-            problem = (
-                "reports log-probabilities before the temperature. Start it with --logprobs-mode processed_logprobs"
-            )
-        elif found["vocabulary"] != needed.vocabulary:
-            problem = f"serves another model: its vocabulary has {found['vocabulary']} tokens. Start it on model.name"
-        elif found["dtype"] != needed.dtype:
-            problem = (
-                f"computes in {found['dtype']}, and the learner in {needed.dtype}. Set its --dtype, or model.dtype"
-            )
-        elif found["context"] < needed.context:
-            problem = f"has a context of {found['context']} tokens. Start it with --max-model-len {needed.context}"
-        elif needed.longrope_threshold and found["context"] > needed.longrope_threshold:
-            problem = (
-                f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
-                f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
-            )
-        if problem and self._config.nodes:
+        problem = _mismatch(found, self._pool.settings)
+        if not problem:
+            return
+        if self._config.nodes:
             raise InputError(
                 f"generator.nodes: the server at {self.client.url} {problem.partition('. ')[0]}. "
                 "Give `grpo generator` the learner's config, with model.dtype set if their hardware differs."
             )
-        if problem:
-            raise InputError(f"generator.urls: the server at {self.client.url} {problem}.")
+        raise InputError(f"generator.urls: the server at {self.client.url} {problem}.")
 
     async def _follow_weights(self) -> None:
         """Loads each new version of the weights into the server. It raises Unavailable when the server is lost."""
-        pool, server = self._pool, self._server
+        pool = self._pool
+        server = self._server
 
         def ended() -> bool:
             return bool(server and server.exit_code is not None)
@@ -221,12 +235,13 @@ class Replica:
                 await self._check_label(self.loaded)  # it asks the engine, so it is a test of life too
                 self._suspect = False
             else:
-                self.loaded, self.has_served = await self._deliver(), True
+                self.loaded = await self._deliver()
+                self.has_served = True
             pool.changed.notify()
 
     async def _check_label(self, weights: WeightsVersion) -> None:
         found = await self._with_retries(self.client.label)
-        if found.partition("-")[0] != weights.label.partition("-")[0]:
+        if found.partition("-")[0] != weights.run:
             raise Unavailable(f"it has other weights than this run's, labelled {found!r}")
 
     async def _deliver(self) -> WeightsVersion:
@@ -263,7 +278,8 @@ class Replica:
         return await self._pool.retrying().copy(retry=tenacity.retry_if_exception(may_help))(call)
 
     async def _report_loss(self, deaths: int, cause: str) -> None:
-        server, allowed = self._server, self._config.max_restarts
+        server = self._server
+        allowed = self._config.max_restarts
         if server:
             with contextlib.suppress(TimeoutError):  # its port closes a moment before its exit is known
                 async with clock.timeout(2):
@@ -275,6 +291,25 @@ class Replica:
             raise RunError(f"{lost} as the run was ending.")
         if deaths > allowed or not self.has_served:
             limit = f", more often than generator.max_restarts ({allowed}) allows" if self.has_served else ""
-            raise RunError(f"{lost}{limit}. {log_tail(server) if server else 'Look at its log.'}")
+            tail = log_tail(server) if server else "Look at its log."
+            raise RunError(f"{lost}{limit}. {tail}")
         next_move = "Starting it again" if server else "It gets the weights when it is back"
         log.warning("%s. %s (%d of %d).", lost, next_move, deaths, allowed)
+
+
+def _mismatch(found: Report, needed: VllmSettings) -> str | None:
+    """Says how a server's settings differ from what the run needs, and in a second sentence how to mend that."""
+    if found["logprobs_mode"] != "processed_logprobs":
+        return "reports log-probabilities before the temperature. Start it with --logprobs-mode processed_logprobs"
+    if found["vocabulary"] != needed.vocabulary:
+        return f"serves another model: its vocabulary has {found['vocabulary']} tokens. Start it on model.name"
+    if found["dtype"] != needed.dtype:
+        return f"computes in {found['dtype']}, and the learner in {needed.dtype}. Set its --dtype, or model.dtype"
+    if found["context"] < needed.context:
+        return f"has a context of {found['context']} tokens. Start it with --max-model-len {needed.context}"
+    if needed.longrope_threshold and found["context"] > needed.longrope_threshold:
+        return (
+            f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
+            f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
+        )
+    return None

@@ -59,7 +59,7 @@ class VllmSettings:
     is_hybrid: bool
     starting_version: int | None  # the policy version of the weights that a server starts with, if one has them
     vision: Vision | None = None  # if the run has images
-    head_dtype: str = "auto"  # the setting
+    head_dtype: str = "auto"  # the setting model.head_dtype
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -77,7 +77,8 @@ def generator_kind(config: GeneratorConfig) -> Kind:
         return "owned"
     default = GeneratorConfig()
     keys = ("backend", "command", "args", "replicas", "tensor_parallel")
-    if asked := [key for key in keys if getattr(config, key) != getattr(default, key)]:
+    asked = [key for key in keys if getattr(config, key) != getattr(default, key)]
+    if asked:
         raise no_program(config, asked[0])
     return "embedded"
 
@@ -91,10 +92,12 @@ def no_program(config: GeneratorConfig, key: str) -> InputError:
 
 def flags_in(args: list[str]) -> dict[str, str]:
     """Returns each flag of a vLLM command line with the word that follows it, however the two are spelt."""
-    pairs = (
-        word.partition("=")[::2] if "=" in word else (word, after) for word, after in itertools.pairwise([*args, ""])
-    )
-    return {flag.replace("_", "-"): value for flag, value in pairs if flag.startswith("-")}
+    flags = {}
+    for word, next_word in itertools.pairwise([*args, ""]):
+        if word.startswith("-"):
+            flag, equals, value = word.partition("=")
+            flags[flag.replace("_", "-")] = value if equals else next_word
+    return flags
 
 
 def rounding_flags(args: list[str]) -> list[str]:
@@ -117,12 +120,29 @@ def new_server(
     settings: VllmSettings, devices: Devices, scratch: Scratch, log_file: Path, host: str = "127.0.0.1"
 ) -> tuple[Child, str]:
     """Returns a server, which starts when it is entered, and its URL. The run's token must exist."""
-    config, port = settings.config, _free_port(host)
-    flags = {
-        "--host": host,
-        "--port": port,
-        "--dtype": settings.dtype,
-        **({"--max-model-len": settings.context} if settings.context else {}),
+    config = settings.config
+    port = _free_port(host)
+    program = find_program(config) or config.command[0]
+    command = [program, *config.command[1:], settings.model, "--host", host, "--port", str(port)]
+    for flag, value in _flags_with_values(settings, devices).items():
+        command += [flag, str(value)]
+    command += _feature_flags(settings, devices)
+    command += config.args
+
+    environment = _environment(devices, scratch, settings.paths.token)
+    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(settings.limits.startup_timeout)))
+    # vLLM's virtual environment need not be activated, and its kernels' compilers look for `ninja` on the PATH.
+    environment["PATH"] = os.pathsep.join([str(Path(program).absolute().parent), *os.get_exec_path()])
+    return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"
+
+
+def _flags_with_values(settings: VllmSettings, devices: Devices) -> dict[str, object]:
+    config = settings.config
+    users_flags = flags_in(config.args)
+    flags: dict[str, object] = {"--dtype": settings.dtype}
+    if settings.context:
+        flags["--max-model-len"] = settings.context
+    flags |= {
         "--generation-config": "vllm",
         "--logprobs-mode": "processed_logprobs",  # else they ignore the temperature
         "--worker-extension-cls": "grpo_vllm.Worker",
@@ -132,41 +152,43 @@ def new_server(
         "--config-format": "hf",
         "--load-format": "hf",
     }
-    if not {"--max-num-seqs", "--max-num-batched-tokens"} & flags_in(config.args).keys():
+    if "--max-num-seqs" not in users_flags and "--max-num-batched-tokens" not in users_flags:
         servers = config.replicas * max(config.nodes, 1)
         most = _MOST_HYBRID_SEQUENCES if settings.is_hybrid else _MOST_SEQUENCES
         flags["--max-num-seqs"] = min(math.ceil(settings.episodes_in_flight / servers), most)
-    # vLLM refuses it for a quantized output layer, and takes only one set of overrides.
-    may_override = not rounding_flags(config.args) and "--hf-overrides" not in flags_in(config.args)
+    # vLLM refuses a float32 head for a quantized output layer, and takes only one set of overrides.
+    may_override = not rounding_flags(config.args) and "--hf-overrides" not in users_flags
     if has_float32_head(settings.head_dtype, bool(devices.gpus)) and may_override:
         flags["--hf-overrides"] = '{"head_dtype":"float32"}'
     if devices.gpus:
-        flags |= {"--tensor-parallel-size": len(devices.gpus), "--gpu-memory-utilization": devices.memory}
-    command = [
-        find_program(config) or config.command[0],
-        *config.command[1:],
-        settings.model,
-        *(str(word) for flag in flags.items() for word in flag),
-        "--disable-uvicorn-access-log",
-        # With a tokenizer its API process decodes text that only stop strings need, and falls behind the GPU.
-        *["--skip-tokenizer-init"] * (not settings.has_stop_strings and not settings.vision),
-        *(_vision_flags(settings.vision) if settings.vision else ["--language-model-only"]),
-        *([] if devices.gpus else _CPU_FLAGS),
-        # vLLM can cache a hybrid model's prefixes only with chunked prefill.
-        *(["--no-enable-prefix-caching"] if settings.is_hybrid and not devices.gpus else []),
-        *config.args,
-    ]
-    environment = _environment(devices, scratch, settings.paths.token)
-    environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(settings.limits.startup_timeout)))
-    # Its environment need not be activated, and its kernels' compilers look for `ninja` beside it.
-    environment["PATH"] = os.pathsep.join([str(Path(command[0]).absolute().parent), *os.get_exec_path()])
-    return Child.running(command, log_file, environment), f"http://{_as_others_reach(host)}:{port}"
+        flags["--tensor-parallel-size"] = len(devices.gpus)
+        flags["--gpu-memory-utilization"] = devices.memory
+    return flags
+
+
+def _feature_flags(settings: VllmSettings, devices: Devices) -> list[str]:
+    """Returns the flags that turn parts of vLLM on or off."""
+    flags = ["--disable-uvicorn-access-log"]
+    if settings.vision:
+        flags += _vision_flags(settings.vision)
+    else:
+        # With a tokenizer the API process decodes text that only stop strings need, and falls behind the GPU.
+        if not settings.has_stop_strings:
+            flags.append("--skip-tokenizer-init")
+        flags.append("--language-model-only")
+    if not devices.gpus:
+        flags += _CPU_FLAGS
+        if settings.is_hybrid:  # vLLM can cache a hybrid model's prefixes only with chunked prefill
+            flags.append("--no-enable-prefix-caching")
+    return flags
 
 
 def _vision_flags(vision: Vision) -> list[str]:
-    changes = ["--mm-processor-kwargs", json.dumps(vision.settings.processor)] * bool(vision.settings.processor)
     # The first flag adds the route that takes token ids with images.
-    return ["--enable-scale-out", "--limit-mm-per-prompt", '{"video":0,"audio":0}', *changes]
+    flags = ["--enable-scale-out", "--limit-mm-per-prompt", '{"video":0,"audio":0}']
+    if vision.settings.processor:
+        flags += ["--mm-processor-kwargs", json.dumps(vision.settings.processor)]
+    return flags
 
 
 def _environment(devices: Devices, scratch: Scratch, token_file: Path) -> dict[str, str]:
@@ -187,7 +209,7 @@ def _environment(devices: Devices, scratch: Scratch, token_file: Path) -> dict[s
     }
     if devices.gpus:
         return inherited | ours | {"CUDA_VISIBLE_DEVICES": ",".join(devices.gpus)}
-    # Left alone, it would take most of the memory, and pin itself to cores that the learner needs too.
+    # Left alone, vLLM would take most of the memory, and pin itself to cores that the learner needs too.
     defaults = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     if devices.threads:
         defaults["OMP_NUM_THREADS"] = str(devices.threads)
@@ -195,11 +217,13 @@ def _environment(devices: Devices, scratch: Scratch, token_file: Path) -> dict[s
 
 
 def _free_port(host: str) -> int:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         with contextlib.ExitStack() as probes:  # each stays open, so that the next gets another port
             while True:
-                probe = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-                if (port := int(probes.enter_context(probe).getsockname()[1])) not in _ports_given:
+                probe = probes.enter_context(socket.create_server((host, 0), family=family))
+                port = int(probe.getsockname()[1])
+                if port not in _ports_given:
                     _ports_given.append(port)
                     return port
     except (OSError, TypeError) as error:  # the latter for a name that can't be encoded
@@ -209,20 +233,25 @@ def _free_port(host: str) -> int:
 
 
 def _as_others_reach(host: str) -> str:
+    """Returns the host for the URL of a server that listens on this address."""
     if host not in ("0.0.0.0", "::"):
         return f"[{host}]" if ":" in host else host
     # A container's name means nothing outside it, while Debian gives its own name a loopback address.
     name = socket.gethostname()
-    with contextlib.suppress(OSError):  # then others may still know the name
-        if host == "0.0.0.0" and not ipaddress.ip_address(address := socket.gethostbyname(name)).is_loopback:
-            return address
+    if host == "0.0.0.0":
+        with contextlib.suppress(OSError):  # then others may still know the name
+            address = socket.gethostbyname(name)
+            if not ipaddress.ip_address(address).is_loopback:
+                return address
     return name
 
 
 def log_tail(server: Child) -> str:
     """Returns the end of the log, and before that the first error, which vLLM buries under two more tracebacks."""
     lines = server.log_lines()
-    errors = (line for line in lines[:-20] if re.search(r"\b\w+(Error|Exception): ", line) and " WARNING " not in line)
-    first_error = next(errors, None)
-    shown = [first_error, "...", *lines[-20:]] if first_error else lines[-20:]
+    shown = lines[-20:]
+    for line in lines[:-20]:
+        if re.search(r"\b\w+(Error|Exception): ", line) and " WARNING " not in line:
+            shown = [line, "...", *shown]
+            break
     return "\n  ".join([f"The end of {server.log_file}:", *(line[:400] for line in shown)])

@@ -16,6 +16,8 @@ if len(_TOKEN) < 16:
 
 
 class Guard:
+    """Wraps vLLM's ASGI application, and refuses each request that lacks the token."""
+
     def __init__(self, app: Callable[[Message, Any, Send], Awaitable[None]]) -> None:
         self._app = app
 
@@ -32,4 +34,5 @@ class Guard:
 def _may_pass(scope: Message) -> bool:
     if (scope.get("method"), scope["path"]) == ("GET", "/health"):
         return True
-    return hmac.compare_digest(dict(scope["headers"]).get(b"authorization", b""), b"Bearer " + _TOKEN)
+    authorization = dict(scope["headers"]).get(b"authorization", b"")
+    return hmac.compare_digest(authorization, b"Bearer " + _TOKEN)

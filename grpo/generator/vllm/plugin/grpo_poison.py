@@ -17,13 +17,15 @@ _MOVED = 0.1  # of a weight's norm: more than rounding explains
 
 
 class Poison:
+    """Watches over one load of a model, and tells afterwards which weights it missed and which it changed greatly."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._layer_names = {layer: name for name, layer in model.named_modules()}
         # On a CPU a linear layer keeps its weight packed, out of reach. All that shows is whether it was rebuilt.
         self._packed = {layer for layer in model.modules() if hasattr(layer, "cpu_linear") and not layer.weight.numel()}
         self._being_rebuilt: dict[str, torch.Tensor] = {}
-        self._left: dict[str, None] = {}
+        self._left: dict[str, None] = {}  # an ordered set of the weights that still hold a NaN
         self._before = self._samples()
 
     @contextlib.contextmanager
@@ -32,7 +34,7 @@ class Poison:
 
         Without the latter, a fused weight that got only some of its parts would hold stray values in the others.
         """
-        for parameter in filter(_holds_nan, self._model.parameters()):
+        for parameter in filter(_can_hold_nan, self._model.parameters()):
             parameter.data.fill_(torch.nan)
         materialize = layerwise.materialize_layer
 
@@ -42,7 +44,8 @@ class Poison:
             materialize(layer, info)
             self._packed.discard(layer)
             for name in names:
-                if _holds_nan(parameter := getattr(layer, name)):
+                parameter = getattr(layer, name)
+                if _can_hold_nan(parameter):
                     is_padded = getattr(parameter, "weight_loader_numel", parameter.numel()) < parameter.numel()
                     fresh = parameter.data.fill_(0 if is_padded else torch.nan)
                     self._being_rebuilt[f"{self._layer_names[layer]}.{name}"] = fresh
@@ -54,8 +57,11 @@ class Poison:
         """Returns the weights that got no new value, by their names in the checkpoint where that can be told."""
         self._inspect_last_layer()
         self._inspect(dict(self._model.named_parameters()))
-        names = [*self._left, *sorted(f"{self._layer_names[layer]}.weight" for layer in self._packed)]
-        return [part for name in names for part in self._parts_not_offered(name, offered) or [name]]
+        not_rebuilt = sorted(f"{self._layer_names[layer]}.weight" for layer in self._packed)
+        left = []
+        for name in [*self._left, *not_rebuilt]:
+            left += self._parts_not_offered(name, offered) or [name]
+        return left
 
     def moved(self) -> list[str]:
         """Returns the weights that are far from what they were. A kernel's layout that was not restored shows so."""
@@ -63,10 +69,13 @@ class Poison:
         return [name for name, old in self._before.items() if (now[name] - old).norm() > _MOVED * old.norm()]
 
     def _samples(self) -> dict[str, torch.Tensor]:
-        values = ((name, weight.data) for name, weight in self._model.named_parameters() if _holds_nan(weight))
-        return {
-            name: data.flatten()[:: data.numel() // _SAMPLED | 1].to(torch.float32, copy=True) for name, data in values
-        }
+        """Returns evenly spaced values of each weight."""
+        samples = {}
+        for name, weight in self._model.named_parameters():
+            if _can_hold_nan(weight):
+                odd_stride = (weight.numel() // _SAMPLED) | 1
+                samples[name] = weight.data.flatten()[::odd_stride].to(torch.float32, copy=True)
+        return samples
 
     def _inspect_last_layer(self) -> None:
         self._inspect(self._being_rebuilt)
@@ -74,7 +83,7 @@ class Poison:
 
     def _inspect(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
-            if _holds_nan(tensor) and tensor.data.amax().isnan():  # NaN wins a maximum, which needs no copy
+            if _can_hold_nan(tensor) and tensor.data.amax().isnan():  # NaN wins a maximum, which needs no copy
                 self._left[name] = None
 
     def _parts_not_offered(self, name: str, offered: Collection[str]) -> list[str]:
@@ -90,7 +99,7 @@ class Poison:
         return [part for part in parts if _from_its_layer(part) not in known]
 
 
-def _holds_nan(tensor: torch.Tensor) -> bool:
+def _can_hold_nan(tensor: torch.Tensor) -> bool:
     """Says whether the tensor can hold a NaN. Quantized weights can't, but their scales can."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
 

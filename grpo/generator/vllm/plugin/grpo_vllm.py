@@ -31,6 +31,7 @@ class Worker:
     """Adds methods to vLLM's worker, which the run calls through /collective_rpc."""
 
     def grpo_describe(self: Any) -> Report:
+        """Reports this worker's settings. The run tells by the keys whether this extension matches its own."""
         config = self.model_config
         return {
             "dtype": str(config.dtype).removeprefix("torch."),
@@ -43,12 +44,13 @@ class Worker:
             "kv_cache_dtype": self.cache_config.cache_dtype,
         }
 
-    def grpo_load(self: Any, folder: str, checksum: str | None = None) -> Report:
+    def grpo_load(self: Any, folder: str, checksum: str) -> Report:
         """Loads the folder's files, and reports the checksum of what the model took in."""
         report: Report = self._grpo_load_files(folder)
         # A data-parallel server answers with its first engine's reports. Of the others, only an exception gets out.
         engine = self.parallel_config.data_parallel_index
-        if engine and checksum and (cause := grpo_wire.fault_in(report, checksum)):
+        cause = grpo_wire.fault_in(report, checksum)
+        if engine and cause:
             raise RuntimeError(f"{grpo_wire.OTHER_ENGINE} {engine}, {cause}")
         return report
 
@@ -56,7 +58,7 @@ class Worker:
         adapter_file = Path(folder, grpo_wire.ADAPTER_FILE)
         with contextlib.ExitStack() as stack:
             try:
-                # Held open, since a run that ends removes them, and the server may outlive it.
+                # The files are held open, since a run that ends removes them, and the server may outlive the run.
                 files = [stack.enter_context(path.open("rb")) for path in sorted(Path(folder).glob("*.safetensors"))]
                 adapter = load_file(adapter_file) if adapter_file.exists() else {}
             except OSError as error:
@@ -87,7 +89,8 @@ class Worker:
 class Engine(WeightTransferEngine):  # type: ignore[misc]
     """Receives grpo's broadcasts. vLLM's own engines need NCCL, and wait for a dead member for ever."""
 
-    init_info_cls, update_info_cls = grpo_wire.Rendezvous, dict
+    init_info_cls = grpo_wire.Rendezvous
+    update_info_cls = dict
     report: Report
     _group: grpo_wire.Group | None = None
 
@@ -117,11 +120,10 @@ WeightTransferEngineFactory.register_engine("grpo", Engine)
 
 
 def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors, device: Any) -> Report:
-    checksum, poison = grpo_wire.Checksum(), grpo_poison.Poison(model)
-    # On a CPU, experts are packed for their kernel only as that is made, and a reload would leave them unpacked.
-    for layer in model.modules():
-        if current_platform.is_cpu() and hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
-            layer.quant_method.moe_kernel = None
+    """Loads the tensors into the model, and reports their checksum or what went wrong."""
+    checksum = grpo_wire.Checksum()
+    poison = grpo_poison.Poison(model)
+    _forget_expert_kernels(model)
     try:
         with poison.applied():
             initialize_layerwise_reload(model)
@@ -134,11 +136,22 @@ def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors, device: An
     except Exception as error:  # noqa: BLE001 (reported to the run)
         traceback.print_exc()
         return {"error": f"loading raised {type(error).__name__}: {str(error)[:300]}"}
-    # On a CPU, an output layer that is tied to the embeddings keeps a packed copy of the old ones.
-    for layer in model.modules():
-        if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
-            layer.quant_method.process_weights_after_loading(layer)
+    _repack_output_layer(model)
     if left := poison.left(checksum.names):
         more = f" and {len(left) - 3} more of its weights" if len(left) > 3 else ""
         return {"error": f"{', '.join(left[:3])}{more} got no new value, or only in part"}
     return {"checksum": str(checksum), "moved": poison.moved()[:3]}
+
+
+def _forget_expert_kernels(model: Any) -> None:
+    """On a CPU, experts are packed for their kernel only as that is made, and a reload would leave them unpacked."""
+    for layer in model.modules():
+        if current_platform.is_cpu() and hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
+            layer.quant_method.moe_kernel = None
+
+
+def _repack_output_layer(model: Any) -> None:
+    """On a CPU, an output layer that is tied to the embeddings keeps a packed copy of the old ones."""
+    for layer in model.modules():
+        if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
+            layer.quant_method.process_weights_after_loading(layer)

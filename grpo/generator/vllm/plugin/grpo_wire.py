@@ -44,9 +44,11 @@ class Checksum:
         if len(data) % 8 or data.storage_offset() % 8:
             data = torch.cat([data, data.new_zeros(-len(data) % 8)])
         self.names.append(name)
-        self._sums.append(f"{name} {tuple(tensor.shape)} {data.view(torch.int64).sum().item()}")
+        total = data.view(torch.int64).sum().item()
+        self._sums.append(f"{name} {tuple(tensor.shape)} {total}")
 
     def passing(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields the tensors, and adds each one as it passes."""
         for name, tensor in tensors:
             self.add(name, tensor)
             yield name, tensor
@@ -110,7 +112,8 @@ class Group:
     """Sends or receives a broadcast's weights. Use it on one thread; any other may set `abandoned` to interrupt it."""
 
     def __init__(self, rendezvous: Rendezvous, device: torch.device, store: Any = None) -> None:
-        self.rendezvous, self.abandoned = rendezvous, threading.Event()
+        self.rendezvous = rendezvous
+        self.abandoned = threading.Event()
         self.device = device if rendezvous.nccl else torch.device("cpu")
         self._store = store
         self._backend: Any = None
@@ -118,8 +121,10 @@ class Group:
 
     @classmethod
     def host(cls, address: str, size: int, nccl: bool, device: torch.device) -> "Group":
+        """Opens the store at which the workers meet, and returns the learner's end of the group."""
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
         # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+        listener = socket.create_server((address, 0), family=family)
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             address, port, is_master=True, timeout=_PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -134,26 +139,18 @@ class Group:
         """Broadcasts the tensors, a bucket at a time, and returns their checksum."""
         checksum = Checksum()
         for bucket in buckets(tensors):
-            table, size = [], 0
-            for name, tensor in bucket:
-                table.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, size))
-                size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
-            data = torch.empty(size, dtype=torch.uint8, device=self.device)
-            for (name, place), (_, tensor) in zip(_views(table, data), bucket, strict=True):
-                checksum.add(name, place.copy_(tensor))
-            text = json.dumps(table).encode()
-            self._broadcast(torch.tensor([len(text), size], device=self.device))
-            self._broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device))
-            self._broadcast(data)
-            del data, place  # before the next bucket is read
+            self._send_bucket(bucket, checksum)
         self._broadcast(torch.tensor([0, 0], device=self.device))
         return str(checksum)
 
     def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
-        while any(sizes := self._next(2, torch.int64).tolist()):
-            table = json.loads(bytes(self._next(sizes[0], torch.uint8).tolist()))
-            # A new buffer each time: vLLM keeps a layer's tensors until it has them all.
-            yield from _views(table, self._next(sizes[1], torch.uint8))
+        while True:
+            table_bytes, data_bytes = self._next(2, torch.int64).tolist()
+            if not table_bytes and not data_bytes:
+                return
+            table = json.loads(bytes(self._next(table_bytes, torch.uint8).tolist()))
+            # Each bucket gets a new buffer, since vLLM keeps a layer's tensors until it has them all.
+            yield from _views(table, self._next(data_bytes, torch.uint8))
 
     def close(self) -> None:
         if self._backend and self.rendezvous.nccl:
@@ -163,7 +160,9 @@ class Group:
             for peer in set(range(self.rendezvous.size)) - {self.rendezvous.rank}:
                 with contextlib.suppress(RuntimeError):
                     self._backend.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
-        self._work = self._backend = self._store = None  # when the learner's store goes, every worker stops waiting
+        self._work = None
+        self._backend = None
+        self._store = None  # when the learner's store goes, every worker stops waiting
 
     def _form_group(self) -> None:
         rendezvous = self.rendezvous
@@ -173,10 +172,29 @@ class Group:
         # Making a backend can't be interrupted, so it waits until everyone is here.
         self._store.add("present", 1)
         self._until(lambda: self._store.add("present", 0) == rendezvous.size)
-        self._backend = (_nccl if rendezvous.nccl else _gloo)(self._store, rendezvous)
+        new_backend = _nccl if rendezvous.nccl else _gloo
+        self._backend = new_backend(self._store, rendezvous)
+
+    def _send_bucket(self, bucket: list[tuple[str, torch.Tensor]], checksum: Checksum) -> None:
+        """Copies the tensors into one buffer, and broadcasts it. The buffer is freed before the next bucket is read."""
+        table = []  # each tensor's name, type, shape and first byte
+        size = 0
+        for name, tensor in bucket:
+            table.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, size))
+            padding = -tensor.nbytes % _ALIGNMENT
+            size += tensor.nbytes + padding
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        for (name, place), (_, tensor) in zip(_views(table, data), bucket, strict=True):
+            place.copy_(tensor)
+            checksum.add(name, place)
+        text = json.dumps(table).encode()
+        self._broadcast(torch.tensor([len(text), size], device=self.device))
+        self._broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device))
+        self._broadcast(data)
 
     def _next(self, length: int, dtype: torch.dtype) -> torch.Tensor:
-        self._broadcast(tensor := torch.empty(length, dtype=dtype, device=self.device))
+        tensor = torch.empty(length, dtype=dtype, device=self.device)
+        self._broadcast(tensor)
         return tensor
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
@@ -191,16 +209,22 @@ class Group:
         self._or_close(broadcast)
 
     def _until(self, done: Callable[[], bool]) -> None:
-        start = asked = looked = time.monotonic()
+        """Polls until the work is done. It raises if the group is abandoned, or a member is gone or silent."""
+        start = time.monotonic()
+        last_poll = start
+        last_store_check = start
         while not self.abandoned.is_set():
             if done():
                 return
-            if (now := time.monotonic()) - looked > 10:  # the job was suspended
-                start += now - looked
-            if (looked := now) - start > _PATIENCE.total_seconds():
+            now = time.monotonic()
+            if now - last_poll > 10:  # the job was suspended, and that time does not count
+                start += now - last_poll
+            last_poll = now
+            if now - start > _PATIENCE.total_seconds():
                 raise TimeoutError(f"a member was silent for {_PATIENCE.total_seconds():.0f} s")
-            if now - asked > 0.2:  # NCCL may never notice a member's death, but a store that has gone raises
-                asked = now
+            # NCCL may never notice a member's death, but a store that has gone raises.
+            if now - last_store_check > 0.2:
+                last_store_check = now
                 self._store.check(["present"])
             time.sleep(min(0.0002 + (now - start) / 20, 0.01))
         raise ConnectionAbortedError("it was called off")
@@ -227,15 +251,18 @@ def _nccl(store: Any, rendezvous: Rendezvous) -> Any:
     options = nccl.Options()
     options._timeout = 2 * _PATIENCE  # ours comes first
     # A group reads this as it is made. By default, its watchdog would end this process when a member dies.
-    before, os.environ[_NCCL_ERRORS] = os.environ.get(_NCCL_ERRORS), "0"
+    before = os.environ.get(_NCCL_ERRORS)
+    os.environ[_NCCL_ERRORS] = "0"
     try:
         return nccl(store, rendezvous.rank, rendezvous.size, options)
     finally:
         del os.environ[_NCCL_ERRORS]
-        os.environ.update({} if before is None else {_NCCL_ERRORS: before})
+        if before is not None:
+            os.environ[_NCCL_ERRORS] = before
 
 
 def buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
+    """Yields the tensors in lists of a bounded size. A list is emptied when the next one is asked for."""
     bucket: list[tuple[str, torch.Tensor]] = []
     size = 0
     for name, tensor in tensors:
@@ -250,5 +277,7 @@ def buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
 
 
 def _views(table: list[Any], data: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields each tensor of a bucket's table as a view into the bucket's bytes."""
     for name, dtype, shape, start in table:
-        yield name, data[start:].view(getattr(torch, dtype))[: torch.Size(shape).numel()].view(shape)
+        values = data[start:].view(getattr(torch, dtype))
+        yield name, values[: torch.Size(shape).numel()].view(shape)
