@@ -16,15 +16,18 @@ class DryRun(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.peak = self._now = 0
+        self.peak = 0
+        self._now = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return True  # transformers asks whether a batch is free of padding, and the like
         if operation is torch.ops.aten._grouped_mm.default:  # its meta kernel takes only bfloat16
-            result = operation(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **(kwargs or {})).to(args[0].dtype)
+            left, right, *others = args
+            result = operation(left.bfloat16(), right.bfloat16(), *others, **kwargs).to(left.dtype)
         else:
-            result = operation(*args, **(kwargs or {}))
+            result = operation(*args, **kwargs)
         for storage in _storages(result) - _storages((args, kwargs)):  # a view adds nothing
             self._add(storage.nbytes())
             weakref.finalize(storage, self._add, -storage.nbytes())
@@ -43,10 +46,11 @@ class FusedAttentionMode(TorchFunctionMode, contextlib.ContextDecorator):
     """Has attention keep what a fused kernel keeps. On the meta device, torch would compute and keep every score."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if function is torch.nn.functional.scaled_dot_product_attention:
-            mask = args[3] if len(args) > 3 else (kwargs or {}).get("attn_mask")
+            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
             return _FusedAttention.apply(*args[:3], mask)  # type: ignore[no-untyped-call]
-        return function(*args, **(kwargs or {}))
+        return function(*args, **kwargs)
 
 
 class _FusedAttention(torch.autograd.Function):
@@ -58,4 +62,5 @@ class _FusedAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return *map(torch.empty_like, ctx.saved_tensors[:3]), None
+        query, key, value = ctx.saved_tensors[:3]
+        return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value), None

@@ -22,22 +22,30 @@ class FlopCount:
     """Counts forward and backward, with a shared prefix once. Padding and recomputation don't count."""
 
     def __init__(self, model: PreTrainedModel, context: int) -> None:
-        config, shapes, text = model.config.get_text_config(), attention_shapes(model.config), language_model(model)
+        config = model.config.get_text_config()
+        shapes = attention_shapes(model.config)
+        text = language_model(model)
         ends = {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}
         tables = {module.weight for module in text.modules() if isinstance(module, torch.nn.Embedding)}
         body = set(text.parameters()) - ends - tables
-        # A frozen weight needs no gradient of its own, which is one of the three products.
-        self._per_token = sum((6 if weight.requires_grad else 4) * weight.numel() for weight in body if weight.ndim > 1)
-        self._per_target = (
-            (6 if any(weight.requires_grad for weight in ends) else 4) * config.vocab_size * config.hidden_size
+        self._per_token = sum(
+            _flops_per_value(weight.requires_grad) * weight.numel() for weight in body if weight.ndim > 1
         )
+        head_is_trained = any(weight.requires_grad for weight in ends)
+        self._per_target = _flops_per_value(head_is_trained) * config.vocab_size * config.hidden_size
         self._per_pair = 6 * sum(shape.heads * (shape.key_size + shape.value_size) for shape in shapes)
         # Of stacked experts a token uses only a few, and a sliding window skips pairs.
         has_experts = any(parameter.ndim > 2 for parameter in body)
-        self.is_exact = not has_experts and all((shape.window or context) >= context for shape in shapes)
+        has_short_windows = any(shape.window and shape.window < context for shape in shapes)
+        self.is_exact = not has_experts and not has_short_windows
 
     def __call__(self, batch: MicroBatch) -> float:
         body = self._per_token * batch.layout.tokens
         attention = self._per_pair * batch.layout.pairs
         head = self._per_target * len(batch.targets)
         return float(body + attention + head)
+
+
+def _flops_per_value(is_trained: bool) -> int:
+    """Counts 2 for each product: the forward pass, the input's gradient, and a trained weight's own gradient."""
+    return 6 if is_trained else 4

@@ -42,11 +42,13 @@ class Scaling:
 
 def _parts(hidden: Tensor, weight: Tensor) -> list[slice]:
     """Splits the vocabulary, and not the tokens, so that the weight and its gradient are passed over once."""
-    width = max(_CHUNK_ELEMENTS[hidden.device.type] // len(hidden) // 64 * 64, _MIN_CHUNK_WIDTH)
+    columns_that_fit = _CHUNK_ELEMENTS[hidden.device.type] // len(hidden)
+    width = max(columns_that_fit // 64 * 64, _MIN_CHUNK_WIDTH)  # a multiple of 64
     return [slice(start, start + width) for start in range(0, len(weight), width)]
 
 
 def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None, part: slice, scaling: Scaling) -> Tensor:
+    """Returns the output layer's product for one chunk of the vocabulary, as [tokens, chunk]."""
     linear = float32_product if scaling.float32_head else torch.nn.functional.linear
     return linear(hidden, weight[part], None if bias is None else bias[part])
 
@@ -65,20 +67,24 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scaling: Scaling
     ) -> tuple[Tensor, Tensor]:
-        # NaN, so that a target outside the vocabulary can't pass for a number.
+        # Hidden is [tokens, size], weight is [vocabulary, size], and targets is [tokens].
+        # Each target's product starts as NaN, so that a target outside the vocabulary can't pass for a number.
         chosen = torch.full((len(hidden), 1), torch.nan, device=hidden.device)
         parts = _parts(hidden, weight)
-        # Made at once: small results that outlive their chunks would keep the heap from reusing those.
+        # For each chunk and token: the log-sum-exp of the chunk's logits, and their mean under the chunk's softmax.
+        # These are made at once, since small results that outlive their chunks keep the heap from reusing those.
         normalisers, means = torch.empty(2, len(parts), len(hidden), device=hidden.device)
         for index, part in enumerate(parts):
             product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
             chosen = torch.where(here, product.gather(1, columns), chosen)
-            logits = scaling.less(product, peak := scaling(product.amax(1)))
+            peak = scaling(product.amax(1))  # [tokens]
+            logits = scaling.less(product, peak)  # [tokens, chunk]
             masses = logits.exp()
             total = masses.sum(1)
-            normalisers[index], means[index] = peak + total.log(), peak + masses.mul_(logits).sum(1) / total
-        normaliser = normalisers.logsumexp(0)
+            normalisers[index] = peak + total.log()
+            means[index] = peak + masses.mul_(logits).sum(1) / total
+        normaliser = normalisers.logsumexp(0)  # [tokens]
         entropy = normaliser - (normalisers.softmax(0) * means).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
         ctx.scaling = scaling
@@ -89,17 +95,19 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser = ctx.saved_tensors
         scaling: Scaling = ctx.scaling
-        factor = outer[0][:, None] * (scaling.scale / scaling.temperature)
+        factor = outer[0][:, None] * (scaling.scale / scaling.temperature)  # [tokens, 1]
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for part in _parts(hidden, weight):
             product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
-            # d logprob / d logit is 1 at the target, less each token's probability.
+            # d logprob / d logit is 1 at the target, less each token's probability. This is its negative.
             gradient = scaling.less(product, normaliser).exp_().scatter_add_(1, columns, -here.float())
             if scaling.cap:
+                # The derivative of tanh is 1 - tanh².
                 gradient.mul_(1 - (scaling(product) * (scaling.temperature / scaling.cap)).square_())
+            # The gradient is rounded to the compute type, in the product's memory if that has this type.
             rounded = product if product.dtype == hidden.dtype else torch.empty_like(product, dtype=hidden.dtype)
             gradient = torch.mul(gradient, -factor, out=rounded)
             for_hidden += gradient @ weight[part]
@@ -120,13 +128,16 @@ class Logprobs:
 
     def __init__(self, model: PreTrainedModel, temperature: float, probe: MicroBatch, float32_head: bool) -> None:
         config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        self._scaling = Scaling(scale, getattr(config, "final_logit_softcapping", None), temperature, float32_head)
+        multiplier = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        cap = getattr(config, "final_logit_softcapping", None)
+        self._scaling = Scaling(multiplier / divisor, cap, temperature, float32_head)
         self.chunked = self._gives_the_models_logits(model, probe)
         if not self.chunked:
             log.info("This model's output layer is of its own kind, so the learner holds its full logits.")
 
     def __call__(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Returns the log-probability and the entropy at each trained token."""
         if self.chunked:
             scaling = replace(self._scaling, temperature=batch.temperature or self._scaling.temperature)
             return chunked_logprobs(hidden_states(model, batch), model.get_output_embeddings(), batch.targets, scaling)
@@ -143,12 +154,14 @@ class Logprobs:
         head = model.get_output_embeddings()
         if type(head) is not torch.nn.Linear or _body(model) is model:
             return False
-        hidden, expected = hidden_states(model, probe), self._own_logits(model, probe)
+        hidden = hidden_states(model, probe)
+        expected = self._own_logits(model, probe)
         if (hidden.shape[1], expected.shape[1]) != (head.in_features, head.out_features):
             return False
         error = self._scaling(head(hidden.to(head.weight.dtype))) - expected
-        # Weights that are not finite are the first step's to report.
-        return not error.norm() > 2 * max(torch.finfo(model.dtype).eps, 1e-6) * expected.norm()
+        tolerance = 2 * max(torch.finfo(model.dtype).eps, 1e-6) * expected.norm()
+        # An error of NaN passes, since weights that are not finite are the first step's to report.
+        return not error.norm() > tolerance
 
 
 def _body(model: PreTrainedModel) -> torch.nn.Module:
@@ -160,6 +173,6 @@ def _body(model: PreTrainedModel) -> torch.nn.Module:
 
 
 def hidden_states(model: PreTrainedModel, batch: MicroBatch) -> Tensor:
-    """Returns the last layer's output at each place that predicts a trained token."""
+    """Returns the last layer's output at each place that predicts a trained token, as [tokens, size]."""
     states: Tensor = _body(model)(**batch.layout.inputs, use_cache=False)[0]
     return states.flatten(0, 1).index_select(0, batch.predictors).to(model.dtype)

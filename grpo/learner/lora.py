@@ -22,6 +22,7 @@ _ADAPTER = "default"
 
 
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Returns weight [out, in] + scale * up [out, rank] @ down [rank, in]."""
     return torch.addmm(weight, up, down, alpha=scale)
 
 
@@ -29,25 +30,32 @@ class _MergedProduct(torch.autograd.Function):
     """Merges again for the backward pass, so that no second copy of the weights is kept."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, *adapter: Any) -> Tensor:
-        down, up, ctx.scale = adapter
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        ctx.scale = scale
         ctx.save_for_backward(inputs, weight, down, up)
-        return torch.nn.functional.linear(inputs, merged(weight, *adapter), bias)
+        return torch.nn.functional.linear(inputs, merged(weight, down, up, scale), bias)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight, down, up = ctx.saved_tensors
         for_inputs = outer[0] @ merged(weight, down, up, ctx.scale) if ctx.needs_input_grad[0] else None
-        gradient, inputs = outer[0].flatten(0, -2), inputs.flatten(0, -2)
-        for_down, for_up = (gradient @ up).T @ inputs, gradient.T @ (inputs @ down.T)
+        gradient = outer[0].flatten(0, -2)  # [tokens, out]
+        inputs = inputs.flatten(0, -2)  # [tokens, in]
+        for_down = (gradient @ up).T @ inputs
+        for_up = gradient.T @ (inputs @ down.T)
         return for_inputs, None, None, for_down * ctx.scale, for_up * ctx.scale, None
 
 
 class Adapted(Linear):
-    is_on = True
+    """Replaces peft's LoRA layer by one that computes with the merged weight."""
+
+    is_on = True  # without its adapter, the layer is the reference model's
 
     @property
     def parts(self) -> tuple[Any, Any, Any]:
+        """Returns the base's weight, and the adapter's down and up matrices."""
         return self.base_layer.weight, self.lora_A[_ADAPTER].weight, self.lora_B[_ADAPTER].weight
 
     @property
@@ -88,7 +96,8 @@ def adapt(model: PreTrainedModel, config: LoraConfig, seed: int) -> PreTrainedMo
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(settings, model, _ADAPTER)
     for name in targets:
-        (layer := model.get_submodule(name)).__class__ = Adapted
+        layer = model.get_submodule(name)
+        layer.__class__ = Adapted
         for part in (layer.lora_A, layer.lora_B):
             part.float()
     return model.eval()  # type: ignore[no-any-return]
@@ -99,5 +108,8 @@ def save_adapter(model: PreTrainedModel, adapter: dict[str, Tensor], base: str, 
     settings: Any = model.peft_config[_ADAPTER]
     settings.base_model_name_or_path = base
     settings.save_pretrained(str(folder))
-    tensors = {f"base_model.model.{name.replace(f'.{_ADAPTER}.', '.')}": tensor for name, tensor in adapter.items()}
+    tensors = {}
+    for name, tensor in adapter.items():
+        without_adapter_name = name.replace(f".{_ADAPTER}.", ".")
+        tensors[f"base_model.model.{without_adapter_name}"] = tensor
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -17,7 +17,8 @@ class TrainedWeight:
 
     def __init__(self, parameter: Tensor, dtype: torch.dtype, master_on_host: bool) -> None:
         """Takes a float32 parameter, and leaves it in the model as `dtype`."""
-        self.live = self.master = parameter
+        self.live = parameter  # what the model computes with
+        self.master = parameter
         self._sum: Tensor | None = None
         if master_on_host:
             self.master = parameter.detach().to("cpu", copy=True)
@@ -33,7 +34,9 @@ class TrainedWeight:
         return self.live.grad if self._sum is None else self._sum
 
     def clear_gradient(self) -> None:
-        self.live.grad = self.master.grad = self._sum = None
+        self.live.grad = None
+        self.master.grad = None
+        self._sum = None
 
     @torch.no_grad()
     def follow_master(self) -> None:
@@ -50,14 +53,15 @@ class Optimizer:
     """Holds AdamW's state for this rank's share of the trained weights, and saves and loads it with them."""
 
     def __init__(self, weights: dict[str, TrainedWeight], config: LearnerConfig) -> None:
-        self._weights, self._on_host = weights, config.offload_optimizer
+        self._weights = weights
+        self._on_host = config.offload_optimizer
         self._snapshot: State | None = None
         masters = [weight.master for weight in weights.values()]
         beta1, beta2 = config.betas
         self._adamw = torch.optim.AdamW(
             masters, config.lr, (beta1, beta2), weight_decay=config.weight_decay, fused=True
         )
-        # Made now, so that a checkpoint has a place to load into, and too little memory shows at once.
+        # The state is made at the start, so that a checkpoint has a place to load into, and a lack of memory shows.
         for master in masters:
             self._adamw.state[master] = {
                 "step": torch.zeros((), device=master.device),
@@ -85,8 +89,9 @@ class Optimizer:
         if shrink > 1:
             torch._foreach_div_(self._gradients(), shrink)
         weights = list(self._weights.values())
-        # For the host a weight at a time, so that it never holds the whole gradient.
-        for together in [[weight] for weight in weights] if self._on_host else [weights]:
+        # The host updates one weight at a time, so that it never holds the whole gradient.
+        rounds = [[weight] for weight in weights] if self._on_host else [weights]
+        for together in rounds:
             for weight in together:
                 if weight.gradient is not None:
                     weight.master.grad = weight.gradient.to(weight.master.device)
@@ -103,10 +108,13 @@ class Optimizer:
     def take_snapshot(self) -> None:
         """Copies the state to the host's memory, so that it can be saved while updates go on."""
         masters, moments = self._state()
-        self._snapshot = _on_the_host(masters), {name: _on_the_host(state) for name, state in moments.items()}
+        copied_masters = _on_the_host(masters)
+        copied_moments = {name: _on_the_host(state) for name, state in moments.items()}
+        self._snapshot = (copied_masters, copied_moments)
 
     def save(self, folder: Path, group: Any, from_snapshot: bool) -> None:
-        state, self._snapshot = self._snapshot if from_snapshot else self._state(), None
+        state = self._snapshot if from_snapshot else self._state()
+        self._snapshot = None
         assert state
         tensors.save(folder, *state, group)
 
@@ -118,7 +126,8 @@ class Optimizer:
 
     def _state(self) -> State:
         masters = {name: weight.master.detach() for name, weight in self._weights.items()}
-        return masters, {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}
+        moments = {name: self._adamw.state[weight.master] for name, weight in self._weights.items()}
+        return masters, moments
 
 
 def _on_the_host(named: dict[str, Tensor]) -> dict[str, Tensor]:

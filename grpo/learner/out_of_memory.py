@@ -50,15 +50,15 @@ class MemorySettings:
             return replace(self, micro_batch_tokens=max(min(self.micro_batch_tokens, failure.tokens) // 2, 1))
         if can_checkpoint and not self.activation_checkpointing:
             return replace(self, activation_checkpointing=True)
+        checkpointing = " and with activation checkpointing" if self.activation_checkpointing else ""
         raise RunError(
-            f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone"
-            f"{' and with activation checkpointing' * self.activation_checkpointing}. Set "
+            f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone{checkpointing}. Set "
             "learner.offload_optimizer=true or model.lora, lower rollout.max_new_tokens or data.max_prompt_tokens, "
             f"or use more GPUs. {shorten(failure.cause, 400)}"
         )
 
     def __str__(self) -> str:
-        checkpointing = " learner.activation_checkpointing=true" * self.activation_checkpointing
+        checkpointing = " learner.activation_checkpointing=true" if self.activation_checkpointing else ""
         return f"learner.micro_batch_tokens={self.micro_batch_tokens}{checkpointing}"
 
 

@@ -72,8 +72,13 @@ class Policy:
     def __init__(
         self, source: Source, settings: LearnerSettings, device: torch.device, dtype: torch.dtype, ranks: Ranks
     ):
-        self._source, self._device, self._dtype, self._ranks = source, device, dtype, ranks
-        self.lora, config, self._settings = settings.lora, settings.config, settings
+        self.lora = settings.lora
+        self._source = source
+        self._settings = settings
+        self._device = device
+        self._dtype = dtype
+        self._ranks = ranks
+        config = settings.config
         ranks.register(self._gather_on_rank, self._adapter_on_rank)
         self._skeleton: Any = None  # on rank 0
         self.collectives: Collectives | None = None  # with several ranks
@@ -82,7 +87,9 @@ class Policy:
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
-        self.root = self._build(source, dtype if self.lora else torch.float32, partial(adapted, settings=settings))
+        # Weights that are trained are loaded in float32. With LoRA, none of those that are loaded are trained.
+        loaded_as = dtype if self.lora else torch.float32
+        self.root = self._build(source, loaded_as, partial(adapted, settings=settings))
         modules = self.root.model.named_modules()
         self._adapted: dict[str, Any] = {name: module for name, module in modules if hasattr(module, "merged_weight")}
         # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
@@ -109,7 +116,9 @@ class Policy:
         """Loads another model that is only run, and is sharded as this one is."""
 
         def prepare(model: PreTrainedModel) -> PreTrainedModel:
-            model = (adapted(model, adapters_of) if adapters_of else model).requires_grad_(False)
+            if adapters_of:
+                model = adapted(model, adapters_of)
+            model.requires_grad_(False)
             for parameter in model.parameters():
                 parameter.data = parameter.data.to(self._dtype)
             return model
@@ -142,15 +151,21 @@ class Policy:
     def weights(self) -> WeightStream:
         """Returns the policy as a plain model, in the compute type. Only rank 0 may read it, from any thread."""
         read = partial(self._ranks.all, self._gather_on_rank)
-        lora = LoraParts(lambda names: read(names, False), partial(self._ranks.all, self._adapter_on_rank))
-        return WeightStream(self._skeleton, read, lora if self.lora else None)
+        if not self.lora:
+            return WeightStream(self._skeleton, read)
+        lora = LoraParts(
+            read_base=lambda names: read(names, False),
+            read_adapter=partial(self._ranks.all, self._adapter_on_rank),
+        )
+        return WeightStream(self._skeleton, read, lora)
 
     def export(self, folder: Path) -> None:
         """Writes the policy just as it was sampled from."""
         save_model(self.weights, self._source, folder, self._settings.system_prompt)
 
     def can_export_adapter(self) -> bool:
-        if self.lora and (start := self._source.adapter) and not adapters.can_be_joined(start):
+        start = self._source.adapter
+        if self.lora and start and not adapters.can_be_joined(start):
             log.warning("No adapter is written, as %s is more than plain LoRA. The whole model has both.", start)
             return False
         return self.lora is not None
@@ -160,7 +175,8 @@ class Policy:
 
         lora.save_adapter(self.root.model, self.weights.read(list(self.trained)), self._source.name, folder)
         if start := self._source.adapter:
-            adapters.join(replace(self._source, adapter=None).load(self._dtype), start, folder)
+            base = replace(self._source, adapter=None).load(self._dtype)
+            adapters.join(base, start, folder)
 
     def _gather_on_rank(self, names: list[str], merged: bool = True) -> dict[str, Tensor]:
         return {name: self._plain_tensor(name, merged) for name in names}
@@ -182,8 +198,9 @@ class Policy:
         return cast(Tensor, tensor.full_tensor() if self.collectives else tensor)
 
     def _build(self, source: Source, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
+        """Loads a model on rank 0 alone. With several ranks, each then gets its shard of the weights from there."""
         loaded = None
-        if not self._ranks.rank:
+        if self._ranks.rank == 0:
             model = source.load(dtype)
             self._skeleton = self._skeleton or skeleton_of(model, self._dtype)
             loaded = Root(prepare(model))

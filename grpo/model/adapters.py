@@ -11,7 +11,8 @@ CONFIG_FILE = "adapter_config.json"
 
 
 def base_of(config_file: Path) -> str:
-    if not (base := json.loads(config_file.read_bytes()).get("base_model_name_or_path")):
+    base = json.loads(config_file.read_bytes()).get("base_model_name_or_path")
+    if not base:
         raise ValueError(f"its {CONFIG_FILE} has no base_model_name_or_path. Write the base model's name there")
     return str(base)
 
@@ -21,9 +22,11 @@ def merged(base: PreTrainedModel, adapter: str) -> PreTrainedModel:
 
     model = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
     # peft only warns of tensors that it has no place for, and the run would then start from the bare base.
-    stored, wanted = peft.load_peft_weights(adapter, device="cpu"), peft.get_peft_model_state_dict(model)
-    if odd := sorted(name for name in stored.keys() ^ wanted.keys() if "lora_" in name):
-        raise ValueError(f"its tensors don't match its base's layers, such as {odd[0]}")
+    stored = peft.load_peft_weights(adapter, device="cpu")
+    wanted = peft.get_peft_model_state_dict(model)
+    unmatched = sorted(name for name in stored.keys() ^ wanted.keys() if "lora_" in name)
+    if unmatched:
+        raise ValueError(f"its tensors don't match its base's layers, such as {unmatched[0]}")
     whole: Any = model.merge_and_unload()
     vars(whole).pop("peft_config", None)
     return whole.requires_grad_(True)  # type: ignore[no-any-return]
@@ -34,8 +37,10 @@ def can_be_joined(adapter: str) -> bool:
     import peft
 
     config = peft.PeftConfig.from_pretrained(adapter)
+    if not isinstance(config, peft.LoraConfig):
+        return False
     extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "lora_bias")
-    return isinstance(config, peft.LoraConfig) and config.bias == "none" and not any(getattr(config, e) for e in extras)
+    return config.bias == "none" and not any(getattr(config, extra) for extra in extras)
 
 
 def join(base: PreTrainedModel, first: str, folder: Path) -> None:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,12 +42,13 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sco
     The query is [batch, key heads, heads for each, queries, size]; key and value are [batch, key heads, keys, size].
     The mask is [batch, 1, 1, queries, keys], is added to the scores, and already holds the window.
     """
-    shape = query.shape[:-1]
+    shape = query.shape[:-1]  # [batch, key heads, heads for each, queries]
     # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
     plain_is_faster = query.is_cpu and query.dtype == torch.bfloat16 and mask[0].numel() <= _MAX_PLAIN_SCORES
     if plain_is_faster or not scoring.fits_fused_kernels:
         scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
-        weights = _weights(scores, mask, query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale, scoring)
+        scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+        weights = _weights(scores, mask, scale, scoring)
         return (weights.flatten(2, 3) @ value).view(*shape, -1)
     # Heads that share a key head stand in as more queries, so that keys are neither copied nor read twice.
     mask = mask.expand(-1, -1, shape[2], -1, -1).flatten(2, 3)
@@ -54,8 +56,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sco
 
 
 def _weights(scores: Tensor, mask: Tensor, scale: float, scoring: Scoring) -> Tensor:
+    """Turns scores [batch, key heads, heads for each, queries, keys] into attention weights of that shape."""
     if scoring.cap:
-        scores, scale = (scores * (scale / scoring.cap)).tanh(), scoring.cap
+        scores = (scores * (scale / scoring.cap)).tanh()
+        scale = scoring.cap
     scores = torch.add(mask, scores, alpha=scale)
     if scoring.sinks is None:
         return scores.softmax(-1)
@@ -64,6 +68,7 @@ def _weights(scores: Tensor, mask: Tensor, scale: float, scoring: Scoring) -> Te
 
 
 def additive_mask(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turns booleans [batch, queries, keys] into the mask that `attend` takes."""
     return torch.zeros_like(allowed, dtype=dtype).masked_fill_(~allowed, -torch.inf)[:, None, None]
 
 
@@ -75,6 +80,16 @@ class _Bundle:
     keys: Tensor  # [blocks, keys]
 
 
+class _FlashLayout(NamedTuple):
+    """Describes the blocks in the terms of the flash attention kernel."""
+
+    key_places: Tensor  # in the pack, of the tokens that each block sees, one block after the other
+    query_starts: Tensor  # [blocks + 1]
+    key_starts: Tensor  # [blocks + 1]
+    longest_query: int
+    longest_key: int
+
+
 class Blocks:
     """Splits a pack into blocks of tokens, each of which attends to its prefix, if it has one, and causally to itself.
 
@@ -83,8 +98,11 @@ class Blocks:
 
     def __init__(self, lengths: Sequence[int], prefixes: Sequence[int], device: torch.device, dtype: torch.dtype):
         """Takes each block's length and its prefix's. The prefix is the start of what the block before it sees."""
-        self._device, self._dtype = device, dtype
-        self._own, self._seen = list(torch.arange(sum(lengths)).split(list(lengths))), list[Tensor]()
+        self._device = device
+        self._dtype = dtype
+        # For each block, the places in the pack of its own tokens, and of all that it sees: its prefix, then its own.
+        self._own = list(torch.arange(sum(lengths)).split(list(lengths)))
+        self._seen: list[Tensor] = []
         for own, prefix in zip(self._own, prefixes, strict=True):
             self._seen.append(torch.cat([self._seen[-1][:prefix], own]) if prefix else own)
         positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
@@ -107,8 +125,9 @@ class Blocks:
     def see_each_other(self, is_image: Tensor) -> None:
         """Has each image's tokens attend to all of that image, as in Gemma 3."""
         is_joined = torch.cat([is_image[:-1] & is_image[1:], is_image.new_zeros(1)])  # to the next token
-        ends = (~is_joined).nonzero()[:, 0]
-        self._last_seen = self.positions[ends[torch.searchsorted(ends, torch.arange(len(is_image)))]]
+        ends = (~is_joined).nonzero()[:, 0]  # the places of each image's last token, and of each token of text
+        next_end = ends[torch.searchsorted(ends, torch.arange(len(is_image)))]  # [tokens]
+        self._last_seen = self.positions[next_end]
         self._flash = False  # its mask can only be causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -116,19 +135,32 @@ class Blocks:
         query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
         size = query.shape[-1]
         fits = scoring.fits_fused_kernels and size % 8 == 0 and value.shape[-1] <= size <= _MAX_FLASH_HEAD_SIZE
-        return (self._by_flash if self._flash and fits else self._by_bundles)(query, key, value, scoring)[None]
+        if self._flash and fits:
+            return self._by_flash(query, key, value, scoring)[None]
+        return self._by_bundles(query, key, value, scoring)[None]
 
     def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        (seen, *layout), window = self._flash_layout, self._window(scoring)
-        options = {"scale": scoring.scale, "window_size": (window - 1 if window else -1, 0), **_GROUPED_HEADS}
+        """Attends in one call of the GPU's kernel. It takes and returns [tokens, heads, size]."""
+        seen = self._flash_layout.key_places
+        layout = self._flash_layout[1:]  # the kernel's next arguments, in its order
+        window = self._window(scoring)
+        tokens_to_the_left = window - 1 if window else -1  # -1 stands for all
+        options = {"scale": scoring.scale, "window_size": (tokens_to_the_left, 0), **_GROUPED_HEADS}
 
         def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             size = value.shape[-1]
             if size < key.shape[-1]:  # MLA's values are narrower than its keys, and the kernel takes one size
                 value = pad(value, (0, key.shape[-1] - size))
-            key, value = (part[seen] if len(seen) > len(part) else part.contiguous() for part in (key, value))
+            if len(seen) > len(key):  # the kernel needs a copy of a prefix for each block that sees it
+                key = key[seen]
+                value = value[seen]
+            else:
+                key = key.contiguous()
+                value = value.contiguous()
             if not _GROUPED_HEADS:
-                key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+                heads_for_each = query.shape[1] // key.shape[1]
+                key = key.repeat_interleave(heads_for_each, 1)
+                value = value.repeat_interleave(heads_for_each, 1)
             # Flash attention aligns its causal mask and its window to the end of the keys, as a prefix needs.
             return varlen_attn(query.contiguous(), key, value, *layout, **options)[..., :size]  # type: ignore[arg-type,call-overload]
 
@@ -138,11 +170,17 @@ class Blocks:
         return checkpoint(flash, query, key, value, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
 
     def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Attends in a masked batch for each bundle. It takes and returns [tokens, heads, size]."""
         bundles, places = self._bundles
-        if (window := self._window(scoring)) not in self._masks:
+        window = self._window(scoring)
+        if window not in self._masks:
             self._masks[window] = [self._mask(bundle, window) for bundle in bundles]
-        queries = _gather(query.unflatten(1, (key.shape[1], -1)), [bundle.queries for bundle in bundles])
-        keys, values = (_gather(part, [bundle.keys for bundle in bundles]) for part in (key, value))
+        by_key_head = query.unflatten(1, (key.shape[1], -1))  # [tokens, key heads, heads for each, size]
+        queries = _gather(by_key_head, [bundle.queries for bundle in bundles])
+        key_places = [bundle.keys for bundle in bundles]
+        keys = _gather(key, key_places)
+        values = _gather(value, key_places)
+        # From [blocks, key heads, heads for each, queries, size] to [blocks * queries, heads, size].
         outputs = [
             attend(q, k, v, mask, scoring).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
             for q, k, v, mask in zip(queries, keys, values, self._masks[window], strict=True)
@@ -154,30 +192,43 @@ class Blocks:
         return scoring.window if scoring.window and scoring.window < self._longest else None
 
     def _mask(self, bundle: _Bundle, window: int | None) -> Tensor:
-        # A key's index in its block is its position.
-        keys, queries = torch.arange(bundle.keys.shape[1], device=self._device), self.positions[bundle.queries]
-        allowed = keys <= (queries if self._last_seen is None else self._last_seen[bundle.queries])[:, :, None]
-        return additive_mask(allowed & (keys > queries[:, :, None] - window) if window else allowed, self._dtype)
+        # These are all positions, since a key's index in its block is its position.
+        keys = torch.arange(bundle.keys.shape[1], device=self._device)  # [keys]
+        queries = self.positions[bundle.queries]  # [blocks, queries]
+        last_seen = queries if self._last_seen is None else self._last_seen[bundle.queries]
+        allowed = keys <= last_seen[:, :, None]  # [blocks, queries, keys]
+        if window:
+            allowed &= keys > queries[:, :, None] - window
+        return additive_mask(allowed, self._dtype)
 
     @cached_property
-    def _flash_layout(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        own, seen = ([len(block) for block in blocks] for blocks in (self._own, self._seen))
-        own_starts, seen_starts = (
-            torch.tensor([0, *itertools.accumulate(n)], dtype=torch.int32).to(self._device, non_blocking=True)
-            for n in (own, seen)
-        )
-        return self.whole_blocks, own_starts, seen_starts, max(own), max(seen)
+    def _flash_layout(self) -> _FlashLayout:
+        own = [len(block) for block in self._own]
+        seen = [len(block) for block in self._seen]
+        query_starts = self._starts(own)
+        key_starts = self._starts(seen)
+        return _FlashLayout(self.whole_blocks, query_starts, key_starts, max(own), max(seen))
+
+    def _starts(self, lengths: list[int]) -> Tensor:
+        starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+        return starts.to(self._device, non_blocking=True)
 
     @cached_property
     def _bundles(self) -> tuple[list[_Bundle], Tensor]:
         """Returns the bundles, and where each token of the pack is among their outputs."""
-        bundles, places, offset = [], torch.empty(len(self.positions), dtype=torch.int64), 0
-        for members in _alike([(len(own), len(seen)) for own, seen in zip(self._own, self._seen, strict=True)]):
-            queries, keys = (_padded([blocks[index] for index in members]) for blocks in (self._own, self._seen))
+        bundles = []
+        places = torch.empty(len(self.positions), dtype=torch.int64)
+        offset = 0
+        sizes = [(len(own), len(seen)) for own, seen in zip(self._own, self._seen, strict=True)]
+        for members in _alike(sizes):
+            queries = _padded([self._own[index] for index in members])
+            keys = _padded([self._seen[index] for index in members])
             for index in members:
                 places[self._own[index]] = offset + torch.arange(len(self._own[index]))
                 offset += queries.shape[1]
-            bundles.append(_Bundle(*(part.to(self._device, non_blocking=True) for part in (queries, keys))))
+            bundles.append(
+                _Bundle(queries.to(self._device, non_blocking=True), keys.to(self._device, non_blocking=True))
+            )
         return bundles, places.to(self._device, non_blocking=True)
 
 
@@ -189,6 +240,7 @@ def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:
 
 
 def _padded(blocks: list[Tensor]) -> Tensor:
+    """Stacks the blocks as [blocks, longest], and pads each by repeating its last entry."""
     steps = torch.arange(max(map(len, blocks)))
     return torch.stack([block[steps.clamp(max=len(block) - 1)] for block in blocks])
 
@@ -196,12 +248,18 @@ def _padded(blocks: list[Tensor]) -> Tensor:
 def _alike(sizes: list[tuple[int, int]]) -> list[list[int]]:
     """Sorts blocks, given as (queries, keys), into few groups that need little padding."""
     groups: list[list[int]] = []
+    # Of the last group: the size that its blocks are padded to, and the scores that they need without padding.
     queries = keys = needed = 0
-    for index in sorted(range(len(sizes)), key=lambda index: sizes[index][0] * sizes[index][1], reverse=True):
+    largest_first = sorted(range(len(sizes)), key=lambda index: sizes[index][0] * sizes[index][1], reverse=True)
+    for index in largest_first:
         own, seen = sizes[index]
-        queries, keys, needed = max(queries, own), max(keys, seen), needed + own * seen
+        queries = max(queries, own)
+        keys = max(keys, seen)
+        needed += own * seen
         if not groups or (len(groups[-1]) + 1) * queries * keys > _MAX_PADDING * needed:
             groups.append([])
-            queries, keys, needed = own, seen, own * seen
+            queries = own
+            keys = seen
+            needed = own * seen
         groups[-1].append(index)
     return groups

@@ -13,7 +13,8 @@ log = logging.getLogger(__name__)
 
 _MAX_BYTES = 1 << 20
 _REPLY = "grpo0reply"
-_QUESTION, _ANSWER = {"role": "user", "content": "grpo0question"}, {"role": "assistant", "content": _REPLY}
+_QUESTION = {"role": "user", "content": "grpo0question"}
+_ANSWER = {"role": "assistant", "content": _REPLY}
 _TEXT_AS_PARTS = (
     "{% set all = namespace(messages=[]) %}{% for m in messages %}{% set all.messages = all.messages + "
     "[dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string else m] %}{% endfor %}"
@@ -23,7 +24,8 @@ _TEXT_AS_PARTS = (
 
 def accept_plain_text(tokenizer: Tokenizer) -> None:
     """Mends a multimodal template that takes only lists of parts, and would silently leave out plain text."""
-    if not isinstance(template := tokenizer.chat_template, str):
+    template = tokenizer.chat_template
+    if not isinstance(template, str):
         return
     try:
         is_shown = _QUESTION["content"] in tokenizer.apply_chat_template([_QUESTION], tokenize=False)
@@ -55,14 +57,15 @@ def with_end_of_turn(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> frozense
     if not tokenizer.chat_template:
         return stop_ids
     try:
-        last, earlier = (_markers_after_reply(tokenizer, [_QUESTION, _ANSWER, *more]) for more in ([], [_QUESTION]))
+        after_last_turn = _markers_after_reply(tokenizer, [_QUESTION, _ANSWER])
+        after_earlier_turn = _markers_after_reply(tokenizer, [_QUESTION, _ANSWER, _QUESTION])
     except Exception:  # a template is a program, and may raise anything; the run's own prompts will tell if it matters
         log.debug("The chat template refuses a short conversation.", exc_info=True)
         return stop_ids
     # A token that follows only the last turn ends the document, unless it is all there is. With none, the next
     # turn's header ends the turn.
-    shared = [token for token, other in zip(last, earlier, strict=False) if token == other]
-    ending = shared or last or earlier[:1]
+    shared = [token for token, other in zip(after_last_turn, after_earlier_turn, strict=False) if token == other]
+    ending = shared or after_last_turn or after_earlier_turn[:1]
     if not stop_ids.isdisjoint(ending):
         return stop_ids
     if not ending:
@@ -93,7 +96,8 @@ def with_default_system_prompt(template: str, system_prompt: str) -> str:
 
 def _markers_after_reply(tokenizer: Tokenizer, chat: list[dict[str, str]]) -> list[int]:
     """Returns the added tokens that follow the assistant's text, up to the first word."""
-    markers, added = [], tokenizer.added_tokens_decoder
+    markers = []
+    added = tokenizer.added_tokens_decoder
     after = str(tokenizer.apply_chat_template(chat, tokenize=False)).partition(_REPLY)[2]
     for token in tokenizer.encode(after, add_special_tokens=False):
         if not str(tokenizer.decode([token])).strip():

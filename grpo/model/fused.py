@@ -28,7 +28,8 @@ def _is_plain(module: torch.nn.Module, eps: float) -> bool:
     takes_more = len(inspect.signature(module.forward).parameters) > 1  # such as a gate
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or takes_more:
         return False
-    weight, *rows = torch.randn(3, *shapes["weight"], generator=torch.Generator().manual_seed(0))
-    inputs = torch.stack([rows[0], rows[1] * eps**0.5])[None]  # the second row is small enough to show the epsilon
+    weight, row, other_row = torch.randn(3, *shapes["weight"], generator=torch.Generator().manual_seed(0))
+    small_row = other_row * eps**0.5  # small enough to show the epsilon
+    inputs = torch.stack([row, small_row])[None]  # [1, 2, size]
     expected = torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
     return torch.allclose(torch.func.functional_call(module, {"weight": weight}, inputs), expected, atol=1e-5)

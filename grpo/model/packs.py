@@ -19,7 +19,8 @@ from grpo.model.shape import attention_shapes
 Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 IMPLEMENTATION = "grpo_packed"
-_TRIALS, _PROBE_TOKENS = 4, 12
+_TRIALS = 4
+_PROBE_TOKENS = 12  # in a trial's prompt, and in each of its two completions
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each pack has shapes of its own
@@ -52,8 +53,11 @@ def attention_of(model: PreTrainedModel) -> str:
 def set_attention(model: PreTrainedModel, implementation: str) -> None:
     """Switches the language model's attention. A vision tower keeps its own."""
     config = model.config
-    text = [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]
-    model.set_attn_implementation(dict.fromkeys(["", *text], implementation) if text else implementation)
+    text_parts = [name for name in config.sub_configs if getattr(config, name) is config.get_text_config()]
+    if text_parts:  # the empty name stands for the outer model
+        model.set_attn_implementation(dict.fromkeys(["", *text_parts], implementation))
+    else:
+        model.set_attn_implementation(implementation)
 
 
 @contextlib.contextmanager
@@ -75,7 +79,8 @@ def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
 def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
     """Says what in the model's config or class rules packs out."""
     config = model.config.get_text_config()
-    if (chunk := getattr(config, "attention_chunk_size", None)) and chunk < context:
+    chunk = getattr(config, "attention_chunk_size", None)
+    if chunk and chunk < context:
         return f"it attends within chunks of {chunk} tokens"
     if getattr(config, "attn_temperature_tuning", None):
         return "it scales its attention by a token's place in the batch"
@@ -90,28 +95,40 @@ def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
 @torch.no_grad()
 def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
     """Compares a small pack with the model's own attention, since no list of model kinds stays complete."""
-    plain, vocabulary = attention_of(model), model.config.get_text_config().vocab_size
+    plain = attention_of(model)
+    vocabulary = model.config.get_text_config().vocab_size
+    # Each trial has a prompt and two completions.
     trials = torch.randint(vocabulary, (_TRIALS, 3, _PROBE_TOKENS), generator=torch.Generator().manual_seed(0))
     trials = trials.to(model.device)
-    expected = model(trials[:, ::2].flatten(1), use_cache=False).logits[:, _PROBE_TOKENS:].float()
+    prompts_and_second_completions = trials[:, ::2].flatten(1)
+    expected = model(prompts_and_second_completions, use_cache=False).logits[:, _PROBE_TOKENS:].float()
     set_attention(model, IMPLEMENTATION)
+    reason = _why_trials_fail(model, context, trials, expected)
+    if reason:
+        set_attention(model, plain)
+    return reason
+
+
+def _why_trials_fail(model: PreTrainedModel, context: int, trials: Tensor, expected: Tensor) -> str | None:
+    """Runs each trial as a pack. `expected` has the second completions' logits, as [trials, tokens, vocabulary]."""
     try:
         results = [_trial_pack(model, ids) for ids in trials]
     except (TypeError, ValueError, RuntimeError) as error:
-        reason = f"a trial pack raised {type(error).__name__}: {error}"
-    else:
-        logits, windows = torch.stack([logits for logits, _ in results]), results[0][1]
-        # A fault shows in every trial. Rounding may spoil one, by sending a token of an MoE model to other experts.
-        error_of_a_token = ((logits - expected).norm(dim=2) / expected.norm(dim=2)).median(1).values.min()
-        declared = [shape.window for shape in attention_shapes(model.config)]
-        if _shorter_than(context, windows) != _shorter_than(context, declared):  # the trial is too short to show it
-            reason = "its layers do not pass on the sliding window that its config has"
-        elif logits.isfinite().all() and error_of_a_token <= 16 * max(torch.finfo(model.dtype).eps, 1e-5):
-            return None
-        else:
-            reason = "a trial pack gave other logits than its own attention"
-    set_attention(model, plain)
-    return reason
+        return f"a trial pack raised {type(error).__name__}: {error}"
+    logits = torch.stack([logits for logits, _ in results])
+    errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)  # [trials, tokens]
+    # A fault shows in every trial. Rounding may spoil one, by sending a token of an MoE model to other experts.
+    error_of_best_trial = errors.median(1).values.min()
+
+    # A trial is too short for a missing window to show in its logits.
+    _, windows = results[0]
+    declared = [shape.window for shape in attention_shapes(model.config)]
+    if _shorter_than(context, windows) != _shorter_than(context, declared):
+        return "its layers do not pass on the sliding window that its config has"
+    tolerance = 16 * max(torch.finfo(model.dtype).eps, 1e-5)
+    if logits.isfinite().all() and error_of_best_trial <= tolerance:
+        return None
+    return "a trial pack gave other logits than its own attention"
 
 
 def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int | None]]:
@@ -119,7 +136,8 @@ def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int |
 
     The first completion's embeddings are NaN, so that any leak between the two shows, however small.
     """
-    n, windows = _PROBE_TOKENS, []
+    n = _PROBE_TOKENS
+    windows = []
     blocks = Blocks([n, n, n], [0, n, n], model.device, model.dtype)
 
     def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:

@@ -9,6 +9,7 @@ from grpo.errors import InputError
 Kind = Literal["embedded", "owned", "attached"]
 
 _LEAST_SHARED_MEMORY = 512 << 20
+# A generator's share of a GPU's memory, unless generator.gpu_memory is set.
 _ALONE = 0.9
 _BESIDE_LEARNER = 0.3
 _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
@@ -26,6 +27,8 @@ class Devices:
 
 @dataclass(frozen=True)
 class Placement:
+    """Says which of this node's devices the learner and each generator get."""
+
     learner: Devices  # with the GPUs of all of its ranks on this node
     generators: tuple[Devices, ...]
     idle: tuple[str, ...] = ()
@@ -55,11 +58,9 @@ def place(
     if not gpus:
         if width > 1 and count:
             raise InputError(f"generator.tensor_parallel: is {width}, but no GPU is visible. Set it to 1.")
-        if kind != "owned" or not cores:
-            return Placement(Devices(), (Devices(),) * count)
-        theirs = cores // 2 if learners else cores
-        own = Devices(threads=max((cores - theirs) // learners, 1)) if learners else Devices()
-        return Placement(own, (Devices(threads=max(theirs // count, 1)),) * count)
+        if kind == "owned" and cores:
+            return _divide_cores(cores, learners, count)
+        return Placement(Devices(), (Devices(),) * count)
     if learners > len(gpus):
         raise InputError(
             f"torchrun started {learners} ranks on this node, but only these GPUs are visible: {', '.join(gpus)}. "
@@ -74,29 +75,43 @@ def place(
     shared = learners + needed > len(gpus)
     # An embedded generator is in rank 0's process, so that is the rank that it shares with.
     start = 0 if shared and kind == "embedded" else min(learners, len(gpus) - needed)
-    generators = tuple(
-        Devices(
-            tuple(gpus[first : first + width]),
-            f"cuda:{first}",
-            config.gpu_memory or (_BESIDE_LEARNER if first < learners else _ALONE),
-        )
-        for first in range(start, start + needed, width)
-    )
+    generators = []
+    for first in range(start, start + needed, width):
+        default_memory = _BESIDE_LEARNER if first < learners else _ALONE
+        own_gpus = tuple(gpus[first : first + width])
+        generators.append(Devices(own_gpus, f"cuda:{first}", config.gpu_memory or default_memory))
+    learner_memory = 1.0
     # An embedded generator draws on the learner's own allocator, so no cap divides them.
-    left = round(1 - generators[0].memory - _CUDA_CONTEXTS, 4) if shared and kind == "owned" else 1.0
-    if left < 0.1:
+    if shared and kind == "owned":
+        learner_memory = round(1 - generators[0].memory - _CUDA_CONTEXTS, 4)
+    if learner_memory < 0.1:
         raise InputError(
             f"generator.gpu_memory: {config.gpu_memory} leaves no room for the learner on GPU {gpus[start]}, "
             f"which they share. Lower it ({_BESIDE_LEARNER} is the default), or add a GPU."
         )
-    return Placement(Devices(tuple(gpus[:learners]), "cuda:0", left), generators, tuple(gpus[learners + needed :]))
+    learner = Devices(tuple(gpus[:learners]), "cuda:0", learner_memory)
+    return Placement(learner, tuple(generators), idle=tuple(gpus[learners + needed :]))
+
+
+def _divide_cores(cores: int, learners: int, servers: int) -> Placement:
+    """Gives the servers half of the cores, or all of them on a node with no learner."""
+    if learners:
+        for_servers = cores // 2
+        learner = Devices(threads=max((cores - for_servers) // learners, 1))
+    else:
+        for_servers = cores
+        learner = Devices()
+    server = Devices(threads=max(for_servers // servers, 1))
+    return Placement(learner, (server,) * servers)
 
 
 def check_shared_memory(placement: Placement, kind: Kind, size: int) -> None:
     """Refuses a /dev/shm that is too small for vLLM's workers or for NCCL, such as a container's 64 MB."""
     servers = placement.generators if kind == "owned" else ()
     gpus = {gpu for devices in (placement.learner, *servers) for gpu in devices.gpus}
-    if size < _LEAST_SHARED_MEMORY and (len(gpus) > 1 or (servers and not gpus)):
+    uses_nccl = len(gpus) > 1
+    has_cpu_servers = bool(servers) and not gpus
+    if size < _LEAST_SHARED_MEMORY and (uses_nccl or has_cpu_servers):
         raise InputError(
             f"/dev/shm has {size >> 20} MB, too little for {'NCCL' if gpus else 'vLLM'}. Give Docker --shm-size 16g, "
             "or in Kubernetes mount an emptyDir with `medium: Memory` there."

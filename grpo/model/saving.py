@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
@@ -26,18 +27,28 @@ def save_model(weights: WeightStream, source: Source, folder: Path, system_promp
     for name in PROCESSOR_FILES:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)
-    if system_prompt and isinstance(template := source.tokenizer.chat_template, str):
+    template = source.tokenizer.chat_template
+    if system_prompt and isinstance(template, str):
         _write_template(with_default_system_prompt(template, system_prompt), folder)
     if changes := source.vision.settings.processor:  # the model has learned from images of this kind
-        for file in filter(Path.exists, (folder / "preprocessor_config.json", folder / "processor_config.json")):
+        _change_image_processor(changes, folder)
+
+
+def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
+    """Changes its settings in each file that has them: at the top of the one, and in a section of the other."""
+    for name, section in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
+        file = folder / name
+        if file.exists():
             settings = json.loads(file.read_bytes())
-            (settings if file.name.startswith("pre") else settings.get("image_processor", {})).update(changes)
+            of_images = settings.get(section, {}) if section else settings
+            of_images.update(changes)
             file.write_text(json.dumps(settings, indent=2))
 
 
 def _write_template(template: str, folder: Path) -> None:
     (folder / utils.hub.CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
-    if (of_the_processor := folder / utils.hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE).exists():
+    of_the_processor = folder / utils.hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
+    if of_the_processor.exists():
         of_the_processor.write_text(json.dumps({"chat_template": template}, indent=2))
 
 
@@ -46,7 +57,8 @@ def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -
     files = _files_by_tensor(source.folder)
     if not saved.keys() <= files.keys():  # under older names, its tensors would be stale twins of the trained ones
         return {}
-    tied = revert_weight_conversion(weights.skeleton, weights.read(list(weights.skeleton.all_tied_weights_keys)))
+    tied_names = list(weights.skeleton.all_tied_weights_keys)
+    tied = revert_weight_conversion(weights.skeleton, weights.read(tied_names))
     others = {}
     for name in sorted(files.keys() - saved.keys()):
         with safe_open(files[name], "pt") as file:
@@ -55,9 +67,11 @@ def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -
 
 
 def _files_by_tensor(folder: Path) -> dict[str, Path]:
-    if (single := folder / utils.SAFE_WEIGHTS_NAME).exists():
+    single = folder / utils.SAFE_WEIGHTS_NAME
+    if single.exists():
         with safe_open(single, "pt") as file:
             return dict.fromkeys(file.keys(), single)
-    if (index := folder / utils.SAFE_WEIGHTS_INDEX_NAME).exists():
+    index = folder / utils.SAFE_WEIGHTS_INDEX_NAME
+    if index.exists():
         return {name: folder / file for name, file in json.loads(index.read_bytes())["weight_map"].items()}
     return {}

@@ -12,6 +12,8 @@ _WITH_STATE = {"linear_attention", "mamba", "conv", "hybrid"}
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """Holds the sizes of one attention layer."""
+
     heads: int
     key_heads: int
     key_size: int
@@ -36,21 +38,27 @@ def cached_per_token(config: PreTrainedConfig) -> int:
 
 
 def _shape(layer: Any, slides: bool) -> AttentionShape:
-    heads, window = layer.num_attention_heads, (slides and getattr(layer, "sliding_window", None)) or None
+    heads = layer.num_attention_heads
+    window = None
+    if slides:
+        window = getattr(layer, "sliding_window", None) or None  # a window of 0 means none
     if getattr(layer, "kv_lora_rank", None):  # MLA, which transformers expands to a key and a value for each head
         return AttentionShape(heads, heads, layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.v_head_dim, window)
     size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-    return AttentionShape(heads, getattr(layer, "num_key_value_heads", None) or heads, size, size, window)
+    key_heads = getattr(layer, "num_key_value_heads", None) or heads
+    return AttentionShape(heads, key_heads, size, size, window)
 
 
 def is_hybrid(config: PreTrainedConfig) -> bool:
     """Returns whether some layers keep a recurrent or convolutional state in place of a KV cache."""
-    return bool(_WITH_STATE & set(getattr(config.get_text_config(), "layer_types", None) or ()))
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    return not _WITH_STATE.isdisjoint(kinds)
 
 
 def longrope_threshold(config: PreTrainedConfig) -> int | None:
     """Returns the sequence length past which a LongRoPE model encodes every position differently."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = [rope, *(of_layer_type for of_layer_type in rope.values() if isinstance(of_layer_type, dict))]
+    # The parameters are those of all layers, or else there is a set of them for each type of layer.
+    kinds = [rope] + [value for value in rope.values() if isinstance(value, dict)]
     lengths = [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
     return min(lengths, default=None)

@@ -36,6 +36,8 @@ PROCESSOR_FILES = (
 
 @dataclass(frozen=True)
 class Source:
+    """Describes the model that a run starts from, and loads its weights when they are wanted."""
+
     name: str  # of the model whose weights are loaded, which for an adapter is its base
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
@@ -44,7 +46,7 @@ class Source:
     vision: Vision
     adapter: str | None = None  # merged into the weights as they are loaded
     template_file: str | None = None
-    head_dtype: str = "auto"  # the setting
+    head_dtype: str = "auto"  # the setting model.head_dtype
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Source":
@@ -56,29 +58,20 @@ class Source:
         transformers.logging.disable_progress_bar()
         with _as_input_error(name):
             name, adapter = _base_and_adapter(name)
-            with_tokenizer = adapter if adapter and _fetch(adapter, "tokenizer_config.json") else name
+            tokenizer_from = adapter if adapter and _fetch(adapter, "tokenizer_config.json") else name
         with _as_input_error(f"{name}, the base of the adapter {adapter}" if adapter else name):
             config = transformers.AutoConfig.from_pretrained(name)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(with_tokenizer)
-            named: list[Any] = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_from)
             folder = Path(_fetch(name, "config.json") or name).parent.absolute()
-            if _fetch(name, "generation_config.json"):
-                named.append(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
-            fetched = [file for file in PROCESSOR_FILES if _is_wrapper(config) and _fetch(name, file)]
-            if _PROCESSORS_TEMPLATE in fetched and not tokenizer.chat_template:
-                tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
-        if config.is_encoder_decoder or not _model_class(config):
-            raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
-        if getattr(config, "quantization_config", None):
-            raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
-        if not tokenizer.encode("a", add_special_tokens=False):
-            raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
-        ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
+            eos_ids = _eos_ids(name, config, tokenizer)
+            if _is_wrapper(config):
+                _fetch_processor_files(name, folder, tokenizer)
+        _check_trainable(name, config, tokenizer)
         if chat_template:
             use_template_file(tokenizer, Path(chat_template))
         elif _is_wrapper(config):
             accept_plain_text(tokenizer)
-        stop_ids = with_end_of_turn(tokenizer, frozenset(token for token in ids if token is not None))
+        stop_ids = with_end_of_turn(tokenizer, frozenset(eos_ids))
         return cls(
             name, config, tokenizer, stop_ids, folder, Vision(name, config, tokenizer, vision), adapter, chat_template
         )
@@ -97,7 +90,8 @@ class Source:
 
     def check_context(self, context: int) -> None:
         """Refuses sequences in which a token's log-probability would depend on how long the sequence becomes."""
-        if (threshold := longrope_threshold(self.config)) and context > threshold:
+        threshold = longrope_threshold(self.config)
+        if threshold and context > threshold:
             raise InputError(
                 f"model.name: {self.name} uses LongRoPE, which encodes every position differently once a sequence "
                 f"passes {threshold:,} tokens, so the generator and the learner would disagree. A prompt and its "
@@ -108,25 +102,15 @@ class Source:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the CPU. Dropout is off, as the learner must see the distribution that was sampled."""
         with _as_input_error(self.name):
-            loaded = self._auto_class.from_pretrained(
+            model, loading_info = self._auto_class.from_pretrained(
                 self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
             )
-        model = loaded[0]
-        if missing := sorted(loaded[1]["missing_keys"]):
+        if missing := sorted(loading_info["missing_keys"]):
             raise InputError(
                 f"model.name: {self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which "
                 "would start out random. Name a whole causal language model."
             )
-        # The run never uses the model's sampling defaults, but `save_pretrained` refuses inconsistent ones.
-        try:
-            model.generation_config.validate(strict=True)
-        except ValueError:
-            log.debug("Leaving out the model's sampling defaults.", exc_info=True)
-            model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
-        named = model.generation_config.eos_token_id
-        named = [named] if isinstance(named, int) else list(named or [])
-        if unnamed := sorted(self.stop_ids.difference(named)):  # the trained model must stop where it did in training
-            model.generation_config.eos_token_id = named + unnamed
+        self._mend_generation_config(model)
         if self.adapter:
             with _as_input_error(self.adapter):
                 model = adapters.merged(model, self.adapter)
@@ -139,6 +123,17 @@ class Source:
                 copy.deepcopy(self.config), dtype=dtype, attn_implementation=self._attention
             )
         return self._frozen_as_set(model.eval())
+
+    def _mend_generation_config(self, model: Any) -> None:
+        """Prepares the model's sampling defaults for being saved. The run itself never uses them."""
+        try:
+            model.generation_config.validate(strict=True)  # `save_pretrained` refuses inconsistent ones
+        except ValueError:
+            log.debug("Leaving out the model's sampling defaults.", exc_info=True)
+            model.generation_config = transformers.GenerationConfig(eos_token_id=sorted(self.stop_ids))
+        named = _as_ids(model.generation_config.eos_token_id)
+        if unnamed := sorted(self.stop_ids.difference(named)):  # the trained model must stop where it did in training
+            model.generation_config.eos_token_id = named + unnamed
 
     def _frozen_as_set(self, model: PreTrainedModel) -> PreTrainedModel:
         for parameter in tower_parameters(model):
@@ -158,11 +153,46 @@ class Source:
 
 def takes_images(name: str) -> bool:
     with _as_input_error(name):
-        return has_tower(transformers.AutoConfig.from_pretrained(_base_and_adapter(name)[0]))
+        base, _ = _base_and_adapter(name)
+        return has_tower(transformers.AutoConfig.from_pretrained(base))
 
 
 def _base_and_adapter(name: str) -> tuple[str, str | None]:
-    return (adapters.base_of(Path(file)), name) if (file := _fetch(name, adapters.CONFIG_FILE)) else (name, None)
+    if adapter_config := _fetch(name, adapters.CONFIG_FILE):
+        return adapters.base_of(Path(adapter_config)), name
+    return name, None
+
+
+def _eos_ids(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Returns the end-of-sequence tokens that the tokenizer, the config and the generation config name."""
+    ids = _as_ids(tokenizer.eos_token_id)
+    ids += _as_ids(getattr(config.get_text_config(), "eos_token_id", None))
+    if _fetch(name, "generation_config.json"):
+        ids += _as_ids(transformers.GenerationConfig.from_pretrained(name).eos_token_id)
+    return [token for token in ids if token is not None]
+
+
+def _as_ids(eos_token_id: Any) -> list[int]:
+    """Reads a setting that may be one token, several or None."""
+    if isinstance(eos_token_id, list | tuple):
+        return list(eos_token_id)
+    return [] if eos_token_id is None else [eos_token_id]
+
+
+def _fetch_processor_files(name: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Gets them into the folder, for saving later. A tokenizer with no chat template takes the processor's."""
+    fetched = [file for file in PROCESSOR_FILES if _fetch(name, file)]
+    if _PROCESSORS_TEMPLATE in fetched and not tokenizer.chat_template:
+        tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
+
+
+def _check_trainable(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    if config.is_encoder_decoder or not _model_class(config):
+        raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:
@@ -178,6 +208,7 @@ def tower_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:
 
 
 def _is_wrapper(config: PreTrainedConfig) -> bool:
+    """Says whether the model holds its language model as one of several parts, as a multimodal model does."""
     return config.get_text_config() is not config
 
 
@@ -190,6 +221,7 @@ def _model_class(config: PreTrainedConfig) -> Any:
 
 
 def _fetch(name: str, file: str) -> str | None:
+    """Returns the path of one of the model's files, downloaded if need be, or None if it has no such file."""
     return transformers.utils.hub.cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 

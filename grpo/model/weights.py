@@ -47,6 +47,7 @@ class WeightStream:
     def saved_names(self) -> dict[str, str]:
         """Returns the name in `as_saved` of each tensor that saving does no more to than to rename it."""
         state = self.skeleton.state_dict()
+        # A tensor that saving only renames comes out as the same object.
         names = {id(tensor): name for name, tensor in state.items()}
         saved = replace(self, read=lambda wanted: {name: state[name] for name in wanted}).as_saved()
         return {names[id(tensor)]: name for name, tensor in saved if id(tensor) in names}
@@ -57,7 +58,7 @@ def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     empty = {
         id(old): torch.nn.Parameter(torch.empty_like(old, dtype=dtype, device="meta")) for old in model.parameters()
     }
-    skeleton = copy.deepcopy(model, empty)
+    skeleton = copy.deepcopy(model, memo=empty)  # which takes the empty parameters for copies that it has made
     parts = (getattr(skeleton.config, name) for name in model.config.sub_configs)
     for config in (skeleton.config, *filter(None, parts)):
         config.dtype = dtype

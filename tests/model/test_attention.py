@@ -16,11 +16,13 @@ def plain_varlen(query, key, value, query_starts, key_starts, longest_query, lon
     assert key.shape == value.shape
     assert varlen_attn(*arguments, longest_query, longest_key, **options).shape == query.shape
     assert (longest_query, longest_key) == (query_starts.diff().max(), key_starts.diff().max())
-    outputs, grouped = [], options.get("enable_gqa", False)
+    outputs = []
+    grouped = options.get("enable_gqa", False)
     for own, seen in zip(itertools.pairwise(query_starts), itertools.pairwise(key_starts), strict=True):
         q, k, v = (part[slice(*span)].transpose(0, 1) for part, span in ((query, own), (key, seen), (value, seen)))
         # Query i is at key i + offset, and sees `window_size[0]` keys to the left of that, or all for -1.
-        (left, right), offset = options["window_size"], k.shape[1] - q.shape[1]
+        left, right = options["window_size"]
+        offset = k.shape[1] - q.shape[1]
         mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(offset + right)
         mask = mask if left == -1 else mask.triu(offset - left)
         outputs.append(
@@ -43,12 +45,17 @@ def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass
     monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
     blocks = attention.Blocks([40, *[2] * 8], [0, *[40] * 8], torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
-    parts, kept = [torch.randn(56, heads, 8, requires_grad=True) for heads in (6, 2, 2)], []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+    parts = [torch.randn(56, heads, 8, requires_grad=True) for heads in (6, 2, 2)]
+    kept = []
+
+    def keep(tensor):
+        kept.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         output = blocks._by_flash(*parts, attention.Scoring(0.3))
     assert sum(tensor.numel() for tensor in kept) == sum(part.numel() for part in parts)
-    ours, theirs = (
-        torch.autograd.grad(y.square().sum(), parts)
-        for y in (output, blocks._by_bundles(*parts, attention.Scoring(0.3)))
-    )
+    expected = blocks._by_bundles(*parts, attention.Scoring(0.3))
+    ours = torch.autograd.grad(output.square().sum(), parts)
+    theirs = torch.autograd.grad(expected.square().sum(), parts)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

@@ -7,7 +7,8 @@ from tests.support import tiny
 
 @pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("qwen3", 9), ("gemma2", 0)])
 def test_plain_norms_become_torchs_own_and_the_logits_stay(kind, fused):
-    model, ids = tiny.model(kind), torch.arange(20)[None]
+    model = tiny.model(kind)
+    ids = torch.arange(20)[None]
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data.normal_()

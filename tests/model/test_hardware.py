@@ -21,7 +21,8 @@ def test_a_gpu_that_torch_cannot_start_is_an_error_and_not_a_cpu(monkeypatch):
 
 @pytest.mark.parametrize(("own", "expected"), [(None, ["expandable_segments:True"]), ("max_split_size_mb:64", [])])
 def test_a_gpu_gets_no_cudnn_attention_and_growing_segments_unless_the_user_has_chosen(monkeypatch, own, expected):
-    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", (settings := []).append)
+    settings = []
+    monkeypatch.setattr(torch._C, "_accelerator_setAllocatorSettings", settings.append)
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         monkeypatch.delenv(name, raising=False)
     if own:

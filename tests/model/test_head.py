@@ -23,9 +23,10 @@ def test_the_learners_logprobs_are_those_of_exact_logits(device):
         for float32_head in (False, True)
     )
     assert (ours - exact).abs().max() < 1e-3 < (rounded - exact).abs().mean()
-    for found, wanted in zip(
-        *(torch.autograd.grad(x.sum(), [hidden, *head.parameters()]) for x in (ours, exact)), strict=True
-    ):
+    inputs = [hidden, *head.parameters()]
+    gradients = torch.autograd.grad(ours.sum(), inputs)
+    exact_gradients = torch.autograd.grad(exact.sum(), inputs)
+    for found, wanted in zip(gradients, exact_gradients, strict=True):
         assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 

@@ -24,8 +24,12 @@ _COLLECTIVE = timedelta(days=20)
 
 
 class Ranks:
+    """Says which of the learner's ranks this process is, and carries commands and small values between them."""
+
     def __init__(self, rank: int = 0, size: int = 1, on_this_node: int = 1) -> None:
-        self.rank, self.size, self.on_this_node = rank, size, on_this_node
+        self.rank = rank
+        self.size = size
+        self.on_this_node = on_this_node
         self.groups: dict[Channel, Any] = {"learner": None, "disk": None}  # gloo's, for small things on the host
         # Around each command on rank 0: it turns a broken collective into the error of the rank that broke it.
         self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -38,18 +42,18 @@ class Ranks:
     def join(cls, seconds: float) -> tuple[Self, Any]:
         """Joins the other ranks, by torchrun's variables. Also returns a connection to their store."""
         timeout = timedelta(seconds=seconds)
-        own, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
-        # torchrun keeps its store when it restarts the ranks.
-        shared: Any = dist.PrefixStore(  # type: ignore[attr-defined]
-            f"grpo-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", own
-        )
+        torchruns_store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
+        # torchrun keeps its store when it restarts the ranks, so each start has a prefix of its own.
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+        shared: Any = dist.PrefixStore(f"grpo-{restarts}", torchruns_store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=_COLLECTIVE)
         ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
         for channel in ranks.groups:
             ranks.groups[channel] = dist.new_group(backend="gloo", timeout=_COLLECTIVE)
-            ranks._stores[channel] = store = shared.clone()  # a connection serves one call at a time
+            store = shared.clone()  # a connection serves one call at a time
             store.set_timeout(_UNTIL_TOLD)
+            ranks._stores[channel] = store
         return ranks, shared.clone()
 
     def register(self, *functions: Callable[..., Any]) -> None:
@@ -69,13 +73,16 @@ class Ranks:
             return result
 
     def all(self, method: Callable[..., T], *arguments: Any, channel: Channel = "learner") -> T:
+        """Has each rank call its function of that name, with the same arguments. Returns rank 0's result."""
         return self.each(method, [arguments] * self.size, channel)
 
     def run_next_command(self, channel: Channel) -> None:
+        """Waits for rank 0's next command on this channel, and runs it."""
         name = self._stores[channel].queue_pop(f"{channel}/{self.rank}").decode()
         if torch.cuda.is_available():  # not earlier: it is rank 0 that explains a lack of GPUs
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        self._commands[name](*self._scatter(None, channel))
+        command = self._commands[name]
+        command(*self._scatter(None, channel))
 
     def gather(self, value: T, channel: Channel = "learner") -> list[T]:
         """Returns every rank's value, on every rank."""

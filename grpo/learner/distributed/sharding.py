@@ -36,8 +36,9 @@ class Collectives:
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
         self._roots: list[Any] = []
-        self._made = self._to_skip = 0
-        self._is_last = False
+        self._made = 0  # collectives, in this pass
+        self._to_skip = 0  # those that a pass had made before it broke off
+        self._is_last = False  # whether this is the last pass of its step
 
     @property
     def can_catch_up(self) -> bool:
@@ -53,7 +54,8 @@ class Collectives:
         self._roots.append(root)
 
     def begin_pass(self, is_last: bool) -> None:
-        self._made, self._is_last = 0, is_last
+        self._made = 0
+        self._is_last = is_last
         self._reduce_across_nodes(is_last)
 
     def restart_pass(self) -> None:
@@ -68,6 +70,7 @@ class Collectives:
             root.reset_iter_state()
 
     def make(self, collective: Callable[..., Any], output_tensor: torch.Tensor, **arguments: Any) -> Any:
+        """Makes one collective and counts it, unless the pass that broke off had made it already."""
         if not self._to_skip:
             self._made += 1
             return collective(output_tensor, **arguments)
@@ -85,7 +88,8 @@ class Collectives:
 
 class _Counted(DefaultAllocMixin):
     def __init__(self, collectives: Collectives, collective: Callable[..., Any]) -> None:
-        self._collectives, self._collective = collectives, collective
+        self._collectives = collectives
+        self._collective = collective
 
     def __call__(self, **arguments: Any) -> Any:
         return self._collectives.make(self._collective, **arguments)
