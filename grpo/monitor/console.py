@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import rich.console
 from rich.live import Live
@@ -45,11 +45,42 @@ def _progress(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
 
 
+def _step_suffix(metrics: dict[str, Any]) -> str:
+    """Returns the end of a step's line: each task's reward in a mix, and the episodes that were dropped."""
+    parts = []
+    if len(metrics["tasks"]) > 1:
+        for name, task in metrics["tasks"].items():
+            if task["reward"] is not None:
+                parts.append(f"  {name} {task['reward']:.2f}")
+    dropped = [f"{count} {fate}" for fate, count in metrics["fates"].items() if count and fate != Fate.TRAINED]
+    if dropped:
+        parts.append(f"  dropped: {', '.join(dropped)}")
+    return "".join(parts)
+
+
+class _Sample(NamedTuple):
+    prompt: str
+    reply: str
+    reward: float | None
+
+
+def _sample_of(groups: list[Group]) -> _Sample:
+    """Returns the first episode that was trained on, with the last message of its prompt."""
+    group = next(group for group in groups if group.trainable)
+    content = group.prompt.content
+    prompt = content if isinstance(content, str) else str(as_words(content)[-1]["content"])
+    episode = group.trainable[0]
+    return _Sample(prompt, episode.text, episode.reward)
+
+
 class _Printable(logging.Formatter):
+    """Formats a record without secrets, and without characters that could drive the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
         record.label = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
         # This changes the record, so that later handlers, such as the dashboard's, don't see a secret either.
-        record.msg, record.args = masked(record.getMessage()), None
+        record.msg = masked(record.getMessage())
+        record.args = None
         return printable(masked(super().format(record)))
 
 
@@ -79,13 +110,14 @@ class Console(logging.Handler):
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
         self._steps = 0  # of the whole run, as of the last step that was shown
-        self._sample: tuple[str, str, float | None] | None = None
+        self._sample: _Sample | None = None
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._step_ended = time.monotonic()
 
     @contextlib.contextmanager
     def showing_log(self) -> Iterator[None]:
-        level, propagate = log.level, log.propagate
+        level = log.level
+        propagate = log.propagate
         log.setLevel(logging.DEBUG)
         log.propagate = False
         log.addHandler(self)
@@ -109,31 +141,26 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             return
-        warning, line = record.levelno == logging.WARNING, self.format(record)
-        # The reader or the terminal has gone, or can't show this text. The log file has every line.
+        is_warning = record.levelno == logging.WARNING
+        line = self.format(record)
+        # The reader or the terminal may have gone, or be unable to show this text. The log file has every line.
         with contextlib.suppress(OSError, UnicodeEncodeError):
             if self._live:
-                self._terminal.print(Text(line, "bold yellow" if warning else ""), soft_wrap=True)
+                self._terminal.print(Text(line, "bold yellow" if is_warning else ""), soft_wrap=True)
             else:
-                print(line, file=sys.stderr if warning else sys.stdout, flush=True)
+                print(line, file=sys.stderr if is_warning else sys.stdout, flush=True)
 
     def show_step(self, metrics: dict[str, Any], groups: list[Group], steps: int) -> None:
         self._steps = steps
         self._step_ended = time.monotonic()
         self._recent.append(metrics)
-        group = next(group for group in groups if group.trainable)
-        content, episode = group.prompt.content, group.trainable[0]
-        prompt = content if isinstance(content, str) else str(as_words(content)[-1]["content"])
-        self._sample = prompt, episode.text, episode.reward
-        tasks = metrics["tasks"] if len(metrics.get("tasks", ())) > 1 else {}
+        self._sample = _sample_of(groups)
+        width = len(str(steps))
         gap = "skipped" if metrics.get("skipped") else f"gap {metrics.get('logprob_gap', math.nan):.3f}"
-        dropped = [f"{n} {fate}" for fate, n in metrics["fates"].items() if n and fate != Fate.TRAINED]
         log.info(
-            f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}  {_progress(metrics)}  "
+            f"step {metrics['step']:>{width}}/{steps}  {_progress(metrics)}  "
             f"length {metrics['completion_tokens']:.0f}  {gap}  "
-            f"{self._rate():,.0f} tokens/s  {self._time_left()} left"
-            + "".join(f"  {name} {task['reward']:.2f}" for name, task in tasks.items() if task["reward"] is not None)
-            + (f"  dropped: {', '.join(dropped)}" if dropped else "")
+            f"{self._rate():,.0f} tokens/s  {self._time_left()} left{_step_suffix(metrics)}"
         )
 
     async def show_progress(self) -> None:
@@ -148,7 +175,9 @@ class Console(logging.Handler):
             log.debug("The terminal has gone: %s", error)
         finally:
             self._live = None
-        if not (task := asyncio.current_task()) or not task.cancelling():
+        # An error of the terminal may have taken the place of the cancellation.
+        task = asyncio.current_task()
+        if not task or not task.cancelling():
             await asyncio.Event().wait()
 
     def _rate(self) -> float:
@@ -157,19 +186,25 @@ class Console(logging.Handler):
     def _time_left(self) -> timedelta:
         a_step = seconds_per_step(self._recent)
         done = min(time.monotonic() - self._step_ended, a_step)  # so that it stands still in a pause
-        return timedelta(seconds=round(max((self._steps - self._recent[-1]["step"]) * a_step - done, 0)))
+        steps_left = self._steps - self._recent[-1]["step"]
+        return timedelta(seconds=round(max(steps_left * a_step - done, 0)))
 
     def _display(self) -> rich.console.RenderableType:
         if not self._sample:
             return Text(f"Working on the first step ({time.monotonic() - self._step_ended:.0f} s)", "dim")
-        last, (prompt, completion, reward) = self._recent[-1], self._sample
+        last = self._recent[-1]
         bar = Table.grid(padding=(0, 1))
         figures = f"{_progress(last)}  {self._rate():,.0f} tokens/s  {self._time_left()} left"
         bar.add_row(f"step {last['step']}/{self._steps}", ProgressBar(self._steps, last["step"], width=20), figures)
-        sample = Table.grid(padding=(0, 1))
-        sample.add_column(style="dim", no_wrap=True)
-        for label, text in (("prompt", prompt), ("reply" if reward is None else f"reply ({reward:.3g})", completion)):
+        return rich.console.Group(Text(), bar, self._table_of(self._sample))
+
+    def _table_of(self, sample: _Sample) -> Table:
+        table = Table.grid(padding=(0, 1))
+        table.add_column(style="dim", no_wrap=True)
+        reply_label = "reply" if sample.reward is None else f"reply ({sample.reward:.3g})"
+        two_lines = 2 * max(self._terminal.width - 16, 20)
+        for label, text in (("prompt", sample.prompt), (reply_label, sample.reply)):
             line = Text(printable(" ".join(text.split())))
-            line.truncate(2 * max(self._terminal.width - 16, 20), overflow="ellipsis")
-            sample.add_row(label, line)
-        return rich.console.Group(Text(), bar, sample)
+            line.truncate(two_lines, overflow="ellipsis")
+            table.add_row(label, line)
+        return table

@@ -7,12 +7,16 @@ from typing import Any
 from grpo.monitor.timing import seconds_per_step
 from grpo.types import Episode, Fate, Group, mean, mean_rewards
 
-_EMPTY_TOKENS, _LOOP_TOKENS = 4, 200
+_EMPTY_TOKENS = 4  # the most that an empty completion has
+_LOOP_TOKENS = 200  # at the end of a completion, which are searched for a loop
 
 
 def line_of(step: int, groups: list[Group], measured: dict[str, Any], peak_flops: float | None) -> dict[str, Any]:
-    line, seconds = of_groups(step, groups) | measured, seconds_per_step([measured])
-    flops, line["tasks"] = line.pop("flops"), by_task(groups, measured["tasks"])
+    """Returns a step's line of metrics.jsonl."""
+    line = of_groups(step, groups) | measured
+    line["tasks"] = by_task(groups, measured["tasks"])
+    flops = line.pop("flops")
+    seconds = seconds_per_step([measured])
     mfu = flops / seconds / peak_flops if peak_flops else None
     return line | {"tokens_per_second": measured["trained_tokens"] / seconds, "mfu": mfu}
 
@@ -23,14 +27,15 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
     staleness = [step - 1 - group.policy_version for group in groups if group.trainable]
     fates = Counter(episode.fate for episode in episodes)
     lengths = [episode.sampled_tokens for episode in episodes]
+    tokens_by_fate: Counter[Fate | None] = Counter()
+    for episode, length in zip(episodes, lengths, strict=True):
+        tokens_by_fate[episode.fate] += length
     return {
         "step": step,
         "reward": mean(episode.reward for episode in episodes),
         "rewards": mean_rewards(episodes),
         "fates": {fate: fates[fate] for fate in Fate},
-        "tokens_by_fate": {
-            fate: sum(n for e, n in zip(episodes, lengths, strict=True) if e.fate is fate) for fate in Fate
-        },
+        "tokens_by_fate": {fate: tokens_by_fate[fate] for fate in Fate},
         "flat_share": _flat_share(groups) or 0.0,
         "staleness_max": max(staleness),
         "staleness_mean": fmean(staleness),
@@ -50,22 +55,26 @@ def by_task(groups: list[Group], counts: dict[str, dict[str, Any]]) -> dict[str,
     tasks = {}
     for name in counts:
         own = [group for group in groups if group.ref.task == name]
-        episodes = [episode for group in own for episode in group.episodes]
-        rewards = mean_rewards(episodes)
-        tasks[name] = {
-            "groups": sum(bool(group.trainable) for group in own),
-            "dropped_groups": sum(not group.trainable for group in own),
-            "reward": mean(episode.reward for episode in episodes),
-            "rewards": rewards,
-            "flat_share": _flat_share(own),
-            "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
-            "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
-            "empty_share": mean(is_empty(episode) for episode in episodes if episode.completions),
-            "repeating_share": mean(is_repeating(episode) for episode in episodes if episode.completions),
-            "reward_max": max((episode.reward for episode in episodes if episode.reward is not None), default=None),
-            "spreads": {name: mean(_spread(group, name) for group in own) for name in rewards},
-        } | counts[name]
+        tasks[name] = _of_a_task(own) | counts[name]
     return tasks
+
+
+def _of_a_task(groups: list[Group]) -> dict[str, Any]:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = mean_rewards(episodes)
+    return {
+        "groups": sum(bool(group.trainable) for group in groups),
+        "dropped_groups": sum(not group.trainable for group in groups),
+        "reward": mean(episode.reward for episode in episodes),
+        "rewards": rewards,
+        "flat_share": _flat_share(groups),
+        "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
+        "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
+        "empty_share": mean(is_empty(episode) for episode in episodes if episode.completions),
+        "repeating_share": mean(is_repeating(episode) for episode in episodes if episode.completions),
+        "reward_max": max((episode.reward for episode in episodes if episode.reward is not None), default=None),
+        "spreads": {name: mean(_spread(group, name) for group in groups) for name in rewards},
+    }
 
 
 def is_empty(episode: Episode) -> bool:
@@ -75,14 +84,17 @@ def is_empty(episode: Episode) -> bool:
 def is_repeating(episode: Episode) -> bool:
     """Says whether the episode's last completion ends in a loop, by how few different triples of tokens it has."""
     tail = episode.completions[-1].token_ids[-_LOOP_TOKENS:] if episode.completions else []
-    return len(tail) >= 12 and len(set(zip(tail, tail[1:], tail[2:], strict=False))) < 0.3 * len(tail)
+    triples = set(zip(tail, tail[1:], tail[2:], strict=False))
+    return len(tail) >= 12 and len(triples) < 0.3 * len(tail)
 
 
 def _spread(group: Group, reward: str) -> float | None:
     """Returns the distance from the group's lowest score to its highest. Only that teaches anything."""
-    scores = [score for episode in group.episodes if (score := episode.rewards.get(reward)) is not None]
+    given = (episode.rewards.get(reward) for episode in group.episodes)
+    scores = [score for score in given if score is not None]
     return max(scores) - min(scores) if len(scores) > 1 else None
 
 
 def _flat_share(groups: list[Group]) -> float | None:
-    return mean(group.is_flat for group in groups if any(episode.reward is not None for episode in group.episodes))
+    scored = [group for group in groups if any(episode.reward is not None for episode in group.episodes)]
+    return mean(group.is_flat for group in scored)

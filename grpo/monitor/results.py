@@ -17,21 +17,24 @@ class _Figure:
     error: float | None
 
     def __str__(self) -> str:
-        return f"{self.value:.3f}" + ("" if self.error is None else f" ± {self.error:.3f}")
+        if self.error is None:
+            return f"{self.value:.3f}"
+        return f"{self.value:.3f} ± {self.error:.3f}"
 
 
 def results_by_set(lines: list[Line], untouched: list[Line] | None) -> list[str]:
-    """Takes the evaluations that are comparable, and for a run with a warm start those from before it."""
+    """Returns a table for each set. Takes the comparable evaluations, and any from before a warm start."""
     tables = []
     for name in dict.fromkeys(line["set"] for line in lines):
         by_step = {line["step"]: line for line in lines if line["set"] == name and line.get("score") is not None}
-        if not any(by_step):  # no trained step has a score
+        if not any(step > 0 for step in by_step):  # no trained step has a score
             continue
         last = by_step[max(by_step)]
         if untouched is None:
             tables.append(_table(by_step.get(0), None, last))
         else:
-            tables.append(_table(next((line for line in untouched if line["set"] == name), None), by_step.get(0), last))
+            first = next((line for line in untouched if line["set"] == name), None)
+            tables.append(_table(first, by_step.get(0), last))
     return tables
 
 
@@ -48,7 +51,8 @@ def _table(first: Line | None, warmed: Line | None, last: Line) -> str:
     scored_by = " and ".join(last["scored_by"]) or "the reward"
     text = [f"Results on the {last['prompts']:,} prompts of {last['set']}, by {scored_by}, with standard errors:"]
     text += [f"  {row.title:<{width}}  {row}" for row in rows]
-    if untouched and lenient and (gain := final.value - untouched.value) > 0:
+    if untouched and lenient and final.value > untouched.value:
+        gain = final.value - untouched.value
         form = min(lenient.value - untouched.value, gain)
         text.append(f"Of the gain of {gain:.3f}, {form:.3f} is only form: answers that were right, but in other words.")
     if after_warm_start:

@@ -21,8 +21,9 @@ class Scoreboard:
     lines: list[Line] = field(default_factory=list)
 
     def adding(self, step: int, lines: list[Line]) -> Self:
-        """Returns it with a new evaluation, in place of any earlier one of that step."""
-        return replace(self, lines=[line for line in self.lines if line["step"] != step] + self.stamped(lines))
+        """Returns the scoreboard with a new evaluation, in place of any earlier one of that step."""
+        of_other_steps = [line for line in self.lines if line["step"] != step]
+        return replace(self, lines=of_other_steps + self.stamped(lines))
 
     def stamped(self, lines: list[Line]) -> list[Line]:
         """Returns a new evaluation's lines with the rows and the rewards that they are of."""
@@ -39,20 +40,25 @@ class Scoreboard:
         ]
 
     def has_evaluated(self, step: int) -> bool:
-        return self.fingerprints.keys() <= {line["set"] for line in self.comparable if line["step"] == step}
+        evaluated = {line["set"] for line in self.comparable if line["step"] == step}
+        return evaluated.issuperset(self.fingerprints)
 
     @property
     def best_step(self) -> int | None:
         """Returns the first of the best trained steps."""
-        scores = self._scores() if self.keeps_best else {}
-        return max(filter(None, scores), key=scores.__getitem__, default=None)
+        if not self.keeps_best:
+            return None
+        scores = self._scores()
+        trained_steps = [step for step in scores if step != 0]
+        return max(trained_steps, key=lambda step: scores[step], default=None)
 
     @property
     def has_stopped_improving(self) -> bool:
         """Says whether eval.patience evaluations have followed the best one, which may be that before training."""
         scores = self._scores()
-        best = max(scores, key=scores.__getitem__, default=0)
-        return sum(step > best for step in scores) >= (self.config.patience or math.inf)
+        best = max(scores, key=lambda step: scores[step], default=0)
+        evaluations_since = sum(step > best for step in scores)
+        return evaluations_since >= (self.config.patience or math.inf)
 
     def _scores(self) -> dict[int, float]:
         """Returns the mean score of each step that was scored on all of the current sets."""

@@ -20,6 +20,8 @@ def seconds_per_step(recent: Iterable[dict[str, Any]]) -> float:
 
 
 class StepTimer:
+    """Measures how long a step takes, and how much of that each of its parts takes."""
+
     def __init__(self) -> None:
         self._seconds = dict.fromkeys((f"{part}_seconds" for part in _PARTS), 0.0)
         self._lap_began = time.monotonic()
@@ -37,14 +39,19 @@ class StepTimer:
 
     def lap(self) -> dict[str, float]:
         """Returns the seconds spent in each part since the last call, and starts again from zero."""
-        now, seconds = time.monotonic(), self._seconds
-        step_seconds, self._lap_began, self._seconds = now - self._lap_began, now, dict.fromkeys(seconds, 0.0)
+        now = time.monotonic()
+        step_seconds = now - self._lap_began
+        seconds = self._seconds
+        self._lap_began = now
+        self._seconds = dict.fromkeys(seconds, 0.0)
         training = step_seconds - seconds["eval_seconds"] - seconds["pause_seconds"]
         busy = (seconds["backward_seconds"] + seconds["update_seconds"]) / training
         return {"step_seconds": step_seconds, **seconds, "learner_busy": busy}
 
 
 class TimeBreakdown:
+    """Adds up the times of all steps, to name the run's bottleneck and its cure."""
+
     def __init__(self) -> None:
         self._sums: Counter[str] = Counter()
 
@@ -56,8 +63,20 @@ class TimeBreakdown:
         self._sums["sync"] += min(metrics["sync_seconds"], metrics["wait_seconds"])
 
     def summary(self, rollout: RolloutConfig, uses_vllm: bool) -> str | None:
-        if not (sums := self._sums):
+        sums = self._sums
+        if not sums:
             return None
+        seconds = self._seconds_by_cause()
+        shares = ", ".join(f"{cause} {spent / sums['step']:.0%}" for cause, spent in seconds.items())
+        worst = max(seconds, key=lambda cause: seconds[cause])
+        return (
+            f"It trained {sums['trained'] / sums['step']:,.0f} tokens a second. The time went to {shares}.\n"
+            f"The bottleneck is {worst}: {self._cures(rollout, uses_vllm)[worst]}."
+        )
+
+    def _seconds_by_cause(self) -> dict[str, float]:
+        """Splits the wait for episodes between generation and rewards, by the time that a group spends in each."""
+        sums = self._sums
         for_episodes = max(sums["wait"] - sums["sync"], 0)
         scoring = sums["reward"] / (sums["reward"] + sums["generation"])
         seconds = {
@@ -66,19 +85,24 @@ class TimeBreakdown:
             "rewards": for_episodes * scoring,
             "syncing": sums["sync_wait"] + sums["sync"],
             "writing": sums["write_wait"],
-            **({"evaluation": sums["eval"]} if sums["eval"] else {}),
         }
-        waits = rollout.max_staleness and rollout.on_stale != "keep"
-        keep = "set rollout.on_stale=keep, so that no step waits for a slow group, or " if waits else ""
+        if sums["eval"]:
+            seconds["evaluation"] = sums["eval"]
+        return seconds
+
+    def _cures(self, rollout: RolloutConfig, uses_vllm: bool) -> dict[str, str]:
+        waits_for_slow_groups = rollout.max_staleness and rollout.on_stale != "keep"
+        keep = "set rollout.on_stale=keep, so that no step waits for a slow group, or " if waits_for_slow_groups else ""
         limit = ", and rollout.max_inflight" if rollout.max_inflight else ""
-        if sums["trained"] < sums["sampled"] / 2:
+        if self._sums["trained"] < self._sums["sampled"] / 2:
             generation = "most sampled tokens were dropped, so see rollout.drop_flat_groups and rollout.truncated"
         elif not rollout.max_staleness:
             generation = f"raise rollout.max_staleness{limit}"
-        else:
+        elif uses_vllm:
             generation = f"{keep}raise generator.replicas or rollout.max_staleness{limit}"
-            generation = generation if uses_vllm else "use vLLM, on a GPU"
-        cures = {
+        else:
+            generation = "use vLLM, on a GPU"
+        return {
             "the learner": "raise learner.micro_batch_tokens, or try learner.compile=true",
             "generation": generation,
             "rewards": f"{keep}raise the slow reward's `workers`, or rollout.max_staleness{limit}",
@@ -86,9 +110,3 @@ class TimeBreakdown:
             "writing": "raise checkpoint.every, or put run.dir on a faster disk",
             "evaluation": "raise eval.every, or give a set a `limit`",
         }
-        shares = ", ".join(f"{part} {time / sums['step']:.0%}" for part, time in seconds.items())
-        worst = max(seconds, key=seconds.__getitem__)
-        return (
-            f"It trained {sums['trained'] / sums['step']:,.0f} tokens a second. The time went to {shares}.\n"
-            f"The bottleneck is {worst}: {cures[worst]}."
-        )

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _MOST_OPEN = 16
 _REPLY_SECONDS = 10.0
 _RETRY_SECONDS = (0.5, 5.0)
-_LAST_SECONDS = 3.0  # that the run's end waits for it
+_LAST_SECONDS = 3.0  # that the run's end waits for the open posts
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -27,13 +27,21 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """Makes a redirect an error. Following it would send a GET without the event, and look like success."""
 
 
+def _url_of(setting: str) -> str:
+    url = setting if "://" in setting else os.environ.get(setting, "").strip()
+    if not url.startswith(("http://", "https://")):
+        raise InputError("service.webhook: is no URL, and names no variable that holds one. Give either.")
+    return url
+
+
 class Webhook:
+    """Posts a run's events as JSON, each in a thread of its own."""
+
     def __init__(self, setting: str | None, run_dir: Path) -> None:
         """Takes a URL or the name of the variable that holds one. With None, it sends nothing."""
-        self._url = setting and (setting if "://" in setting else os.environ.get(setting, "").strip())
-        if setting and not str(self._url).startswith(("http://", "https://")):
-            raise InputError("service.webhook: is no URL, and names no variable that holds one. Give either.")
-        self._run_dir, self._posts = run_dir, Detached("webhook")
+        self._url = _url_of(setting) if setting else None
+        self._run_dir = run_dir
+        self._posts = Detached("webhook")
         self._has_warned = False
 
     def send(self, event: str, step: int, text: str, **more: Any) -> None:
@@ -52,7 +60,7 @@ class Webhook:
             self._warn(f"it had not answered {_LAST_SECONDS:g} s after the run's end")
 
     def join(self) -> None:
-        """Blocks until the events are sent. It is for a hard exit, which does not wait for it for long."""
+        """Blocks until the events are sent, but only for a few seconds. It is for a hard exit."""
         self._posts.join(_LAST_SECONDS)
 
     def _post(self, url: str, body: bytes) -> None:
@@ -66,11 +74,13 @@ class Webhook:
                 self._warn("its URL is malformed")
                 return
             except (OSError, http.client.HTTPException) as error:
-                problem, status = str(error), getattr(error, "code", 500)
+                problem = str(error)
+                status = getattr(error, "code", 500)
             if status < 500 and status != 429:
                 break
         self._warn(problem)
 
     def _warn(self, problem: str) -> None:
-        level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
+        level = logging.DEBUG if self._has_warned else logging.WARNING
+        self._has_warned = True
         log.log(level, "The webhook has missed an event: %s. Check service.webhook.", problem)

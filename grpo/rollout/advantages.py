@@ -4,12 +4,8 @@ import math
 from collections.abc import Sequence
 
 from grpo.config import RolloutConfig
+from grpo.monitor.mastery import same_reward
 from grpo.types import Episode, Fate
-
-
-def same_reward(a: float, b: float) -> bool:
-    """Says whether two rewards differ only by float32's rounding, which scaling would blow up to a full signal."""
-    return math.isclose(a, b, rel_tol=3e-7, abs_tol=1e-12)
 
 
 def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
@@ -17,7 +13,9 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
     if not rewards or same_reward(min(rewards), max(rewards)):
         return [0.0] * len(rewards)
     mean = math.fsum(rewards) / len(rewards)
-    deviation = math.hypot(*(reward - mean for reward in rewards)) / math.sqrt(len(rewards) - 1) if scaled else 1
+    deviation = 1.0
+    if scaled:
+        deviation = math.hypot(*(reward - mean for reward in rewards)) / math.sqrt(len(rewards) - 1)
     return [0.0 if same_reward(reward, mean) else (reward - mean) / deviation for reward in rewards]
 
 
@@ -31,7 +29,8 @@ def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
 def compute_advantages(episodes: list[Episode], config: RolloutConfig, scaled: bool = True) -> None:
     """Sets each episode's advantage, and the fate of those that won't be trained."""
     scored = scored_episodes(episodes, config)
-    set_advantages(episodes, advantages([episode.reward or 0.0 for episode in scored], scaled), config)
+    rewards = [episode.reward or 0.0 for episode in scored]
+    set_advantages(episodes, advantages(rewards, scaled), config)
 
 
 def scored_episodes(episodes: list[Episode], config: RolloutConfig) -> list[Episode]:
@@ -42,7 +41,8 @@ def scored_episodes(episodes: list[Episode], config: RolloutConfig) -> list[Epis
 
 def set_advantages(episodes: list[Episode], values: list[float], config: RolloutConfig) -> None:
     """Gives the scored episodes these advantages, and sets the fate of those that won't be trained."""
-    for episode, advantage in zip((e for e in episodes if e.reward is not None), values, strict=True):
+    scored = [episode for episode in episodes if episode.reward is not None]
+    for episode, advantage in zip(scored, values, strict=True):
         episode.advantage = advantage
     for episode in episodes:
         if episode.reward is None:
@@ -55,7 +55,14 @@ def set_advantages(episodes: list[Episode], values: list[float], config: Rollout
 
 
 def leave_out_truncated(episodes: list[Episode], config: RolloutConfig) -> None:
-    whole_group = config.truncated == "drop_group" and any(episode.cut_by for episode in episodes)
-    for episode in episodes:
-        if episode.fate is None and (whole_group or (config.truncated == "mask" and episode.cut_by)):
+    """Gives the fate `truncated` to the episodes that rollout.truncated leaves out, unless they have a fate."""
+    cut = [episode for episode in episodes if episode.cut_by]
+    if config.truncated == "mask":
+        left_out = cut
+    elif config.truncated == "drop_group" and cut:
+        left_out = episodes
+    else:
+        return
+    for episode in left_out:
+        if episode.fate is None:
             episode.fate = Fate.TRUNCATED

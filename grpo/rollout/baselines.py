@@ -30,8 +30,10 @@ class Baselines:
         return self.commonest_answer in gold_texts(group.prompt.columns.get("answer"))
 
     def is_right_in_any_form(self, group: Group, episode: Episode) -> bool:
-        """Numbers may be labels, or results that other numbers lead up to, so they are read in both ways."""
-        if self.labels and all(map(NUMBER.fullmatch, self.labels)) and states_the_gold_value(group, episode):
+        """Says whether a lenient reader finds the gold value in the episode."""
+        # Numbers may be labels, or results that other numbers lead up to, so they are read in both ways.
+        labels_are_numbers = self.labels and all(map(NUMBER.fullmatch, self.labels))
+        if labels_are_numbers and states_the_gold_value(group, episode):
             return True
         return states_the_gold_value(group, episode, self.labels)
 

@@ -27,16 +27,22 @@ class Batching:
 
     def last_step_for(self, policy_version: int) -> int:
         """Returns the last step that may train on a group from these weights."""
-        return policy_version + (self.max_staleness + 1) * (_OVERDUE if self.on_stale == "keep" else 1)
+        steps = self.max_staleness + 1
+        if self.on_stale == "keep":
+            steps *= _OVERDUE
+        return policy_version + steps
 
 
 class Buffer:
+    """Holds each finished group until the end of the step that trains on it or drops it."""
+
     def __init__(self, batching: Batching, mix: Mix, step: int) -> None:
         self.step = step  # the last one whose batch was taken
         self.ready: list[Group] = []
         self.batch: list[Group] = []  # that the learner is training on
         self.dropped: list[Group] = []  # since the last step ended
-        self._batching, self._mix = batching, mix
+        self._batching = batching
+        self._mix = mix
         self._dropped_for_good = 0  # which leaves out stale groups
 
     @property
@@ -64,16 +70,14 @@ class Buffer:
         if len(self.ready) < size and (in_flight or not self.is_starved):
             return []
         self.ready.sort(key=lambda group: (self._may_drop(group), group.policy_version, group.id))
-        left: list[Group | RolloutRequest] = [*self.ready[size:], *in_flight]
-        versions = sorted(group.policy_version for group in left if not self._may_drop(group))
-        for count, version in enumerate(versions, start=1):
-            if count > (self._batching.last_step_for(version) - (self.step + 1)) * size:
-                return []
+        if not self._later_steps_have_room_for([*self.ready[size:], *in_flight]):
+            return []
         return self.ready[:size]
 
     def start_step(self, batch: list[Group]) -> None:
         """Starts the next step, on what `next_batch` has just returned."""
-        self.batch, self.ready = batch, self.ready[len(batch) :]
+        self.batch = batch
+        self.ready = self.ready[len(batch) :]
         self.step += 1
         self._drop_stale()
 
@@ -84,8 +88,20 @@ class Buffer:
             for episode in group.trainable:
                 episode.fate = Fate.TRAINED
         groups = sorted(self.dropped + self.batch, key=lambda group: group.id)
-        self.dropped, self.batch, self._dropped_for_good = [], [], 0
+        self.dropped = []
+        self.batch = []
+        self._dropped_for_good = 0
         return groups, self._mix.state(self.step)
+
+    def _later_steps_have_room_for(self, groups: list[Group | RolloutRequest]) -> bool:
+        """Says whether the steps after the next one can train in time on each of these groups that must be kept."""
+        next_step = self.step + 1
+        versions = sorted(group.policy_version for group in groups if not self._may_drop(group))
+        for count, version in enumerate(versions, start=1):
+            steps_left = self._batching.last_step_for(version) - next_step
+            if count > steps_left * self._batching.groups_per_step:
+                return False
+        return True
 
     def _may_drop(self, group: Group | RolloutRequest) -> bool:
         """Allows one drop for a prompt in an epoch. Else one that is always slow would be sampled again without end."""

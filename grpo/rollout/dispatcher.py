@@ -13,9 +13,13 @@ from grpo.types import Group
 
 
 class Dispatcher:
+    """Starts as many groups as there is room for, and knows which of them are in flight."""
+
     def __init__(self, batching: Batching, mix: Mix, buffer: Buffer) -> None:
         self.policy_version = buffer.step  # of the weights that the generator has
-        self._batching, self._mix, self._buffer = batching, mix, buffer
+        self._batching = batching
+        self._mix = mix
+        self._buffer = buffer
         self._in_flight: dict[int, RolloutRequest] = {}
 
     @property
@@ -26,17 +30,23 @@ class Dispatcher:
     @property
     def free_slots(self) -> int:
         """Returns how many groups may start now."""
-        batching, buffer = self._batching, self._buffer
+        batching = self._batching
+        buffer = self._buffer
         if buffer.is_starved or (batching.in_lockstep and self._in_flight):
             return 0
-        steps_left = min(self.policy_version + batching.max_staleness + 1, batching.steps) - buffer.step
+        last_step = min(self.policy_version + batching.max_staleness + 1, batching.steps)
+        steps_left = last_step - buffer.step
         room = steps_left * batching.groups_per_step - len(buffer.ready)
         return min(room, batching.max_groups_in_flight) - len(self._in_flight)
 
     def start_groups(self) -> list[RolloutRequest]:
-        taken = (self._mix.take() for _ in range(self.free_slots))
-        requests = [RolloutRequest(*prompt, self.policy_version) for prompt in taken if prompt]
-        self._in_flight |= {request.group_id: request for request in requests}
+        requests = []
+        for _ in range(self.free_slots):
+            if taken := self._mix.take():
+                group_id, ref = taken
+                request = RolloutRequest(group_id, ref, self.policy_version)
+                self._in_flight[group_id] = request
+                requests.append(request)
         return requests
 
     def finish(self, group: Group) -> None:

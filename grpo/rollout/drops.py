@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from grpo.config import RolloutConfig
 from grpo.envs.environment import MAX_NEW_TOKENS
-from grpo.rollout.advantages import same_reward
+from grpo.monitor.mastery import Outcome, is_mastered, same_reward
 from grpo.rollout.baselines import states_the_gold_value
 from grpo.types import Episode, Fate, Group, gold_texts
 
-_MASTERED_SHARE = 0.75
 _FLAT_CURE = (
     "Completions of one prompt must differ in reward: check `rewards` against what the model wrote, give partial "
     "credit, or raise rollout.temperature, rollout.group_size or rollout.max_dropped_groups."
@@ -20,21 +19,20 @@ def mastered(groups: Sequence[Group], best: float | None, worst: float | None, w
     """Says whether most groups were flat at the best reward so far. `weights` are those of rewards above 0."""
     if best is None or worst is None:
         return False
-    # With nothing to compare with, only full marks from every reward count as the top.
-    full_marks = sum(weights.values())
-    if same_reward(best, worst) and not (full_marks and same_reward(best, full_marks)):
-        return False
-    at_the_top = 0
-    for group in groups:
-        flat = [e for e in group.episodes if e.fate is Fate.FLAT and _looks_solved(e, weights)]
-        at_the_top += len(flat) > 1 and same_reward(flat[0].reward or 0, best)
-    return at_the_top >= _MASTERED_SHARE * len(groups)
+    outcomes = [_outcome(group, weights) for group in groups]
+    return is_mastered(outcomes, best, has_varied=not same_reward(best, worst), full_marks=sum(weights.values()))
 
 
-def _looks_solved(episode: Episode, weights: dict[str, float]) -> bool:
-    """Requires full marks from one reward and 0 from none, as the best so far may be a score for the format alone."""
-    scores = [score for name in weights if (score := episode.rewards.get(name)) is not None]
-    return all(scores) and max(scores, default=0) > 1 - 1e-6
+def _outcome(group: Group, weights: dict[str, float]) -> Outcome:
+    """Returns what the group has earned. It counts as flat only if at least two of its flat episodes look solved."""
+    solved = []
+    for episode in group.episodes:
+        given = (episode.rewards.get(name) for name in weights)
+        scores = [score for score in given if score is not None]
+        outcome = Outcome(flat_share=1, reward=episode.reward or 0, scores=scores)
+        if episode.fate is Fate.FLAT and outcome.looks_solved:
+            solved.append(outcome)
+    return solved[0] if len(solved) > 1 else Outcome(flat_share=0, reward=0, scores=[])
 
 
 def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
@@ -51,19 +49,28 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
         cause = f"{count} of the last {len(episodes)} episodes were too stale to train on"
         cure = "Raise rollout.max_staleness, or set rollout.on_stale=keep."
     elif commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
-        which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
-        [(limit, _)] = Counter(episode.cut_by for episode in episodes if episode.cut_by).most_common(1)
-        cause = f"{which} cut at {rollout.max_new_tokens} tokens" if limit == MAX_NEW_TOKENS else f"{which} cut short"
-        cure = f"Raise {limit}, or set rollout.truncated=keep."
-        if rollout.truncated == "keep":
-            cause = f"{_flat(groups)}, and {cause}"
-            cure = f"Raise {limit}. {_FLAT_CURE}"
+        cause, cure = _cause_and_cure_of_cuts(groups, episodes, rollout)
     else:
-        cause, cure = _flat(groups), f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
-    if commonest is Fate.FLAT and (for_a_cold_start := _cure_of_a_cold_start(groups)):
+        cause = _flat(groups)
+        cure = f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
+    for_a_cold_start = _cure_of_a_cold_start(groups) if commonest is Fate.FLAT else None
+    if for_a_cold_start:
         cure = f"{for_a_cold_start} {cure}"
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
     return f"{cause}. {cure} Episodes by fate: {counts}."
+
+
+def _cause_and_cure_of_cuts(
+    groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig
+) -> tuple[str, str]:
+    limits = Counter(episode.cut_by for episode in episodes if episode.cut_by)
+    [(limit, _)] = limits.most_common(1)
+    cut = limits.total()
+    which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
+    how = f"cut at {rollout.max_new_tokens} tokens" if limit == MAX_NEW_TOKENS else "cut short"
+    if rollout.truncated == "keep":
+        return f"{_flat(groups)}, and {which} {how}", f"Raise {limit}. {_FLAT_CURE}"
+    return f"{which} {how}", f"Raise {limit}, or set rollout.truncated=keep."
 
 
 def _cure_of_a_cold_start(groups: Sequence[Group]) -> str | None:
@@ -81,8 +88,8 @@ def _cure_of_a_cold_start(groups: Sequence[Group]) -> str | None:
 def _flat(groups: Sequence[Group]) -> str:
     episodes = [episode for group in groups for episode in group.episodes]
     rewards = [episode.reward or 0.0 for episode in episodes if episode.fate is Fate.FLAT]
-    low, high = round(min(rewards), 4), round(max(rewards), 4)
+    low = round(min(rewards), 4)
+    high = round(max(rewards), 4)
     level = f"reward {low}" if low == high else f"rewards from {low} to {high}"
-    return (
-        f"{'all' if len(rewards) == len(episodes) else 'most'} of the last {len(groups)} groups were flat, with {level}"
-    )
+    how_many = "all" if len(rewards) == len(episodes) else "most"
+    return f"{how_many} of the last {len(groups)} groups were flat, with {level}"

@@ -26,7 +26,8 @@ class Score:
     def __call__(self, episode: Episode) -> float | None:
         if not self.weights or (self.penalizes_truncation and episode.cut_by):
             return episode.reward
-        given = {name: value for name in self.weights if (value := episode.rewards.get(name)) is not None}
+        values = {name: episode.rewards.get(name) for name in self.weights}
+        given = {name: value for name, value in values.items() if value is not None}
         if not given:
             return None
         return fmean(given.values(), weights=[self.weights[name] for name in given])
@@ -69,7 +70,7 @@ def with_the_unscored(groups: list[Group], value_of: Callable[[Episode], float |
 
 
 def mean_and_error(values: Values) -> tuple[float | None, float | None]:
-    """The standard error is that of the prompts' means, as one prompt's samples are alike."""
+    """Returns the mean and its standard error, which is over prompts, as one prompt's samples are alike."""
     means = [of_prompt for of_prompt in map(mean, values) if of_prompt is not None]
     error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None
     return mean(means), error
@@ -95,19 +96,27 @@ def _passes(groups: list[Group], score: Score, pass_reward: float) -> dict[str, 
 
     samples = len(groups[0].episodes)
     passed = [sum(map(has_passed, group.episodes)) for group in groups]
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    powers_of_two = {2**power for power in range(samples.bit_length())}
+    ks = sorted(powers_of_two | {samples})
     return {f"pass@{k}": fmean(pass_at(k, samples, count) for count in passed) for k in ks}
 
 
 def describe(line: dict[str, Any]) -> str:
-    reward = "no reward gave a score" if line["reward"] is None else f"reward {line['reward']:.3f}"
+    """Returns an evaluation's line of figures as a line of text."""
+    has_reward = line["reward"] is not None
+    scores = {name: score for name, score in line["rewards"].items() if score is not None}
+    passes = "".join(f"  {name}:{_describe_passes(figures)}" for name, figures in line["passes"].items())
+    if not has_reward and scores:  # every reward has the weight 0
+        reward = ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
+    else:
+        reward = f"reward {line['reward']:.3f}" if has_reward else "no reward gave a score"
+        # Of several rewards, the sum's pass@k is not shown: a bonus for the format alone may reach eval.pass_reward.
+        if len(line["passes"]) == 1 and not line["metric"]:
+            passes = _describe_passes(line)
     error = "" if line["reward_stderr"] is None else f" ± {line['reward_stderr']:.3f}"
-    by_reward = {f"  {name}:": figures for name, figures in line["passes"].items()}
-    if line["reward"] is None and any(score is not None for score in line["rewards"].values()):  # all have weight 0
-        reward = ", ".join(f"{name} {score:.3f}" for name, score in line["rewards"].items() if score is not None)
-    elif len(by_reward) == 1 and not line["metric"]:
-        by_reward = {"": {key: value for key, value in line.items() if key.startswith("pass@")}}
-    # Of several rewards, that of their sum is not shown: a bonus for the format alone may reach eval.pass_reward.
-    passes = "".join(name + "".join(f"  {k} {v:.3f}" for k, v in at.items()) for name, at in by_reward.items())
-    unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] and line["reward"] is not None else ""
+    unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] and has_reward else ""
     return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored})"
+
+
+def _describe_passes(figures: dict[str, Any]) -> str:
+    return "".join(f"  {key} {value:.3f}" for key, value in figures.items() if key.startswith("pass@"))

@@ -30,10 +30,15 @@ class Rollout:
     def __init__(
         self, tasks: list[Task], mix: Mix, generator: Generator, batching: Batching, step: int, supervisor: Supervisor
     ) -> None:
-        self.tasks, self.mix, self.buffer = {task.name: task for task in tasks}, mix, Buffer(batching, mix, step)
+        self.tasks = {task.name: task for task in tasks}
+        self.mix = mix
+        self.buffer = Buffer(batching, mix, step)
         self._dispatcher = Dispatcher(batching, mix, self.buffer)
-        self._batching, self._generator, self._supervisor = batching, generator, supervisor
-        self._changed, self._pauses = Condition(), 0
+        self._batching = batching
+        self._generator = generator
+        self._supervisor = supervisor
+        self._changed = Condition()
+        self._pauses = 0
 
     async def run(self) -> None:
         running: set[asyncio.Task[None]] = set()
@@ -41,16 +46,21 @@ class Rollout:
             while True:
                 await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._pauses)
                 requests = self._dispatcher.start_groups()
-                prompts: dict[RolloutRequest, Prompt] = {}
-                for name, task in self.tasks.items():
-                    if own := [request for request in requests if request.ref.task == name]:
-                        prompts |= dict(zip(own, await task.tokenize(own), strict=True))
+                prompts = await self._tokenize(requests)
                 self._changed.notify()  # the epochs may have ended
                 for request in requests:
-                    running.add(rollout := self._supervisor.spawn("rollout", self._roll_out(request, prompts[request])))
+                    rollout = self._supervisor.spawn("rollout", self._roll_out(request, prompts[request]))
+                    running.add(rollout)
                     rollout.add_done_callback(running.discard)
         finally:
             await self._supervisor.cancel(*running)
+
+    async def _tokenize(self, requests: list[RolloutRequest]) -> dict[RolloutRequest, Prompt]:
+        prompts: dict[RolloutRequest, Prompt] = {}
+        for name, task in self.tasks.items():
+            if own := [request for request in requests if request.ref.task == name]:
+                prompts.update(zip(own, await task.tokenize(own), strict=True))
+        return prompts
 
     async def _roll_out(self, request: RolloutRequest, prompt: Prompt) -> None:
         task = self.tasks[request.ref.task]
@@ -65,7 +75,8 @@ class Rollout:
 
     async def take_batch(self) -> list[Group]:
         """Waits for the next step's groups. Returns none if the epochs have ended, or every task is mastered."""
-        buffer, dispatcher = self.buffer, self._dispatcher
+        buffer = self.buffer
+        dispatcher = self._dispatcher
         await self._changed.until(
             lambda: buffer.next_batch(dispatcher.in_flight) or (buffer.is_starved and not dispatcher.in_flight)
         )
@@ -73,32 +84,46 @@ class Rollout:
             buffer.start_step(batch)
             self._changed.notify()
             return batch
+        if self.mix.is_used_up and buffer.step:
+            return []
         dropped = [group for group in buffer.dropped if group.episodes[0].fate is not Fate.STALE]
-        if (self.mix.is_used_up and buffer.step) or all(self._is_mastered(*of_task) for of_task in _by_task(dropped)):
+        if all(self._is_mastered(name, groups) for name, groups in _by_task(dropped).items()):
             return []
         raise RunError(f"Nothing is left to train on: {self._explain(dropped)}")
 
     def _is_mastered(self, name: str, dropped: list[Group]) -> bool:
-        source, weights = self.mix.sources[name], self.tasks[name].scorer.positive_weights
+        source = self.mix.sources[name]
+        weights = self.tasks[name].scorer.positive_weights
         return drops.mastered(dropped, source.best_reward, source.worst_reward, weights)
 
     def _explain(self, dropped: list[Group]) -> str:
-        return "".join(
-            f"\nIn the task {name}, " * (len(self.tasks) > 1) + drops.explain(groups, self.tasks[name].settings)
-            for name, groups in _by_task(dropped)
-        )
+        parts = []
+        for name, groups in _by_task(dropped).items():
+            if len(self.tasks) > 1:
+                parts.append(f"\nIn the task {name}, ")
+            parts.append(drops.explain(groups, self.tasks[name].settings))
+        return "".join(parts)
 
     def pop_metrics(self) -> dict[str, Any]:
         """Returns the tasks' counts since the last call: their sums, and under `tasks` each one's."""
-        sums, logged, by_task = Counter[str](), dict[str, float](), {}
+        sums = Counter[str]()
+        logged: dict[str, float] = {}  # by the rewards themselves
+        by_task = {}
         for name, task in self.tasks.items():
-            counts, source = task.pop_metrics(), self.mix.sources[name]
+            counts = task.pop_metrics()
             if task.settings.curriculum:
-                counts["prompts_put_off"], source.skipped = source.skipped, 0
-            logged |= {f"{name}/" * (len(self.tasks) > 1) + key: v for key, v in counts.pop("logged", {}).items()}
+                source = self.mix.sources[name]
+                counts["prompts_put_off"] = source.skipped
+                source.skipped = 0
+            prefix = f"{name}/" if len(self.tasks) > 1 else ""
+            for key, value in counts.pop("logged", {}).items():
+                logged[prefix + key] = value
             sums.update(counts)
             by_task[name] = {"share": self.mix.shares[name], **counts}
-        return {**sums, "tasks": by_task} | ({"logged": logged} if logged else {})
+        metrics: dict[str, Any] = {**sums, "tasks": by_task}
+        if logged:
+            metrics["logged"] = logged
+        return metrics
 
     async def wait_until_idle(self) -> None:
         """Waits for the groups in flight. Call it while `paused`."""
@@ -106,7 +131,8 @@ class Rollout:
 
     def go_back(self, mix: Mix, step: int) -> None:
         """Forgets every group, and goes on from where the data stood at that step. It must be idle."""
-        self.mix, self.buffer = mix, Buffer(self._batching, mix, step)
+        self.mix = mix
+        self.buffer = Buffer(self._batching, mix, step)
         self._dispatcher = Dispatcher(self._batching, mix, self.buffer)
         self.pop_metrics()
 
@@ -127,8 +153,12 @@ class Rollout:
 
     def groups_by_stage(self) -> dict[str, int]:
         scoring = sum(task.groups_being_scored for task in self.tasks.values())
-        counts = {"generating": len(self._dispatcher.in_flight) - scoring, "scoring": scoring}
-        return counts | {"buffered": len(self.buffer.ready), "training": len(self.buffer.batch)}
+        return {
+            "generating": len(self._dispatcher.in_flight) - scoring,
+            "scoring": scoring,
+            "buffered": len(self.buffer.ready),
+            "training": len(self.buffer.batch),
+        }
 
     def samples_in_vain(self) -> bool:
         """Says whether this step has dropped many groups and kept none, so that more tokens are no progress."""
@@ -140,6 +170,8 @@ class Rollout:
         return self._explain(dropped) if len(dropped) > len(self.buffer.ready) else None
 
 
-def _by_task(groups: list[Group]) -> list[tuple[str, list[Group]]]:
-    names = dict.fromkeys(group.ref.task for group in groups)
-    return [(name, [group for group in groups if group.ref.task == name]) for name in names]
+def _by_task(groups: list[Group]) -> dict[str, list[Group]]:
+    by_task: dict[str, list[Group]] = {}
+    for group in groups:
+        by_task.setdefault(group.ref.task, []).append(group)
+    return by_task

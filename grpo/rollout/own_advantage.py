@@ -40,7 +40,12 @@ class OwnAdvantage:
         inputs = _inputs(scored)
         outcome = await self._runner.call(inputs, seed)
         if outcome.kind != "returned":
-            what = {"bad result": "", "timed out": f"took over {_TIMEOUT} s.\n"}.get(outcome.kind, f"{outcome.kind}.\n")
+            if outcome.kind == "bad result":
+                what = ""  # the detail says what it returned
+            elif outcome.kind == "timed out":
+                what = f"took over {_TIMEOUT} s.\n"
+            else:
+                what = f"{outcome.kind}.\n"
             given = shorten(repr(inputs), 1000)
             raise RunError(f"learner.advantage {what}{outcome.detail.rstrip()}\nMend it. Its input was {given}")
         return list(outcome.value)
@@ -56,13 +61,19 @@ def _inputs(episodes: list[Episode]) -> dict[str, Any]:
 
 
 class _Function(Service):
+    """Runs in the worker, where it calls the function and checks the result."""
+
     def __init__(self, use: str) -> None:
         self._function = user_code.load(use)
-        self._accepted = accepted(self._function, {}, list(_inputs([Episode()])), cure="Remove that argument")
+        offered = list(_inputs([Episode()]))
+        self._accepted = accepted(self._function, {}, offered, cure="Remove that argument")
 
     async def answer(self, request: dict[str, Any]) -> list[float]:
-        result = await maybe_await(self._function(**{name: request[name] for name in self._accepted}))
-        result, count = result.tolist() if hasattr(result, "tolist") else result, len(request["lengths"])
+        arguments = {name: request[name] for name in self._accepted}
+        result = await maybe_await(self._function(**arguments))
+        if hasattr(result, "tolist"):
+            result = result.tolist()
+        count = len(request["lengths"])
         is_list = isinstance(result, list | tuple) and len(result) == count
         if not is_list or not all(isinstance(value, numbers.Real) and math.isfinite(value) for value in result):
             raise BadResult(f"returned {shorten(repr(result), 200)}, and not a list of {count} finite numbers.")

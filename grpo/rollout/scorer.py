@@ -75,7 +75,7 @@ class Scorer:
     @property
     def weights_in_the_score(self) -> dict[str, float]:
         """Returns the rewards by which evaluations are compared. Where it can, it leaves out those for the form."""
-        unnamed = {name: w for name, w in self.positive_weights.items() if not _NAMES_THE_FORM.search(name)}
+        unnamed = {name: weight for name, weight in self.positive_weights.items() if not _NAMES_THE_FORM.search(name)}
         of_the_answer = {
             name: weight
             for name, weight in unnamed.items()
@@ -129,10 +129,12 @@ class Scorer:
     async def _score_with(
         self, config: RewardConfig, group: Group, number: int, seed: int, subset: tuple[str, int]
     ) -> None:
+        """Scores the group with one reward. `number` counts the groups as their scoring starts."""
         state = TrainerState(max(group.policy_version, 0), self._total_steps, float(group.ref.epoch))
         parts = [group.episodes] if config.per == "group" else [[episode] for episode in group.episodes]
         runner = self._runners[config.name]
-        runner.budget.begin(subset[0])
+        subset_name, subset_size = subset
+        runner.budget.begin(subset_name)
         calls = [runner.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
         outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
         failed: list[Episode] = []
@@ -141,18 +143,27 @@ class Scorer:
         for episodes, outcome in zip(parts, outcomes, strict=True):
             if outcome.kind == "returned":
                 self._take(outcome.value, config.name, episodes)
-                self._log(outcome.value.metrics if in_training else [])
+                if in_training:
+                    self._log(outcome.value.metrics)
                 continue
-            last_failure = runner.budget.failure(outcome, group, "completions", [e.text for e in episodes])
-            score = config.on_timeout if outcome.kind == "timed out" else None
+            texts = [episode.text for episode in episodes]
+            last_failure = runner.budget.failure(outcome, group, "completions", texts)
+            timed_out = outcome.kind == "timed out"
+            score = config.on_timeout if timed_out else None
             self._take(Scored([score] * len(episodes)), config.name, episodes)
-            failed += episodes if score is None else []
-            self._counts["reward_failures"] += in_training and score is None
-            self._counts["reward_timeouts"] += in_training and outcome.kind == "timed out"
+            if score is None:
+                failed += episodes
+            if in_training and score is None:
+                self._counts["reward_failures"] += 1
+            if in_training and timed_out:
+                self._counts["reward_timeouts"] += 1
+
         runner.budget.record(number, len(failed) / len(group.episodes), last_failure)
-        runner.budget.end(*subset, group.ref.prompt_id, last_failure if len(failed) == len(group.episodes) else None)
-        for episode in failed if config.weight else []:
-            episode.fate = Fate.FAILED
+        failure_of_the_group = last_failure if len(failed) == len(group.episodes) else None
+        runner.budget.end(subset_name, subset_size, group.ref.prompt_id, failure_of_the_group)
+        if config.weight:  # a reward without weight costs no episode
+            for episode in failed:
+                episode.fate = Fate.FAILED
 
     def check_each_has_worked(self) -> None:
         for runner in self._runners.values():
@@ -173,17 +184,22 @@ class Scorer:
 
     def _log(self, metrics: list[tuple[str, float]]) -> None:
         for name, value in metrics:
-            if abs(value) < _LARGEST and (name in self._logged or len(self._logged) < _MAX_LOGGED):
+            has_room = name in self._logged or len(self._logged) < _MAX_LOGGED
+            if has_room and abs(value) < _LARGEST:
                 total, count = self._logged.get(name, (0.0, 0))
                 self._logged[name] = total + value, count + 1
 
 
 def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[str, Any]:
+    """Returns all that a reward may ask for, in TRL's form: a list for each argument, with an entry per episode."""
     exchanges = [prompt_and_completion(group.prompt, episode) for episode in episodes]
-    return {
+    inputs: dict[str, Any] = {
         **{name: [value] * len(episodes) for name, value in group.prompt.columns.items()},
         "prompts": [prompt for prompt, _ in exchanges],
         "completions": [completion for _, completion in exchanges],
         "completion_ids": [list(map(int, group.completion_row(episode).token_ids)) for episode in episodes],
         "trainer_state": state,
-    } | ({"environments": [e.environment for e in episodes]} if episodes[0].environment is not None else {})
+    }
+    if episodes[0].environment is not None:
+        inputs["environments"] = [episode.environment for episode in episodes]
+    return inputs

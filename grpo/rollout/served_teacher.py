@@ -16,12 +16,12 @@ from grpo.supervisor import Supervisor, Wait
 from grpo.types import Episode, Tokenizer, TrainingSample
 
 _TRIES = 8  # over about half a minute
-_PROBES = 200
+_PROBES = 200  # tokens, spread over the vocabulary, that the server must decode as the policy does
 _OPEN = Wait("the teacher has had {count} requests open for {seconds} s", "Look at the log of teacher.url's server.")
 
 
 class _Busy(Exception):
-    pass
+    """Says that a request has failed in a way that another try may mend."""
 
 
 class ServedTeacher:
@@ -47,10 +47,14 @@ class ServedTeacher:
 
     async def check(self, tokenizer: Tokenizer, context: int) -> None:
         """Refuses a server with another vocabulary, or with too short a context for an episode."""
-        probes = [*range(0, len(tokenizer), len(tokenizer) // _PROBES + 1), *tokenizer.all_special_ids]
+        stride = len(tokenizer) // _PROBES + 1
+        probes = [*range(0, len(tokenizer), stride), *tokenizer.all_special_ids]
         try:
-            model = (await self._send("GET", "/v1/models"))["data"][0]
-            text, name = (await self._send("POST", "/detokenize", {"tokens": probes}))["prompt"], model["id"]
+            models = await self._send("GET", "/v1/models")
+            model = models["data"][0]
+            decoded = await self._send("POST", "/detokenize", {"tokens": probes})
+            text = decoded["prompt"]
+            name = model["id"]
         except (_Busy, RunError, LookupError, TypeError) as error:
             cure = "Start it with `vllm serve MODEL`, which must load the tokenizer"
             raise InputError(f"teacher.url: {self._url} does not answer as vLLM does: {error}. {cure}.") from error
@@ -58,7 +62,8 @@ class ServedTeacher:
             raise InputError(
                 f"teacher.url: {name} has another vocabulary than the policy. Serve a model of its family."
             )
-        if (most := model.get("max_model_len")) and most <= context:
+        most = model.get("max_model_len")
+        if most and most <= context:
             raise InputError(
                 f"teacher.url: {name} takes {most:,} tokens, and an episode may have {context:,}. Start it with a "
                 "larger --max-model-len, or set data.max_prompt_tokens and rollout.max_new_tokens to less."
@@ -87,7 +92,7 @@ class ServedTeacher:
             places = zip(sample.token_ids, reply["choices"][0]["prompt_logprobs"], strict=True)
             return [float(at[str(token)]["logprob"]) for token, at in itertools.compress(places, sample.loss_mask)]
         except (_Busy, LookupError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {error}" if not isinstance(error, _Busy) else error
+            cause = str(error) if isinstance(error, _Busy) else f"{type(error).__name__}: {error}"
             raise RunError(
                 f"The teacher at {self._url} gave no log-probabilities: {cause}. Look at its log."
             ) from error
@@ -95,7 +100,8 @@ class ServedTeacher:
     async def _send(self, method: str, route: str, body: Any = None) -> Any:
         try:
             async with self._session.request(method, self._url + route, json=body, allow_redirects=False) as reply:
-                status, data = reply.status, await reply.read()
+                status = reply.status
+                data = await reply.read()
             if status == 200:
                 return msgspec.json.decode(data)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from grpo import migrations
 from grpo.monitor.alarms import Alarms
 
 
@@ -79,9 +80,8 @@ def test_training_up_and_evaluation_down_is_reported_only_beyond_their_noise(bes
     alarms.check_evaluation([evaluation(30, 0.5 if best_step else 0.49)])
     fed(alarms, steps(31, 60, reward=training))
     alarms.check_evaluation([evaluation(60, evaluated)])
-    assert [warning["message"].split(" the reward has")[0] for warning in alarms.active] == [
-        f"Since step {best_step}"
-    ] * warned
+    beginnings = [warning["message"].split(" the reward has")[0] for warning in alarms.active]
+    assert beginnings == ([f"Since step {best_step}"] if warned else [])
     alarms.check_evaluation([evaluation(60, 0.8)])
     assert alarms.active == []
 
@@ -92,3 +92,18 @@ def test_a_resumed_run_remembers_how_it_began():
     assert list(alarms.recalling(lines, [evaluation(0, 0.2), evaluation(30, 0.5)])) == lines
     alarms.check_evaluation([evaluation(90, 0.3)])
     assert list(fed(alarms, steps(91, 91, entropy=0.05, reward=0.6))) == ["entropy", "evaluation"]
+
+
+def test_a_run_of_the_oldest_format_may_go_on_as_a_mix():
+    """Its lines don't say how many groups its one task had."""
+    stored = [{key: value for key, value in line.items() if key != "tasks"} for line in steps(1, 15)]
+    alarms = Alarms()
+    list(alarms.recalling([migrations.line(line | {"fates": {}}) for line in stored], []))
+    mixed = []
+    for line in steps(16, 30):
+        well = line["tasks"]["train"] | {"share": 0.5, "groups": 4, "dropped_groups": 0}
+        starved = well | {"groups": 0, "dropped_groups": 8, "flat_share": 1.0}
+        mixed.append(line | {"tasks": {"train": well, "hard": starved}})
+    active = fed(alarms, mixed)
+    assert list(active) == ["task hard"]
+    assert "0 of its groups were trained on where 30 were due, as 120 were dropped" in active["task hard"]

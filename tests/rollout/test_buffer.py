@@ -39,8 +39,12 @@ class Flow(RuleBasedStateMachine):
     )
     def configure(self, groups, staleness, on_stale, dropped, steps, limit):
         self.batching = Batching(steps, groups, staleness, on_stale, dropped, limit)
-        self.size, self.staleness, self.steps, self.waits = groups, staleness, steps, on_stale != "drop"
-        self.oldest, self.limit = 32 * (staleness + 1) - 1 if on_stale == "keep" else staleness, limit
+        self.size = groups
+        self.staleness = staleness
+        self.steps = steps
+        self.waits = on_stale != "drop"
+        self.oldest = 32 * (staleness + 1) - 1 if on_stale == "keep" else staleness
+        self.limit = limit
         self.saved = DataState(), Counter()
         self.resume()
 
@@ -53,8 +57,10 @@ class Flow(RuleBasedStateMachine):
     @rule()
     def resume(self):
         self.state, settled = self.saved
-        self.settled, (self.dispatcher, self.buffer) = settled.copy(), parts(self.batching, self.state)
-        self.flying, self.batch = [], []
+        self.settled = settled.copy()
+        self.dispatcher, self.buffer = parts(self.batching, self.state)
+        self.flying = []
+        self.batch = []
 
     @rule()
     def checkpoint(self):

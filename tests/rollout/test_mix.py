@@ -16,20 +16,27 @@ SHARES = {"fast": 0.5, "slow": 0.2, "flat": 0.3}
 
 def simulate(is_flat, steps, shares=SHARES, state=None, on_stale="wait", curriculum=False, epochs=None):
     """Returns the groups that got a fate, and the last state. Those of `slow` take ten times as long."""
-    state, chance = state or DataState(), random.Random(0)
+    state = state or DataState()
+    chance = random.Random(0)
     sources = {n: PromptSource(Order(range(50), 0, True, n), state.of(n), curriculum) for n in shares}
-    batching, mix = Batching(steps, 4, 2, on_stale, 64, 12), Mix(sources, shares, state, 64, epochs)
-    dispatcher = Dispatcher(batching, mix, buffer := Buffer(batching, mix, state.step))
-    now, flying, settled = 0, {}, []
+    batching = Batching(steps, 4, 2, on_stale, 64, 12)
+    mix = Mix(sources, shares, state, 64, epochs)
+    buffer = Buffer(batching, mix, state.step)
+    dispatcher = Dispatcher(batching, mix, buffer)
+    now = 0
+    flying = {}  # when each request ends
+    settled = []
     while buffer.step < steps:
         for request in dispatcher.start_groups():
             flying[request] = now + chance.uniform(0.5, 1.5) * (10 if request.ref.task == "slow" else 1)
         if batch := buffer.next_batch(dispatcher.in_flight):
             buffer.start_step(batch)
             groups, state = buffer.finish_step()
-            settled, dispatcher.policy_version = settled + groups, buffer.step
+            settled += groups
+            dispatcher.policy_version = buffer.step
         elif flying:
-            now = flying.pop(request := min(flying, key=flying.get))
+            request = min(flying, key=flying.get)
+            now = flying.pop(request)
             episode = Episode(reward=0, fate=Fate.FLAT) if is_flat(request.ref) else Episode(reward=1, advantage=1)
             dispatcher.finish(Group(request.group_id, request.ref, Prompt("", []), request.policy_version, [episode]))
         else:
@@ -52,7 +59,9 @@ def test_the_weights_hold_among_the_trained_groups(on_stale):
 
 
 def test_a_small_weight_holds_over_a_resume_at_every_step():
-    counts, state, shares = Counter(), None, {"fast": 0.98, "rare": 0.02}
+    counts = Counter()
+    state = None
+    shares = {"fast": 0.98, "rare": 0.02}
     for step in range(1, 101):
         groups, state = simulate(half_flat, step, shares, state)
         counts += trained(groups)
@@ -69,7 +78,8 @@ THIRTY = {f"task{n}": 1 / 30 for n in range(30)}
 
 
 def test_the_weights_hold_for_many_tasks_of_which_half_are_mostly_flat():
-    hard, chance = set(list(THIRTY)[:15]), random.Random(1)
+    hard = set(list(THIRTY)[:15])
+    chance = random.Random(1)
     groups, _ = simulate(lambda ref: ref.task in hard and chance.random() < 0.7, 300, THIRTY)
     assert trained(groups) == pytest.approx(dict.fromkeys(THIRTY, 40), abs=2)
 

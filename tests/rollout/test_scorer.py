@@ -99,7 +99,8 @@ async def test_a_reward_that_uses_random_repeats_with_its_seed(scorer):
 
 
 async def test_async_rewards_run_side_by_side_in_one_worker(scorer, tmp_path):
-    (folder := tmp_path / "meeting").mkdir()
+    folder = tmp_path / "meeting"
+    folder.mkdir()
     meeting = await scorer(reward("meeting", args={"folder": str(folder), "party": 20}))
     assert await asyncio.gather(*(scored(meeting, "a") for _ in range(20))) == [[1]] * 20
 
@@ -205,7 +206,8 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, setting
     ],
 )
 async def test_a_reward_that_takes_messages_for_text(scorer, caplog, expression, warns, as_text):
-    code, chat = f"def f(completions): return [{expression} for c in completions]", [{"role": "user", "content": "Q"}]
+    code = f"def f(completions): return [{expression} for c in completions]"
+    chat = [{"role": "user", "content": "Q"}]
     await scored(await scorer({"use": "FILE:f"}, code=code), "yes", "no", content=chat)
     assert ("set `as_text: true`" in caplog.text) == warns
     if as_text:
