@@ -13,7 +13,10 @@ from grpo.rewards.fences import python_blocks
 _DEFINITION = re.compile(r"^(?:(?:async )?def|class) +(\w+)|^(\w+) ?= ?lambda\b", re.MULTILINE)
 _CODE_LINE = re.compile(r"^(?:(?:async )?def \w+\(|class \w+[(:]|import \w|from [\w.]+ import |@\w)", re.MULTILINE)
 _UNINDENTED = re.compile(r"^\S", re.MULTILINE)
+_FUNCTION_MARGIN = re.compile(r"^([ \t]*+)(?:async )?def ", re.MULTILINE)
+_PLACEHOLDER = re.compile(r"\n[ \t]++raise NotImplementedError.*$")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
 _MOST_CUTS = 20  # how many lines of prose may follow the prompt's code
 
@@ -21,28 +24,53 @@ _MOST_CUTS = 20  # how many lines of prose may follow the prompt's code
 def assemble(answer: str, prompt: str, tests: str) -> tuple[str, ...]:
     """Returns the pieces of source to run in turn: what the program borrows, the program, and later repairs to it."""
     tested = _free_names(ast.parse(tests))
-    raw = python_blocks(answer)
-    blocks = [textwrap.dedent(block) for block in raw]
+    indented_blocks = python_blocks(answer)
+    blocks = [textwrap.dedent(block) for block in indented_blocks]
     stub = _stub(prompt)
-    defining = [index for index, block in enumerate(blocks) if _defined(block) & tested]
-    if not defining and stub:
-        for block in reversed(raw):
+    if stub and not any(_defined(block) & tested for block in blocks):
+        for block in reversed(indented_blocks):
             if program := _continued(stub, block):
                 return (program,)
-    # With nothing to go by, a block that defines something is still likelier than a usage example.
-    main = (defining or [index for index, block in enumerate(blocks) if _defined(block)] or [len(blocks) - 1])[-1]
-    if not (tree := _parse(blocks[main])):
+
+    main = _main_block(blocks, tested)
+    tree = _parse(blocks[main])
+    if not tree:
         return (blocks[main],)
-    earlier, own = _statements(blocks[:main]), _bound_names(tree.body)
-    # Only a prompt that leaves a function to write may serve the tests. Another may hold a whole solution.
-    given = _statements([_with_body(stub)])[:-1] if stub else _statements(_prompt_code(prompt))
-    given = [s for s in given if stub or isinstance(s, _IMPORTS) or not _bound_names([s]) & tested]
-    repairs = [s for s in _statements(blocks[main + 1 :]) if isinstance(s, (*_FUNCTIONS, ast.ClassDef))]
     used = _loaded_names(tree)
-    repairs = [statement for statement in repairs if _bound_names([statement]) & used]
+    repairs = _repairs(blocks[main + 1 :], used)
     used = used.union(*map(_loaded_names, repairs))
-    borrowed = _needed([*given, *earlier], (used | tested) - own)
+    missing = (used | tested) - _bound_names(tree.body)
+    available = [*_given(prompt, stub, tested), *_statements(blocks[:main])]
+    borrowed = _needed(available, missing)
     return (*map(ast.unparse, borrowed), blocks[main], *map(ast.unparse, repairs))
+
+
+def _main_block(blocks: list[str], tested: set[str]) -> int:
+    """Returns the index of the last block that defines what the tests use."""
+    defining_tested = [index for index, block in enumerate(blocks) if _defined(block) & tested]
+    if defining_tested:
+        return defining_tested[-1]
+    # With nothing to go by, a block that defines something is still likelier than a usage example.
+    defining = [index for index, block in enumerate(blocks) if _defined(block)]
+    return defining[-1] if defining else len(blocks) - 1
+
+
+def _repairs(later_blocks: list[str], used: set[str]) -> list[ast.stmt]:
+    """Returns the later definitions of functions and classes that the program uses."""
+    statements = _statements(later_blocks)
+    return [statement for statement in statements if isinstance(statement, _DEFINITIONS) and statement.name in used]
+
+
+def _given(prompt: str, stub: str, tested: set[str]) -> list[ast.stmt]:
+    """Returns the prompt's statements that the program may borrow."""
+    # Only a prompt that leaves a function to write may serve the tests. Another may hold a whole solution.
+    if stub:
+        return _statements([_with_body(stub)])[:-1]
+    return [
+        statement
+        for statement in _statements(_prompt_code(prompt))
+        if isinstance(statement, _IMPORTS) or not _bound_names([statement]) & tested
+    ]
 
 
 def _parse(source: str) -> ast.Module | None:
@@ -62,13 +90,18 @@ def _defined(block: str) -> set[str]:
     return {found[1] or found[2] for found in _DEFINITION.finditer(block)}
 
 
+def _names(tree: ast.AST, context: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)}
+
+
 def _loaded_names(tree: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return _names(tree, ast.Load)
 
 
 def _free_names(tests: ast.Module) -> set[str]:
     """Returns the names that the tests may expect of the program."""
-    names = _loaded_names(tests) - _bound_names([s for s in tests.body if not isinstance(s, _IMPORTS)])
+    own = _bound_names([statement for statement in tests.body if not isinstance(statement, _IMPORTS)])
+    names = _loaded_names(tests) - own
     for node in ast.walk(tests):
         if isinstance(node, ast.ImportFrom) and node.module == "solution":
             names |= {alias.name for alias in node.names}
@@ -80,25 +113,28 @@ def _free_names(tests: ast.Module) -> set[str]:
 def _bound_names(statements: list[ast.stmt]) -> set[str]:
     names: set[str] = set()
     for statement in statements:
-        if isinstance(statement, (*_FUNCTIONS, ast.ClassDef)):
+        if isinstance(statement, _DEFINITIONS):
             names.add(statement.name)
         elif isinstance(statement, _IMPORTS):
             names |= {(alias.asname or alias.name).partition(".")[0] for alias in statement.names}
         elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            names |= {n.id for n in ast.walk(statement) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+            names |= _names(statement, ast.Store)
     return names
 
 
 def _statements(blocks: list[str]) -> list[ast.stmt]:
-    return [statement for block in blocks if (tree := _parse(block)) for statement in tree.body]
+    trees = filter(None, map(_parse, blocks))
+    return [statement for tree in trees for statement in tree.body]
 
 
 def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
     """Returns the last statement that binds each name, and those that they need in turn, in their order."""
     binding = {name: index for index, statement in enumerate(statements) for name in _bound_names([statement])}
-    chosen, waiting = set(), [*names, "*"]  # there is no telling what `import *` binds
+    chosen = set()
+    waiting = [*names, "*"]  # there is no telling what `import *` binds
     while waiting:
-        if (index := binding.pop(waiting.pop(), None)) is not None and index not in chosen:
+        index = binding.pop(waiting.pop(), None)
+        if index is not None and index not in chosen:
             chosen.add(index)
             waiting += _loaded_names(statements[index])
     return [statements[index] for index in sorted(chosen)]
@@ -108,32 +144,47 @@ def _prompt_code(prompt: str) -> list[str]:
     """Returns the prompt's pieces of code, without the prose around them."""
     pieces = []
     for block in python_blocks(prompt):
-        if not (start := _CODE_LINE.search(block)):
-            continue
-        code = (block if _parse(_with_body(block)) else block[start.start() :]).rstrip()
-        cuts = [len(code), *reversed([line.start() for line in _UNINDENTED.finditer(code)])][:_MOST_CUTS]
-        candidates = (code[:cut].rstrip() for cut in cuts)
-        pieces.append(next((candidate for candidate in candidates if _parse(_with_body(candidate))), ""))
+        if start := _CODE_LINE.search(block):
+            code = block if _parse(_with_body(block)) else block[start.start() :]
+            pieces.append(_without_prose_after(code.rstrip()))
     return pieces
+
+
+def _without_prose_after(code: str) -> str:
+    """Cuts the code before one unindented line after another, from the end, until it compiles."""
+    line_starts = [line.start() for line in _UNINDENTED.finditer(code)]
+    cuts = [len(code), *reversed(line_starts)]
+    for cut in cuts[:_MOST_CUTS]:
+        candidate = code[:cut].rstrip()
+        if _parse(_with_body(candidate)):
+            return candidate
+    return ""
 
 
 def _stub(prompt: str) -> str:
     """Returns the prompt's last code that ends in a function which is still to be written, or an empty string."""
     for code in reversed(_prompt_code(prompt)):
         tree = _parse(_with_body(code))
-        last = tree.body[-1] if tree and tree.body else None
-        last = last.body[-1] if isinstance(last, ast.ClassDef) else last
-        if isinstance(last, _FUNCTIONS) and not any(
-            isinstance(node, ast.Return | ast.Yield) for node in ast.walk(last)
-        ):
-            return re.sub(r"\n[ \t]++raise NotImplementedError.*$", "", code)
+        if tree and tree.body and _is_unfinished(tree.body[-1]):
+            return _PLACEHOLDER.sub("", code)
     return ""
+
+
+def _is_unfinished(statement: ast.stmt) -> bool:
+    """Returns whether the statement is a function that returns nothing, or a class that ends in one."""
+    if isinstance(statement, ast.ClassDef):
+        statement = statement.body[-1]
+    if not isinstance(statement, _FUNCTIONS):
+        return False
+    return not any(isinstance(node, ast.Return | ast.Yield) for node in ast.walk(statement))
 
 
 def _body_margin(code: str) -> str:
     """Returns the indentation of the body of the code's last function."""
-    headers = re.findall(r"^([ \t]*+)(?:async )?def ", code, re.MULTILINE)
-    return (headers[-1] if headers else "") + ("\t" if "\n\t" in code else "    ")
+    margins = _FUNCTION_MARGIN.findall(code)
+    header_margin = margins[-1] if margins else ""
+    one_level = "\t" if "\n\t" in code else "    "
+    return header_margin + one_level
 
 
 def _with_body(code: str) -> str:
@@ -142,11 +193,21 @@ def _with_body(code: str) -> str:
 
 def _continued(stub: str, block: str) -> str | None:
     """Returns the prompt's function with the block as its body, or None if the block is no body."""
-    block, margin = block.lstrip("\r\n"), _body_margin(stub)
+    block = block.lstrip("\r\n")
     is_indented = block.startswith((" ", "\t"))
     if not block.strip() or (not is_indented and _parse(block)):  # a usage example compiles by itself
         return None
-    body = _UNINDENTED.split(block, maxsplit=1)[0] if is_indented else block  # without any prose that follows
+    spellings = []
+    body = block
+    if is_indented:
+        spellings.append(block)
+        body = _UNINDENTED.split(block, maxsplit=1)[0]  # without any prose that follows
     # A chat model may leave out the indentation, of all lines or of only the first.
-    spellings = [block] * is_indented + [textwrap.indent(textwrap.dedent(body), margin), margin + block.lstrip()]
-    return next((program for spelling in spellings if _parse(program := f"{stub}\n{spelling}")), None)
+    margin = _body_margin(stub)
+    spellings.append(textwrap.indent(textwrap.dedent(body), margin))
+    spellings.append(margin + block.lstrip())
+    for spelling in spellings:
+        program = f"{stub}\n{spelling}"
+        if _parse(program):
+            return program
+    return None

@@ -34,6 +34,8 @@ class TrainerState:
 
 @dataclass
 class Scored:
+    """Holds the scores from one call of a reward, and what the reward logged."""
+
     scores: list[float | None] = field(default_factory=list)
     extra: dict[str, list[Any]] = field(default_factory=dict)  # a value for each completion
     metrics: list[tuple[str, float]] = field(default_factory=list)
@@ -41,10 +43,15 @@ class Scored:
 
 
 class Reward(Service):
+    """Serves one reward function in a worker process."""
+
     def __init__(self, use: str, args: dict[str, Any], columns: list[str], gets_text: bool = False) -> None:
-        self._function, self._args, self._gets_text = _load(use), args, gets_text
+        self._function = _load(use)
+        self._args = args
+        self._gets_text = gets_text
         self.is_async = is_async(self._function)
-        self._is_verl = "solution_str" in inspect.signature(self._function).parameters.keys() - {*columns}
+        parameters = inspect.signature(self._function).parameters
+        self._is_verl = "solution_str" in parameters and "solution_str" not in columns
         inputs = list(_VERL_ARGUMENTS) if self._is_verl else [*REWARD_ARGUMENTS, *columns, *_TRL_HELPERS]
         self._accepted = accepted(self._function, args, inputs)
         if self._is_verl and "ground_truth" in self._accepted and "answer" not in columns:
@@ -54,7 +61,7 @@ class Reward(Service):
             asyncio.run(self._call({name: [] for name in inputs}))
 
     def _judges_the_answer(self, columns: list[str]) -> bool:
-        """Says whether it is known to give the verdict on an answer. A reward for the form has no use for the row."""
+        """Says whether the reward is known to judge an answer. A reward for the form has no use for the row."""
         if _is_built_in(self._function):
             partial_credit = (rewards.stated_answer, rewards.json_fields)
             return self._function not in (rewards.matches_format, rewards.length_penalty, *partial_credit)
@@ -65,7 +72,9 @@ class Reward(Service):
             request |= {name: list(map(as_words, request[name])) for name in ("prompts", "completions")}
         if not _is_built_in(self._function):
             request |= for_users({name: request[name] for name in self._accepted if name in request})
-        return await (self._score_as_verl(request) if self._is_verl else self._score_as_trl(request))
+        if self._is_verl:
+            return await self._score_as_verl(request)
+        return await self._score_as_trl(request)
 
     async def _call(self, inputs: dict[str, Any]) -> Any:
         given = {name: inputs[name] for name in self._accepted if name in inputs}  # only some have `environments`
@@ -85,7 +94,9 @@ class Reward(Service):
             inputs["prompts"] = [messages.as_text(prompt, "user") for prompt in inputs["prompts"]]
             inputs["completions"] = [messages.as_text(reply, "assistant") for reply in inputs["completions"]]
         elif not _is_built_in(self._function):
-            inputs["completions"] = [c if isinstance(c, str) else messages.Messages(c) for c in inputs["completions"]]
+            inputs["completions"] = [
+                reply if isinstance(reply, str) else messages.Messages(reply) for reply in inputs["completions"]
+            ]
         watched = [completion for completion in inputs["completions"] if isinstance(completion, messages.Messages)]
         try:
             result = await self._call(inputs | {"log_extra": log_extra, "log_metric": log_metric})
@@ -94,12 +105,7 @@ class Reward(Service):
                 error.add_note(f"Each completion is a list of messages, not a string. {messages.CURE}")
             raise
         scored.took_messages_for_text = any(completion.taken_for_text for completion in watched)
-        result = result.tolist() if hasattr(result, "tolist") else result  # an array or a tensor
-        if isinstance(result, str | bytes | Mapping | set) or not isinstance(result, Iterable):
-            raise _bad_trl_result(f"{shorten(repr(result), 80)}, not a list")
-        if len(values := list(result)) != len(inputs["completions"]):
-            raise _bad_trl_result(f"{len(values)} scores for {len(inputs['completions'])} completions")
-        scored.scores = [score(value, _bad_trl_result) for value in values]
+        scored.scores = _trl_scores(result, len(inputs["completions"]))
         return scored
 
     async def _score_as_verl(self, inputs: dict[str, Any]) -> Scored:
@@ -113,19 +119,23 @@ class Reward(Service):
             extras = dict(result) if isinstance(result, Mapping) and "score" in result else {"score": result}
             scored.scores.append(score(extras.pop("score"), _bad_verl_result))
             for name, value in extras.items():
-                scored.extra.setdefault(str(name), [None] * len(rows))[index] = extra = _as_json(value)
+                extra = _as_json(value)
+                column = scored.extra.setdefault(str(name), [None] * len(rows))
+                column[index] = extra
                 if isinstance(extra, int | float):
                     scored.metrics.append((str(name), float(extra)))
         return scored
 
 
 def score(value: Any, make_error: Callable[[str], BadResult]) -> float | None:
+    """Returns a reward's value as a float, or None for None and NaN. Raises if it is no finite number."""
     if value is None:
         return None
     is_array = bool(getattr(value, "shape", None))
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or is_array:
         raise make_error(f"{shorten(repr(value), 80)} as a score")
-    if math.isinf(number := float(value)):
+    number = float(value)
+    if math.isinf(number):
         raise make_error(f"{number} as a score")
     return None if math.isnan(number) else number
 
@@ -141,16 +151,33 @@ def accepted(function: Callable[..., Any], args: dict[str, Any], inputs: list[st
     for name in args:
         if name not in named and (_is_built_in(function) or not takes_any):
             known = [known for known in named if known not in inputs]
-            raise InputError(f"it takes no argument {name}. {did_you_mean(name, known) if known else 'Remove it.'}")
+            advice = did_you_mean(name, known) if known else "Remove it."
+            raise InputError(f"it takes no argument {name}. {advice}")
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in inputs and name not in args:
             if not inputs or name in settings:
                 raise InputError(f"it needs `{name}`. Give it in `args`.")
-            column = "Set data.answer to the gold values' column" if name == "answer" else "Add that column"
-            cure = cure or f"{column}, or give it in `args`"
-            given = ", ".join(name for name in inputs if name not in _TRL_HELPERS)
-            raise InputError(f"it needs `{name}`, but gets only {given}. {cure}.")
+            raise _missing_input(name, inputs, cure)
     return [name for name in inputs if name not in args and (takes_any or name in named)]
+
+
+def _missing_input(name: str, inputs: list[str], cure: str) -> InputError:
+    if not cure:
+        column = "Set data.answer to the gold values' column" if name == "answer" else "Add that column"
+        cure = f"{column}, or give it in `args`"
+    given = ", ".join(other for other in inputs if other not in _TRL_HELPERS)
+    return InputError(f"it needs `{name}`, but gets only {given}. {cure}.")
+
+
+def _trl_scores(result: Any, completions: int) -> list[float | None]:
+    if hasattr(result, "tolist"):  # an array or a tensor
+        result = result.tolist()
+    if isinstance(result, str | bytes | Mapping | set) or not isinstance(result, Iterable):
+        raise _bad_trl_result(f"{shorten(repr(result), 80)}, not a list")
+    values = list(result)
+    if len(values) != completions:
+        raise _bad_trl_result(f"{len(values)} scores for {completions} completions")
+    return [score(value, _bad_trl_result) for value in values]
 
 
 def _bad_trl_result(what: str) -> BadResult:

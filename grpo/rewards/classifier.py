@@ -33,22 +33,28 @@ def reward_model(
     if url:
         if not str(url).startswith(("http://", "https://")):
             raise InputError("`url` is no server's address. Write it like http://127.0.0.1:8000.")
-        ask = functools.partial(_ask, f"{url.rstrip('/').removesuffix('/v1')}/classify", authorization(api_key_env))
+        root = url.rstrip("/").removesuffix("/v1")
+        ask = functools.partial(_ask, f"{root}/classify", authorization(api_key_env))
         with ThreadPoolExecutor(batch_size) as pool:  # the server batches what arrives together
             return list(pool.map(ask, cases))
     classifier = _classifier(name, device)  # also with no completions, so that it loads at the start
-    return [score for at in range(0, len(cases), batch_size) for score in classifier(cases[at : at + batch_size])]
+    scores = []
+    for start in range(0, len(cases), batch_size):
+        scores += classifier(cases[start : start + batch_size])
+    return scores
 
 
 def _whole(prompt: str | Chat, completion: str | Chat) -> str | Chat:
     if isinstance(prompt, str) and isinstance(completion, str):
         return prompt + completion
     asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return [*asked, *([{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion)]
+    replied = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    return [*asked, *replied]
 
 
 def _ask(url: str, key_header: dict[str, str], case: str | Chat) -> float:
-    body = {"use_activation": False, "input" if isinstance(case, str) else "messages": case}
+    field = "input" if isinstance(case, str) else "messages"
+    body = {"use_activation": False, field: case}
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     request.unredirected_hdrs |= key_header  # urllib would send its other headers to wherever a redirect points
     with urllib.request.urlopen(request) as response:  # the reward's own time-out bounds it
@@ -59,6 +65,8 @@ def _ask(url: str, key_header: dict[str, str], case: str | Chat) -> float:
 
 
 class _Classifier:
+    """Holds a reward model in this process, and scores batches with it."""
+
     def __init__(self, name: str, device: str) -> None:
         import torch
         import transformers
@@ -78,10 +86,12 @@ class _Classifier:
     def __call__(self, cases: list[str | Chat]) -> list[float]:
         import torch
 
-        rows, pad = list(map(self._encode, cases)), self._model.config.get_text_config().pad_token_id
+        rows = list(map(self._encode, cases))
+        pad = self._model.config.get_text_config().pad_token_id
         if pad is None and len(rows) > 1:  # transformers then can't find the last token of a padded row
             return [score for case in cases for score in self([case])]
-        width, device = max(map(len, rows)), self._model.device
+        width = max(map(len, rows))
+        device = self._model.device
         ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
         scores: list[float] = self._model(input_ids=ids, attention_mask=mask).logits[:, 0].tolist()
@@ -89,9 +99,11 @@ class _Classifier:
 
     def _encode(self, case: str | Chat) -> list[int]:
         tokenizer: Any = self._tokenizer
-        if not isinstance(case, str) and tokenizer.chat_template:
+        if isinstance(case, str):
+            return list(tokenizer.encode(case))
+        if tokenizer.chat_template:
             return list(tokenizer.apply_chat_template(case)["input_ids"])
-        return list(tokenizer.encode(case if isinstance(case, str) else "\n\n".join(m["content"] for m in case)))
+        return list(tokenizer.encode("\n\n".join(message["content"] for message in case)))
 
 
 _classifier = functools.lru_cache(maxsize=32)(_Classifier)  # the reward models of all tasks share a process

@@ -10,19 +10,26 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from grpo.rewards.notation import TEXT, coordinates, split, tidy, without_text
+from grpo.rewards.notation import TEXT, coordinates, has_vowel, split, tidy, without_text
 from grpo.rewards.units import split_unit
 
 _LONGEST = 2000  # a longer answer is only compared as text, as parsing it would run into math-verify's time-out
 _MOST_MEMBERS = 50
-_INTEGER = re.compile(r"-?\d{1,100}")
-_ASSIGNMENT = re.compile(r"([A-Za-z])(?:_?\{?\d\}?)? ?= ?([^=]+)")
-_WORDS = re.compile(r"[^\W\d_]{2}(?:[^\W\d_]|[ '-](?=[^\W\d_]))*")
+_MOST_DIGITS = 100
+_ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z])(?:_?\{?\d\}?)? ?= ?(?P<value>[^=]+)")  # x = 2, x_1 = 2
+_WORDS = re.compile(r"[^\W\d_]{2}(?:[^\W\d_]|[ '-](?=[^\W\d_]))*")  # east, New York, forty-two
+_IMAGINARY_UNIT = re.compile(r"(?<=\d)i\b")
 
 
 def members(answers: Sequence[str]) -> list[str]:
     """Returns the tidy members of answers that stand together, each of which may itself be a list."""
-    return [member for answer in answers for member in ([answer] if len(answer) > _LONGEST else split(tidy(answer)))]
+    found = []
+    for answer in answers:
+        if len(answer) > _LONGEST:
+            found.append(answer)
+        else:
+            found += split(tidy(answer))
+    return found
 
 
 def size(gold: Sequence[str]) -> int:
@@ -37,20 +44,19 @@ def equal(gold: Sequence[str], given: Sequence[str]) -> bool:
     distinct = list(dict.fromkeys(given))
     if not 0 < len(distinct) <= _MOST_MEMBERS + len(gold) or max(map(len, [*gold, *given])) > _LONGEST:
         return False
-    if expected := _in_order(gold):
-        if len(found := _in_order(given) or given) == len(expected) and not _names_differ(gold, given):
-            return all(map(_same, expected, found))
-    elif len(gold) > 1 and (found := _in_order(given)) and len(given) == 1:
-        return len(found) == len(gold) and all(map(_same, gold, found))
-    is_complete = all(any(_same(wanted, one) for one in distinct) for wanted in gold)
-    if is_complete and (len(gold) == len(distinct) == 1 or all(any(_same(w, one) for w in gold) for one in distinct)):
+    if gold_in_order := _in_order(gold):
+        given_in_order = _in_order(given) or given
+        if len(given_in_order) == len(gold_in_order) and not _names_differ(gold, given):
+            return all(map(_same, gold_in_order, given_in_order))
+    elif len(gold) > 1 and len(given) == 1:
+        given_tuple = coordinates(given[0])
+        if given_tuple:
+            return len(given_tuple) == len(gold) and all(map(_same, gold, given_tuple))
+    if _same_members(gold, distinct):
         return True
     # Only math-verify can tell that a list is a union or a set that is written in another way.
-    return (
-        len(gold) != len(distinct)
-        and min(len(gold), len(distinct)) == 1
-        and _verify(",".join(gold), ",".join(distinct))
-    )
+    is_one_against_several = len(gold) != len(distinct) and min(len(gold), len(distinct)) == 1
+    return is_one_against_several and _verify(",".join(gold), ",".join(distinct))
 
 
 def is_words(answer: str) -> bool:
@@ -60,8 +66,9 @@ def is_words(answer: str) -> bool:
         return False
     if TEXT.search(answer) or not text.islower() or not text.isascii() or text in ("no", "on"):
         return True
-    is_run = "".join(sorted(text)) in string.ascii_lowercase
-    return len(text) > 2 and bool(re.search("[aeiou]|[^x]y$", text)) and not is_run
+    is_run = "".join(sorted(text)) in string.ascii_lowercase  # as "abc" and "cab" are
+    ends_in_a_spoken_y = text.endswith("y") and not text.endswith("xy")
+    return len(text) > 2 and (has_vowel(text) or ends_in_a_spoken_y) and not is_run
 
 
 @lru_cache(maxsize=1024)
@@ -72,7 +79,7 @@ def parsed(answer: str) -> list[Any]:
 
     # Its own removal of units would make "5 h" equal "5 m", and "2ab" equal 2.
     rules = NormalizationConfig(units=False, malformed_operators=True, nits=True)
-    answer = re.sub(r"(?<=\d)i\b", " i", answer)  # it would take the i of "2i" for another than that of "2 i"
+    answer = _IMAGINARY_UNIT.sub(" i", answer)  # math-verify would take the i of "2i" for another than that of "2 i"
     return list(parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(normalization_config=rules)]))
 
 
@@ -81,17 +88,29 @@ def _in_order(answer: Sequence[str]) -> list[str]:
     if len(answer) == 1:
         return coordinates(answer[0])
     values = _named_values(answer)
-    return [values[name] for name in (sorted(values) if values.keys() <= set("xyz") else values)]
+    names = sorted(values) if values.keys() <= set("xyz") else list(values)
+    return [values[name] for name in names]
 
 
 def _named_values(answer: Sequence[str]) -> dict[str, str]:
-    values = {found[1]: found[2] for member in answer if (found := _ASSIGNMENT.fullmatch(member))}
+    """Returns the values by their variables, or none unless each member gives a variable of its own."""
+    assignments = filter(None, map(_ASSIGNMENT.fullmatch, answer))
+    values = {assignment["name"]: assignment["value"] for assignment in assignments}
     return values if len(values) == len(answer) else {}
 
 
 def _names_differ(gold: Sequence[str], given: Sequence[str]) -> bool:
-    first, second = list(_named_values(gold)), list(_named_values(given))
-    return bool(first and second) and first != second
+    gold_names = list(_named_values(gold))
+    given_names = list(_named_values(given))
+    return bool(gold_names and given_names) and gold_names != given_names
+
+
+def _same_members(gold: Sequence[str], given: Sequence[str]) -> bool:
+    """Returns whether two lists have the same members, in any order."""
+    if len(gold) == len(given) == 1:
+        return _same(gold[0], given[0])
+    none_is_missing = all(any(_same(wanted, one) for one in given) for wanted in gold)
+    return none_is_missing and all(any(_same(wanted, one) for wanted in gold) for one in given)
 
 
 def _same(gold: str, given: str) -> bool:
@@ -99,20 +118,28 @@ def _same(gold: str, given: str) -> bool:
         return True
     if is_words(gold):
         return _letters(gold) == _letters(given.rpartition("=")[2])
-    first, second = _ASSIGNMENT.fullmatch(gold), _ASSIGNMENT.fullmatch(given)
-    if first and second and first[1] == second[1]:
-        gold, given = first[2], second[2]
-    elif second and "=" not in gold:
-        given = second[2]
-    (gold_value, gold_unit), (value, unit) = split_unit(gold), split_unit(given)
+    if assignment := _ASSIGNMENT.fullmatch(given):
+        gold_assignment = _ASSIGNMENT.fullmatch(gold)
+        if gold_assignment and gold_assignment["name"] == assignment["name"]:
+            return _same_quantity(gold_assignment["value"], assignment["value"])
+        if "=" not in gold:
+            return _same_quantity(gold, assignment["value"])
+    return _same_quantity(gold, given)
+
+
+def _same_quantity(gold: str, given: str) -> bool:
+    gold_value, gold_unit = split_unit(gold)
+    value, unit = split_unit(given)
     if not gold_unit.agrees_with(unit):
         return False
     # A percent sign or "million" on one side may be left out on the other, or be worked in.
-    if (gold_unit.scale == unit.scale or 1 in (gold_unit.scale, unit.scale)) and _verify(gold_value, value):
+    may_ignore_scales = gold_unit.scale == unit.scale or 1 in (gold_unit.scale, unit.scale)
+    if may_ignore_scales and _verify(gold_value, value):
         return True
     if gold_unit.scale != unit.scale:
         return _verify(_scaled(gold_value, gold_unit.scale), _scaled(value, unit.scale))
-    return (gold_value == gold) != (value == given) and _verify(gold, given)  # the m of "3m" may be a variable
+    only_one_has_a_unit = (gold_value == gold) != (value == given)
+    return only_one_has_a_unit and _verify(gold, given)  # the m of "3m" may be a variable
 
 
 def _letters(answer: str) -> str:
@@ -124,13 +151,19 @@ def _scaled(value: str, scale: Fraction) -> str:
     return value if scale == 1 else f"({value}) \\cdot \\frac{{{scale.numerator}}}{{{scale.denominator}}}"
 
 
+def _is_integer(answer: str) -> bool:
+    digits = answer.removeprefix("-")
+    return digits.isdecimal() and len(digits) <= _MOST_DIGITS
+
+
 @lru_cache(maxsize=1024)
 def _verify(gold: str, given: str) -> bool:
-    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(given):
+    if _is_integer(gold) and _is_integer(given):  # the usual case, which is far quicker without sympy
         return int(gold) == int(given)
     from math_verify import verify
 
-    expected, found = parsed(without_text(gold)), parsed(without_text(given))
+    expected = parsed(without_text(gold))
+    found = parsed(without_text(given))
     return bool(verify(expected, found)) and not _far_apart(expected[0], found[0])
 
 
@@ -138,12 +171,14 @@ def _far_apart(gold: Any, given: Any) -> bool:
     """Returns whether two numbers that math-verify finds equal differ in their leading digits."""
     if hasattr(gold, "rhs") and hasattr(given, "rhs"):  # equal equations may have any right sides
         return False
-    gold, given = (getattr(value, "rhs", value) for value in (gold, given))
+    gold = getattr(gold, "rhs", gold)
+    given = getattr(given, "rhs", given)
     if gold == given or not all(getattr(value, "is_number", False) for value in (gold, given)):
         return False
     # Six decimal places of 1/300 are only four digits, so a decimal gets more room against an exact value.
     tolerance = 1e-6 if gold.is_Float == given.is_Float else 5e-4
-    first, second = (value.doit().evalf(30) for value in (gold, given))
+    first = gold.doit().evalf(30)
+    second = given.doit().evalf(30)
     if not all(value.is_comparable and value.is_finite for value in (first, second)):
         return False
     return bool(abs(first - second) > tolerance * max(abs(first), abs(second)))

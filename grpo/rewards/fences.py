@@ -3,12 +3,14 @@
 import re
 
 _PYTHON = ("python", "python3", "py", "py3")
-# In mid-line a fence opens only before a line's end, so that prose can mention one.
 _OPENING = re.compile(
-    r"^(?P<margin> *+)```++ ?(?P<language>[\w+#-]*+)[^`\n]*+\n"
-    r"|(?<!`)```++(?P<late>[\w+#-]*+)[ \r]*+\n|```(?P<inline>python) ",
+    r"^(?P<margin> *+)```++ ?(?P<language>[\w+#-]*+)[^`\n]*+\n"  # on a line of its own
+    # In mid-line a fence opens only before a line's end, so that prose can mention one.
+    r"|(?<!`)```++(?P<late>[\w+#-]*+)[ \r]*+\n"
+    r"|```(?P<inline>python) ",  # as in "```python def f(): ..."
     re.MULTILINE,
 )
+# A fence that has a language after it, or quotes around it, closes nothing.
 _CLOSING = re.compile(r"(?<![`'\"])```++(?![\w'\"])|(?<=['\"])```++(?=\s|$)")
 _CODE_START = re.compile(r"\n*+(?:    |\t|(?:def|class|import|from) )")
 
@@ -17,21 +19,31 @@ def python_blocks(text: str) -> list[str]:
     """Returns the blocks marked as Python, or else those with no language, or else the whole text as one."""
     blocks: list[tuple[str, str]] = []
     position = 0
-    first = text.find("```")
-    has_ended = text[:first].rstrip()[-1:] not in ("", ":")  # a colon introduces a block
-    if first > 0 and _CODE_START.match(text) and has_ended and _CLOSING.match(text, first):
-        blocks.append(("python", text[:first]))  # the prompt opened the fence
-        position = first + len("```")
+    first_fence = text.find("```")
+    if _closes_the_prompts_block(text, first_fence):
+        blocks.append(("python", text[:first_fence]))
+        position = first_fence + len("```")
     while opening := _OPENING.search(text, position):
         closing = _closing(text, opening.end())
-        code = text[opening.end() : closing.start() if closing else len(text)]
+        end = closing.start() if closing else len(text)
+        code = text[opening.end() : end]
         language = opening["language"] or opening["late"] or opening["inline"] or ""
         if margin := opening["margin"]:  # as in a list
             code = "\n".join(line.removeprefix(margin) for line in code.split("\n"))
         blocks.append((language.lower(), code))
         position = closing.end() if closing else len(text)
     python = [code for language, code in blocks if language in _PYTHON]
-    return python or [code for language, code in blocks if not language] or [text]
+    unnamed = [code for language, code in blocks if not language]
+    return python or unnamed or [text]
+
+
+def _closes_the_prompts_block(text: str, fence: int) -> bool:
+    """Returns whether the text starts with code, whose fence the prompt opened and this one closes."""
+    if fence <= 0 or not _CODE_START.match(text):
+        return False
+    code = text[:fence].rstrip()
+    has_ended = code and not code.endswith(":")  # a colon introduces a block
+    return bool(has_ended and _CLOSING.match(text, fence))
 
 
 def _closing(text: str, start: int) -> re.Match[str] | None:
@@ -39,6 +51,7 @@ def _closing(text: str, start: int) -> re.Match[str] | None:
     for fence in _CLOSING.finditer(text, start):
         line = text[max(start, fence.start() - 200) : fence.start()].rpartition("\n")[2]
         ends_line = text[fence.end() : fence.end() + 1] in ("", "\n", "\r")
-        if ends_line or not ("#" in line or line.count('"') % 2 or line.count("'") % 2):
+        is_in_comment_or_string = "#" in line or line.count('"') % 2 or line.count("'") % 2
+        if ends_line or not is_in_comment_or_string:
             return fence
     return None

@@ -11,7 +11,7 @@ from grpo.types import Chat
 
 Completions = Sequence[str | Chat]
 
-_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
+_TAG = re.compile(r"<(?P<closes>/?)answer>", re.IGNORECASE)
 # Models repeat their instructions, as in "within <answer> and </answer>" or "in <answer> tags".
 _MENTION = re.compile(r"\s*+(?:(?:and|\.\.\.|answer here)?\s*+$|tags?\b)")
 
@@ -39,24 +39,31 @@ def final_answers(completion: str | Chat, parts: int = 1) -> list[str]:
     reply = after_thinking(text_of(completion))
     if reply is None:
         return []
-    if not (tags := list(tags_in(reply, _TAG))):
+    tags = list(tags_in(reply, _TAG))
+    if not tags:
         return [reply]
     if marks := offered(reply, _tagged(reply, tags), parts):
         return list(dict.fromkeys(mark.content for mark in marks))
-    if tags[0][1]:  # the prompt opened the tag
+    if tags[0]["closes"]:  # the prompt opened the tag
         return [reply[: tags[0].start()]]
     return [reply]
 
 
 def _text_of_part(part: dict[str, Any]) -> str:
-    return str(part.get("text") or "") if part.get("type", "text") in ("text", "output_text") else ""
+    is_text = part.get("type", "text") in ("text", "output_text")
+    return str(part.get("text") or "") if is_text else ""
 
 
 def _tagged(reply: str, tags: list[re.Match[str]]) -> list[Mark]:
     """Returns the answers in tags. One that is not closed runs to the next tag, or to the end."""
     marks = []
     for tag, following in zip_longest(tags, tags[1:]):
+        if tag["closes"]:
+            continue
         end = following.start() if following else len(reply)
-        if not tag[1] and not _MENTION.match(content := reply[tag.end() : end]):
-            marks.append(Mark(content, tag.start(), following.end() if following and following[1] else end))
+        content = reply[tag.end() : end]
+        if following and following["closes"]:
+            end = following.end()
+        if not _MENTION.match(content):
+            marks.append(Mark(content, tag.start(), end))
     return marks

@@ -29,7 +29,9 @@ def length_penalty(
         raise InputError(
             f"`soft_tokens` are the last of the {max_tokens} `max_tokens`, so {soft} is too many. Lower it."
         )
-    return [max(-1.0, min(0.0, (max_tokens - soft - len(ids)) / soft)) for ids in completion_ids]
+    free_tokens = max_tokens - soft
+    penalties = [(free_tokens - len(ids)) / soft for ids in completion_ids]
+    return [max(-1.0, min(0.0, penalty)) for penalty in penalties]
 
 
 def require_positive(**arguments: Any) -> None:

@@ -1,6 +1,7 @@
 """Compares the JSON in a reply with a gold object: as a whole, or field by field for partial credit."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from grpo.rewards.final import Completions, final_answers
 from grpo.types import Chat
 
 _MAX_ATTEMPTS = 100  # at reading JSON from a bracket in one reply
+_OPENING_BRACKET = re.compile(r"[{\[]")
 _DECODER = json.JSONDecoder()
 
 Field = tuple[tuple[str | int, ...], str, Any]  # a value's path, its kind, and the value
@@ -19,7 +21,8 @@ def json_match(completions: Completions, answer: Sequence[Any], **_: Any) -> lis
     scores: list[float | None] = []
     for completion, given in zip(completions, answer, strict=True):
         texts = final_answers(completion)
-        if (gold := as_json(given)) is None:
+        gold = as_json(given)
+        if gold is None:
             scores.append(None)
         else:
             value = as_json(texts[0]) if len(texts) == 1 else None
@@ -34,7 +37,8 @@ def json_fields(completions: Completions, answer: Sequence[Any], **_: Any) -> li
 
 def field_score(completion: str | Chat, answer: Any) -> float | None:
     """Scores one completion as `json_fields` does. Two different objects in it are a hedge, and get 0."""
-    if (gold := as_json(answer)) is None:
+    gold = as_json(answer)
+    if gold is None:
         return None
     values = [value for text in final_answers(completion) for value in _json_in(text) if type(value) is type(gold)]
     if not values or any(_overlap(value, values[0]) < 1 for value in values):
@@ -56,13 +60,13 @@ def _json_in(text: str) -> Iterator[Any]:
     """Yields the outermost objects and lists in a text."""
     position = 0
     for _ in range(_MAX_ATTEMPTS):
-        starts = [start for bracket in "{[" if (start := text.find(bracket, position)) >= 0]
-        if not starts:
+        bracket = _OPENING_BRACKET.search(text, position)
+        if not bracket:
             return
         try:
-            value, position = _DECODER.raw_decode(text, min(starts))
+            value, position = _DECODER.raw_decode(text, bracket.start())
         except json.JSONDecodeError as error:
-            position = max(error.pos, min(starts) + 1)
+            position = max(error.pos, bracket.start() + 1)
         except (ValueError, RecursionError):  # a number or a nesting beyond Python's limits
             return
         else:
@@ -70,6 +74,7 @@ def _json_in(text: str) -> Iterator[Any]:
 
 
 def _overlap(value: Any, gold: Any) -> float:
+    """Returns the F1 score of the value's fields against the gold ones."""
     ours = Counter(_fields(value))
     theirs = Counter(_fields(gold))
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
@@ -85,7 +90,8 @@ def _fields(whole: Any) -> Iterator[Field]:
         elif isinstance(value, list):
             members = [((*path, index), item) for index, item in enumerate(value)]
         else:
-            yield path, "truth" if isinstance(value, bool) else "value", value  # in Python, True equals 1
+            kind = "truth" if isinstance(value, bool) else "value"  # in Python, True equals 1
+            yield path, kind, value
             continue
         left += members
         if not members:

@@ -24,8 +24,9 @@ Grade by this: {rubric}
 
 Reason briefly. Then end with a line of its own, `Score: N`, where N is a number from 0 (worst) to 10 (best)."""
 # Only the last line counts, and only as a whole: above it, the judge may quote the completion.
-_VERDICT = re.compile(r"((?:final )?score\s*[:=]\s*)?(\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
+_VERDICT = re.compile(r"(?P<label>(?:final )?score\s*[:=]\s*)?(?P<grade>\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
 _TAG = re.compile(r"<(?=[^\s<>]{1,60}>)")  # as in <|im_end|>, which the judge would read as a special token
+_URL = re.compile(r"https?://[^\s/@?]+(/[^\s?]*)?")  # with no password or query, which could hold a secret
 _TRIES = 4
 _LONGEST_REPLY = 1 << 20
 
@@ -56,17 +57,20 @@ async def llm_judge(
     """
     import aiohttp  # it takes 0.2 s to import, and other rewards don't need it
 
-    endpoint, headers = _endpoint(url), authorization(api_key_env)
+    endpoint = _endpoint(url)
+    headers = authorization(api_key_env)
     if not isinstance(request, dict | None):
         raise InputError("`request` holds more fields for the endpoint. Write it like {temperature: 0.5}.")
     system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)}
     settings = {"model": model, "temperature": 0} | (request or {})
-    cases = list(map(_case_as_json, prompts, completions, answer or [None] * len(prompts)))
+    references = answer or [None] * len(prompts)
+    cases = list(map(_case_as_json, prompts, completions, references))
     # Equal completions are graded once, so that a judge's noise gives neither of them an advantage.
     bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases if case}
     # The reward's own time-out bounds the requests.
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session:
-        results = await asyncio.gather(*(_grade(session, endpoint, b) for b in bodies.values()), return_exceptions=True)
+        gradings = [_grade(session, endpoint, body) for body in bodies.values()]
+        results = await asyncio.gather(*gradings, return_exceptions=True)
     grades = {}
     for case, result in zip(bodies, results, strict=True):
         if isinstance(result, BaseException):
@@ -76,30 +80,37 @@ async def llm_judge(
 
 
 def _endpoint(url: str) -> str:
-    if not re.fullmatch(r"https?://[^\s/@?]+(/[^\s?]*)?", str(url)):
+    if not _URL.fullmatch(str(url)):
         raise InputError("`url` is no server's address, or holds a secret. Write it like http://127.0.0.1:8000/v1.")
     root = url.rstrip("/").removesuffix("/chat/completions")
-    return f"{root}{'/v1' * (root.count('/') == 2)}/chat/completions"
+    has_path = root.count("/") != 2
+    if not has_path:
+        root += "/v1"
+    return f"{root}/chat/completions"
 
 
 def authorization(variable: str | None) -> dict[str, str]:
     """Returns the header with the key that this environment variable holds, or none if no variable is named."""
     if not variable:
         return {}
-    if not (key := os.environ.get(str(variable), "").strip()):  # not repeated here, in case it is the key itself
+    key = os.environ.get(str(variable), "").strip()
+    if not key:  # the message leaves the name out, in case the name is the key itself
         raise InputError("`api_key_env` names no environment variable that is set. Export the key, and give its name.")
     return {"Authorization": f"Bearer {key}"}
 
 
 def _case_as_json(prompt: str | Chat, completion: str | Chat, reference: Any) -> str | None:
     """Returns what the judge is shown, or None if there is no reply to grade."""
-    if (reply := after_thinking(text_of(completion))) is None:
+    reply = after_thinking(text_of(completion))
+    if reply is None:
         return None
+    case: dict[str, Any] = {"prompt": prompt}
+    if reference is not None:
+        case["reference"] = reference
     if isinstance(completion, str) or len(completion) == 1:
-        completion = reply
+        case["completion"] = reply
     else:
-        completion = list(map(_without_thinking, completion))
-    case = {"prompt": prompt} | ({} if reference is None else {"reference": reference}) | {"completion": completion}
+        case["completion"] = list(map(_without_thinking, completion))
     return _TAG.sub(r"\\u003c", json.dumps(case, ensure_ascii=False, default=str))
 
 
@@ -125,18 +136,28 @@ async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str
         text = json.loads(reply)["choices"][0]["message"]["content"] or ""
     except (ValueError, LookupError, TypeError):
         raise JudgeError(f"{endpoint} sent no chat completion, but {shorten(reply, 300)!r}. Check `url`.") from None
-    above, _, last_line = re.sub(r"[*`]", "", text).strip().rpartition("\n")
-    verdict = _VERDICT.fullmatch(last_line.strip())
-    if not verdict or (above and not verdict[1]) or float(verdict[2]) > 10:  # a bare number below text may be a quote
-        raise JudgeError(f"the judge's last line is no `Score: N` from 0 to 10: {shorten(last_line, 300)!r}")
-    return float(verdict[2]) / 10
+    return _read_grade(text)
+
+
+def _read_grade(text: str) -> float:
+    """Returns the grade on the judge's last line, from 0 to 1."""
+    plain = text.replace("*", "").replace("`", "").strip()
+    above, _, last_line = plain.rpartition("\n")
+    if verdict := _VERDICT.fullmatch(last_line.strip()):
+        grade = float(verdict["grade"])
+        may_be_a_quote = above and not verdict["label"]  # a bare number below text
+        if grade <= 10 and not may_be_a_quote:
+            return grade / 10
+    raise JudgeError(f"the judge's last line is no `Score: N` from 0 to 10: {shorten(last_line, 300)!r}")
 
 
 async def _send_request(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> str:
     async with session.post(endpoint, json=body, allow_redirects=False) as response:
         data = b""
-        while len(data) < _LONGEST_REPLY and (chunk := await response.content.readany()):
+        while chunk := await response.content.readany():
             data += chunk
+            if len(data) >= _LONGEST_REPLY:
+                break
     reply = data.decode(errors="replace")
     if response.status == 200:
         return reply

@@ -4,16 +4,22 @@ import re
 from collections import deque
 from decimal import Decimal
 
-from grpo.rewards.hedges import Mark, doubts
+from grpo.rewards.hedges import Mark, doubts, text_before
 
-# A sign counts only where it can't be a subtraction or a range, as in "7-3".
-NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:(?:\d{1,3}(?:,\d{3})++(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+NUMBER = re.compile(
+    r"(?:(?<![\w)])-\$?)?"  # a sign counts only where it can't be a subtraction or a range, as in "7-3"
+    r"(?:(?:\d{1,3}(?:,\d{3})++(?!\d)|\d+)(?:\.\d+)?"  # 1,200.50 or 1200.50
+    r"|(?<![\w.])\.\d+)"  # .5
+)
 
 _DIGIT = re.compile(r"\d")
-_LEAD = 80
-_UNIT = re.compile(r"[ $*}]{0,3}(\\?%|(?!(?:or|but|maybe|perhaps|possibly|and|if)\b)[a-z]+|)")
+_LEAD = 80  # how many characters before the last digit are read
+# It finds the percent sign or the word that follows a number.
+_UNIT = re.compile(r"[ $*}]{0,3}(\\?%|(?!(?:or|but|maybe|perhaps|possibly|and|if)\b)[a-z]+)")
+# It finds what comes before the 2 of 1/2, \frac{1}{2}, \sqrt{2} or 1 + 2.
 _IN_FORMULA = re.compile(r"[/^:]\{?$|\}\{$|sqrt\{$|[-+*=\N{MULTIPLICATION SIGN}] ?$")
-_ONLY_WORDS = re.compile(r"[^=+/<>\\]{1,50}|[\W]*or\W*[a-z] ?= ?")
+_MARKUP = re.compile(r"\\(?:boxed|text|[()$])")
+_ONLY_WORDS = re.compile(r"[^=+/<>\\]{1,50}|[\W]*or\W*[a-z] ?= ?")  # a few words with no operator, or "or x ="
 
 
 def last_numbers(text: str, count: int = 2) -> list[Mark]:
@@ -24,9 +30,11 @@ def last_numbers(text: str, count: int = 2) -> list[Mark]:
 
 def ending(text: str) -> str:
     """Returns enough of a text's end to hold its last number and what leads to it, as reading all of it is slow."""
-    digit = _DIGIT.search(text[::-1])
-    lead = len(text) - digit.start() - _LEAD if digit else len(text)
-    return text[text.rfind(" ", 0, max(0, lead)) + 1 :]
+    start = len(text)
+    if last_digit := _DIGIT.search(text[::-1]):
+        start = max(0, len(text) - last_digit.start() - _LEAD)
+    word_start = text.rfind(" ", 0, start) + 1
+    return text[word_start:]
 
 
 def is_hedged(text: str, numbers: list[Mark]) -> bool:
@@ -34,19 +42,28 @@ def is_hedged(text: str, numbers: list[Mark]) -> bool:
     if len(numbers) < 2:
         return False
     earlier, last = numbers[-2:]
-    gap = re.sub(r"\\(?:boxed|text|[()$])", "", text[earlier.end : last.start])
-    if Decimal(earlier.content) == Decimal(last.content) or not (_ONLY_WORDS.fullmatch(gap) and doubts(gap)):
+    if Decimal(earlier.content) == Decimal(last.content):
         return False
-    before = text[max(0, earlier.start - 6) : earlier.start]
-    if (_IN_FORMULA.search(before) and "=" not in before) or text.startswith("/", last.end):  # as in "1/2 or 0.5"
+    gap = _MARKUP.sub("", text[earlier.end : last.start])
+    if not (_ONLY_WORDS.fullmatch(gap) and doubts(gap)):
         return False
-    first_unit, last_unit = (_unit_after(text, number) for number in (earlier, last))
-    if "%" in first_unit + last_unit and first_unit != last_unit:
-        values = sorted(abs(Decimal(number.content)) for number in (earlier, last))
-        return values[0] * 100 != values[1]
+
+    before = text_before(text, earlier, 6)
+    earlier_ends_a_formula = _IN_FORMULA.search(before) and "=" not in before  # as in "1/2 or 0.5"
+    last_starts_a_fraction = text.startswith("/", last.end)
+    if earlier_ends_a_formula or last_starts_a_fraction:
+        return False
+
+    # The same amount in another unit is no hedge.
+    earlier_unit = _unit_after(text, earlier)
+    last_unit = _unit_after(text, last)
+    if "%" in earlier_unit + last_unit and earlier_unit != last_unit:
+        smaller, larger = sorted(abs(Decimal(number.content)) for number in (earlier, last))
+        return smaller * 100 != larger
     if before.endswith("$") and last_unit == "cent":
         return False
-    return first_unit == last_unit or not first_unit or (not last_unit and not gap.endswith("$"))
+    last_has_unit = bool(last_unit) or gap.endswith("$")
+    return earlier_unit == last_unit or not (earlier_unit and last_has_unit)
 
 
 def _unit_after(text: str, number: Mark) -> str:

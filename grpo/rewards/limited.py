@@ -15,7 +15,9 @@ from typing import Any
 
 _NOBODY = 65534
 _FILE_BYTES = 1 << 20
-_PR_SET_KEEPCAPS, _CAPABILITIES_VERSION, _CAP_DAC_READ_SEARCH = 8, 0x20080522, 1 << 2
+_PR_SET_KEEPCAPS = 8
+_CAPABILITIES_VERSION = 0x20080522
+_CAP_DAC_READ_SEARCH = 1 << 2
 
 
 def _drop_root() -> None:
@@ -27,15 +29,18 @@ def _drop_root() -> None:
     os.setgid(_NOBODY)
     os.setuid(_NOBODY)
     header = (ctypes.c_uint32 * 2)(_CAPABILITIES_VERSION, 0)
-    if all(libc.capset(header, (ctypes.c_uint32 * 6)(kept, kept)) for kept in (_CAP_DAC_READ_SEARCH, 0)):
-        sys.exit("Can't give up root's rights.")
+    for kept in (_CAP_DAC_READ_SEARCH, 0):  # where read access can't be kept, nothing is
+        capabilities = (ctypes.c_uint32 * 6)(kept, kept)
+        if libc.capset(header, capabilities) == 0:
+            return
+    sys.exit("Can't give up root's rights.")
 
 
 def _limit(seconds: float, memory_mb: float) -> None:
     if os.geteuid() == 0:
         _drop_root()
     for kind, most in (
-        (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # in case it turns the timer off
+        (resource.RLIMIT_CPU, math.ceil(seconds) + 1),  # in case the program turns the timer off
         (resource.RLIMIT_AS, int(memory_mb * 2**20)),
         (resource.RLIMIT_NPROC, 0),
         (resource.RLIMIT_FSIZE, _FILE_BYTES),
@@ -47,7 +52,8 @@ def _limit(seconds: float, memory_mb: float) -> None:
 
 
 def _run(program: list[str], tests: str) -> None:
-    module = sys.modules["solution"] = types.ModuleType("solution")  # not __main__, so its example code is skipped
+    module = types.ModuleType("solution")  # not __main__, so its example code is skipped
+    sys.modules["solution"] = module
     names: dict[str, Any] = vars(module)
     for piece in program:  # compiled apart, as each may start with an import from __future__
         exec(compile(piece, "solution", "exec"), names)
@@ -58,31 +64,48 @@ def _run(program: list[str], tests: str) -> None:
             continue
         if isinstance(test, types.FunctionType) and name.startswith("test"):
             _call(test)
-        elif isinstance(test, type) and (unit := sys.modules.get("unittest")) and issubclass(test, unit.TestCase):
-            assert unit.defaultTestLoader.loadTestsFromTestCase(test).run(unit.TestResult()).wasSuccessful()
-        elif isinstance(test, type) and name.startswith("Test"):  # a pytest-style class
-            _run_class(test)
+        elif isinstance(test, type):
+            unittest = sys.modules.get("unittest")
+            if unittest and issubclass(test, unittest.TestCase):
+                suite = unittest.defaultTestLoader.loadTestsFromTestCase(test)
+                assert suite.run(unittest.TestResult()).wasSuccessful()
+            elif name.startswith("Test"):
+                _run_class(test)
 
 
 def _run_class(tests: Any) -> None:
-    if set_up := getattr(tests, "setup_class", None):
-        set_up(*[tests] * isinstance(set_up, types.FunctionType))  # it need not be a classmethod
+    """Runs a class of tests in pytest's style."""
+    if set_up_class := getattr(tests, "setup_class", None):
+        if isinstance(set_up_class, types.FunctionType):  # it need not be a classmethod
+            set_up_class(tests)
+        else:
+            set_up_class()
     for name in dir(tests):
-        if name.startswith("test") and callable(test := getattr(instance := tests(), name)):
-            if set_up := getattr(instance, "setup_method", None):
-                set_up(*[test] * (set_up.__code__.co_argcount - 1))  # the argument is optional
-            _call(test)
+        if not name.startswith("test"):
+            continue
+        instance = tests()
+        test = getattr(instance, name)
+        if not callable(test):
+            continue
+        if set_up := getattr(instance, "setup_method", None):
+            if set_up.__code__.co_argcount > 1:  # the argument after `self` is optional
+                set_up(test)
+            else:
+                set_up()
+        _call(test)
 
 
 def _call(test: Any) -> None:
-    if isinstance(result := test(), types.CoroutineType):
+    result = test()
+    if isinstance(result, types.CoroutineType):
         import asyncio  # it would double the time of every other program
 
         asyncio.run(result)
 
 
 def main() -> None:
-    request, verdict = json.load(sys.stdin), os.dup(1)
+    request = json.load(sys.stdin)
+    verdict = os.dup(1)
     _limit(request["seconds"], request["memory_mb"])
     for stream in (1, 2):  # until here, an error of ours goes to the reward's log
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

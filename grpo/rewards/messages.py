@@ -15,11 +15,16 @@ CURE = 'Read completion[-1]["content"], or set `as_text: true` for this reward.'
 class Messages(list[dict[str, Any]]):
     """Behaves as the plain list, and notes how it is used."""
 
-    _compared_with_text = _measured = _opened = False
+    _compared_with_text = False
+    _measured = False
+    _opened = False
 
     @property
     def taken_for_text(self) -> bool:
-        return not self._opened and (self._compared_with_text or (self._measured and super().__len__() == 1))
+        if self._opened:
+            return False
+        measured_one_message = self._measured and super().__len__() == 1
+        return self._compared_with_text or measured_one_message
 
     def __contains__(self, item: object) -> bool:
         self._compared_with_text |= isinstance(item, str)

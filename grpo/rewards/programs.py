@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ _COMMAND = [sys.executable, "-I", "-B", str(Path(__file__).with_name("limited.py
 # Threads count as processes, so numpy must start none.
 _VARIABLES = {"LC_ALL": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_HUMANEVAL_CHECK = re.compile(r"^def check\(", re.MULTILINE)
 _OPTIONAL_COLUMNS = ("entry_point", "test_imports", "test_setup_code", "prompt", "prompts")
 # The limit is on CPU time, so that a busy machine fails no program. This wall-time factor ends programs that sleep.
 _WALL_FACTOR = 4
@@ -70,22 +72,36 @@ def python_tests(
     require_positive(seconds=seconds, memory_mb=memory_mb)
     if column not in columns:
         raise InputError(f"the data has no column `{column}`. Name that of the tests with `args: {{column: NAME}}`.")
-    _check_limits(limits := _Limits(seconds, memory_mb))
+    limits = _Limits(seconds, memory_mb)
+    _check_limits(limits)
     passes = functools.cache(functools.partial(_passes, limits))
     scores: list[float | None] = []
     for index, (completion, given) in enumerate(zip(completions, columns[column], strict=True)):
         row = {name: columns[name][index] for name in _OPTIONAL_COLUMNS if columns.get(name)}
-        imports, set_up = (_source(row.get(name), name) for name in ("test_imports", "test_setup_code"))
-        if not (tests := _tests(given, row.get("entry_point"))):
-            scores.append(None)
-            continue
-        if passes((imports, _NO_PROGRAM, set_up), tests):
-            raise ValueError("the tests pass without any program, so they check nothing")
-        prompt = _prompt_text(row.get("prompt") or row.get("prompts") or "")
-        programs = {assemble(text, prompt, f"{set_up}\n{tests}") for text in final_answers(completion)}
-        # Two programs side by side are a hedge. The set-up comes last, as MBPP's uses the program's classes.
-        scores.append(float(len(programs) == 1 and passes((imports, *programs.pop(), set_up), tests)))
+        scores.append(_score(completion, given, row, passes))
     return scores
+
+
+def _score(
+    completion: str | Chat,
+    given_tests: str | list[str] | None,
+    row: dict[str, Any],
+    passes: Callable[[tuple[str, ...], str], bool],
+) -> float | None:
+    imports = _source(row.get("test_imports"), "test_imports")
+    set_up = _source(row.get("test_setup_code"), "test_setup_code")
+    tests = _tests(given_tests, row.get("entry_point"))
+    if not tests:
+        return None
+    if passes((imports, _NO_PROGRAM, set_up), tests):
+        raise ValueError("the tests pass without any program, so they check nothing")
+    prompt = _prompt_text(row.get("prompt") or row.get("prompts") or "")
+    programs = {assemble(text, prompt, f"{set_up}\n{tests}") for text in final_answers(completion)}
+    if len(programs) != 1:  # two programs side by side are a hedge
+        return 0.0
+    [program] = programs
+    # The set-up comes last, as MBPP's uses the program's classes.
+    return float(passes((imports, *program, set_up), tests))
 
 
 def _source(code: str | list[str] | None, name: str) -> str:
@@ -98,7 +114,7 @@ def _source(code: str | list[str] | None, name: str) -> str:
 
 def _tests(code: str | list[str] | None, entry_point: str | None) -> str:
     source = _source(code, "tests")
-    if entry_point and re.search(r"^def check\(", source, re.MULTILINE):  # HumanEval's layout
+    if entry_point and _HUMANEVAL_CHECK.search(source):
         return f"{source}\ncheck({entry_point})"
     return source
 

@@ -18,18 +18,20 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")  # inside a name such as AddToP
 # A word's letters are all that is no space or punctuation, since \w leaves out the vowel marks of many scripts.
 _LETTER = r"[^\s!-/:-@\[-`{-~\u2010-\u2027\u3001\u3002\u300c\u300d\xab\xbb]"
 _SIGN = rf"(?<!\S)-(?=\d)|(?<={_LETTER})-(?!{_LETTER})"  # as in -1 and A-, but no hyphen
+# A token is "n't", the "is" before it, any other word, a sign, or a stop or symbol that can carry meaning.
 _TOKEN = re.compile(rf"n't\b|{_LETTER}{{1,9}}?(?=n't\b)|{_LETTER}+|{_SIGN}|[.:,;/|+#<>=\n]")
 
 # These match text as `_words` gives it.
 _DENIAL = re.compile(
     r"(?:^| )(?:not|n't|non|never|neither|nor|rather than|instead of)"
-    r"(?: be| (?:think|believe|say)(?: \w+){1,3})?(?: an?| the)? $"
+    r"(?: be| (?:think|believe|say)(?: \w+){1,3})?(?: an?| the)? $"  # as in "n't think it is a "
 )
 _DOUBT = re.compile(r"(?:^| )(?:or|either|maybe|perhaps|possibly|alternatively|otherwise|might|could be)(?: |$)")
+# It matches what comes before an asserted value: nothing, or words such as "is the" and "sure ,".
 _INTRODUCES = re.compile(r"(?:^|(?:^| )(?:is|are|was|were|be|s|as|means?|meant|:|=|>|sure ,)(?: \n| an?| the)* )$")
 _CLOSES = re.compile(
-    r"(?: \.)?$"
-    r"|(?: ,)? (?:which|who|because|since|(?:is|was) (?!not|n't|wrong))"
+    r"(?: \.)?$"  # the reply ends
+    r"|(?: ,)? (?:which|who|because|since|(?:is|was) (?!not|n't|wrong))"  # the sentence goes on about the value
     r"| \.(?: \n)*(?: \w+){4}"  # a whole sentence follows, and not the next guess
 )
 _ANOTHER_WORD = re.compile(r" \w")
@@ -90,7 +92,8 @@ def _any_of(values: tuple[str, ...]) -> re.Pattern[str]:
 
 
 def _is_denied(mention: re.Match[str]) -> bool:
-    return bool(_DENIAL.search(mention.string[max(mention.start() - 50, 0) : mention.start()]))
+    before = mention.string[max(mention.start() - 50, 0) : mention.start()]
+    return bool(_DENIAL.search(before))
 
 
 def _is_a_plain_word(mention: re.Match[str]) -> bool:

@@ -21,17 +21,20 @@ _CLOSING = dict(MARKERS)
 _MARKER = re.compile("|".join(re.escape(marker) for pair in MARKERS for marker in pair))
 # Cohere and gpt-oss wrap the reply too.
 _REPLY_WRAPPER = re.compile(r"<\|(?:START_RESPONSE|END_RESPONSE|return|end)\|>")
+# It finds the text from the start, or from a ``` and its language, up to the next ```.
 _BETWEEN_FENCES = re.compile(r"(?:^|```[\w+#-]*+)((?:[^`]++|`(?!``))*+)")
 _CODE_WORD = re.compile(r"^[ \t]*+(?:def |return |print\()", re.MULTILINE)
 
 
 def after_thinking(text: str) -> str | None:
     """Returns what follows the last thinking, or None if that never ended. A closing marker needs no opening one."""
-    start, awaited = 0, None
+    start = 0
+    awaited = None  # the marker that closes the thinking, while that is open
     for marker in tags_in(text, _MARKER):
         if awaited not in (None, marker[0]):
             continue
-        awaited, start = _CLOSING.get(marker[0]), marker.end()
+        awaited = _CLOSING.get(marker[0])
+        start = marker.end()
     return None if awaited else _REPLY_WRAPPER.sub("", text[start:])
 
 
@@ -66,5 +69,6 @@ def _is_python(text: str) -> bool:
 
 
 def _is_quoted(tag: re.Match[str]) -> bool:
-    before, after = tag.string[tag.start() - 1 : tag.start()], tag.string[tag.end() : tag.end() + 1]
+    before = tag.string[tag.start() - 1 : tag.start()]
+    after = tag.string[tag.end() : tag.end() + 1]
     return before == after and before in ("`", "'", '"')

@@ -5,7 +5,7 @@ import string
 from dataclasses import dataclass
 from fractions import Fraction
 
-from grpo.rewards.notation import TEXT, without_text
+from grpo.rewards.notation import TEXT, has_vowel, without_text
 
 # Each entry holds the spellings of one measure, in the singular. The first names it.
 _SPELLINGS = """
@@ -26,23 +26,30 @@ _SCALES = {
     "billion": Fraction(10**9),
 }
 _MONEY = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
-_SYMBOLS = [
-    (re.compile(r"\\?%|\bper cent\b|\bpct\b|\bpercentage\b"), " percent "),
-    (re.compile(r"\^ ?\{? ?\\circ ?\}?|°|\\degree"), " degree "),
-    (re.compile(r"\bdegrees? +C\b"), " celsius "),
-    (re.compile(r"\bdegrees? +(?=F\b|[Cc]elsius|[Ff]ahrenheit)"), " "),
-    (re.compile(r"\bmph\b"), " mi/h "),
-    (re.compile(r"\bkm?ph\b"), " km/h "),
-    (re.compile(r"\\Omega|Ω"), " ohm "),
-    (re.compile(r"\\cdot|·"), " "),
-    (re.compile(r"\^ ?\{? ?-1 ?\}?"), " "),
-    (re.compile(r"\^ ?\{? ?-?([23]) ?\}?"), r" ^\1 "),
-]
+_CURRENCIES = ("dollar", "euro", "cent", "rupee", "yen")
+_ABBREVIATIONS = {"mph": ["mi", "h"], "kph": ["km", "h"], "kmph": ["km", "h"]}
+
+_PERCENT = re.compile(r"\\?%|\bper cent\b|\bpct\b|\bpercentage\b")
+_DEGREE = re.compile(r"\^ ?\{? ?\\circ ?\}?|°|\\degree")  # ^\circ, ^{\circ}
+_DEGREES_C = re.compile(r"\bdegrees? +C\b")
+_DEGREES_OF_A_SCALE = re.compile(r"\bdegrees? +(?=F\b|[Cc]elsius|[Ff]ahrenheit)")
+_INVERSE = re.compile(r"\^ ?\{? ?-1 ?\}?")  # as in s^{-1}
+_POWER = re.compile(r"\^ ?\{? ?-?([23]) ?\}?")  # as in cm^2 and s^{-2}
 _FILLERS = {"a", "an", "the", "per", "each", "of", "unit", "total"}
 _FUNCTIONS = {"sin", "cos", "tan", "cot", "csc", "log", "exp", "sqrt", "mod", "theta", "alpha", "beta", "factorial"}
-_CURRENCY = re.compile(r"^(-?) ?\\?([$€£¥₹]) ?")
-_UNIT_START = re.compile(r"\\(?:text|math|mbox|Omega|degree)|\\?%|°|Ω|\^ ?\{? ?\\circ|(?<= )\(|(?<![A-Za-z\\])[A-Za-z]")
-_WORD = re.compile(r"\^[23]|[^\W\d_]+")
+_CURRENCY_SIGN = re.compile(r"^(-?) ?\\?([$€£¥₹]) ?")  # as in $18 and -\$18
+_UNIT_START = re.compile(
+    r"""
+      \\(?:text|math|mbox|Omega|degree) | \\?% | ° | Ω | \^[ ]?\{?[ ]?\\circ
+    | (?<=[ ]) \(                   # as in "9 (pears)"
+    | (?<![A-Za-z\\]) [A-Za-z]      # a word that is no LaTeX command
+    """,
+    re.VERBOSE,
+)
+_UNIT_IN_PROSE = re.compile(r" ?(?:\\?%|[A-Za-z]+(?:/[a-z]+| per [a-z]+)?(?:\^\{?[23]\}?)?)")  # %, m/s^2, km per hour
+_WORD = re.compile(r"\^[23]|[^\W\d_]+")  # a power counts as a word
+_VALUE_END = re.compile(r"[\w})\]!] ?$")  # so not an operator
+_LATEX_COMMAND = re.compile(r"\\[A-Za-z]+")
 _LONGEST_UNIT = 80
 
 
@@ -58,52 +65,74 @@ class Unit:
         """Returns whether both can describe one answer. A missing unit agrees with any."""
         if self.measures and other.measures:
             return self.measures == other.measures
-        mine, theirs = self.measures | self.words, other.measures | other.words
+        mine = self.measures | self.words
+        theirs = other.measures | other.words
         return not mine or not theirs or bool(mine & theirs)
 
 
 def split_unit(answer: str) -> tuple[str, Unit]:
     """Returns the value and the unit of a tidy answer, such as "5 cm", "$18" or "9 (pears)"."""
-    words = [_MONEY[currency[2]]] if (currency := _CURRENCY.match(answer)) else []
-    answer = _CURRENCY.sub(r"\1", answer)
+    words = []
+    if currency := _CURRENCY_SIGN.match(answer):
+        minus, symbol = currency.groups()
+        words.append(_MONEY[symbol])
+        answer = minus + answer[currency.end() :]
     for start in _UNIT_START.finditer(answer, max(1, len(answer) - _LONGEST_UNIT)):
-        value, rest = answer[: start.start()], answer[start.start() :]
-        if (found := _unit_words(rest)) and _is_unit(value, rest, found[0]):
+        value = answer[: start.start()]
+        rest = answer[start.start() :]
+        found = _unit_words(rest)
+        if found and _is_unit(value, rest, found[0]):
             return value.strip(), _unit(words + found)
     return answer, _unit(words)
 
 
 def leading_measure(text: str) -> str:
     """Returns the known unit that prose starts with, or an empty string."""
-    found = re.match(r" ?(?:\\?%|[A-Za-z]+(?:/[a-z]+| per [a-z]+)?(?:\^\{?[23]\}?)?)", text)
-    words = _unit_words(found[0]) if found else []
+    found = _UNIT_IN_PROSE.match(text)
+    if not found:
+        return ""
+    words = _unit_words(found[0])
     is_known = words and words[0] != "in" and (_measure(words[0]) or words[0] in _SCALES)
-    return found[0] if found and is_known else ""
+    return found[0] if is_known else ""
 
 
 def _unit_words(text: str) -> list[str]:
     """Returns the words of the text, or none if it holds anything that no unit has."""
-    text = without_text(text)
-    for symbol, word in _SYMBOLS:
-        text = symbol.sub(word, text)
-    return [] if _WORD.sub("", text).strip(" /().'-") else _WORD.findall(text)
+    text = _symbols_as_words(without_text(text))
+    if _WORD.sub("", text).strip(" /().'-"):
+        return []
+    return [part for word in _WORD.findall(text) for part in _ABBREVIATIONS.get(word, [word])]
+
+
+def _symbols_as_words(text: str) -> str:
+    text = _PERCENT.sub(" percent ", text)
+    text = _DEGREE.sub(" degree ", text)
+    text = _DEGREES_C.sub(" celsius ", text)
+    text = _DEGREES_OF_A_SCALE.sub(" ", text)
+    text = text.replace("\\Omega", " ohm ").replace("Ω", " ohm ")
+    text = text.replace("\\cdot", " ").replace("·", " ")
+    text = _INVERSE.sub(" ", text)
+    return _POWER.sub(r" ^\1 ", text)
 
 
 def _is_unit(value: str, rest: str, first_word: str) -> bool:
     """Returns whether `rest` is a unit, and no factor of a product such as "2x" or "a + 3m"."""
-    if not re.search(r"[\w})\]!] ?$", value) or value.count("{") != value.count("}"):
+    if not _VALUE_END.search(value) or value.count("{") != value.count("}"):
         return False
     if not without_text(value) or first_word.lower() in _FUNCTIONS or first_word in ("i", "e", "pi"):
         return False
-    has_variables = bool(re.search(r"[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", value.rpartition("=")[2])))
     if not rest[0].isalpha() and not rest.startswith("("):  # a symbol, or text
         return not TEXT.fullmatch(value.strip())
-    if has_variables:
+    if _has_variables(value.rpartition("=")[2]):
         return False
     if _measure(first_word) or first_word == "C":
         return first_word.islower() or len(first_word) > 1 or value.endswith(" ") or first_word == "L"
-    is_word = len(first_word) > 2 and re.search("[aeiou]", first_word) and first_word not in string.ascii_lowercase
-    return value.endswith(" ") and bool(is_word or rest.startswith(("a ", "an ", "of ")))
+    is_word = len(first_word) > 2 and has_vowel(first_word) and first_word not in string.ascii_lowercase
+    return value.endswith(" ") and (is_word or rest.startswith(("a ", "an ", "of ")))
+
+
+def _has_variables(value: str) -> bool:
+    return any(character in string.ascii_letters for character in _LATEX_COMMAND.sub("", value))
 
 
 def _measure(word: str) -> str | None:
@@ -113,19 +142,22 @@ def _measure(word: str) -> str | None:
 
 
 def _unit(words: list[str]) -> Unit:
-    measures, others, scale = [], set(), Fraction(1)
+    measures = []
+    others = set()
+    scale = Fraction(1)
     for index, word in enumerate(words):
         stem = word.lower().removesuffix("s") or "s"
         if word == "in" and index < len(words) - 1 and not words[index + 1].startswith("^"):  # as in "5 in all"
             continue
         if stem in _SCALES:
             scale *= _SCALES[stem]
-            measures += ["percent"] * (stem == "percent")
+            if stem == "percent":
+                measures.append("percent")
         elif measure := _measure(word):
             measures.append(measure)
         elif stem not in _FILLERS:
             others.add(stem.removesuffix("e"))  # so that "boxes" is "box"
-    if measures and measures[0] in ("dollar", "euro", "cent", "rupee", "yen"):  # $18 is also 18 dollars a day
+    if measures and measures[0] in _CURRENCIES:  # $18 is also 18 dollars a day
         measures = measures[:1]
     if set(measures) <= {"^2", "^3"}:  # "square units" may stand for any area
         measures = []

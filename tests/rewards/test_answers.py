@@ -68,7 +68,8 @@ def test_math_answer(text, answer, expected):
 
 
 def test_exact_match():
-    completions, answer = [" Paris\n", "paris", "Paris."], ["Paris"] * 3
+    completions = [" Paris\n", "paris", "Paris."]
+    answer = ["Paris"] * 3
     assert exact_match(completions, answer) == [1, 0, 0]
     assert exact_match(completions, answer, ignore_case=True) == [1, 1, 0]
     assert exact_match(["4", "4.0", "b", "[]", ""], [4.0, 4.0, ["a", "b"], [], None]) == [1, 1, 1, None, None]

@@ -29,10 +29,11 @@ def test_length_penalty():
 
 @pytest.fixture
 async def judge():
-    """It answers with the completion that it was given, after any statuses that are queued."""
+    """Serves a judge that answers with the completion that it was given, after any statuses that are queued."""
 
     async def complete(request):
-        ask.seen.append((request.headers.get("Authorization"), body := await request.json()))
+        body = await request.json()
+        ask.seen.append((request.headers.get("Authorization"), body))
         if ask.statuses:
             return web.Response(status=ask.statuses.pop(0), text=f"Bad: {request.headers.get('Authorization')}")
         content = json.loads(body["messages"][1]["content"])["completion"]
@@ -40,10 +41,13 @@ async def judge():
         return web.json_response({"choices": [{"message": {"content": content}}]})
 
     async def ask(*completions, **arguments):
-        count, url = len(completions), str(server.make_url(""))
+        count = len(completions)
+        url = str(server.make_url(""))
         return await llm_judge(["Q"] * count, completions, ["7"] * count, url=url, model="m", **arguments)
 
-    ask.seen, ask.statuses, app = [], [], web.Application()
+    ask.seen = []
+    ask.statuses = []
+    app = web.Application()
     app.router.add_post("/v1/chat/completions", complete)
     async with TestServer(app, host="127.0.0.1") as server:
         yield ask
@@ -94,7 +98,8 @@ async def test_a_served_reward_models_key_is_stripped_and_does_not_follow_a_redi
         return web.json_response({"data": [{"probs": [2.5]}]})
 
     monkeypatch.setenv("MODEL_KEY", "s3cret\n")
-    keys, app = [], web.Application()
+    keys = []
+    app = web.Application()
     app.router.add_route("*", "/{any}", classify)
     async with TestServer(app, host="127.0.0.1") as server:
         url = str(server.make_url("/v1"))
