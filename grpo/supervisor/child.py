@@ -99,7 +99,8 @@ class Child:
                 await self._exited.wait()
         except TimeoutError:
             log.warning("The process that writes %s did not end when told to; killing it.", self.log_file)
-            self._kill_session()
+            self._keeper.kill()
+            keeper.kill_session(self._keeper.pid)  # at once, since even a killed keeper may be stuck on the disk
             self._keeper_exited()
         finally:
             asyncio.get_running_loop().remove_reader(self._keeper_socket)
@@ -130,7 +131,8 @@ class Child:
 
     def how_it_ended(self) -> str:
         code = self.exit_code or 0
-        return how_it_ended(128 - code if code - 128 in set(signal.Signals) else code)  # the keeper reports as a shell
+        signal_number = code - 128  # the keeper reports a signal as a shell does
+        return how_it_ended(-signal_number if signal_number in set(signal.Signals) else code)
 
     def log_lines(self) -> list[str]:
         """Returns the last lines that this process wrote to the log file, without those of earlier processes."""
@@ -144,14 +146,6 @@ class Child:
         asyncio.get_running_loop().remove_reader(self._keeper_socket)
         self.exit_code = self._keeper.wait(_CLOSE_SECONDS)  # brief, as it has closed its files already
         if self.exit_code < 0:  # the keeper itself was killed, and cleaned up nothing
-            self._kill_session()
+            keeper.kill_session(self._keeper.pid)
         self._exited.set()
         self.on_exit()
-
-    def _kill_session(self) -> None:
-        import psutil  # here, as every worker imports this package
-
-        for pid in psutil.pids():
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # gone, or not ours
-                if os.getsid(pid) == self._keeper.pid:
-                    os.kill(pid, signal.SIGKILL)

@@ -5,7 +5,9 @@
     keeper.py post URL                  sends an empty POST, with the bearer token in GRPO_TOKEN
 
 Standard input is a socket whose other end only the run holds. The kernel closes that end however the
-run dies, and this is the signal to clean up. It is run as a script, on the standard library alone.
+run dies, and this is the signal to clean up. This file is run as a script, on the standard library alone.
+
+Other modules that must kill a tree of processes import `kill_descendants` or `kill_session` from here.
 """
 
 import contextlib
@@ -18,13 +20,19 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 3.0
+_SESSION_SECONDS = 0.1  # short, since the run's event loop waits for it
 _PR_SET_CHILD_SUBREAPER = 36
-_LOG_BYTES, _KEPT_BYTES = 10_000_000, 1_000_000
-_PIPE_BYTES, _LONGEST_SECRET = 1 << 16, 4096
+_LOG_BYTES = 10_000_000  # a longer log is cut to its last _KEPT_BYTES
+_KEPT_BYTES = 1_000_000
+_PIPE_BYTES = 1 << 16
+_LONGEST_SECRET = 4096
+_STDIN = 0
+_STDOUT = 1
 MASKS = "GRPO_KEEPER_MASKS"  # a variable that holds, as JSON, what stands in for each secret
 
 
@@ -39,24 +47,29 @@ class _Log:
 
     def copy(self, seconds: float, *others: int) -> list[int]:
         """Copies what comes within the time. Returns which are readable, of its source and the other files."""
-        if self.source not in (readable := select.select([self.source, *others], [], [], seconds)[0]):
-            self._write(self._held, b"")
+        readable, _, _ = select.select([self.source, *others], [], [], seconds)
+        if self.source not in readable:
+            self._write(self._held)
+            self._held = b""
             return readable
         text = self._held + os.read(self.source, _PIPE_BYTES)
         for secret, name in self._masks:
             text = text.replace(secret, name)
-        whole = max(text.rfind(b"\n") + 1, len(text) - _LONGEST_SECRET)
-        self._write(text[:whole], text[whole:])
+        safe_bytes = max(text.rfind(b"\n") + 1, len(text) - _LONGEST_SECRET)
+        self._write(text[:safe_bytes])
+        self._held = text[safe_bytes:]
         return readable
 
-    def _write(self, text: bytes, held: bytes) -> None:
-        self._held = held
+    def _write(self, text: bytes) -> None:
+        if not text:
+            return
         with contextlib.suppress(OSError):  # the disk is full, which the run finds out and reports by itself
-            if text and (size := os.fstat(1).st_size) > _LOG_BYTES:
-                kept = os.pread(1, _KEPT_BYTES, size - _KEPT_BYTES)
+            size = os.fstat(_STDOUT).st_size
+            if size > _LOG_BYTES:
+                kept = os.pread(_STDOUT, _KEPT_BYTES, size - _KEPT_BYTES)
                 text = b"[Earlier lines were removed, to keep this log small.]\n" + kept + text
-                os.ftruncate(1, 0)
-            os.write(1, text)
+                os.ftruncate(_STDOUT, 0)
+            os.write(_STDOUT, text)
 
 
 def adopt_orphans() -> None:
@@ -65,24 +78,89 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _descendants() -> list[int]:
+def kill_descendants(spared: Collection[int] = (), trackers_last: bool = False) -> dict[int, int]:
+    """Kills all that descends from this process, except for the `spared` children and what descends from those.
+
+    Call `adopt_orphans` before starting any child, or an orphan is not found. Returns the exit code of each child that
+    was reaped, by process id.
+
+    multiprocessing's resource tracker frees shared memory once all that use it have died, which takes long under load.
+    `trackers_last` gives it that time. Leave that off in a process that may use a tracker itself, as its tracker would
+    never end.
+    """
+
+    def find() -> list[int]:
+        return _descendants(spared)
+
+    if not trackers_last:
+        return _kill_until_gone(find, _KILL_SECONDS)
+    exit_codes = _kill_until_gone(find, _KILL_SECONDS, spares_trackers=True)
+    return exit_codes | _kill_until_gone(find, _GRACE_SECONDS)
+
+
+def kill_session(leader: int) -> None:
+    """Kills the other processes in the session that `leader` has started. They are found even after it has died."""
+
+    def find() -> list[int]:
+        return [pid for pid, _, session in _processes() if session == leader and pid != leader]
+
+    _kill_until_gone(find, _SESSION_SECONDS)
+
+
+def _kill_until_gone(find: Callable[[], list[int]], seconds: float, spares_trackers: bool = False) -> dict[int, int]:
+    """Kills what `find` returns, again and again since a process may fork meanwhile, until none or no time is left.
+
+    It reaps no child but those that it finds, and returns their exit codes by process id.
+    """
+    exit_codes: dict[int, int] = {}
+    deadline = time.monotonic() + seconds
+    while found := find():
+        for pid in found:
+            if not (spares_trackers and _is_resource_tracker(pid)):
+                with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended, or is another user's
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)
+        for pid in found:
+            with contextlib.suppress(ChildProcessError):  # it is no child of this process, or a thread has reaped it
+                reaped, status = os.waitpid(pid, os.WNOHANG)
+                if reaped:
+                    exit_codes[pid] = os.waitstatus_to_exitcode(status)
+        if time.monotonic() > deadline:
+            break
+    return exit_codes
+
+
+def _descendants(spared: Collection[int]) -> list[int]:
+    if sys.platform != "linux" or not _has_children():
+        return []
     children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):  # it ended while we looked
-            parent = int(stat.read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.parent.name))
-    found = list(children.get(os.getpid(), []))
-    for pid in found:
+    for pid, parent, _ in _processes():
+        if pid not in spared:
+            children.setdefault(parent, []).append(pid)
+    found = children.pop(os.getpid(), [])
+    for pid in found:  # the list grows by each generation
         found += children.pop(pid, [])
     return found
 
 
-def _reap(child: subprocess.Popen[bytes]) -> None:
-    """Reaps the child and any adopted orphans that have exited."""
-    with contextlib.suppress(ChildProcessError):  # none is left
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if ended[0] == child.pid:
-                child.returncode = os.waitstatus_to_exitcode(ended[1])
+def _has_children() -> bool:
+    """Asks the kernel, which costs far less than reading /proc. An agent's process asks after each episode."""
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _processes() -> list[tuple[int, int, int]]:
+    """Returns each process's id, its parent's id, and its session's id."""
+    processes = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it ended while we looked
+            after_the_name = (folder / "stat").read_bytes().rpartition(b")")[2]
+            _state, parent, _group, session = after_the_name.split()[:4]
+            processes.append((int(folder.name), int(parent), int(session)))
+    return processes
 
 
 def _is_resource_tracker(pid: int) -> bool:
@@ -93,27 +171,22 @@ def _is_resource_tracker(pid: int) -> bool:
         return False
 
 
-def _kill_descendants(child: subprocess.Popen[bytes]) -> None:
-    """Kills the resource trackers last. They begin only when the others have died, which takes long under load."""
-    _kill_until_gone(child, _KILL_SECONDS, spares_trackers=True)
-    _kill_until_gone(child, _GRACE_SECONDS, spares_trackers=False)
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # for systems without /proc
-        os.killpg(child.pid, signal.SIGKILL)
-
-
-def _kill_until_gone(child: subprocess.Popen[bytes], seconds: float, spares_trackers: bool) -> None:
-    deadline = time.monotonic() + seconds
-    while (left := _descendants()) and time.monotonic() < deadline:
-        for pid in left:
-            if not (spares_trackers and _is_resource_tracker(pid)):
-                with contextlib.suppress(OSError):  # it ended while we looked
-                    os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
-        _reap(child)
+def _reap(child: subprocess.Popen[bytes]) -> None:
+    """Reaps the child and any adopted orphans that have exited."""
+    with contextlib.suppress(ChildProcessError):  # none is left
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            if pid == child.pid:
+                child.returncode = os.waitstatus_to_exitcode(status)
 
 
 def _run(command: list[str]) -> int:
-    channels = [int(command.pop(0).removeprefix("--fd="))] if command[0].startswith("--fd=") else []
+    channels = []
+    if command[0].startswith("--fd="):
+        channels.append(int(command[0].removeprefix("--fd=")))
+        command = command[1:]
     adopt_orphans()
     log = _Log()
     try:
@@ -125,19 +198,35 @@ def _run(command: list[str]) -> int:
         return 127
     for channel in channels:
         os.close(channel)
-    while child.returncode is None and 0 not in log.copy(0.05, 0):
-        _reap(child)
     # A child with a channel sees it close, and gets a moment to flush its files and leave by itself.
-    deadline = time.monotonic() + (_GRACE_SECONDS if channels else 0)
-    while child.returncode is None and time.monotonic() < deadline:
-        log.copy(0.01)
-        _reap(child)
-    _kill_descendants(child)
+    _follow(child, log, grace_seconds=_GRACE_SECONDS if channels else 0)
+    code = _end(child)
     for _ in range(100):  # more than the pipe holds, in case a writer could not be killed
         if not log.copy(0):
             break
-    code = -signal.SIGKILL if child.returncode is None else child.returncode
     return 128 - code if code < 0 else code
+
+
+def _follow(child: subprocess.Popen[bytes], log: _Log, grace_seconds: float) -> None:
+    """Copies the child's output until the child ends, or until `grace_seconds` after the run has let go of it."""
+    while child.returncode is None:
+        if _STDIN in log.copy(0.05, _STDIN):
+            break
+        _reap(child)
+    deadline = time.monotonic() + grace_seconds
+    while child.returncode is None and time.monotonic() < deadline:
+        log.copy(0.01)
+        _reap(child)
+
+
+def _end(child: subprocess.Popen[bytes]) -> int:
+    """Kills the child and all that descends from it, and returns the child's exit code."""
+    exit_codes = kill_descendants(trackers_last=True)
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # for systems without /proc
+        os.killpg(child.pid, signal.SIGKILL)
+    if child.returncode is None:
+        child.returncode = exit_codes.get(child.pid, -signal.SIGKILL)
+    return child.returncode
 
 
 def _remove(folder: str) -> int:
@@ -156,8 +245,9 @@ def _post(url: str) -> int:
 
     request = urllib.request.Request(url, b"")
     request.add_unredirected_header("Authorization", f"Bearer {os.environ['GRPO_TOKEN']}")
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=_KILL_SECONDS).close()
+        without_proxy.open(request, timeout=_KILL_SECONDS).close()
     except OSError as error:
         print(f"Could not POST {url} on the way out: {error}", file=sys.stderr)
         return 1
@@ -170,8 +260,9 @@ def main(mode: str, *arguments: str) -> int:
         signal.signal(number, lambda *_: None)
     if mode == "run":
         return _run(list(arguments))
-    select.select([0], [], [])
-    return {"remove": _remove, "post": _post}[mode](*arguments)
+    select.select([_STDIN], [], [])  # until the run lets go, or dies
+    clean_up = {"remove": _remove, "post": _post}[mode]
+    return clean_up(*arguments)
 
 
 if __name__ == "__main__":

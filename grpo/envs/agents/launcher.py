@@ -23,7 +23,7 @@ import psutil
 from grpo.config import AgentConfig
 from grpo.envs.agents import process
 from grpo.errors import how_it_ended
-from grpo.supervisor.keeper import adopt_orphans
+from grpo.supervisor.keeper import adopt_orphans, kill_descendants
 from grpo.workers.wire import SHOW_STACK, Outcome
 from grpo.workers.worker import Service
 
@@ -141,7 +141,7 @@ class _Processes:
         os.kill(pid, signal.SIGKILL)
         _, status = os.waitpid(pid, 0)
         self._channels.pop(pid).close()
-        process.kill_children(spared=self._helpers | self._channels.keys())
+        kill_descendants(spared=self._helpers | self._channels.keys())
         return os.waitstatus_to_exitcode(status)
 
 

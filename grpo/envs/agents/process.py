@@ -7,27 +7,22 @@ import os
 import random
 import selectors
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 from grpo.errors import InputError, how_it_ended, shorten
 from grpo.rewards.calling import accepted, score
-from grpo.supervisor.keeper import adopt_orphans
+from grpo.supervisor.keeper import adopt_orphans, kill_descendants
 from grpo.workers import user_code
 from grpo.workers.wire import SHOW_STACK, BadResult, Outcome
 from grpo.workers.worker import failed, maybe_await, without_a_loop
 
 _OF_THE_ENDPOINT = ("base_url", "api_key", "model")
 _TAIL_BYTES = 64_000
-_KILL_SECONDS = 3.0
 
 Agent = Callable[[dict[str, Any]], Any]
 
@@ -74,27 +69,13 @@ def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
             selector.register(pipe, selectors.EVENT_READ)
         while selector.get_map():
             if child.poll() is not None:
-                kill_children()
+                kill_descendants()
             for key, _ in selector.select(0.05):
                 if not (data := os.read(key.fd, _TAIL_BYTES)):
                     selector.unregister(key.fd)
                 sys.stdout.buffer.write(data)
                 tails[key.fd] = (tails[key.fd] + data)[-_TAIL_BYTES:]
     return [tail.decode(errors="replace") for tail in tails.values()]
-
-
-def kill_children(spared: Collection[int] = ()) -> None:
-    """Kills this process's children. It has adopted orphans, so theirs become its own, and are killed in turn."""
-    deadline = time.monotonic() + _KILL_SECONDS
-    with contextlib.suppress(ChildProcessError):  # there are none, which is known without listing all processes
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        while time.monotonic() < deadline:
-            if not (children := [child.pid for child in psutil.Process().children() if child.pid not in spared]):
-                return
-            for pid in children:
-                with contextlib.suppress(ProcessLookupError, ChildProcessError):  # a thread has reaped it
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
 
 
 def serve(agents: list[Agent], channel: Connection) -> None:
@@ -113,7 +94,7 @@ def serve(agents: list[Agent], channel: Connection) -> None:
             outcome = failed(error)
         if channel.closed:  # this is a fork of the agent's
             return
-        kill_children()
+        kill_descendants()
         channel.send(outcome)
 
 
