@@ -1,4 +1,4 @@
-"""Writes the run folder: its lock, its status, and the metrics and episodes of each step."""
+"""Holds the run folder's lock, keeps its status, and writes its records in an order that survives a kill."""
 
 import contextlib
 import errno
@@ -9,9 +9,8 @@ import os
 import shutil
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,10 +18,9 @@ import psutil
 
 from grpo import migrations
 from grpo.errors import InputError, RunError
-from grpo.images import Image, with_parts
-from grpo.images.decoding import thumbnail
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoint
+from grpo.storage.episode_writer import EpisodeWriter
 from grpo.storage.lines import Line, all_lines, as_text, parse_line
 from grpo.storage.paths import RunPaths
 from grpo.supervisor.masking import masked
@@ -40,12 +38,14 @@ class RunFolder:
     """Holds the folder's lock while it is entered. Entering reads the last status, and changes nothing."""
 
     def __init__(self, path: Path, save_tokens: bool) -> None:
-        self.path, self.paths = path, RunPaths(path)
+        self.path = path
+        self.paths = RunPaths(path)
         self.previous_status: dict[str, Any] = {}
         self.status: dict[str, Any] = {}
-        self._save_tokens = save_tokens
         self.loss: RunError | None = None  # once it is known that the folder is gone
-        self._released = self._has_metrics = False
+        self._episode_writer = EpisodeWriter(self.paths, save_tokens)
+        self._released = False
+        self._has_metrics = False
         self._writing_status = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -109,7 +109,9 @@ class RunFolder:
                 return  # a write that was stuck must not undo the final status
             if self.is_gone():
                 raise RunError(str(self.loss))
-            changes |= {key: masked(changes[key]) for key in ("warnings", "recent_warnings") if key in changes}
+            for key in ("warnings", "recent_warnings"):
+                if key in changes:
+                    changes[key] = masked(changes[key])
             self.status |= {**changes, "updated": datetime.now(UTC).isoformat(timespec="seconds")}
             if self.status["state"] not in LIVE:
                 self.paths.reserved_space.unlink(missing_ok=True)  # so that even a full disk takes the final status
@@ -122,26 +124,42 @@ class RunFolder:
         """
         disk.replace_file(self.paths.config, config)
         self.paths.episodes.mkdir(exist_ok=True)
-        last = step or -1
-        for file in self.paths.episodes_after(last):
+        last_kept = step or -1
+        for file in self.paths.episodes_after(last_kept):
             file.unlink()
-        rescued_metrics, rescued_episodes = self.paths.rescued_in(checkpoint.folder if checkpoint else Path())
-        rescued = rescued_metrics.read_bytes() if checkpoint and rescued_metrics.exists() else b""
-        if rescued and rescued_episodes.exists():
-            shutil.copyfile(rescued_episodes, self.paths.episodes_of(step))
+        rescued_line = self._restore_rescued(step, checkpoint) if checkpoint else b""
+        self._rewind_metrics(step, rescued_line)
+        return self._rewind_evaluations(last_kept, checkpoint)
+
+    def _restore_rescued(self, step: int, checkpoint: Checkpoint) -> bytes:
+        """Puts back the episodes that `rescue_step` kept in the checkpoint, and returns its line of metrics, if any."""
+        metrics_file, episodes_file = self.paths.rescued_in(checkpoint.folder)
+        line = metrics_file.read_bytes() if metrics_file.exists() else b""
+        if line and episodes_file.exists():
+            shutil.copyfile(episodes_file, self.paths.episodes_of(step))
+        return line
+
+    def _rewind_metrics(self, step: int, rescued_line: bytes) -> None:
+        last_kept = step - 1 if rescued_line else step
         with self.paths.metrics.open("a+b") as metrics:
-            kept = step - 1 if rescued else step
             metrics.seek(0)
-            metrics.truncate(sum(len(text) for text in metrics if (line := parse_line(text)) and line["step"] <= kept))
-            metrics.write(rescued)
+            kept_bytes = 0
+            for text in metrics:
+                line = parse_line(text)
+                if line and line["step"] <= last_kept:
+                    kept_bytes += len(text)
+            metrics.truncate(kept_bytes)
+            metrics.write(rescued_line)
         self._has_metrics = True
-        standing = [line for line in all_lines(self.paths.eval_scores) if line["step"] <= last]
+
+    def _rewind_evaluations(self, last_kept: int, checkpoint: Checkpoint | None) -> list[Line]:
+        kept = [line for line in all_lines(self.paths.eval_scores) if line["step"] <= last_kept]
         if checkpoint:
             scoring = checkpoint.manifest.scoring
-            standing = [migrations.evaluation_before_a_checkpoint(line, scoring) for line in standing]
+            kept = [migrations.evaluation_before_a_checkpoint(line, scoring) for line in kept]
         if self.paths.eval_scores.exists():
-            self.write_eval_scores(standing)
-        return standing
+            self.write_eval_scores(kept)
+        return kept
 
     def write_eval_scores(self, lines: list[Line]) -> None:
         disk.replace_file(self.paths.eval_scores, as_text(lines))
@@ -162,17 +180,19 @@ class RunFolder:
         self.check_still_ours()
         if self._has_metrics and not self.paths.metrics.exists():
             raise RunError(f"{self.paths.metrics} was deleted or moved while the run used it. If you can, put it back.")
+        step = metrics["step"]
+        episodes_file = self.paths.episodes_of(step)
         try:
-            self.write_episodes(episodes := self.paths.episodes_of(metrics["step"]), groups, metrics["step"])
+            self.write_episodes(episodes_file, groups, step)
         except OSError:
-            if episodes.is_file():
-                episodes.unlink()  # half of a step would mislead, and takes room that the checkpoint needs
+            if episodes_file.is_file():
+                episodes_file.unlink()  # half of a step would mislead, and takes room that the checkpoint needs
             raise
         with self.paths.metrics.open("a", encoding="utf-8") as file:
             file.write(as_text([metrics]))
         disk.sync(self.paths.metrics)
         disk.sync(self.paths.episodes)
-        self.update_status(step=metrics["step"])
+        self.update_status(step=step)
 
     def rescue_step(self, checkpoint: Path, metrics: dict[str, Any], groups: list[Group]) -> None:
         """Keeps a step that `write_step` failed on inside its checkpoint, from where `rewind` puts it in place."""
@@ -185,59 +205,12 @@ class RunFolder:
             log.warning("The episodes of step %d are lost: %s.", metrics["step"], error.strerror)
 
     def write_episodes(self, path: Path, groups: Iterable[Group], step: int | None = None) -> None:
-        with path.open("w", encoding="utf-8") as file:
-            for line in self._episode_lines(groups, step):
-                file.write(json.dumps(line) + "\n")
-        disk.sync(path)
-
-    def _thumbnail_part(self, image: Image) -> dict[str, Any]:
-        """Returns the part that stands for an image in a record, and writes its thumbnail if it is new."""
-        if not (file := self.paths.thumbnails / f"{image.key}.jpg").exists():
-            file.parent.mkdir(exist_ok=True)
-            disk.replace_file(file, thumbnail(image), durable=False)
-        return {"type": "image", "image": str(file.relative_to(self.path))}
-
-    def _episode_lines(self, groups: Iterable[Group], step: int | None) -> Iterator[dict[str, Any]]:
-        with_thumbnails = partial(with_parts, part=self._thumbnail_part)
-        for group in groups:
-            for episode in group.episodes:
-                line: dict[str, Any] = {
-                    "prompt_id": group.ref.prompt_id,
-                    "epoch": group.ref.epoch,
-                    "task": group.ref.task,
-                    "group_id": group.id,
-                    "policy_version": group.policy_version,
-                    "fate": episode.fate,
-                    "reward": episode.reward,
-                    "rewards": episode.rewards,
-                    "advantage": episode.advantage,
-                    "finish_reason": episode.finish_reason,
-                    "prompt": with_thumbnails(group.prompt.content),
-                    "completion": episode.text,
-                }
-                line |= {"turns": with_thumbnails(episode.turns)} if episode.turns else {}
-                line |= {"extra": episode.extra} if episode.extra else {}
-                if episode.transcript:
-                    calls = [call | {"messages": with_thumbnails(call["messages"])} for call in episode.transcript]
-                    line |= {"calls": len(calls), "transcript": calls}
-                if group.put_off_epochs:
-                    line["put_off_epochs"] = group.put_off_epochs
-                if step is not None:
-                    line["staleness"] = max(step - 1 - group.policy_version, 0)
-                if self._save_tokens:
-                    row = group.completion_row(episode)
-                    line |= {"prompt_ids": group.prompt.token_ids, "completion_ids": row.token_ids}
-                    line |= {"logprobs": row.arrays["logprobs"], "mask": row.loss_mask}
-                    line["samples"] = [
-                        {"token_ids": s.token_ids, "loss_mask": s.loss_mask, "logprobs": s.arrays["logprobs"]}
-                        for s in episode.training_samples()
-                    ]
-                yield line
+        self._episode_writer.write(path, groups, step)
 
     def _lock(self, stack: contextlib.ExitStack) -> None:
-        self._lock_file = lock = stack.enter_context(self.paths.lock.open("a"))
+        self._lock_file = stack.enter_context(self.paths.lock.open("a"))
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
         except BlockingIOError:
             status = self.previous_status
             owner = f"process {status['pid']} on {status.get('host')}" if "pid" in status else "another process"
@@ -250,14 +223,16 @@ class RunFolder:
             log.warning("%s is on a file system without locks: see that no other run uses it.", self.path)
 
     def _read_status(self) -> dict[str, Any]:
-        status, paths = read_status(self.path), self.paths
-        ours = (paths.config, paths.metrics, paths.episodes, paths.checkpoints, paths.model, paths.adapter)
-        if not status and (found := [path.name for path in ours if path.exists()]):
-            raise InputError(
-                f"run.dir: {self.path} has no status.json, so it is no run's folder, and a run would "
-                f"overwrite its {found[0]}. Set another run.dir."
-            )
-        return status
+        if status := read_status(self.path):
+            return status
+        paths = self.paths
+        for path in (paths.config, paths.metrics, paths.episodes, paths.checkpoints, paths.model, paths.adapter):
+            if path.exists():
+                raise InputError(
+                    f"run.dir: {self.path} has no status.json, so it is no run's folder, and a run would "
+                    f"overwrite its {path.name}. Set another run.dir."
+                )
+        return {}
 
 
 def read_status(run_dir: Path) -> dict[str, Any]:
@@ -283,7 +258,8 @@ def is_alive(status: dict[str, Any]) -> bool:
         return False
     if status.get("process_space") == _process_space() and not psutil.pid_exists(status["pid"]):
         return False
-    return (datetime.now(UTC) - datetime.fromisoformat(status["updated"])).total_seconds() < _SILENT_SECONDS
+    silence = datetime.now(UTC) - datetime.fromisoformat(status["updated"])
+    return silence.total_seconds() < _SILENT_SECONDS
 
 
 def _process_space() -> str:
