@@ -44,17 +44,19 @@ class _Heartbeats:
     def __init__(self, limits: SupervisorConfig) -> None:
         self.patience = max(min(limits.stall_timeout / 2, _MOST_SILENT_SECONDS), _SUSPECT_SECONDS)
         # Joining does not time out by itself before the run's own bounds have named the cause.
-        self.ranks, self._store = Ranks.join(max(limits.model_dump().values()) + 60)
+        longest_limit = max(limits.model_dump().values())
+        self.ranks, self._store = Ranks.join(longest_limit + 60)
         self.own: dict[str, Any] = {"who": f"Rank {self.ranks.rank} (process {os.getpid()} on {socket.gethostname()})"}
-        self.states: dict[int, dict[str, Any]] = {}
+        self.states: dict[int, dict[str, Any]] = {}  # what the other ranks have published as their `own`
         self.silence: Counter[int] = Counter()  # in beats
-        self._others = [0] if self.ranks.rank else range(1, self.ranks.size)
+        self._others = range(1, self.ranks.size) if self.ranks.rank == 0 else [0]  # a follower hears only rank 0
         self._beats = itertools.count()
         self.publish()
         self.ranks.gather(None)  # now everyone has a state to read
 
     def publish(self) -> None:
-        self._store.set(f"state/{self.ranks.rank}", json.dumps(self.own | {"beat": next(self._beats)}))
+        state = self.own | {"beat": next(self._beats)}
+        self._store.set(f"state/{self.ranks.rank}", json.dumps(state))
 
     def beat(self) -> None:
         try:
@@ -63,10 +65,18 @@ class _Heartbeats:
         except torch.distributed.DistError as error:
             raise RunError(f"The ranks' store is gone, as when torchrun is killed or its node lost: {error}") from error
         for rank, state in zip(self._others, map(json.loads, states), strict=True):
-            self.silence[rank] = self.silence[rank] + 1 if state == self.states.get(rank) else 0
+            if state == self.states.get(rank):
+                self.silence[rank] += 1
+            else:
+                self.silence[rank] = 0
             self.states[rank] = state
 
+    @property
+    def others_have_left(self) -> bool:
+        return bool(self.states) and all(state.get("left") for state in self.states.values())
+
     def silent_for(self, seconds: float) -> RunError | None:
+        """Returns an error that names a rank which has been silent for so long without having left, if any has."""
         for rank, beats in self.silence.copy().items():
             if beats * _BEAT_SECONDS >= seconds and not self.states[rank].get("left"):
                 return RunError(
@@ -77,12 +87,17 @@ class _Heartbeats:
 
 
 class _Leader:
+    """Listens on rank 0 to the other ranks, and ends the run when one of them fails, stops or falls silent."""
+
     def __init__(self, supervisor: Supervisor, heartbeats: _Heartbeats, thread: Thread) -> None:
-        self._supervisor, self._heartbeats, self._thread = supervisor, heartbeats, thread
+        self._supervisor = supervisor
+        self._heartbeats = heartbeats
+        self._thread = thread
         heartbeats.ranks.guard = self._guard
 
     async def listen(self) -> None:
-        heartbeats, beats_since_error = self._heartbeats, 0
+        heartbeats = self._heartbeats
+        beats_since_error = 0
         while True:
             try:
                 await self._thread.call(heartbeats.beat)
@@ -92,26 +107,30 @@ class _Leader:
                 if state.get("stop"):
                     self._supervisor.request_stop(Stop(*state["stop"]))
             failed = next((state for state in heartbeats.states.values() if state.get("error")), None)
-            beats_since_error += bool(failed)
+            if failed:
+                beats_since_error += 1
+            patience = _SIGNALLED_SECONDS if self._supervisor.stop else heartbeats.patience
             # Wait before reporting a rank's error, as it may be the result of another's death.
             if failed and beats_since_error * _BEAT_SECONDS > _SUSPECT_SECONDS:
-                own = RunError(f"{failed['who']} failed.\n{failed['error']}")
-                self._abort(heartbeats.silent_for(_SUSPECT_SECONDS) or own)
-            elif silent := heartbeats.silent_for(_SIGNALLED_SECONDS if self._supervisor.stop else heartbeats.patience):
+                reported = RunError(f"{failed['who']} failed.\n{failed['error']}")
+                self._abort(heartbeats.silent_for(_SUSPECT_SECONDS) or reported)
+            elif silent := heartbeats.silent_for(patience):
                 self._abort(silent)
             await asyncio.sleep(_BEAT_SECONDS)
 
     async def wait_for_all_to_leave(self) -> None:
         """Tells the other ranks to leave, and makes sure that a stop which a death caused does not look orderly."""
-        heartbeats, supervisor = self._heartbeats, self._supervisor
+        heartbeats = self._heartbeats
+        supervisor = self._supervisor
         heartbeats.own |= {"left": True, "stalled": supervisor.stalled}
         try:
             async with clock.timeout(2 * _SUSPECT_SECONDS):
-                while not heartbeats.states or not all(state.get("left") for state in heartbeats.states.values()):
+                while not heartbeats.others_have_left:
                     await self._thread.call(heartbeats.beat)
                     if supervisor.failure:
                         break
-                    if supervisor.stop and (silent := heartbeats.silent_for(_SUSPECT_SECONDS)):
+                    silent = heartbeats.silent_for(_SUSPECT_SECONDS)
+                    if silent and supervisor.stop:
                         supervisor.fail("ranks", silent)
                     await asyncio.sleep(_BEAT_SECONDS)
         except (TimeoutError, RunError) as error:  # the store may be on a node that has left
@@ -119,6 +138,7 @@ class _Leader:
 
     @contextlib.contextmanager
     def _guard(self) -> Iterator[None]:
+        """Aborts the run on an error in the ranks' joint work, after a wait that shows whether a rank has died."""
         try:
             yield
         except Exception as error:
@@ -157,7 +177,9 @@ def _run_commands(heartbeats: _Heartbeats, channel: Channel) -> None:
 
 async def follow(config: Config, supervisor: Supervisor, stack: contextlib.AsyncExitStack) -> None:
     """Serves rank 0 until it has left. It raises only if rank 0 is lost, and so can't say what happened."""
-    thread, learner, disk = [await stack.enter_async_context(Thread(name)) for name in ("ranks", "learner", "disk")]
+    thread = await stack.enter_async_context(Thread("ranks"))
+    learner = await stack.enter_async_context(Thread("learner"))
+    disk = await stack.enter_async_context(Thread("disk"))
     with supervisor.starting("Joining the other ranks"):
         heartbeats = await supervisor.run("ranks", thread.call(_Heartbeats, config.supervisor))
     if not heartbeats:
@@ -166,18 +188,24 @@ async def follow(config: Config, supervisor: Supervisor, stack: contextlib.Async
     supervisor.spawn("learner", learner.call(_run_commands, heartbeats, "learner"))
     supervisor.spawn("disk", disk.call(_run_commands, heartbeats, "disk"))
     with supervisor.watch.phase("Following rank 0", "", math.inf):
-        while not heartbeats.states.get(0, {}).get("left"):
-            await asyncio.sleep(_BEAT_SECONDS)
-            if stop := supervisor.stop:
-                heartbeats.own["stop"] = stop.reason, stop.exit_code
-            await thread.call(heartbeats.beat)
-            if silent := heartbeats.silent_for(_SIGNALLED_SECONDS if stop else heartbeats.patience):
-                raise silent
+        await _beat_until_the_leader_leaves(heartbeats, supervisor, thread)
         if heartbeats.states[0]["stalled"]:
             await thread.call(_write_stacks, RunPaths(config.run.dir).stacks_of(heartbeats.ranks.rank))
         heartbeats.own["left"] = True
         with contextlib.suppress(torch.distributed.DistError):  # after a failure, rank 0 does not wait for this
             await thread.call(heartbeats.publish)
+
+
+async def _beat_until_the_leader_leaves(heartbeats: _Heartbeats, supervisor: Supervisor, thread: Thread) -> None:
+    while not heartbeats.others_have_left:
+        await asyncio.sleep(_BEAT_SECONDS)
+        stop = supervisor.stop
+        if stop:
+            heartbeats.own["stop"] = (stop.reason, stop.exit_code)
+        await thread.call(heartbeats.beat)
+        patience = _SIGNALLED_SECONDS if stop else heartbeats.patience
+        if silent := heartbeats.silent_for(patience):
+            raise silent
 
 
 def _write_stacks(path: Path) -> None:

@@ -92,10 +92,12 @@ class Run:
 
     async def execute(self) -> None:
         """Builds the parts, trains, and closes them. It raises nothing: any failure is left with the supervisor."""
-        supervisor, paths = self.supervisor, self._folder.paths
+        supervisor = self.supervisor
+        paths = self._folder.paths
         try:
             with self._console.showing_log(), self._folder, self._console.writing_log(paths.run_log):
-                supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = paths.stacks, paths.stacks_at_exit
+                supervisor.watch.stacks_file = paths.stacks
+                supervisor.watch.exit_stacks_file = paths.stacks_at_exit
                 async with supervisor:
                     await self._train_and_close()
                     self.write_final_status()
@@ -111,7 +113,9 @@ class Run:
         if self._folder.loss:
             return Failure("run folder", self._folder.loss)
         failure = self.supervisor.failure
-        if failure and (explanation := disk.explain(failure.error, self._folder.path)):
+        if failure is None:
+            return None
+        if explanation := disk.explain(failure.error, self._folder.path):
             error = RunError(explanation)
             error.__cause__ = failure.error
             return Failure(failure.task, error)
@@ -128,7 +132,7 @@ class Run:
             failure.error.add_note(f"It ended the run in grpo's task {failure.task!r}.")
             raise failure.error
         folder = self._folder
-        step = (folder.status or folder.previous_status).get("step", 0)
+        step = self._latest_status.get("step", 0)
         if self._finish_reason:
             return Result("finished", self._finish_reason, step, folder.path, folder.paths.model)
         return Result("stopped", self._stop.reason, step, folder.path, None)
@@ -151,17 +155,23 @@ class Run:
             self._webhook.join()
 
     def _send_ending(self) -> None:
-        self._has_sent_ending, step = True, self._folder.status.get("step", 0)
+        self._has_sent_ending = True
+        step = self._folder.status.get("step", 0)
         if failure := self.failure:
-            self._webhook.send(
-                "failed", step, f"Failed after step {step}. {failure.summary['message']}", error=failure.summary
-            )
+            text = f"Failed after step {step}. {failure.summary['message']}"
+            self._webhook.send("failed", step, text, error=failure.summary)
         elif self._folder.status:  # else it had finished before this start
-            state, reason = (result := self.result()).state, result.stop_reason
-            self._webhook.send(state, step, f"{state.capitalize()} after step {step} ({reason}).", stop_reason=reason)
+            result = self.result()
+            text = f"{result.state.capitalize()} after step {step} ({result.stop_reason})."
+            self._webhook.send(result.state, step, text, stop_reason=result.stop_reason)
 
     def failure_report(self) -> str:
-        return failure.report() if (failure := self.failure) else ""
+        failure = self.failure
+        return failure.report() if failure else ""
+
+    @property
+    def _latest_status(self) -> dict[str, Any]:
+        return self._folder.status or self._folder.previous_status
 
     @property
     def _stop(self) -> Stop:
@@ -204,7 +214,8 @@ class Run:
         return training
 
     async def _stop_at_time_limit(self, limit: float) -> None:
-        used, stopwatch = time.monotonic() - self._began, clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
+        used = time.monotonic() - self._began
+        stopwatch = clock.Stopwatch(longest_gap=_CLOSING_SECONDS)
         while True:
             save_seconds = self._training.reinforcement.saver.save_seconds if self._training else 0
             reserve = _CLOSING_SECONDS + 2 * save_seconds
@@ -213,48 +224,69 @@ class Run:
             await asyncio.sleep(0.2)
 
     def _log_ending(self) -> None:
-        folder = self._folder
-        saved = (folder.status or folder.previous_status).get("checkpoint_step")
-        resumes = f"The same command resumes from step {saved}." if saved else "No step was saved."
-        if not saved and folder.paths.warm_start.exists():
-            resumes = "The same command resumes from the warm start's last checkpoint."
-        if self.failure:
-            log.error("%s", self.failure_report())
-            log.debug("Its traceback:", exc_info=self.failure.error)
-            if saved and self.exit_code == 1 and not folder.loss:  # after bad input, the same command fails again
-                log.info("%s", resumes)
+        if failure := self.failure:
+            self._log_failure(failure)
             return
         result = self.result()
-        trained = self._training.reinforcement if self._training else None
-        summary = trained and trained.recorder.totals.summary(self._config.rollout, trained.engines.generator.is_vllm)
-        if summary:
-            log.info("%s", summary)
+        if self._training:
+            trained = self._training.reinforcement
+            if summary := trained.recorder.totals.summary(self._config.rollout, trained.engines.generator.is_vllm):
+                log.info("%s", summary)
         if result.state == "stopped":
-            why = {"time_limit": "for run.time_limit", "request": "on request"}.get(reason := result.stop_reason)
-            how = "Aborted" if self.supervisor.aborted else "Stopped"
-            log.info("%s %s after step %d. %s", how, why or f"by {reason}", result.step, resumes)
-            return
+            self._log_stop(result)
+        else:
+            self._log_why_it_finished(result)
+            self._log_results(result)
+
+    def _log_failure(self, failure: Failure) -> None:
+        log.error("%s", failure.report())
+        log.debug("Its traceback:", exc_info=failure.error)
+        is_saved = self._latest_status.get("checkpoint_step") and not self._folder.loss
+        if is_saved and failure.exit_code == 1:  # after bad input, the same command fails again
+            log.info("%s", self._how_it_resumes())
+
+    def _log_stop(self, result: Result) -> None:
+        how = "Aborted" if self.supervisor.aborted else "Stopped"
+        reasons = {"time_limit": "for run.time_limit", "request": "on request"}
+        why = reasons.get(result.stop_reason, f"by {result.stop_reason}")
+        log.info("%s %s after step %d. %s", how, why, result.step, self._how_it_resumes())
+
+    def _how_it_resumes(self) -> str:
+        if saved := self._latest_status.get("checkpoint_step"):
+            return f"The same command resumes from step {saved}."
+        if self._folder.paths.warm_start.exists():
+            return "The same command resumes from the warm start's last checkpoint."
+        return "No step was saved."
+
+    def _log_why_it_finished(self, result: Result) -> None:
         if result.stop_reason == "plateau":
-            message = (
-                "Finished at step %d: the last %d evaluations did not beat the best. To go on, raise eval.patience."
+            log.info(
+                "Finished at step %d: the last %d evaluations did not beat the best. To go on, raise eval.patience.",
+                result.step,
+                self._config.eval.patience,
             )
-            log.info(message, result.step, self._config.eval.patience)
-        elif not trained:
+        elif not self._training:
             key = "epochs" if self._config.learner.epochs else "steps"
             log.info("This run has finished already, at step %d. Raise learner.%s to continue it.", result.step, key)
         elif result.stop_reason == "mastered":
-            bests = " or ".join(f"{source.best_reward or 0:g}" for source in trained.rollout.mix.sources.values())
+            sources = self._training.reinforcement.rollout.mix.sources.values()
+            bests = " or ".join(f"{source.best_reward or 0:g}" for source in sources)
             log.info(
                 "Finished at step %d: nearly every group now gets %s throughout, the best reward seen, so "
                 "the task is mastered. If that is too good to be true, check the rewards.",
-                *(result.step, bests),
+                result.step,
+                bests,
             )
         else:
-            log.info(
-                "Finished %d step%s in %.0f s.", result.step, "s" * (result.step > 1), time.monotonic() - self._began
-            )
-        for table in trained.recorder.results() if trained else []:
-            log.info("%s", table)
-        if (best := folder.status.get("best_step")) and best != result.step:
+            noun = "steps" if result.step > 1 else "step"
+            log.info("Finished %d %s in %.0f s.", result.step, noun, time.monotonic() - self._began)
+
+    def _log_results(self, result: Result) -> None:
+        folder = self._folder
+        if self._training:
+            for table in self._training.reinforcement.recorder.results():
+                log.info("%s", table)
+        best = folder.status.get("best_step")
+        if best and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)
         log.info("The model is in %s", folder.paths.model)

@@ -13,15 +13,17 @@ class Controls:
     """Holds the pending commands for the training loop to act on. Only the event loop may use it."""
 
     def __init__(self, supervisor: Supervisor, can_evaluate: bool) -> None:
-        self.wants_pause = self.wants_checkpoint = self.wants_evaluation = False
+        self.wants_pause = False
+        self.wants_checkpoint = False
+        self.wants_evaluation = False
         self.changed = Condition()
         self.can_evaluate = can_evaluate
         self._supervisor = supervisor
-        self._count_groups: Callable[[], dict[str, int]] = dict
+        self._count_groups: Callable[[], dict[str, int]] | None = None
 
     def pipeline(self) -> dict[str, int]:
         """Counts the groups that are generating, scoring, buffered and training, while a rollout loop runs."""
-        return self._count_groups()
+        return self._count_groups() if self._count_groups else {}
 
     @contextlib.contextmanager
     def showing_pipeline(self, count_groups: Callable[[], dict[str, int]]) -> Iterator[None]:
@@ -29,7 +31,7 @@ class Controls:
         try:
             yield
         finally:
-            self._count_groups = dict
+            self._count_groups = None
 
     def request(self, command: str) -> None:
         match command:

@@ -33,10 +33,7 @@ def guard(token: str, own_host: str, on_loopback: bool) -> Middleware:
             await _check(request, token, own_host, on_loopback)
             response = await handler(request)
         except web.HTTPException as error:
-            # The page holds no data of the run, so it can serve as the form that asks for the token.
-            form = error.status == 401 and request.path == "/"
-            response = page.response(401) if form else web.json_response({"error": error.text}, status=error.status)
-            response.headers.extend(("Allow", methods) for methods in error.headers.getall("Allow", []))
+            response = _refusal(request, error)
         except InputError as error:  # a run's folder has gone, or was changed
             response = web.json_response({"error": str(error)}, status=500)
         except Exception as error:  # no request may end the training
@@ -51,7 +48,27 @@ def guard(token: str, own_host: str, on_loopback: bool) -> Middleware:
     return guarded
 
 
+def _refusal(request: web.Request, error: web.HTTPException) -> web.Response:
+    if error.status == 401 and request.path == "/":
+        # The page holds no data of the run, so it can serve as the form that asks for the token.
+        return page.response(401)
+    response = web.json_response({"error": error.text}, status=error.status)
+    for methods in error.headers.getall("Allow", []):
+        response.headers.add("Allow", methods)
+    return response
+
+
 async def _check(request: web.Request, token: str, own_host: str, on_loopback: bool) -> None:
+    _check_host_and_origin(request, own_host, on_loopback)
+    is_reading = request.method in ("GET", "HEAD")
+    is_open_to_readers = on_loopback or request.path == "/healthz"
+    if not (is_reading and is_open_to_readers):
+        _check_token(request, token)
+    if request.body_exists:
+        await _check_body(request)
+
+
+def _check_host_and_origin(request: web.Request, own_host: str, on_loopback: bool) -> None:
     host = request.headers.get("Host", "").lower()
     try:
         name = urlsplit(f"//{host}").hostname or ""
@@ -60,17 +77,17 @@ async def _check(request: web.Request, token: str, own_host: str, on_loopback: b
     # Any other name means DNS rebinding by a foreign page. An SSH tunnel changes only the port.
     if on_loopback and not is_loopback(name) and name != own_host.lower():
         raise web.HTTPForbidden(text="The Host header is foreign. Use localhost, or set service.host.")
-    if (origin := request.headers.get("Origin")) and origin.lower() not in (f"http://{host}", f"https://{host}"):
+    origin = request.headers.get("Origin", "").lower()
+    if origin and origin not in (f"http://{host}", f"https://{host}"):
         raise web.HTTPForbidden(
             text="The Origin header is foreign: only this run's own page may call it from a browser."
         )
-    reading = request.method in ("GET", "HEAD")
-    if not reading or not (on_loopback or request.path == "/healthz"):
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
-            raise web.HTTPUnauthorized(text="Send the file `token` of the run folder, as: Authorization: Bearer TOKEN")
-    if request.body_exists:
-        await _check_body(request)
+
+
+def _check_token(request: web.Request, token: str) -> None:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
+        raise web.HTTPUnauthorized(text="Send the file `token` of the run folder, as: Authorization: Bearer TOKEN")
 
 
 async def _check_body(request: web.Request) -> None:

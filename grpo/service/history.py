@@ -18,22 +18,26 @@ _SPIKY = ("grad_norm", "logprob_gap", "staleness_max", "completion_tokens_max")
 def columns(lines: list[Line], prefix: str = "") -> Iterator[tuple[str, list[float]]]:
     """Yields each metric's flat name, such as rewards/brevity, and its values. Row by row is several times slower."""
     for key in dict.fromkeys(chain.from_iterable(lines)):
-        values = [value for line in lines if (value := line.get(key)) is not None]
-        if values and isinstance(values[0], dict):
-            yield from columns(values, f"{prefix}{key}/")
-        elif values and isinstance(values[0], int | float) and (prefix or key != "step"):
-            yield f"{prefix}{key}", values
+        name = f"{prefix}{key}"
+        values = [line[key] for line in lines if line.get(key) is not None]
+        if not values:
+            continue
+        if isinstance(values[0], dict):
+            yield from columns(values, f"{name}/")
+        elif isinstance(values[0], int | float) and name != "step":
+            yield name, values
 
 
 def nest_by_set(line: Line) -> Line:
     """Nests an evaluation's metrics under its set, so that they get names like eval/holdout/reward."""
-    return {"step": line["step"], "eval": {line["set"]: {key: line[key] for key in line if key != "step"}}}
+    metrics = {key: value for key, value in line.items() if key != "step"}
+    return {"step": line["step"], "eval": {line["set"]: metrics}}
 
 
 class _Point:
     def __init__(self) -> None:
         self.step = 0  # the last step that the point covers
-        self.sums: dict[str, tuple[float, int]] = {}
+        self.sums: dict[str, tuple[float, int]] = {}  # each metric's total, and the number of values in it
         self.peaks: dict[str, float] = {}
 
     def add(self, step: int, sums: dict[str, tuple[float, int]], peaks: dict[str, float]) -> None:
@@ -41,7 +45,8 @@ class _Point:
         for name, (total, count) in sums.items():
             before, counted = self.sums.get(name, (0, 0))
             self.sums[name] = before + total, counted + count
-        self.peaks |= {name: max(peak, self.peaks.get(name, peak)) for name, peak in peaks.items()}
+        for name, peak in peaks.items():
+            self.peaks[name] = max(peak, self.peaks.get(name, peak))
 
     def values(self) -> dict[str, float]:
         means = {name: total / count for name, (total, count) in self.sums.items()}
@@ -61,11 +66,18 @@ class Curves:
             found = dict(columns(in_point))
             sums = {name: (sum(values), len(values)) for name, values in found.items()}
             peaks = {name: max(found[name]) for name in _SPIKY if name in found}
-            self._points.setdefault(key, _Point()).add(in_point[-1]["step"], sums, peaks)
+            point = self._points.setdefault(key, _Point())
+            point.add(in_point[-1]["step"], sums, peaks)
         while len(self._points) > _POINTS:
-            self.width, narrow, self._points = 2 * self.width, self._points.values(), {}
-            for point in narrow:
-                self._points.setdefault(self._key(point.step), _Point()).add(point.step, point.sums, point.peaks)
+            self._double_width()
+
+    def _double_width(self) -> None:
+        narrow_points = self._points.values()
+        self.width *= 2
+        self._points = {}
+        for narrow in narrow_points:
+            wide = self._points.setdefault(self._key(narrow.step), _Point())
+            wide.add(narrow.step, narrow.sums, narrow.peaks)
 
     def view(self, known_step: int = 0, known_width: int = 0) -> dict[str, Any]:
         """Returns the points that a reader at `known_step` lacks. They follow the first `kept` of those that it has."""
@@ -98,8 +110,12 @@ class History:
         """Adds the next chunk of each file to the curves, up to `step`, and returns the new lines of each."""
         new = {}
         for kind, tail in self.tails.items():
-            new[kind] = lines = tail.read(math.inf if kind == "warm_start" else step)
+            lines = tail.read(math.inf if kind == "warm_start" else step)  # a warm start counts steps of its own
+            new[kind] = lines
             if tail.restarted:
-                self.curves[kind], self.edition = Curves(), secrets.token_hex(8)
-            self.curves[kind].add([nest_by_set(line) for line in lines] if kind == "evaluation" else lines)
+                self.curves[kind] = Curves()
+                self.edition = secrets.token_hex(8)
+            if kind == "evaluation":
+                lines = [nest_by_set(line) for line in lines]
+            self.curves[kind].add(lines)
         return new

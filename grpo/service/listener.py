@@ -22,7 +22,10 @@ _SILENT_LOGGER = logging.Logger("http", logging.CRITICAL)
 
 
 def listen(host: str, port: int, usual_port: int | None, cure: str) -> socket.socket:
-    """Opens the port. If that is 0, it takes the usual one if that is free, so that open pages and tunnels go on."""
+    """Opens the port. For port 0 it tries `usual_port` first, so that open pages and tunnels go on working.
+
+    `cure` is the message of the error, with {} where the problem goes.
+    """
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if usual_port and not port:
@@ -33,7 +36,8 @@ def listen(host: str, port: int, usual_port: int | None, cure: str) -> socket.so
         return socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
-        raise InputError(cure.format(f"can't listen on {host}, port {port}: {cause.partition(' (')[0]}")) from None
+        cause = cause.partition(" (")[0]  # the rest repeats the address
+        raise InputError(cure.format(f"can't listen on {host}, port {port}: {cause}")) from None
 
 
 def is_local(listener: socket.socket) -> bool:

@@ -51,14 +51,23 @@ class RunInfo:
 
 
 class Live:
+    """Answers the routes' questions about the run in this process."""
+
     def __init__(
         self, info: RunInfo, supervisor: Supervisor, folder: RunFolder, controls: Controls, thread: Thread
     ) -> None:
-        self.folder, self.controls, self.warnings = folder, controls, RecentWarnings()
-        self.paths, self.read = folder.paths, Reads(thread, _CORE_SHARE)
-        self.closed, self._caught_up = asyncio.Event(), asyncio.Event()
-        self._view, self._exporter = RunView(folder.paths, folder.path.name), Exporter(folder.status["step"])
-        self._info, self._supervisor, self._thread = info, supervisor, thread
+        self.folder = folder
+        self.paths = folder.paths
+        self.controls = controls
+        self.warnings = RecentWarnings()
+        self.read = Reads(thread, _CORE_SHARE)
+        self.closed = asyncio.Event()
+        self._info = info
+        self._supervisor = supervisor
+        self._thread = thread
+        self._view = RunView(folder.paths, folder.path.name)
+        self._exporter = Exporter(folder.status["step"])
+        self._caught_up = asyncio.Event()  # the curves have all steps that were on the disk
         self._recent: list[Line] = []  # the thread replaces it and never changes it, as the event loop reads it
 
     def last_step(self) -> int:
@@ -66,7 +75,8 @@ class Live:
 
     def status(self) -> dict[str, Any]:
         """Returns the run's status from memory, so that it works while the disk hangs."""
-        controls, supervisor = self.controls, self._supervisor
+        controls = self.controls
+        supervisor = self._supervisor
         status = with_progress(self.folder.status | self._final_state(), self._recent)
         requested = {
             "pause": controls.wants_pause and status["state"] != "paused",
@@ -90,16 +100,24 @@ class Live:
             self._read_more()
             view = self._view.drawn(self._info.settings, known)
             if self.closed.is_set() and self._supervisor.failure:  # the page can't ask for these once we have gone
-                pages = [episodes.find(self.paths, wanted, self.last_step(), 0, 8) for wanted in _BEHIND_A_FAILURE]
-                found = {(g["unfinished"], g["step"], g["group_id"]): g for page in pages for g in page["groups"]}
-                view["groups"] = sorted(found.values(), key=lambda group: -group["step"])
+                view["groups"] = self._groups_behind_the_failure()
             return view
 
         with contextlib.suppress(TimeoutError):  # then the page gets the first steps, and the rest later
             async with asyncio.timeout(CATCH_UP_SECONDS):
                 await self._caught_up.wait()
         own = {"folder": str(self.paths.root), "can_evaluate": self.controls.can_evaluate}
-        return await self.read(read) | own | {"status": self.status()}
+        view = await self.read(read)
+        return view | own | {"status": self.status()}
+
+    def _groups_behind_the_failure(self) -> list[episodes.Group]:
+        """Returns the last few groups that were dropped, that failed, and of any kind: each once, the newest first."""
+        found = {}
+        for wanted in _BEHIND_A_FAILURE:
+            page = episodes.find(self.paths, wanted, self.last_step(), offset=0, limit=8)
+            for group in page["groups"]:
+                found[group["unfinished"], group["step"], group["group_id"]] = group
+        return sorted(found.values(), key=lambda group: -group["step"])
 
     async def prometheus(self) -> bytes:
         await self.read(self._read_more)
@@ -116,16 +134,19 @@ class Live:
                 if not warned:
                     log.warning("The dashboard could not read the run folder: %r", error)
                     log.debug("Its traceback:", exc_info=error)
-                more, warned = False, True
+                warned = True
+                more = False
             if not more:
                 self._caught_up.set()
                 await asyncio.sleep(_FOLLOW_SECONDS)
 
     def _read_more(self) -> bool:
         """Reads the next chunk of metrics and evaluations, and returns whether there may be more."""
-        new = self._view.history.read_more(step := self.last_step())
+        step = self.last_step()
+        new = self._view.history.read_more(step)
         if self._view.history.tails["training"].restarted:  # by a rollback; the steps up to it come again
-            self._recent, self._exporter.first_step = [], step
+            self._recent = []
+            self._exporter.first_step = step
         self._exporter.add(new["training"], new["evaluation"])
         self._recent = [*self._recent, *new["training"]][-RECENT_STEPS:]
         return any(lines and lines[-1]["step"] < step for lines in new.values())

@@ -17,7 +17,8 @@ _SCRIPTS = ("vendor/uPlot.iife.min.js", *(f"{name}.js" for name in _OURS))
 
 def render(runs: list[dict[str, Any]] | None) -> str:
     """Returns a static report of `runs`, or the live dashboard if that is None."""
-    style, script = ("\n".join(map(_read, names)) for names in (_STYLES, _SCRIPTS))
+    style = "\n".join(map(_read, _STYLES))
+    script = "\n".join(map(_read, _SCRIPTS))
     script = f"/* uPlot: {_read('vendor/uPlot-LICENSE')} */\n{script}"
     server = "'self'" if runs is None else "'none'"
     # The policy allows only this script and style, in case a bug ever lets a completion's text become markup.
@@ -52,4 +53,5 @@ def _read(name: str) -> str:
 
 
 def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

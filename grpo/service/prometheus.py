@@ -34,8 +34,10 @@ _LEARNER_PARTS = ("wait", "backward", "update", "sync_wait", "write_wait", "eval
 
 
 class Exporter(Collector):
+    """Turns a run's status and its lines of metrics into Prometheus's text format."""
+
     def __init__(self, first_step: int) -> None:
-        self.first_step = first_step
+        self.first_step = first_step  # the counters count only later steps
         self._totals: Counter[str] = Counter()
         self._evaluations: dict[str, Line] = {}
         self._status: dict[str, Any] = {}
@@ -50,7 +52,12 @@ class Exporter(Collector):
         return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
-        status, totals, last = self._status, self._totals, self._status["metrics"] or {}
+        yield from self._status_gauges()
+        yield from self._step_gauges()
+        yield from self._counters()
+
+    def _status_gauges(self) -> Iterator[Metric]:
+        status = self._status
         yield _gauge("step", "Optimizer steps taken", status["step"])
         yield _gauge("planned_steps", "learner.steps", status["steps"])
         yield _gauge("checkpoint_step", "Step of the newest checkpoint", status["checkpoint_step"] or 0)
@@ -59,11 +66,17 @@ class Exporter(Collector):
         yield _gauge("state", "1 for the run's state", {state: state == status["state"] for state in LIVE}, "state")
         yield _gauge("warning", "1 for each active warning", {each["name"]: 1 for each in status["warnings"]}, "name")
         yield _gauge("pipeline_groups", "Groups in each stage", status["pipeline"], "stage")
+
+    def _step_gauges(self) -> Iterator[Metric]:
+        last = self._status["metrics"] or {}
         for key, (name, description) in _GAUGES.items():
             yield _gauge(name, description, last.get(key))
         yield _gauge("reward_part", "Each reward's mean in the last step", last.get("rewards", {}), "name")
         rewards = {name: line["reward"] for name, line in self._evaluations.items()}
         yield _gauge("eval_reward", "Mean reward of the last evaluation", rewards, "set")
+
+    def _counters(self) -> Iterator[Metric]:
+        totals = self._totals
         yield _counter("episodes", "Episodes settled", self._under("fates/"), "fate")
         yield _counter("tokens", "Tokens sampled", self._under("tokens_by_fate/"), "fate")
         seconds = {part: totals[f"{part}_seconds"] for part in _LEARNER_PARTS}
@@ -84,10 +97,12 @@ def _family(
 ) -> Metric:
     """Builds a metric from a number, or with `label` from a dict of numbers by label value. It skips None."""
     family = kind(f"grpo_{name}", description, labels=[label] if label else [])
-    for key, number in value.items() if label else [("", value)]:
+    numbers = value if label else {"": value}
+    for key, number in numbers.items():
         if number is not None:
             family.add_metric([key] if label else [], number)
     return family
 
 
-_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)
+_gauge = partial(_family, GaugeMetricFamily)
+_counter = partial(_family, CounterMetricFamily)

@@ -11,14 +11,20 @@ from grpo.supervisor import Thread
 
 T = TypeVar("T")
 
-_READ_SECONDS, _BURST_SECONDS = 20.0, 1.0
+_READ_SECONDS = 20.0
+_BURST_SECONDS = 1.0  # of CPU time, which reads may use before they are held to their share
 _WAITING_READS = 32
 
 
 class Reads:
+    """Runs reads one at a time, and delays them so that they use at most `core_share` of a core."""
+
     def __init__(self, thread: Thread, core_share: float) -> None:
-        self._thread, self._core_share = thread, core_share
-        self._read_lock, self._waiting, self._throttled_until = asyncio.Lock(), 0, 0.0
+        self._thread = thread
+        self._core_share = core_share
+        self._read_lock = asyncio.Lock()
+        self._waiting = 0
+        self._throttled_until = 0.0  # when the reads so far will have been within their share
 
     async def __call__(self, work: Callable[[], T]) -> T:
         """Runs `work` on the reading thread, throttled. Raises a 429 if the queue is full, or a 503 on a time-out."""
@@ -36,7 +42,8 @@ class Reads:
         self._waiting += 1
         try:
             async with asyncio.timeout(_READ_SECONDS), self._read_lock:
-                await asyncio.sleep(self._throttled_until - time.monotonic() - _BURST_SECONDS / self._core_share)
+                owed_seconds = self._throttled_until - time.monotonic()
+                await asyncio.sleep(owed_seconds - _BURST_SECONDS / self._core_share)
                 return await self._thread.call(timed)
         except TimeoutError:
             raise web.HTTPServiceUnavailable(text=f"The run folder could not be read in {_READ_SECONDS:g} s.") from None

@@ -91,7 +91,8 @@ class PageRoutes:
 
     async def _view(self, request: web.Request) -> web.Response:
         """Answers the page's poll. It waits here between updates, so that it hears when the run ends."""
-        run = self._run_of(query := _parse_query(request, _ViewQuery))
+        query = _parse_query(request, _ViewQuery)
+        run = self._run_of(query)
         if query.wait:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_SECONDS):
@@ -101,7 +102,8 @@ class PageRoutes:
             "evaluation": (query.eval_step, query.eval_width),
             "warm_start": (query.warm_step, query.warm_width),
         }
-        return web.json_response(await run.view(known) | {"runs": len(self._runs)})
+        view = await run.view(known)
+        return web.json_response(view | {"runs": len(self._runs)})
 
     async def _episodes(self, request: web.Request) -> web.Response:
         """Gives `{groups, next}`: groups with their `episodes`, newest step first.
@@ -110,7 +112,8 @@ class PageRoutes:
         `prompt_id`, `group_id`, `text` and `limit` (10, at most 100). `set=NAME` reads an evaluation set, and
         `unfinished=true` what was dropped after the last step. `order=worst` or `best` sorts within each page.
         """
-        run = self._run_of(query := _parse_query(request, _EpisodesQuery))
+        query = _parse_query(request, _EpisodesQuery)
+        run = self._run_of(query)
 
         def read() -> bytes:
             step = min(query.step, run.last_step())
@@ -121,7 +124,9 @@ class PageRoutes:
     async def _image(self, request: web.Request) -> web.Response:
         """Gives a thumbnail that an episode names."""
         run = self._run_of(_parse_query(request, _RunQuery))
-        if not (image := await run.read(lambda: episodes.read_image(run.paths, request.path[1:]))):
+        name = request.path.removeprefix("/")
+        image = await run.read(lambda: episodes.read_image(run.paths, name))
+        if not image:
             raise web.HTTPNotFound(text="The run folder has no such image.")
         return web.Response(body=image, content_type="image/jpeg")
 
@@ -162,13 +167,15 @@ class Routes:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         """Gives `{metrics, next}`: the lines after the step `after`, up to `limit` (200, at most 1,000)."""
-        query, folder = _parse_query(request, _MetricsQuery), self._live.folder
-        tail, step = Tail(folder.paths.metrics, query.after + 1), folder.status["step"]
+        query = _parse_query(request, _MetricsQuery)
+        tail = Tail(self._live.paths.metrics, first_step=query.after + 1)
+        step = self._live.last_step()
 
         def read() -> bytes:  # it encodes too, to keep large replies off the event loop
             lines = tail.read(min(step, query.after + query.limit))
-            more = lines and lines[-1]["step"] < step
-            return msgspec.json.encode({"metrics": lines, "next": {"after": lines[-1]["step"]} if more else None})
+            has_more = lines and lines[-1]["step"] < step
+            next_query = {"after": lines[-1]["step"]} if has_more else None
+            return msgspec.json.encode({"metrics": lines, "next": next_query})
 
         return web.json_response(body=await self._live.read(read))
 

@@ -31,26 +31,30 @@ async def serving(
 ) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         # Two threads, so that no reader can delay a command.
-        reading, mail = [await stack.enter_async_context(Thread(name)) for name in ("dashboard", "mailbox")]
+        reading = await stack.enter_async_context(Thread("dashboard"))
+        mail = await stack.enter_async_context(Thread("mailbox"))
         live = Live(info, supervisor, folder, controls, reading)
         logging.getLogger("grpo").addHandler(live.warnings)
         stack.callback(logging.getLogger("grpo").removeHandler, live.warnings)
         await stack.enter_async_context(feeding_sinks(config, info.settings, supervisor, folder))
 
-        token, start_id = await mail.call(run_token, folder.path), secrets.token_hex(8)
+        token = await mail.call(run_token, folder.path)
         last_port = urlsplit(folder.previous_status.get("url") or "").port
         listener = stack.enter_context(await mail.call(listen, config.host, config.port, last_port, _CANT_LISTEN))
-        await mail.call(page.dashboard)
+        await mail.call(page.dashboard)  # which caches the page, so that no request reads files on the event loop
         await stack.enter_async_context(answering(Routes(live).table(), listener, config.host, token))
         stack.callback(live.closed.set)
 
-        mailbox, url = Mailbox(folder.paths, token, start_id), url_of(config.host, listener)
+        url = url_of(config.host, listener)
+        start_id = secrets.token_hex(8)
+        mailbox = Mailbox(folder.paths, token, start_id)
         await mail.call(mailbox.clear)
         await mail.call(folder.update_status, url=url, start_id=start_id)
         await stack.enter_async_context(
             supervisor.service("service", live.follow(), _poll_mailbox(info, live, mailbox, mail))
         )
-        log.info("The dashboard is at %s%s", url, "" if is_local(listener) else f" and asks for {folder.paths.token}")
+        token_note = "" if is_local(listener) else f" and asks for {folder.paths.token}"
+        log.info("The dashboard is at %s%s", url, token_note)
         yield
 
 

@@ -42,31 +42,49 @@ def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, An
         for name, defaults in _DEFAULTS.items():  # a key that is left out has its default
             config[name] = defaults.model_dump(mode="json") | config.get(name, {})
         compared = {section: keys for section, keys in config.items() if section not in _NOT_COMPARED}
-        settings = dict(_flattened(compared)) | {"run.seed": config.get("run", {}).get("seed")}
+        settings = dict(_flattened(compared))
+        settings["run.seed"] = config.get("run", {}).get("seed")
     except FileNotFoundError:  # it ended in its start-up
         return {}
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         raise InputError(f"{paths.config}: is not as a run wrote it. Put it back, or remove it.") from None
-    try:  # a file may have changed between two runs, under the same name
-        trained = Checkpoints(paths.checkpoints).settings_of(checkpoint_step) if checkpoint_step else {}
+    if checkpoint_step:
+        settings |= _digests_of_rows(paths, checkpoint_step, has_tasks=bool(config.get("tasks")))
+    return settings
+
+
+def _digests_of_rows(paths: RunPaths, checkpoint_step: int, has_tasks: bool) -> dict[str, str]:
+    """Returns what stands for each task's rows, since a file may have changed between two runs under the same name."""
+    try:
+        trained = Checkpoints(paths.checkpoints).settings_of(checkpoint_step)
     except (OSError, ValueError):  # checkpoints are often left out of a copy, and the page does without
-        return settings
+        return {}
+    digests = {}
     for key, text in trained.items():
         if key.endswith(".data.train"):
-            as_written = key if config.get("tasks") else "data.train"
-            settings[f"{as_written} (rows)"] = text.removeprefix("rows ")
-    return settings
+            as_written = key if has_tasks else "data.train"
+            digests[f"{as_written} (rows)"] = text.removeprefix("rows ")
+    return digests
 
 
 def _flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     is_private = any(key in _PRIVATE for key in path)
     if path[-1:] == ("rewards",) and isinstance(value, list) and not is_private:
-        named = [reward if isinstance(reward, dict) else {"use": reward} for reward in value]
-        value = {reward.pop("name", None) or reward["use"]: reward for reward in named}
+        value = _rewards_by_name(value)
     if isinstance(value, dict):
         for key, item in value.items():
             yield from _flattened(item, (*path, str(key)))
     elif is_private and value and not isinstance(value, int | float):
-        yield ".".join(path), f"hidden ({hashlib.blake2b(ascii(value).encode(), key=_SALT, digest_size=3).hexdigest()})"
+        digest = hashlib.blake2b(ascii(value).encode(), key=_SALT, digest_size=3).hexdigest()
+        yield ".".join(path), f"hidden ({digest})"
     else:
         yield ".".join(path), value
+
+
+def _rewards_by_name(rewards: list[Any]) -> dict[str, Any]:
+    by_name = {}
+    for reward in rewards:
+        settings = dict(reward) if isinstance(reward, dict) else {"use": reward}
+        name = settings.pop("name", None) or settings["use"]
+        by_name[name] = settings
+    return by_name

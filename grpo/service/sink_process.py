@@ -22,6 +22,10 @@ Write = Callable[[list[Line]], None]
 _POLL_SECONDS = 1.0
 
 
+def _scalars(line: Line) -> dict[str, float]:
+    return {name: values[0] for name, values in columns([line])}
+
+
 @contextlib.contextmanager
 def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterator[Write]:
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -30,7 +34,7 @@ def _tensorboard(paths: RunPaths, first_step: int, _: dict[str, Any]) -> Iterato
 
     def write(lines: list[Line]) -> None:
         for line in lines:
-            values = [Summary.Value(tag=name, simple_value=value) for name, (value,) in columns([line])]
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in _scalars(line).items()]
             writer.add_event(Event(wall_time=time.time(), step=line["step"], summary=Summary(value=values)))
         writer.flush()
 
@@ -47,9 +51,10 @@ def _wandb(paths: RunPaths, _: int, spec: dict[str, Any]) -> Iterator[Write]:
 
     def write(lines: list[Line]) -> None:
         for line in lines:
-            run.log({"step": line["step"], **{name: value for name, (value,) in columns([line])}})
+            run.log({"step": line["step"], **_scalars(line)})
 
-    if not (id_file := paths.sink_run_id("wandb")).exists():
+    id_file = paths.sink_run_id("wandb")
+    if not id_file.exists():
         disk.replace_file(id_file, secrets.token_hex(6))
     with wandb.init(
         project=spec["project"],
@@ -65,28 +70,47 @@ def _wandb(paths: RunPaths, _: int, spec: dict[str, Any]) -> Iterator[Write]:
         yield write
 
 
+_SINKS = {"tensorboard": _tensorboard, "wandb": _wandb}
+
+
+class _Feed:
+    """Reads the lines that a sink has not had yet, and keeps in a file how far the sink has got."""
+
+    def __init__(self, paths: RunPaths, sink: str, start_step: int) -> None:
+        self._progress_file = paths.sink_progress(sink)
+        self._progress_file.parent.mkdir(exist_ok=True)
+        self.sent_step = 0
+        if self._progress_file.exists():
+            self.sent_step = min(int(self._progress_file.read_text()), start_step)
+        # Send the last step again, since its evaluation may have been written after it was sent.
+        self._metrics = Tail(paths.metrics, self.sent_step)
+        self._evaluations = Tail(paths.eval_scores, self.sent_step)
+        disk.replace_file(self._progress_file, str(self.sent_step))
+
+    def send_up_to(self, step: int, write: Write, channel: socket.socket) -> None:
+        """Sends the new lines a chunk at a time, with a heartbeat to the run for each chunk."""
+        while True:
+            lines = self._metrics.read(step)
+            if lines:
+                self.sent_step = lines[-1]["step"]
+            lines += [nest_by_set(line) for line in self._evaluations.read(self.sent_step)]
+            with contextlib.suppress(BlockingIOError):  # the socket is full of unread heartbeats
+                channel.send(b".", socket.MSG_DONTWAIT)
+            if not lines:
+                return
+            write(sorted(lines, key=lambda line: line["step"]))
+            disk.replace_file(self._progress_file, str(self.sent_step), durable=False)
+
+
 def follow_run(channel: socket.socket, sink: str, spec_json: str) -> None:
+    """Is the process's main function. When the run closes the channel, it sends what is left and returns."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm signals every process; the run says when to finish
     spec = json.loads(spec_json)
     paths = RunPaths(spec["run_dir"])
-    (progress_file := paths.sink_progress(sink)).parent.mkdir(exist_ok=True)
-    sent = min(int(progress_file.read_text()), spec["step"]) if progress_file.exists() else 0
-    # Send the last step again, since its evaluation may have been written after it was sent.
-    metrics, evaluations = Tail(paths.metrics, sent), Tail(paths.eval_scores, sent)
-    disk.replace_file(progress_file, str(sent))
-    with {"tensorboard": _tensorboard, "wandb": _wandb}[sink](paths, sent, spec) as write:
+    feed = _Feed(paths, sink, spec["step"])
+    with _SINKS[sink](paths, feed.sent_step, spec) as write:
         while True:
-            ending = bool(select.select([channel], [], [], _POLL_SECONDS)[0])
-            step = read_status(paths.root)["step"]
-            while True:
-                if lines := metrics.read(step):
-                    sent = lines[-1]["step"]
-                lines += map(nest_by_set, evaluations.read(sent))
-                with contextlib.suppress(BlockingIOError):  # the socket is full of unread heartbeats
-                    channel.send(b".", socket.MSG_DONTWAIT)
-                if not lines:
-                    break
-                write(sorted(lines, key=lambda line: line["step"]))
-                disk.replace_file(progress_file, str(sent), durable=False)
-            if ending:
+            closed, _, _ = select.select([channel], [], [], _POLL_SECONDS)
+            feed.send_up_to(read_status(paths.root)["step"], write, channel)
+            if closed:
                 return

@@ -20,14 +20,16 @@ from grpo.supervisor import Child, Supervisor
 log = logging.getLogger(__name__)
 
 _SILENT_SECONDS = 120.0
-_FLUSH_SECONDS, _HURRIED_FLUSH_SECONDS = 10.0, 1.5
+_FLUSH_SECONDS = 10.0
+_HURRIED_FLUSH_SECONDS = 1.5  # after a failure, a signal or the time limit
 _CATCHES_UP = "The run's own files have everything, and a later start sends what is missing."
 
 
 def require_extras(config: ServiceConfig) -> None:
     for name in _enabled(config):
         # A plain folder of that name in the working directory is found too, but has no origin.
-        if not (found := importlib.util.find_spec(name)) or not found.origin:
+        found = importlib.util.find_spec(name)
+        if not found or not found.origin:
             raise InputError(f"service.{name}: {name} is not installed. Run `pip install {name}`, or remove the key.")
 
 
@@ -48,36 +50,48 @@ async def feeding_sinks(
         ending.set()
         try:
             if feeds and not supervisor.aborted:
-                hurried = supervisor.failure or (supervisor.stop and supervisor.stop.exit_code)
-                with supervisor.saving("Flushing the sinks"):
-                    _, late = await asyncio.wait(feeds, timeout=_HURRIED_FLUSH_SECONDS if hurried else _FLUSH_SECONDS)
-                for feed in late:
-                    log.warning("The sink %s did not finish in time. %s", feed.get_name(), _CATCHES_UP)
+                await _flush(feeds, supervisor)
         finally:
             await supervisor.cancel(*feeds)
 
 
+async def _flush(feeds: list[asyncio.Task[None]], supervisor: Supervisor) -> None:
+    hurried = supervisor.failure or (supervisor.stop and supervisor.stop.exit_code)
+    with supervisor.saving("Flushing the sinks"):
+        _, late = await asyncio.wait(feeds, timeout=_HURRIED_FLUSH_SECONDS if hurried else _FLUSH_SECONDS)
+    for feed in late:
+        log.warning("The sink %s did not finish in time. %s", feed.get_name(), _CATCHES_UP)
+
+
 async def _feed(name: str, spec: dict[str, Any], log_file: Path, ending: asyncio.Event) -> None:
-    """Runs one sink, and warns if it fails or its heartbeat stops. Closing its socket tells it to finish."""
-    loop = asyncio.get_running_loop()
+    """Runs one sink, and warns if it fails. Closing its socket tells it to finish."""
     try:
         async with Child.calling(follow_run, log_file, os.environ, name, json.dumps(spec)) as (child, channel):
-            channel.setblocking(False)
-            heard_at, warned = loop.time(), False
-            while child.exit_code is None and not ending.is_set():
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(0.5):
-                        await ending.wait()
-                with contextlib.suppress(BlockingIOError):  # nothing has come
-                    if channel.recv(4096):
-                        heard_at, warned = loop.time(), False
-                if loop.time() - heard_at > _SILENT_SECONDS and not warned:
-                    warned = True
-                    log.warning("The sink %s has hung for %g s; see %s.", name, _SILENT_SECONDS, log_file)
+            await _watch_heartbeat(name, child, channel, ending)
             channel.shutdown(socket.SHUT_WR)
             await child.wait()
             if child.exit_code:
-                cause = shorten(next(reversed(child.log_lines()), "It gave no reason."), 300)
+                lines = child.log_lines()
+                cause = shorten(lines[-1], 300) if lines else "It gave no reason."
                 log.warning("The sink %s %s: %s See %s. %s", name, child.how_it_ended(), cause, log_file, _CATCHES_UP)
     except OSError as error:
         log.warning("The sink %s could not run: %s. %s", name, error, _CATCHES_UP)
+
+
+async def _watch_heartbeat(name: str, child: Child, channel: socket.socket, ending: asyncio.Event) -> None:
+    """Warns once of each long silence, until the sink exits or the run ends."""
+    loop = asyncio.get_running_loop()
+    channel.setblocking(False)
+    heard_at = loop.time()
+    warned = False
+    while child.exit_code is None and not ending.is_set():
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(0.5):
+                await ending.wait()
+        with contextlib.suppress(BlockingIOError):  # nothing has come
+            if channel.recv(4096):
+                heard_at = loop.time()
+                warned = False
+        if loop.time() - heard_at > _SILENT_SECONDS and not warned:
+            warned = True
+            log.warning("The sink %s has hung for %g s; see %s.", name, _SILENT_SECONDS, child.log_file)

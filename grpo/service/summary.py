@@ -18,8 +18,10 @@ def status_of(run_dir: Path) -> dict[str, Any]:
         raise InputError(f"{run_dir}: can't be read: {error.strerror}. Give a run's folder, its run.dir.") from None
     if not status.keys() >= {"state", "step", "steps", "updated"}:
         raise InputError(f"{run_dir}: has no status.json of a run. Give a run's folder, its run.dir.")
-    alive = is_alive(status)
-    return status | {"alive": alive} | ({"state": "killed"} if status["state"] in LIVE and not alive else {})
+    status["alive"] = is_alive(status)
+    if status["state"] in LIVE and not status["alive"]:
+        status["state"] = "killed"
+    return status
 
 
 def summary_of(run_dir: Path) -> dict[str, Any]:
@@ -31,6 +33,7 @@ def summary_of(run_dir: Path) -> dict[str, Any]:
 def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:
     left = None
     if recent and status["state"] in LIVE:
-        left = round(max(status["steps"] - status["step"], 0) * seconds_per_step(recent))
+        steps_left = max(status["steps"] - status["step"], 0)
+        left = round(steps_left * seconds_per_step(recent))
     last = recent[-1] if recent else None
     return status | {"warnings": status.get("warnings", []), "seconds_left": left, "metrics": last}

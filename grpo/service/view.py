@@ -32,31 +32,41 @@ class RunView:
     """Follows a run's folder, whether the run is live or not. Every call blocks on the disk."""
 
     def __init__(self, paths: RunPaths, name: str) -> None:
-        self.paths, self.name, self.history = paths, name, History(paths)
+        self.paths = paths
+        self.name = name
+        self.history = History(paths)
         self._settings: dict[str, Any] = {}
-        self._settings_of: object = None
+        self._settings_read_at: list[Any] | None = None  # the start, the state and the checkpoint at that time
 
     @explaining_read_errors()
     def catch_up(self, known: Known, seconds: float = math.inf) -> dict[str, Any]:
         """Reads what is new, for so long at most, and returns the view with the status."""
-        status, deadline = summary_of(self.paths.root), time.monotonic() + seconds
-        while any(self.history.read_more(status["step"]).values()) and time.monotonic() < deadline:
-            pass
-        # A start writes its config before it is running.
-        if self._settings_of != (now := [status.get(key) for key in ("start_id", "state", "checkpoint_step")]):
-            self._settings, self._settings_of = shown_settings(self.paths, status.get("checkpoint_step")), now
+        status = summary_of(self.paths.root)
+        deadline = time.monotonic() + seconds
+        while True:
+            new_lines = self.history.read_more(status["step"])
+            if not any(new_lines.values()) or time.monotonic() >= deadline:
+                break
+        # A start writes its config before it is running, so a change of state calls for reading the settings again.
+        stage = [status.get(key) for key in ("start_id", "state", "checkpoint_step")]
+        if stage != self._settings_read_at:
+            self._settings = shown_settings(self.paths, status.get("checkpoint_step"))
+            self._settings_read_at = stage
         return self.drawn(self._settings, known) | {"status": status}
 
     def drawn(self, settings: dict[str, Any], known: Known) -> dict[str, Any]:
         """Returns what the page draws, less the status and the points that it has."""
-        return {
+        view = {
             "name": self.name,
             "model": settings.get("model.name", ""),
             "settings": settings,
             "has_unfinished": episodes.has_unfinished(self.paths),
             "edition": self.history.edition,
-            **{kind: curves.view(*known.get(kind, (0, 0))) for kind, curves in self.history.curves.items()},
         }
+        for kind, curves in self.history.curves.items():
+            known_step, known_width = known.get(kind, (0, 0))
+            view[kind] = curves.view(known_step, known_width)
+        return view
 
 
 def views_of(run_dirs: list[Path]) -> list[RunView]:

@@ -108,9 +108,10 @@ class Checkpoints:
     def newest_before(self, step: int) -> Checkpoint:
         """Returns the newest intact checkpoint of an earlier step, or else the oldest that there is."""
         steps = self.steps()
-        for earlier in reversed([earlier for earlier in steps if earlier < step] or steps[:1]):
+        earlier_steps = [earlier for earlier in steps if earlier < step]
+        for candidate in reversed(earlier_steps or steps[:1]):
             try:
-                return self.open(earlier)
+                return self.open(candidate)
             except InputError as error:
                 log.warning("%s", str(error).removesuffix(" Take another."))
         raise RunError(f"{self._root} has no intact checkpoint from before step {step}. Restore one from a copy.")
@@ -120,11 +121,16 @@ class Checkpoints:
         steps = self.steps()
 
         def last_before(step: int) -> int:
-            return max((earlier for earlier in steps if earlier < step), default=min(steps, default=0))
+            oldest = min(steps, default=0)
+            return max((earlier for earlier in steps if earlier < step), default=oldest)
 
-        kept = {best, last_before(doubted) if doubted else None}
+        kept = {best}
+        if doubted:
+            kept.add(last_before(doubted))
+        if unproven:
+            kept.update(step for step in steps if step >= last_before(unproven))
         for step in steps[: -self._keep]:
-            if step not in kept and not (unproven and step >= last_before(unproven)):
+            if step not in kept:
                 disk.remove_folder(self._folder(step))
 
     def remove(self, step: int) -> None:
@@ -149,13 +155,15 @@ class Checkpoints:
 
 
 def is_due(config: CheckpointConfig, step: int, unsaved_seconds: float) -> bool:
-    minutes = config.every_minutes
-    return bool((config.every and step % config.every == 0) or (minutes and unsaved_seconds > 60 * minutes))
+    due_by_steps = config.every and step % config.every == 0
+    due_by_time = config.every_minutes and unsaved_seconds > 60 * config.every_minutes
+    return bool(due_by_steps or due_by_time)
 
 
 def _read_manifest(folder: Path) -> Manifest:
     content = json.loads((folder / _MANIFEST).read_bytes())
-    if not isinstance(content, dict) or content.pop("crc", None) != _crc_of(content):
+    stored_crc = content.pop("crc", None) if isinstance(content, dict) else None
+    if stored_crc != _crc_of(content):
         raise ValueError(f"{_MANIFEST} does not match its checksum")
     if content["format"] > migrations.FORMAT:
         raise InputError(f"{folder}: has format {content['format']}, from a later grpo. Upgrade grpo.")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from grpo.errors import InputError, RunError
 
-_PARTIAL, _OLD = ".grpo-partial", ".grpo-old"
+_PARTIAL = ".grpo-partial"  # ends the name of what is being written or removed
+_OLD = ".grpo-old"  # ends the name of a folder that is being replaced
 
 
 def sync(path: Path) -> None:
@@ -38,14 +39,16 @@ def replacing_folder(path: Path, check: Callable[[], None] = lambda: None) -> It
         yield partial
         usual_mode = partial.stat().st_mode & 0o666  # as the umask has it
         for entry in [*partial.rglob("*"), partial]:
-            if entry.stat().st_mode & 0o777 == 0o600 != usual_mode:  # safetensors writes for the owner alone
+            mode = entry.stat().st_mode & 0o777
+            if mode == 0o600 and mode != usual_mode:  # safetensors writes for the owner alone
                 entry.chmod(usual_mode)
             sync(entry)
         check()
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)  # on a full disk, this frees what the error report needs
         raise
-    if replaced := path.exists():
+    replaced = path.exists()
+    if replaced:
         path.rename(_hidden(path, _OLD))
     partial.rename(path)
     sync(path.parent)
@@ -55,28 +58,34 @@ def replacing_folder(path: Path, check: Callable[[], None] = lambda: None) -> It
 
 def remove_folder(path: Path) -> None:
     """Removes the folder after renaming it, so that half of a folder is never taken for a whole one."""
-    shutil.rmtree(path.rename(_hidden(path, _PARTIAL)))
+    renamed = path.rename(_hidden(path, _PARTIAL))
+    shutil.rmtree(renamed)
 
 
 def clear_leftovers(parent: Path) -> None:
     """Cleans up after writes in this folder that a kill interrupted, and restores a folder that was being replaced."""
     for old in parent.glob(f".*{_OLD}"):
-        if (path := parent / old.name[1 : -len(_OLD)]).exists():
+        path = parent / old.name.removeprefix(".").removesuffix(_OLD)
+        if path.exists():
             shutil.rmtree(old)
         else:
             old.rename(path)
     for partial in parent.glob(f".*{_PARTIAL}"):
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink()
 
 
 def explain(error: BaseException | None, run_dir: Path) -> str | None:
     """Returns the cause and the cure if the disk caused this error. torch and safetensors wrap the system's own."""
     full = f"The disk is full. Free space for {run_dir}, or lower checkpoint.keep."
     too_large = f"A file in {run_dir} is over the limit on a file's size. Raise `ulimit -f`, or use another disk."
-    for _ in range(10):
+    explanations = {errno.ENOSPC: full, errno.EDQUOT: full, errno.EFBIG: too_large}
+    for _ in range(10):  # a chain of causes may be a circle
         if error is None or isinstance(error, RunError | InputError):
             break
-        for number, explanation in {errno.ENOSPC: full, errno.EDQUOT: full, errno.EFBIG: too_large}.items():
+        for number, explanation in explanations.items():
             if os.strerror(number) in str(error):
                 return explanation
         if isinstance(error, OSError) and Path(str(error.filename)).is_relative_to(run_dir):

@@ -24,7 +24,7 @@ _TEXT_CHARACTERS = 60_000
 _GROUP_KEYS = ("group_id", "prompt_id", "epoch", "policy_version")
 _TEXT_KEYS = ("completion", "turns", "transcript", "extra")
 _EPISODE_KEYS = ("fate", "reward", "rewards", "advantage", "finish_reason")
-_EXACT_KEYS = ("fate", "finish_reason", "prompt_id", "group_id")
+_EXACT_KEYS = ("fate", "finish_reason", "prompt_id", "group_id", "task")
 
 
 class Filter(BaseModel):
@@ -47,23 +47,46 @@ class Filter(BaseModel):
     order: Literal["newest", "worst", "best"] = "newest"
 
     def passes(self, episode: dict[str, Any]) -> bool:
-        reward = math.nan if episode["reward"] is None else episode["reward"]
-        texts = _texts([episode.get(key) for key in ("prompt", *_TEXT_KEYS)])
+        reward = math.nan if episode["reward"] is None else episode["reward"]  # NaN is within no bound
         return (
             all(getattr(self, key) in (None, episode[key]) for key in _EXACT_KEYS)
-            and self.task in (None, episode["task"])
             and (self.min_reward is None or reward >= self.min_reward)
             and (self.max_reward is None or reward <= self.max_reward)
-            and (not self.text or any(self.text.lower() in text.lower() for text in texts))
+            and (not self.text or _mentions(episode, self.text))
         )
 
     def rank(self, group: Group) -> tuple[float, float]:
         """Returns a key that sorts by the worst or best matching episode, and then by their mean. No score is worst."""
-        sign = 1 if self.order == "worst" else -1
-        rewards = [
-            sign * (-math.inf if e["reward"] is None else e["reward"]) for e in group["episodes"] if e["matches"]
-        ]
-        return min(rewards), sum(rewards) / len(rewards)
+        rewards = [episode["reward"] for episode in group["episodes"] if episode["matches"]]
+        keys = [-math.inf if reward is None else reward for reward in rewards]
+        if self.order != "worst":
+            keys = [-key for key in keys]
+        return min(keys), sum(keys) / len(keys)
+
+
+class _Page:
+    """Collects the groups of one reply. In the order of rewards, a later group may displace an earlier one."""
+
+    def __init__(self, wanted: Filter, limit: int) -> None:
+        self.groups: list[Group] = []
+        self._rank = wanted.rank
+        self._by_reward = wanted.order != "newest"
+        self._limit = limit
+        self._sizes: dict[int, int] = {}  # in characters, by the group's `id()`
+
+    def offer(self, group: Group) -> None:
+        has_room = len(self.groups) < self._limit
+        if has_room or self._rank(group) < self._rank(self.groups[-1]):
+            self._sizes[id(group)] = len(json.dumps(group))
+            self.groups.append(group)
+            if self._by_reward:
+                self.groups = sorted(self.groups, key=self._rank)[: self._limit]
+
+    @property
+    def is_full(self) -> bool:
+        if len(self.groups) >= self._limit and not self._by_reward:
+            return True
+        return sum(self._sizes[id(group)] for group in self.groups) > _PAGE_CHARACTERS
 
 
 def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) -> dict[str, Any]:
@@ -71,20 +94,18 @@ def find(paths: RunPaths, wanted: Filter, step: int, offset: int, limit: int) ->
 
     In the order of rewards, a page has the first `limit` of the groups that it went through. The reader merges pages.
     """
-    deadline, by_reward = time.monotonic() + _SEARCH_SECONDS, wanted.order != "newest"
-    groups: list[Group] = []
-    sizes: dict[int, int] = {}  # by id
-    for number, at in enumerate(steps_of(paths, wanted, step)):
-        if number and time.monotonic() > deadline:
-            return {"groups": groups, "next": {"step": at, "offset": 0}}
-        for group, end in groups_of(paths, at, wanted, offset if at == step else 0):
-            if group and (len(groups) < limit or wanted.rank(group) < wanted.rank(groups[-1])):
-                sizes[id(group)] = len(json.dumps(group))
-                groups = sorted([*groups, group], key=wanted.rank)[:limit] if by_reward else [*groups, group]
-            is_full = sum(sizes[id(kept)] for kept in groups) > _PAGE_CHARACTERS
-            if is_full or (len(groups) >= limit and not by_reward) or time.monotonic() > deadline:
-                return {"groups": groups, "next": {"step": at, "offset": end}}
-    return {"groups": groups, "next": None}
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    page = _Page(wanted, limit)
+    for steps_read, current in enumerate(steps_of(paths, wanted, step)):
+        if steps_read and time.monotonic() > deadline:  # each page gets further, however slow the disk is
+            return {"groups": page.groups, "next": {"step": current, "offset": 0}}
+        start = offset if current == step else 0
+        for group, end in groups_of(paths, current, wanted, start):
+            if group:
+                page.offer(group)
+            if page.is_full or time.monotonic() > deadline:
+                return {"groups": page.groups, "next": {"step": current, "offset": end}}
+    return {"groups": page.groups, "next": None}
 
 
 def steps_of(paths: RunPaths, wanted: Filter, last: int) -> Sequence[int]:
@@ -112,23 +133,37 @@ def has_unfinished(paths: RunPaths) -> bool:
 
 def groups_of(paths: RunPaths, step: int, wanted: Filter, offset: int = 0) -> Iterator[tuple[Group | None, int]]:
     """Yields each group of a step, or None for one that doesn't pass, with the offset at which the next begins."""
-    path = paths.episodes_of(step) if wanted.set is None else paths.eval_episodes_of(step, wanted.set, in_training=True)
+    if wanted.unfinished:
+        path = paths.unfinished_step
+    elif wanted.set is None:
+        path = paths.episodes_of(step)
+    else:
+        path = paths.eval_episodes_of(step, wanted.set, in_training=True)
     try:
-        file = (paths.unfinished_step if wanted.unfinished else path).open("rb")
+        file = path.open("rb")
     except FileNotFoundError:  # old ones may be deleted to save space
         return
     with file:
         for episodes, end in _read_groups(file, offset, wanted.prompt_id):
-            yield _for_display(step, episodes, wanted) if any(map(wanted.passes, episodes)) else None, end
+            passes = any(wanted.passes(episode) for episode in episodes)
+            group = _for_display(step, episodes, wanted) if passes else None
+            yield group, end
 
 
 def read_image(paths: RunPaths, name: str) -> bytes | None:
     """Returns the thumbnail that an episode names, or None if that is no name of one, or its file is no JPEG."""
-    if not IMAGE.fullmatch(name) or not (path := paths.root / name).is_file():
+    path = paths.root / name
+    if not IMAGE.fullmatch(name) or not path.is_file():
         return None
     with path.open("rb") as file:
         data = file.read(_IMAGE_BYTES + 1)
-    return data if data.startswith(b"\xff\xd8") and len(data) <= _IMAGE_BYTES else None
+    is_jpeg = data.startswith(b"\xff\xd8")
+    return data if is_jpeg and len(data) <= _IMAGE_BYTES else None
+
+
+def _mentions(episode: dict[str, Any], phrase: str) -> bool:
+    texts = _texts([episode.get(key) for key in ("prompt", *_TEXT_KEYS)])
+    return any(phrase.lower() in text.lower() for text in texts)
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -148,7 +183,8 @@ def _read_groups(file: BinaryIO, offset: int, prompt_id: int | None) -> Iterator
     episodes: list[dict[str, Any]] = []
     file.seek(offset)
     for text in file:
-        if mark in text and (episode := _parse(text)):
+        episode = _parse(text) if mark in text else None
+        if episode:
             if episodes and episode["group_id"] != episodes[0]["group_id"]:
                 yield episodes, offset
                 episodes = []
@@ -175,13 +211,14 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
         **{key: episodes[0][key] for key in _GROUP_KEYS},
         "task": episodes[0]["task"],
         "prompt": _shorten_texts(episodes[0].get("prompt")),
-        "episodes": [
-            {key: episode[key] for key in _EPISODE_KEYS}
-            | {key: _shorten_texts(episode[key]) for key in _TEXT_KEYS if key in episode}
-            | {"matches": wanted.passes(episode)}
-            for episode in episodes
-        ],
+        "episodes": [_episode_for_display(episode, wanted) for episode in episodes],
     }
+
+
+def _episode_for_display(episode: dict[str, Any], wanted: Filter) -> dict[str, Any]:
+    figures = {key: episode[key] for key in _EPISODE_KEYS}
+    texts = {key: _shorten_texts(episode[key]) for key in _TEXT_KEYS if key in episode}
+    return figures | texts | {"matches": wanted.passes(episode)}
 
 
 def _shorten_texts(value: Any) -> Any:
@@ -190,7 +227,8 @@ def _shorten_texts(value: Any) -> Any:
         return [_shorten_texts(item) for item in value]
     if isinstance(value, dict):
         return {key: _shorten_texts(item) for key, item in value.items()}
-    if isinstance(value, str) and (extra := len(value) - _TEXT_CHARACTERS) > 0:
+    if isinstance(value, str) and len(value) > _TEXT_CHARACTERS:
+        extra = len(value) - _TEXT_CHARACTERS
         half = _TEXT_CHARACTERS // 2
         return f"{value[:half]}\n[... {extra:,} more characters are in episodes/ ...]\n{value[-half:]}"
     return value

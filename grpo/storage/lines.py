@@ -23,8 +23,10 @@ class Tail:
 
     def __init__(self, path: Path, first_step: int = 0) -> None:
         self.restarted = False  # the last read found the file truncated, and began again at its start
-        self._path, self._first_step = path, first_step
-        self._offset, self._last_text = 0, b""
+        self._path = path
+        self._first_step = first_step
+        self._offset = 0
+        self._last_text = b""  # the line that ends at the offset; if it is no longer there, the file was truncated
 
     def read(self, last_step: float) -> list[Line]:
         """Returns the next chunk of whole lines up to `last_step`. Later ones may be left over from a killed run."""
@@ -36,16 +38,20 @@ class Tail:
         with file:
             file.seek(self._offset - len(self._last_text))
             if file.read(len(self._last_text)) != self._last_text:
-                self.restarted, self._offset, self._last_text = True, 0, b""
+                self.restarted = True
+                self._offset = 0
+                self._last_text = b""
             if not self._offset and self._first_step:
                 self._offset = _offset_of(file, self._first_step)
             file.seek(self._offset)
             lines = []
             for text in file.readlines(_CHUNK_BYTES):
-                if not (line := parse_line(text)) or line["step"] > last_step:
+                line = parse_line(text)
+                if not line or line["step"] > last_step:
                     break
                 lines.append(line)
-                self._offset, self._last_text = self._offset + len(text), text
+                self._offset += len(text)
+                self._last_text = text
             return lines
 
 
@@ -59,21 +65,27 @@ def parse_line(text: bytes) -> Line | None:
         line = _decode(text)
     except ValueError:
         return None
-    return migrations.line(line) if text.endswith(b"\n") and isinstance(line.get("step"), int) else None
+    is_whole = text.endswith(b"\n") and isinstance(line.get("step"), int)
+    return migrations.line(line) if is_whole else None
 
 
 def _offset_of(file: BinaryIO, step: int) -> int:
     """Returns the offset of the first line at or after `step`, by binary search."""
 
-    def next_line(offset: int) -> int:
+    def seek_line(offset: int) -> int:
+        """Goes to the first line that starts at or after the offset, and returns where that is."""
         file.seek(max(offset - 1, 0))
-        return offset and offset - 1 + len(file.readline())
+        if offset:
+            file.readline()
+        return file.tell()
 
     def reached(offset: int) -> bool:
-        next_line(offset)
-        return not (line := parse_line(file.readline())) or line["step"] >= step
+        seek_line(offset)
+        line = parse_line(file.readline())
+        return not line or line["step"] >= step
 
-    return next_line(bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=reached))
+    size = file.seek(0, os.SEEK_END)
+    return seek_line(bisect.bisect_left(range(size), True, key=reached))
 
 
 def all_lines(path: Path) -> Iterator[Line]:

@@ -23,8 +23,12 @@ _AT_ONCE = 20
 
 
 class Mailbox:
+    """Sends and takes the signed commands of one start of a run."""
+
     def __init__(self, paths: RunPaths, token: str, start_id: str) -> None:
-        self._folder, self._token, self._start_id = paths.mailbox, token, start_id
+        self._folder = paths.mailbox
+        self._token = token
+        self._start_id = start_id
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)  # any request that survives is signed for an earlier start
@@ -38,9 +42,11 @@ class Mailbox:
                 continue
             with contextlib.suppress(FileNotFoundError):  # its sender has given up
                 with path.open("rb") as file:
-                    command, _, mac = file.read(_REQUEST_BYTES).decode("ascii", "ignore").partition(" ")
+                    text = file.read(_REQUEST_BYTES).decode("ascii", "ignore")
                 path.unlink()
-                taken.append((path.stem, command if hmac.compare_digest(mac, self._sign(path, command)) else None))
+                command, _, signature = text.partition(" ")
+                is_signed = hmac.compare_digest(signature, self._sign(path, command))
+                taken.append((path.stem, command if is_signed else None))
         return taken
 
     def reply(self, name: str, reply: dict[str, Any]) -> None:
@@ -51,10 +57,15 @@ class Mailbox:
         """Sends the command and yields a function that polls for the reply. Leaving withdraws an untaken request."""
         request = self._folder / f"{time.time_ns()}-{secrets.token_hex(4)}.request"
         reply = request.with_suffix(".reply")
+
+        def poll() -> Any:
+            # List the folder, since NFS caches for a while that a name does not exist.
+            has_come = reply in self._folder.glob("*.reply")
+            return json.loads(reply.read_bytes()) if has_come else None
+
         disk.replace_file(request, f"{command} {self._sign(request, command)}")
         try:
-            # List the folder, since NFS caches for a while that a name does not exist.
-            yield lambda: json.loads(reply.read_bytes()) if reply in self._folder.glob("*.reply") else None
+            yield poll
         finally:
             request.unlink(missing_ok=True)
             reply.unlink(missing_ok=True)

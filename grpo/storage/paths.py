@@ -6,24 +6,41 @@ from pathlib import Path
 
 
 class RunPaths:
+    """Gives the paths inside one run's folder."""
+
     def __init__(self, run_dir: Path | str) -> None:
-        self.root = root = Path(run_dir)
-        self.lock, self.status, self.token = root / ".lock", root / "status.json", root / "token"
-        self.config, self.report = root / "config.yaml", root / "report.html"
-        self.metrics, self.episodes = root / "metrics.jsonl", root / "episodes"
-        self.eval_scores, self.eval_episodes = root / "eval.jsonl", root / "evaluations"
-        self.checkpoints, self.model, self.adapter = root / "checkpoints", root / "model", root / "adapter"
-        self.warm_start_metrics, self.warm_start = root / "warm_start.jsonl", root / "warm_start"
-        self.untouched_scores = root / "untouched.jsonl"  # the evaluation before a warm start
+        root = Path(run_dir)
+        self.root = root
+        self.lock = root / ".lock"
+        self.status = root / "status.json"
+        self.token = root / "token"
+        self.config = root / "config.yaml"
+        self.report = root / "report.html"
         self.inputs = root / "inputs"
-        self.thumbnails = root / "images"
         self.mailbox = root / ".commands"
+
+        self.metrics = root / "metrics.jsonl"
+        self.episodes = root / "episodes"
+        self.eval_scores = root / "eval.jsonl"
+        self.eval_episodes = root / "evaluations"
+        self.warm_start_metrics = root / "warm_start.jsonl"
+        self.untouched_scores = root / "untouched.jsonl"  # the evaluation before a warm start
+        self.thumbnails = root / "images"
+
+        self.checkpoints = root / "checkpoints"
+        self.model = root / "model"
+        self.adapter = root / "adapter"
+        self.warm_start = root / "warm_start"
+
         self.generator_nodes = root / "generators"
         self.generator_failure = self.generator_nodes / "failure.txt"
-        self.logs = logs = root / "logs"
-        self.run_log, self.unfinished_step = logs / "run.log", logs / "unfinished-step.jsonl"
-        self.stacks, self.stacks_at_exit = logs / "stacks.txt", logs / "stacks-at-exit.txt"
-        self.reserved_space = logs / ".reserve"
+
+        self.logs = root / "logs"
+        self.run_log = self.logs / "run.log"
+        self.unfinished_step = self.logs / "unfinished-step.jsonl"
+        self.stacks = self.logs / "stacks.txt"
+        self.stacks_at_exit = self.logs / "stacks-at-exit.txt"
+        self.reserved_space = self.logs / ".reserve"
 
     def episodes_of(self, step: int) -> Path:
         return self.episodes / f"step-{step:06d}.jsonl"
@@ -38,8 +55,13 @@ class RunPaths:
 
     def episodes_after(self, step: int) -> list[Path]:
         """Returns the episode files, of training and of evaluation, that later steps have written."""
-        files = (*self.episodes.glob("step-*.jsonl"), *self.eval_episodes.glob("step-*.jsonl"))
-        return [file for file in files if (number := re.match(r"step-(\d+)", file.name)) and int(number[1]) > step]
+        later = []
+        for folder in (self.episodes, self.eval_episodes):
+            for file in folder.glob("step-*.jsonl"):
+                number = re.match(r"step-(\d+)", file.name)
+                if number and int(number[1]) > step:
+                    later.append(file)
+        return later
 
     @staticmethod
     def rescued_in(checkpoint: Path) -> tuple[Path, Path]:

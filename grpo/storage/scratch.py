@@ -27,7 +27,9 @@ class Scratch:
 @contextlib.asynccontextmanager
 async def scratch_folder(parent: Path, purpose: str, run_dir: Path, locked: bool) -> AsyncIterator[Path]:
     """Yields a new folder. If we have `locked` the run folder, it first removes those that killed keepers left."""
-    prefix = f"grpo-{purpose}-{hashlib.sha256(bytes(run_dir)).hexdigest()[:12]}{'-' if locked else '+'}"
+    run_id = hashlib.sha256(bytes(run_dir)).hexdigest()[:12]
+    separator = "-" if locked else "+"  # so that the lock's holder leaves the folders of other commands alone
+    prefix = f"grpo-{purpose}-{run_id}{separator}"
     if locked:
         for leftover in parent.glob(f"{prefix}*"):  # noqa: ASYNC240 (only during start-up)
             shutil.rmtree(leftover, ignore_errors=True)  # its keeper may be removing it right now

@@ -44,7 +44,8 @@ class _Writer(FileSystemWriter):
             naming = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{start}_")
             part = replace(plan, items=plan.items[start : start + _TENSORS_IN_A_FILE], storage_data=naming)
             results += super().write_data(part, planner).wait()
-        (written := torch.futures.Future[Any]()).set_result(results)
+        written = torch.futures.Future[Any]()
+        written.set_result(results)
         return written
 
 

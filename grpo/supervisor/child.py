@@ -77,6 +77,7 @@ class Child:
         self._keeper_socket, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_error, theirs:
             on_error.callback(self._keeper_socket.close)
+            environment = {**(self._env or os.environ), keeper.MASKS: json.dumps(masking.replacements())}
             with self.log_file.open("a+b") as output:
                 self._log_start = output.tell()
                 self._keeper = subprocess.Popen(  # noqa: ASYNC220 (it returns once the keeper has started)
@@ -84,7 +85,7 @@ class Child:
                     stdin=theirs.fileno(),
                     stdout=output,
                     stderr=output,
-                    env={**(self._env or os.environ), keeper.MASKS: json.dumps(masking.replacements())},
+                    env=environment,
                     pass_fds=self._pass_fds,
                     start_new_session=True,
                 )

@@ -16,13 +16,20 @@ class Stopwatch:
     """Counts the seconds in which this process ran. Two readings over `longest_gap` apart mean that it was stopped."""
 
     def __init__(self, longest_gap: float = 1.0) -> None:
-        self._longest_gap, self._seconds = longest_gap, 0.0
-        self._last = time.monotonic(), time.process_time()
+        self._longest_gap = longest_gap
+        self._seconds = 0.0
+        self._last_time = time.monotonic()
+        self._last_cpu_time = time.process_time()
 
     def read(self) -> float:
-        (then, computed), self._last = self._last, (time.monotonic(), time.process_time())
-        if (gap := self._last[0] - then) > self._longest_gap:  # unless the process was only too busy to look
-            gap = min(gap, POLL_SECONDS + self._last[1] - computed)
+        now = time.monotonic()
+        cpu_time = time.process_time()
+        gap = now - self._last_time
+        if gap > self._longest_gap:
+            # The process was stopped, or too busy to look. The time in which it computed still counts.
+            gap = min(gap, POLL_SECONDS + cpu_time - self._last_cpu_time)
+        self._last_time = now
+        self._last_cpu_time = cpu_time
         self._seconds += gap
         return self._seconds
 
@@ -30,12 +37,14 @@ class Stopwatch:
 @contextlib.asynccontextmanager
 async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
     """Bounds the block as `asyncio.timeout` does, by a stopwatch."""
-    loop, stopwatch = asyncio.get_running_loop(), Stopwatch()
+    loop = asyncio.get_running_loop()
+    stopwatch = Stopwatch()
     timer: asyncio.TimerHandle
 
     def look() -> None:
         nonlocal timer
-        if (left := seconds - stopwatch.read()) > 0:
+        left = seconds - stopwatch.read()
+        if left > 0:
             timer = loop.call_later(min(left, POLL_SECONDS), look)
         else:
             bound.reschedule(loop.time())

@@ -26,6 +26,8 @@ _WATCH = "stall watch"
 
 @dataclass(frozen=True)
 class Failure:
+    """Holds the error that ended a run, and the name of the task that raised it."""
+
     task: str
     error: BaseException
 
@@ -45,11 +47,14 @@ class Failure:
             return str(self.error)
         if isinstance(self.error, RunError):
             return f"The task {self.task!r} failed. {self.error}"
-        return f"The task {self.task!r} failed.\n{''.join(traceback.format_exception(self.error)).rstrip()}"
+        trace = "".join(traceback.format_exception(self.error)).rstrip()
+        return f"The task {self.task!r} failed.\n{trace}"
 
 
 @dataclass(frozen=True)
 class Stop:
+    """Says why a run is to save and stop before its last step, and which code the command then exits with."""
+
     reason: str
     exit_code: int
 
@@ -65,7 +70,8 @@ class Supervisor:
         self.watch = Watch(config.stall_timeout, self._stalled, self._closing_timed_out)
         self._config = config
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._in_final_work = self._all_saved = False
+        self._in_final_work = False
+        self._all_saved = False
         self._changed = Condition()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -135,16 +141,20 @@ class Supervisor:
 
         With `while_ending` it is the run's final work: only an abort cuts it short, and a stall in it aborts.
         """
+
+        def is_cut_short() -> bool:
+            return self.aborted if while_ending else self.ending
+
         task = self.spawn(name, work)
         task.add_done_callback(lambda _: self._changed.notify())
         self._in_final_work = while_ending
         try:
-            await self._changed.until(lambda: task.done() or (self.aborted if while_ending else self.ending))
+            await self._changed.until(lambda: task.done() or is_cut_short())
         finally:
             await self.cancel(task)
         if not task.done() or task.cancelled():
             if not self.ending and not self.aborted:
-                self.fail(name, RuntimeError(f"the task {name!r} ended early, without an error"))
+                self.fail(name, _ended_early(name))
             return None
         if error := task.exception():
             self.fail(name, error)
@@ -159,34 +169,45 @@ class Supervisor:
             try:
                 await asyncio.shield(task)
             except asyncio.CancelledError as error:
-                self.abort() if cancelled else self.request_stop(Stop("cancellation", 0))
+                if cancelled:
+                    self.abort()
+                else:
+                    self.request_stop(Stop("cancellation", 0))
                 cancelled = error
         if cancelled and not self.failure:
             raise cancelled
 
     async def cancel(self, *tasks: asyncio.Task[Any]) -> None:
-        if running := [task for task in tasks if task.cancel()]:
-            for task in await clock.still_running(running, _CANCEL_SECONDS):
-                log.warning("The task %r did not end when it was cancelled.", task.get_name())
+        running = [task for task in tasks if not task.done()]
+        if not running:
+            return
+        for task in running:
+            task.cancel()
+        for task in await clock.still_running(running, _CANCEL_SECONDS):
+            log.warning("The task %r did not end when it was cancelled.", task.get_name())
 
     def _start(
         self, name: str, work: Coroutine[Any, Any, T], done: Callable[[asyncio.Task[T]], None]
     ) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work, name=name))
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(done)
         return task
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
-        if not task.cancelled() and (error := task.exception()):
+        if error := _error_of(task):
             self.fail(task.get_name(), error)
 
     def _service_done(self, task: asyncio.Task[Any]) -> None:
-        name, error = task.get_name(), None if task.cancelled() else task.exception()
+        name = task.get_name()
+        error = _error_of(task)
         if error and self.stop:  # Slurm signals the children too, and saving needs no service
             log.debug("The task %r failed while the run was stopping.", name, exc_info=error)
-        elif error or not task.cancelling():  # also a CancelledError that leaked out of something it awaited
-            self.fail(name, error or RuntimeError(f"the task {name!r} ended early, without an error"))
+        elif error:
+            self.fail(name, error)
+        elif not task.cancelling():  # it returned, or a CancelledError leaked out of something that it awaited
+            self.fail(name, _ended_early(name))
 
     def _stalled(self, error: RunError) -> None:
         if self.ending or self._in_final_work:  # the final save is what stalled, so don't wait for it
@@ -206,11 +227,20 @@ class Supervisor:
             loop.call_soon_threadsafe(self._changed.notify)
 
 
+def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
+    return None if task.cancelled() else task.exception()
+
+
+def _ended_early(name: str) -> RuntimeError:
+    return RuntimeError(f"the task {name!r} ended early, without an error")
+
+
 class Background:
     """Runs one job at a time alongside the learner's step. Cancelling a waiter leaves the job running."""
 
     def __init__(self, supervisor: Supervisor, name: str) -> None:
-        self._supervisor, self._name = supervisor, name
+        self._supervisor = supervisor
+        self._name = name
         self._task: asyncio.Task[None] | None = None
 
     @property

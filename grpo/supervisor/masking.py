@@ -25,12 +25,26 @@ def replacements() -> dict[str, str]:
 def _replacements(environment: tuple[tuple[str, str], ...]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in environment:
-        is_secret = _SECRET_NAME.search(name) and not _NAMES_A_PLACE.search(name)
-        for secret in map(str.strip, value.splitlines() * bool(is_secret) + _PASSWORD_IN_URL.findall(value)):
-            if len(secret) >= _SHORTEST:
-                quoted = urllib.parse.quote(secret, "", errors="surrogateescape")
-                found |= dict.fromkeys((secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quoted), f"[${name}]")
-    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
+        for secret in _secrets_in(name, value):
+            for spelling in _spellings(secret):
+                found[spelling] = f"[${name}]"
+    longest_first = sorted(found, key=len, reverse=True)
+    return {spelling: found[spelling] for spelling in longest_first}
+
+
+def _secrets_in(name: str, value: str) -> list[str]:
+    """Returns each line of a variable whose name looks secret, and the password of a URL in any variable."""
+    is_secret = _SECRET_NAME.search(name) and not _NAMES_A_PLACE.search(name)
+    lines = value.splitlines() if is_secret else []
+    candidates = [text.strip() for text in lines + _PASSWORD_IN_URL.findall(value)]
+    return [text for text in candidates if len(text) >= _SHORTEST]
+
+
+def _spellings(secret: str) -> list[str]:
+    in_python = repr(secret)[1:-1]
+    in_json = json.dumps(secret)[1:-1]
+    in_a_url = urllib.parse.quote(secret, "", errors="surrogateescape")
+    return [secret, in_python, in_json, in_a_url]
 
 
 def masked(value: Any) -> Any:

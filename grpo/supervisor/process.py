@@ -20,7 +20,10 @@ from grpo.supervisor.thread import Detached
 
 T = TypeVar("T")
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# These are options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 
 
 def age() -> float:
@@ -30,7 +33,9 @@ def age() -> float:
 
 def torchrun_rank() -> int | None:
     """Returns this process's rank, or None unless torchrun started several."""
-    return int(os.environ["RANK"]) if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1" else None
+    if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    return int(os.environ["RANK"])
 
 
 def allow_many_connections() -> None:
@@ -59,7 +64,8 @@ def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
 
     def handle(number: int, _: object) -> None:
         nonlocal interrupts
-        interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            interrupts += 1
         supervisor.request_stop(Stop(signal.Signals(number).name, 128 + number))
         if interrupts > 1:
             supervisor.abort()
@@ -72,7 +78,8 @@ def stopping_on_signals(supervisor: Supervisor) -> Iterator[None]:
             for number in numbers:
                 # None stands for a handler that was not set from Python, and could not be put back.
                 if signal.getsignal(number) is not None:
-                    stack.callback(signal.signal, number, signal.signal(number, handle))
+                    previous = signal.signal(number, handle)
+                    stack.callback(signal.signal, number, previous)
         yield
 
 

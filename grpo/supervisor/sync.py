@@ -27,7 +27,8 @@ class Gate:
     """Lets tasks pass while it is open. Unlike an event, it lets none through if it shuts again before they run."""
 
     def __init__(self, is_open: bool) -> None:
-        self._openers, self._changed = int(is_open), Condition()
+        self._openers = 1 if is_open else 0
+        self._changed = Condition()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:

@@ -56,15 +56,18 @@ class Detached:
     """Runs calls side by side, for work whose result the run never needs. Each call must handle its own errors."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._threads = name, list[threading.Thread]()
+        self._name = name
+        self._threads: list[threading.Thread] = []
 
     @property
     def running(self) -> int:
         return sum(thread.is_alive() for thread in self._threads)
 
     def start(self, call: Callable[[], object]) -> None:
-        (thread := threading.Thread(target=call, name=f"grpo {self._name}", daemon=True)).start()
-        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread = threading.Thread(target=call, name=f"grpo {self._name}", daemon=True)
+        thread.start()
+        still_running = [earlier for earlier in self._threads if earlier.is_alive()]
+        self._threads = [*still_running, thread]
 
     async def wait(self, seconds: float) -> bool:
         """Returns whether all calls have ended within the time."""
@@ -79,7 +82,7 @@ class Detached:
 
 async def _have_ended(threads: list[threading.Thread], seconds: float) -> bool:
     stopwatch = Stopwatch()
-    while any(map(threading.Thread.is_alive, threads)):
+    while any(thread.is_alive() for thread in threads):
         if stopwatch.read() > seconds:
             return False
         await asyncio.sleep(0.002)  # `join` would block the loop
@@ -101,5 +104,7 @@ def _run_call(future: Future[T], function: Callable[[], T]) -> None:
 
 
 def _log_late_error(future: Future[Any]) -> None:
-    if not future.cancelled() and (error := future.exception()):
+    if future.cancelled():
+        return
+    if error := future.exception():
         log.debug("A call failed after its caller had left.", exc_info=error)

@@ -58,10 +58,16 @@ class Watch:
         self.stacks_file: Path | None = None
         self.exit_stacks_file: Path | None = None
         self._drops: Drops | None = None
-        self._stall_timeout, self._fail, self._give_up = stall_timeout, fail, give_up
+        self._stall_timeout = stall_timeout
+        self._fail = fail
+        self._give_up = give_up
         self._clock = 0.0  # seconds in which this process was not suspended
-        self._progress_at = self._worked_at = self._loop_answered_at = 0.0
-        self._warned = self._pinged = self._ending = False
+        self._progress_at = 0.0  # when a step last finished, by that clock
+        self._worked_at = 0.0  # when anything last moved
+        self._loop_answered_at = 0.0
+        self._warned = False
+        self._pinged = False  # the event loop has yet to answer
+        self._ending = False
         self._phases: list[_Phase] = []
         self._waits: dict[object, tuple[Wait, float]] = {}
         self._closed = threading.Event()
@@ -100,7 +106,8 @@ class Watch:
     @contextlib.contextmanager
     def phase(self, name: str, setting: str, seconds: float) -> Iterator[None]:
         """Marks slow but healthy work, which has its own time limit. The stall clock pauses meanwhile."""
-        self._phases.append(phase := _Phase(name, setting, seconds, self._clock))
+        phase = _Phase(name, setting, seconds, self._clock)
+        self._phases.append(phase)
         try:
             yield
         finally:
@@ -116,7 +123,8 @@ class Watch:
 
     @contextlib.contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
-        self._waits[key := object()] = (wait, self._clock)
+        key = object()
+        self._waits[key] = (wait, self._clock)
         try:
             yield
         finally:
@@ -137,32 +145,50 @@ class Watch:
             self._pinged = True
             self._loop.call_soon_threadsafe(self._pong)
         phases = [phase for phase in self._phases.copy() if phase.seconds > 0]
-        if phases:
+        if phases:  # the stall clock stands still
             self._progress_at = min(self._progress_at + elapsed, self._clock)
             self._worked_at = min(self._worked_at + elapsed, self._clock)
         for phase in phases:
-            if self._clock - phase.start > phase.seconds:
-                cause = self._blocked(phase.seconds / 2) or self._longest_wait(phase.seconds / 4) or ""
-                overrun = f"{phase.name} took over {phase.seconds:g} s{': ' if cause else '.'}{cause}"
-                phase.seconds = 0
-                self._report_stall(f"{overrun} If it is only slow, raise {phase.setting}.")
-        quiet = self.quiet_seconds
+            self._check_phase(phase)
         if self._ending:
-            if quiet > _CLOSING_SECONDS or (self._blocked(2 * _BLOCKED_SECONDS) and not phases):
-                self._closing_timed_out()
+            self._check_closing(in_a_phase=bool(phases))
+        else:
+            self._check_step()
+
+    def _check_phase(self, phase: _Phase) -> None:
+        if self._clock - phase.start <= phase.seconds:
             return
-        limit, note = self._stall_timeout, ""
-        if (in_step := self._clock - self._progress_at) > _TRICKLE * quiet:
-            quiet, limit, note = in_step, _TRICKLE * limit, f", {_TRICKLE} stall timeouts in which work only trickled"
-        if quiet > limit:
-            self._report_stall(f"No step finished in {limit:g} s{note}: {self._cause(quiet)}")
-        elif quiet > limit / 2 and not self._warned:
+        cause = self._blocked(phase.seconds / 2) or self._longest_wait(phase.seconds / 4)
+        overrun = f"{phase.name} took over {phase.seconds:g} s"
+        overrun += f": {cause}" if cause else "."
+        phase.seconds = 0  # so that it is reported once, and no longer stops the stall clock
+        self._report_stall(f"{overrun} If it is only slow, raise {phase.setting}.")
+
+    def _check_closing(self, in_a_phase: bool) -> None:
+        is_blocked = not in_a_phase and self._blocked(2 * _BLOCKED_SECONDS)
+        if is_blocked or self.quiet_seconds > _CLOSING_SECONDS:
+            self._closing_timed_out()
+
+    def _check_step(self) -> None:
+        """Ends the run at whichever limit is nearer, that on silence or that on a whole step. It warns half way."""
+        waited = self.quiet_seconds
+        limit = self._stall_timeout
+        note = ""
+        in_step = self._clock - self._progress_at
+        if in_step > _TRICKLE * waited:
+            waited = in_step
+            limit *= _TRICKLE
+            note = f", {_TRICKLE} stall timeouts in which work only trickled"
+        if waited > limit:
+            self._report_stall(f"No step finished in {limit:g} s{note}: {self._cause(waited)}")
+        elif waited > limit / 2 and not self._warned:
             self._warned = True
-            message = f"No step has finished for {in_step:.0f} s, and in {limit - quiet:.0f} s the run may end"
-            self._write_safely(log.warning, f"{message}: {self._cause(quiet)}")
+            message = f"No step has finished for {in_step:.0f} s, and in {limit - waited:.0f} s the run may end"
+            self._write_safely(log.warning, f"{message}: {self._cause(waited)}")
 
     def _pong(self) -> None:
-        self._loop_answered_at, self._pinged = self._clock, False
+        self._loop_answered_at = self._clock
+        self._pinged = False
 
     def _report_stall(self, message: str) -> None:
         if self.stacks_file:
@@ -179,7 +205,8 @@ class Watch:
 
     def _write_safely(self, write: Callable[[str], Any], text: str) -> None:
         """Calls `write` on a thread of its own, since a stuck disk or terminal may be the cause of the stall."""
-        (report := Detached("stall report")).start(lambda: write(text))
+        report = Detached("stall report")
+        report.start(lambda: write(text))
         report.join(0.5)
 
     def _cause(self, quiet: float) -> str:
@@ -192,7 +219,8 @@ class Watch:
         )
 
     def _blocked(self, at_least: float) -> str | None:
-        if (seconds := self._clock - self._loop_answered_at) < at_least:
+        seconds = self._clock - self._loop_answered_at
+        if seconds < at_least:
             return None
         return (
             f"the event loop has been blocked for {seconds:.0f} s. "
@@ -203,26 +231,33 @@ class Watch:
         ages: dict[Wait, list[float]] = {}
         for wait, start in self._waits.copy().values():
             ages.setdefault(wait, []).append(self._clock - start)
-        if not (old := [wait for wait in ages if max(ages[wait]) >= at_least]):
+        old = [wait for wait in ages if max(ages[wait]) >= at_least]
+        if not old:
             return None
+        root_causes = [wait for wait in old if wait.is_root_cause]
         # Of the old waits the latest is the most specific: the earlier ones are queued behind it.
-        wait = min(reversed(old), key=lambda wait: (not wait.is_root_cause, max(ages[wait])))
+        wait = min(reversed(root_causes or old), key=lambda wait: max(ages[wait]))
         sentence = wait.sentence.replace("{count}", str(len(ages[wait])))
-        return f"{sentence.replace('{seconds}', f'{max(ages[wait]):.0f}')}. {wait.cure}"
+        sentence = sentence.replace("{seconds}", f"{max(ages[wait]):.0f}")
+        return f"{sentence}. {wait.cure}"
 
 
 def _stacks(loop: asyncio.AbstractEventLoop) -> str:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    parts = [
-        f"Thread {names.get(ident, ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-    ]
+    parts = []
+    for ident, frame in sys._current_frames().items():
+        stack = "".join(traceback.format_stack(frame))
+        parts.append(f"Thread {names.get(ident, ident)}:\n{stack}")
     for task in asyncio.all_tasks(loop):
-        # Task.get_stack shows one frame; the chain of awaits says where it really waits.
-        frames = []
-        awaited: object = task.get_coro()
-        while frame := getattr(awaited, "cr_frame", None):
-            frames.append((frame, frame.f_lineno))
-            awaited = getattr(awaited, "cr_await", None)
-        parts.append(f"Task {task.get_name()}:\n{''.join(traceback.StackSummary.extract(frames).format())}")
+        parts.append(f"Task {task.get_name()}:\n{_stack_of(task)}")
     return "\n".join(parts)
+
+
+def _stack_of(task: asyncio.Task[Any]) -> str:
+    """Follows the chain of awaits to where the task really waits. `Task.get_stack` shows only one frame."""
+    frames = []
+    awaited: object = task.get_coro()
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        awaited = getattr(awaited, "cr_await", None)
+    return "".join(traceback.StackSummary.extract(frames).format())

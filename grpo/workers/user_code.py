@@ -23,9 +23,11 @@ def load(use: str) -> Any:
     if source.endswith(OBJECT_FILE):
         return _unpickle(source, name)
     module = _import(source)
-    if not callable(found := getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not callable(found):
         names = [key for key, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)]
-        raise InputError(f"{source} has no function or class {name}. {did_you_mean(name, names) if names else ''}")
+        advice = did_you_mean(name, names) if names else ""
+        raise InputError(f"{source} has no function or class {name}. {advice}")
     return found
 
 
@@ -40,23 +42,27 @@ def _unpickle(file: str, name: str) -> Any:
 @functools.cache  # so that the functions of one file share its state
 def _import(source: str) -> ModuleType:
     try:
-        if not source.endswith(".py"):
-            sys.path.append(str(Path.cwd()))  # as `python -m` does
-            return importlib.import_module(source)
-        path = Path(source)
-        sys.path.append(str(path.parent))  # for the files beside it; last, so that it shadows nothing
-        # The name must not be that of a module in use: people do call their file math.py.
-        name = f"_grpo_user_{path.stem}"
-        while name in sys.modules:  # another task has a file of that name
-            name += "_"
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        assert spec.loader is not None
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        return module
+        if source.endswith(".py"):
+            return _import_file(Path(source))
+        sys.path.append(str(Path.cwd()))  # as `python -m` does
+        return importlib.import_module(source)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         cure = "Install it where grpo is installed." if isinstance(error, ImportError) else "Mend that file."
         raise InputError(f"importing {source} failed{place}: {type(error).__name__}: {error}. {cure}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    sys.path.append(str(path.parent))  # for the files beside it; last, so that it shadows nothing
+    # The name must not be that of a module in use: people do call their file math.py.
+    name = f"_grpo_user_{path.stem}"
+    while name in sys.modules:  # another task has a file of that name
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
+    spec.loader.exec_module(module)
+    return module

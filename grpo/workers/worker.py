@@ -73,16 +73,20 @@ def without_a_loop(work: Coroutine[Any, Any, Any]) -> Any:
 
 
 def _traceback(error: BaseException) -> str:
+    """Formats the error from the first frame of the users' code on."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals["__name__"].startswith("grpo."):
         frames = frames.tb_next
-    # It is masked here, before anything shortens it, and with the variables that users' code has set.
-    return str(masked("".join(traceback.format_exception(type(error), error, frames))))
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    # The text is masked here, before anything shortens it, and with the variables that users' code has set.
+    return str(masked(text))
 
 
 def failed(error: BaseException) -> Outcome:
-    if isinstance(error, BadResult | StateLost):
-        return Outcome("bad result" if isinstance(error, BadResult) else "lost", detail=masked(str(error)))
+    if isinstance(error, BadResult):
+        return Outcome("bad result", detail=masked(str(error)))
+    if isinstance(error, StateLost):
+        return Outcome("lost", detail=masked(str(error)))
     return Outcome("raised", detail=_traceback(error))
 
 
@@ -121,7 +125,8 @@ async def _call_async(service: Service, request: Any, seconds: float) -> Outcome
 async def _serve_async(services: dict[str, Service], reader: Any, writer: Any) -> None:
     async def answer(call: Call) -> None:
         random.seed(call.seed)
-        send(writer, (call.id, await _call_async(services[call.job], call.request, call.seconds)))
+        outcome = await _call_async(services[call.job], call.request, call.seconds)
+        send(writer, (call.id, outcome))
 
     open_calls: set[asyncio.Task[None]] = set()
     async with asyncio.TaskGroup() as calls:
@@ -139,7 +144,8 @@ def _serve_plainly(services: dict[str, Service], loop: asyncio.AbstractEventLoop
     """Runs the loop only to wait for the next call, so that users' code may run a loop of its own."""
     while call := loop.run_until_complete(receive(reader)):
         random.seed(call.seed)
-        send(writer, (call.id, _call(services[call.job], call.request)))
+        outcome = _call(services[call.job], call.request)
+        send(writer, (call.id, outcome))
     for service in services.values():
         without_a_loop(service.close())
 
@@ -164,7 +170,8 @@ def _load(jobs: dict[str, Callable[[], Service]], writer: Any) -> dict[str, Serv
 def serve(channel: socket.socket) -> None:
     """Is a worker's main function. It returns when the run closes the channel."""
     faulthandler.enable()  # a segfault leaves its stack in the log
-    faulthandler.register(SHOW_STACK)  # and no timer, whose thread may crash a call that is still running
+    # The run asks for a stack by a signal. faulthandler's timer has a thread, which may crash a call that still runs.
+    faulthandler.register(SHOW_STACK)
     # Slurm signals every process of a job; when to stop is the run's decision.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)

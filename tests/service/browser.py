@@ -15,7 +15,8 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 @contextlib.asynccontextmanager
 async def chromium():
-    if not (program := shutil.which("chromium")):
+    program = shutil.which("chromium")
+    if not program:
         leave_out("no chromium on PATH: install it, on Debian with `apt-get install chromium`")
     async with (
         async_playwright() as playwright,
@@ -27,7 +28,13 @@ async def chromium():
 @contextlib.asynccontextmanager
 async def opened(browser, url, failing="", **options):
     """Fails if the console shows an error other than `failing`, or the page asks for anything from elsewhere."""
-    page, problems, own = await browser.new_page(**options), [], url.partition("#")[0]
+    page = await browser.new_page(**options)
+    own_url = url.partition("#")[0]
+    problems = []
+
+    def requested(request):
+        if not request.url.removeprefix("blob:").startswith(own_url):
+            problems.append(request.url)
 
     def logged(message):
         if message.type in ("error", "warning") and not (failing and re.search(failing, message.text)):
@@ -35,7 +42,7 @@ async def opened(browser, url, failing="", **options):
 
     page.on("console", logged)
     page.on("pageerror", lambda error: problems.append(error.stack))
-    page.on("request", lambda sent: sent.url.removeprefix("blob:").startswith(own) or problems.append(sent.url))
+    page.on("request", requested)
     try:
         await page.goto(url)
         yield page
@@ -48,16 +55,17 @@ def chart(page, title):
     return page.locator(".chart", has=page.get_by_role("heading", name=title, exact=True))
 
 
+COUNT_BLUE_PIXELS = """canvas => {
+    const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
+    copy.drawImage(canvas, 0, 0);  // reading one canvas twice draws a warning in the console
+    const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
+    return data.filter((red, i) => i % 4 == 0 && data[i + 3] > 200 && data[i + 2] > red + 100).length;
+}"""
+
+
 async def drawn(page, title="Reward"):
-    """The last step in a chart's legend, and how many of its canvas's pixels have the first curve's colour."""
-    pixels = (
-        await chart(page, title)
-        .locator("canvas")
-        .evaluate("""canvas => {
-        const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
-        copy.drawImage(canvas, 0, 0);  // reading one canvas twice draws a warning in the console
-        const {data} = copy.getImageData(0, 0, canvas.width, canvas.height);
-        return data.filter((red, i) => i % 4 == 0 && data[i + 3] > 200 && data[i + 2] > red + 100).length;
-    }""")
-    )
-    return int((await chart(page, title).locator(".step").inner_text()).removeprefix("step ").replace(",", "")), pixels
+    """Returns the last step in a chart's legend, and how many of its canvas's pixels have the first curve's colour."""
+    pixels = await chart(page, title).locator("canvas").evaluate(COUNT_BLUE_PIXELS)
+    legend = await chart(page, title).locator(".step").inner_text()
+    step = int(legend.removeprefix("step ").replace(",", ""))
+    return step, pixels

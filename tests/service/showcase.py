@@ -10,7 +10,8 @@ from grpo.rollout.figures import Score, summarize
 from grpo.types import EVALUATION_EPOCH, Completion, Episode, Fate, Group, Prompt, PromptRef
 from tests.service.staged import HOSTILE, Staged
 
-IMAGE, MISSING_IMAGE = (f"images/{digit * 32}.jpg" for digit in "a0")
+IMAGE = f"images/{'a' * 32}.jpg"
+MISSING_IMAGE = f"images/{'0' * 32}.jpg"
 JPEG = base64.b64decode(  # a grey square of 8 pixels a side
     "/9j/2wBDAAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQH/wAALCAAIAAgBAREA/8QA"
     "FAABAAAAAAAAAAAAAAAAAAAAAP/EABQQAQAAAAAAAAAAAAAAAAAAAAD/2gAIAQEAAD8AP//Z"
@@ -24,7 +25,8 @@ def answer(text, reward, **more):
 
 def sums(step):
     """Its five prompts come in turn, and it gets them right from step 16 on. The best episodes are in step 4."""
-    row, right = step % 5, 3 if step > 15 else 1
+    row = step % 5
+    right = 3 if step > 15 else 1
     episodes = [answer(f"It is {2 * row}.", 1.0) if n < right else answer("No idea.", 0.0) for n in range(4)]
     odd = {
         4: answer("Even better.", 3.0),
@@ -33,13 +35,15 @@ def sums(step):
         11: answer("This broke the judge.", None, fate=Fate.FAILED),
     }
     parts = [{"type": "text", "text": f"What is {row} + {row}?"}]
-    parts += [{"type": "image", "image": name} for name in {2: [IMAGE, MISSING_IMAGE, "../token"]}.get(row, [])]
+    if row == 2:
+        parts += [{"type": "image", "image": name} for name in (IMAGE, MISSING_IMAGE, "../token")]
     return row, [{"role": "user", "content": parts}], [*episodes[:3], odd.get(step, episodes[3])]
 
 
 def shop(step):
     """The agent searches, tries two ways to go on from there, and then asks something on the side."""
-    history, asked = History(), [{"role": "user", "content": "Buy tea."}]
+    history = History()
+    asked = [{"role": "user", "content": "Buy tea."}]
 
     def call(messages, content, **more):
         whole = [*messages, {"role": "assistant", "content": content, **more}]
@@ -94,7 +98,8 @@ def _add_step(run, step):
 def _evaluate(run, step):
     groups = []
     for row, reward in enumerate((step / 40, float(step == 20))):
-        ref, episodes = PromptRef(EVALUATION_EPOCH, row, task="sums"), [answer(f"Held out, at {step}.", reward)]
+        ref = PromptRef(EVALUATION_EPOCH, row, task="sums")
+        episodes = [answer(f"Held out, at {step}.", reward)]
         groups.append(Group(row, ref, Prompt(f"Unseen {row}?", [1]), step, episodes))
     run.folder.write_eval_episodes(step, {"sums/holdout": groups}, in_training=True)
     return {"step": step, "set": "sums/holdout", **summarize(groups, 1.0, Score({})), "metric": None}

@@ -25,14 +25,16 @@ from grpo.supervisor import Supervisor
 from grpo.types import Completion, Episode, Fate, Group, Prompt, PromptRef
 
 HOSTILE = '</script><script>window.hacked = 1</script><img src=x onerror="window.hacked = 1"> \x1b[2J \u202e \ud83d'
-PROMPTS, GROUPS = 10, 2
+PROMPTS = 10
+GROUPS = 2  # in a step
 
 
 async def until(condition, seconds=60):
     async with asyncio.timeout(seconds):
-        while not (result := condition()):
+        while True:
+            if result := condition():
+                return result
             await asyncio.sleep(0.02)
-    return result
 
 
 @contextlib.contextmanager
@@ -50,12 +52,13 @@ def dashboard_of(*run_dirs):
 
 
 class Staged:
-    """Prompts come in order. Prompt 3 gives flat groups, and prompt 4 hostile text over several turns."""
+    """Stages a run whose prompts come in order. Prompt 3 gives flat groups, and prompt 4 hostile text in turns."""
 
     def __init__(self, path, **sections):
         required = {"model": {"name": "some/model"}, "data": {"train": "rows.jsonl"}, "rewards": ["right", "brief"]}
         self.config = Config.model_validate(required | sections)
-        self.path, self.step = path, 0
+        self.path = path
+        self.step = 0
 
     @contextlib.contextmanager
     def opened(self, step=0):
@@ -76,7 +79,8 @@ class Staged:
                 async with serving(
                     self.config.service, run_info(self.config), self.supervisor, self.folder, self.controls
                 ):
-                    self.url, self.token = self.folder.status["url"], run_token(self.path)
+                    self.url = self.folder.status["url"]
+                    self.token = run_token(self.path)
                     self.rewind()
                     async with aiohttp.ClientSession(self.url) as self.client:
                         yield self
@@ -87,13 +91,15 @@ class Staged:
             return await response.json()
 
     def add_steps(self, count, **changes):
-        for self.step in range(self.step + 1, self.step + count + 1):  # noqa: B020
+        for _ in range(count):
+            self.step += 1
             groups = [self.group((self.step - 1) * GROUPS + place) for place in range(GROUPS)]
             self.folder.write_step(self.line(self.step, groups) | changes, groups)
 
     def add_many_steps(self, count, with_episodes=20):
         """Only the last have episodes, and none waits for the disk."""
-        like, last = self.line(1, [self.group(0), self.group(3)]), self.step + count - with_episodes
+        like = self.line(1, [self.group(0), self.group(3)])
+        last = self.step + count - with_episodes
         with (self.path / "metrics.jsonl").open("a") as file:
             for step in range(self.step + 1, last + 1):
                 reward = 1 - math.exp(-2 * step / last) + random.gauss(0, 0.1)

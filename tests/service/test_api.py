@@ -25,10 +25,12 @@ async def code(run, method, path, **options):
 
 
 async def pages(run, path, key, **query):
-    found, place = [], {}
+    found = []
+    place = {}
     while place is not None:
         page = await run.get(path, **query | place)
-        found, place = found + page[key], page["next"]
+        found += page[key]
+        place = page["next"]
     return found
 
 
@@ -38,7 +40,7 @@ def connect(run):
 
 async def test_pages_give_each_step_and_group_once(run, monkeypatch):
     assert await pages(run, "/api/metrics", "metrics") == await pages(run, "/api/episodes", "groups") == []
-    run.add_steps(12)
+    run.add_steps(12, tasks={})  # a line without this key is filled in as it is read
     written = read_lines(run.path / "metrics.jsonl")
     assert await pages(run, "/api/metrics", "metrics", limit=5) == written
     for after in range(14):
@@ -76,14 +78,16 @@ async def test_pages_in_the_order_of_rewards_merge_into_the_true_order(run, monk
 
 
 async def test_episodes_that_an_earlier_start_dropped_are_not_taken_for_this_ones(run):
-    run.folder.write_episodes(file := run.folder.paths.unfinished_step, [run.group(7)])
+    file = run.folder.paths.unfinished_step
+    run.folder.write_episodes(file, [run.group(7)])
     assert [group["group_id"] for group in await pages(run, "/api/episodes", "groups", unfinished=1)] == [7]
     os.utime(file, (0, 0))
     assert await pages(run, "/api/episodes", "groups", unfinished=1) == []
 
 
 async def test_only_thumbnails_are_served(run):
-    (images := run.path / "images").mkdir()
+    images = run.path / "images"
+    images.mkdir()
     for name in ("a" * 32, "A" * 32, "photo"):
         (images / f"{name}.jpg").write_bytes(b"\xff\xd8 and so on")
     (images / f"{'b' * 32}.jpg").write_text("No JPEG.")
@@ -121,7 +125,9 @@ async def test_a_huge_completion_loses_its_middle(run):
     file = run.path / "episodes" / "step-000001.jsonl"
     file.write_text(json.dumps(read_lines(file)[0] | {"completion": "Well" + "." * 10**7 + "42"}) + "\n")
     text = (await run.get("/api/episodes"))["groups"][0]["episodes"][0]["completion"]
-    assert (text[:4], text[-2:], len(text) < 10**5) == ("Well", "42", True)
+    assert text.startswith("Well")
+    assert text.endswith("42")
+    assert len(text) < 10**5
 
 
 async def test_bad_requests_are_refused_and_change_nothing(run, capfd, caplog):
@@ -152,7 +158,8 @@ async def test_bad_requests_are_refused_and_change_nothing(run, capfd, caplog):
         (404, "GET", "/token", {}),
         (404, "GET", "/api/..%2ftoken", {}),
     ]
-    assert [await code(run, *request, **options) for _, *request, options in refusals] == [r[0] for r in refusals]
+    for expected, method, path, options in refusals:
+        assert await code(run, method, path, **options) == expected, (method, path)
     reader, writer = await connect(run)
     writer.write(f"POST /api/stop HTTP/1.1\r\nAuthorization Bearer {run.token}\r\n\r\n".encode())
     assert b" 400 " in await reader.readline()
@@ -198,11 +205,15 @@ async def test_a_port_in_use_is_refused(tmp_path):
 async def test_clients_that_stall_hold_neither_files_nor_other_clients_nor_the_end(tmp_path):
     files = psutil.Process().num_fds
     async with Staged(tmp_path).served() as run:
-        before, writers = files(), []
-        for number in range(300):
-            writers.append((await connect(run))[1])
-            writers[-1].transport.pause_reading()
-            writers[-1].write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 200 if number > 297 else b"GET /hea")
+        before = files()
+        half_a_request = b"GET /hea"
+        many_requests = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 200
+        writers = []
+        for sent in [half_a_request] * 298 + [many_requests] * 2:
+            _, writer = await connect(run)
+            writer.transport.pause_reading()
+            writer.write(sent)
+            writers.append(writer)
         assert (await run.get("/healthz"))["healthy"]
         assert files() - before - len(writers) < 140
     await until(lambda: files() < before + len(writers), 5)

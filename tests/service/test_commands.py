@@ -34,7 +34,8 @@ async def test_a_command_returns_only_once_it_has_had_its_effect(run, capsys):
     for name, (asked, change, said) in effects.items():
         command = started(name, run)
         await until(asked)
-        assert not (await asyncio.wait([command], timeout=0.3))[0]
+        await asyncio.wait([command], timeout=0.3)
+        assert not command.done()
         run.folder.update_status(**change)
         assert await command == 0
         assert said in capsys.readouterr().out
@@ -108,7 +109,8 @@ def test_a_path_that_is_no_run_is_refused_and_left_alone(tmp_path, name):
 
 def test_the_dashboard_refuses_bad_input_before_it_serves(tmp_path):
     with Staged(tmp_path / "run").opened() as run, socket.create_server(("127.0.0.1", 0)) as other:
-        (damaged := shutil.copytree(run.path, tmp_path / "damaged")).joinpath("config.yaml").write_text("[")
+        damaged = shutil.copytree(run.path, tmp_path / "damaged")
+        (damaged / "config.yaml").write_text("[")
         for run_dirs, port, cure in [
             ([damaged], 0, "Put it back"),
             ([run.path, tmp_path], 0, "Give a run's folder"),

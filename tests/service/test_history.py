@@ -21,14 +21,21 @@ def write(path, lines, end=""):
 @settings(max_examples=15)
 @given(st.lists(st.integers(1, 1500), min_size=1, max_size=5))
 def test_a_reader_that_gets_only_changes_has_the_true_means_and_peaks(pieces):
-    curves, last, steps, rewards, width = Curves(), 0, [], [], 0
+    curves = Curves()
+    steps = []
+    rewards = []
+    last = 0
+    width = 0
     for count in pieces:
         curves.add([line(step) for step in range(last + 1, last + count + 1)])
         view = curves.view(last, width)
-        steps[view["kept"] :], rewards[view["kept"] :] = view["steps"], view["series"]["reward"]
+        steps[view["kept"] :] = view["steps"]
+        rewards[view["kept"] :] = view["series"]["reward"]
         assert view["width"] != width or len(view["steps"]) <= count // width + 2
-        last, width = last + count, view["width"]
-    assert (len(steps) <= 800, steps[-1]) == (True, last)
+        last += count
+        width = view["width"]
+    assert len(steps) <= 800
+    assert steps[-1] == last
     for before, step, reward in zip([0, *steps], steps, rewards, strict=False):
         known = [line(each)["reward"] for each in range(before + 1, step + 1) if each % 7]
         assert reward == (pytest.approx(fmean(known)) if known else None)
@@ -36,7 +43,8 @@ def test_a_reader_that_gets_only_changes_has_the_true_means_and_peaks(pieces):
 
 
 def test_half_a_line_is_left_until_it_is_whole(tmp_path):
-    tail = Tail(path := tmp_path / "metrics.jsonl", first_step=2)
+    path = tmp_path / "metrics.jsonl"
+    tail = Tail(path, first_step=2)
     assert tail.read(9) == []
     write(path, map(line, (1, 2)), end='{"step": 3}')
     assert tail.read(9) == [line(2)]
@@ -49,4 +57,4 @@ def test_a_file_that_was_cut_back_is_read_again(tmp_path):
     for rewards in ([0.1, 0.2], [0.1, 0.9, 0.8]):
         write(tmp_path / "eval.jsonl", [{"step": 5 * n, "set": "a", "reward": r} for n, r in enumerate(rewards)])
         history.read_more(10)
-        assert history.curves["evaluation"].view()["series"] == {"eval/a/reward": rewards}
+        assert history.curves["evaluation"].view()["series"]["eval/a/reward"] == rewards

@@ -17,12 +17,16 @@ STALL_SECONDS = 10
 
 
 class Operator:
+    """Plays the person who watches and steers the run."""
+
     def __init__(self, project):
-        self.project, self.url = project, project.status["url"]
+        self.project = project
+        self.url = project.status["url"]
         self.token = (project.run_dir / "token").read_text()
 
     async def http(self, method, path, code=200, token=True, headers=None, **options):
-        headers = ({"Authorization": f"Bearer {self.token}"} if token else {}) | (headers or {})
+        bearer = {"Authorization": f"Bearer {self.token}"} if token else {}
+        headers = bearer | (headers or {})
         async with aiohttp.request(method, self.url + path, headers=headers, **options) as response:
             assert response.status == code, await response.text()
             return await response.json() if response.content_type == "application/json" else await response.text()
@@ -44,7 +48,8 @@ class Operator:
 
 async def reads_and_is_refused(you):
     status = await you.http("GET", "/api/status", token=False)
-    assert (status["state"], list(status["pipeline"])) == ("running", ["generating", "scoring", "buffered", "training"])
+    assert status["state"] == "running"
+    assert list(status["pipeline"]) == ["generating", "scoring", "buffered", "training"]
     assert (await you.http("GET", "/api/metrics?limit=2"))["metrics"] == you.project.metrics[:2]
     groups = (await you.http("GET", "/api/episodes?step=1"))["groups"]
     written = read_lines(you.project.run_dir / "episodes" / "step-000001.jsonl")
@@ -85,11 +90,12 @@ async def test_a_live_run_is_watched_and_steered(project):
         await expect(page.locator("#state")).to_have_text("paused")
         await expect(page.locator(".episode")).to_have_count(16)
         shown, pixels = await drawn(page)
-        assert (shown, pixels > 100) == (step, True)
+        assert shown == step
+        assert pixels > 100
         await long_pause
-        assert await you.http("GET", "/healthz", token=False) | {"quiet_seconds": 0} == {
-            "healthy": True, "state": "paused", "step": step, "quiet_seconds": 0
-        }  # fmt: skip
+        health = await you.http("GET", "/healthz", token=False)
+        del health["quiet_seconds"]
+        assert health == {"healthy": True, "state": "paused", "step": step}
         assert (await you.command("resume", "--json"))["state"] == "running"
         await you.sees_it_train()
 
@@ -112,7 +118,9 @@ async def test_a_live_run_is_watched_and_steered(project):
         assert "report.html" in await you.command("report")
         async with opened(browser, (project.run_dir / "report.html").as_uri()) as report:
             await expect(report.locator("#state")).to_have_text("stopped")
-            assert [(await drawn(report, title))[1] > 20 for title in ("Reward", "Evaluation", "Entropy")] == [True] * 3
+            for title in ("Reward", "Evaluation", "Entropy"):
+                _, pixels = await drawn(report, title)
+                assert pixels > 20, title
 
         assert you.token not in project.output + (project.run_dir / "logs" / "run.log").read_text()
         board = EventAccumulator(str(project.run_dir / "tensorboard")).Reload()

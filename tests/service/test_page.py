@@ -75,7 +75,8 @@ async def press(page, name):
 
 
 async def spot(page, title, step, steps=30, height=0.5):
-    await (plot := chart(page, title).locator(".overlay")).scroll_into_view_if_needed()
+    plot = chart(page, title).locator(".overlay")
+    await plot.scroll_into_view_if_needed()
     box = await plot.bounding_box()
     return box["x"] + box["width"] * step / steps, box["y"] + box["height"] * height
 
@@ -159,7 +160,8 @@ async def test_the_focus_outlasts_updates_and_beyond_loopback_the_page_asks_for_
             await page.get_by_label("Token", exact=True).fill(token)
             await page.keyboard.press("Enter")
             await expect(page.get_by_text(sign, exact=True)).to_be_visible()
-        await (link := page.get_by_role("button", name="Read group 1 of step 1")).focus()
+        link = page.get_by_role("button", name="Read group 1 of step 1")
+        await link.focus()
         run.folder.update_status(warnings=[{"name": "new", "message": HOSTILE}, warning | {"message": "It is 0.1."}])
         await expect(page.locator(".alert.warn")).to_contain_text([SHOWN, "It is 0.1."])
         await expect(link).to_be_focused()
@@ -188,7 +190,8 @@ async def test_the_command_compares_live_killed_and_old_runs_and_shows_no_value_
                 await expect(row("data.train")).to_have_text(["rows.jsonl"] * 2 + ["/tmp/project/train.jsonl"])
                 await expect(row("rewards.low_ids.use").last).to_have_text("/tmp/project/reward.py:low_ids")
                 keys = await row("rewards.judge.args.key").all_inner_texts()
-                assert (len(set(keys)), "hush" in await page.content()) == (3, False)
+                assert len(set(keys)) == 3
+                assert "hush" not in await page.content()
                 await expect(row("learner.updates_per_step")).to_have_count(0)  # which the old release lacked
 
                 legend = chart(page, "Reward").locator(".legend > span")
@@ -210,7 +213,8 @@ async def test_the_command_compares_live_killed_and_old_runs_and_shows_no_value_
 async def test_an_evaluation_shows_its_error_its_best_step_and_its_own_completions(page):
     await expect(page.locator("#figures")).to_contain_text(re.compile(r"sums/holdout0.375 ± 0.3[78] from 0"))
     await expect(chart(page, "Evaluation").locator(".mark.good")).to_have_text("best")
-    await page.mouse.move(*(place := await spot(page, "Evaluation", 12)))
+    place = await spot(page, "Evaluation", 12)
+    await page.mouse.move(*place)
     await expect(chart(page, "Evaluation").locator(".legend")).to_have_text(re.compile(r"holdout 0.125 ± 0.1[23]$"))
     await page.mouse.click(*place)
     await shows(page, "Step 10", "Step 10", "Step 0", "Step 0")
@@ -294,7 +298,8 @@ async def test_logged_figures_tasks_the_teacher_and_the_warm_start_are_drawn(pag
     for title, (step, legend) in legends.items():
         await expect(chart(page, title).locator(".legend > span")).to_have_text(legend)
         shown, pixels = await drawn(page, title)
-        assert (shown, pixels > 50) == (step, True)
+        assert shown == step
+        assert pixels > 50
     await page.mouse.click(*await spot(page, "Reward by task", 20, height=0.05))
     await shows(page, "Step 20", "Step 19", "Step 18", "Step 17")
     await expect(page.locator(".group > .line .badge")).to_have_text(["sums"] * 4)
@@ -307,7 +312,8 @@ async def test_an_agents_calls_are_a_tree_with_their_tools_and_all_text_stays_te
     await expect(page.locator(".call .tool")).to_have_text(['search {"for": "tea"}'])
     await expect(page.locator(".branch .branch .turn")).to_contain_text(["Green", "the green", "Black", "the black"])
     last = await page.locator(".call").last.inner_text()
-    assert (SHOWN in last, r"\u001b[2J \u202e" in last) == (True, True)
+    assert SHOWN in last
+    assert r"\u001b[2J \u202e" in last
     assert await page.evaluate("[window.hacked, document.images.length, document.scripts.length]") == [None, 0, 2]
 
 
@@ -379,7 +385,8 @@ async def test_a_phone_can_read_tap_and_zoom(browser, urls):
 
 
 async def test_a_report_of_a_failed_run_beside_a_long_one(browser, tmp_path):
-    short, long = Staged(tmp_path / "short", learner={"lr": 1e-5}), Staged(tmp_path / "long")
+    short = Staged(tmp_path / "short", learner={"lr": 1e-5})
+    long = Staged(tmp_path / "long")
     with short.opened(), long.opened():
         for run in (short, long):
             run.rewind()
@@ -388,8 +395,9 @@ async def test_a_report_of_a_failed_run_beside_a_long_one(browser, tmp_path):
         short.add_steps(1, fates={"failed": 1})
         short.evaluate(0.5, name="<b>test", passes={"right": {"pass@1": 0.0}, "form": {"pass@1": 1.0}})
         short.folder.update_status(state="failed", error={"task": "rewards", "message": HOSTILE})
-    *_, last = lines = read_lines(episodes := short.folder.paths.episodes_of(12))
-    last["fate"] = "failed"
+    episodes = short.folder.paths.episodes_of(12)
+    lines = read_lines(episodes)
+    lines[-1]["fate"] = "failed"
     episodes.write_text("".join(json.dumps(line) + "\n" for line in lines))
     async with opened(browser, write_report([short.path, long.path], tmp_path).as_uri()) as page:
         await expect(page.locator("tr", has_text="learner.lr")).to_have_text("learner.lr0.000010.000001")
@@ -410,4 +418,5 @@ async def test_a_run_that_a_release_stored_opens(browser, tmp_path, name):
             await expect(page.locator("#groups[aria-busy=false] h3").first).to_have_text("Step 4")
             await expect(page.locator("#groups")).to_contain_text("Say ")
             step, pixels = await drawn(page)
-            assert (step, pixels > 0) == (4, True)
+            assert step == 4
+            assert pixels > 0

@@ -8,6 +8,8 @@ import pytest
 from grpo.commands import report
 from grpo.commands.report import write_report
 from grpo.errors import InputError
+from grpo.storage.checkpoints import Checkpoints
+from grpo.storage.paths import RunPaths
 from tests.service.showcase import IMAGE, JPEG, showcase
 from tests.service.staged import Staged
 from tests.support.project import ROOT
@@ -23,9 +25,11 @@ def test_a_report_holds_episodes_from_all_over_a_run_up_to_its_size(tmp_path, mo
         run.rewind()
         assert write_report([tmp_path], None) == tmp_path / "report.html"  # with no step yet
         run.add_steps(41)
-    (shown,) = runs_in(file := write_report([tmp_path], None))
+    file = write_report([tmp_path], None)
+    (shown,) = runs_in(file)
     assert {group["step"] for group in shown["groups"]} >= {1, 11, 21, 31, 41}
-    assert (shown["all_groups"], 10_000 < len(json.dumps(shown["groups"])) < 12_100) == (False, True)
+    assert shown["all_groups"] is False
+    assert 10_000 < len(json.dumps(shown["groups"])) < 12_100
     assert "hush-hush" not in file.read_text()
     for runs, output, cure in [
         ([tmp_path], tmp_path / "no" / "such.html", "--output"),
@@ -52,8 +56,10 @@ def test_a_report_leaves_nothing_out_while_it_has_room(tmp_path, monkeypatch):
 
 def test_runs_differ_in_their_rows_even_under_one_file_name(tmp_path):
     first, second = (shutil.copytree(ROOT / "tests" / "format-1" / "run", tmp_path / name) for name in "ab")
-    manifest = second / "checkpoints" / "step-000004" / "checkpoint.json"
-    manifest.write_text(re.sub(r'"rows \w+"', '"rows 0123"', manifest.read_text()))
+    checkpoints = Checkpoints(RunPaths(second).checkpoints)
+    checkpoint = checkpoints.open(4)
+    checkpoint.manifest.settings["tasks.train.data.train"] = "rows 0123"
+    checkpoints.copy(checkpoint, checkpoint.manifest)
     one, other = (run["settings"] for run in runs_in(write_report([first, second], tmp_path)))
     assert {key: other[key] for key in one if one[key] != other[key]} == {"data.train (rows)": "0123"}
 
@@ -63,7 +69,8 @@ def test_a_small_report_has_what_a_warning_links_to_and_counts_each_image_once(t
     path = showcase(tmp_path)
     for image, is_in in [(JPEG + bytes(6000), True), (JPEG + bytes(20_000), False)]:
         (path / IMAGE).write_bytes(image)
-        (shown,) = runs_in(file := write_report([path], None))
+        file = write_report([path], None)
+        (shown,) = runs_in(file)
         assert file.read_text().count(base64.b64encode(image).decode()) == is_in
         assert len(json.dumps([shown["groups"], shown["images"]])) < 20_100
         assert any((group["step"], group["group_id"]) == (7, 14) for group in shown["groups"]) == is_in

@@ -24,12 +24,19 @@ def wandb_records(path):
     """The file is a LevelDB log of protocol buffers: a header, then blocks of 32 KiB that hold pieces of records."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, offset, record = path.read_bytes(), 7, b""
-    while offset + 7 <= len(data):
-        if (left := -offset % 32768) < 7:
-            offset += left
-        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
-        record, offset = record + data[offset + 7 : offset + 7 + length], offset + 7 + length
+    data = path.read_bytes()
+    header_bytes = 7  # of the file, and of each piece
+    offset = header_bytes
+    record = b""
+    while offset + header_bytes <= len(data):
+        left_in_block = -offset % 32768
+        if left_in_block < header_bytes:
+            offset += left_in_block
+        length = int.from_bytes(data[offset + 4 : offset + 6], "little")
+        kind = data[offset + 6]
+        offset += header_bytes
+        record += data[offset : offset + length]
+        offset += length
         if kind in (1, 4):  # a whole record, or its last piece
             yield Record.FromString(record)
             record = b""
@@ -65,9 +72,8 @@ async def test_both_sinks_continue_the_same_run_after_a_resume(tmp_path, monkeyp
     ]
     assert [row["step"] for start in rows for row in start if "eval/test/reward" in row] == [0, 6]
     files = [path for path in run.path.rglob("*") if path.is_file() and path.name not in ("config.yaml", "token")]
-    assert [
-        path for path in files if KEY.encode() in path.read_bytes() or run.token.encode() in path.read_bytes()
-    ] == []
+    for secret in (KEY, run.token):
+        assert [path for path in files if secret.encode() in path.read_bytes()] == []
 
 
 async def test_a_sink_that_fails_and_one_that_hangs_are_warnings(tmp_path, monkeypatch, caplog):

@@ -10,9 +10,11 @@ from grpo.storage import disk
 
 @pytest.mark.parametrize("fatal_rename", [1, 2])
 def test_a_crash_while_a_folder_is_replaced_leaves_the_old_one(tmp_path, monkeypatch, fatal_rename):
-    (folder := tmp_path / "model").mkdir()
+    folder = tmp_path / "model"
+    folder.mkdir()
     (folder / "weights").write_text("old")
-    rename, renames = Path.rename, []
+    rename = Path.rename
+    renames = []
 
     def crashing(path, target):
         renames.append(path)

@@ -23,7 +23,8 @@ from grpo.supervisor.masking import masked
 def test_what_looks_secret_is_masked(monkeypatch, name, value, shown, is_masked):
     monkeypatch.setenv(name, value)
     [text] = masked({"lines": [f"It was {shown}."]})["lines"]
-    assert (f"[${name}]" in text, shown in text) == (is_masked, not is_masked)
+    assert (f"[${name}]" in text) == is_masked
+    assert (shown in text) != is_masked
 
 
 async def test_a_childs_log_has_no_secret_wherever_its_output_is_cut(monkeypatch, tmp_path):

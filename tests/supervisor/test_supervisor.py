@@ -13,6 +13,10 @@ from grpo.supervisor import Child, Stop, Supervisor, Thread, Wait
 from tests.support.project import unless_gone, wait_until
 
 
+def is_alive(process):
+    return process.is_running() and unless_gone(process.status) not in (None, "zombie")
+
+
 async def forever():
     await asyncio.Event().wait()
 
@@ -92,15 +96,29 @@ async def test_no_descendant_outlives_a_child(tmp_path, victim):
     script = f"trap '' TERM; ({detach} sleep 600 & echo $!); echo $$; echo $PPID; exec sleep 600"
     async with Child.running(["sh", "-c", script], tmp_path / "log", os.environ) as child:
         wait_until(lambda: len(child.log_lines()) == 3)
-        orphan, shell, keeper = processes = [psutil.Process(int(line)) for line in child.log_lines()]
+        processes = [psutil.Process(int(line)) for line in child.log_lines()]
+        orphan, shell, keeper = processes
         assert os.getsid(shell.pid) != os.getsid(0)
         assert orphan.is_running()
         if victim:
-            (keeper if victim == "keeper" else shell).kill()
+            killed = keeper if victim == "keeper" else shell
+            killed.kill()
             await child.wait()
             assert child.how_it_ended() == "was killed by SIGKILL"
-    time.sleep(0.2 * (victim == "keeper"))
-    assert not any(p.is_running() and unless_gone(p.status) not in (None, "zombie") for p in processes)
+    if victim == "keeper":
+        time.sleep(0.2)
+    assert not any(map(is_alive, processes))
+
+
+async def test_a_keeper_that_does_not_answer_is_killed_with_its_session(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo.supervisor.child._CLOSE_SECONDS", 1)
+    script = "echo $$; echo $PPID; exec sleep 600"
+    async with Child.running(["sh", "-c", script], tmp_path / "log", os.environ) as child:
+        wait_until(lambda: len(child.log_lines()) == 2)
+        shell, keeper = (psutil.Process(int(line)) for line in child.log_lines())
+        keeper.suspend()
+    assert child.how_it_ended() == "was killed by SIGKILL"
+    wait_until(lambda: not is_alive(shell))
 
 
 HOLDS_SHARED_MEMORY = """
@@ -116,7 +134,8 @@ time.sleep(600)
 async def test_no_shared_memory_outlives_a_child(tmp_path, fault):
     async with Child.running([sys.executable, "-c", HOLDS_SHARED_MEMORY], tmp_path / "log", os.environ) as child:
         name, tracker, holder = wait_until(child.log_lines)[0].split()
-        assert (segment := Path("/dev/shm", name)).exists()
+        segment = Path("/dev/shm", name)
+        assert segment.exists()
         if fault == "the tracker is slow":
             os.kill(int(tracker), signal.SIGSTOP)
             child.release()

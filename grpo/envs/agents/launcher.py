@@ -61,26 +61,36 @@ class Launcher(Service):
 
     async def answer(self, request: Start | Kill) -> Outcome | None:
         if isinstance(request, Kill):
-            for number in (SHOW_STACK, signal.SIGKILL):
-                if request.episode in self._busy:
-                    os.kill(self._busy[request.episode], number)
-                    await asyncio.sleep(_STACK_SECONDS)
+            await self._kill(request.episode)
             return None
-        self._busy[request.episode] = self._processes.take()
+        pid = self._processes.take()
+        self._busy[request.episode] = pid
         try:
-            return await self._processes.run(self._busy[request.episode], self._agent, request.inputs)
+            return await self._processes.run(pid, self._agent, request.inputs)
         finally:
             del self._busy[request.episode]
+
+    async def _kill(self, episode: int) -> None:
+        for number in (SHOW_STACK, signal.SIGKILL):
+            if episode in self._busy:  # it may end between the two signals
+                os.kill(self._busy[episode], number)
+                await asyncio.sleep(_STACK_SECONDS)
+
+
+def _set_variables() -> None:
+    """Makes `python` the one that has grpo's packages, and lets no proxy stand between an agent and the endpoint."""
+    path = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{path}"
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    for name in ("no_proxy", "NO_PROXY"):
+        os.environ[name] = f"{exempt},127.0.0.1" if exempt else "127.0.0.1"
 
 
 class _Processes:
     """Forks processes that can each run any of the agents. The first fork comes after all of those have loaded."""
 
     def __init__(self) -> None:
-        # `python` is then the one that has grpo's packages, and no proxy stands between an agent and the endpoint.
-        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-        exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        os.environ |= dict.fromkeys(("no_proxy", "NO_PROXY"), f"{exempt},127.0.0.1" if exempt else "127.0.0.1")
+        _set_variables()
         adopt_orphans()
         self._agents: list[process.Agent] = []
         self._helpers: set[int] = set()  # the processes that the agents' imports have started
@@ -114,15 +124,17 @@ class _Processes:
             outcome: Outcome = channel.recv()
             self._idle.append(pid)
             return outcome
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError):  # the process has died
             pass
         finally:
             loop.remove_reader(channel)
-        return Outcome("died", detail=f"Its process {how_it_ended(self._bury(pid))}.")
+        exit_code = self._bury(pid)
+        return Outcome("died", detail=f"Its process {how_it_ended(exit_code)}.")
 
     def _fork(self) -> int:
         ours, theirs = Pipe()
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             try:
                 for channel in (ours, *self._channels.values()):
                     channel.close()

@@ -1,6 +1,5 @@
 """Runs the users' agent, one episode at a time, in a process that launcher.py has forked."""
 
-import contextlib
 import faulthandler
 import json
 import os
@@ -28,15 +27,21 @@ Agent = Callable[[dict[str, Any]], Any]
 
 
 class CommandFailed(Exception):
-    pass
+    """Says that an agent's command has ended with an error."""
 
 
 def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
     function = user_code.load(use)
-    names = accepted(function, args, list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", *columns])))
+    offered = list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", *columns]))
+    names = accepted(function, args, offered)
     if not {"base_url", "api_key"} <= set(names):
         raise InputError("it must take `base_url` and `api_key`, and give them to its client.")
-    return lambda inputs: without_a_loop(maybe_await(function(**{name: inputs[name] for name in names}, **args)))
+
+    def run(inputs: dict[str, Any]) -> Any:
+        result = function(**{name: inputs[name] for name in names}, **args)
+        return without_a_loop(maybe_await(result))
+
+    return run
 
 
 def command_agent(command: list[str]) -> Agent:
@@ -53,12 +58,19 @@ def command_agent(command: list[str]) -> Agent:
                 output, errors = _tails(child)
         if code := child.returncode:
             raise CommandFailed(f"it {how_it_ended(code)}. Its standard error ended with:\n{errors[-2000:].rstrip()}")
-        with contextlib.suppress(ValueError):  # a last line that is no JSON is no reward
-            if type(last := json.loads(output.rstrip().rpartition("\n")[2])) in (int, float, dict):
-                return last
-        return None
+        return _printed_reward(output)
 
     return run
+
+
+def _printed_reward(output: str) -> Any:
+    """Returns the number or the JSON object on the output's last line, or None if that line holds anything else."""
+    last_line = output.rstrip().rpartition("\n")[2]
+    try:
+        value = json.loads(last_line)
+    except ValueError:
+        return None
+    return value if type(value) in (int, float, dict) else None  # `isinstance` would take a bool for an int
 
 
 def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
@@ -71,7 +83,8 @@ def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
             if child.poll() is not None:
                 kill_descendants()
             for key, _ in selector.select(0.05):
-                if not (data := os.read(key.fd, _TAIL_BYTES)):
+                data = os.read(key.fd, _TAIL_BYTES)
+                if not data:
                     selector.unregister(key.fd)
                 sys.stdout.buffer.write(data)
                 tails[key.fd] = (tails[key.fd] + data)[-_TAIL_BYTES:]
@@ -102,5 +115,7 @@ def _rewards(result: Any) -> dict[str, float | None]:
     def refusal(what: str) -> BadResult:
         return BadResult(f"returned {what}. It must return None, a finite number, or a dict of such numbers by name.")
 
-    named = {} if result is None else result if isinstance(result, Mapping) else {"agent": result}
+    if result is None:
+        return {}
+    named = result if isinstance(result, Mapping) else {"agent": result}
     return {shorten(str(name), 100): score(value, refusal) for name, value in named.items()}
