@@ -38,20 +38,25 @@ class ClassEnvironment(ToolEnvironment):
     async def _begin(self, state: EpisodeState) -> None:
         state.worker = self._runner.least_busy()
         state.worker.open_episodes += 1
-        if (step := await self._step(state)) and step.observations:
-            opening, joint = None, "\n\n" if self._runner.metadata.has_step else ""  # TRL puts nothing between the two
-            if may_fit(step, self._max_tokens):
-                extend = self._template.prompt_with
-                opening = await self._tokens_of(state, extend, state.prompt, step.observations, joint)
-            if opening and len(opening) < state.max_context:
-                state.context = opening
-                state.episode.turns += step.messages
-            elif not state.failure:
-                state.failure = Outcome("raised", detail="`reset` returned more tokens than environment.max_tokens.")
+        step = await self._step(state)
+        if step and step.observations:
+            await self._add_to_prompt(state, step)
         elif step and not self._has_data:
             raise RunError("The environment's `reset` returned no prompt. Have it return one, or set data.train.")
         if state.failure:
             await self._end(state)
+
+    async def _add_to_prompt(self, state: EpisodeState, step: Step) -> None:
+        """Adds what `reset` has returned to the episode's prompt, or fails the episode if that does not fit."""
+        opening = None
+        if may_fit(step, self._max_tokens):
+            joint = "\n\n" if self._runner.metadata.has_step else ""  # TRL puts nothing between the two
+            opening = await self._tokens_of(state, self._template.prompt_with, state.prompt, step.observations, joint)
+        if opening and len(opening) < state.max_context:
+            state.context = opening
+            state.episode.turns += step.messages
+        elif not state.failure:
+            state.failure = Outcome("raised", detail="`reset` returned more tokens than environment.max_tokens.")
 
     async def _act(self, state: EpisodeState, action: Action) -> Step | None:
         state.actions.append(action)
@@ -64,24 +69,33 @@ class ClassEnvironment(ToolEnvironment):
         return await self._call_worker(state, request)
 
     async def _end(self, state: EpisodeState) -> None:
-        if not state.failure and not self.shows_state:
-            state.episode.rewards["environment"] = math.fsum(step.reward or 0 for step in state.steps)
-        elif not state.failure and (last := await self._act(state, None)):
-            state.episode.rewards |= {"environment": last.reward} if self.gives_reward else {}
-            state.episode.environment = last.attributes
+        if not state.failure:
+            await self._collect_reward(state)
         await super()._end(state)
         await self._close(state)
+
+    async def _collect_reward(self, state: EpisodeState) -> None:
+        """Sums the rewards of a class with `step`. A class of tools is asked for its reward and its attributes."""
+        episode = state.episode
+        if not self.shows_state:
+            episode.rewards["environment"] = math.fsum(step.reward or 0 for step in state.steps)
+        elif last := await self._act(state, None):
+            if self.gives_reward:
+                episode.rewards["environment"] = last.reward
+            episode.environment = last.attributes
 
     async def _close(self, state: EpisodeState) -> None:
         if worker := state.worker:
             outcome = await self._runner.call(Close(state.id), state.seed, worker)
             worker.open_episodes -= 1
-            state.worker, state.failure_to_close = None, None if outcome.kind == "returned" else outcome
+            state.worker = None
+            state.failure_to_close = None if outcome.kind == "returned" else outcome
 
     def _abandon(self, episodes: list[EpisodeState]) -> None:
         for state in episodes:
             if state.worker:
-                self._closing.add(task := self._supervisor.spawn("environment", self._close(state)))
+                task = self._supervisor.spawn("environment", self._close(state))
+                self._closing.add(task)
                 task.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:

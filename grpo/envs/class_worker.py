@@ -29,25 +29,32 @@ _MOST_PIECES = 10_000  # of an attribute's JSON; a larger one, such as a data se
 
 
 class Instances(Service):
+    """Makes an instance of the users' class for each episode, and calls its methods for the run."""
+
     holds_state = True
 
     def __init__(self, config: EnvironmentConfig, columns: list[str]) -> None:
-        self._class, self._args = user_code.load(use := config.use or ""), config.args
+        use = config.use or ""
+        self._class = user_code.load(use)
+        self._args = config.args
         if not inspect.isclass(self._class):
             raise InputError(f"{use} is no class. Name one with `reset` and `step`, or list functions in `tools`.")
         if not callable(getattr(self._class, "reset", None)):
             raise InputError(f"{use} has no method `reset`. Give it `reset(self, **columns)`.")
         accepted(self._class, self._args, [])
-        self._accepted = accepted(_bound(self._class, "reset"), {}, list(dict.fromkeys(["prompt", "seed", *columns])))
-        self._tools, has_step = Tools(config), _has_step(self._class)
-        for name in [] if has_step else _tool_names(self._class):
+        offered = list(dict.fromkeys(["prompt", "seed", *columns]))
+        self._accepted = accepted(_bound(self._class, "reset"), {}, offered)
+        self._tools = Tools(config)
+        has_step = _has_step(self._class)
+        tool_methods = [] if has_step else _tool_names(self._class)
+        for name in tool_methods:
             self._tools.add(name, _bound(self._class, name))
         if not has_step and not self._tools.metadata.tools:
             raise InputError(f"{use} has no method `step`. Give it `step(self, text)`, or methods that are tools.")
         self.is_async = self._tools.is_async and (not has_step or is_async(_bound(self._class, "step")))
         has_reward = has_step or hasattr(self._class, "get_reward")
         self.metadata = replace(self._tools.metadata, has_step=has_step, has_reward=has_reward)
-        self._closes = has_step or "close" not in _tool_names(self._class)
+        self._close_is_a_tool = "close" in tool_methods
         self._instances: dict[int, Any] = {}
         self._busy: dict[int, asyncio.Task[Any]] = {}
 
@@ -55,7 +62,8 @@ class Instances(Service):
         if isinstance(request, Close):
             await self._close(request.episode)
             return None
-        if self.is_async and (task := asyncio.current_task()):
+        task = asyncio.current_task() if self.is_async else None  # other code runs without an event loop
+        if task:
             self._busy[request.episode] = task
         try:
             if request.episode not in self._instances:
@@ -81,7 +89,8 @@ class Instances(Service):
         random.seed(f"{request.seed}/{turn}")
         began = time.monotonic()
         if not turn:
-            instance = self._instances[request.episode] = self._class(**self._args)
+            instance = self._class(**self._args)
+            self._instances[request.episode] = instance
             inputs = for_users({name: request.inputs[name] for name in self._accepted})
             step = _opening(await maybe_await(instance.reset(**inputs)))
         else:
@@ -101,7 +110,9 @@ class Instances(Service):
         if task := self._busy.get(episode):  # the run gave the episode up in the middle of a call
             task.cancel()
             await asyncio.wait([task])
-        if (close := getattr(self._instances.pop(episode, None), "close", None)) and self._closes:
+        instance = self._instances.pop(episode, None)
+        close = getattr(instance, "close", None)
+        if close and not self._close_is_a_tool:
             await maybe_await(close())
 
 
@@ -115,7 +126,8 @@ def _has_step(environment: type) -> bool:
     """Tells a class that reads the model's turns from a class of tools, one of which may be called `step` too."""
     if not callable(getattr(environment, "step", None)):
         return False
-    if (signature := inspect.signature(_bound(environment, "step"))).return_annotation in (str, "str"):
+    signature = inspect.signature(_bound(environment, "step"))
+    if signature.return_annotation in (str, "str"):
         return False
     try:
         signature.bind("text")
@@ -130,8 +142,10 @@ def _has_step(environment: type) -> bool:
 def _tool_names(environment: type) -> list[str]:
     """Returns the public methods, as TRL does, but for a `close` that takes no arguments."""
     names = [name for name, _ in inspect.getmembers(environment, inspect.isfunction) if not name.startswith("_")]
-    closes = "close" in names and not inspect.signature(_bound(environment, "close")).parameters
-    return [name for name in names if name not in ("reset", "get_reward", "close" * closes)]
+    not_tools = ["reset", "get_reward"]
+    if "close" in names and not inspect.signature(_bound(environment, "close")).parameters:
+        not_tools.append("close")
+    return [name for name in names if name not in not_tools]
 
 
 def _attributes(instance: Any) -> Attributes:
@@ -148,9 +162,11 @@ def _messages(given: Any) -> Chat | None:
     """Returns an observation as messages, or None if it is none."""
     if shown := observed(given):
         return [message_of("user", shown)]
-    listed = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if isinstance(given, str):
+        return [message_of("user", given)]
+    listed = given if isinstance(given, list) else [given]
     messages = []
-    for message in listed if isinstance(listed, list) else [listed]:
+    for message in listed:
         match message:
             case {"role": "system" | "user" | "tool" as role, "content": str(content)}:
                 messages.append(message_of(role, content))
@@ -164,7 +180,8 @@ def _messages(given: Any) -> Chat | None:
 def _opening(result: Any) -> Step:
     if isinstance(result, str | None):
         return Step(as_text(result or ""))
-    if not (messages := _messages(result)):
+    messages = _messages(result)
+    if not messages:
         raise BadResult(
             f"returned {shorten(repr(result), 80)} from `reset`, which must return None, text, {_MESSAGES}."
         )
@@ -181,8 +198,10 @@ def _checked(result: Any) -> Step:
     if not isinstance(result, tuple | list) or len(result) != 3 or result[2] not in (True, False):
         raise refusal(shorten(repr(result), 80))
     observation, reward, done = result
-    if (messages := [] if done else _messages(observation)) is None:
+    messages = [] if done else _messages(observation)
+    if messages is None:
         raise refusal(f"{shorten(repr(observation), 80)} as an observation")
-    if (number := score(reward, refusal)) is None:
+    number = score(reward, refusal)
+    if number is None:
         raise refusal(f"{reward} as a score")
     return Step(messages, number)

@@ -68,7 +68,9 @@ class Environment:
 
 class _Stopping:
     def __init__(self, generator: Generator, decoder: Decoder, thread: Thread) -> None:
-        self._generator, self._decoder, self._thread = generator, decoder, thread
+        self._generator = generator
+        self._decoder = decoder
+        self._thread = thread
 
     async def generate(self, request: Request) -> list[Completion]:
         completions = await self._generator.generate(request)
@@ -104,5 +106,7 @@ def prompt_and_completion(prompt: Prompt, episode: Episode) -> tuple[str | Chat,
     turns = episode.turns or [{"role": "assistant", "content": episode.text}]
     # What `reset` returned belongs to the prompt, since rewards take completion[0] for the model's.
     first = next((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), 0)
-    is_blank = first and not prompt.content[-1]["content"]  # as it is without a data file
-    return prompt.content[: -1 if is_blank else None] + turns[:first], turns[first:]
+    messages = prompt.content
+    if first and not messages[-1]["content"]:  # the row's message is blank, as it is without a data file
+        messages = messages[:-1]
+    return messages + turns[:first], turns[first:]

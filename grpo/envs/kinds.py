@@ -20,9 +20,8 @@ from grpo.workers.job import Job
 def environment_jobs(task: TaskSettings, columns: list[str]) -> list[Job]:
     """Returns the users' code that the task's environment runs, for the executor."""
     if task.agent:
-        return [
-            Job("agent", task.title("agent"), task.key("agent"), task.agent, partial(Launcher, task.agent, columns))
-        ]
+        launch = partial(Launcher, task.agent, columns)
+        return [Job("agent", task.title("agent"), task.key("agent"), task.agent, launch)]
     config = task.environment
     if not config:
         return []

@@ -23,25 +23,25 @@ class ServerLost(Exception):
 
 
 class ToolError(Exception):
-    pass
+    """Carries an error that a server's tool has reported, for the model to read."""
 
 
 class McpServer:
+    """Holds one worker's connection to an MCP server, and connects again when that is lost."""
+
     def __init__(self, target: str | list[str], timeout: float) -> None:
         """Takes the server's URL, or the command that starts it."""
-        self._target, self._timeout, self._stack = target, timeout, contextlib.ExitStack()
+        self._target = target
+        self._timeout = timeout
+        self._stack = contextlib.ExitStack()
         self._name = target if isinstance(target, str) else shlex.join(target)
         self._client: Any = None
+        self._portal: Any = None  # runs the client's coroutines on the connection's own thread
 
     def tools(self) -> Iterator[tuple[dict[str, Any], Callable[..., Any]]]:
         """Connects, and yields each tool's schema with a function that calls it."""
         try:
-            client, listed, cursor = self._connected(), [], None
-            for _ in range(_MOST_PAGES):
-                page = self._portal.call(partial(client.list_tools, cursor=cursor))
-                listed += page.tools
-                if not (cursor := page.next_cursor):
-                    break
+            listed = self._list_tools()
         except ImportError as error:
             raise InputError("`mcp` needs a library. Install it: pip install 'mcp>=2.4,<3'") from error
         except Exception as error:  # the library passes on the errors of any transport
@@ -57,13 +57,26 @@ class McpServer:
         self._client = None
         self._stack.close()
 
+    def _list_tools(self) -> list[Any]:
+        client = self._connected()
+        listed = []
+        cursor = None
+        for _ in range(_MOST_PAGES):
+            page = self._portal.call(partial(client.list_tools, cursor=cursor))
+            listed += page.tools
+            cursor = page.next_cursor
+            if not cursor:
+                break
+        return listed
+
     def _connected(self) -> Any:
         import mcp  # an extra
         from anyio.from_thread import start_blocking_portal
 
         if not self._client:
             self.close()
-            if isinstance(target := self._target, str):
+            target = self._target
+            if isinstance(target, str):
                 client = mcp.Client(target, read_timeout_seconds=self._timeout, keep_open_on_network_error=True)
             else:
                 program = sys.executable if target[0] == "python" else target[0]
@@ -89,17 +102,25 @@ class McpServer:
             if is_lost or isinstance(error, RequestTimeoutError) or not isinstance(error, MCPError):
                 raise ServerLost(f"The MCP server {self._name} did not answer: {_cause(error)}") from None
             raise
-        texts = [getattr(part, "text", f"[{part.type}]") for part in result.content]
-        text = "\n".join(texts) if texts or result.structured_content is None else json.dumps(result.structured_content)
-        if result.is_error:
-            raise ToolError(text)
-        if not any(part.type == "image" for part in result.content):
-            return text
-        return [
-            Image(base64.b64decode(p.data)) if p.type == "image" else t
-            for p, t in zip(result.content, texts, strict=True)
-        ]
+        return _content(result)
+
+
+def _content(result: Any) -> str | list[str | Image]:
+    """Returns a tool's result as text, or as texts and images. Raises ToolError if the result is an error."""
+    texts = [getattr(part, "text", f"[{part.type}]") for part in result.content]
+    is_only_structured = not texts and result.structured_content is not None
+    whole = json.dumps(result.structured_content) if is_only_structured else "\n".join(texts)
+    if result.is_error:
+        raise ToolError(whole)
+    if not any(part.type == "image" for part in result.content):
+        return whole
+    return [
+        Image(base64.b64decode(part.data)) if part.type == "image" else text
+        for part, text in zip(result.content, texts, strict=True)
+    ]
 
 
 def _cause(error: BaseException) -> str:
-    return _cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else str(error) or type(error).__name__
+    if isinstance(error, ExceptionGroup):
+        return _cause(error.exceptions[0])
+    return str(error) or type(error).__name__

@@ -80,26 +80,14 @@ class MultiTurn(Environment):
         return group_size
 
     def pop_metrics(self) -> dict[str, int]:
-        counts, self._counts = dict(self._counts), Counter(dict.fromkeys(self._counts, 0))
+        counts = dict(self._counts)
+        self._counts = Counter(dict.fromkeys(counts, 0))
         return counts
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         request = replace(request, session=Session())
-
-        async def take_turn(alike: list[EpisodeState]) -> None:
-            first = alike[0]
-            seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
-            room = min(request.max_new_tokens, first.tokens_left)
-            own = replace(request, prompt_ids=first.context, samples=len(alike), max_new_tokens=room, seed=seed)
-            completions = await generator.generate(own)
-            await self._all(map(self._after_turn, alike, completions))
-
-        async def play_on(episodes: list[EpisodeState]) -> None:
-            while len(branches := _by_context(episodes)) == 1:
-                await take_turn(branches[0])
-            await self._all(map(play_on, branches))
-
-        number, prompt = next(self._group_numbers), group.prompt
+        number = next(self._group_numbers)
+        prompt = group.prompt
         limit = len(prompt.token_ids) + self._max_tokens
         episodes = [
             EpisodeState(next(self._episode_ids), index, request.seed, prompt, prompt.token_ids, limit)
@@ -108,13 +96,30 @@ class MultiTurn(Environment):
         try:
             await self._all(map(self._begin, episodes))
             openings = [state.context for state in episodes]
-            await play_on(episodes)
+            await self._play_on(episodes, request, generator)
         finally:
             self._abandon(episodes)
         self._count_failures(number, group, episodes)
         # The group's prompt is what all of its episodes begin with, which is not the row's if `reset` added to it.
         group.prompt = replace(prompt, token_ids=list(os.path.commonprefix(openings)))
         group.episodes = [state.episode for state in episodes]
+
+    async def _play_on(self, episodes: list[EpisodeState], request: Request, generator: Generator) -> None:
+        """Plays the episodes together while they are alike. Once they differ, each branch goes on by itself."""
+        branches = _by_context(episodes)
+        while len(branches) == 1:
+            await self._take_turn(branches[0], request, generator)
+            branches = _by_context(episodes)
+        await self._all(self._play_on(branch, request, generator) for branch in branches)
+
+    async def _take_turn(self, alike: list[EpisodeState], request: Request, generator: Generator) -> None:
+        """Samples a turn for each of the episodes, which have the same context, and has each turn answered."""
+        first = alike[0]
+        seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
+        room = min(request.max_new_tokens, first.tokens_left)
+        own = replace(request, prompt_ids=first.context, samples=len(alike), max_new_tokens=room, seed=seed)
+        completions = await generator.generate(own)
+        await self._all(map(self._after_turn, alike, completions))
 
     async def _begin(self, state: EpisodeState) -> None:
         """Prepares an episode for the model's first turn."""
@@ -163,32 +168,44 @@ class MultiTurn(Environment):
         episode.turns.append({"role": "assistant", "content": episode.text})
         if completion.finish_reason == "length":  # half of an action is not acted on
             self._cut(episode, MAX_NEW_TOKENS if state.tokens_left else _MAX_TOKENS)
-        elif (observations := await self._respond(state)) and await self._observe(state, observations):
-            return
+        else:
+            observations = await self._respond(state)
+            if observations and await self._observe(state, observations):
+                return
         await self._end(state)
 
     async def _observe(self, state: EpisodeState, observations: Chat) -> bool:
-        """Adds the observations to the context, unless a limit ends the episode with the model's last turn."""
-        episode, limit = state.episode, _MAX_TOKENS
-        if len(episode.completions) == self._config.max_turns:
-            limit = "environment.max_turns"
-        elif math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
-            limit = "environment.max_seconds"
-        elif images_in(observations) and not await self.tokenizer_thread.call(
-            self._template.can_show, episode.completions
-        ):
-            limit = "an image that followed a sampled image token"
-        elif may_fit(state.steps[-1], state.tokens_left):
-            between = partial(self._template.between_turns, **state.prompt.template_args)
-            token_ids = await self._tokens_of(state, between, state.context[-1], episode.turns[-1], observations)
-            if state.failure:
-                return False
-            if len(token_ids) < state.tokens_left:
-                state.context = state.context + token_ids
-                episode.turns += observations
-                return True
-        self._cut(episode, limit)
-        return False
+        """Adds the observations to the context, and returns whether the episode goes on.
+
+        If a limit leaves no room for another turn, the episode ends with the model's last one.
+        """
+        episode = state.episode
+        if limit := await self._limit_reached(state, observations):
+            self._cut(episode, limit)
+            return False
+        between = partial(self._template.between_turns, **state.prompt.template_args)
+        token_ids = await self._tokens_of(state, between, state.context[-1], episode.turns[-1], observations)
+        if state.failure:
+            return False
+        if len(token_ids) >= state.tokens_left:
+            self._cut(episode, _MAX_TOKENS)
+            return False
+        state.context = state.context + token_ids
+        episode.turns += observations
+        return True
+
+    async def _limit_reached(self, state: EpisodeState, observations: Chat) -> str | None:
+        """Returns the limit that ends the episode, if that shows before the observations are tokenised."""
+        completions = state.episode.completions
+        if len(completions) == self._config.max_turns:
+            return "environment.max_turns"
+        if math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
+            return "environment.max_seconds"
+        if images_in(observations) and not await self.tokenizer_thread.call(self._template.can_show, completions):
+            return "an image that followed a sampled image token"
+        if not may_fit(state.steps[-1], state.tokens_left):
+            return _MAX_TOKENS
+        return None
 
     def _cut(self, episode: Episode, limit: str) -> None:
         episode.cut_by = limit
@@ -196,14 +213,21 @@ class MultiTurn(Environment):
         self._inform_once("For the first time, an episode was cut by %s.", limit)
 
     def _count_failures(self, number: int, group: Group, episodes: list[EpisodeState]) -> None:
-        last_failure, blamed = None, 0
-        for state in sorted(episodes, key=lambda state: bool(state.failure)):  # the last one is reported
-            if outcome := state.failure or state.failure_to_close:
-                actions = list(filter(None, state.actions))
-                last_failure = self._runner.budget.failure(outcome, group, "the model's turns", actions)
-                blamed += bool(state.failure) and outcome.kind != "lost"
-                self._counts["environment_failures"] += bool(state.failure)
-                self._counts["environment_timeouts"] += outcome.kind == "timed out"
+        last_failure = None
+        blamed = 0
+        # The last failure is the one that is reported, so those that only failed to close come first.
+        for state in sorted(episodes, key=lambda state: bool(state.failure)):
+            outcome = state.failure or state.failure_to_close
+            if not outcome:
+                continue
+            actions = [action for action in state.actions if action]
+            last_failure = self._runner.budget.failure(outcome, group, "the model's turns", actions)
+            if state.failure:
+                self._counts["environment_failures"] += 1
+                if outcome.kind != "lost":
+                    blamed += 1
+            if outcome.kind == "timed out":
+                self._counts["environment_timeouts"] += 1
         self._runner.budget.record(number, blamed / len(episodes), last_failure)
 
     async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
@@ -220,6 +244,7 @@ def _with_tools(data: DataConfig, schemas: list[dict[str, Any]]) -> DataConfig:
 
 
 def may_fit(step: Step, tokens: int) -> bool:
+    """Says whether the step's text is short enough to be worth tokenising, for a room of so many tokens."""
     return sum(len(message["content"]) for message in step.messages) <= MOST_CHARACTERS * tokens
 
 

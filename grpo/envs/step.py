@@ -8,6 +8,8 @@ from grpo.types import Attributes, Chat
 
 @dataclass(frozen=True)
 class Call:
+    """Holds one call of a tool, as the model has written it."""
+
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     fault: str = ""  # why it could not be read
@@ -54,6 +56,8 @@ class StepRequest:
 
 @dataclass(frozen=True)
 class Close:
+    """Asks a worker to close an episode's instance, and to forget it."""
+
     episode: int
 
 

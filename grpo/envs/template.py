@@ -23,29 +23,25 @@ if TYPE_CHECKING:
 
 PLACEHOLDER = "grpo0stand0in"
 _BREAK = "\ufdd0"  # a noncharacter, where text is cut before it is encoded
+_BROKEN_PLACEHOLDER = PLACEHOLDER[0] + _BREAK + PLACEHOLDER[1:]
 _CACHED_TURNS = 8192
 _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 
 
 class Template:
+    """Renders and tokenises the parts of a conversation that the model does not write."""
+
     def __init__(
         self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
     ):
+        self._tokenizer = tokenizer
+        self._arguments = arguments
+        self._stop_ids = stop_ids
         self._vision = vision
-        self._tokenizer, self._arguments, self._stop_ids = tokenizer, arguments, stop_ids
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
         self._with_bos = one_bos(tokenizer)
-        source = str(tokenizer.chat_template)
-        markup = [
-            re.escape(token.content)
-            for token in tokenizer.added_tokens_decoder.values()
-            if token.special or (token.content in source and token.content.startswith(("<", "[")))
-        ]
-        self._markup = re.compile(f"(?={'|'.join(markup) or '(?!)'})(.)", re.DOTALL)
-        # A tokenizer cuts text before such a token anyway, so each turn can be encoded alone, and remembered.
-        added = [token for id_, token in tokenizer.added_tokens_decoder.items() if id_ in stop_ids]
-        cuts = [re.escape(t.content) for t in added if not (t.lstrip or t.normalized or t.single_word)]
-        self._turn_ends = re.compile(f"{_BREAK}|(?={'|'.join(cuts) or '(?!)'})")
+        self._markup = _markup_pattern(tokenizer)
+        self._turn_ends = _turn_ends_pattern(tokenizer, stop_ids)
         self._encode_turn = functools.lru_cache(_CACHED_TURNS)(lambda text: array("i", self._encode(text)))
 
     def with_arguments(self, **changes: Any) -> Self:
@@ -73,9 +69,9 @@ class Template:
 
     def conversation(self, chat: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens of a whole conversation, up to the model's next turn."""
-        theirs = ("user", "tool")
-        escaped = [m | {"content": self._escaped(m["content"])} if m["role"] in theirs else m for m in chat]
-        if images_in(chat) and (vision := self._vision):
+        escaped = [self._escaped_message(m) if m["role"] in ("user", "tool") else m for m in chat]
+        vision = self._vision
+        if images_in(chat) and vision:
             escaped = [m | {"content": vision.without_its_tokens(m["content"])} for m in escaped]
             return self._with_bos(self._tokenize(self.render(escaped, **changes), chat))
         ids = array("i")
@@ -92,31 +88,31 @@ class Template:
             )
         *earlier, last = prompt.content
         if isinstance(opening, str):
-            added = [last | {"content": joint.join(filter(None, [last["content"], self._escaped(opening)]))}]
+            added = [last | {"content": self._joined(last["content"], opening, joint)}]
         elif images_in(opening) and [message["role"] for message in opening] == [last["role"]]:
-            text = joint.join(filter(None, [last["content"], self._escaped(opening[0]["content"])]))
-            added = [last | {"content": text, "images": images_in([last, *opening])}]
+            content = self._joined(last["content"], opening[0]["content"], joint)
+            added = [last | {"content": content, "images": images_in([last, *opening])}]
         else:
-            added = [last] * bool(last["content"]) + [m | {"content": self._escaped(m["content"])} for m in opening]
+            added = [last] if last["content"] else []
+            added += [self._escaped_message(message) for message in opening]
         text = self.render(earlier + added, prompt.reply_start, **prompt.template_args)
         return self._with_bos(self._tokenize(text, earlier + added))
 
     def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
-        escaped = [message | {"content": self._escaped(message["content"])} for message in observations]
-        if calls := turn.get("tool_calls"):
-            placeholder: dict[str, Any] = {"content": "", "tool_calls": [_with_placeholder(call) for call in calls]}
-        else:
-            placeholder = {"content": PLACEHOLDER}
-        text = self.render([{"role": "user", "content": "a"}, {"role": "assistant"} | placeholder, *escaped], **changes)
+        escaped = [self._escaped_message(message) for message in observations]
+        calls = turn.get("tool_calls")
+        text = self.render([{"role": "user", "content": "a"}, _placeholder_turn(calls), *escaped], **changes)
         rest = text.rpartition(PLACEHOLDER)[2] if PLACEHOLDER in text else ""
-        if lost := [m for m in escaped if m["role"] == "system" and m["content"].strip() not in rest]:
-            raise InputError(
-                "environment: the model's chat template has no place for the system message "
-                f"{lost[0]['content'][:80]!r} after the model's turn. Give it the role user."
-            )
+        for message in escaped:
+            if message["role"] == "system" and message["content"].strip() not in rest:
+                raise InputError(
+                    "environment: the model's chat template has no place for the system message "
+                    f"{message['content'][:80]!r} after the model's turn. Give it the role user."
+                )
         # What stands before the template's stop token is the end of a call, or space and tags: the model's to write.
-        if (stop := self._stops.search(rest)) and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):
+        stop = self._stops.search(rest)
+        if stop and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):
             rest = rest[stop.start() :]
         ids = self._tokenize(rest, observations)
         # After another stop token than the template's, the turn is still closed as the template closes it.
@@ -128,7 +124,8 @@ class Template:
         stop = self._stops.search(text, text.index(PLACEHOLDER))
         # Half of a tag is left out, as <think> and <tool_call> begin alike.
         shared = re.sub(r"<[^<>]*\Z", "", os.path.commonprefix([text, prefix]))
-        return text[len(shared) : stop and stop.start()]
+        end = stop.start() if stop else len(text)
+        return text[len(shared) : end]
 
     def check(self, turn: dict[str, Any], role: dict[str, Any]) -> None:
         """Refuses a template whose turns can't be joined in this way."""
@@ -143,7 +140,9 @@ class Template:
     def can_show(self, after: Iterable[Completion]) -> bool:
         """Says whether an image may follow these turns. vLLM would put it at an image token that was sampled."""
         vision = self._vision
-        return not (vision and vision.can_see) or all(vision.token_id not in turn.token_ids for turn in after)
+        if not (vision and vision.can_see):
+            return True
+        return all(vision.token_id not in turn.token_ids for turn in after)
 
     def as_shown(self, answer: dict[str, Any]) -> dict[str, Any]:
         """Returns a tool's answer, or an error for the model if its image is unusable: the model may have chosen it."""
@@ -158,13 +157,51 @@ class Template:
     def _tokenize(self, text: str, chat: Chat) -> list[int]:
         return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)
 
+    def _joined(self, prompt: str, observation: str, joint: str) -> str:
+        return joint.join(text for text in (prompt, self._escaped(observation)) if text)
+
+    def _escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        return message | {"content": self._escaped(message["content"])}
+
     def _escaped(self, text: str) -> str:
         """Keeps a special token that an observation spells as plain text, so it can't end a turn or forge one."""
-        return self._markup.sub(rf"\1{_BREAK}", text).replace(PLACEHOLDER, f"{PLACEHOLDER[0]}{_BREAK}{PLACEHOLDER[1:]}")
+        return self._markup.sub(rf"\1{_BREAK}", text).replace(PLACEHOLDER, _BROKEN_PLACEHOLDER)
 
     def _encode(self, text: str) -> list[int]:
         pieces = self._tokenizer(text.split(_BREAK), add_special_tokens=False, verbose=False)["input_ids"]
         return [token for piece in pieces for token in piece]
+
+
+def _markup_pattern(tokenizer: Tokenizer) -> re.Pattern[str]:
+    """Matches the first character of each special token, and of each added token that the template uses as a tag."""
+    source = str(tokenizer.chat_template)
+    markup = [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if token.special or (token.content in source and token.content.startswith(("<", "[")))
+    ]
+    return re.compile(f"(?={_any_of(markup)})(.)", re.DOTALL)
+
+
+def _turn_ends_pattern(tokenizer: Tokenizer, stop_ids: frozenset[int]) -> re.Pattern[str]:
+    """Matches each break, and the place before each stop token.
+
+    A tokenizer cuts text before such a token anyway, so each turn can be encoded alone, and remembered.
+    """
+    stops = [token for token_id, token in tokenizer.added_tokens_decoder.items() if token_id in stop_ids]
+    cuts = [token.content for token in stops if not (token.lstrip or token.normalized or token.single_word)]
+    return re.compile(f"{_BREAK}|(?={_any_of(cuts)})")
+
+
+def _any_of(texts: list[str]) -> str:
+    """Returns a pattern for any of the texts. If there are none, it never matches."""
+    return "|".join(map(re.escape, texts)) or "(?!)"
+
+
+def _placeholder_turn(calls: list[dict[str, Any]] | None) -> dict[str, Any]:
+    if calls:
+        return {"role": "assistant", "content": "", "tool_calls": [_with_placeholder(call) for call in calls]}
+    return {"role": "assistant", "content": PLACEHOLDER}
 
 
 def _with_placeholder(call: dict[str, Any]) -> dict[str, Any]:

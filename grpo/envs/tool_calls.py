@@ -25,9 +25,13 @@ _XML_ARGUMENT = re.compile(
 
 
 class ToolCalls:
+    """Finds out how one model writes its calls of tools, and parses its turns accordingly."""
+
     def __init__(self, tools: list[dict[str, Any]], template: Template, tokenizer: Tokenizer, key: str) -> None:
         """Takes in `key` the setting that the tools come from, for errors."""
-        self._tokenizer, self._template, self._key = tokenizer, template, key
+        self._tokenizer = tokenizer
+        self._template = template
+        self._key = key
         self._arguments = {tool["function"]["name"]: _properties(tool["function"]) for tool in tools}
         question = [{"role": "user", "content": "a"}]
         self._prefix = template.render(question)
@@ -36,7 +40,11 @@ class ToolCalls:
                 f"{key}: the model's chat template ignores tools, so the model would never learn of them. "
                 "Set model.name to a model that calls tools, or describe them in the prompt and read the text yourself."
             )
-        self._read = self._find_format(template, question)
+        call = Call(next(iter(self._arguments)), {"a": PLACEHOLDER})
+        written = self._as_written(call, question)
+        mark = _OPENING.search(_after_thinking(written))
+        self._opening = mark[0] if mark else "{"
+        self._read = self._find_parser(call, written)
         self._several = False
         with contextlib.suppress(InputError):  # Llama's template takes one call a turn
             turn, results = self.messages("", [Call(_UNKNOWN)] * 2, ["a", "b"])
@@ -65,18 +73,20 @@ class ToolCalls:
             {"id": call_id, "type": "function", "function": {"name": name, "arguments": call.arguments}}
             for call_id, name, call in zip(ids, names, calls, strict=True)
         ]
-        return {"role": "assistant", "content": text, "tool_calls": made}, [
+        answers = [
             {"role": "tool", "tool_call_id": call_id, "name": name, "content": result}
             for call_id, name, result in zip(ids, names, results, strict=False)
         ]
+        return {"role": "assistant", "content": text, "tool_calls": made}, answers
 
-    def _find_format(self, template: Template, question: Chat) -> Callable[[str], list[Call]]:
-        """Returns the first parser that can read back a call which the template has written."""
-        call = Call(next(iter(self._arguments)), {"a": PLACEHOLDER})
+    def _as_written(self, call: Call, question: Chat) -> str:
+        """Returns the text that the template writes for a turn with this call."""
         turn, results = self.messages("", [call], ["b"])
-        template.check(turn, results[0])
-        written = template.turn_in([*question, turn, *results], self._prefix)
-        self._opening = found[0] if (found := _OPENING.search(_after_thinking(written))) else "{"
+        self._template.check(turn, results[0])
+        return self._template.turn_in([*question, turn, *results], self._prefix)
+
+    def _find_parser(self, call: Call, written: str) -> Callable[[str], list[Call]]:
+        """Returns the first parser that can read back a call which the template has written."""
         own = [self._by_response_template] if getattr(self._tokenizer, "response_template", None) else []
         for read in [*own, self._tagged, _mistrals, _bare]:
             with contextlib.suppress(ValueError):
@@ -101,8 +111,7 @@ class ToolCalls:
         for body in _TAGGED.findall(_after_thinking(text)):
             if named := _XML_NAME.match(body):
                 name = named[1] or named[2]
-                arguments = {m[1] or m[3]: m[2] or m[4] or "" for m in _XML_ARGUMENT.finditer(body)}
-                calls.append(Call(name, self._typed(name, arguments)))
+                calls.append(Call(name, self._typed(name, _xml_arguments(body))))
             else:
                 calls.append(_call(_json(body)))
         return calls
@@ -120,6 +129,13 @@ class ToolCalls:
                 with contextlib.suppress(ValueError):  # the tool's own check will report it
                     typed[key] = _json(typed[key])
         return typed
+
+
+def _xml_arguments(body: str) -> dict[str, str]:
+    arguments = {}
+    for qwen_key, qwen_value, glm_key, glm_value in _XML_ARGUMENT.findall(body):
+        arguments[qwen_key or glm_key] = qwen_value or glm_value
+    return arguments
 
 
 def _properties(function: dict[str, Any]) -> dict[str, Any]:
@@ -143,7 +159,8 @@ def _mistrals(text: str) -> list[Call]:
         if mark:
             calls.append(_call({"name": name.partition("[CALL_ID]")[0].strip(), "arguments": _json(arguments)}))
         else:
-            calls += map(_call, listed if isinstance(listed := _json(body), list) else [listed])
+            written = _json(body)
+            calls += map(_call, written if isinstance(written, list) else [written])
     return calls
 
 
@@ -165,14 +182,16 @@ def _check_plain(value: Any, depth: int = 0) -> None:
     """Refuses arguments that could not be sent to a worker, or stored with the episode."""
     if depth > _DEEPEST or (isinstance(value, float) and not math.isfinite(value)):
         raise ValueError(f"its numbers must be finite, and it may nest {_DEEPEST} levels at most")
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_plain(part, depth + 1)
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        for part in parts:
+            _check_plain(part, depth + 1)
 
 
 def _call(written: Any) -> Call:
-    if isinstance(written, dict) and isinstance(name := written.get("name"), str):
+    if isinstance(written, dict) and isinstance(written.get("name"), str):
         arguments = written.get("arguments", written.get("parameters")) or {}
         arguments = _json(arguments) if isinstance(arguments, str) else arguments
         if isinstance(arguments, dict):
-            return Call(name, arguments)
+            return Call(written["name"], arguments)
     raise ValueError('it must be an object with "name" and "arguments"')

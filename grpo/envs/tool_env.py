@@ -3,7 +3,7 @@
 from grpo.config import TaskSettings
 from grpo.envs.environment import Shared
 from grpo.envs.multi_turn import EpisodeState, MultiTurn
-from grpo.envs.step import Action, Step
+from grpo.envs.step import Action, Call, Step
 from grpo.envs.tool_calls import ToolCalls
 from grpo.images import images_in
 from grpo.types import Chat
@@ -22,22 +22,41 @@ class ToolEnvironment(MultiTurn):
             self._counts.update(tool_calls=0, tool_errors=0)
 
     async def _respond(self, state: EpisodeState) -> Chat:
-        episode, answers, token_ids = state.episode, [], state.episode.completions[-1].token_ids
-        if not self._format or not (calls := await self.tokenizer_thread.call(self._format.parse, token_ids)):
-            step = await self._act(state, episode.text) if self._runner.metadata.has_step else None
-            return step.messages if step else []
-        if len(episode.completions) == self._config.max_turns and not state.worker:
-            self._cut(episode, "environment.max_turns")  # nobody would read the results, and no state would change
-        elif step := await self._act(state, calls):
-            answers = step.messages
-            if images_in(answers):
-                answers = await self.tokenizer_thread.call(lambda: list(map(self._template.as_shown, step.messages)))
-            self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
-        episode.turns[-1], observations = self._format.messages(episode.text, calls, [m["content"] for m in answers])
-        return [
-            m | {"images": images} if (images := a.get("images")) else m
-            for m, a in zip(observations, answers, strict=True)
-        ]
+        episode = state.episode
+        if self._format:
+            calls = await self.tokenizer_thread.call(self._format.parse, episode.completions[-1].token_ids)
+            if calls:
+                return await self._answer_calls(state, calls, self._format)
+        if not self._runner.metadata.has_step:
+            return []
+        step = await self._act(state, episode.text)
+        return step.messages if step else []
+
+    async def _answer_calls(self, state: EpisodeState, calls: list[Call], call_format: ToolCalls) -> Chat:
+        """Returns the tools' messages, and puts the calls into the model's last turn."""
+        episode = state.episode
+        answers = await self._run_tools(state, calls)
+        turn, observations = call_format.messages(episode.text, calls, [answer["content"] for answer in answers])
+        episode.turns[-1] = turn
+        for observation, answer in zip(observations, answers, strict=True):
+            if images := answer.get("images"):
+                observation["images"] = images
+        return observations
+
+    async def _run_tools(self, state: EpisodeState, calls: list[Call]) -> Chat:
+        """Returns an answer for each call, or none if the episode ends here."""
+        is_last_turn = len(state.episode.completions) == self._config.max_turns
+        if is_last_turn and not state.worker:  # nobody would read the results, and no state would change
+            self._cut(state.episode, "environment.max_turns")
+            return []
+        step = await self._act(state, calls)
+        if not step:
+            return []
+        answers = step.messages
+        if images_in(answers):
+            answers = await self.tokenizer_thread.call(lambda: list(map(self._template.as_shown, step.messages)))
+        self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
+        return answers
 
     async def _act(self, state: EpisodeState, action: Action) -> Step | None:
         state.actions.append(action)

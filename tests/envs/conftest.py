@@ -26,7 +26,8 @@ async def stack(supervisor):
 @pytest.fixture
 def world(supervisor, stack, tmp_path, paths, instances):
     async def start(kind="Scripted", chat=None, opening=None, code="", rewards=(), **settings):
-        (file := tmp_path / "mine.py").write_text(textwrap.dedent(code))
+        file = tmp_path / "mine.py"
+        file.write_text(textwrap.dedent(code))
         if "tools" in settings:
             settings["tools"] = [f"{file}:{name}" for name in settings["tools"]]
         if "use" in settings:

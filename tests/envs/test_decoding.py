@@ -29,7 +29,7 @@ def test_special_tokens_and_the_stop_are_left_out():
 @pytest.mark.parametrize("special", [True, False])
 @pytest.mark.parametrize(("opening", "closing"), MARKERS)
 def test_thinking_is_never_graded_as_the_answer(opening, closing, special):
-    specials = [opening, closing] * special
+    specials = [opening, closing] if special else []
     assert decoded("Q", f"{opening}7{closing}8<|end|>", specials) == f"{opening}7{closing}8"
     assert score(decoded("Q", f"{opening}It is 7.<|end|>", specials)) == 0
     assert score(decoded(f"Q{opening}\n", "It is 7.<|end|>", specials)) == 0

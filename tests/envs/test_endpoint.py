@@ -32,7 +32,10 @@ class Scripted:
     """An episode's client, and the generator behind it."""
 
     def __init__(self, texts):
-        self.texts, self.tokenizer, self.requests, self.may_answer = list(texts), tiny.tokenizer(HERMES), [], None
+        self.texts = list(texts)
+        self.tokenizer = tiny.tokenizer(HERMES)
+        self.requests = []
+        self.may_answer = None
 
     async def generate(self, request):
         self.requests.append(request)
@@ -57,11 +60,13 @@ class Scripted:
 @pytest.fixture
 async def episode(supervisor):
     async with contextlib.AsyncExitStack() as stack:
-        thread, endpoint = await stack.enter_async_context(Thread("tokenizer")), Endpoint(supervisor)
+        thread = await stack.enter_async_context(Thread("tokenizer"))
+        endpoint = Endpoint(supervisor)
         url = await stack.enter_async_context(endpoint.serving())
 
         def start(*texts, **settings):
-            made, config = Scripted(texts), AgentConfig(use="a.py:run", **settings)
+            made = Scripted(texts)
+            config = AgentConfig(use="a.py:run", **settings)
             shared = OfAllSessions(config, Codec(made.tokenizer, {}, STOPS), thread, config.context(512))
             made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
             made.opened = stack.enter_context(contextlib.ExitStack())
@@ -77,7 +82,8 @@ async def episode(supervisor):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_chat_with_tools_is_one_sample_of_the_very_tokens(episode, stream):
-    played, messages = episode(f"Well. {CALL}{CALL}", " Done "), list(QUESTION)
+    played = episode(f"Well. {CALL}{CALL}", " Done ")
+    messages = list(QUESTION)
 
     async def ask():
         if not stream:
@@ -209,7 +215,8 @@ async def test_a_limit_ends_the_calls_and_counts_as_truncation(episode, limit, v
 
 
 async def test_a_key_serves_only_its_own_episode_while_that_lasts(episode):
-    ended, other = episode("A"), episode("B")
+    ended = episode("A")
+    other = episode("B")
     assert [model.id async for model in ended.client.models.list()] == ["policy"]
     first = await ended.client.responses.create(model="any", input="Q")
     ended.opened.close()
@@ -227,7 +234,8 @@ async def test_a_key_serves_only_its_own_episode_while_that_lasts(episode):
 
 async def test_an_answer_that_the_client_gave_up_on_is_not_trained_on(episode):
     played = episode("lost", "seen")
-    played.may_answer, played.client = asyncio.Event(), played.client.with_options(max_retries=5, timeout=0.3)
+    played.may_answer = asyncio.Event()
+    played.client = played.client.with_options(max_retries=5, timeout=0.3)
     asking = asyncio.ensure_future(played.chat())
     while len(played.requests) < 2:
         await asyncio.sleep(0.01)
@@ -251,28 +259,43 @@ async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episod
     played.may_answer = asyncio.Event()
     asyncio.get_running_loop().call_later(1.5, played.may_answer.set)
     answer = await played.client.chat.completions.create(model="any", messages=QUESTION, timeout=1, stream=stream)
-    message = [chunk.choices[0].delta async for chunk in answer][0] if stream else answer.choices[0].message  # noqa: RUF015
+    if stream:
+        chunks = [chunk async for chunk in answer]
+        message = chunks[0].choices[0].delta
+    else:
+        message = answer.choices[0].message
     assert message.content == "A"
     assert played.session.own_seconds < 1.5
 
 
 async def test_calls_side_by_side_share_the_episodes_tokens_and_an_agents_own_limit_is_no_truncation(episode):
     played = episode("a", "b", "c", "de", max_tokens=250)
-    assert {answer.message.content for answer in await asyncio.gather(*(played.chat() for _ in range(3)))} == set("abc")
-    assert ((await played.chat(max_tokens=1)).finish_reason, played.session.cut_by) == ("length", None)
+    answers = await asyncio.gather(*(played.chat() for _ in range(3)))
+    assert {answer.message.content for answer in answers} == set("abc")
+    assert (await played.chat(max_tokens=1)).finish_reason == "length"
+    assert played.session.cut_by is None
 
 
 async def test_a_call_tokenizes_only_what_is_new(episode):
-    played, messages, sizes = episode(*"a" * 12), list(QUESTION), []
+    played = episode(*"a" * 12)
     template = played.session._shared.codec._template
-    template._encode = lambda text, encode=template._encode: sizes.append(len(text)) or encode(text)
+    encode = template._encode
+    sizes = []
+
+    def measuring(text):
+        sizes.append(len(text))
+        return encode(text)
+
+    template._encode = measuring
+    messages = list(QUESTION)
     for _ in range(12):
         messages += [(await played.chat(messages)).message, *MORE]
     assert len(set(sizes[-11:])) == 1
 
 
 def test_a_conversation_that_is_encoded_turn_by_turn_has_the_tokens_of_the_whole(smol_model):
-    source, texts = Source.open(smol_model), ["", " a ", "\n\n", "é 12", "<", " a "]
+    source = Source.open(smol_model)
+    texts = ["", " a ", "\n\n", "é 12", "<", " a "]
     chat = [{"role": role, "content": text} for text in texts for role in ("user", "assistant")]
     template = Template(source.tokenizer, {}, source.stop_ids)
     for length in range(1, len(chat), 2):

@@ -88,9 +88,8 @@ async def test_each_bound_cuts_an_episode_after_a_turn_of_the_model(world, insta
     }
     group = await played.play(*(script for script, _ in scripts.values()))
     for (bound, (script, reward)), episode in zip(scripts.items(), group.episodes, strict=True):
-        assert (episode.finish_reason, episode.reward, len(episode.turns)) == ("length", reward, 2 * len(script) - 1), (
-            bound
-        )
+        assert (episode.finish_reason, episode.reward) == ("length", reward), bound
+        assert len(episode.turns) == 2 * len(script) - 1, bound
         assert group.completion_row(episode).loss_mask[-1]
         assert len(group.completion_row(episode).token_ids) <= 100
     assert sorted(re.findall(r"cut by environment.(\w+)", caplog.text)) == ["max_seconds", "max_tokens", "max_turns"]
@@ -158,8 +157,9 @@ CLASS = "class E:\n def reset(self{}): ...\n def step(self{}): ...\n"
     ],
 )
 async def test_an_environment_that_cannot_work_is_refused_at_the_start(world, settings, code, message):
+    rewards = ["one"] if "tools" in settings else []
     with pytest.raises(InputError, match=f"^environment.*{message}"):
-        await world(code=f"{code}\ndef one(): ...", rewards=["one"] * ("tools" in settings), **settings)
+        await world(code=f"{code}\ndef one(): ...", rewards=rewards, **settings)
 
 
 TOOLS = '''

@@ -53,7 +53,8 @@ async def test_the_methods_of_a_trl_class_are_tools_with_a_state_for_each_episod
     played = await world(chat=HERMES, code=COUNTER, use="Rewarded", tools=["double"], rewards=["sizes"], max_turns=3)
     assert [tool["function"]["name"] for tool in played.arguments["tools"]] == ["double", "peek", "step"]
     assert list(played.arguments["tools"][2]["function"]["parameters"]["properties"]) == ["size"]
-    one, two = hermes("step", size=1), hermes("step", size=2)
+    one = hermes("step", size=1)
+    two = hermes("step", size=2)
     turns = [two, hermes("peek") + hermes("double", number=4), "End"]
     first, second, endless = (await played.play(turns, [hermes("step", size="x"), "End"], [one, one, two])).episodes
     assert played.tokenizer.decode(played.group.prompt.token_ids).endswith("user: Q From 1.<|end|>\n<|assistant|>")
@@ -100,7 +101,8 @@ def opening(prompts, completions): return [10 * len(prompts[0]) + (completions[0
 
 async def test_a_call_goes_to_the_tools_and_any_other_turn_to_step_which_may_answer_with_messages(world):
     played = await world(chat=HERMES, code=TALKER, use="Talker", tools=["double"], rewards=["opening"])
-    (episode,) = (await played.play([call := hermes("double", number=2), "system", "bye"])).episodes
+    call = hermes("double", number=2)
+    (episode,) = (await played.play([call, "system", "bye"])).episodes
     assert played.tokenizer.decode(played.group.prompt.token_ids).replace("<|end|>\n", "|") == (
         "<s>double;user: Q|system: Rules|user: Go|<|assistant|>"
     )
@@ -127,7 +129,9 @@ async def test_an_mcp_servers_tools_are_called_and_its_crash_costs_one_episode(w
     played = await world(chat=HERMES, code=ONE, mcp=[["python", str(SUPPORT / "mcp_server.py")]], rewards=["one"])
     assert played.arguments["tools"][0]["function"]["description"] == "Halves an even number."
     even, odd = await results(played, hermes("halve", number=8) + hermes("halve", number=3))
-    assert (even, odd.startswith("Error: "), odd.endswith("it is odd")) == ("4", True, True)
+    assert even == "4"
+    assert odd.startswith("Error: ")
+    assert odd.endswith("it is odd")
     assert (await played.play([hermes("halve", number=-1), "bye"])).episodes[0].fate is Fate.FAILED
     assert await results(played, hermes("halve", number=2)) == ["1"]
 

@@ -25,7 +25,8 @@ class ApiError(Exception):
 
     def __init__(self, message: str, code: str = "invalid_request", param: str | None = None, status: int = 400):
         super().__init__(message)
-        self.code, self.status = code, status
+        self.code = code
+        self.status = status
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -49,6 +50,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Reply:
+    """Holds one answer of the model, before it is written in the form of either API."""
+
     id: str
     message: Json
     is_cut: bool
@@ -57,12 +60,16 @@ class Reply:
 
 
 class Part(msgspec.Struct):
+    """Holds one part of a message's content in a request: a text, or an image."""
+
     type: str = "text"
     text: str | None = None
     image_url: str | Json | None = None
 
 
 class Function(msgspec.Struct):
+    """Describes a tool that a request offers to the model."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -73,6 +80,8 @@ class Function(msgspec.Struct):
 
 
 class Body(msgspec.Struct, kw_only=True):
+    """Holds the fields that the requests of both APIs have."""
+
     stream: bool | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
@@ -81,8 +90,10 @@ class Body(msgspec.Struct, kw_only=True):
     def call(self, given: Json, output_format: Json | None, **parts: Any) -> Call:
         """Returns the call, unless it asks for something that the policy did not, or could not, sample."""
         constraints = [key for key, value in given.items() if value and (key in _CONSTRAINTS or "guided_" in key)]
-        constraints += ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
-        constraints += ["response_format"] * ((output_format or {}).get("type", "text") != "text")
+        if self.tool_choice not in (None, "auto", "none"):
+            constraints.append("tool_choice")
+        if output_format and output_format.get("type", "text") != "text":
+            constraints.append("response_format")
         if constraints:
             raise ApiError(
                 f"`{constraints[0]}` constrains the sampling, so the answer could not be trained on. Leave it out, and "
@@ -90,15 +101,21 @@ class Body(msgspec.Struct, kw_only=True):
                 "constrained_decoding",
                 constraints[0],
             )
-        if unsupported := next((key for key in _UNSUPPORTED if given.get(key)), None):
-            raise ApiError(f"`{unsupported}` is not supported. Leave it out.", "unsupported_parameter", unsupported)
+        for key in _UNSUPPORTED:
+            if given.get(key):
+                raise ApiError(f"`{key}` is not supported. Leave it out.", "unsupported_parameter", key)
         return Call(
-            may_call=0 if self.tool_choice == "none" else 1 if self.parallel_tool_calls is False else None,
+            may_call=self._may_call(),
             stream=bool(self.stream),
             ignored=[key for key in (*_IGNORED, *_PENALTIES) if given.get(key) is not None],
             template_args=self.chat_template_kwargs or {},
             **parts,
         )
+
+    def _may_call(self) -> int | None:
+        if self.tool_choice == "none":
+            return 0
+        return 1 if self.parallel_tool_calls is False else None
 
 
 def _piece(part: Part) -> str | Image:
@@ -115,11 +132,9 @@ def _piece(part: Part) -> str | Image:
 
 
 def text_of(content: str | list[Part] | None) -> str:
-    return (
-        "".join(piece for piece in map(_piece, content) if isinstance(piece, str))
-        if isinstance(content, list)
-        else content or ""
-    )
+    if not isinstance(content, list):
+        return content or ""
+    return "".join(piece for piece in map(_piece, content) if isinstance(piece, str))
 
 
 def message_of(role: str, content: str | list[Part] | None, **more: Any) -> Json:
@@ -135,4 +150,5 @@ def tool_call(call_id: str, name: str, arguments: str) -> Json:
 
 def event(data: Json, name: str | None = None) -> bytes:
     """Returns one server-sent event."""
-    return (f"event: {name}\n".encode() if name else b"") + b"data: " + msgspec.json.encode(data) + b"\n\n"
+    head = f"event: {name}\n".encode() if name else b""
+    return head + b"data: " + msgspec.json.encode(data) + b"\n\n"

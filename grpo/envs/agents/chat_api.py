@@ -31,8 +31,13 @@ class _Message(msgspec.Struct):
 
     def plain(self) -> Json:
         calls = [api.tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ()]
-        more = {"reasoning_content": self.reasoning_content or self.reasoning, "tool_call_id": self.tool_call_id}
-        return api.message_of(self.role, self.content, tool_calls=calls, **more)
+        return api.message_of(
+            self.role,
+            self.content,
+            tool_calls=calls,
+            reasoning_content=self.reasoning_content or self.reasoning,
+            tool_call_id=self.tool_call_id,
+        )
 
 
 class _Tool(msgspec.Struct):
@@ -63,33 +68,44 @@ def read(given: Json) -> Call:
 
 
 def answer(given: Json, replies: list[Reply]) -> Json:
-    choices = []
-    for index, reply in enumerate(replies):
-        has_calls = "tool_calls" in reply.message
-        message = reply.message | {"content": reply.message["content"] or (None if has_calls else ""), "refusal": None}
-        reason = "length" if reply.is_cut else "tool_calls" if has_calls else "stop"
-        choices.append({"index": index, "message": message, "finish_reason": reason, "logprobs": None})
-    prompt, completion = replies[0].prompt_tokens, sum(reply.completion_tokens for reply in replies)
+    prompt = replies[0].prompt_tokens
+    completion = sum(reply.completion_tokens for reply in replies)
     return {
         "id": replies[0].id,
         "object": "chat.completion",
         "created": int(time.time()),
         "model": api.MODEL,
-        "choices": choices,
+        "choices": [_choice(index, reply) for index, reply in enumerate(replies)],
         "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion},
     }
 
 
+def _choice(index: int, reply: Reply) -> Json:
+    message = reply.message | {"refusal": None}
+    reason = "stop"
+    if "tool_calls" in message:
+        message["content"] = message["content"] or None
+        reason = "tool_calls"
+    if reply.is_cut:
+        reason = "length"
+    return {"index": index, "message": message, "finish_reason": reason, "logprobs": None}
+
+
 def events(given: Json, replies: list[Reply]) -> list[bytes]:
     """Returns the answer as a stream. Each message comes whole, since tool calls are read from the finished text."""
-    whole, chunks = answer(given, replies), list[Json]()
-    choices, usage = whole.pop("choices"), whole.pop("usage")
+    whole = answer(given, replies)
+    choices = whole.pop("choices")
+    usage = whole.pop("usage")
+    chunks: list[Json] = []
     for choice in choices:
-        delta, index = choice["message"], choice["index"]
+        index = choice["index"]
+        delta = choice["message"]
         if calls := delta.get("tool_calls"):
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
         chunks.append({"choices": [{"index": index, "delta": delta, "finish_reason": None}]})
         chunks.append({"choices": [{"index": index, "delta": {}, "finish_reason": choice["finish_reason"]}]})
-    if isinstance(options := given.get("stream_options"), dict) and options.get("include_usage"):
+    options = given.get("stream_options")
+    if isinstance(options, dict) and options.get("include_usage"):
         chunks.append({"choices": [], "usage": usage})
-    return [*(api.event(whole | {"object": "chat.completion.chunk"} | chunk) for chunk in chunks), b"data: [DONE]\n\n"]
+    head = whole | {"object": "chat.completion.chunk"}
+    return [api.event(head | chunk) for chunk in chunks] + [b"data: [DONE]\n\n"]

@@ -8,6 +8,7 @@ import json
 import secrets
 from typing import TYPE_CHECKING, Any
 
+from grpo.envs import step
 from grpo.envs.agents import api
 from grpo.envs.agents.api import ApiError, Call, Json
 from grpo.envs.agents.history import Turn
@@ -24,12 +25,16 @@ if TYPE_CHECKING:
 
 
 class Codec:
+    """Translates between the messages of OpenAI's API and the tokens of one model."""
+
     def __init__(
         self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
     ) -> None:
-        self._tokenizer, self._decode = tokenizer, Decoder(tokenizer, stop_ids)
+        self._tokenizer = tokenizer
+        self._vision = vision
+        self._decode = Decoder(tokenizer, stop_ids)
         self._template = Template(tokenizer, arguments, stop_ids, vision)
-        self._vision, self.can_show = vision, self._template.can_show
+        self.can_show = self._template.can_show
         self._template.check({}, {"role": "user"})
         self._tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
 
@@ -47,9 +52,10 @@ class Codec:
         try:
             if not parent:
                 return self._template.conversation(_with_names(messages, []), **changes)
-            answer, last_token = parent.messages[-1], parent.completion.token_ids[-1]
-            earlier = call.messages[-len(messages) - 1 : -len(messages)]  # the answer, with the agent's ids
-            turn = (earlier or [answer])[0]
+            last_token = parent.completion.token_ids[-1]
+            # The agent's own copy of the answer has the ids that its tools' answers refer to.
+            earlier = call.messages[-len(messages) - 1 : -len(messages)]
+            turn = earlier[0] if earlier else parent.messages[-1]
             return self._template.between_turns(last_token, turn, _with_names(messages, [turn]), **changes)
         except InputError as error:
             cause = f"The model's chat template refuses these messages: {error.__cause__ or error}"
@@ -57,22 +63,22 @@ class Codec:
 
     def decode(self, call: Call, completion: Completion) -> tuple[Completion, str, Json, bool]:
         """Returns the tokens to train on, their text, the message, and whether that has all of the text."""
-        text, is_whole = self._decode(completion), True
-        if any(stop in text for stop in call.stop):
-            completion, is_whole = self._decode.up_to_a_stop(completion, call.stop), False
-            text = self._decode(completion)
-            text = text[: min((text.index(stop) for stop in call.stop if stop in text), default=len(text))]
+        text = self._decode(completion)
+        is_whole = not any(stop in text for stop in call.stop)
+        if not is_whole:
+            completion = self._decode.up_to_a_stop(completion, call.stop)
+            text = _before_a_stop(self._decode(completion), call.stop)
         reasoning, content = split_thinking(text)
-        calls = []
+        tool_calls = []
         if call.tools and call.may_call != 0 and is_whole and completion.finish_reason == "stop":
             parser = self._tool_calls(json.dumps(call.tools))
+            parsed = parser.parse(completion.token_ids)
             # As with vLLM, a call that can't be read stays in the text.
-            if (calls := parser.parse(completion.token_ids)) and not calls[0].fault:
-                content, is_whole = parser.text_before_calls(completion.token_ids), len(calls) <= (call.may_call or 99)
-            calls = [made for made in calls[: call.may_call] if not made.fault]
-        # Mistral's template wants ids of 9 characters.
-        listed = [api.tool_call(secrets.token_hex(5)[:9], c.name, json.dumps(c.arguments)) for c in calls]
-        message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=listed)
+            if parsed and not parsed[0].fault:
+                content = parser.text_before_calls(completion.token_ids)
+                is_whole = len(parsed) <= (call.may_call or 99)
+            tool_calls = [_with_an_id(made) for made in parsed[: call.may_call] if not made.fault]
+        message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=tool_calls)
         return completion, text, message, is_whole
 
     def _new_tool_calls(self, tools: str) -> ToolCalls:
@@ -80,7 +86,21 @@ class Codec:
         return ToolCalls(schemas, self._template.with_arguments(tools=schemas), self._tokenizer, "agent")
 
 
+def _before_a_stop(text: str, stops: list[str]) -> str:
+    starts = [text.index(stop) for stop in stops if stop in text]
+    return text[: min(starts, default=len(text))]
+
+
+def _with_an_id(call: step.Call) -> Json:
+    call_id = secrets.token_hex(5)[:9]  # Mistral's template wants ids of 9 characters
+    return api.tool_call(call_id, call.name, json.dumps(call.arguments))
+
+
 def _with_names(messages: Chat, earlier: Chat) -> Chat:
     """Gives each tool's answer the name of its tool, which OpenAI's API leaves out and some templates print."""
-    names = {call["id"]: call["function"]["name"] for m in (*earlier, *messages) for call in m.get("tool_calls", ())}
-    return [m | {"name": names.get(m.get("tool_call_id"), "")} if m["role"] == "tool" else m for m in messages]
+    calls = [call for message in (*earlier, *messages) for call in message.get("tool_calls", ())]
+    names = {call["id"]: call["function"]["name"] for call in calls}
+    return [
+        message | {"name": names.get(message.get("tool_call_id"), "")} if message["role"] == "tool" else message
+        for message in messages
+    ]

@@ -31,8 +31,11 @@ _Handler = Callable[[web.Request, AgentSession], Awaitable[web.StreamResponse]]
 
 
 class Endpoint:
+    """Takes the HTTP requests of all agents, and hands each to the session of its episode."""
+
     def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor, self._sessions = supervisor, dict[str, AgentSession]()
+        self._supervisor = supervisor
+        self._sessions: dict[str, AgentSession] = {}  # by key
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[str]:
@@ -68,7 +71,8 @@ class Endpoint:
                 task.cancel()
 
     async def _handle(self, handler: _Handler, request: web.Request) -> web.StreamResponse:
-        session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
+        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        session = self._sessions.get(key)
         try:
             if not session:
                 raise _no_episode()
@@ -99,12 +103,14 @@ class Endpoint:
             response.content_type = "text/event-stream" if call.stream else "application/json"
             # OpenAI's clients mark a retry. If its first try was answered too late, it gets that same answer.
             replies = session.answered.pop(digest, None)
-            if not replies or request.headers.get("x-stainless-retry-count", "0") == "0":
+            is_a_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+            if not (replies and is_a_retry):
                 replies = await self._sample(request, response, session, call)
             session.answered[digest] = replies
-        data = (
-            b"".join(kind.events(given, replies)) if call.stream else msgspec.json.encode(kind.answer(given, replies))
-        )
+        if call.stream:
+            data = b"".join(kind.events(given, replies))
+        else:
+            data = msgspec.json.encode(kind.answer(given, replies))
         if not response.prepared:
             return web.Response(body=data, content_type=response.content_type)
         await response.write_eof(data)
@@ -114,10 +120,14 @@ class Endpoint:
         self, request: web.Request, response: web.StreamResponse, session: AgentSession, call: api.Call
     ) -> list[Reply]:
         admitted = await session.admit(call)
-        session.sampling.add(task := self._supervisor.spawn("agent's call", session.sample(admitted)))
+        task = self._supervisor.spawn("agent's call", session.sample(admitted))
+        session.sampling.add(task)
         try:
             # A client's time-out is for silence. It gets blanks while it waits, as for a server that restarts.
-            while session.key in self._sessions and not (await asyncio.wait([task], timeout=_KEEP_ALIVE_SECONDS))[0]:
+            while session.key in self._sessions:
+                done, _ = await asyncio.wait([task], timeout=_KEEP_ALIVE_SECONDS)
+                if done:
+                    break
                 await response.prepare(request)
                 await response.write(b":\n\n" if call.stream else b" ")
         finally:

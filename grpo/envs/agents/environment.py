@@ -76,22 +76,29 @@ class AgentEnvironment(Environment):
         return {name: self._counts.pop(name, 0) for name in ("agent_failures", "agent_timeouts")}
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
-        number, request = next(self._group_numbers), replace(request, session=Session())
+        number = next(self._group_numbers)
+        request = replace(request, session=Session())
         row = group.prompt.columns | {"prompt": group.prompt.as_in_the_row}
         if has_images(group.prompt.token_ids):
             row = await self.tokenizer_thread.call(for_users, row, as_urls=True)
         plays = (self._play_one(row, request, generator, index) for index in range(request.samples))
         results = await asyncio.gather(*(self._supervisor.spawn("agent", play) for play in plays))
-        group.episodes, last_failure = [episode for episode, _ in results], None
+        group.episodes = [episode for episode, _ in results]
+        self._count_failures(number, group, results)
+        # The group's prompt is what its episodes' last rows begin with, which the agent has chosen and not the row.
+        starts = [_start_of_last_row(episode) for episode in group.episodes if episode.completions]
+        group.prompt = replace(group.prompt, token_ids=list(os.path.commonprefix(starts)))
+
+    def _count_failures(self, number: int, group: Group, results: list[tuple[Episode, Outcome | None]]) -> None:
         failures = [(episode, failure) for episode, failure in results if failure]
+        last_failure = None
         for episode, failure in failures:
             answers = [call["messages"][-1]["content"] for call in episode.transcript]
             last_failure = self._runner.budget.failure(failure, group, "the model's answers", answers)
-            self._counts.update(agent_failures=1, agent_timeouts=failure.kind == "timed out")
+            self._counts["agent_failures"] += 1
+            if failure.kind == "timed out":
+                self._counts["agent_timeouts"] += 1
         self._runner.budget.record(number, len(failures) / len(results), last_failure)
-        # The group's prompt is what its episodes' last rows begin with, which the agent has chosen and not the row.
-        rows = [[c.prompt_ids for c in e.completions if not c.continues] for e in group.episodes if e.completions]
-        group.prompt = replace(group.prompt, token_ids=list(os.path.commonprefix([starts[-1] for starts in rows])))
 
     async def _play_one(
         self, row: dict[str, Any], request: Request, generator: Generator, index: int
@@ -117,15 +124,21 @@ class AgentEnvironment(Environment):
         return episode, None
 
     async def _run(self, session: AgentSession, start: Start) -> Outcome:
+        """Runs the agent to its end, or kills it once it takes too long or calls in a loop."""
         running = self._supervisor.spawn("agent", self._worker.call_once(self._runner.job, start, 0))
         try:
-            while not (await asyncio.wait([running], timeout=_CHECK_SECONDS))[0]:
-                if (is_late := session.own_seconds > self._config.timeout) or session.is_looping:
+            while True:
+                done, _ = await asyncio.wait([running], timeout=_CHECK_SECONDS)
+                if done:
+                    break
+                is_late = session.own_seconds > self._config.timeout
+                if is_late or session.is_looping:
                     await self._worker.call_once(self._runner.job, Kill(start.episode), 0)
                     await running
-                    where = f"{self._worker.log_file} shows where it stood."
+                    if is_late:
+                        return Outcome("timed out", detail=f"{self._worker.log_file} shows where it stood.")
                     looped = f"It was killed, as it went on calling after being refused: {session.last_refusal}"
-                    return Outcome("timed out", detail=where) if is_late else Outcome("died", detail=looped)
+                    return Outcome("died", detail=looped)
         finally:
             running.cancel()
         outcome = running.result() or Outcome("lost", detail=f"The agents' worker died; see {self._worker.log_file}.")
@@ -143,8 +156,13 @@ class AgentEnvironment(Environment):
         return outcome
 
 
+def _start_of_last_row(episode: Episode) -> list[int]:
+    return next(completion.prompt_ids for completion in reversed(episode.completions) if not completion.continues)
+
+
 def _episode_of(session: AgentSession) -> Episode:
-    if not (history := session.history).turns:
+    history = session.history
+    if not history.turns:
         return Episode()
     last = history.turns[-1]
     turns = itertools.dropwhile(lambda message: message["role"] != "assistant", last.messages)

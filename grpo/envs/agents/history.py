@@ -46,18 +46,24 @@ class _Node:
 
 
 class History:
+    """Holds the turns of one episode, and finds the turn that a new call goes on from."""
+
     def __init__(self) -> None:
         self.turns: list[Turn] = []
         self._roots: dict[str, _Node] = {}  # by the tools and the template's arguments
 
     def continued_by(self, setting: str, messages: Chat) -> tuple[Turn | None, Chat]:
         """Returns the turn that the messages go on from and those that follow it, or else None and all of them."""
-        last = max((n for n, message in enumerate(messages) if message["role"] in ("assistant", "system")), default=0)
+        # Only messages of the user and of tools can be added to a turn's tokens.
+        places = (index for index, message in enumerate(messages) if message["role"] in ("assistant", "system"))
+        last = max(places, default=0)
         node = self._roots.get(setting)
         for message in messages[: last + 1]:
             node = node and node.children.get(_key(message))
         rest = messages[last + 1 :]
-        return (node.turn, rest) if node and node.turn and rest else (None, messages)
+        if node and node.turn and rest:
+            return node.turn, rest
+        return None, messages
 
     def add(self, setting: str, turn: Turn) -> None:
         node = self._roots.setdefault(setting, _Node({}))
@@ -74,24 +80,33 @@ class History:
 
         Where the history branches, one branch extends the row. The others begin rows that repeat it without a loss.
         """
-        rows, placed = [], set[Turn]()
+        rows = []
+        placed: set[Turn] = set()
         for leaf in reversed(self.turns):
-            if row := [turn for turn in leaf.ancestry() if turn not in placed][::-1]:
-                placed.update(row)
-                first, context = row[0].completion, row[0].parent.token_ids() if row[0].parent else []
-                later = (replace(turn.completion, continues=True) for turn in row[1:])
-                rows.append([replace(first, prompt_ids=context + first.prompt_ids), *later])
+            unplaced = [turn for turn in leaf.ancestry() if turn not in placed]
+            if unplaced:
+                placed.update(unplaced)
+                rows.append(_as_a_row(unplaced[::-1]))
         return [completion for row in reversed(rows) for completion in row]
 
     def transcript(self) -> list[Json]:
         """Returns every call for the record, without the messages that it has in common with the one before."""
-        calls, last = [], Chat()
+        calls = []
+        last: Chat = []
         for turn in self.turns:
             kept = shared_length(list(map(_key, last)), list(map(_key, turn.messages[:-1])))
             parent = self.turns.index(turn.parent) if turn.parent else None
             calls.append({"continues": parent, "kept": kept, "messages": turn.messages[kept:]})
             last = turn.messages
         return calls
+
+
+def _as_a_row(turns: list[Turn]) -> list[Completion]:
+    """Returns the completions of turns that continue each other. The first one gets its whole context."""
+    first, *later = turns
+    context = first.parent.token_ids() if first.parent else []
+    opening = replace(first.completion, prompt_ids=context + first.completion.prompt_ids)
+    return [opening, *(replace(turn.completion, continues=True) for turn in later)]
 
 
 def _key(message: Json) -> tuple[Any, ...]:

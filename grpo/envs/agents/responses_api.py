@@ -43,7 +43,8 @@ class _Body(api.Body):
 
 def read(given: Json) -> Call:
     body = msgspec.convert(given, _Body)
-    if not (items := [_Item(content=body.input)] if isinstance(body.input, str) else body.input):
+    items = [_Item(content=body.input)] if isinstance(body.input, str) else body.input
+    if not items:
         raise ApiError("`input` is empty.", param="input")
     return body.call(
         given,
@@ -65,18 +66,31 @@ def _messages(items: list[_Item]) -> Chat:
         elif item.type == "message" and item.role != "assistant":
             chat.append(api.message_of(item.role, item.content))
         else:
-            if not chat or chat[-1]["role"] != "assistant" or (item.type != "function_call" and chat[-1]["content"]):
+            if _begins_a_turn(item, chat):
                 chat.append(api.message_of("assistant", ""))
-            if item.type == "function_call":
-                chat[-1].setdefault("tool_calls", []).append(api.tool_call(item.call_id, item.name, item.arguments))
-            elif text := api.text_of(item.content):
-                chat[-1]["reasoning_content" if item.type == "reasoning" else "content"] = text
+            _add_to_turn(item, chat[-1])
     return chat
 
 
-def answer(given: Json, replies: list[Reply]) -> Json:
-    [reply], output = replies, list[Json]()
-    message, status = reply.message, "incomplete" if reply.is_cut else "completed"
+def _begins_a_turn(item: _Item, chat: Chat) -> bool:
+    """Says whether an item of the model's is no part of the last message. Only calls can follow a turn's text."""
+    if not chat or chat[-1]["role"] != "assistant":
+        return True
+    return item.type != "function_call" and bool(chat[-1]["content"])
+
+
+def _add_to_turn(item: _Item, turn: Json) -> None:
+    if item.type == "function_call":
+        turn.setdefault("tool_calls", []).append(api.tool_call(item.call_id, item.name, item.arguments))
+    elif text := api.text_of(item.content):
+        key = "reasoning_content" if item.type == "reasoning" else "content"
+        turn[key] = text
+
+
+def _output(reply: Reply, status: str) -> list[Json]:
+    """Returns the reply as items: its reasoning, its text and its calls."""
+    message = reply.message
+    output: list[Json] = []
     if reasoning := message.get("reasoning_content"):
         content: list[Json] = [{"type": "reasoning_text", "text": reasoning}]
         output.append({"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": content})
@@ -87,6 +101,12 @@ def answer(given: Json, replies: list[Reply]) -> Json:
     for call in message.get("tool_calls", ()):
         ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
         output.append({"type": "function_call", "status": "completed", **ids, **call["function"]})
+    return output
+
+
+def answer(given: Json, replies: list[Reply]) -> Json:
+    [reply] = replies
+    status = "incomplete" if reply.is_cut else "completed"
     return {
         "id": reply.id,
         "object": "response",
@@ -95,7 +115,7 @@ def answer(given: Json, replies: list[Reply]) -> Json:
         "status": status,
         "incomplete_details": {"reason": "max_output_tokens"} if reply.is_cut else None,
         "error": None,
-        "output": output,
+        "output": _output(reply, status),
         "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
         "tool_choice": given.get("tool_choice") or "auto",
         "tools": given.get("tools") or [],
@@ -129,7 +149,8 @@ def _events_of(item: Json) -> Iterator[tuple[str, Json]]:
         yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
         yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
     else:
-        [part], place = item["content"], place | {"content_index": 0}
+        [part] = item["content"]
+        place["content_index"] = 0
         yield "output_item.added", {"item": item | {"content": [], "status": "in_progress"}}
         yield "content_part.added", place | {"part": part | {"text": ""}}
         yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}

@@ -58,25 +58,37 @@ class Admitted:
 
 
 class AgentSession:
+    """Answers the calls that an agent makes in one episode."""
+
     def __init__(self, shared: OfAllSessions, generator: Generator, request: Request, index: int) -> None:
         """Takes the group's request, for its sampling settings, and the episode's index in the group."""
-        self.key, self.history = f"grpo-{secrets.token_urlsafe(24)}", History()
+        self.key = f"grpo-{secrets.token_urlsafe(24)}"
+        self.history = History()
         self.cut_by: str | None = None
-        self.was_refused = False  # because of that limit
+        self.was_refused = False  # a call was, because of the limit in `cut_by`
         self.last_refusal = ""
         self.answered: dict[bytes, list[Reply]] = {}  # by the hash of the request, for a client that retries
         self.sampling: set[asyncio.Task[list[Turn]]] = set()
         self.thread = shared.thread
-        self._shared, self._config, self._generator = shared, shared.config, generator
-        self._request, self._index = request, index
+        self._shared = shared
+        self._config = shared.config
+        self._generator = generator
+        self._request = request
+        self._index = index
         self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
-        self._calls = self._requests = self._tokens = self._open_calls = 0
-        self._own_seconds, self._since = 0.0, clock.Stopwatch()
+        self._requests = 0  # with those that were refused
+        self._calls = 0  # that were admitted; each of a call's choices counts
+        self._tokens = 0  # that were sampled, or are set aside for a call that is being sampled
+        self._open_calls = 0
+        self._own_seconds = 0.0  # until the last call began
+        self._since_last_call = clock.Stopwatch()
 
     @property
     def own_seconds(self) -> float:
         """Returns the time in which no call was open. Waiting for the generator is not the agent's doing."""
-        return self._own_seconds + (0 if self._open_calls else self._since.read())
+        if self._open_calls:
+            return self._own_seconds
+        return self._own_seconds + self._since_last_call.read()
 
     @property
     def is_looping(self) -> bool:
@@ -84,62 +96,92 @@ class AgentSession:
 
     @contextlib.contextmanager
     def in_a_call(self) -> Iterator[None]:
-        self._own_seconds, self._requests = self.own_seconds, self._requests + 1
+        self._own_seconds = self.own_seconds
+        self._requests += 1
         self._open_calls += 1
         try:
             yield
         finally:
-            self._open_calls, self._since = self._open_calls - 1, clock.Stopwatch()
+            self._open_calls -= 1
+            self._since_last_call = clock.Stopwatch()
 
     def note_refusal(self, error: ApiError) -> None:
         self.last_refusal = str(error)
         self._shared.say_once(error.code, logging.WARNING, f"For the first time, an agent's call was refused: {error}")
 
     async def admit(self, call: Call) -> Admitted:
-        shared, config = self._shared, self._config
+        """Tokenises the call and sets its tokens aside, or raises ApiError if it is beyond a limit."""
         if call.ignored:
             ignored = f"The agent's {', '.join(call.ignored)} will be ignored: the run's sampling settings win."
-            shared.say_once("ignored", logging.INFO, ignored)
-        if call.previous and call.previous not in self._by_id:
-            raise ApiError("This episode has no response with that id.", "previous_response_not_found")
-        messages = [*call.instructions, *self._by_id.get(call.previous or "", ()), *call.messages]
+            self._shared.say_once("ignored", logging.INFO, ignored)
+        messages = self._whole_conversation(call)
         setting = json.dumps([call.tools, call.template_args])
-        parent, unseen = self.history.continued_by(setting, messages)
-        if parent and images_in(unseen):
-            earlier = [turn.completion for turn in parent.ancestry()]
-            if not await shared.thread.call(shared.codec.can_show, earlier):
-                parent, unseen = None, messages
-        if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * shared.context:
-            raise self.overflow("far more")
-        new_ids = await shared.thread.call(shared.codec.encode, replace(call, messages=messages), parent, unseen)
+        parent, new_ids = await self._encode(replace(call, messages=messages), setting)
         context = (parent.token_ids() if parent else []) + new_ids
-        if len(context) >= shared.context:
+        if len(context) >= self._shared.context:
             raise self.overflow(len(context))
-        # Other calls have set tokens aside, most of which they will give back.
-        wanted = self._request.max_new_tokens * call.choices
-        while self._tokens + wanted > (config.max_tokens or math.inf) and (
-            busy := [t for t in self.sampling if not t.done()]
-        ):
-            await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
-        if self._calls + call.choices > config.max_calls:
-            raise self._over(f"The episode has had its {config.max_calls} calls", "max_calls")
-        rooms = {MAX_NEW_TOKENS: self._request.max_new_tokens, "agent.max_context": shared.context - len(context)}
-        rooms |= {_ITS_OWN_LIMIT: call.max_tokens} if call.max_tokens else {}
-        rooms |= {"agent.max_tokens": (config.max_tokens - self._tokens) // call.choices} if config.max_tokens else {}
-        if (room := rooms[limit := min(rooms, key=rooms.__getitem__)]) < 1:
-            raise self._over(f"The episode has had its {config.max_tokens} tokens", "max_tokens")
+        await self._wait_for_tokens(self._request.max_new_tokens * call.choices)
+
+        # Nothing below waits, so that no other call is admitted between checking the limits and counting this one.
+        if self._calls + call.choices > self._config.max_calls:
+            raise self._over(f"The episode has had its {self._config.max_calls} calls", "max_calls")
+        limit, room = self._tightest_limit(call, len(context))
+        if room < 1:
+            raise self._over(f"The episode has had its {self._config.max_tokens} tokens", "max_tokens")
         seed = hashed_seed(self._request.seed, self._index, self._calls)
-        self._calls, self._tokens = self._calls + call.choices, self._tokens + room * call.choices
+        self._calls += call.choices
+        self._tokens += room * call.choices
         request = replace(self._request, prompt_ids=context, samples=call.choices, max_new_tokens=room, seed=seed)
         return Admitted(call, messages, setting, parent, new_ids, request, limit)
 
+    def _whole_conversation(self, call: Call) -> Chat:
+        if call.previous and call.previous not in self._by_id:
+            raise ApiError("This episode has no response with that id.", "previous_response_not_found")
+        earlier = self._by_id[call.previous] if call.previous else []
+        return [*call.instructions, *earlier, *call.messages]
+
+    async def _encode(self, call: Call, setting: str) -> tuple[Turn | None, list[int]]:
+        """Returns the turn that the call goes on from, if any, and the tokens of the messages that follow that turn."""
+        codec = self._shared.codec
+        parent, unseen = self.history.continued_by(setting, call.messages)
+        if parent and images_in(unseen):
+            earlier = [turn.completion for turn in parent.ancestry()]
+            if not await self.thread.call(codec.can_show, earlier):
+                parent = None
+                unseen = call.messages
+        if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * self._shared.context:
+            raise self.overflow("far more")
+        return parent, await self.thread.call(codec.encode, call, parent, unseen)
+
+    async def _wait_for_tokens(self, wanted: int) -> None:
+        """Waits while other calls have set the wanted tokens aside, since those calls will give most of them back."""
+        while self._tokens + wanted > (self._config.max_tokens or math.inf):
+            busy = [task for task in self.sampling if not task.done()]
+            if not busy:
+                return
+            await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
+
+    def _tightest_limit(self, call: Call, context_length: int) -> tuple[str, int]:
+        """Returns the limit that leaves the call the fewest tokens, and how many it leaves for each choice."""
+        rooms = {
+            MAX_NEW_TOKENS: self._request.max_new_tokens,
+            "agent.max_context": self._shared.context - context_length,
+        }
+        if call.max_tokens:
+            rooms[_ITS_OWN_LIMIT] = call.max_tokens
+        if self._config.max_tokens:
+            rooms["agent.max_tokens"] = (self._config.max_tokens - self._tokens) // call.choices
+        limit = min(rooms, key=rooms.__getitem__)
+        return limit, rooms[limit]
+
     async def sample(self, admitted: Admitted) -> list[Turn]:
-        request, shared, turns = admitted.request, self._shared, []
+        request = admitted.request
+        turns = []
         try:
             for sampled in await self._generator.generate(request):
-                decode = partial(shared.codec.decode, admitted.call, sampled)
+                decode = partial(self._shared.codec.decode, admitted.call, sampled)
                 is_short = len(sampled.token_ids) <= _SHORT_ANSWER
-                completion, text, message, is_whole = decode() if is_short else await shared.thread.call(decode)
+                completion, text, message, is_whole = decode() if is_short else await self.thread.call(decode)
                 own = replace(completion, prompt_ids=admitted.new_ids)
                 turns.append(Turn(admitted.parent, own, [*admitted.messages, message], text, is_whole))
             return turns
@@ -149,12 +191,15 @@ class AgentSession:
 
     def keep(self, admitted: Admitted, turns: list[Turn]) -> list[Reply]:
         """Makes the turns part of the episode. Call it only when the agent is about to get them."""
-        replies, prompt_tokens = [], len(admitted.request.prompt_ids)
+        replies = []
+        prompt_tokens = len(admitted.request.prompt_ids)
         for turn in turns:
-            message, reply_id = turn.messages[-1], secrets.token_hex(12)
+            message = turn.messages[-1]
+            reply_id = secrets.token_hex(12)
             self.history.add(admitted.setting, turn)
             self._by_id[reply_id] = turn.messages[len(admitted.call.instructions) :]
-            if (is_cut := turn.completion.finish_reason == "length") and admitted.limit != _ITS_OWN_LIMIT:
+            is_cut = turn.completion.finish_reason == "length"
+            if is_cut and admitted.limit != _ITS_OWN_LIMIT:
                 self._cut(admitted.limit)
             replies.append(Reply(reply_id, message, is_cut, prompt_tokens, len(turn.completion.token_ids)))
         return replies
@@ -164,7 +209,8 @@ class AgentSession:
         self._shared.say_once(limit, logging.INFO, f"For the first time, an episode was cut by {limit}.")
 
     def _over(self, what: str, key: str, code: str | None = None) -> ApiError:
-        self.cut_by, self.was_refused = f"agent.{key}", True
+        self.cut_by = f"agent.{key}"
+        self.was_refused = True
         return ApiError(f"{what} (agent.{key}).", code or f"{key}_exceeded", "messages")
 
     def overflow(self, tokens: int | str) -> ApiError:
