@@ -47,42 +47,63 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     top.add_argument("--version", action="version", version=f"grpo {__version__}")
-    adding = top.add_subparsers(metavar="COMMAND", required=True)
-    commands = {
-        name: adding.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
-        for name, text in (_ON_DATA | _ON_A_CONFIG | _ON_A_RUN).items()
-    }
-    for name, parser in commands.items():
-        if name in _ON_DATA:
-            parser.add_argument("data", metavar="DATA", help="a file, folder, glob or Hub data set")
-            parser.add_argument("--name", default="task", help="write NAME.yaml and NAME_reward.py; by default task")
-        elif name in _ON_A_CONFIG:
-            parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a bundled one's name")
-        if name not in _ON_A_RUN:
-            parser.add_argument(
-                "overrides", nargs="*", default=[], metavar="section.key=value", help="a setting; the value is YAML"
-            )
-            continue
-        several = name in ("dashboard", "report")
-        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if several else None)
-        if name in ("report", "export"):
-            default = "RUN_DIR/exports/step-N" if name == "export" else "report.html, in RUN_DIR or for several here"
-            parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
-        elif name == "dashboard":
-            parser.add_argument(
-                "--host", default="127.0.0.1", help="beyond loopback, it asks for the first run's token"
-            )
-            parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
-        elif name != "chat":
-            parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
-    commands["check"].add_argument(
-        "--sample", action="store_true", help="also sample: will it learn, and for how long?"
-    )
-    for name in ("export", "chat"):
-        commands[name].add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
-    commands["export"].add_argument("--push", metavar="USER/NAME", help="also upload it to this repository on the Hub")
-    commands["export"].add_argument("--public", action="store_true", help="make a new repository public")
+    subparsers = top.add_subparsers(metavar="COMMAND", required=True)
+    commands = {}
+    for name, text in (_ON_DATA | _ON_A_CONFIG | _ON_A_RUN).items():
+        sentence = f"{text[0].upper()}{text[1:]}."
+        commands[name] = subparsers.add_parser(name, help=text, description=sentence, allow_abbrev=False)
+    _add_init_arguments(commands["init"])
+    for name in _ON_A_CONFIG:
+        _add_config_arguments(name, commands[name])
+    for name in _ON_A_RUN:
+        _add_run_arguments(name, commands[name])
     return top, commands
+
+
+def _add_init_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="a file, folder, glob or Hub data set")
+    parser.add_argument("--name", default="task", help="write NAME.yaml and NAME_reward.py; by default task")
+    _add_overrides(parser)
+
+
+def _add_config_arguments(command: str, parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a bundled one's name")
+    _add_overrides(parser)
+    if command == "check":
+        parser.add_argument("--sample", action="store_true", help="also sample: will it learn, and for how long?")
+
+
+def _add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="section.key=value", help="a setting; the value is YAML"
+    )
+
+
+def _add_run_arguments(command: str, parser: argparse.ArgumentParser) -> None:
+    takes_several = command in ("dashboard", "report")
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if takes_several else None)
+    if command == "dashboard":
+        parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, it asks for the first run's token")
+        parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
+    elif command == "report":
+        _add_output(parser, default="report.html, in RUN_DIR or for several here")
+    elif command == "export":
+        _add_output(parser, default="RUN_DIR/exports/step-N")
+        _add_step(parser)
+        parser.add_argument("--push", metavar="USER/NAME", help="also upload it to this repository on the Hub")
+        parser.add_argument("--public", action="store_true", help="make a new repository public")
+    elif command == "chat":
+        _add_step(parser)
+    else:
+        parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
+
+
+def _add_output(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
+
+
+def _add_step(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ Status = dict[str, Any]
 
 _REPLY_SECONDS = 70  # a shared file system may show a new file a minute late
 _SILENT_SECONDS = 2
+_FIGURES = {"reward": "{:.3f}", "completion_tokens": "{:.0f}", "entropy": "{:.3f}", "tokens_per_second": "{:,.0f}"}
 
 # Whether a command has had its effect, given the step at which the run took it.
 _IS_DONE: dict[str, Callable[[Status, int], bool]] = {
@@ -45,7 +46,8 @@ def _send_and_wait(name: str, run_dir: Path) -> None:
     status = status_of(run_dir)
     if not status["alive"] and name == "stop":
         return
-    if not (reply := _send(name, run_dir, status)):
+    reply = _send(name, run_dir, status)
+    if not reply:
         if name == "stop" and _IS_DONE[name](status_of(run_dir), 0):
             return
         raise RunError(
@@ -54,11 +56,21 @@ def _send_and_wait(name: str, run_dir: Path) -> None:
         )
     if "error" in reply:
         raise RunError(f"The run refused to {name}: {reply['error']}")
-    began, told = time.monotonic(), False
-    while not _IS_DONE[name](now := status_of(run_dir), reply["step"]):
-        if not now["alive"] or now.get("start_id") != status["start_id"]:
-            raise RunError(f"Before the run could {name}, {_how_it_ended(now)}. See: grpo status {run_dir}")
-        if (waited := time.monotonic() - began) > reply["seconds"]:
+    _wait_until_done(name, run_dir, reply, status["start_id"])
+
+
+def _wait_until_done(name: str, run_dir: Path, reply: Status, start_id: str) -> None:
+    """Waits for the effect of a command that the run has taken. `start_id` names the start that took it."""
+    began = time.monotonic()
+    told = False
+    while True:
+        status = status_of(run_dir)
+        if _IS_DONE[name](status, reply["step"]):
+            return
+        if not status["alive"] or status.get("start_id") != start_id:
+            raise RunError(f"Before the run could {name}, {_how_it_ended(status)}. See: grpo status {run_dir}")
+        waited = time.monotonic() - began
+        if waited > reply["seconds"]:
             raise RunError(
                 f"The run took the request, but did not {name} in {waited:.0f} s. See: grpo status {run_dir}"
             )
@@ -98,25 +110,38 @@ def _how_it_ended(status: Status) -> str:
 
 
 def _describe(run_dir: Path, status: Status) -> str:
-    state, left, last = status["state"], status["seconds_left"], status["metrics"] or {}
-    head = f"{run_dir}: {state} at step {status['step']:,} of {status['steps']:,}"
-    if state == "killed":
-        head += f", with no sign of life since {status['updated']}"
-    elif left is not None:
-        head += f", {timedelta(seconds=left)} left"
-    elif status.get("stop_reason") not in (None, "steps"):
-        head += f" ({status['stop_reason']})"
-    formats = {"reward": "{:.3f}", "completion_tokens": "{:.0f}", "entropy": "{:.3f}", "tokens_per_second": "{:,.0f}"}
-    saved, error = status.get("checkpoint_step"), status.get("error")
-    figures = [f"{key} {form.format(last[key])}" for key, form in formats.items() if last.get(key) is not None]
-    rows = [
-        ("last step", ", ".join(figures)),
-        ("checkpoint", f"step {saved:,}" if saved else "none"),
-        ("process", status["alive"] and f"{status.get('pid')} on {status.get('host')}"),
-        ("dashboard", status["alive"] and status.get("url")),
-        *(("warning", warning["message"]) for warning in status["warnings"]),
-        *(("logged", f"{warning['time']} {warning['message']}") for warning in status.get("recent_warnings", [])),
-        ("error", error and f"The task {error['task']!r} failed. {error['message']}"),
-    ]
+    lines = [_headline(run_dir, status)]
     indent = "\n" + " " * 14
-    return "\n".join([head, *(f"  {label:<12}{indent.join(text.splitlines())}" for label, text in rows if text)])
+    for label, text in _details(status):
+        if text:
+            lines.append(f"  {label:<12}{indent.join(text.splitlines())}")
+    return "\n".join(lines)
+
+
+def _headline(run_dir: Path, status: Status) -> str:
+    headline = f"{run_dir}: {status['state']} at step {status['step']:,} of {status['steps']:,}"
+    if status["state"] == "killed":
+        return f"{headline}, with no sign of life since {status['updated']}"
+    if status["seconds_left"] is not None:
+        return f"{headline}, {timedelta(seconds=status['seconds_left'])} left"
+    if status.get("stop_reason") not in (None, "steps"):
+        return f"{headline} ({status['stop_reason']})"
+    return headline
+
+
+def _details(status: Status) -> Iterator[tuple[str, str | None]]:
+    """Yields the label and the text of each row under the headline."""
+    metrics = status["metrics"] or {}
+    figures = [f"{key} {form.format(metrics[key])}" for key, form in _FIGURES.items() if metrics.get(key) is not None]
+    yield "last step", ", ".join(figures)
+    saved = status.get("checkpoint_step")
+    yield "checkpoint", f"step {saved:,}" if saved else "none"
+    if status["alive"]:
+        yield "process", f"{status.get('pid')} on {status.get('host')}"
+        yield "dashboard", status.get("url")
+    for warning in status["warnings"]:
+        yield "warning", warning["message"]
+    for warning in status.get("recent_warnings", []):
+        yield "logged", f"{warning['time']} {warning['message']}"
+    if error := status.get("error"):
+        yield "error", f"The task {error['task']!r} failed. {error['message']}"

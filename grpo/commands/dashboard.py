@@ -23,9 +23,13 @@ _CANT_LISTEN = "grpo dashboard {}. Give --host an address of this machine, and -
 
 
 class _Stored:
+    """Gives the page what it needs of a run, from the run's folder alone."""
+
     def __init__(self, view: RunView, read: Reads) -> None:
-        self._view, self.paths, self.read = view, view.paths, read
-        self.closed = asyncio.Event()  # never: the page outlasts the run
+        self._view = view
+        self.paths = view.paths
+        self.read = read
+        self.closed = asyncio.Event()  # it is never set, since the page outlasts the run
 
     def last_step(self) -> int:
         return int(status_of(self.paths.root)["step"])
@@ -38,12 +42,17 @@ def serve(run_dirs: list[Path], host: str, port: int) -> None:
     """Serves until it is interrupted. On loopback it writes nothing, so the folders may be read-only."""
     if not 0 <= port <= 65535:
         raise InputError(f"--port: {port} is no port. Give one up to 65535, or 0 for a free one.")
-    for view in (views := views_of(run_dirs)):
+    views = views_of(run_dirs)
+    for view in views:
         view.catch_up({}, seconds=0)  # so that a damaged folder is refused here, and not on the page
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     with listen(host, port, _USUAL_PORT, _CANT_LISTEN) as listener:
-        token = secrets.token_urlsafe() if is_local(listener) else run_token(run_dirs[0])
-        asks = "" if is_local(listener) else f" and asks for {views[0].paths.token}"
+        if is_local(listener):
+            token = secrets.token_urlsafe()
+            asks = ""
+        else:
+            token = run_token(run_dirs[0])
+            asks = f" and asks for {views[0].paths.token}"
         print(f"The dashboard is at {url_of(host, listener)}{asks}\nCtrl-C ends it.", flush=True)
         guard.log.addHandler(logging.StreamHandler())  # a failed request's traceback has no run.log to go to
         guard.log.setLevel(logging.DEBUG)
@@ -53,5 +62,6 @@ def serve(run_dirs: list[Path], host: str, port: int) -> None:
 async def _answer(views: list[RunView], listener: socket.socket, host: str, token: str) -> None:
     async with Thread("dashboard") as thread:
         read = Reads(thread, core_share=1)
-        async with answering(PageRoutes([_Stored(view, read) for view in views]).table(), listener, host, token):
+        routes = PageRoutes([_Stored(view, read) for view in views])
+        async with answering(routes.table(), listener, host, token):
             await asyncio.Event().wait()

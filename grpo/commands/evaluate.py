@@ -23,10 +23,12 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     if not config.has_evaluation:
         raise InputError("data.eval: there is nothing to evaluate on. Set data.eval or data.holdout.")
     config = config.beside_the_run(f"{config.run.dir}-eval")
-    stack.enter_context((console := Console()).showing_log())
+    console = Console()
+    stack.enter_context(console.showing_log())
     folder = stack.enter_context(RunFolder(Path(config.run.dir), config.run.save_tokens))
     stack.enter_context(console.writing_log(folder.paths.run_log))
-    supervisor.watch.stacks_file, supervisor.watch.exit_stacks_file = folder.paths.stacks, folder.paths.stacks_at_exit
+    supervisor.watch.stacks_file = folder.paths.stacks
+    supervisor.watch.exit_stacks_file = folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Start-up"):
         inputs = await thread.call(read_inputs, config, for_training=False)
@@ -43,5 +45,6 @@ def _write(scores: list[Scores], model: str, folder: RunFolder) -> None:
     for of_set in scores:
         log.info("%s", describe(of_set.line))
     folder.write_eval_episodes(call, {of_set.line["set"]: of_set.groups for of_set in scores}, in_training=False)
-    folder.write_eval_scores([*earlier, *({"call": call, "model": model} | s.line for s in scores)])
+    added = [{"call": call, "model": model} | of_set.line for of_set in scores]
+    folder.write_eval_scores([*earlier, *added])
     log.info("The scores and the episodes are in %s", folder.path)

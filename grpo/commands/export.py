@@ -15,15 +15,9 @@ from grpo.storage.run_folder import read_status
 
 def export(run_dir: Path, step: str, output: Path | None, push: str | None = None, public: bool = False) -> str:
     """Writes the model, pushes it to the Hub if a repository is named, and returns a sentence that says where it is."""
-    if not (status := read_status(run_dir)):
-        raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
-    checkpoints = Checkpoints((paths := RunPaths(run_dir)).checkpoints)
-    if not (steps := checkpoints.trained_steps()):
-        raise InputError(f"{run_dir}: has no checkpoint yet. `grpo checkpoint {run_dir}` asks a live run for one.")
-    wanted = int(step) if step.isdecimal() else {"last": steps[-1], "best": status.get("best_step")}.get(step)
-    if wanted is None or wanted not in checkpoints.steps():
-        why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
-        raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
+    paths = RunPaths(run_dir)
+    checkpoints = Checkpoints(paths.checkpoints)
+    wanted = _wanted_step(run_dir, step, checkpoints)
     output = (output or paths.export(wanted)).absolute()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output: {output} exists already. Remove it, or give another folder.")
@@ -37,6 +31,22 @@ def export(run_dir: Path, step: str, output: Path | None, push: str | None = Non
     return f"The model of step {wanted} is in {output}{pushed}"
 
 
+def _wanted_step(run_dir: Path, step: str, checkpoints: Checkpoints) -> int:
+    """Returns the step of the checkpoint that --step names: a number, `last` or `best`."""
+    status = read_status(run_dir)
+    if not status:
+        raise InputError(f"{run_dir}: has no status.json. Give a run's folder, as in runs/quickstart.")
+    steps = checkpoints.trained_steps()
+    if not steps:
+        raise InputError(f"{run_dir}: has no checkpoint yet. `grpo checkpoint {run_dir}` asks a live run for one.")
+    named = {"last": steps[-1], "best": status.get("best_step")}
+    wanted = int(step) if step.isdecimal() else named.get(step)
+    if wanted is None or wanted not in checkpoints.steps():
+        why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
+        raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
+    return wanted
+
+
 def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     import torch
 
@@ -48,7 +58,8 @@ def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     from grpo.storage import tensors
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu := torch.device("cpu"))
+    cpu = torch.device("cpu")
+    dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu)
     policy = Policy(Source.of(config.model), learner_settings(config, 0), cpu, dtype, Ranks())
     masters = {name: weight.master.detach() for name, weight in policy.trained.items()}
     tensors.load(checkpoint.folder, masters, moments={}, group=None)

@@ -33,20 +33,47 @@ log = logging.getLogger(__name__)
 
 
 async def serve(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
-    await _Node(config, supervisor).run(stack)
+    status = _prepare(config)
+    await _Node(config, supervisor).run(stack, status)
+
+
+def _prepare(config: Config) -> dict[str, Any]:
+    """Checks the settings, makes the folders that a node writes to, and returns the run's status."""
+    settings = config.generator
+    if not settings.nodes:
+        raise InputError(
+            "generator.nodes: is 0, so the learner would not use these servers. "
+            "Set it, for the learner too, to the number of `grpo generator` commands."
+        )
+    if not find_program(settings):
+        raise no_program(settings, "command")
+    run_dir = Path(config.run.dir).absolute()
+    paths = RunPaths(run_dir)
+    try:
+        status = read_status(run_dir)
+        for folder in (paths.logs, paths.generator_nodes):
+            folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"run.dir: can't use {run_dir}: {error.strerror}. Set another run.dir.") from None
+    return status
 
 
 class _Node:
+    """Keeps this node's servers running, and announces them to the learner through the run folder."""
+
     def __init__(self, config: Config, supervisor: Supervisor) -> None:
-        self._config, self._supervisor, self._run_dir = config, supervisor, Path(config.run.dir).absolute()
-        self._name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+        self._config = config
+        self._supervisor = supervisor
+        self._run_dir = Path(config.run.dir).absolute()
         self._paths = RunPaths(self._run_dir)
-        self._urls: dict[int, str] = {}
+        self._token = run_token(self._run_dir)
+        self._name = f"{socket.gethostname()}-{secrets.token_hex(2)}"
+        self._urls: dict[int, str] = {}  # by the server's index
         self._learner_is_starting = False
 
-    async def run(self, stack: AsyncExitStack) -> None:
-        supervisor, console = self._supervisor, Console()
-        status, self._token = self._prepare()
+    async def run(self, stack: AsyncExitStack, status: dict[str, Any]) -> None:
+        supervisor = self._supervisor
+        console = Console()
         stack.enter_context(console.showing_log())
         stack.enter_context(console.writing_log(self._paths.log_of(f"generator-{self._name}")))
         try:
@@ -60,46 +87,30 @@ class _Node:
             elif supervisor.stop:
                 log.info("Stopped by %s.", supervisor.stop.reason)
 
-    def _prepare(self) -> tuple[dict[str, Any], str]:
-        settings = self._config.generator
-        if not settings.nodes:
-            raise InputError(
-                "generator.nodes: is 0, so the learner would not use these servers. "
-                "Set it, for the learner too, to the number of `grpo generator` commands."
-            )
-        if not find_program(settings):
-            raise no_program(settings, "command")
-        try:
-            status = read_status(self._run_dir)
-            for folder in (self._paths.logs, self._paths.generator_nodes):
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"run.dir: can't use {self._run_dir}: {error.strerror}. Set another run.dir.") from None
-        return status, run_token(self._run_dir)
-
     async def _serve(self, stack: AsyncExitStack, status: dict[str, Any]) -> str:
         """Serves until the learner is done or gone, and returns a sentence that says which."""
         if has_finished(status, self._config):
             return "This run has finished already. Raise learner.steps to continue it."
-        enter, supervisor = stack.enter_async_context, self._supervisor
-        thread = await enter(Thread("disk"))
-        with supervisor.starting("Start-up"):
+        thread = await stack.enter_async_context(Thread("disk"))
+        with self._supervisor.starting("Start-up"):
             vllm, servers = await thread.call(_settings_and_devices, self._config)
-        scratch = await enter(local_scratch(self._run_dir, locked=False))
+        scratch = await stack.enter_async_context(local_scratch(self._run_dir, locked=False))
         announcement = self._paths.announcement(self._name)
-        await enter(Child.removing(announcement.parent, self._paths.run_log))
+        await stack.enter_async_context(Child.removing(announcement.parent, self._paths.run_log))
         announcement.parent.mkdir()
         # The servers' tasks run first, and each has a URL before it first waits: so no announcement lacks one.
         serving_each = [self._keep_serving(index, vllm, devices, scratch) for index, devices in enumerate(servers)]
         announcing = nodes.keep_announcing(announcement, lambda: list(self._urls.values()), thread)
-        await enter(supervisor.service("generator", *serving_each, announcing))
+        await stack.enter_async_context(self._supervisor.service("generator", *serving_each, announcing))
         return await self._wait_for_the_learners_end(status, thread)
 
     async def _keep_serving(self, index: int, vllm: VllmSettings, devices: Devices, scratch: Scratch) -> None:
-        settings, log_file = self._config.generator, self._paths.log_of(f"vllm-{self._name}-{index}")
+        settings = self._config.generator
+        log_file = self._paths.log_of(f"vllm-{self._name}-{index}")
         for deaths in itertools.count(1):
-            server, self._urls[index] = new_server(vllm, devices, scratch, log_file, settings.host)
-            async with server, Client(self._urls[index], self._token) as client:
+            server, url = new_server(vllm, devices, scratch, log_file, settings.host)
+            self._urls[index] = url
+            async with server, Client(url, self._token) as client:
                 try:
                     await self._come_up(server, client, again=deaths > 1)
                     cause = await self._until_lost(server, client)
@@ -139,12 +150,16 @@ class _Node:
 
     async def _wait_for_the_learners_end(self, status: dict[str, Any], thread: Thread) -> str:
         """Watches the run's status. Only a change shows a learner, as the first status may be an earlier job's."""
-        linger, startup_timeout = self._config.generator.linger, self._config.supervisor.startup_timeout
-        unseen, came, present = clock.Stopwatch(longest_gap=5), False, False
+        linger = self._config.generator.linger
+        startup_timeout = self._config.supervisor.startup_timeout
+        unseen = clock.Stopwatch(longest_gap=5)  # since the last sign of a learner
+        came = False
+        present = False
         while unseen.read() < (linger if came else startup_timeout):
             await asyncio.sleep(0.25)
+            last = status
             try:
-                last, status = status, await thread.call(read_status, self._run_dir)
+                status = await thread.call(read_status, self._run_dir)
             except OSError as error:  # over NFS, when it is replaced just now
                 log.debug("Could not read the status: %s", error)
                 continue
@@ -152,7 +167,8 @@ class _Node:
             came = came or status != last
             if came and status.get("state") == "finished":
                 return "The run has finished."
-            was_present, present = present, came and is_alive(status)
+            was_present = present
+            present = came and is_alive(status)
             self._learner_is_starting = present and status["state"] == "starting"
             if present or status != last:
                 unseen = clock.Stopwatch(longest_gap=5)
@@ -169,9 +185,11 @@ class _Node:
 
 
 def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:
-    servers, tasks = find_placement(config, "owned", learners=0).generators, config.by_task.values()
+    servers = find_placement(config, "owned", learners=0).generators
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
     source = Source.of(config.model)
-    is_known = all(task.data.max_prompt_tokens or task.agent for task in tasks)
-    context = max(task.context(task.data.max_prompt_tokens or 0, source.context) for task in tasks) if is_known else 0
+    tasks = config.by_task.values()
+    context = 0  # this node reads no data, so only the settings can tell how long a prompt is
+    if all(task.data.max_prompt_tokens or task.agent for task in tasks):
+        context = max(task.context(task.data.max_prompt_tokens or 0, source.context) for task in tasks)
     return vllm_settings(config, source, dtype, context), servers

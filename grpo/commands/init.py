@@ -20,7 +20,8 @@ from grpo.monitor.console import Console
 
 log = logging.getLogger(__name__)
 
-_TEXT_MODEL, _VISION_MODEL = "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-VL-3B-Instruct"
+_TEXT_MODEL = "Qwen/Qwen2.5-0.5B-Instruct"
+_VISION_MODEL = "Qwen/Qwen2.5-VL-3B-Instruct"
 _WHY_THIS_MODEL = "A Hub name or a folder. The rates and lengths suit this model, so run `grpo init` anew for another."
 _STAND_IN = "exact_match"  # for the reward, to check the settings before its file is written
 _DECIDE_THE_RECIPE = ("model", "data", "environment", "agent", "warm_start.data")
@@ -41,18 +42,17 @@ def init(data: str, name: str, overrides: list[str]) -> None:
     """Writes NAME.yaml and NAME_reward.py into the working directory, and never over a file that is there."""
     if not re.fullmatch(r"\w[\w-]*", name):
         raise InputError(f"--name: {name!r} can't name a file here. Use letters, digits, - and _.")
-    config_file, reward_file = Path(f"{name}.yaml"), Path(f"{name}_reward.py")
-    if taken := [file for file in (config_file, reward_file) if file.exists()]:
-        raise InputError(f"{taken[0]} is there already. Remove it, or choose another --name.")
+    config_file = Path(f"{name}.yaml")
+    reward_file = Path(f"{name}_reward.py")
+    for file in (config_file, reward_file):
+        if file.exists():
+            raise InputError(f"{file} is there already. Remove it, or choose another --name.")
     with Console().showing_log():
         deciding = [override for override in overrides if override.startswith(_DECIDE_THE_RECIPE)]
         choices, rows = _read_the_data(data, deciding)
         given = _checked(choices, deciding)
         sample = Sample.of(rows)
-        kind = kind_of(sample)
-        says_more = given.environment or sample.asks_for_reasoning(given.data.system_prompt or "")
-        if says_more and not given.agent:
-            kind = after_reasoning(kind, sample)
+        kind = _kind_of_task(sample, given)
         model = ModelFacts.of(given.model, given.data)
         may_start_warm = "warm_start=null" not in overrides
         choices += Recipe(given, sample, kind, model, f"{reward_file}:score", may_start_warm).choices()
@@ -70,12 +70,19 @@ def init(data: str, name: str, overrides: list[str]) -> None:
         log.info("Read both, and then:\n  grpo check --config %s\n  grpo train --config %s", config_file, config_file)
 
 
+def _kind_of_task(sample: Sample, given: Config) -> Kind:
+    kind = kind_of(sample)
+    says_more_than_the_answer = given.environment or sample.asks_for_reasoning(given.data.system_prompt or "")
+    if says_more_than_the_answer and not given.agent:
+        return after_reasoning(kind, sample)
+    return kind
+
+
 def _read_the_data(data: str, overrides: list[str]) -> tuple[list[Choice], Rows]:
     """Returns the settings of the model and the columns, and the training rows as those read them."""
     choices = [Choice("model.name", _TEXT_MODEL, _WHY_THIS_MODEL), Choice("data.train", data, "")]
     choices += guess_columns(_checked(choices, overrides).data)
-    config = _checked(choices, overrides).data
-    rows = read_data(config).train
+    rows = read_data(_checked(choices, overrides).data).train
     if template := rows.fuller_template:
         log.info("That template goes into the config.")
         choices.append(Choice("data.template", template, "The prompts would lack these columns."))
@@ -86,6 +93,7 @@ def _read_the_data(data: str, overrides: list[str]) -> tuple[list[Choice], Rows]
 
 
 def _checked(choices: list[Choice], overrides: list[str]) -> Config:
+    """Returns the config that the choices and the overrides make, with a stand-in for the reward's file."""
     tree: dict[str, Any] = as_tree(choices)
     tree["rewards"] = [{"use": _STAND_IN, "name": "score"}, *tree.get("rewards", [])[1:]]
     return config_from(tree, overrides, Path)
@@ -111,6 +119,8 @@ def _log_what_to_check(config: Config, kind: Kind, rows: Rows) -> None:
         log.info("The system prompt is %r. With an agent, move it from the config into the agent.", system)
     if config.warm_start and config.warm_start.from_answers:
         log.info("%d supervised steps on the gold values come before RL.", config.warm_start.steps)
-    if not kind.is_graded and (others := rows.columns_beside_prompt):
+    if kind.is_graded:
+        return
+    if others := rows.columns_beside_prompt:
         cure = "If one of %s has the answers, remove both files, and add data.answer=COLUMN to this command."
         log.info(cure, ", ".join(others))

@@ -20,9 +20,12 @@ def run_on_config(command: str, file: str, overrides: list[str], sample: bool) -
     config = load_config(file, overrides)
     process.allow_many_connections()
     process.keep_freed_memory()
-    if command == "train" and process.torchrun_rank() in (None, 0):
+    if command != "train":
+        _run_once(command, config, sample)
+    elif process.torchrun_rank() in (None, 0):
         _train(config)
-    _run_once("follow" if command == "train" else command, config, sample)
+    else:
+        _run_once("follow", config, sample)
 
 
 def _train(config: Config) -> NoReturn:
@@ -38,7 +41,8 @@ def _train(config: Config) -> NoReturn:
 
 def _run_once(command: str, config: Config, sample: bool) -> NoReturn:
     """Runs a command that keeps no run folder of its own, or a rank that follows rank 0."""
-    supervisor, done = Supervisor(config.supervisor), False
+    supervisor = Supervisor(config.supervisor)
+    done = False
 
     async def work(stack: AsyncExitStack) -> None:
         nonlocal done
@@ -69,5 +73,10 @@ def _import_work(command: str, sample: bool) -> Work:
     from grpo.commands import check, evaluate, generator
     from grpo.orchestrator.distributed import follow
 
-    works: dict[str, Work] = {"eval": evaluate.score, "generator": generator.serve, "follow": follow}
-    return partial(check.check, sample=sample) if command == "check" else works[command]
+    works: dict[str, Work] = {
+        "check": partial(check.check, sample=sample),
+        "eval": evaluate.score,
+        "generator": generator.serve,
+        "follow": follow,
+    }
+    return works[command]

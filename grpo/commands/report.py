@@ -22,10 +22,12 @@ _LEAST_FILES = 32  # of episodes, that get a turn before any gets a second one
 
 def write_report(run_dirs: list[Path], output: Path | None) -> Path:
     """Writes the report and returns its path: by default report.html, in the run's folder or for several runs here."""
-    views, runs, room = views_of(run_dirs), {}, _EPISODE_CHARACTERS
+    views = views_of(run_dirs)
     output = output or RunPaths(run_dirs[0] if len(run_dirs) == 1 else Path()).report
     if output.is_dir():
         output = RunPaths(output).report
+    runs = {}
+    room = _EPISODE_CHARACTERS
     with explaining_read_errors():
         # The smallest first, so that the others get the room that it leaves.
         for done, view in enumerate(sorted(views, key=_episode_bytes)):
@@ -33,7 +35,8 @@ def write_report(run_dirs: list[Path], output: Path | None) -> Path:
             for key in ("url", "start_id", "pid", "process_space"):
                 run["status"].pop(key, None)
             sample = _Sample(view.paths, room // (len(views) - done))
-            runs[view], room = run | sample.take(run["status"]), room - sample.used
+            runs[view] = run | sample.take(run["status"])
+            room -= sample.used
     try:
         output.write_text(page.render(masked([runs[view] for view in views])), encoding="utf-8")
     except OSError as error:
@@ -49,7 +52,10 @@ class _Sample:
     """Collects as many of a run's groups as fit in `room` characters, with each of their images once."""
 
     def __init__(self, paths: RunPaths, room: int) -> None:
-        self.used, self._paths, self._room, self._is_whole = 0, paths, room, True
+        self.used = 0
+        self._paths = paths
+        self._room = room
+        self._is_whole = True  # no group has been left out
         self._groups: dict[tuple[Any, ...], episodes.Group] = {}
         self._images: dict[str, str] = {}
 
@@ -68,33 +74,47 @@ class _Sample:
 
     def _files(self, status: dict[str, Any]) -> Iterator[tuple[int, Filter]]:
         """Yields first what warnings and a failure lead to, and then training and evaluations by turns."""
-        for shown in (each for warning in status["warnings"] for each in warning.get("episodes", [])):
-            yield shown["step"], Filter(group_id=shown["group_id"])
+        for warning in status["warnings"]:
+            for shown in warning.get("episodes", []):
+                yield shown["step"], Filter(group_id=shown["group_id"])
         sets = dict.fromkeys(line["set"] for line in all_lines(self._paths.eval_scores))
         kinds = [Filter(unfinished=True), Filter(), *(Filter(set=name) for name in sets)]
-        stored = episodes.stored_steps(self._paths) | {last := status["step"]}
-        spreads = [_spread([s for s in episodes.steps_of(self._paths, kind, last) if s in stored]) for kind in kinds]
+        last_step = status["step"]
+        stored = episodes.stored_steps(self._paths) | {last_step}
+        spreads = []
+        for kind in kinds:
+            of_kind = episodes.steps_of(self._paths, kind, last_step)
+            spreads.append(_spread([step for step in of_kind if step in stored]))
         for steps in zip_longest(*spreads):
-            yield from ((step, kind) for step, kind in zip(steps, kinds, strict=True) if step is not None)
+            for step, kind in zip(steps, kinds, strict=True):
+                if step is not None:
+                    yield step, kind
 
     def _add(self, group: episodes.Group) -> bool:
         """Keeps the group if it fits, and returns whether it did."""
-        if (key := tuple(group[key] for key in ("set", "unfinished", "step", "group_id"))) in self._groups:
+        key = (group["set"], group["unfinished"], group["step"], group["group_id"])
+        if key in self._groups:
             return True
-        names = set(episodes.IMAGE.findall(text := page.as_json(group))) - self._images.keys()
+        text = page.as_json(group)
+        names = set(episodes.IMAGE.findall(text)) - self._images.keys()
         found = {name: episodes.read_image(self._paths, name) for name in names}
         images = {name: base64.b64encode(image).decode() for name, image in found.items() if image}
-        if self.used + (size := len(text) + len(page.as_json(images))) > self._room:
+        size = len(text) + len(page.as_json(images))
+        if self.used + size > self._room:
             self._is_whole = False
             return False
-        self.used, self._groups[key] = self.used + size, group
+        self.used += size
+        self._groups[key] = group
         self._images |= images
         return True
 
 
 def _spread(steps: Sequence[int]) -> list[int]:
     """Returns the last step, the first, the middle one, the quarters and so on, so that any prefix spans the run."""
-    halvings = (2**power for power in range(len(steps).bit_length() + 1)) if steps else ()
-    return list(
-        dict.fromkeys(steps[(len(steps) - 1) * part // parts] for parts in halvings for part in range(parts + 1))
-    )
+    if not steps:
+        return []
+    spread = []
+    for halvings in range(len(steps).bit_length() + 1):
+        parts = 2**halvings
+        spread += [steps[(len(steps) - 1) * part // parts] for part in range(parts + 1)]
+    return list(dict.fromkeys(spread))

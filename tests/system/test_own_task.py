@@ -15,7 +15,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import grpo
-from grpo.commands.check import _show_memory, _Trial
+from grpo.commands.check.memory import show_memory
+from grpo.commands.check.run_trial import place_here
 from grpo.commands.export import export
 from grpo.model import hardware
 from grpo.model.placement import place
@@ -178,7 +179,7 @@ def test_check_leaves_this_nodes_gpus_to_the_learner_of_a_config_for_several_nod
     monkeypatch.setattr(hardware, "gpu_count", lambda: 8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7")
     config = project.config({"generator.backend": "vllm", "generator.nodes": 1, "generator.replicas": 16})
-    kind, placement = _Trial(config, None, None, None, "")._place()
+    kind, placement = place_here(config)
     assert (kind, placement.generators, len(placement.idle)) == ("attached", (), 7)
 
 
@@ -198,7 +199,7 @@ def test_check_counts_an_embedded_generator_that_shares_the_learners_gpu(project
     config, source = project.config({"model.dtype": "float32"}), Source.open(str(tiny_model))
 
     def needed(*gpus):
-        _show_memory(config, source, 10**6, "embedded", place(list(gpus), config.generator, "embedded"))
+        show_memory(config, source, 10**6, "embedded", place(list(gpus), config.generator, "embedded"))
         return float(re.search(r"needs about ([\d,.]+) GB", caplog.messages[-1])[1].replace(",", ""))
 
     # Episodes this long fill the generator's cache: four fifths of its 0.3 of the card.

@@ -1,6 +1,5 @@
 """Holds a config's settings, each with the reason for it, and writes them as YAML with comments."""
 
-import itertools
 import textwrap
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,10 @@ def as_tree(choices: list[Choice]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for choice in choices:
         section, _, name = choice.key.partition(".")
-        tree[section] = tree.get(section, {}) | {name: choice.value} if name else choice.value
+        if name:
+            tree[section] = tree.get(section, {}) | {name: choice.value}
+        else:
+            tree[section] = choice.value
     return tree
 
 
@@ -32,14 +34,16 @@ def commented_yaml(tree: dict[str, Any], choices: list[Choice]) -> str:
 
     def entry(key: str, value: Any, indent: str) -> str:
         reasons = [choice.why for choice in choices if (choice.key, choice.value) == (key, value)]
-        lines = itertools.chain(*(textwrap.wrap(_printable(why), _WIDTH) for why in reasons))
+        lines = [line for why in reasons for line in textwrap.wrap(_printable(why), _WIDTH)]
         comment = "".join(f"{indent}# {line}\n" for line in lines)
-        return comment + textwrap.indent(as_yaml({key.rpartition(".")[2]: value}), indent)
+        name = key.rpartition(".")[2]
+        return comment + textwrap.indent(as_yaml({name: value}), indent)
 
     sections = []
     for section, keys in tree.items():
         if isinstance(keys, dict) and keys:
-            sections.append(f"{section}:\n" + "".join(entry(f"{section}.{key}", keys[key], "  ") for key in keys))
+            entries = [entry(f"{section}.{name}", value, "  ") for name, value in keys.items()]
+            sections.append(f"{section}:\n" + "".join(entries))
         else:
             sections.append(entry(section, keys, ""))
     return "\n".join(sections)

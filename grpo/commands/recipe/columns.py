@@ -67,7 +67,8 @@ def guess_columns(config: DataConfig) -> list[Choice]:
     prompt = _named(columns, (normalize_name(config.prompt),) if config.prompt else DETECTED_PROMPTS)
     answer = _named(columns, (normalize_name(config.answer),) if config.answer else DETECTED_ANSWERS)
     if {"input", "target"} <= keys and not prompt:
-        prompt, answer = _named(columns, ("input",)), answer or _named(columns, ("target",))
+        prompt = _named(columns, ("input",))
+        answer = answer or _named(columns, ("target",))
     has_prompt = bool(prompt or config.prompt or config.template)
     if not has_prompt:
         prompt = _named(columns, _PROMPTS)
@@ -75,17 +76,19 @@ def guess_columns(config: DataConfig) -> list[Choice]:
 
     choices = []
     has_a_checker = "instruction_id_list" in keys or any(holds_tests(column.key, column.values) for column in columns)
-    if not (answer or config.answer or has_a_checker) and (answer := _guess_answer(others, prompt)):
-        others.remove(answer)
-        is_squad = isinstance(answer.values[0], dict) and answer.values[0].keys() == {"text", "answer_start"}
-        name = answer.name + ".text" * is_squad
-        choices.append(Choice("data.answer", name, "This column looks like the gold values. Check that it is."))
+    if not (answer or config.answer or has_a_checker):
+        answer = _guess_answer(others, prompt)
+        if answer:
+            others.remove(answer)
+            choices.append(_answer_choice(answer))
     if answer and not config.json_answers and _needs_json(answer):
         why = "Each list or object is one answer. If a list offers several right answers, remove this."
         choices.append(Choice("data.json_answers", True, why))
     if not has_prompt:
         return _guess_prompt(prompt, _free(others), answer) + choices
-    return choices if config.template else _template_with_options(others) + choices
+    if config.template:
+        return choices
+    return _template_with_options(others) + choices
 
 
 def holds_tests(name: str, values: list[Any]) -> bool:
@@ -98,15 +101,21 @@ def _read_columns(config: DataConfig) -> list[_Column]:
     expected = expected_names(source, config) | {*_PROMPTS, *LABEL_COLUMNS, *OTHER_LABEL_COLUMNS}
     table = Table(find_files(source)[0], expected, _ROWS_READ)
     records = list(table.records)
-    columns = [_Column(name, [r[name] for r in records if r.get(name) not in (None, "")]) for name in table.names]
-    return [column for column in columns if column.values]
+    columns = []
+    for name in table.names:
+        values = [record[name] for record in records if record.get(name) not in (None, "")]
+        if values:
+            columns.append(_Column(name, values))
+    return columns
 
 
 def _named(columns: list[_Column], keys: tuple[str, ...]) -> _Column | None:
+    """Returns the column with the first of these keys that any column has."""
     return next((column for key in keys for column in columns if column.key == key), None)
 
 
 def _free(columns: list[_Column]) -> list[_Column]:
+    """Returns the columns whose names don't give them another purpose."""
     return [column for column in columns if not _BOOKKEEPING.fullmatch(column.key)]
 
 
@@ -125,6 +134,13 @@ def _guess_answer(others: list[_Column], prompt: _Column | None) -> _Column | No
         return with_labels[0]
     is_the_last_one_left = len(free) == (1 if prompt else 2)
     return free[-1] if is_the_last_one_left else None
+
+
+def _answer_choice(answer: _Column) -> Choice:
+    first = answer.values[0]
+    is_squad = isinstance(first, dict) and first.keys() == {"text", "answer_start"}
+    name = f"{answer.name}.text" if is_squad else answer.name
+    return Choice("data.answer", name, "This column looks like the gold values. Check that it is.")
 
 
 def _needs_json(answer: _Column) -> bool:

@@ -58,7 +58,9 @@ def kind_of(sample: Sample) -> Kind:
         return _labels(sample.labels)
     if _are_maths(sample.golds):
         return _MATHS_PROBLEMS
-    return _short_answers(sample.answer_column) if median(map(len, sample.golds)) <= _SHORT_ANSWER else _LONG_ANSWERS
+    if median(map(len, sample.golds)) <= _SHORT_ANSWER:
+        return _short_answers(sample.answer_column)
+    return _LONG_ANSWERS
 
 
 def _most(golds: list[str], test: Callable[[str], object]) -> bool:
@@ -71,8 +73,10 @@ def _are_maths(golds: list[str]) -> bool:
 
 def _has_labels(sample: Sample) -> bool:
     """Numbers and letters may be labels too. In a column such as `answer` they are results, which take reasoning."""
-    if not sample.labels or not _are_maths(sample.golds):
-        return bool(sample.labels)
+    if not sample.labels:
+        return False
+    if not _are_maths(sample.golds):
+        return True
     if sample.answer_key in (*LABEL_COLUMNS, *OTHER_LABEL_COLUMNS):
         return True
     if sample.answer_key in (*DETECTED_ANSWERS, ""):
@@ -121,14 +125,14 @@ def _labels(labels: list[str]) -> Kind:
     listed = ", ".join(labels)
     # Labels that differ only in their letter case are different labels.
     ignores_case = len({label.casefold() for label in labels}) == len(labels)
+    any_case = ", in any letter case" if ignores_case else ""
+    instruction = f"Reply with only one of: {listed}." if len(listed) <= _LONGEST_LIST else "Reply with only a label."
     return Kind(
         title=f"{len(labels)} labels",
-        gives=f"1 if the reply is the row's label{', in any letter case' * ignores_case}.",
+        gives=f"1 if the reply is the row's label{any_case}.",
         body=f"return exact_match(completions, answer, ignore_case={ignores_case})",
         imports="from grpo.rewards import exact_match",
-        instruction=f"Reply with only one of: {listed}."
-        if len(listed) <= _LONGEST_LIST
-        else "Reply with only a label.",
+        instruction=instruction,
         partial_credit={"use": "stated_answer", "weight": 0.5, "args": {"labels": labels}},
         why_partial_credit="`stated_answer` pays for the right label inside a sentence, unless another is named too.",
         is_whole_reply=True,
@@ -155,16 +159,18 @@ def _short_answers(column: str) -> Kind:
 
 def _json(golds: list[str]) -> Kind:
     objects = [value for value in map(as_json, golds) if isinstance(value, dict)]
-    keys = ", ".join(key for key, _ in Counter(key for value in objects for key in value).most_common())
-    is_listed = len(objects) > len(golds) / 2 and 0 < len(keys) <= _LONGEST_LIST
+    counts = Counter(key for value in objects for key in value)
+    keys = ", ".join(key for key, _ in counts.most_common())
+    if len(objects) > len(golds) / 2 and 0 < len(keys) <= _LONGEST_LIST:
+        instruction = f"Reply with only a JSON object. Its keys may be: {keys}."
+    else:
+        instruction = "Reply with only JSON."
     return Kind(
         title="JSON to extract",
         gives="1 if the reply is only JSON, and equals the row's.",
         body="return json_match(completions, answer)",
         imports="from grpo.rewards import json_match",
-        instruction=f"Reply with only a JSON object. Its keys may be: {keys}."
-        if is_listed
-        else "Reply with only JSON.",
+        instruction=instruction,
         partial_credit={"use": "json_fields", "weight": 1.0},
         why_partial_credit="`json_fields` pays for each right field, also where text stands around the JSON.",
         is_whole_reply=True,

@@ -1,6 +1,7 @@
 """Reads as much of the training rows as it takes to choose a recipe."""
 
 import logging
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -38,7 +39,8 @@ class Sample:
     @classmethod
     def of(cls, rows: Rows) -> Self:
         read = []
-        for prompt_id in rows.ids[:: -(-len(rows) // _ROWS_READ)].tolist():
+        stride = math.ceil(len(rows) / _ROWS_READ)
+        for prompt_id in rows.ids[::stride].tolist():
             try:
                 read.append(rows[prompt_id])
             except BadRow as problem:
@@ -73,7 +75,8 @@ def _without_stray_spellings(labels: list[str], counts: Counter[str], file: str)
     usual: dict[str, str] = {}
     strays = set()
     for label in sorted(labels, key=lambda label: -counts[label]):
-        other = usual.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        other = usual.setdefault(plain, label)
         if counts[label] <= _STRAY_SHARE * counts[other]:
             strays.add(label)
             message = "%s: the gold value %r is in %d rows, and %r in %d. If they are one label, spell it one way."

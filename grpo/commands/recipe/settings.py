@@ -16,14 +16,24 @@ from grpo.config.root import Config
 
 # The learning rates for a model of this width. AdamW's best rate falls in proportion as the width grows.
 _WIDTH = 576
-_SUPERVISED_LR, _LR_AFTER_A_WARM_START, _LR = 1.5e-4, 1e-5, 2e-5
-_LORA_FACTOR, _HIGHEST_LR = 10, 5e-4
+_SUPERVISED_LR = 1.5e-4
+_LR_AFTER_A_WARM_START = 1e-5
+_LR = 2e-5
+_LORA_FACTOR = 10
+_HIGHEST_LR = 5e-4
 
+# How much a warm start trains on:
 _BATCH_SIZE = 16
-_LEAST_LABELLED_ROWS, _ROWS_A_LABEL, _OTHER_ROWS, _MOST_EPOCHS = 640, 40, 960, 3  # that a warm start trains on
-_STEPS, _STEPS_AFTER_A_WARM_START = 100, 20
+_LEAST_LABELLED_ROWS = 640
+_ROWS_A_LABEL = 40
+_OTHER_ROWS = 960
+_MOST_EPOCHS = 3
+
+_STEPS = 100
+_STEPS_AFTER_A_WARM_START = 20
 _HELD_OUT = 200
-_THINKING_TOKENS, _MOST_REASONING_TOKENS = 4096, 1024
+_THINKING_TOKENS = 4096
+_MOST_REASONING_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -57,21 +67,27 @@ class Recipe:
         return self.may_start_warm and not self.given.warm_start and not self._why_it_needs_room
 
     def _prompt(self) -> list[Choice]:
-        instruction, choices = self.kind.instruction, []
-        template = given_template = self.given.data.template or "{prompt}"
+        choices = []
+        instruction = self.kind.instruction
+        given_template = self.given.data.template or "{prompt}"
+        template = given_template
         why = "This asks for the form that the reward pays for."
         has_instructions = self.sample.has_own_system_prompts or self.given.data.system_prompt
         if instruction and not self.given.agent:
             if self.model.takes_system_prompt and not has_instructions:
                 choices.append(Choice("data.system_prompt", instruction, f"{why} The exported model keeps it."))
             elif self.kind.needs_its_instruction or not has_instructions:
-                template = re.sub(r"\{[^{}]+\}", r"{\g<0>}", instruction) + f"\n\n{template}"
-        if self.sample.labels[:1] in (["0"], ["1"]) and re.search(r"\{(?:choices|options)\}", template, re.IGNORECASE):
+                escaped = re.sub(r"\{[^{}]+\}", r"{\g<0>}", instruction)  # or braces would name a column
+                template = f"{escaped}\n\n{template}"
+        labels_are_positions = self.sample.labels[:1] in (["0"], ["1"])
+        if labels_are_positions and re.search(r"\{(?:choices|options)\}", template, re.IGNORECASE):
             template += f"\n\nAnswer with the position of the right option, counted from {self.sample.labels[0]}."
         if not self.model.is_chat:
             template += "\n\nAnswer:\n"
             why += " The model has no chat template, so the last line marks where its reply begins."
-        return choices + [Choice("data.template", template, why)] * (template != given_template)
+        if template != given_template:
+            choices.append(Choice("data.template", template, why))
+        return choices
 
     @property
     def _held_out(self) -> int:
@@ -85,7 +101,9 @@ class Recipe:
         return [Choice("data.holdout", self._held_out, why)] if self._held_out else []
 
     def _rewards(self) -> list[Choice]:
-        rewards = [{"use": self.reward, "weight": 1}, *filter(None, [self.kind.partial_credit])]
+        rewards = [{"use": self.reward, "weight": 1}]
+        if self.kind.partial_credit:
+            rewards.append(self.kind.partial_credit)
         why = f"An episode's reward is the weighted sum of these. `score` gives {self.kind.gives}"
         return [Choice("rewards", rewards, f"{why} {self.kind.why_partial_credit}")]
 
@@ -114,7 +132,8 @@ class Recipe:
         if context := self.model.context:
             room = max(context - 2 * prompt_tokens, context // 4)
             if tokens > room:
-                tokens, why = room, f"This leaves room for the prompts in the model's {context:,} tokens."
+                tokens = room
+                why = f"This leaves room for the prompts in the model's {context:,} tokens."
         return [
             Choice("rollout.group_size", 8, "Each prompt gets this many completions. The better ones are reinforced."),
             Choice("rollout.max_new_tokens", tokens, why),
@@ -124,10 +143,12 @@ class Recipe:
         lengths = sorted(map(self.model.count_tokens, set(self.sample.golds))) or [0]
         longest = lengths[-1 - len(lengths) // 1000]  # one row in a thousand may be a stray
         for_the_answer = _rounded_up(longest * 1.25 + 12, 8)
-        if not (reason := self._why_it_needs_room):
+        reason = self._why_it_needs_room
+        if not reason:
             return for_the_answer, f"The gold values take up to {longest} tokens. A sentence around one fits too."
-        tokens = _THINKING_TOKENS
-        if not self.model.thinks:  # longer problems take longer to work out
+        if self.model.thinks:
+            tokens = _THINKING_TOKENS
+        else:  # longer problems take longer to work out
             usual_prompt = median(map(self.model.count_tokens, self.sample.prompts))
             tokens = min(_rounded_up(8 * usual_prompt, 64), _MOST_REASONING_TOKENS)
             tokens = max(tokens, self.kind.least_tokens or 256, 2 * for_the_answer)

@@ -1,0 +1,52 @@
+"""Runs `grpo check`. Each part is tried on its own, so that one part's problem hides no other's.
+
+task_trial.py tries each task, with reward_trial.py for its rewards. run_trial.py then tries what the tasks have in
+common, with memory.py for the estimate. Both collect the problems that they find on the `Bench` of bench.py.
+"""
+
+import logging
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from grpo.commands.check.bench import Bench
+from grpo.commands.check.run_trial import try_run
+from grpo.commands.check.task_trial import TriedTask, try_task
+from grpo.commands.forecast import forecast, sampling_here
+from grpo.config.root import Config
+from grpo.monitor.console import Console
+from grpo.orchestrator.inputs import Inputs
+from grpo.storage.paths import RunPaths
+from grpo.supervisor import Supervisor, Thread
+
+log = logging.getLogger(__name__)
+
+
+async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
+    """Raises an InputError that lists every problem. If there is none, `sample` asks for a forecast too."""
+    stack.enter_context(Console().showing_log())
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
+    paths = RunPaths(folder)
+    paths.logs.mkdir()
+    thread = await stack.enter_async_context(Thread("learner"))
+    bench = Bench(config, thread, paths)
+
+    tasks: dict[str, TriedTask] = {}
+    for name, task in config.by_task.items():
+        if task.is_listed:
+            log.info("\nThe task %s:", name)
+        with supervisor.starting("Checking"):
+            tasks[name] = await try_task(task, bench.for_task(task))
+    with supervisor.starting("Checking"):
+        run = await try_run(list(tasks.values()), bench)
+    bench.raise_if_there_are_problems()
+
+    if sample:
+        log.info("")
+        here = sampling_here(config).beside_the_run(str(folder))
+        data = {name: tried.data for name, tried in tasks.items() if tried.data}
+        await forecast(here, supervisor, stack, thread, Inputs(data, {}, run.demonstrations), run.can_train)
+    elif any(task.agent or task.environment for task in config.by_task.values()):
+        log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
+    more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."
+    log.info("\nNothing stops the run from starting, but read any warning above.%s", more)

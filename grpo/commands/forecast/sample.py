@@ -1,0 +1,93 @@
+"""Samples some groups of a task with the starting model, and times the sampling."""
+
+import random
+import time
+from dataclasses import dataclass
+from statistics import fmean
+
+from grpo.generator.protocol import Generator
+from grpo.rollout.task import RolloutRequest, Task
+from grpo.supervisor import Supervisor
+from grpo.types import Group, PromptRef
+
+FIRST_GROUPS = 4
+SECONDS_FOR_A_TASK = 60  # a round that has begun is finished all the same
+_ENOUGH_GROUPS = 32
+_ENOUGH_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Round:
+    """Says how many groups were sampled at once, and how long that took."""
+
+    width: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Holds the scored groups that were sampled for one task."""
+
+    task: Task
+    groups: list[Group]
+    rounds: list[Round]
+
+    @property
+    def signal(self) -> float:
+        """Returns the share of the groups in which some episode has an advantage."""
+        return fmean(any(episode.advantage for episode in group.episodes) for group in self.groups)
+
+    @property
+    def sampling_seconds(self) -> list[float]:
+        """Returns the time for a group in each of the widest rounds."""
+        rounds = self.rounds[1:] or self.rounds  # the first round also warms the generator up
+        widest = max(one.width for one in rounds)
+        return [one.seconds / one.width for one in rounds if one.width == widest]
+
+
+async def take_sample(task: Task, generator: Generator, most_at_once: int, supervisor: Supervisor) -> Sample:
+    """Samples in rounds, each as wide as the run's own if the time allows."""
+    usable_ids = task.prompts.usable_ids
+    prompt_ids = random.Random(0).sample(usable_ids, min(len(usable_ids), _ENOUGH_GROUPS + 2 * most_at_once))
+    groups: list[Group] = []
+    rounds: list[Round] = []
+    width = min(FIRST_GROUPS, most_at_once)
+    while width:
+        began = time.monotonic()
+        requests = [_request(task, prompt_ids, number) for number in range(len(groups), len(groups) + width)]
+        groups += await _roll_out(task, requests, generator, supervisor)
+        rounds.append(Round(width, time.monotonic() - began))
+        width = _next_width(rounds, most_at_once)
+    return Sample(task, groups, rounds)
+
+
+def _request(task: Task, prompt_ids: list[int], number: int) -> RolloutRequest:
+    epoch, index = divmod(number, len(prompt_ids))
+    return RolloutRequest(number, PromptRef(epoch, prompt_ids[index], task=task.name), 0)
+
+
+async def _roll_out(
+    task: Task, requests: list[RolloutRequest], generator: Generator, supervisor: Supervisor
+) -> list[Group]:
+    prompts = await task.tokenize(requests)
+    rollouts = [
+        supervisor.spawn("rollout", task.roll_out(request, prompt, generator=generator))
+        for request, prompt in zip(requests, prompts, strict=True)
+    ]
+    groups = []
+    for rollout in rollouts:
+        group = await rollout
+        await task.compute_advantages(group)
+        supervisor.watch.progress()
+        groups.append(group)
+    return groups
+
+
+def _next_width(rounds: list[Round], most_at_once: int) -> int:
+    """Returns how many groups the next round has, or 0 if the sample is large enough or the time is up."""
+    last = rounds[-1]
+    seconds_left = SECONDS_FOR_A_TASK - sum(one.seconds for one in rounds)
+    is_enough = sum(one.width for one in rounds) >= _ENOUGH_GROUPS and len(rounds) >= _ENOUGH_ROUNDS
+    if is_enough or seconds_left < last.seconds:
+        return 0
+    return min(most_at_once, int(last.width * seconds_left / last.seconds))
