@@ -8,6 +8,7 @@ import string
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from grpo.boxes import last_boxed
 from grpo.config import DataConfig
 from grpo.data.chats import CHAT_AS_TEXT, read_chat
 from grpo.data.record import BadRow, Record, normalize_accents, normalize_name, parse_cell
@@ -140,7 +141,7 @@ class Layout:
         if answer in (None, "") and self._worked:
             worked = _value(record, self._worked)
             if isinstance(worked, str):
-                answer = _last_boxed(normalize_accents(worked))
+                answer = last_boxed(normalize_accents(worked))
         return answer
 
     def _is_continued(self, record: Record, message: dict[str, Any]) -> bool:
@@ -183,7 +184,7 @@ class Layout:
         if mark and not head.endswith("#") and tail.strip() and "\n" not in tail:
             self.extractions.add("what follows ####")
             return tail.strip()
-        boxed = _last_boxed(text) if self._may_be_boxed else None
+        boxed = last_boxed(text) if self._may_be_boxed else None
         if boxed:
             self.extractions.add("the last \\boxed{}")
             return boxed
@@ -286,21 +287,3 @@ def _value(record: Record, column: Column) -> Any:
             value = parse_cell(value, column[0])
         value = value.get(key) if isinstance(value, dict) else None
     return value
-
-
-def _last_boxed(text: str) -> str | None:
-    start = max(text.rfind("\\boxed"), text.rfind("\\fbox"))
-    if start < 0:
-        return None
-    if bare := re.match(r"\\boxed +([^\s${][^\s$]*)", text[start:]):
-        return bare[1]
-    opening = re.match(r"\\\w+ *\{", text[start:])
-    if not opening:
-        return None
-    inside = text[start + opening.end() :]
-    depth = 1
-    for brace in re.finditer(r"\\.|[{}]", inside):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return inside[: brace.start()].strip()
-    return None

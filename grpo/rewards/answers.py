@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from grpo.rewards.boxes import BOX_OPENING
+from grpo.boxes import BOX_OPENING
 from grpo.rewards.choices import as_option, picked
 from grpo.rewards.equality import equal, is_words, members, size
 from grpo.rewards.final import Completions, final_answers

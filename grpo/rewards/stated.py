@@ -2,7 +2,7 @@
 
 import re
 
-from grpo.rewards.boxes import boxes_in
+from grpo.boxes import boxes_in
 from grpo.rewards.equality import is_words, members, parsed
 from grpo.rewards.hashed import hashed_answers
 from grpo.rewards.hedges import Mark, label, offered, search_before

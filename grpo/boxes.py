@@ -3,7 +3,8 @@
 import re
 from typing import NamedTuple
 
-BOX_OPENING = re.compile(r"\\(?:boxed|fbox) ?\{")
+BOX_OPENING = re.compile(r"\\(?:boxed|fbox) *\{")
+_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${][^\s$]*)")  # MATH has a few, as in $\boxed 2$
 # The middle part passes over \{, \} and \\, which neither open nor close anything.
 _BRACE = re.compile(rf"(?P<box>{BOX_OPENING.pattern})|\\[{{}}\\]|[{{}}]")
 
@@ -34,3 +35,14 @@ def boxes_in(text: str) -> list[Box]:
                 if content:
                     boxes.append(Box(content, opening.start(), brace.end()))
     return boxes
+
+
+def last_boxed(solution: str) -> str | None:
+    """Returns what a worked solution's last box holds, or None if that box is empty or never closed."""
+    start = max(solution.rfind("\\boxed"), solution.rfind("\\fbox"))
+    if start < 0:
+        return None
+    if bare := _WITHOUT_BRACES.match(solution, start):
+        return bare[1]
+    boxes = boxes_in(solution[start:])
+    return boxes[0].content if boxes else None
