@@ -9,8 +9,10 @@ from tests.support.project import ROOT
 PACKAGE = ROOT / "grpo"
 
 
-def test_the_top_of_the_package_has_four_files():
-    assert sorted(file.name for file in PACKAGE.glob("*.py")) == ["__init__.py", "errors.py", "main.py", "types.py"]
+def test_the_manual_names_each_module_at_the_top_of_the_package():
+    table = (ROOT / "docs" / "explanation" / "code.md").read_text()
+    modules = {file.name for file in PACKAGE.glob("*.py")} - {"__init__.py"}
+    assert [name for name in modules if f"`{name}`" not in table] == []
 
 
 def test_only_storage_builds_paths_in_the_run_folder():
