@@ -22,6 +22,8 @@ Record = dict[str, Any]
 FORMAT = 2
 REMOVED_SETTINGS = {
     "eval.timeout": "an evaluation now takes as long as it needs, and supervisor.stall_timeout ends one that is stuck",
+    "generator.max_retries": "a request that fails is now tried again for half a minute",
+    "checkpoint.keep_best": "the checkpoint of the best evaluation is now always kept",
 }
 
 _FIRST_TASK = "train"  # the task of a config without `tasks`

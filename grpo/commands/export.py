@@ -42,7 +42,7 @@ def _wanted_step(run_dir: Path, step: str, checkpoints: Checkpoints) -> int:
     named = {"last": steps[-1], "best": status.get("best_step")}
     wanted = int(step) if step.isdecimal() else named.get(step)
     if wanted is None or wanted not in checkpoints.steps():
-        why = " That takes an evaluation (data.eval) and checkpoint.keep_best." if step == "best" else ""
+        why = " That takes an evaluation after step 0, on data.eval or data.holdout." if step == "best" else ""
         raise InputError(f"--step: {run_dir} has no checkpoint {step}.{why} Choose from: {', '.join(map(str, steps))}.")
     return wanted
 

@@ -15,8 +15,9 @@ import torch
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
-from grpo.generator.vllm.client import Client, Unavailable, on_loopback
+from grpo.generator.vllm.client import Client, on_loopback
 from grpo.generator.vllm.server import VllmSettings, find_program, log_tail, new_server, no_program
+from grpo.http_client import Unavailable
 from grpo.model import hardware
 from grpo.model.placement import Devices
 from grpo.model.source import Source

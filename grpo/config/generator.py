@@ -51,8 +51,6 @@ class GeneratorConfig(Section):
     """How long `grpo generator` waits for a learner that was lost to come back."""
     weight_sync: Literal["auto", "files", "broadcast"] = "auto"
     """How weights reach vLLM; auto is broadcast between GPUs of their own, else files."""
-    max_retries: Annotated[int, Field(ge=0)] = 5
-    """Tries after a dropped connection, a 429 or a 5xx, with pauses that double from 0.25 s."""
     max_restarts: Annotated[int, Field(ge=0)] = 3
     """Times that each server may die and come back."""
 

@@ -37,9 +37,7 @@ class CheckpointConfig(Section):
     every_minutes: Annotated[float, Field(gt=0)] | None = 30
     """A number of minutes between checkpoints, or null; whichever of the two comes first counts."""
     keep: Count = 2
-    """How many of the newest to keep."""
-    keep_best: bool = True
-    """Also keep that of the best evaluation, by the mean of the sets' scores."""
+    """How many of the newest to keep. That of the best evaluation is kept too."""
 
 
 class SupervisorConfig(Section):

@@ -1,12 +1,9 @@
 """Finds the images of a table's rows, puts them in their places in the prompt, and reads them when they are needed."""
 
-import http.client
 import io
 import logging
 import os
 import re
-import time
-import urllib.request
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,8 +15,10 @@ from grpo.data.parquet_files import StoredCell, StoredCells
 from grpo.data.record import BadRow, Record, normalize_name, parse_cell
 from grpo.data.table import Table
 from grpo.errors import InputError, did_you_mean, shorten
+from grpo.http_client import HttpClient, HttpError
 from grpo.images import MARK, Image, images_in
 from grpo.images.decoding import MAX_BYTES, BadImage, decoded_size, from_data_url, size_of
+from grpo.supervisor.process import run_to_completion
 from grpo.types import Chat
 
 log = logging.getLogger(__name__)
@@ -245,23 +244,14 @@ def _load(ref: ImageRef) -> Image:
         if ref.size:
             with Path(source).open("rb") as file:
                 return Image(file.read(MAX_BYTES + 1))
-        return Image(_download(source))
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        return Image(run_to_completion(_download(source)))
+    except (OSError, ValueError, HttpError) as error:
         raise _bad_row(source, error) from None
 
 
-def _download(url: str) -> bytes:
-    """Stops just past the size limit, so that the image is refused when it is opened."""
-    data = bytearray()
-    deadline = time.monotonic() + _DOWNLOAD_SECONDS
-    with urllib.request.urlopen(url, timeout=_DOWNLOAD_SECONDS) as reply:
-        while piece := reply.read1(1 << 20):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"it takes over {_DOWNLOAD_SECONDS} s")
-            data += piece
-            if len(data) > MAX_BYTES:
-                break
-    return bytes(data)
+async def _download(url: str) -> bytes:
+    async with HttpClient(most_bytes=MAX_BYTES) as http:
+        return await http.download(url, name="its server", seconds=_DOWNLOAD_SECONDS)
 
 
 def _bad_row(source: bytes | str, error: Exception) -> BadRow:

@@ -15,7 +15,6 @@ class Scoreboard:
     """Holds the lines of eval.jsonl. Those from before a change of a set's rows or of the rewards don't count."""
 
     config: EvalConfig
-    keeps_best: bool
     fingerprints: dict[str, str]  # of each current set's rows
     scoring: str  # a hash of the current rewards
     lines: list[Line] = field(default_factory=list)
@@ -46,8 +45,6 @@ class Scoreboard:
     @property
     def best_step(self) -> int | None:
         """Returns the first of the best trained steps."""
-        if not self.keeps_best:
-            return None
         scores = self._scores()
         trained_steps = [step for step in scores if step != 0]
         return max(trained_steps, key=lambda step: scores[step], default=None)

@@ -1,16 +1,13 @@
 """Tells a URL of the run's end, its warnings and its rollbacks. No answer or silence of it can hold the run up."""
 
-import http.client
-import json
+import asyncio
 import logging
 import os
-import time
-import urllib.request
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError, shorten
+from grpo.http_client import HttpClient, HttpError, retrying
 from grpo.supervisor.masking import masked
 from grpo.supervisor.thread import Detached
 
@@ -18,13 +15,9 @@ log = logging.getLogger(__name__)
 
 _MOST_OPEN = 16
 _REPLY_SECONDS = 10.0
-_RETRY_SECONDS = (0.5, 5.0)
+_RETRY_SECONDS = 7
+_LONGEST_REPLY = 1 << 20
 _LAST_SECONDS = 3.0  # that the run's end waits for the open posts
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        """Makes a redirect an error. Following it would send a GET without the event, and look like success."""
 
 
 def _url_of(setting: str) -> str:
@@ -46,14 +39,16 @@ class Webhook:
 
     def send(self, event: str, step: int, text: str, **more: Any) -> None:
         """Starts to post the event, and returns at once."""
-        if not self._url:
+        url = self._url
+        if not url:
             return
         if self._posts.running >= _MOST_OPEN and event in ("warning", "rollback"):
             self._warn("it has not taken the earlier events")
             return
         text = shorten(masked(f"{self._run_dir.name}: {text}"), 3000)
         body = masked({"event": event, "text": text, "run_dir": str(self._run_dir), "step": step, **more})
-        self._posts.start(partial(self._post, self._url, json.dumps(body).encode()))
+        # Each post has an event loop of its own, as it may have to tell that the run's loop is blocked.
+        self._posts.start(lambda: asyncio.run(self._post(url, body)))
 
     async def flush(self) -> None:
         if not await self._posts.wait(_LAST_SECONDS):
@@ -63,22 +58,13 @@ class Webhook:
         """Blocks until the events are sent, but only for a few seconds. It is for a hard exit."""
         self._posts.join(_LAST_SECONDS)
 
-    def _post(self, url: str, body: bytes) -> None:
-        for pause in (0, *_RETRY_SECONDS):
-            time.sleep(pause)
-            try:
-                request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
-                urllib.request.build_opener(_NoRedirects).open(request, timeout=_REPLY_SECONDS).close()
-                return
-            except (ValueError, http.client.InvalidURL):  # these quote the URL, which is a secret
-                self._warn("its URL is malformed")
-                return
-            except (OSError, http.client.HTTPException) as error:
-                problem = str(error)
-                status = getattr(error, "code", 500)
-            if status < 500 and status != 429:
-                break
-        self._warn(problem)
+    async def _post(self, url: str, body: dict[str, Any]) -> None:
+        try:
+            async with HttpClient(most_bytes=_LONGEST_REPLY) as http:
+                await retrying(_RETRY_SECONDS)(http.call, "POST", url, name="it", seconds=_REPLY_SECONDS, json=body)
+        except HttpError as error:
+            # The text of a reply is left out, as it may quote the URL's path, which is a secret.
+            self._warn(f"it answered {error.status}" if error.status else str(error))
 
     def _warn(self, problem: str) -> None:
         level = logging.DEBUG if self._has_warned else logging.WARNING

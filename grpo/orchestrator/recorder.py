@@ -33,7 +33,7 @@ class Recorder:
         self._saved_config = start.saved_config
         self._peak_flops = peak_flops
         fingerprints = {name: rows.fingerprint[:16] for name, rows in inputs.evals.items()}
-        self.scores = Scoreboard(config.eval, config.checkpoint.keep_best, fingerprints, start.scoring)
+        self.scores = Scoreboard(config.eval, fingerprints, start.scoring)
         self.totals = TimeBreakdown()
         self.unwritten: tuple[Line, list[Group]] | None = None  # a step that failed to reach the disk
         self.go_on_from(start.state, start.checkpoint)

@@ -76,7 +76,7 @@ async def set_up(
 
     served_teacher = None
     if learners and config.teacher and config.teacher.url:
-        served_teacher = await stack.enter_async_context(ServedTeacher(config.teacher, supervisor))
+        served_teacher = await stack.enter_async_context(ServedTeacher(config.teacher, config.supervisor, supervisor))
     environments = await open_environments(list(config.by_task.values()), source, executor, supervisor, stack)
     prepared = [
         await thread.call(PreparedTask.of, task, config, inputs.by_task[name], source, environments, served_teacher)

@@ -1,16 +1,18 @@
 """Scores completions with a reward model: a sequence classifier with one output, local or served by vLLM."""
 
+import asyncio
 import functools
 import json
-import urllib.request
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from grpo.errors import InputError, shorten
 from grpo.rewards.final import Completions
-from grpo.rewards.judge import authorization
+from grpo.rewards.judge import api_key
 from grpo.types import Chat
+
+_RETRY_SECONDS = 3
+_LONGEST_REPLY = 1 << 20
 
 
 def reward_model(
@@ -33,10 +35,7 @@ def reward_model(
     if url:
         if not str(url).startswith(("http://", "https://")):
             raise InputError("`url` is no server's address. Write it like http://127.0.0.1:8000.")
-        root = url.rstrip("/").removesuffix("/v1")
-        ask = functools.partial(_ask, f"{root}/classify", authorization(api_key_env))
-        with ThreadPoolExecutor(batch_size) as pool:  # the server batches what arrives together
-            return list(pool.map(ask, cases))
+        return _served_scores(url, api_key(api_key_env), cases, batch_size)
     classifier = _classifier(name, device)  # also with no completions, so that it loads at the start
     scores = []
     for start in range(0, len(cases), batch_size):
@@ -52,15 +51,32 @@ def _whole(prompt: str | Chat, completion: str | Chat) -> str | Chat:
     return [*asked, *replied]
 
 
-def _ask(url: str, key_header: dict[str, str], case: str | Chat) -> float:
-    field = "input" if isinstance(case, str) else "messages"
-    body = {"use_activation": False, field: case}
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    request.unredirected_hdrs |= key_header  # urllib would send its other headers to wherever a redirect points
-    with urllib.request.urlopen(request) as response:  # the reward's own time-out bounds it
-        logits = json.load(response)["data"][0]["probs"]
+def _served_scores(url: str, key: str | None, cases: list[str | Chat], at_once: int) -> list[float]:
+    """Asks for several cases side by side, as the server batches what arrives together."""
+    # These take 0.2 s to import, and other rewards don't need them.
+    from grpo.http_client import HttpClient, retrying
+    from grpo.supervisor.process import run_to_completion
+
+    endpoint = url.rstrip("/").removesuffix("/v1") + "/classify"
+
+    async def score(http: HttpClient, case: str | Chat) -> float:
+        field = "input" if isinstance(case, str) else "messages"
+        body = {"use_activation": False, field: case}
+        # The reward's own time-out bounds the request.
+        ask = functools.partial(http.call, "POST", endpoint, name="`url`", seconds=None, json=body)
+        return _logit_in(await retrying(_RETRY_SECONDS)(ask))
+
+    async def score_all() -> list[float]:
+        async with HttpClient(most_bytes=_LONGEST_REPLY, key=key, at_once=at_once) as http:
+            return await asyncio.gather(*(score(http, case) for case in cases))
+
+    return run_to_completion(score_all())
+
+
+def _logit_in(reply: bytes) -> float:
+    logits = json.loads(reply)["data"][0]["probs"]
     if len(logits) != 1:
-        raise ValueError(f"{url} serves a model with {len(logits)} outputs, and a reward model has one.")
+        raise ValueError(f"`url` serves a model with {len(logits)} outputs, and a reward model has one.")
     return float(logits[0])
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from grpo.errors import InputError, shorten
@@ -13,7 +14,7 @@ from grpo.rewards.thinking import after_thinking
 from grpo.types import Chat
 
 if TYPE_CHECKING:
-    import aiohttp
+    from grpo.http_client import HttpClient
 
 _INSTRUCTIONS = """\
 You grade a reply. The user's message is a JSON object: `prompt` is the task, `completion` is the reply to grade, \
@@ -27,16 +28,13 @@ Reason briefly. Then end with a line of its own, `Score: N`, where N is a number
 _VERDICT = re.compile(r"(?P<label>(?:final )?score\s*[:=]\s*)?(?P<grade>\d+(?:\.\d+)?)(?:\s*/\s*10)?\.?", re.IGNORECASE)
 _TAG = re.compile(r"<(?=[^\s<>]{1,60}>)")  # as in <|im_end|>, which the judge would read as a special token
 _URL = re.compile(r"https?://[^\s/@?]+(/[^\s?]*)?")  # with no password or query, which could hold a secret
-_TRIES = 4
+_RETRY_SECONDS = 3
+_AT_ONCE = 100  # requests
 _LONGEST_REPLY = 1 << 20
 
 
 class JudgeError(Exception):
     """Reports that the judge gave no grade."""
-
-
-class _Busy(JudgeError):
-    """Reports a failure that is worth a retry."""
 
 
 async def llm_judge(
@@ -55,10 +53,10 @@ async def llm_judge(
 
     `api_key_env` names the environment variable that holds the key.
     """
-    import aiohttp  # it takes 0.2 s to import, and other rewards don't need it
+    from grpo.http_client import HttpClient  # it takes 0.2 s to import, and other rewards don't need it
 
     endpoint = _endpoint(url)
-    headers = authorization(api_key_env)
+    key = api_key(api_key_env)
     if not isinstance(request, dict | None):
         raise InputError("`request` holds more fields for the endpoint. Write it like {temperature: 0.5}.")
     system = {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric)}
@@ -67,9 +65,8 @@ async def llm_judge(
     cases = list(map(_case_as_json, prompts, completions, references))
     # Equal completions are graded once, so that a judge's noise gives neither of them an advantage.
     bodies = {case: settings | {"messages": [system, {"role": "user", "content": case}]} for case in cases if case}
-    # The reward's own time-out bounds the requests.
-    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout()) as session:
-        gradings = [_grade(session, endpoint, body) for body in bodies.values()]
+    async with HttpClient(most_bytes=_LONGEST_REPLY, key=key, at_once=_AT_ONCE) as http:
+        gradings = [_grade(http, endpoint, body) for body in bodies.values()]
         results = await asyncio.gather(*gradings, return_exceptions=True)
     grades = {}
     for case, result in zip(bodies, results, strict=True):
@@ -89,14 +86,14 @@ def _endpoint(url: str) -> str:
     return f"{root}/chat/completions"
 
 
-def authorization(variable: str | None) -> dict[str, str]:
-    """Returns the header with the key that this environment variable holds, or none if no variable is named."""
+def api_key(variable: str | None) -> str | None:
+    """Returns the key that this environment variable holds, or None if no variable is named."""
     if not variable:
-        return {}
+        return None
     key = os.environ.get(str(variable), "").strip()
     if not key:  # the message leaves the name out, in case the name is the key itself
         raise InputError("`api_key_env` names no environment variable that is set. Export the key, and give its name.")
-    return {"Authorization": f"Bearer {key}"}
+    return key
 
 
 def _case_as_json(prompt: str | Chat, completion: str | Chat, reference: Any) -> str | None:
@@ -121,17 +118,16 @@ def _without_thinking(message: dict[str, Any]) -> dict[str, Any]:
     return shown | {"content": after_thinking(content_of(message)) or ""}
 
 
-async def _grade(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> float:
-    import aiohttp
-    import tenacity
+async def _grade(http: "HttpClient", endpoint: str, body: dict[str, Any]) -> float:
+    from grpo.http_client import HttpError, retrying
 
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type((_Busy, aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)),
-        wait=tenacity.wait_random_exponential(0.5),
-        stop=tenacity.stop_after_attempt(_TRIES),
-        reraise=True,
-    )
-    reply: str = await retrying(_send_request, session, endpoint, body)
+    # The reward's own time-out bounds the request.
+    ask = partial(http.call, "POST", endpoint, name=endpoint, seconds=None, json=body)
+    try:
+        data: bytes = await retrying(_RETRY_SECONDS)(ask)
+    except HttpError as error:
+        raise JudgeError(str(error)) from None
+    reply = data.decode(errors="replace")
     try:
         text = json.loads(reply)["choices"][0]["message"]["content"] or ""
     except (ValueError, LookupError, TypeError):
@@ -149,19 +145,3 @@ def _read_grade(text: str) -> float:
         if grade <= 10 and not may_be_a_quote:
             return grade / 10
     raise JudgeError(f"the judge's last line is no `Score: N` from 0 to 10: {shorten(last_line, 300)!r}")
-
-
-async def _send_request(session: "aiohttp.ClientSession", endpoint: str, body: dict[str, Any]) -> str:
-    async with session.post(endpoint, json=body, allow_redirects=False) as response:
-        data = b""
-        while chunk := await response.content.readany():
-            data += chunk
-            if len(data) >= _LONGEST_REPLY:
-                break
-    reply = data.decode(errors="replace")
-    if response.status == 200:
-        return reply
-    if key := session.headers.get("Authorization", "").removeprefix("Bearer "):  # some servers repeat a wrong one
-        reply = reply.replace(key, "[the key]")
-    kind = _Busy if response.status == 429 or response.status >= 500 else JudgeError
-    raise kind(f"{endpoint} answered {response.status}: {shorten(reply, 300)!r}")

@@ -241,6 +241,7 @@ def _remove(folder: str) -> int:
 
 
 def _post(url: str) -> int:
+    """Can't use grpo.http_client: this script runs without site-packages, so that it starts at once."""
     import urllib.request  # slow to import, which would delay the start of every child
 
     request = urllib.request.Request(url, b"")

@@ -109,6 +109,8 @@ def test_the_size_limit_holds_for_a_gzipped_file(file):
         ("data.eval={a: {limit: 3}}", "data.eval.a.path: is required"),
         ("data.eval=data/gone.csv", "data.eval.eval: there is no file"),
         ("learner.loss=GRPO", "no objective is called GRPO. Did you mean grpo?"),
+        ("generator.max_retries=9", "generator.max_retries: unknown key. Remove it: a request"),
+        ("checkpoint.keep_best=false", "checkpoint.keep_best: unknown key. Remove it: the checkpoint"),
         ("eval.every=5", "Set data.eval or data.holdout"),
         ("environment={max_turns: 2}", "either `use`, a class, or `tools`"),
         ("environment={tools: [mine.py:f], weight: 2}", "have no effect on `tools`"),

@@ -5,7 +5,7 @@ import pytest
 
 from grpo.config import SupervisorConfig
 from grpo.generator.vllm import health
-from grpo.generator.vllm.client import Unavailable
+from grpo.http_client import Unavailable
 
 
 def until_stuck(label, starting, **limits):

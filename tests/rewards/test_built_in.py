@@ -8,6 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from grpo import InputError
+from grpo.http_client import HttpError
 from grpo.rewards import length_penalty, llm_judge, matches_format, python_tests, reward_model
 from grpo.rewards.judge import JudgeError
 
@@ -84,26 +85,28 @@ async def test_the_judge_is_asked_again_when_it_is_busy_and_its_key_is_never_sho
     assert await judge("10", api_key_env="JUDGE_KEY") == [1]
     assert [key for key, _ in judge.seen] == ["Bearer s3cret"] * 3
     judge.statuses += [401]
-    with pytest.raises(JudgeError, match=r"answered 401: 'Bad: Bearer \[the key\]'"):
+    with pytest.raises(JudgeError, match=r"answered 401: Bad: Bearer \[the key\]"):
         await judge("10", api_key_env="JUDGE_KEY")
     with pytest.raises(InputError, match=r"^(?!.*s3cret).*names no environment variable"):
         await judge("10", api_key_env="s3cret")
 
 
-async def test_a_served_reward_models_key_is_stripped_and_does_not_follow_a_redirect(monkeypatch):
+async def test_a_served_reward_models_key_is_stripped_and_no_redirect_is_followed(monkeypatch):
     async def classify(request):
         keys.append(request.headers.get("Authorization"))
-        if request.path == "/classify":
+        if request.path == "/moved/classify":
             raise web.HTTPFound("/elsewhere")
         return web.json_response({"data": [{"probs": [2.5]}]})
 
     monkeypatch.setenv("MODEL_KEY", "s3cret\n")
     keys = []
     app = web.Application()
-    app.router.add_route("*", "/{any}", classify)
+    app.router.add_route("*", "/{path:.*}", classify)
     async with TestServer(app, host="127.0.0.1") as server:
         url = str(server.make_url("/v1"))
         assert await asyncio.to_thread(reward_model, ["Q"], ["A"], url=url, api_key_env="MODEL_KEY") == [2.5]
+        with pytest.raises(HttpError, match="answered 302"):
+            await asyncio.to_thread(reward_model, ["Q"], ["A"], url=server.make_url("/moved").human_repr())
     assert keys == ["Bearer s3cret", None]
 
 

@@ -80,7 +80,7 @@ async def steers_by_command(you):
 
 async def test_a_live_run_is_watched_and_steered(project):
     settings = {"data.holdout": 4, "supervisor.stall_timeout": STALL_SECONDS, "service.tensorboard": True}
-    project.start(ENDLESS | settings | {"checkpoint.every": None, "checkpoint.keep_best": False, "learner.lr": 1e-5})
+    project.start(ENDLESS | settings | {"checkpoint.every": None, "learner.lr": 1e-5})
     project.wait_for_step(3)
     you = Operator(project)
     await reads_and_is_refused(you)

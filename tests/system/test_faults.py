@@ -128,7 +128,7 @@ CASES = {
         1, ["Saving step 6 took over 2 s"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 2)
     ),
     "a server always answers 500": Case(
-        1, ["failed 3 times", "answered 500"], {"generator.max_retries": 2}, server=Fault(COMPLETE, "500")
+        1, ["failed again and again", "answered 500"], STALL, server=Fault(COMPLETE, "500")
     ),
     "a server answers 400": Case(1, ["refused a request", "scripted refusal"], server=Fault(COMPLETE, "400")),
     "a server never answers": Case(1, ["the generator has had 6 requests open"], STALL, server=Fault(COMPLETE, "hang")),

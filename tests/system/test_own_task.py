@@ -121,7 +121,7 @@ def test_an_evaluation_is_no_part_of_a_steps_metrics_and_other_rows_are_scored_a
 
 
 def test_evaluating_changes_nothing_that_is_learned_and_a_resume_takes_it_again(project):
-    settings = EVALUATING | {"rollout.max_staleness": 0, "checkpoint.every": 4, "checkpoint.keep_best": False}
+    settings = EVALUATING | {"rollout.max_staleness": 0, "checkpoint.every": 4}
     project.train(settings | {"eval.every": None})
     expected = project.weights()
     shutil.rmtree(project.run_dir)

@@ -1,14 +1,13 @@
 """Tries what the tasks have in common: the warm start, the teacher, the learner's settings and the machine."""
 
 import logging
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from grpo.commands.check.bench import Bench
 from grpo.commands.check.memory import show_memory
 from grpo.commands.check.task_trial import TriedTask
 from grpo.commands.check.token_text import marked
-from grpo.config import TeacherConfig
+from grpo.config import SupervisorConfig, TeacherConfig
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
 from grpo.errors import InputError
@@ -49,8 +48,9 @@ async def try_run(tasks: list[TriedTask], bench: Bench) -> TriedRun:
         log.info("\nA demonstration, with ⟦ ⟧ around what is learned:\n%s\n", marked(batches(1)[0], source))
         context = max(context, batches.longest)
     if config.teacher and config.teacher.url and source:
-        async with bench.isolated(knows_columns) as (supervisor, stack):
-            await supervisor.run("teacher", _try_teacher(config.teacher, supervisor, stack, source, context))
+        async with bench.isolated(knows_columns) as (supervisor, _):
+            trial = _try_teacher(config.teacher, config.supervisor, supervisor, source, context)
+            await supervisor.run("teacher", trial)
     if config.learner.advantage:
         async with bench.isolated(knows_columns) as (supervisor, stack):
             await bench.load(advantage_jobs(config.learner), supervisor, stack)
@@ -84,10 +84,10 @@ async def _try_warm_start(tasks: list[TriedTask], bench: Bench) -> tuple[Demonst
 
 
 async def _try_teacher(
-    config: TeacherConfig, supervisor: Supervisor, stack: AsyncExitStack, source: Source, context: int
+    config: TeacherConfig, limits: SupervisorConfig, supervisor: Supervisor, source: Source, context: int
 ) -> None:
-    teacher = await stack.enter_async_context(ServedTeacher(config, supervisor))
-    await teacher.check(source.tokenizer, context)
+    async with ServedTeacher(config, limits, supervisor) as teacher:
+        await teacher.check(source.tokenizer, context)
 
 
 def place_here(config: Config) -> tuple[Kind, Placement]:

@@ -18,8 +18,9 @@ from urllib.parse import urlsplit
 import torch
 
 from grpo.errors import RunError
-from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion
+from grpo.generator.vllm.client import Client, Report, WeightsVersion
 from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
+from grpo.http_client import Unavailable
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Supervisor, Thread, Wait
 
@@ -31,7 +32,7 @@ _TRIES = 3  # of rounds that fail though no server was lost
 
 
 class _ServerLost(Interrupted):
-    """A server did not answer. generator.max_retries and generator.max_restarts bound how often that may happen."""
+    """A server did not answer. Its retries and generator.max_restarts bound how often that may happen."""
 
 
 @dataclass

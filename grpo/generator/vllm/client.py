@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar, cast
 from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 
-from grpo.errors import RunError, shorten
+from grpo.errors import RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
+from grpo.http_client import HttpClient, HttpError, Reply, Unavailable
 from grpo.storage.secret import is_loopback
 from grpo.types import Completion, shared_length
 
@@ -20,7 +20,8 @@ T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
 _MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterwards
-_QUICK = aiohttp.ClientTimeout(total=5)
+_LONGEST_REPLY = 1 << 30
+CHECK_SECONDS = 5  # for a route that does not wait for the engine
 SET_UP = "docs/reference/vllm.md has the command that starts a server to attach to."
 VERSIONS = "vLLM 0.31 to 0.35"
 _GENERATE = "/inference/v1/generate"
@@ -36,10 +37,6 @@ _DESCRIPTION_KEYS = {
     "quantization",
     "kv_cache_dtype",
 }
-
-
-class Unavailable(Exception):
-    """The connection dropped, or the server answered 429 or 5xx. Trying again may help."""
 
 
 # Decoding into these checks the types, and skips the rest of a reply, which is most of it.
@@ -114,45 +111,42 @@ class Client:
         self.url = url
         self.workers: list[Report] = []  # as `describe` found them
         self.moved: list[str] = []  # some of the weights that its last load changed greatly
-        self._headers = {"Authorization": f"Bearer {token}"}
+        # The dispatcher bounds the number of requests, and the stall watch their time.
+        self._http = HttpClient(most_bytes=_LONGEST_REPLY, key=token, direct=True)
         self._closed_because = "it was given up"
 
     async def __aenter__(self) -> Self:
-        # vLLM closes a connection that has been idle for 5 s, and one that is reused just then is lost.
-        # The dispatcher bounds the number of connections, and the stall watch the time of a request.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        await self._http.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._http.close()
 
     @property
     def closed(self) -> bool:
-        return self._session.closed
+        return self._http.closed
 
     async def give_up(self, cause: str) -> None:
         """Makes every open call, and every later one, raise Unavailable."""
         self._closed_because = cause
-        await self._session.close()
+        await self._http.close()
 
     async def health_problem(self) -> str | None:
         """Returns why the health check fails, or None if the server is healthy."""
         try:
-            await self._call("GET", "/health", timeout=_QUICK)
+            await self._call("GET", "/health", seconds=CHECK_SECONDS)
         except Unavailable as error:
             return str(error)
         return None
 
     async def token_counts(self) -> list[bytes]:
         """Returns its counters of tokens, which change while tokens flow. With --disable-log-stats it has none."""
-        _, text = await self._send("GET", "/metrics", timeout=_QUICK)
-        return re.findall(rb"^vllm:(?:generation|prompt)_tokens_total.*", text, re.MULTILINE)
+        reply = await self._send("GET", "/metrics", seconds=CHECK_SECONDS)
+        return re.findall(rb"^vllm:(?:generation|prompt)_tokens_total.*", reply.body, re.MULTILINE)
 
     async def answers_without_token(self) -> bool:
         try:
-            await self._call("GET", "/is_paused", headers={})
+            await self._call("GET", "/is_paused", with_key=False)
         except RunError:  # a refusal
             return False
         return True
@@ -266,34 +260,30 @@ class Client:
             )
 
     async def _lacks(self, route: str) -> bool:
-        status, _ = await self._send("GET", route)
-        return status == 404
+        reply = await self._send("GET", route)
+        return reply.status == 404
 
-    async def _send(self, method: str, route: str, **options: Any) -> tuple[int, bytes]:
+    async def _send(self, method: str, route: str, seconds: float | None = None, **options: Any) -> Reply:
         if self.closed:
             raise Unavailable(self._closed_because)
-        options.setdefault("headers", self._headers)
         try:
-            async with self._session.request(method, self.url + route, allow_redirects=False, **options) as reply:
-                return reply.status, await reply.read()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = self._closed_because if self.closed else f"{route}: {type(error).__name__}: {error}"
-            raise Unavailable(cause) from error
+            return await self._http.send(method, self.url + route, name=route, seconds=seconds, **options)
+        except Unavailable as error:
+            if self.closed:
+                raise Unavailable(self._closed_because) from error
+            raise
+        except HttpError as error:
+            raise RunError(f"A request to the server at {self.url} failed: {error}. {SET_UP}") from error
 
     async def _call(self, method: str, route: str, **options: Any) -> bytes:
-        status, body = await self._send(method, route, **options)
-        if status == 200:
-            return body
-        problem = f"{route} answered {status}: {shorten(body.decode(errors='replace'), 400)}"
-        if status == 429 or status >= 500:
-            raise Unavailable(problem)
-        if status == 401:
-            cure = f"It must be guarded by the file `token` in run.dir, and by no other key. {SET_UP}"
-        elif status in (403, 404):
-            cure = SET_UP
-        else:
-            cure = "Check its flags against the run's settings."
-        raise RunError(f"The server at {self.url} refused a request: {problem}. {cure}")
+        reply = await self._send(method, route, **options)
+        try:
+            return self._http.body_of(reply, route)
+        except Unavailable:
+            raise
+        except HttpError as error:
+            cure = _cure_for_a_refusal(reply.status)
+            raise RunError(f"The server at {self.url} refused a request: {error}. {cure}") from error
 
     def _decode(self, reply: bytes, shape: type[T]) -> T:
         try:
@@ -306,6 +296,14 @@ class Client:
             f"The server at {self.url} sent a malformed reply: {cause}. Check that it is {VERSIONS}, "
             f"with no proxy that rewrites replies. It began: {reply[:300].decode(errors='replace')}"
         )
+
+
+def _cure_for_a_refusal(status: int) -> str:
+    if status == 401:
+        return f"It must be guarded by the file `token` in run.dir, and by no other key. {SET_UP}"
+    if status in (403, 404):
+        return SET_UP
+    return "Check its flags against the run's settings."
 
 
 def _sampling_settings(request: Request) -> dict[str, Any]:

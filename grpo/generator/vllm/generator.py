@@ -14,13 +14,14 @@ import torch
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
 from grpo.generator.vllm import broadcast
-from grpo.generator.vllm.client import SET_UP, Client, Unavailable, WeightsVersion, is_torn
+from grpo.generator.vllm.client import SET_UP, Client, WeightsVersion, is_torn
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
+from grpo.http_client import Unavailable, retrying
 from grpo.images import has_images
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
@@ -32,6 +33,7 @@ from grpo.types import Completion
 log = logging.getLogger(__name__)
 
 _CPU = Devices()
+_MOST_RETRY_SECONDS = 30  # or a quarter of the stall time-out
 
 
 class VllmGenerator:
@@ -92,13 +94,14 @@ class VllmGenerator:
         vision = self._pool.settings.vision
         if vision and has_images(request.prompt_ids):
             images = await self._image_thread.call(ImagePrompt.of, request.prompt_ids, vision)
+        patience = min(self._pool.settings.limits.stall_timeout / 4, _MOST_RETRY_SECONDS)
         try:
             with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
-                return await self._pool.retrying()(self._try, request, images)
+                return await retrying(patience)(self._try, request, images)
         except Unavailable as error:
             raise RunError(
-                f"A request to the generator failed {self._config.max_retries + 1} times; the last: "
-                f"{error}. Look at the server's log; if it is only overloaded, raise generator.max_retries."
+                f"A request to the generator failed again and again for {patience:g} s; the last time: {error}. "
+                "Look at the server's log; if it is only overloaded, lower rollout.max_inflight."
             ) from error
 
     def _next_version(self, policy_version: int) -> WeightsVersion:

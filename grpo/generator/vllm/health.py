@@ -9,8 +9,9 @@ from typing import Any
 
 from grpo.config import SupervisorConfig
 from grpo.errors import RunError
-from grpo.generator.vllm.client import VERSIONS, Client, Unavailable
+from grpo.generator.vllm.client import VERSIONS, Client
 from grpo.generator.vllm.server import log_tail
+from grpo.http_client import Unavailable
 from grpo.supervisor import Child, clock
 
 log = logging.getLogger(__name__)

@@ -17,22 +17,22 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-import aiohttp
-import tenacity
-
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.broadcast import Broadcast
-from grpo.generator.vllm.client import Client, Report, Unavailable, WeightsVersion, on_loopback
+from grpo.generator.vllm.client import Client, Report, WeightsVersion, on_loopback
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
+from grpo.http_client import Unavailable, Unreachable, retrying
 from grpo.supervisor import Child, Condition, Supervisor, Wait, clock
 from grpo.types import Completion
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 7  # after which a server that fails to load weights, or to name them, counts as lost
 
 
 @dataclass
@@ -46,15 +46,6 @@ class PoolState:
     transfer: Broadcast | WeightFiles | None = None  # chosen at the first weight sync
     newest: WeightsVersion | None = None
     changed: Condition = field(default_factory=Condition)
-
-    def retrying(self) -> tenacity.AsyncRetrying:
-        return tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(Unavailable),
-            stop=tenacity.stop_after_attempt(self.settings.config.max_retries + 1),
-            wait=tenacity.wait_exponential(multiplier=0.25, max=30),
-            before_sleep=tenacity.before_sleep_log(log, logging.DEBUG),
-            reraise=True,
-        )
 
 
 class Replica:
@@ -271,11 +262,10 @@ class Replica:
     async def _with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         """Makes the call, and tries it again if it fails, unless the server is plainly dead."""
 
-        def may_help(error: BaseException) -> bool:
-            refused = isinstance(error.__cause__, aiohttp.ClientConnectorError)
-            return isinstance(error, Unavailable) and not refused and not self.client.closed
+        def may_help(error: Unavailable) -> bool:
+            return not isinstance(error, Unreachable) and not self.client.closed
 
-        return await self._pool.retrying().copy(retry=tenacity.retry_if_exception(may_help))(call)
+        return await retrying(_RETRY_SECONDS, may_help)(call)
 
     async def _report_loss(self, deaths: int, cause: str) -> None:
         server = self._server
