@@ -33,13 +33,37 @@ _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
 _RUN_SETTINGS: Record = {"teacher": None, "warm_start": None, "model.vision": None}
 _TASK_SETTINGS: Record = {"agent": None, "rollout.stop": [], "data.images": None, "data.json_answers": False}
 _WARM_START: Record = {"from_answers": False, "warmup_steps": 0, "schedule": "constant", "data": None}
+# How a run behaved whose config.yaml lacks these keys:
+_BEFORE_THE_SETTING: dict[str, Record] = {
+    "model": {"chat_template": None, "head_dtype": "model", "vision": None},
+    "data": {
+        "json_answers": False,
+        "images": None,
+        "fetch_images": False,
+        "continue_final_message": None,
+        "ignore_columns": [],
+    },
+    "rollout": {"max_inflight": None, "stop": [], "curriculum": False},
+    "learner": {
+        "epochs": None,
+        "updates_per_step": 1,
+        "max_rollbacks": 0,
+        "dual_clip": None,
+        "advantage": None,
+        "importance_mask": None,
+        "offload_optimizer": False,
+    },
+    "eval": {"patience": None, "top_p": 1.0, "top_k": None, "metric": None},
+}
 # The figures of a task in a line of metrics:
 _OF_A_TASK = ("reward", "rewards", "flat_share", "completion_tokens", "truncated_share")
 _UNKNOWN_OF_A_TASK = ("groups", "dropped_groups", "empty_share", "repeating_share", "reward_max")
 
 
 def status(stored: Record) -> Record:
-    return {"epochs": None, "patience": None, "rollbacks": [], "lr_before_rollbacks": None} | stored
+    added: Record = {"epochs": None, "patience": None, "rollbacks": [], "lr_before_rollbacks": None}
+    warnings = [{"episodes": []} | warning for warning in stored.get("warnings", [])]
+    return added | {"recent_warnings": []} | stored | {"warnings": warnings}
 
 
 def config(stored: Record) -> Record:
@@ -50,6 +74,12 @@ def config(stored: Record) -> Record:
         if isinstance(stored.get(section), dict):
             upgraded[section] = {name: value for name, value in upgraded[section].items() if name != key}
     return upgraded
+
+
+def config_as_trained(stored: Record) -> Record:
+    """Takes the tree of a run's config.yaml, and adds the later settings, so that runs can be compared by them."""
+    upgraded = config(stored)
+    return upgraded | {section: before | upgraded[section] for section, before in _BEFORE_THE_SETTING.items()}
 
 
 def line(stored: Record) -> Record:

@@ -14,6 +14,7 @@ import torch
 import grpo
 import grpo.rewards
 from grpo import main
+from grpo.commands.control import run_command
 from grpo.commands.export import export
 from grpo.commands.report import write_report
 from grpo.config import TaskConfig, section_in
@@ -21,6 +22,7 @@ from grpo.learner.objective import Tokens
 from grpo.service.live import Live
 from grpo.service.prometheus import Exporter
 from grpo.service.routes import Routes, _EpisodesQuery, _MetricsQuery
+from grpo.service.settings import shown_settings
 from grpo.storage.paths import RunPaths
 from tests.support import naive
 from tests.support.project import ROOT, read_lines
@@ -137,6 +139,16 @@ def test_a_run_in_format_1_exports_and_reports(stored):
     torch.testing.assert_close(exported, model, atol=0, rtol=0)
     assert not torch.equal(model["lm_head.weight"], base["lm_head.weight"])
     assert "Say " in write_report([stored], None).read_text()
+
+
+def test_a_run_in_format_1_shows_its_status_and_the_settings_that_it_was_trained_with(stored, capsys):
+    status = json.loads((stored / "status.json").read_text())
+    (stored / "status.json").write_text(json.dumps(status | {"warnings": [{"name": "entropy", "message": "It fell."}]}))
+    run_command("status", stored, as_json=False)
+    assert "It fell." in capsys.readouterr().out
+    assert "It fell." in write_report([stored], None).read_text()
+    settings = shown_settings(RunPaths(stored), checkpoint_step=4)
+    assert (settings["learner.updates_per_step"], settings["learner.dual_clip"]) == (1, None)  # today's default is 3
 
 
 def test_a_mix_with_lora_and_a_warm_start_in_format_1_exports_and_resumes(tmp_path):

@@ -87,7 +87,7 @@ def _send(name: str, run_dir: Path, status: Status) -> Status | None:
     def wait() -> Status:
         if time.monotonic() > deadline:
             raise RunError(
-                f"The run on {status.get('host')} did not answer in {_REPLY_SECONDS} s, so the request to {name} "
+                f"The run on {status['host']} did not answer in {_REPLY_SECONDS} s, so the request to {name} "
                 f"is withdrawn. See {RunPaths(run_dir).run_log}; SIGTERM also saves and stops a run."
             )
         time.sleep(POLL_SECONDS / 2)
@@ -124,7 +124,7 @@ def _headline(run_dir: Path, status: Status) -> str:
         return f"{headline}, with no sign of life since {status['updated']}"
     if status["seconds_left"] is not None:
         return f"{headline}, {timedelta(seconds=status['seconds_left'])} left"
-    if status.get("stop_reason") not in (None, "steps"):
+    if status["stop_reason"] not in (None, "steps"):
         return f"{headline} ({status['stop_reason']})"
     return headline
 
@@ -134,14 +134,14 @@ def _details(status: Status) -> Iterator[tuple[str, str | None]]:
     metrics = status["metrics"] or {}
     figures = [f"{key} {form.format(metrics[key])}" for key, form in _FIGURES.items() if metrics.get(key) is not None]
     yield "last step", ", ".join(figures)
-    saved = status.get("checkpoint_step")
+    saved = status["checkpoint_step"]
     yield "checkpoint", f"step {saved:,}" if saved else "none"
     if status["alive"]:
-        yield "process", f"{status.get('pid')} on {status.get('host')}"
-        yield "dashboard", status.get("url")
+        yield "process", f"{status['pid']} on {status['host']}"
+        yield "dashboard", status["url"]
     for warning in status["warnings"]:
         yield "warning", warning["message"]
-    for warning in status.get("recent_warnings", []):
+    for warning in status["recent_warnings"]:
         yield "logged", f"{warning['time']} {warning['message']}"
     if error := status.get("error"):
         yield "error", f"The task {error['task']!r} failed. {error['message']}"

@@ -22,13 +22,11 @@ log = logging.getLogger(__name__)
 async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
     if not config.has_evaluation:
         raise InputError("data.eval: there is nothing to evaluate on. Set data.eval or data.holdout.")
-    config = config.beside_the_run(f"{config.run.dir}-eval")
+    config = config.beside_the_run(config.evaluation_dir)
     console = Console()
     stack.enter_context(console.showing_log())
     folder = stack.enter_context(RunFolder(Path(config.run.dir), config.run.save_tokens))
     stack.enter_context(console.writing_log(folder.paths.run_log))
-    supervisor.watch.stacks_file = folder.paths.stacks
-    supervisor.watch.exit_stacks_file = folder.paths.stacks_at_exit
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Start-up"):
         inputs = await thread.call(read_inputs, config, for_training=False)

@@ -28,7 +28,7 @@ from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import is_alive, read_status
 from grpo.storage.scratch import Scratch, local_scratch
 from grpo.storage.secret import run_token
-from grpo.supervisor import Child, Supervisor, Thread, Wait, clock
+from grpo.supervisor import Child, Heartbeat, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
@@ -153,16 +153,17 @@ class _Node:
         """Watches the run's status. Only a change shows a learner, as the first status may be an earlier job's."""
         linger = self._config.generator.linger
         startup_timeout = self._config.supervisor.startup_timeout
-        unseen = clock.Stopwatch(longest_gap=5)  # since the last sign of a learner
+        learner = Heartbeat(longest_gap=2)
         came = False
         present = False
-        while unseen.read() < (linger if came else startup_timeout):
+        while learner.silent_seconds < (linger if came else startup_timeout):
             await asyncio.sleep(0.25)
             last = status
             try:
                 status = await thread.call(read_status, self._run_dir)
             except OSError as error:  # over NFS, when it is replaced just now
                 log.debug("Could not read the status: %s", error)
+                learner.note(heard=False)
                 continue
             self._supervisor.watch.progress()
             came = came or status != last
@@ -171,10 +172,9 @@ class _Node:
             was_present = present
             present = came and is_alive(status)
             self._learner_is_starting = present and status["state"] == "starting"
-            if present or status != last:
-                unseen = clock.Stopwatch(longest_gap=5)
+            learner.note(heard=present or status != last)
             if present and not was_present:
-                log.info("Serving the learner on %s.", status.get("host"))
+                log.info("Serving the learner on %s.", status["host"])
             elif was_present and not present:
                 log.info("The learner has gone. Waiting %g s for it to come back (generator.linger).", linger)
         if came:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from grpo.config.files import load_config
 from grpo.config.root import Config
 from grpo.monitor.console import print_error
+from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread, process
 
 Work = Callable[[Config, Supervisor, AsyncExitStack], Coroutine[Any, Any, None]]
@@ -35,13 +36,12 @@ def _train(config: Config) -> NoReturn:
         report = partial(print_error, run.failure_report())
         process.exit_hard(run.exit_code, run.write_final_status, run.send_ending_now, report)
 
-    run = Run(config, process.age())
+    run = Run(config, process.age(), give_up=leave)
     process.run_then_exit(run.supervisor, run.execute(), leave)
 
 
 def _run_once(command: str, config: Config, sample: bool) -> NoReturn:
     """Runs a command that keeps no run folder of its own, or a rank that follows rank 0."""
-    supervisor = Supervisor(config.supervisor)
     done = False
 
     async def work(stack: AsyncExitStack) -> None:
@@ -66,6 +66,8 @@ def _run_once(command: str, config: Config, sample: bool) -> NoReturn:
             process.exit_hard(failure.exit_code, lambda: print_error(failure.report()))
         process.exit_hard(supervisor.stop.exit_code if supervisor.stop and not done else 0)
 
+    stack_files = RunPaths(config.evaluation_dir) if command == "eval" else None
+    supervisor = Supervisor(config.supervisor, stack_files, give_up=leave)
     process.run_then_exit(supervisor, supervise(), leave)
 
 

@@ -75,7 +75,7 @@ class _Sample:
     def _files(self, status: dict[str, Any]) -> Iterator[tuple[int, Filter]]:
         """Yields first what warnings and a failure lead to, and then training and evaluations by turns."""
         for warning in status["warnings"]:
-            for shown in warning.get("episodes", []):
+            for shown in warning["episodes"]:
                 yield shown["step"], Filter(group_id=shown["group_id"])
         sets = dict.fromkeys(line["set"] for line in all_lines(self._paths.eval_scores))
         kinds = [Filter(unfinished=True), Filter(), *(Filter(set=name) for name in sets)]

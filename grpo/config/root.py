@@ -172,6 +172,11 @@ class Config(sections.Section):
     def max_dropped_groups(self) -> int:
         return self.rollout.max_dropped_groups or max(64, 8 * self.learner.groups_per_step)
 
+    @property
+    def evaluation_dir(self) -> str:
+        """Returns the folder in which `grpo eval` keeps its scores."""
+        return f"{self.run.dir}-eval"
+
     def beside_the_run(self, folder: str) -> "Config":
         """Returns the config for a command that must touch neither the run's folder nor its generator nodes."""
         run = self.run.model_copy(update={"dir": folder})

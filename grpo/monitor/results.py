@@ -26,7 +26,7 @@ def results_by_set(lines: list[Line], untouched: list[Line] | None) -> list[str]
     """Returns a table for each set. Takes the comparable evaluations, and any from before a warm start."""
     tables = []
     for name in dict.fromkeys(line["set"] for line in lines):
-        by_step = {line["step"]: line for line in lines if line["set"] == name and line.get("score") is not None}
+        by_step = {line["step"]: line for line in lines if line["set"] == name and line["score"] is not None}
         if not any(step > 0 for step in by_step):  # no trained step has a score
             continue
         last = by_step[max(by_step)]

@@ -35,7 +35,7 @@ class Scoreboard:
         return [
             line
             for line in self.lines
-            if (line["set"], line.get("fingerprint")) in current and line["scoring"] == self.scoring
+            if (line["set"], line["fingerprint"]) in current and line["scoring"] == self.scoring
         ]
 
     def has_evaluated(self, step: int) -> bool:

@@ -55,7 +55,7 @@ class TaskSubject(History):
         if line["completion_tokens"] is None:  # the task had no group in this step
             return
         self.append(line)
-        highest = line.get("reward_max")
+        highest = line["reward_max"]
         if highest is not None and (self.best_reward is None or highest > self.best_reward):
             self.best_reward = highest
         for name in line["rewards"]:
@@ -122,7 +122,7 @@ class RewardSubject(History):
 
     def add(self, line: Line) -> None:
         score = line["rewards"].get(self.name)
-        spread = line.get("spreads", {}).get(self.name)
+        spread = line["spreads"].get(self.name)
         self.append(line | {"score": score, "is_constant": None if spread is None else spread == 0})
         if spread:
             self.has_varied = True

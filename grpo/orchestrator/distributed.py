@@ -15,7 +15,6 @@ import os
 import socket
 import time
 import traceback
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,10 @@ import torch
 from grpo.config import SupervisorConfig
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
-from grpo.learner.distributed.ranks import Channel, Ranks
+from grpo.learner.distributed.ranks import Channel, Guard, Ranks
 from grpo.orchestrator.engines import learner_loader
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Stop, Supervisor, Thread, clock
+from grpo.supervisor import Heartbeat, Stop, Supervisor, Thread, clock
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +38,17 @@ _SIGNALLED_SECONDS = 10.0  # torchrun signals all ranks when one has died
 
 
 class _Heartbeats:
-    """Exchanges heartbeats. It counts silence in its own beats, so a job that was suspended as a whole has none."""
+    """Joins the other ranks, publishes this one's state, and follows theirs. Every call blocks on the store."""
 
-    def __init__(self, limits: SupervisorConfig) -> None:
+    def __init__(self, limits: SupervisorConfig, guard: Guard = contextlib.nullcontext) -> None:
         self.patience = max(min(limits.stall_timeout / 2, _MOST_SILENT_SECONDS), _SUSPECT_SECONDS)
         # Joining does not time out by itself before the run's own bounds have named the cause.
         longest_limit = max(limits.model_dump().values())
-        self.ranks, self._store = Ranks.join(longest_limit + 60)
+        self.ranks, self._store = Ranks.join(longest_limit + 60, guard)
         self.own: dict[str, Any] = {"who": f"Rank {self.ranks.rank} (process {os.getpid()} on {socket.gethostname()})"}
         self.states: dict[int, dict[str, Any]] = {}  # what the other ranks have published as their `own`
-        self.silence: Counter[int] = Counter()  # in beats
         self._others = range(1, self.ranks.size) if self.ranks.rank == 0 else [0]  # a follower hears only rank 0
+        self._heard = {rank: Heartbeat(longest_gap=_BEAT_SECONDS) for rank in self._others}
         self._beats = itertools.count()
         self.publish()
         self.ranks.gather(None)  # now everyone has a state to read
@@ -65,10 +64,7 @@ class _Heartbeats:
         except torch.distributed.DistError as error:
             raise RunError(f"The ranks' store is gone, as when torchrun is killed or its node lost: {error}") from error
         for rank, state in zip(self._others, map(json.loads, states), strict=True):
-            if state == self.states.get(rank):
-                self.silence[rank] += 1
-            else:
-                self.silence[rank] = 0
+            self._heard[rank].note(heard=state != self.states.get(rank))
             self.states[rank] = state
 
     @property
@@ -77,8 +73,8 @@ class _Heartbeats:
 
     def silent_for(self, seconds: float) -> RunError | None:
         """Returns an error that names a rank which has been silent for so long without having left, if any has."""
-        for rank, beats in self.silence.copy().items():
-            if beats * _BEAT_SECONDS >= seconds and not self.states[rank].get("left"):
+        for rank, heartbeat in self._heard.items():
+            if heartbeat.silent_seconds >= seconds and not self.states[rank].get("left"):
                 return RunError(
                     f"{self.states[rank]['who']} has died or is stopped. Look at torchrun's output, and on that "
                     "node for a kill by the kernel, as when memory runs out."
@@ -89,11 +85,12 @@ class _Heartbeats:
 class _Leader:
     """Listens on rank 0 to the other ranks, and ends the run when one of them fails, stops or falls silent."""
 
-    def __init__(self, supervisor: Supervisor, heartbeats: _Heartbeats, thread: Thread) -> None:
+    def __init__(self, supervisor: Supervisor, limits: SupervisorConfig, thread: Thread) -> None:
+        """Blocks until the other ranks have joined."""
         self._supervisor = supervisor
-        self._heartbeats = heartbeats
         self._thread = thread
-        heartbeats.ranks.guard = self._guard
+        self._heartbeats = _Heartbeats(limits, self._guard)
+        self.ranks = self._heartbeats.ranks
 
     async def listen(self) -> None:
         heartbeats = self._heartbeats
@@ -157,11 +154,10 @@ class _Leader:
 @contextlib.asynccontextmanager
 async def leading(limits: SupervisorConfig, supervisor: Supervisor) -> AsyncIterator[Ranks]:
     async with Thread("ranks") as thread:
-        heartbeats = await thread.call(_Heartbeats, limits)
-        leader = _Leader(supervisor, heartbeats, thread)
+        leader = await thread.call(_Leader, supervisor, limits, thread)
         try:
             async with supervisor.service("ranks", leader.listen()):
-                yield heartbeats.ranks
+                yield leader.ranks
         finally:
             await leader.wait_for_all_to_leave()
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,12 +77,18 @@ def _as_config(config: Settings, overrides: Sequence[str]) -> Config:
 class Run:
     """Is one start of a run: it holds the run folder and the supervisor, and knows how the start has ended."""
 
-    def __init__(self, config: Config, age: float = 0, on_step: OnStep | None = None) -> None:
-        """Prepares a run. `age` is how much of its time limit has been used already."""
-        self.supervisor = Supervisor(config.supervisor)
+    def __init__(
+        self,
+        config: Config,
+        age: float = 0,
+        on_step: OnStep | None = None,
+        give_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`age` is how much of the time limit has been used already. `give_up` is called if closing times out."""
         self._config = config
         self._began = time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
+        self.supervisor = Supervisor(config.supervisor, self._folder.paths, give_up)
         self._console = Console()
         self._webhook = Webhook(config.service.webhook, self._folder.path)
         self._has_sent_ending = False
@@ -96,8 +102,6 @@ class Run:
         paths = self._folder.paths
         try:
             with self._console.showing_log(), self._folder, self._console.writing_log(paths.run_log):
-                supervisor.watch.stacks_file = paths.stacks
-                supervisor.watch.exit_stacks_file = paths.stacks_at_exit
                 async with supervisor:
                     await self._train_and_close()
                     self.write_final_status()

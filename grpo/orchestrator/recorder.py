@@ -98,7 +98,7 @@ class Recorder:
         step = self.state.step
         for warning in begun:
             self._run.webhook.send("warning", step, f"Step {step}: {warning['message']}", warning=warning)
-        if self._alarms.active != self._folder.status.get("warnings"):
+        if self._alarms.active != self._folder.status["warnings"]:
             await self._run.set_status(warnings=self._alarms.active)
 
 

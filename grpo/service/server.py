@@ -70,7 +70,7 @@ async def _poll_mailbox(info: RunInfo, live: Live, mailbox: Mailbox, thread: Thr
                     live.controls.request(command)
                     reply = {"step": live.folder.status["step"], "seconds": info.longest_command_seconds}
                 await thread.call(mailbox.reply, name, reply)
-            if live.warnings.last != live.folder.status.get("recent_warnings", []):
+            if live.warnings.last != live.folder.status["recent_warnings"]:
                 await thread.call(live.folder.update_status, recent_warnings=live.warnings.last)
         except OSError as error:
             if not warned:

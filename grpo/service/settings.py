@@ -8,13 +8,12 @@ from typing import Any
 import yaml
 
 from grpo import migrations
-from grpo.config import DataConfig, EvalConfig, LearnerConfig, RolloutConfig, Section, Trait, traits_of
+from grpo.config import Section, Trait, traits_of
 from grpo.errors import InputError
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
 
 _NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run")  # they don't decide what is learned
-_DEFAULTS = {"data": DataConfig(), "rollout": RolloutConfig(), "learner": LearnerConfig(), "eval": EvalConfig()}
 _PRIVATE = {
     name
     for section in Section.__subclasses__()
@@ -29,21 +28,19 @@ def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
     settings = {
         f"{section}.{key}": value
         for section in ("model", "learner", "rollout")
-        for key, value in config.get(section, {}).items()
+        for key, value in config[section].items()
     }
-    settings |= {f"rewards.{reward['name']}.weight": reward["weight"] for reward in config.get("rewards", [])}
-    return settings | {"run.seed": config.get("run", {}).get("seed")}
+    settings |= {f"rewards.{reward['name']}.weight": reward["weight"] for reward in config["rewards"]}
+    return settings | {"run.seed": config["run"]["seed"]}
 
 
 def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, Any]:
     """Returns a stored run's settings by dotted key. A text that may be secret becomes a digest."""
     try:
-        config = migrations.config(yaml.safe_load(paths.config.read_bytes()))
-        for name, defaults in _DEFAULTS.items():  # a key that is left out has its default
-            config[name] = defaults.model_dump(mode="json") | config.get(name, {})
+        config = migrations.config_as_trained(yaml.safe_load(paths.config.read_bytes()))
         compared = {section: keys for section, keys in config.items() if section not in _NOT_COMPARED}
         settings = dict(_flattened(compared))
-        settings["run.seed"] = config.get("run", {}).get("seed")
+        settings["run.seed"] = config["run"]["seed"]
     except FileNotFoundError:  # it ended in its start-up
         return {}
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):

@@ -15,7 +15,7 @@ from grpo.config import ServiceConfig
 from grpo.errors import InputError, shorten
 from grpo.service.sink_process import follow_run
 from grpo.storage.run_folder import RunFolder
-from grpo.supervisor import Child, Supervisor
+from grpo.supervisor import Child, Heartbeat, Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -80,18 +80,20 @@ async def _feed(name: str, spec: dict[str, Any], log_file: Path, ending: asyncio
 
 async def _watch_heartbeat(name: str, child: Child, channel: socket.socket, ending: asyncio.Event) -> None:
     """Warns once of each long silence, until the sink exits or the run ends."""
-    loop = asyncio.get_running_loop()
     channel.setblocking(False)
-    heard_at = loop.time()
-    warned = False
+    heartbeat = Heartbeat(longest_gap=2)
     while child.exit_code is None and not ending.is_set():
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(0.5):
                 await ending.wait()
-        with contextlib.suppress(BlockingIOError):  # nothing has come
-            if channel.recv(4096):
-                heard_at = loop.time()
-                warned = False
-        if loop.time() - heard_at > _SILENT_SECONDS and not warned:
-            warned = True
+        was_hung = heartbeat.silent_seconds > _SILENT_SECONDS
+        heartbeat.note(heard=_has_written(channel))
+        if heartbeat.silent_seconds > _SILENT_SECONDS and not was_hung:
             log.warning("The sink %s has hung for %g s; see %s.", name, _SILENT_SECONDS, child.log_file)
+
+
+def _has_written(channel: socket.socket) -> bool:
+    try:
+        return bool(channel.recv(4096))
+    except BlockingIOError:
+        return False

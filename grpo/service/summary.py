@@ -36,4 +36,4 @@ def with_progress(status: dict[str, Any], recent: list[Line]) -> dict[str, Any]:
         steps_left = max(status["steps"] - status["step"], 0)
         left = round(steps_left * seconds_per_step(recent))
     last = recent[-1] if recent else None
-    return status | {"warnings": status.get("warnings", []), "seconds_left": left, "metrics": last}
+    return status | {"seconds_left": left, "metrics": last}

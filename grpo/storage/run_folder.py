@@ -99,6 +99,8 @@ class RunFolder:
             "stop_reason": None,
             "url": None,
             "best_step": earlier.get("best_step") if step else None,
+            "warnings": [],
+            "recent_warnings": [],
         }
         self.update_status(host=socket.gethostname(), pid=os.getpid(), process_space=_process_space())
         self.paths.reserved_space.write_bytes(os.urandom(_RESERVE_BYTES))
@@ -213,7 +215,7 @@ class RunFolder:
             fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
         except BlockingIOError:
             status = self.previous_status
-            owner = f"process {status['pid']} on {status.get('host')}" if "pid" in status else "another process"
+            owner = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
             raise InputError(
                 f"run.dir: {self.path} is in use by {owner}. Stop that run, or set another run.dir."
             ) from None
@@ -253,10 +255,13 @@ def read_status(run_dir: Path) -> dict[str, Any]:
 
 
 def is_alive(status: dict[str, Any]) -> bool:
-    """Says whether the run still goes on. A killed one leaves a live state, but no process and no heartbeat."""
+    """Says whether the run still goes on. A killed one leaves a live state, but no process and no heartbeat.
+
+    A command such as `grpo status` looks only once, so it can't follow a `Heartbeat`, and goes by the time of day.
+    """
     if status.get("state") not in LIVE:
         return False
-    if status.get("process_space") == _process_space() and not psutil.pid_exists(status["pid"]):
+    if status["process_space"] == _process_space() and not psutil.pid_exists(status["pid"]):
         return False
     silence = datetime.now(UTC) - datetime.fromisoformat(status["updated"])
     return silence.total_seconds() < _SILENT_SECONDS

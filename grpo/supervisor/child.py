@@ -29,13 +29,18 @@ _PACKAGE_PARENT = str(Path(__file__).parents[2])  # a checkout that is not insta
 class Child:
     """Runs a process in a session of its own. When it ends or is closed, all its descendants end too."""
 
-    def __init__(self, keeper_arguments: Sequence[str], log_file: Path, env: Mapping[str, str] | None = None):
+    def __init__(
+        self,
+        keeper_arguments: Sequence[str],
+        log_file: Path,
+        env: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
         self.log_file = log_file
         self.exit_code: int | None = None
-        self.on_exit: Callable[[], None] = lambda: None
         self._arguments = keeper_arguments
         self._env = env
-        self._pass_fds: list[int] = []
+        self._pass_fds = pass_fds
         self._exited = asyncio.Event()
 
     @classmethod
@@ -57,8 +62,7 @@ class Child:
             )
             # -P: a math.py or a wandb/ in the working directory must not shadow the real module.
             command = [sys.executable, "-P", "-u", "-c", script, *arguments]
-            child = cls(["run", f"--fd={theirs.fileno()}", *command], log_file, env)
-            child._pass_fds.append(theirs.fileno())
+            child = cls(["run", f"--fd={theirs.fileno()}", *command], log_file, env, [theirs.fileno()])
             async with child:
                 theirs.close()  # so that our end sees the child's exit
                 yield child, ours
@@ -149,4 +153,3 @@ class Child:
         if self.exit_code < 0:  # the keeper itself was killed, and cleaned up nothing
             keeper.kill_session(self._keeper.pid)
         self._exited.set()
-        self.on_exit()

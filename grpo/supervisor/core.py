@@ -12,7 +12,7 @@ from grpo.errors import InputError, RunError
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
 from grpo.supervisor.sync import Condition
-from grpo.supervisor.watch import Watch
+from grpo.supervisor.watch import StackFiles, Watch
 
 if TYPE_CHECKING:  # workers import this package, and need not wait for pydantic
     from grpo.config import SupervisorConfig
@@ -62,13 +62,19 @@ class Stop:
 class Supervisor:
     """Owns a run's tasks. `fail`, `request_stop` and `abort` are safe in any thread and in a signal handler."""
 
-    def __init__(self, config: "SupervisorConfig") -> None:
+    def __init__(
+        self,
+        config: "SupervisorConfig",
+        stack_files: StackFiles | None = None,
+        give_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The stall watch calls `give_up` as the last resort, when closing times out."""
         self.failure: Failure | None = None
         self.stop: Stop | None = None
         self.aborted = False  # the run ends without saving
-        self.give_up: Callable[[], None] = lambda: None  # the last resort, when closing times out
-        self.watch = Watch(config.stall_timeout, self._stalled, self._closing_timed_out)
+        self.watch = Watch(config.stall_timeout, stack_files, self._stalled, self._closing_timed_out)
         self._config = config
+        self._give_up = give_up
         self._tasks: set[asyncio.Task[Any]] = set()
         self._in_final_work = False
         self._all_saved = False
@@ -219,7 +225,7 @@ class Supervisor:
             if not self.aborted:
                 self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
             self.abort()
-        self.give_up()
+        self._give_up()
 
     def _wake(self) -> None:
         self.watch.ending()

@@ -92,8 +92,7 @@ def run_to_completion(work: Coroutine[Any, Any, T]) -> T:
 
 
 def run_then_exit(supervisor: Supervisor, work: Coroutine[Any, Any, None], leave: Callable[[], NoReturn]) -> NoReturn:
-    """Runs a command's work and then calls `leave`. If closing times out, the stall watch calls `leave` instead."""
-    supervisor.give_up = leave
+    """Runs a command's work and then calls `leave`, with signals handled until the process is gone."""
     with stopping_on_signals(supervisor):
         run_to_completion(work)
         leave()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import sys
 import threading
 import traceback
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 
 from grpo.errors import RunError
 from grpo.supervisor.clock import Stopwatch
+from grpo.supervisor.heartbeat import Heartbeat
 from grpo.supervisor.thread import Detached
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,13 @@ class Drops(Protocol):
     def explain_drops(self) -> str | None: ...
 
 
+class StackFiles(Protocol):
+    """Names the files for every task's and thread's stack: that after a stall, and that when closing takes too long."""
+
+    stacks: Path
+    stacks_at_exit: Path
+
+
 @dataclass(eq=False)
 class _Phase:
     name: str
@@ -54,9 +63,14 @@ class Watch:
     It reads what the loop's thread writes, without a lock: only single values, and copies taken in one call.
     """
 
-    def __init__(self, stall_timeout: float, fail: Callable[[RunError], None], give_up: Callable[[], None]):
-        self.stacks_file: Path | None = None
-        self.exit_stacks_file: Path | None = None
+    def __init__(
+        self,
+        stall_timeout: float,
+        stack_files: StackFiles | None,
+        fail: Callable[[RunError], None],
+        give_up: Callable[[], None],
+    ) -> None:
+        self._stack_files = stack_files
         self._drops: Drops | None = None
         self._stall_timeout = stall_timeout
         self._fail = fail
@@ -64,7 +78,7 @@ class Watch:
         self._clock = 0.0  # seconds in which this process was not suspended
         self._progress_at = 0.0  # when a step last finished, by that clock
         self._worked_at = 0.0  # when anything last moved
-        self._loop_answered_at = 0.0
+        self._loop_heartbeat = Heartbeat(longest_gap=math.inf, clock=lambda: self._clock)
         self._warned = False
         self._pinged = False  # the event loop has yet to answer
         self._ending = False
@@ -141,6 +155,7 @@ class Watch:
                 self._fail(RunError(f"The stall watch failed:\n{''.join(traceback.format_exception(error))}"))
 
     def _tick(self, elapsed: float) -> None:
+        self._loop_heartbeat.note(heard=False)
         if not self._pinged:
             self._pinged = True
             self._loop.call_soon_threadsafe(self._pong)
@@ -187,21 +202,30 @@ class Watch:
             self._write_safely(log.warning, f"{message}: {self._cause(waited)}")
 
     def _pong(self) -> None:
-        self._loop_answered_at = self._clock
+        self._loop_heartbeat.note(heard=True)
         self._pinged = False
 
     def _report_stall(self, message: str) -> None:
-        if self.stacks_file:
-            self._write_safely(self.stacks_file.write_text, _stacks(self._loop))
-            message += f" Every task's and thread's stack is in {self.stacks_file}."
+        if self._stack_files:
+            file = self._stack_files.stacks
+            self._write_stacks(file)
+            message += f" Every task's and thread's stack is in {file}."
         self._fail(RunError(message))
 
     def _closing_timed_out(self) -> None:
-        if self.exit_stacks_file and not self._closed.is_set():
-            self._write_safely(self.exit_stacks_file.write_text, _stacks(self._loop))
-            self._write_safely(log.warning, f"Closing takes too long; {self.exit_stacks_file} shows where it stands.")
+        if self._stack_files and not self._closed.is_set():
+            file = self._stack_files.stacks_at_exit
+            self._write_stacks(file)
+            self._write_safely(log.warning, f"Closing takes too long; {file} shows where it stands.")
         self._closed.set()
         self._give_up()
+
+    def _write_stacks(self, file: Path) -> None:
+        def write(text: str) -> None:
+            file.parent.mkdir(parents=True, exist_ok=True)  # a start-up may stall before it has made its folder
+            file.write_text(text)
+
+        self._write_safely(write, _stacks(self._loop))
 
     def _write_safely(self, write: Callable[[str], Any], text: str) -> None:
         """Calls `write` on a thread of its own, since a stuck disk or terminal may be the cause of the stall."""
@@ -219,7 +243,7 @@ class Watch:
         )
 
     def _blocked(self, at_least: float) -> str | None:
-        seconds = self._clock - self._loop_answered_at
+        seconds = self._loop_heartbeat.silent_seconds
         if seconds < at_least:
             return None
         return (

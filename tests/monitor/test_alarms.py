@@ -14,7 +14,7 @@ def steps(first, last, right=0.3, **changes):
         healthy["completion_tokens"] = 100
         figures = {name: value * noise.uniform(0.7, 1.3) for name, value in (healthy | changes).items()}
         line = {"step": step, "staleness_max": 1, "grad_norm": 1.0, "rewards": {"right": right, "form": 1}} | figures
-        yield line | {"tasks": {"train": line}}
+        yield line | {"tasks": {"train": line | {"reward_max": None, "spreads": {}}}}
 
 
 def evaluation(step, reward, name="test"):

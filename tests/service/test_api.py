@@ -234,7 +234,7 @@ async def test_while_the_disk_hangs_reads_queue_up_to_a_limit_and_commands_work(
 async def test_health_fails_without_progress_and_the_status_has_the_diagnosis(tmp_path):
     async with Staged(tmp_path, supervisor={"stall_timeout": 2}).served() as run:
         assert await code(run, "GET", "/healthz") == 200
-        await until(lambda: "recent_warnings" in run.folder.status)
+        await until(lambda: run.folder.status["recent_warnings"])
         assert await code(run, "GET", "/healthz") == 503
         assert "No step has finished" in (await run.get("/api/status"))["recent_warnings"][0]["message"]
     assert not [handler for handler in logging.getLogger("grpo").handlers if "Warnings" in repr(handler)]

@@ -162,7 +162,8 @@ async def test_the_focus_outlasts_updates_and_beyond_loopback_the_page_asks_for_
             await expect(page.get_by_text(sign, exact=True)).to_be_visible()
         link = page.get_by_role("button", name="Read group 1 of step 1")
         await link.focus()
-        run.folder.update_status(warnings=[{"name": "new", "message": HOSTILE}, warning | {"message": "It is 0.1."}])
+        new = {"name": "new", "message": HOSTILE, "episodes": []}
+        run.folder.update_status(warnings=[new, warning | {"message": "It is 0.1."}])
         await expect(page.locator(".alert.warn")).to_contain_text([SHOWN, "It is 0.1."])
         await expect(link).to_be_focused()
         await page.get_by_role("button", name="Pause").press("Enter")

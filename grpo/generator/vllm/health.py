@@ -9,14 +9,12 @@ from typing import Any
 
 from grpo.config import SupervisorConfig
 from grpo.errors import RunError
-from grpo.generator.vllm.client import VERSIONS, Client
+from grpo.generator.vllm.client import CHECK_SECONDS, VERSIONS, Client
 from grpo.generator.vllm.server import log_tail
 from grpo.http_client import Unavailable
-from grpo.supervisor import Child, clock
+from grpo.supervisor import Child, Heartbeat, clock
 
 log = logging.getLogger(__name__)
-
-_LONGEST_CHECK = 12.0  # seconds for a pause and a health check that times out
 
 HealthWatch = Callable[[], Coroutine[Any, Any, Unavailable]]
 
@@ -47,33 +45,35 @@ def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], boo
 async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
     """Returns once /health has failed for long. A frozen process or a lost machine breaks no connection."""
     patience = min(stall_timeout / 4, 60)
-    since_healthy = clock.Stopwatch(_LONGEST_CHECK)
-    failures = 0
+    pause = min(patience / 4, 5)
+    heartbeat = Heartbeat(longest_gap=pause + CHECK_SECONDS)
+    earlier_problem = None  # one check that times out may outlast the patience, and is not enough
     while True:
-        await asyncio.sleep(min(patience / 4, 5))
-        health_problem = await client.health_problem()
-        if not health_problem:
-            since_healthy = clock.Stopwatch(_LONGEST_CHECK)
-            failures = 0
-            continue
-        seconds = since_healthy.read()
-        failures += 1
-        if failures > 1 and seconds > patience:
-            return Unavailable(f"it has not been healthy for {seconds:.0f} s: {health_problem}")
+        await asyncio.sleep(pause)
+        problem = await client.health_problem()
+        heartbeat.note(heard=not problem)
+        if earlier_problem and heartbeat.silent_seconds > patience:
+            return Unavailable(f"it has not been healthy for {heartbeat.silent_seconds:.0f} s: {problem}")
+        earlier_problem = problem
 
 
 async def _until_stuck(client: Client, limits: SupervisorConfig, starting: Callable[[], bool]) -> Unavailable:
     """Returns once the engine has been silent for long, which /health does not show. A load or a step delays it."""
-    patience = limits.stall_timeout / 4
-    misses = 0
-    while misses < 2 or (starting() and misses * patience < limits.startup_timeout):
-        await asyncio.sleep(min(patience / 4, 5))
+    reply_seconds = limits.stall_timeout / 4
+    heartbeat = Heartbeat(longest_gap=reply_seconds)
+
+    def patience() -> float:
+        two_misses = 2 * reply_seconds
+        return max(two_misses, limits.startup_timeout) if starting() else two_misses
+
+    while heartbeat.silent_seconds < patience():
+        await asyncio.sleep(min(reply_seconds / 4, 5))
         try:
-            async with clock.timeout(patience):
+            async with clock.timeout(reply_seconds):
                 await client.label()
-            misses = 0
+            heartbeat.note(heard=True)
         except TimeoutError:
-            misses += 1
+            heartbeat.note(heard=False)
         except Unavailable as error:  # `_until_unhealthy` judges that
             log.debug("%s did not report its weights: %s", client.url, error)
-    return Unavailable(f"its engine has not answered for {misses * patience:.0f} s")
+    return Unavailable(f"its engine has not answered for {heartbeat.silent_seconds:.0f} s")

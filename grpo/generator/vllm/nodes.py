@@ -18,7 +18,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.vllm.client import on_loopback
 from grpo.storage import disk
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Condition, Supervisor, Thread, Wait, clock
+from grpo.supervisor import Condition, Heartbeat, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,7 @@ class Nodes:
         self._wanted = wanted
         self._thread = thread
         self._last: dict[str, _Announcement] = {}  # by the name of the command's folder
-        self._now = 0.0  # the time of the last look
-        self._heard_at: dict[str, float] = {}  # when each announcement last changed
+        self._heartbeats: dict[str, Heartbeat] = {}  # of the announcements that have been seen to change
         self._slots: list[str] = []  # the URL of each replica's server
         self._changed = Condition()
 
@@ -93,10 +92,8 @@ class Nodes:
         return self._slots[slot]
 
     async def keep_listening(self) -> None:
-        stopwatch = clock.Stopwatch(longest_gap=_SILENT_SECONDS / 3)
         for look in itertools.count():
             found, failure = await self._thread.call(self._read)
-            self._now = stopwatch.read()
             self._note_changes(found)
             if failure:
                 self._report(failure, is_from_earlier=look == 0)
@@ -104,10 +101,13 @@ class Nodes:
             await asyncio.sleep(_BEAT_SECONDS)
 
     def _note_changes(self, found: dict[str, _Announcement]) -> None:
+        self._heartbeats = {name: heartbeat for name, heartbeat in self._heartbeats.items() if name in found}
         for name in found.keys() & self._last.keys():
-            if found[name] != self._last[name]:
-                self._heard_at[name] = self._now
-        self._heard_at = {name: at for name, at in self._heard_at.items() if name in found}
+            has_changed = found[name] != self._last[name]
+            if name in self._heartbeats:
+                self._heartbeats[name].note(heard=has_changed)
+            elif has_changed:
+                self._heartbeats[name] = Heartbeat(longest_gap=_SILENT_SECONDS / 5)
         self._last = found
 
     def _report(self, failure: str, is_from_earlier: bool) -> None:
@@ -120,7 +120,8 @@ class Nodes:
             log.warning("%s", failure)
 
     def _live(self) -> list[_Announcement]:
-        return [self._last[name] for name, at in self._heard_at.items() if self._now - at < _SILENT_SECONDS]
+        heartbeats = self._heartbeats.items()
+        return [self._last[name] for name, heartbeat in heartbeats if heartbeat.silent_seconds < _SILENT_SECONDS]
 
     def _read(self) -> tuple[dict[str, _Announcement], str | None]:
         """Returns the announcements, and the message of a command that has failed since the last look."""

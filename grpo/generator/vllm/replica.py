@@ -122,6 +122,8 @@ class Replica:
         await self._come_up()
         watches = health.watches(self.client, self._pool.settings.limits, starting=lambda: not self.loaded)
         watching = [self._watch(watch) for watch in watches]
+        if self._server:
+            watching.append(self._watch_process(self._server))
         async with self._pool.supervisor.service("generator", *watching, self._report_flowing_tokens()):
             await self._follow_weights()
 
@@ -134,7 +136,6 @@ class Replica:
             supervisor.watch.waiting(self._health_wait()),
         ):
             if self._server:
-                self._server.on_exit = self._pool.changed.notify
                 await health.wait_until_started(self.client, self._server, again=self.has_served)
             else:
                 await self._wait_for_attached_server()
@@ -180,6 +181,13 @@ class Replica:
     async def _watch(self, until_unhealthy: health.HealthWatch) -> None:
         cause = await until_unhealthy()
         await self.client.give_up(str(cause))
+        await self._announce_the_loss()
+
+    async def _watch_process(self, server: Child) -> None:
+        await server.wait()
+        await self._announce_the_loss()
+
+    async def _announce_the_loss(self) -> None:
         self._pool.changed.notify()
         await self._pool.changed.until(lambda: False)  # `_follow_weights` now raises, and that ends this
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 T = TypeVar("T")
 Channel = Literal["learner", "disk"]
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 _UNTIL_TOLD = timedelta(days=3650)  # the ranks' heartbeats bound this wait (see orchestrator/distributed.py)
 # They and the stall watch also bound a collective, whose own time-out would count a suspension of the job.
@@ -26,20 +27,22 @@ _COLLECTIVE = timedelta(days=20)
 class Ranks:
     """Says which of the learner's ranks this process is, and carries commands and small values between them."""
 
-    def __init__(self, rank: int = 0, size: int = 1, on_this_node: int = 1) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, on_this_node: int = 1, guard: Guard = contextlib.nullcontext
+    ) -> None:
         self.rank = rank
         self.size = size
         self.on_this_node = on_this_node
         self.groups: dict[Channel, Any] = {"learner": None, "disk": None}  # gloo's, for small things on the host
         # Around each command on rank 0: it turns a broken collective into the error of the rank that broke it.
-        self.guard: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self._guard = guard
         self.busy_channels: set[Channel] = set()  # whose command has not come back
         self._stores: dict[Channel, Any] = {}
         self._locks = {channel: threading.Lock() for channel in self.groups}
         self._commands: dict[str, Callable[..., Any]] = {}
 
     @classmethod
-    def join(cls, seconds: float) -> tuple[Self, Any]:
+    def join(cls, seconds: float, guard: Guard = contextlib.nullcontext) -> tuple[Self, Any]:
         """Joins the other ranks, by torchrun's variables. Also returns a connection to their store."""
         timeout = timedelta(seconds=seconds)
         torchruns_store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[attr-defined]
@@ -48,7 +51,7 @@ class Ranks:
         shared: Any = dist.PrefixStore(f"grpo-{restarts}", torchruns_store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=_COLLECTIVE)
-        ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+        ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), guard)
         for channel in ranks.groups:
             ranks.groups[channel] = dist.new_group(backend="gloo", timeout=_COLLECTIVE)
             store = shared.clone()  # a connection serves one call at a time
@@ -64,7 +67,7 @@ class Ranks:
         """Has each rank call its function of that name, with its own arguments. Returns rank 0's result."""
         if self.size == 1:
             return method(*arguments[0])
-        with self._locks[channel], self.guard():
+        with self._locks[channel], self._guard():
             self.busy_channels.add(channel)
             for rank in range(1, self.size):
                 self._stores[channel].queue_push(f"{channel}/{rank}", method.__name__)

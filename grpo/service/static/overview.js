@@ -50,7 +50,7 @@ function failureOf(run) {
   );
 }
 
-function warningOf({ name, message, task, step, episodes = [] }) {
+function warningOf({ name, message, task, step, episodes }) {
   const where = [task && ` in ${task}`, step != null && `, at step ${number(step)}`].filter(Boolean).join("");
   const lead = ({ step, group_id }) => [
     `Read group ${group_id} of step ${number(step)}`,
@@ -67,7 +67,7 @@ function alertsOf(run) {
     skipped = skippedSteps(run).slice(-5);
   const reason = status.stop_reason === "steps" ? null : status.stop_reason;
   const ending = { mastered: "Nearly every group gets the best reward." }[reason];
-  const logged = (status.recent_warnings ?? []).toReversed();
+  const logged = status.recent_warnings.toReversed();
   const isNew = ({ time }) => status.alive && new Date(status.updated) - new Date(time) < 15 * 60e3;
   const entry =
     (tone) =>
