@@ -6,7 +6,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import aiohttp
 import pytest
 import torch
 
@@ -237,7 +236,7 @@ async def test_a_server_that_falls_silent_leaves_the_pool_and_its_groups_go_else
     attach, project, scripted, tiny_model, monkeypatch, caplog
 ):
     """As when its machine is lost: no connection breaks."""
-    monkeypatch.setattr("grpo.generator.vllm.client._QUICK", aiohttp.ClientTimeout(total=0.5))
+    monkeypatch.setattr("grpo.generator.vllm.client.CHECK_SECONDS", 0.5)
     project.configure({"supervisor.stall_timeout": 4})
     with ScriptedServer(tiny_model).running() as frozen:
         generator = await attach(frozen.url, scripted.url)

@@ -38,8 +38,8 @@ def test_a_pages_links_paths_and_settings_exist(page):
     if page.stem != "from-trl-or-verl":
         keys = {row[0].strip("`") for row in reference.settings()}
         named = re.findall(r"`((?:data|agent|environment|rollout|generator|learner|eval|run)\.\w+)[`=:]", text)
-        removed = REMOVED_SETTINGS.keys() if str(page).endswith("CHANGELOG.md") else set()
-    assert {key for key in named if not key.endswith((".jsonl", ".log", ".py"))} - keys - removed == set()
+        removed = REMOVED_SETTINGS.keys() if page.name == "CHANGELOG.md" else set()
+        assert {key for key in named if not key.endswith((".jsonl", ".log", ".py"))} - keys - removed == set()
 
 
 def test_the_pages_that_the_code_names_exist():
