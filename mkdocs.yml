@@ -26,6 +26,7 @@ nav:
       - reference/data.md
       - reference/rewards.md
       - reference/episodes.md
+      - reference/sandbox.md
       - reference/models.md
       - reference/vllm.md
       - reference/metrics.md

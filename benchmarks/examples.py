@@ -14,14 +14,13 @@ from matplotlib import pyplot
 from tests.support.project import ROOT, read_lines
 
 EXAMPLES = sorted(config.stem for config in ROOT.glob("examples/*/*.yaml"))
-OVERRIDES = {"code": ["rewards.python_tests.args.run_untrusted_code=true"]}
 METRICS = {"maths": "last_number", "distillation": "last_number"}
 
 
 def train(name, seed, runs):
     folder = runs / f"{name}-{seed}"
     if not (folder / "model").exists():
-        settings = [f"run.dir={folder}", f"run.seed={seed}", "generator.backend=transformers", *OVERRIDES.get(name, [])]
+        settings = [f"run.dir={folder}", f"run.seed={seed}", "generator.backend=transformers"]
         subprocess.run([sys.executable, "-m", "grpo.main", "--config", name, *settings], check=True, timeout=3600)
     return read_lines(folder / "metrics.jsonl"), read_lines(folder / "eval.jsonl")
 

@@ -1,5 +1,9 @@
-"""Post-trains language models with asynchronous GRPO. Only what `__all__` lists, here and in `rewards`, is public."""
+"""Post-trains language models with asynchronous GRPO.
 
+Only what `__all__` lists, here, in `rewards` and in `sandbox`, is public.
+"""
+
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from grpo.errors import InputError, RunError
@@ -20,6 +24,8 @@ def __getattr__(name: str) -> Any:
             from grpo.config import files as module
         case "Result" | "train" | "train_async":
             from grpo.orchestrator import lifecycle as module  # type: ignore[no-redef]
+        case "sandbox":
+            return importlib.import_module("grpo.sandbox")
         case _:
             raise AttributeError(f"module 'grpo' has no attribute {name!r}")
     return getattr(module, name)

@@ -13,6 +13,7 @@ import torch
 
 import grpo
 import grpo.rewards
+import grpo.sandbox
 from grpo import main
 from grpo.commands.control import run_command
 from grpo.commands.export import export
@@ -42,10 +43,10 @@ def config_keys(section=grpo.Config, prefix=""):
 
 
 def python_names():
-    for module in (grpo, grpo.rewards):
+    for module in (grpo, grpo.rewards, grpo.sandbox):
         for name in module.__all__:
             thing = getattr(module, name)
-            has_arguments = inspect.isfunction(thing) or thing is grpo.Result
+            has_arguments = inspect.isfunction(thing) or thing in (grpo.Result, grpo.sandbox.Finished)
             parameters = inspect.signature(thing).parameters.values() if has_arguments else []
             bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
             yield f"{module.__name__}.{name}" + str(bare) * callable(thing)

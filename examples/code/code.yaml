@@ -1,6 +1,6 @@
-# Small Python functions, graded by their tests. This runs what the model writes, so you have to allow it:
+# Small Python functions, graded by their tests. What the model writes runs in the sandbox.
 #
-#   grpo train --config code rewards.python_tests.args.run_untrusted_code=true
+#   grpo train --config code
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -11,7 +11,7 @@ from grpo.config.learner import (
     WarmStartConfig,
     objective_defaults,
 )
-from grpo.config.run import CheckpointConfig, EvalConfig, RunConfig, ServiceConfig, SupervisorConfig
+from grpo.config.run import CheckpointConfig, EvalConfig, RunConfig, SandboxConfig, ServiceConfig, SupervisorConfig
 from grpo.config.task import (
     AgentConfig,
     DataConfig,
@@ -39,6 +39,7 @@ __all__ = [
     "RewardConfig",
     "RolloutConfig",
     "RunConfig",
+    "SandboxConfig",
     "Seconds",
     "Section",
     "ServiceConfig",

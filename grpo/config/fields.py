@@ -24,6 +24,7 @@ class Trait(Enum):
     MODEL = auto()  # a model's folder, or its name on the Hub
     DATA = auto()  # a file, folder or glob of rows, or a data set on the Hub
     FILE = auto()  # a text file
+    PLACE = auto()  # a list of files or folders, which need exist only when a run starts
     CODE = auto()  # `file.py:name` or `package.module:name`, or a list of those
     COMMAND = auto()  # a list of words, of which some are files; or a list of such lists
 

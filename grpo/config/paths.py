@@ -11,7 +11,7 @@ from grpo.config import DataConfig, RewardConfig, Section, TaskConfig, Trait, na
 from grpo.config.root import Config
 from grpo.types import OBJECT_FILE
 
-_KINDS_OF_PATH = {Trait.MODEL, Trait.DATA, Trait.FILE, Trait.CODE, Trait.COMMAND}
+_KINDS_OF_PATH = {Trait.MODEL, Trait.DATA, Trait.FILE, Trait.PLACE, Trait.CODE, Trait.COMMAND}
 _HUB_NAME = {
     Trait.MODEL: re.compile(r"\w[\w.-]*(/[\w.-]+)?"),
     Trait.DATA: re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gz)(?<!\.[ct]sv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"),
@@ -96,9 +96,9 @@ def _subtrees(tree: dict[str, Any], section: type[Section], name: str) -> dict[s
 
 
 def _places_in(place: Place) -> Iterator[Place]:
-    """Yields the place itself, or each entry if it holds a list of code or of words."""
+    """Yields the place itself, or each entry if it holds a list of paths, of code or of words."""
     value = place.holder[place.slot]
-    if isinstance(value, list) and place.kind in (Trait.CODE, Trait.COMMAND):
+    if isinstance(value, list) and place.kind in (Trait.PLACE, Trait.CODE, Trait.COMMAND):
         for index in range(len(value)):
             yield from _places_in(place._replace(holder=value, slot=index))
     else:
@@ -120,7 +120,7 @@ def _resolved(name: str, kind: Trait, base: Path) -> str:
     if kind is Trait.COMMAND:  # most of its words are no files
         is_path = bool(re.search("[./]", name)) and os.path.isfile(base / name)  # noqa: PTH113 (Path raises on a long word)
     else:
-        is_path = kind is Trait.FILE or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()
+        is_path = kind in (Trait.FILE, Trait.PLACE) or not _HUB_NAME[kind].fullmatch(name) or (base / name).exists()
     return absolute(name, base) if is_path else name
 
 
@@ -129,7 +129,7 @@ def missing_files(tree: dict[str, Any]) -> Iterator[str]:
     cure = "A relative path counts from the config's folder, or in an override from the working directory."
     for kind, key, holder, slot in places(tree):
         name = holder[slot]
-        if not isinstance(name, str) or kind is Trait.COMMAND:
+        if not isinstance(name, str) or kind in (Trait.PLACE, Trait.COMMAND):
             continue
         path = Path(name.rpartition(":")[0] if kind is Trait.CODE else name)
         if not path.is_absolute():

@@ -51,6 +51,19 @@ class SupervisorConfig(Section):
     """The longest that writing a checkpoint or the model may take."""
 
 
+class SandboxConfig(Section):
+    """Opens more to agents, environments and tools. A program under test gets none of it."""
+
+    env: list[Text] = []
+    """Variables to pass on although they look like secrets, by name."""
+    read: Annotated[list[Text], Trait.PLACE] = []
+    """More files and folders that they may read. A data file stays hidden unless it is listed itself."""
+    write: Annotated[list[Text], Trait.PLACE] = []
+    """More files, folders, devices and sockets that they may read and write, with all that is in them."""
+    enabled: bool = True
+    """With false they run unconfined, with all your files and secrets."""
+
+
 class ServiceConfig(Section):
     """Says where the dashboard and the API listen, and where else metrics and warnings are sent."""
 

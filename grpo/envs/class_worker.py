@@ -6,10 +6,12 @@ import inspect
 import itertools
 import json
 import random
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from types import MethodType
 from typing import Any
 
@@ -19,6 +21,7 @@ from grpo.envs.tool_worker import Tools
 from grpo.errors import InputError, shorten
 from grpo.images.decoding import for_users, observed
 from grpo.rewards.calling import accepted, score
+from grpo.sandbox import folders
 from grpo.types import Attributes, Chat
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult, StateLost
@@ -42,7 +45,7 @@ class Instances(Service):
         if not callable(getattr(self._class, "reset", None)):
             raise InputError(f"{use} has no method `reset`. Give it `reset(self, **columns)`.")
         accepted(self._class, self._args, [])
-        offered = list(dict.fromkeys(["prompt", "seed", *columns]))
+        offered = list(dict.fromkeys(["prompt", "seed", "workdir", *columns]))
         self._accepted = accepted(_bound(self._class, "reset"), {}, offered)
         self._tools = Tools(config)
         has_step = _has_step(self._class)
@@ -56,6 +59,7 @@ class Instances(Service):
         self.metadata = replace(self._tools.metadata, has_step=has_step, has_reward=has_reward)
         self._close_is_a_tool = "close" in tool_methods
         self._instances: dict[int, Any] = {}
+        self._workdirs: dict[int, str] = {}
         self._busy: dict[int, asyncio.Task[Any]] = {}
 
     async def answer(self, request: StepRequest | Close) -> Step | None:
@@ -91,7 +95,11 @@ class Instances(Service):
         if not turn:
             instance = self._class(**self._args)
             self._instances[request.episode] = instance
-            inputs = for_users({name: request.inputs[name] for name in self._accepted})
+            offered = request.inputs
+            if "workdir" in self._accepted and "workdir" not in offered:
+                self._workdirs[request.episode] = tempfile.mkdtemp(prefix="episode-")
+                offered = offered | {"workdir": self._workdirs[request.episode]}
+            inputs = for_users({name: offered[name] for name in self._accepted})
             step = _opening(await maybe_await(instance.reset(**inputs)))
         else:
             step = await self._act(self._instances[request.episode], request.actions[turn - 1])
@@ -112,8 +120,12 @@ class Instances(Service):
             await asyncio.wait([task])
         instance = self._instances.pop(episode, None)
         close = getattr(instance, "close", None)
-        if close and not self._close_is_a_tool:
-            await maybe_await(close())
+        try:
+            if close and not self._close_is_a_tool:
+                await maybe_await(close())
+        finally:
+            if episode in self._workdirs:
+                folders.remove(Path(self._workdirs.pop(episode)))
 
 
 def _bound(environment: type, name: str) -> Callable[..., Any]:

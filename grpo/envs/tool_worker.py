@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from grpo.envs.mcp_server import McpServer, ServerLost
 from grpo.envs.step import Abilities, Call, Step, message_of
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images.decoding import observed
+from grpo.sandbox.confinement import with_advice
 from grpo.workers import user_code
 from grpo.workers.worker import Service, is_async, maybe_await
 
@@ -101,7 +103,7 @@ class Tools(Service):
         except pydantic.ValidationError as error:
             return False, _describe_invalid(error)
         except (Exception, SystemExit) as error:  # noqa: BLE001 (the model is told, and the log has the rest)
-            traceback.print_exc()
+            print(with_advice(traceback.format_exc()), file=sys.stderr)
             return False, f"{type(error).__name__}: {error}"
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from grpo.config.root import Config
 from grpo.generator.protocol import Generator
+from grpo.orchestrator.bounds import bounds_of
 from grpo.orchestrator.inputs import Inputs
 from grpo.orchestrator.tasks import PreparedTask, open_environments, users_code
 from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
@@ -65,7 +66,8 @@ async def set_up(
 ) -> Setup:
     """Takes in `learners` the number of the learner's ranks on this node, or 0 for a command that only samples."""
     paths = RunPaths(Path.cwd() / config.run.dir)
-    executor = await thread.call(Executor, users_code(config, inputs), supervisor, paths)
+    bounds = await thread.call(bounds_of, config)
+    executor = await thread.call(Executor, users_code(config, inputs), bounds, supervisor, paths)
     await stack.enter_async_context(executor)
     await thread.call(importlib.import_module, "grpo.orchestrator.engines")  # and torch, while the workers load
     from grpo.orchestrator.model_setup import ModelSetup

@@ -15,6 +15,7 @@ _CODE_LINE = re.compile(r"^(?:(?:async )?def \w+\(|class \w+[(:]|import \w|from 
 _UNINDENTED = re.compile(r"^\S", re.MULTILINE)
 _FUNCTION_MARGIN = re.compile(r"^([ \t]*+)(?:async )?def ", re.MULTILINE)
 _PLACEHOLDER = re.compile(r"\n[ \t]++raise NotImplementedError.*$")
+_READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -23,7 +24,7 @@ _MOST_CUTS = 20  # how many lines of prose may follow the prompt's code
 
 def assemble(answer: str, prompt: str, tests: str) -> tuple[str, ...]:
     """Returns the pieces of source to run in turn: what the program borrows, the program, and later repairs to it."""
-    tested = _free_names(ast.parse(tests))
+    tested = free_names(ast.parse(tests))
     indented_blocks = python_blocks(answer)
     blocks = [textwrap.dedent(block) for block in indented_blocks]
     stub = _stub(prompt)
@@ -39,10 +40,40 @@ def assemble(answer: str, prompt: str, tests: str) -> tuple[str, ...]:
     used = _loaded_names(tree)
     repairs = _repairs(blocks[main + 1 :], used)
     used = used.union(*map(_loaded_names, repairs))
-    missing = (used | tested) - _bound_names(tree.body)
+    missing = (used | tested) - bound_names(tree.body)
     available = [*_given(prompt, stub, tested), *_statements(blocks[:main])]
     borrowed = _needed(available, missing)
     return (*map(ast.unparse, borrowed), blocks[main], *map(ast.unparse, repairs))
+
+
+def assemble_script(answer: str) -> tuple[str, ...]:
+    """Returns the pieces of a program that reads standard input: the last block that does, after what it borrows."""
+    blocks = [textwrap.dedent(block) for block in python_blocks(answer)]
+    compiling = [index for index, block in enumerate(blocks) if _parse(block)]
+    reading = [index for index, block in enumerate(blocks) if _READS_INPUT.search(block)]
+    main = (reading or compiling or [len(blocks) - 1])[-1]
+    tree = _parse(blocks[main])
+    missing = _loaded_names(tree) - bound_names(tree.body) if tree else set()
+    borrowed = _needed(_statements(blocks[:main]), missing)
+    return (*map(ast.unparse, borrowed), blocks[main])
+
+
+def helpers_for_the_tests(prompt: str, tests: str, entry_point: str | None) -> tuple[str, ...]:
+    """Returns the prompt's finished functions that the tests call, with what those need.
+
+    The tests run their own copies, since the program could replace a helper with one that suits it.
+    """
+    stub = _stub(prompt)
+    if not stub:
+        return ()
+    finished = [
+        statement
+        for statement in _statements([_with_body(stub)])[:-1]
+        if not isinstance(statement, ast.ClassDef)
+        and not _is_unfinished(statement)
+        and entry_point not in bound_names([statement])
+    ]
+    return tuple(map(ast.unparse, _needed(finished, free_names(ast.parse(tests)))))
 
 
 def _main_block(blocks: list[str], tested: set[str]) -> int:
@@ -69,7 +100,7 @@ def _given(prompt: str, stub: str, tested: set[str]) -> list[ast.stmt]:
     return [
         statement
         for statement in _statements(_prompt_code(prompt))
-        if isinstance(statement, _IMPORTS) or not _bound_names([statement]) & tested
+        if isinstance(statement, _IMPORTS) or not bound_names([statement]) & tested
     ]
 
 
@@ -98,9 +129,9 @@ def _loaded_names(tree: ast.AST) -> set[str]:
     return _names(tree, ast.Load)
 
 
-def _free_names(tests: ast.Module) -> set[str]:
+def free_names(tests: ast.Module) -> set[str]:
     """Returns the names that the tests may expect of the program."""
-    own = _bound_names([statement for statement in tests.body if not isinstance(statement, _IMPORTS)])
+    own = bound_names([statement for statement in tests.body if not isinstance(statement, _IMPORTS)])
     names = _loaded_names(tests) - own
     for node in ast.walk(tests):
         if isinstance(node, ast.ImportFrom) and node.module == "solution":
@@ -110,7 +141,7 @@ def _free_names(tests: ast.Module) -> set[str]:
     return names
 
 
-def _bound_names(statements: list[ast.stmt]) -> set[str]:
+def bound_names(statements: list[ast.stmt]) -> set[str]:
     names: set[str] = set()
     for statement in statements:
         if isinstance(statement, _DEFINITIONS):
@@ -129,7 +160,7 @@ def _statements(blocks: list[str]) -> list[ast.stmt]:
 
 def _needed(statements: list[ast.stmt], names: set[str]) -> list[ast.stmt]:
     """Returns the last statement that binds each name, and those that they need in turn, in their order."""
-    binding = {name: index for index, statement in enumerate(statements) for name in _bound_names([statement])}
+    binding = {name: index for index, statement in enumerate(statements) for name in bound_names([statement])}
     chosen = set()
     waiting = [*names, "*"]  # there is no telling what `import *` binds
     while waiting:

@@ -1,6 +1,11 @@
 """Finds the blocks of Python in Markdown, however loosely their fences are placed."""
 
+import io
+import itertools
 import re
+import tokenize
+import warnings
+from collections.abc import Iterator
 
 _PYTHON = ("python", "python3", "py", "py3")
 _OPENING = re.compile(
@@ -12,6 +17,7 @@ _OPENING = re.compile(
 )
 # A fence that has a language after it, or quotes around it, closes nothing.
 _CLOSING = re.compile(r"(?<![`'\"])```++(?![\w'\"])|(?<=['\"])```++(?=\s|$)")
+_MOST_FENCES_IN_STRINGS = 20
 _CODE_START = re.compile(r"\n*+(?:    |\t|(?:def|class|import|from) )")
 
 
@@ -47,11 +53,32 @@ def _closes_the_prompts_block(text: str, fence: int) -> bool:
 
 
 def _closing(text: str, start: int) -> re.Match[str] | None:
-    """Returns the next fence that is not inside a string or a comment on its line."""
+    """Returns the fence that ends the block. One inside a docstring does not, if a later fence ends that string."""
+    first = None
+    for fence in itertools.islice(_closing_fences(text, start), _MOST_FENCES_IN_STRINGS):
+        first = first or fence
+        if not _ends_inside_a_long_string(text[start : fence.start()]):
+            return fence
+    return first
+
+
+def _ends_inside_a_long_string(code: str) -> bool:
+    if '"""' not in code and "'''" not in code:
+        return False
+    with warnings.catch_warnings(action="ignore"):  # they are about the model's code
+        try:
+            for _ in tokenize.generate_tokens(io.StringIO(code).readline):
+                pass
+        except (tokenize.TokenError, SyntaxError, ValueError) as error:
+            return "EOF in multi-line string" in str(error) or "unterminated triple-quoted" in str(error)
+    return False
+
+
+def _closing_fences(text: str, start: int) -> Iterator[re.Match[str]]:
+    """Yields the fences that are not inside a string or a comment on their line."""
     for fence in _CLOSING.finditer(text, start):
         line = text[max(start, fence.start() - 200) : fence.start()].rpartition("\n")[2]
         ends_line = text[fence.end() : fence.end() + 1] in ("", "\n", "\r")
         is_in_comment_or_string = "#" in line or line.count('"') % 2 or line.count("'") % 2
         if ends_line or not is_in_comment_or_string:
-            return fence
-    return None
+            yield fence

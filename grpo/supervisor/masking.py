@@ -8,7 +8,7 @@ import urllib.parse
 from typing import Any
 
 _SECRET_NAME = re.compile(
-    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|WEBHOOK)S?(_|\d|$)|(^|_)(AUTH|PASS|PAT|DSN|COOKIE)(_|$)",
+    r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|WEBHOOK)S?(_|\d|$)|(^|_)(AUTH|PASS|PAT|DSN|COOKIE|JWT)(_|$)",
     re.IGNORECASE,
 )
 _NAMES_A_PLACE = re.compile(r"_(FILE|PATH|DIR|SOCK)$", re.IGNORECASE)
@@ -30,6 +30,12 @@ def _replacements(environment: tuple[tuple[str, str], ...]) -> dict[str, str]:
                 found[spelling] = f"[${name}]"
     longest_first = sorted(found, key=len, reverse=True)
     return {spelling: found[spelling] for spelling in longest_first}
+
+
+def may_hold_a_secret(name: str, value: str) -> bool:
+    """Says whether a variable is to be kept from confined code. A small number, as in MAX_TOKENS, is a setting."""
+    is_a_setting = value.isdigit() and len(value) < _SHORTEST
+    return bool(_PASSWORD_IN_URL.search(value) or (_SECRET_NAME.search(name) and not is_a_setting))
 
 
 def _secrets_in(name: str, value: str) -> list[str]:

@@ -23,6 +23,7 @@ from grpo.workers.job import Job, Role
 from grpo.workers.pool import Pool
 from grpo.workers.wire import Outcome
 from grpo.workers.worker_process import WorkerProcess
+from grpo.workers.workplace import Bounds, Workplace
 
 
 class Runner:
@@ -52,9 +53,10 @@ class Runner:
 class Executor:
     """Owns the worker processes. Entering it starts them, and `ready` waits until they have loaded every job."""
 
-    def __init__(self, jobs: Iterable[Job], supervisor: Supervisor, paths: RunPaths) -> None:
+    def __init__(self, jobs: list[Job], bounds: Bounds, supervisor: Supervisor, paths: RunPaths) -> None:
         """Reads the users' files, to see which can share a process."""
         self._sharing = _that_may_share(jobs)
+        self._workplace = Workplace(jobs, bounds, paths.root)
         self._supervisor = supervisor
         self._paths = paths
         self._stack = contextlib.AsyncExitStack()
@@ -63,6 +65,7 @@ class Executor:
         self._workers_by_role = Counter[Role]()
 
     async def __aenter__(self) -> Self:
+        await self._stack.enter_async_context(self._workplace.open())
         for jobs in self._sharing:
             await self._start_pool(jobs)
         return self
@@ -87,7 +90,7 @@ class Executor:
 
     async def _start_pool(self, jobs: list[Job]) -> None:
         log_files = [self._next_log_file(jobs[0].role) for _ in range(jobs[0].workers)]
-        pool = Pool(jobs, log_files, self._supervisor)
+        pool = Pool(jobs, [self._workplace.launch(jobs[0], file) for file in log_files], self._supervisor)
         await self._stack.enter_async_context(pool.running())
         self._loading.append(pool)
 

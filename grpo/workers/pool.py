@@ -6,11 +6,11 @@ The standard library's pools can't kill one call, and none of them runs async ca
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from grpo.supervisor import Supervisor
 from grpo.workers.job import Job
 from grpo.workers.worker_process import WorkerProcess
+from grpo.workers.workplace import Launch
 
 _ASYNC_CALLS = 64  # at once, in each worker
 
@@ -18,13 +18,13 @@ _ASYNC_CALLS = 64  # at once, in each worker
 class Pool:
     """Gives each call a slot in a worker. A call's time-out starts once it has one."""
 
-    def __init__(self, jobs: list[Job], log_files: list[Path], supervisor: Supervisor) -> None:
+    def __init__(self, jobs: list[Job], launches: list[Launch], supervisor: Supervisor) -> None:
         self.jobs = jobs
-        self.workers = [WorkerProcess(jobs, log_file, supervisor.watch) for log_file in log_files]
+        self.workers = [WorkerProcess(jobs, launch, supervisor.watch) for launch in launches]
         self._supervisor = supervisor
         # Either all of a pool's jobs hold state and name their worker, or none does. So only one of these is used.
         self._slots: dict[WorkerProcess, asyncio.Semaphore] = {}
-        self._free: asyncio.Queue[WorkerProcess] = asyncio.Queue(len(log_files) * _ASYNC_CALLS)
+        self._free: asyncio.Queue[WorkerProcess] = asyncio.Queue(len(launches) * _ASYNC_CALLS)
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
         name = self.jobs[0].title if len(self.jobs) == 1 else f"{self.jobs[0].role} workers"

@@ -1,10 +1,15 @@
 """Carries messages between the run and its workers, as length-prefixed pickles on a socket pair."""
 
 import asyncio
+import io
 import pickle
 import signal
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal
+
+from grpo.errors import RunError
+from grpo.types import Attributes
 
 SHOW_STACK = signal.SIGUSR2  # has a process write its stacks to its log, just before it is killed
 _LENGTH_BYTES = 8
@@ -66,10 +71,26 @@ def send(writer: asyncio.StreamWriter, message: Any) -> None:
     writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 
 
-async def receive(reader: asyncio.StreamReader) -> Any:
+class _RecordsOnly(pickle.Unpickler):
+    """Makes plain values and grpo's own records, and calls nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name) if module.startswith("grpo.") else None
+        is_ours = isinstance(found, type) and found.__module__.startswith("grpo.")
+        if not is_ours or not (is_dataclass(found) or found is Attributes):
+            raise RunError(f"A worker sent a {module}.{name}, which is no plain value. Return text, numbers or lists.")
+        return found
+
+
+def load_a_reply(data: bytes) -> Any:
+    """Unpickles what a worker has sent. The model's code may run in a worker, and must not get out this way."""
+    return _RecordsOnly(io.BytesIO(data)).load()
+
+
+async def receive(reader: asyncio.StreamReader, load: Callable[[bytes], Any] = pickle.loads) -> Any:
     """Returns the next message, or None if the other side has closed."""
     try:
         length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
-        return pickle.loads(await reader.readexactly(length))
+        return load(await reader.readexactly(length))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None

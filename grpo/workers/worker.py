@@ -12,9 +12,11 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError
+from grpo.sandbox.confinement import Confinement, confine, with_advice
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
 from grpo.workers.wire import SHOW_STACK, BadResult, Call, Loaded, Mode, Outcome, StateLost, receive, send
@@ -79,7 +81,7 @@ def _traceback(error: BaseException) -> str:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     # The text is masked here, before anything shortens it, and with the variables that users' code has set.
-    return str(masked(text))
+    return with_advice(masked(text))
 
 
 def failed(error: BaseException) -> Outcome:
@@ -157,7 +159,7 @@ def _load(jobs: dict[str, Callable[[], Service]], writer: Any) -> dict[str, Serv
         try:
             services[key] = load()
         except InputError as error:
-            send(writer, masked(str(error)))
+            send(writer, with_advice(masked(str(error))))
             raise
         send(writer, Loaded(os.getpid(), services[key].mode, services[key].metadata))
     mode = next(iter(services.values())).mode
@@ -167,7 +169,16 @@ def _load(jobs: dict[str, Callable[[], Service]], writer: Any) -> dict[str, Serv
     return {key: service for key, service in services.items() if service.mode == mode}
 
 
-def serve(channel: socket.socket) -> None:
+def _confine(confinement_file: Path, channel: socket.socket) -> str | None:
+    """Confines this worker before it loads any code. Returns why that is not possible, if it is not."""
+    try:
+        confine(Confinement.load(confinement_file), Path(os.environ["TMPDIR"]), channel)
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def serve(channel: socket.socket, confinement_file: str) -> None:
     """Is a worker's main function. It returns when the run closes the channel."""
     faulthandler.enable()  # a segfault leaves its stack in the log
     # The run asks for a stack by a signal. faulthandler's timer has a thread, which may crash a call that still runs.
@@ -175,11 +186,15 @@ def serve(channel: socket.socket) -> None:
     # Slurm signals every process of a job; when to stop is the run's decision.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
+    refusal = _confine(Path(confinement_file), channel) if confinement_file else None
     loop = asyncio.new_event_loop()
     reader, writer = loop.run_until_complete(asyncio.open_connection(sock=channel))
     sys.path[:] = loop.run_until_complete(receive(reader)) or sys.path
     jobs = loop.run_until_complete(receive(reader))
     if not jobs:
+        return
+    if refusal:
+        send(writer, refusal)
         return
     services = _load(jobs, writer)
     if any(service.is_async for service in services.values()):

@@ -7,15 +7,15 @@ import logging
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError, RunError
 from grpo.supervisor import Child, Condition, Wait, clock
 from grpo.supervisor.watch import Watch
 from grpo.workers.job import Job
-from grpo.workers.wire import SHOW_STACK, Call, Loaded, Mode, Outcome, receive, send
+from grpo.workers.wire import SHOW_STACK, Call, Loaded, Mode, Outcome, load_a_reply, receive, send
 from grpo.workers.worker import serve
+from grpo.workers.workplace import Launch
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,12 @@ _MAX_IDLE_DEATHS = 3
 class WorkerProcess:
     """Sends calls to a process that has loaded some jobs. It replaces one that times out or dies, children and all."""
 
-    def __init__(self, jobs: list[Job], log_file: Path, watch: Watch) -> None:
-        self.log_file = log_file
+    def __init__(self, jobs: list[Job], launch: Launch, watch: Watch) -> None:
+        self.log_file = launch.log_file
         self.services: dict[str, Loaded] = {}  # by key, those of its jobs that it runs
         self.open_episodes = 0  # episodes whose state it holds
         self._jobs = jobs
+        self._launch = launch
         self._watch = watch
         self._process: tuple[Child, asyncio.StreamWriter] | None = None  # None between processes
         self._open_calls: dict[int, asyncio.Future[Outcome | None]] = {}
@@ -48,9 +49,12 @@ class WorkerProcess:
         return self.services[self._jobs[0].key]
 
     async def keep_running(self) -> None:
-        environment = {"OMP_NUM_THREADS": "1", **os.environ}
+        confinement_file = str(self._launch.confinement_file or "")
         while True:
-            async with Child.calling(serve, self.log_file, environment) as (child, channel):
+            async with Child.calling(serve, self.log_file, self._launch.variables, confinement_file) as (
+                child,
+                channel,
+            ):
                 reader, writer = await asyncio.open_connection(sock=channel)
                 try:
                     await self._load(child, reader, writer)
@@ -95,7 +99,7 @@ class WorkerProcess:
         for job in self._jobs:
             wait = Wait(f"the {job.title} has been loading for {{seconds}} s", "Look at what its file runs.")
             with self._watch.waiting(wait):
-                reply: Loaded | str | None = await receive(reader)
+                reply: Loaded | str | None = await receive(reader, load_a_reply)
             if isinstance(reply, str):
                 raise InputError(f"{job.key}: {reply}")
             if reply is None:
@@ -108,7 +112,7 @@ class WorkerProcess:
         self._jobs = [job for job in self._jobs if job.key in self.services]
 
     async def _take_replies(self, reader: asyncio.StreamReader) -> None:
-        while reply := await receive(reader):
+        while reply := await receive(reader, load_a_reply):
             call_id, outcome = reply
             waiting = self._open_calls.get(call_id)
             if waiting and not waiting.done():

@@ -151,7 +151,7 @@ print("x" * 200_000)
 print(json.dumps({"row": row["answer"], "keys": len(row), "none": None}))
 """
     play = await agent(code, command=["python", str(tmp_path / "mine.py")])
-    assert [e.rewards for e in (await play(size=2, row=5)).episodes] == [{"row": 5, "keys": 3, "none": None}] * 2
+    assert [e.rewards for e in (await play(size=2, row=5)).episodes] == [{"row": 5, "keys": 4, "none": None}] * 2
 
 
 @pytest.mark.parametrize(("result", "said"), [("'good'", "returned 'good' as a score"), ("{'mine': 1}", "Rename one")])

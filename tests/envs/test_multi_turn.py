@@ -148,7 +148,7 @@ CLASS = "class E:\n def reset(self{}): ...\n def step(self{}): ...\n"
     ("settings", "code", "message"),
     [
         ({"use": "E"}, "class E:\n def reset(self): ...", "has no method `step`"),
-        ({"use": "E"}, CLASS.format(", level", ", text"), "needs `level`, but gets only prompt, seed, answer"),
+        ({"use": "E"}, CLASS.format(", level", ", text"), "needs `level`, but gets only prompt, seed, workdir, answer"),
         ({"use": "E"}, CLASS.format("", ""), "can't be called with the model's text"),
         ({"use": "E", "args": {"size": 3}}, CLASS.format("", ", text"), "takes no argument size"),
         ({"tools": ["f"]}, "def f(a: int): ...", "has no docstring"),

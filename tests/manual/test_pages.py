@@ -65,7 +65,6 @@ def test_a_page_runs_from_top_to_bottom(reader, page):
 def test_an_example_is_whole_and_its_episodes_get_scores(reader, folder):
     config = grpo.load_config(folder.name)
     own = {
-        "code": ["rewards.python_tests.args.run_untrusted_code=true"],
         "distillation": [f"teacher.name={reader.tiny('')}"],
         "vision": ["model.vision=null"],
         "agent": ["agent.max_context=512"],  # the tiny tokenizer has a token for each byte

@@ -115,7 +115,7 @@ WRONG = RIGHT.replace("+", "-")
 
 
 def passing(*completions, tests="assert add(1, 2) == 3", **arguments):
-    return python_tests(completions, run_untrusted_code=True, tests=[tests] * len(completions), **arguments)
+    return python_tests(completions, tests=[tests] * len(completions), **arguments)
 
 
 def test_the_last_block_of_python_is_the_program():
@@ -163,13 +163,13 @@ def test_a_program_is_held_to_its_limits(monkeypatch, capfd):
         "print('x' * 10**7)": 1,
         "bytearray(10**7)": 1,
         "bytearray(300 * 2**20)": 0,
-        "open('file', 'w').write('x' * 2**21)": 0,
+        "open('file', 'w').write('x' * 2**26)": 0,
         "while True: pass": 0,
         "import time; time.sleep(600)": 0,
         "import subprocess; subprocess.run(['/bin/true'])": 0,
         "import os; os._exit(0)": 0,
         "raise SystemExit": 0,
     }
-    scores = passing(*(RIGHT + program for program in programs), seconds=0.3, memory_mb=200)
+    scores = passing(*(RIGHT + program for program in programs), seconds=0.5, memory_mb=200)
     assert dict(zip(programs, scores, strict=True)) == programs
     assert capfd.readouterr() == ("", "")

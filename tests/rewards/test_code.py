@@ -16,7 +16,7 @@ def fenced(code):
 
 def score(completion, tests="assert triple(2) == 6", **row):
     columns = {name: [value] for name, value in row.items()}
-    return python_tests([completion], run_untrusted_code=True, tests=[tests], **columns)[0]
+    return python_tests([completion], tests=[tests], **columns)[0]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,7 @@ def score(completion, tests="assert triple(2) == 6", **row):
         (f"I use ``` for code.\n```python\n{RIGHT}", 1),
         (fenced(f'FENCE = "```"\n{RIGHT}'), 1),
         (fenced(RIGHT).replace("\n", "\r\n"), 1),
+        (fenced(f'"""Use it so:\n```python\ntriple(1)\n```\n"""\n{RIGHT}') + fenced("print(triple(1))\n"), 1),
         (f"{RIGHT}```\nThat is all.", 1),
         (fenced(RIGHT) + "Use it so:\n" + fenced("print(triple(1))\n"), 1),
         (fenced(RIGHT) + fenced(">>> triple(1)\n3\n"), 1),

@@ -177,7 +177,7 @@ async def test_a_result_of_the_wrong_kind_names_the_reward(scorer, result):
         ({"use": "length_penalty"}, "", "it needs `max_tokens`. Give it in `args`."),
         ({"use": "matches_format", "args": {"pattern": "("}}, "", "matches_format: `pattern` is no regular expression"),
         ({"use": "llm_judge", "args": {"url": "http://127.0.0.1:1", "model": "m", "api_key_env": "?"}}, "", "Export"),
-        ({"use": "python_tests"}, "", "run_untrusted_code: true"),
+        ({"use": "python_tests"}, "", "no column `tests`"),
         ({"use": "no_such_module:f"}, "", "No module named 'no_such_module'"),
         ({"use": "FILE:f"}, "def f(:", "SyntaxError.*line 1"),
         ({"use": "FILE:f"}, "\nimport gone", r"math.py, line 2.*Install it"),

@@ -1,11 +1,13 @@
 """Builds single parts of a run, on real worker processes."""
 
 from grpo import Config
+from grpo.config import SandboxConfig
 from grpo.envs.environment import Shared
 from grpo.envs.kinds import Environments, environment_jobs
 from grpo.rollout.scorer import reward_jobs
 from grpo.supervisor import Thread
 from grpo.workers.executor import Executor
+from grpo.workers.workplace import Bounds
 
 
 def task_settings(**sections):
@@ -14,7 +16,9 @@ def task_settings(**sections):
 
 async def executor_of(task, columns, supervisor, stack, paths):
     jobs = reward_jobs(task, columns) + environment_jobs(task, columns)
-    executor = await stack.enter_async_context(Executor(jobs, supervisor, paths))
+    executor = await stack.enter_async_context(
+        Executor(jobs, Bounds(SandboxConfig(write=[str(paths.root)]), []), supervisor, paths)
+    )
     await supervisor.run("start-up", executor.ready())
     if supervisor.failure:
         raise supervisor.failure.error

@@ -65,7 +65,9 @@ def test_a_run_that_is_killed_closes_its_episodes(terse, tmp_path):
         "    async def step(self, text): await asyncio.sleep(600)\n"
     )
     settings = {"environment.use": "slow.py:Slow", "environment.args": {"folder": str(folder)}}
-    process = terse.start(settings | {"environment.max_turns": 2})
+    process = terse.start(
+        settings | {"environment.max_turns": 2, "sandbox.write": [str(folder)], "sandbox.read": [str(SUPPORT)]}
+    )
     terse.wait_for(lambda: len(list(folder.iterdir())) > 8)
     process.kill()
     terse.expect(-9)

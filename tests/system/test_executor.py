@@ -10,6 +10,7 @@ from grpo import Config
 from grpo.envs.kinds import environment_jobs
 from grpo.rollout.scorer import Scorer, reward_jobs
 from grpo.workers.executor import Executor
+from grpo.workers.workplace import Bounds
 from tests.rollout.test_scorer import scored
 from tests.support.project import SUPPORT
 
@@ -22,7 +23,7 @@ def loaded(supervisor, paths):
         config = Config(model={"name": "m"}, tasks={name: {"data": {"train": "t"}} | tasks[name] for name in tasks})
         jobs = [job for task in config.by_task.values() for job in reward_jobs(task, []) + environment_jobs(task, [])]
         before = set(psutil.Process().children(recursive=True))
-        async with Executor(jobs, supervisor, paths) as executor:
+        async with Executor(jobs, Bounds(config.sandbox, [paths.root / "t"]), supervisor, paths) as executor:
             await supervisor.run("loading", executor.ready())
             assert not supervisor.failure
             scorers = {name: Scorer(task, executor, supervisor) for name, task in config.by_task.items()}

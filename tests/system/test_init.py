@@ -58,10 +58,14 @@ def test_the_reward_suits_the_answers(tmp_path, answers, better, worse, asks):
     assert config.data.holdout == 4
 
 
-def test_programs_are_not_run_until_the_user_allows_it(tmp_path):
-    _, score = start(tmp_path, [{"prompt": "Write f.", "tests": "assert f()"}])
-    with pytest.raises(grpo.InputError, match="run_untrusted_code"):
-        score(replies("def f(): return 1"), tests=["assert f()"])
+@pytest.mark.parametrize(
+    "tests",
+    [{"test_list": ["assert f() == 1"]}, {"input_output": '{"fn_name": "f", "inputs": [[]], "outputs": [1]}'}],
+)
+def test_programs_are_graded_by_the_column_that_holds_their_tests(tmp_path, tests):
+    _, score = start(tmp_path, [{"prompt": "Write f.", **tests}])
+    columns = {name: [value] * 2 for name, value in tests.items()}
+    assert score(replies("def f(): return 1", "def f(): return 2"), **columns) == [1, 0]
 
 
 def test_overrides_are_written_and_a_columns_name_stays_text(tmp_path):

@@ -50,7 +50,7 @@ def test_weights_that_may_have_collapsed_do_not_displace_the_last_sound_ones(pro
 def test_a_suspension_counts_against_no_deadline(project, kind):
     waiting = [reward(name, timeout=4, on_timeout=0) for name in ("waiting", "waiting_async")]
     environment = {"use": f"{SUPPORT / 'task.py'}:Waiting", "timeout": 4, "workers": 1}
-    settings = {"rewards": waiting} if kind == "rewards" else {"environment": environment}
+    settings = {"rewards": waiting} if kind == "rewards" else {"environment": environment, "sandbox.write": ["."]}
     project.start(settings | {"learner.steps": 1, "data.holdout": 2})
     held = ["held", "held-async"] if kind == "rewards" else ["held-environment"]
     project.wait_for(lambda: all((project.folder / name).exists() for name in held))

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from grpo.config import TaskSettings
 from grpo.config.root import Config
 from grpo.errors import InputError, RunError
+from grpo.orchestrator.bounds import bounds_of
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 from grpo.workers.executor import Executor
@@ -56,7 +57,7 @@ class Bench:
 
     async def load(self, jobs: list[Job], supervisor: Supervisor, stack: AsyncExitStack) -> Executor:
         """Loads the users' code. If that fails, the supervisor has the failure."""
-        executor = await stack.enter_async_context(Executor(jobs, supervisor, self.paths))
+        executor = await stack.enter_async_context(Executor(jobs, bounds_of(self.config), supervisor, self.paths))
         await supervisor.run("loading", executor.ready())
         return executor
 

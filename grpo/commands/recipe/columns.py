@@ -15,6 +15,7 @@ from grpo.data.layout import DETECTED_ANSWERS, DETECTED_PROMPTS, expected_names
 from grpo.data.record import normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
+from grpo.rewards import code_cases
 
 _ROWS_READ = 5000
 # Each list is in the order of preference.
@@ -22,7 +23,7 @@ _PROMPTS = ("instruction", "text", "sentence", "utterance", "query", "input", "r
 LABEL_COLUMNS = ("label_text", "label_name", "intent", "label", "labels", "sentiment", "emotion", "rating", "stars")
 ANSWER_COLUMNS = ("answers", "gold", "expected", "expected_output", "target", "output", "completion", "response")
 OTHER_LABEL_COLUMNS = ("category", "class", "topic")  # beside a column of answers, these only describe a row
-_TEST_COLUMNS = ("tests", "test_list", "test")
+_TEST_COLUMNS = ("tests", "test_list", "test", *code_cases.COLUMNS)
 _OPTION = re.compile(r"(?:(?:option|choice)[_ ]?)?[a-j]")
 _NEVER_GOLD = ("split", "source", "data_source", "dataset", "task", "ability", "system", "system_prompt")
 _BOOKKEEPING = re.compile(

@@ -15,6 +15,7 @@ from grpo.commands.recipe.columns import ANSWER_COLUMNS, LABEL_COLUMNS, OTHER_LA
 from grpo.commands.recipe.sample import Sample
 from grpo.data.layout import DETECTED_ANSWERS
 from grpo.data.record import normalize_name
+from grpo.rewards import code_cases
 from grpo.rewards.json_values import as_json
 
 _MATHS = re.compile(r"(?s)\(?[A-J]\)?|.*\\[a-z]+.*|(?=.*\d)(?:[\W\d]|[A-Za-z](?![A-Za-z]))+")
@@ -109,10 +110,11 @@ def _credit_for(pattern: str) -> dict[str, Any]:
 
 
 def _code(column: str) -> Kind:
+    naming = "" if column in code_cases.COLUMNS else f"column={column!r}, "  # a data set's own are all used
     return Kind(
         title="code",
-        gives="1 if the reply's program passes the row's tests. That is no sandbox, so it is off until you allow it.",
-        body=f"return python_tests(completions, run_untrusted_code=False, column={column!r}, **columns)",
+        gives="1 if the reply's program passes the row's tests. It runs in a sandbox.",
+        body=f"return python_tests(completions, {naming}**columns)",
         imports="from grpo.rewards import python_tests",
         instruction="Give your whole program in one block of Python code.",
         partial_credit=_credit_for("```python.+```"),

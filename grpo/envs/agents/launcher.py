@@ -12,6 +12,7 @@ import importlib
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
@@ -23,6 +24,7 @@ import psutil
 from grpo.config import AgentConfig
 from grpo.envs.agents import process
 from grpo.errors import how_it_ended
+from grpo.sandbox import folders
 from grpo.supervisor.keeper import adopt_orphans, kill_descendants
 from grpo.workers.wire import SHOW_STACK, Outcome
 from grpo.workers.worker import Service
@@ -95,6 +97,7 @@ class _Processes:
         self._agents: list[process.Agent] = []
         self._helpers: set[int] = set()  # the processes that the agents' imports have started
         self._channels: dict[int, Connection] = {}  # by process id
+        self._folders: dict[int, Path] = {}  # by process id
         self._idle: list[int] = []
 
     def add(self, agent: process.Agent) -> int:
@@ -133,19 +136,21 @@ class _Processes:
 
     def _fork(self) -> int:
         ours, theirs = Pipe()
+        folder = Path(tempfile.mkdtemp())
         pid = os.fork()
         if pid == 0:
             try:
                 for channel in (ours, *self._channels.values()):
                     channel.close()
                 with contextlib.suppress(EOFError):  # the run has ended
-                    process.serve(self._agents, theirs)
+                    process.serve(self._agents, theirs, folder)
             except BaseException:  # noqa: BLE001 (only the log is left to tell, and this must not return)
                 traceback.print_exc()
             finally:
                 os._exit(0)
         theirs.close()
         self._channels[pid] = ours
+        self._folders[pid] = folder
         return pid
 
     def _bury(self, pid: int) -> int:
@@ -154,6 +159,7 @@ class _Processes:
         _, status = os.waitpid(pid, 0)
         self._channels.pop(pid).close()
         kill_descendants(spared=self._helpers | self._channels.keys())
+        folders.remove(self._folders.pop(pid))
         return os.waitstatus_to_exitcode(status)
 
 

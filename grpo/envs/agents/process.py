@@ -11,10 +11,13 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError, how_it_ended, shorten
 from grpo.rewards.calling import accepted, score
+from grpo.sandbox import folders
+from grpo.sandbox.confinement import narrow_to, with_advice
 from grpo.supervisor.keeper import adopt_orphans, kill_descendants
 from grpo.workers import user_code
 from grpo.workers.wire import SHOW_STACK, BadResult, Outcome
@@ -32,7 +35,7 @@ class CommandFailed(Exception):
 
 def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
     function = user_code.load(use)
-    offered = list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", *columns]))
+    offered = list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", "workdir", *columns]))
     names = accepted(function, args, offered)
     if not {"base_url", "api_key"} <= set(names):
         raise InputError("it must take `base_url` and `api_key`, and give them to its client.")
@@ -91,23 +94,33 @@ def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
     return [tail.decode(errors="replace") for tail in tails.values()]
 
 
-def serve(agents: list[Agent], channel: Connection) -> None:
-    """Answers each episode's inputs with an Outcome, whose value is the agent's rewards by name."""
+def serve(agents: list[Agent], channel: Connection, folder: Path) -> None:
+    """Answers each episode's inputs with an Outcome, whose value is the agent's rewards by name.
+
+    The process may write only to the folder, which is emptied after each episode.
+    """
+    narrow_to(folder)
+    project = Path.cwd()
     adopt_orphans()
     faulthandler.register(SHOW_STACK)
     os.register_at_fork(after_in_child=channel.close)  # or the launcher would not see this process die
     while True:
         number, inputs = channel.recv()
         random.seed(inputs["seed"])
+        workdir = tempfile.mkdtemp(prefix="episode-", dir=folder)
+        os.environ["TMPDIR"] = workdir
+        tempfile.tempdir = workdir
         try:
-            outcome = Outcome("returned", _rewards(agents[number](inputs)))
+            outcome = Outcome("returned", _rewards(agents[number](inputs | {"workdir": workdir})))
         except CommandFailed as error:
-            outcome = Outcome("died", detail=f"Its command failed: {error}")
+            outcome = Outcome("died", detail=with_advice(f"Its command failed: {error}"))
         except BaseException as error:  # noqa: BLE001 (reported to the run; it may be a SystemExit)
             outcome = failed(error)
         if channel.closed:  # this is a fork of the agent's
             return
         kill_descendants()
+        os.chdir(project)
+        folders.empty(folder)
         channel.send(outcome)
 
 

@@ -1,0 +1,31 @@
+"""Finds in a run's settings the files that the sandbox must hide."""
+
+import glob
+from pathlib import Path
+
+from grpo.config import Trait
+from grpo.config.paths import places
+from grpo.config.root import Config
+from grpo.workers.workplace import Bounds
+
+
+def bounds_of(config: Config) -> Bounds:
+    """Hides every file of rows, as any may hold gold answers. The sandbox hides the Hub's cache by itself."""
+    named = [place.holder[place.slot] for place in places(config.model_dump()) if place.kind is Trait.DATA]
+    private = [Path.cwd() / config.run.dir]
+    for name in named:
+        if isinstance(name, str):
+            private += _files_of(name)
+    return Bounds(config.sandbox, private)
+
+
+def _files_of(name: str) -> list[Path]:
+    path = Path(name)
+    if path.is_dir():  # the code may be in there too, and a file may be a link that leads out of it
+        inside = list(path.rglob("*"))
+        if any(file.suffix == ".py" for file in inside):
+            return [file for file in inside if file.is_file() and file.suffix != ".py"]
+        return [path, *filter(Path.is_symlink, inside)]
+    if path.exists():
+        return [path]
+    return list(map(Path, glob.glob(name, recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
