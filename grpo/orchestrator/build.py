@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from grpo.orchestrator.reinforcement import Reinforcement
     from grpo.orchestrator.warm_start import WarmStartCheckpoints
 
-_EVALUATION_SECONDS = 3600  # that `grpo pause` and the like wait for one
+_EVALUATION_SECONDS = 3600  # how long a command such as `grpo pause` waits for an evaluation to end
 
 
 @dataclass(frozen=True)
@@ -62,23 +62,25 @@ async def _load(run: RunContext, start: Start, inputs: Inputs, setup: Setup, ran
     from grpo.orchestrator.reinforcement import Reinforcement
     from grpo.orchestrator.warm_start import WarmStart, WarmStartCheckpoints
 
-    warmed = await run.learner_thread.call(WarmStartCheckpoints, run, start, setup) if run.config.warm_start else None
-    restore = partial(_restore, run.config, start, warmed)
+    warm_checkpoints = None
+    if run.config.warm_start:
+        warm_checkpoints = await run.learner_thread.call(WarmStartCheckpoints, run, start, setup)
+    restore = partial(_restore, run.config, start, warm_checkpoints)
     engines = await start_engines(setup, run.supervisor, run.stack, run.learner_thread, ranks, restore)
     recorder = await run.on_disk(Recorder, run, start, inputs, engines.learner.peak_flops)
     reinforcement = Reinforcement(run, start, setup, engines, recorder)
     sources: list[BatchSource] = [reinforcement]
-    if warmed and not start.checkpoint:
-        sources.insert(0, WarmStart(run, setup, engines, recorder, warmed))
+    if warm_checkpoints and not start.checkpoint:
+        sources.insert(0, WarmStart(run, setup, engines, recorder, warm_checkpoints))
     return Training(TrainingLoop(run, engines.learner, sources), reinforcement)
 
 
-def _restore(config: Config, start: Start, warmed: "WarmStartCheckpoints | None", learner: "Learner") -> int:
+def _restore(config: Config, start: Start, warm_checkpoints: "WarmStartCheckpoints | None", learner: "Learner") -> int:
     """Gives the learner any saved weights, and returns their policy version."""
     if not start.checkpoint:
-        return warmed.resume(learner) if warmed else 0
-    if warmed and config.learner.kl_coef:
-        warmed.restore_the_reference(learner)
+        return warm_checkpoints.resume(learner) if warm_checkpoints else 0
+    if warm_checkpoints and config.learner.kl_coef:
+        warm_checkpoints.restore_the_reference(learner)
     learner.restore(start.checkpoint.folder)
     return start.state.step
 
@@ -108,5 +110,5 @@ async def _show_to_the_outside(run: RunContext) -> None:
 
 def run_info(config: Config) -> RunInfo:
     limits = config.supervisor
-    longest = limits.startup_timeout + limits.stall_timeout + _EVALUATION_SECONDS + 2 * limits.save_timeout
-    return RunInfo(comparable_settings(config.model_dump(mode="json")), limits.stall_timeout, longest)
+    longest_command = limits.startup_timeout + limits.stall_timeout + _EVALUATION_SECONDS + 2 * limits.save_timeout
+    return RunInfo(comparable_settings(config.model_dump(mode="json")), limits.stall_timeout, longest_command)

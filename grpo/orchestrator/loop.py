@@ -4,10 +4,7 @@ The batches come from any warm start first (warm_start.py), and then from the ro
 sources also says what follows an update, such as the weight sync and the writing of the step's results. That work goes
 on in the background, beside the next backward pass, which only reads the weights.
 
-`_step` waits for       until
-the gradient            the learner's thread has computed it
-the sync, the writing   they have finished with the last step's weights, which the update will change
-an evaluation           it has scored those weights
+An update changes the weights. So it waits until the sync, any evaluation and the writing have finished with them.
 """
 
 from contextlib import AbstractAsyncContextManager

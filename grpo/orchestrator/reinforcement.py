@@ -184,6 +184,9 @@ def batching(config: Config, in_lockstep: bool = False) -> Batching:
 
 
 def _runs_in_lockstep(setup: Setup) -> bool:
-    """Says whether nothing else depends on timing. Then a batch's make-up, which changes its rounding, must not."""
+    """Says whether a seeded run can be repeated exactly.
+
+    If so, groups start only when none is in flight, since which prompts share a forward pass changes the rounding.
+    """
     one_request = all(task.environment.max_requests(task.settings.group_size) == 1 for task in setup.tasks)
     return setup.model.generator_kind == "embedded" and setup.config.rollout.max_staleness == 0 and one_request

@@ -31,7 +31,7 @@ from grpo.types import DataState, TaskPosition
 
 log = logging.getLogger(__name__)
 
-# A fork is there to try other settings. It can't change only those that its weights began with.
+# A fork is there to try other settings. So it may change all but the model and the warm start, which made its weights.
 _MAY_DIFFER_IN_A_FORK = [
     name for name, field in Config.model_fields.items() if Trait.DECIDES_WARM_START not in traits_of(field)
 ]
@@ -42,7 +42,7 @@ class Start:
     """Says where the run starts, and holds what its checkpoints will say of its settings."""
 
     settings: TrainedSettings
-    scoring: str  # stands for the rewards; it stays the same for as long as they do
+    scoring: str  # a hash of the rewards, which tells whether two evaluations can be compared
     saved_config: str  # the text of config.yaml
     steps: int  # that the run ends after, at the latest
     state: DataState
@@ -69,7 +69,7 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
         _refuse_unless_allowed(changes, config.run.allow_changes, checkpoint)
         if has_model and has_finished(status, config) and not changes:
             return None
-        return _going_on(anew, checkpoint, changes, config, inputs)
+        return _from_checkpoint(anew, checkpoint, changes, config, inputs)
     if has_model and status.get("step"):
         if has_finished(status, config):
             return None
@@ -78,10 +78,14 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
             f"Set another run.dir; to train that model further, also set model.name={folder.paths.model}."
         )
     _check_nothing_was_saved(folder)
-    return _fork(anew, Path(config.run.fork), config, inputs) if config.run.fork and not has_model else anew
+    if config.run.fork and not has_model:
+        return _fork(anew, Path(config.run.fork), config, inputs)
+    return anew
 
 
-def _going_on(anew: Start, checkpoint: Checkpoint, changes: list[Change], config: Config, inputs: Inputs) -> Start:
+def _from_checkpoint(
+    anew: Start, checkpoint: Checkpoint, changes: list[Change], config: Config, inputs: Inputs
+) -> Start:
     state = state_after(changes, checkpoint.manifest.position, config)
     scoring = checkpoint.manifest.scoring
     if any(Trait.DECIDES_SCORE in change.setting.traits or change.is_of_the_set_of_tasks for change in changes):
@@ -96,7 +100,7 @@ def _fork(anew: Start, path: Path, config: Config, inputs: Inputs) -> Start:
     checkpoint = _checkpoint_to_fork(path)
     changes = anew.settings.changes_since(checkpoint.manifest.settings)
     _refuse_unless_allowed(changes, config.run.allow_changes + _MAY_DIFFER_IN_A_FORK, checkpoint)
-    start = _going_on(anew, checkpoint, changes, config, inputs)
+    start = _from_checkpoint(anew, checkpoint, changes, config, inputs)
     if start.steps <= start.state.step:
         key = "epochs" if config.learner.epochs else "steps"
         raise InputError(
@@ -129,7 +133,7 @@ def _check_nothing_was_saved(folder: RunFolder) -> None:
 
 
 def _refuse_unless_allowed(changes: list[Change], allowed: list[str], checkpoint: Checkpoint) -> None:
-    """An edit of the users' code is always allowed, as a fault in it must be mended."""
+    """Raises if a setting has changed that is not listed. The users' code may always be edited."""
     refused = [change for change in changes if not (change.is_an_edit_of_code or change.is_among(allowed))]
     if refused:
         listed = "".join(f"\n  {change}" for change in refused)
@@ -187,7 +191,7 @@ def has_finished(status: dict[str, Any], config: Config) -> bool:
 
 
 def last_step(config: Config, rows: int, state: DataState = DataState()) -> int:  # noqa: B008 (frozen)
-    """Returns learner.steps, or else the step at which the epochs end if no more groups are dropped."""
+    """Returns the run's last step. With learner.epochs that is an upper bound, as a dropped group uses up a prompt."""
     if not config.learner.epochs:
         return config.learner.steps
     settled = sum(position.drawn - len(position.unsettled) for position in map(state.of, config.by_task))

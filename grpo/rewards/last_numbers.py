@@ -63,7 +63,8 @@ def is_hedged(text: str, numbers: list[Mark]) -> bool:
     if before.endswith("$") and last_unit == "cent":
         return False
     last_has_unit = bool(last_unit) or gap.endswith("$")
-    return earlier_unit == last_unit or not (earlier_unit and last_has_unit)
+    are_in_different_units = earlier_unit and last_has_unit and earlier_unit != last_unit
+    return not are_in_different_units
 
 
 def _unit_after(text: str, number: Mark) -> str:

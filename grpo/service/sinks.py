@@ -56,7 +56,8 @@ async def feeding_sinks(
 
 
 async def _flush(feeds: list[asyncio.Task[None]], supervisor: Supervisor) -> None:
-    hurried = supervisor.failure or (supervisor.stop and supervisor.stop.exit_code)
+    was_interrupted = supervisor.stop and supervisor.stop.exit_code  # by a signal or the time limit
+    hurried = supervisor.failure or was_interrupted
     with supervisor.saving("Flushing the sinks"):
         _, late = await asyncio.wait(feeds, timeout=_HURRIED_FLUSH_SECONDS if hurried else _FLUSH_SECONDS)
     for feed in late:

@@ -89,11 +89,12 @@ def _show_fit(estimate: Memory, needed: float, config: Config, placement: Placem
     if enough:
         log.info("  With one rank %s. It fits on %d of this node's GPUs: set GRPO_RANKS for launch/.", fit, enough[0])
     else:
+        for_an_agent = "a lower agent.max_context, " if _has_an_agent_of_any_length(config) else ""
         log.warning(
             "With one rank %s. Use %smore GPUs (launch/torchrun.sh), learner.offload_optimizer, model.lora, "
             "learner.activation_checkpointing, or a lower learner.micro_batch_tokens.",
             fit,
-            "a lower agent.max_context, " if _has_an_agent_of_any_length(config) else "",
+            for_an_agent,
         )
     return False
 

@@ -31,13 +31,16 @@ class Sequence:
     def add(self, token: int, logprob: float) -> None:
         self.token_ids.append(token)
         self.logprobs.append(logprob)
-        self.stopped = token in self.request.stop_ids
+        self.stopped = token in self.request.stop_ids or self._has_written_a_stop_string()
+
+    def _has_written_a_stop_string(self) -> bool:
         stops = self.request.stop
-        if stops and not self.stopped:
-            # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
-            longest = max(len(stop.encode()) for stop in stops)
-            tail = self.decode(self.token_ids[-1 - longest :])
-            self.stopped = any(stop in tail for stop in stops)
+        if not stops:
+            return False
+        # A token has at least one byte, so a stop string spans no more tokens than it has bytes.
+        longest = max(len(stop.encode()) for stop in stops)
+        tail = self.decode(self.token_ids[-1 - longest :])
+        return any(stop in tail for stop in stops)
 
     @property
     def over(self) -> bool:
