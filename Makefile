@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NODE_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
 
-.PHONY: quickstart test test-slow lint docs bench gpu-kit gpu-check
+.PHONY: quickstart test lint docs bench gpu-kit gpu-check
 
 quickstart: .venv/installed
 	$(BIN)/python -m grpo.main --config quickstart $(ARGS)
@@ -11,12 +11,8 @@ quickstart: .venv/installed
 # Four workers even on two cores, as many tests mostly wait.
 test: .venv/installed-dev
 	-PYTHON=$(PYTHON) scripts/install-test-vllm
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup $(ARGS)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(BIN)/python -m pytest -m cuda; fi
-
-test-slow: .venv/installed-dev
-	-PYTHON=$(PYTHON) scripts/install-test-vllm
-	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

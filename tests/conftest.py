@@ -1,10 +1,18 @@
 import contextlib
+import gc
 import os
+from pathlib import Path
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from more, and tests run side by side
 os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")  # as the command does
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # without cached bytecode, vLLM takes twice as long to start
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "support" / "startup"), os.environ.get("PYTHONPATH")])
+)
 
+import tests.support.startup.sitecustomize  # noqa: F401 (this Python has started already)
+
+# isort: split
 import hypothesis
 import psutil
 import pytest
@@ -33,6 +41,10 @@ def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no worker is left alone with one at the end."""
     longest = ("test_launch.py", "test_real_vllm.py", "test_torchrun.py", "test_runs.py")
     items.sort(key=lambda item: (item.path.name not in longest, item.path.parent.name != "system"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules stay, so no later collection need look at them
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -17,7 +17,7 @@ from tests.support.scripted_server import COMPLETE, JOIN, LOAD, RECEIVE, Fault, 
 
 
 def holds(server, model):
-    return all(torch.equal(server.model.state_dict()[name], tensor) for name, tensor in model.state_dict().items())
+    return all(torch.equal(server.model.weights[name], tensor) for name, tensor in model.state_dict().items())
 
 
 async def until(condition):

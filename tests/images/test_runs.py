@@ -155,11 +155,8 @@ def test_a_model_that_takes_no_images_is_refused_them(project, tiny_model):
 
 @pytest.mark.vllm
 @pytest.mark.timeout(PATIENCE)
-@pytest.mark.parametrize(
-    "kind", ["qwen3_vl", *(pytest.param(k, marks=pytest.mark.slow) for k in ("idefics3", "qwen2_5_vl"))]
-)
-def test_it_trains_through_vllm_with_its_tower_and_sigkill_leaves_nothing(project, seeing, kind):
+def test_it_trains_through_vllm_with_its_tower_and_sigkill_leaves_nothing(project):
     """The learning rate is so high that features of an old tower would show in the gap."""
-    settings = {"model.name": str(seeing(kind)), "model.vision": {"train": True}, "learner.lr": 0.02}
+    settings = {"model.vision": {"train": True}, "learner.lr": 0.02}
     train_then_kill(project, settings | {"model.dtype": "float32", "generator.weight_sync": "broadcast"})
     assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.01

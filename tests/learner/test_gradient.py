@@ -152,12 +152,12 @@ def test_an_unknown_output_layer_is_noticed_and_still_right(tmp_path, caplog):
     assert_same_gradient(learner, model)
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_compiling_leaves_the_gradient_as_it_is(tiny_model):
+    """Both passes are traced. The graphs then run as they are, since torch would take minutes to make C++ of them."""
     model = naive.load(tiny_model)
     groups, learner = make_groups(model), make_learner(tiny_model, compile=True, micro_batch_tokens=60)
-    learner.backward(groups)
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        learner.backward(groups)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert_same_gradient(learner, model)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0

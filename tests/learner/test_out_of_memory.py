@@ -113,9 +113,7 @@ def under_a_real_limit(folder, device):
     return learner._passes.memory.micro_batch_tokens
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_real_allocation_failure(tmp_path, device):
     folder = tiny.save(tmp_path, intermediate_size=16384, initializer_range=0.02)
     with ProcessPoolExecutor(1, CONTEXT) as pool:
@@ -135,11 +133,7 @@ def steps_that_fail_on_one_rank(learner, groups, products):
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch can't repeat a sharded step")
 @pytest.mark.parametrize(
     ("size", "per_node", "kl_coef", "stride"),
-    [
-        (2, 2, 0.1, 17),
-        pytest.param(2, 2, 0.1, 5, marks=pytest.mark.slow),
-        pytest.param(4, 2, 0.0, 5, marks=pytest.mark.slow),
-    ],
+    [(2, 2, 0.1, 5), (4, 2, 0.0, 17)],
 )
 def test_ranks_agree_wherever_one_of_them_runs_out(tiny_model, size, per_node, kl_coef, stride):
     model = naive.load(tiny_model)

@@ -1,7 +1,8 @@
 """Real processes that start in a moment: they are forked from one that has imported torch and transformers."""
 
 import contextlib
-import multiprocessing
+import importlib
+import multiprocessing.connection
 import os
 import runpy
 import signal
@@ -11,25 +12,18 @@ import sys
 
 import torch
 
+_PRELOADED = "tests.support.preloaded"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "grpo.commands.check",
-        "grpo.orchestrator.lifecycle",
-        "grpo.learner.distributed.sharding",
-        "torch._dynamo",
-        "transformers.models.llama.modeling_llama",
-        __name__,
-    ]
-)
+CONTEXT.set_forkserver_preload([_PRELOADED])
 
 
-def _become(arguments, folder, output, environment):
+def _become(arguments, folder, output, environment, stdout):
+    importlib.import_module(_PRELOADED)  # the fork server would keep quiet about an ImportError
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     with output.open("a") as file:
-        os.dup2(file.fileno(), 1)
+        os.dup2((stdout or file).fileno(), 1)
         os.dup2(file.fileno(), 2)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
@@ -42,11 +36,14 @@ def _become(arguments, folder, output, environment):
 class Forked:
     """Takes Python's own arguments, and behaves like `subprocess.Popen`."""
 
-    def __init__(self, arguments, folder, output, env=None):
+    def __init__(self, arguments, folder, output, env=None, stdout=None):
         self.args = list(map(str, arguments))
         output.write_text("")
-        self._process = CONTEXT.Process(target=_become, args=(self.args, folder, output, os.environ | (env or {})))
-        self._process.start()
+        # A connection takes any file descriptor along to the new process.
+        with multiprocessing.connection.Connection(os.dup(stdout)) if stdout else contextlib.nullcontext() as screen:
+            environment = os.environ | (env or {})
+            self._process = CONTEXT.Process(target=_become, args=(self.args, folder, output, environment, screen))
+            self._process.start()
         self.pid = self._process.pid
 
     def poll(self):

@@ -94,17 +94,18 @@ class Project:
         return grpo.train(self.config(settings))
 
     def start(self, settings=None, sabotage=None, prefix=(), stdout=None, env=None):
+        """The process is forked, unless it has a `prefix`, which is a command that runs it."""
         program = [SUPPORT / "sabotage.py", *map(str, sabotage)] if sabotage else ["-m", "grpo.main"]
         arguments = [*program, "--config", self.configure(settings or {})]
-        if prefix or stdout or env is not None:
-            return self.launch([*prefix, sys.executable, *arguments], env, stdout)
-        self.process = Forked(arguments, self.folder, self.folder / "output")
+        if prefix:
+            return self.launch([*prefix, sys.executable, *arguments], env)
+        self.process = Forked(arguments, self.folder, self.folder / "output", env, stdout)
         return self.process
 
-    def launch(self, command, env=None, stdout=None):
+    def launch(self, command, env=None):
         """Any command that runs grpo, with the same checks afterwards."""
         with (self.folder / "output").open("w") as output:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout or output, "stderr": output}
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             self.process = subprocess.Popen(command, cwd=self.folder, env=os.environ | (env or {}), **streams)
         return self.process
 

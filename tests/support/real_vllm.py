@@ -19,10 +19,12 @@ from grpo.model.source import Source
 from grpo.orchestrator.model_setup import vllm_settings
 from grpo.storage.scratch import local_scratch
 from grpo.storage.secret import run_token
-from tests.support.project import wait_until
+from tests.support.project import SUPPORT, wait_until
 
 _FOR_TESTS = Path(__file__).parents[2] / ".venv-vllm"
 PROGRAM = os.environ.get("GRPO_TEST_VLLM") or ((_FOR_TESTS / "installed").exists() and str(_FOR_TESTS / "bin" / "vllm"))
+# For generator.command, in the tests whose run must own its server.
+FORKING = [str(Path(PROGRAM or "vllm").with_name("python")), str(SUPPORT / "forking_vllm.py"), "serve"]
 # Each server would spend half a minute compiling its sampler.
 ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "TORCH_COMPILE_DISABLE": "1"}
 MARKS = [pytest.mark.vllm, pytest.mark.xdist_group("vllm"), pytest.mark.timeout(600)]  # of a test that shares it

@@ -39,6 +39,14 @@ def hold():
         time.sleep(0.02)
 
 
+def dawdle(seconds):
+    """Sleeps, and keeps the sum of all the sleeps that were asked for in a file."""
+    time.sleep(seconds)
+    file = Path("slept")
+    earlier = float(file.read_text()) if file.exists() else 0
+    file.write_text(str(earlier + seconds))
+
+
 def saving(descriptor):
     return os.readlink(f"/proc/self/fd/{descriptor}").endswith("checkpoint.json")  # noqa: PTH115
 
@@ -55,9 +63,9 @@ match HOW:
     case "sampling raises":
         before(torch, "searchsorted", fail)
     case "sampling is slow":
-        before(torch, "searchsorted", lambda: time.sleep(0.2))
+        before(torch, "searchsorted", lambda: dawdle(0.2))
     case "backward is slow":
-        before(torch.Tensor, "backward", lambda: time.sleep(0.45))
+        before(torch.Tensor, "backward", lambda: dawdle(0.45))
     case "save holds":  # the first save is that of the starting weights
         before(os, "fsync", hold, when=saving)
     case "tensors' save holds":  # likewise

@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
 from aiohttp import web
 from safetensors.torch import load_file
 
 from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum, Group, Interrupted, Rendezvous, merging
+from tests.support.plain_llama import PlainLlama
 
 COMPLETE, LOAD, JOIN, RECEIVE = "/v1/completions", "grpo_load", "grpo_join", "grpo_receive"
 ROUTES = dict.fromkeys(["/health", "/is_paused", "/weight_info", "/get_world_size", "/metrics"], "GET")
@@ -50,8 +50,8 @@ class ScriptedServer:
 
     def forget(self):
         """The state of a server that has just started."""
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
-        self.description["vocabulary"] = self.model.config.vocab_size
+        self.model = PlainLlama(self._folder)
+        self.description["vocabulary"] = self.model.config["vocab_size"]
         self.label, self.paused, self._groups = "default", False, {}
 
     @property
@@ -162,7 +162,7 @@ class ScriptedServer:
             return {"interrupted": str(error)}
 
     def _load(self, tensors, action, worker):
-        checksum, last, weights = Checksum(), worker == self._workers - 1, self.model.state_dict()
+        checksum, last, weights = Checksum(), worker == self._workers - 1, self.model.weights
 
         def received():
             for index, (name, tensor) in enumerate(tensors):
@@ -182,15 +182,13 @@ class ScriptedServer:
         choices = [
             {"token_ids": [], "logprobs": {"token_logprobs": []}, "finish_reason": "length"} for _ in range(body["n"])
         ]
-        tokens, cache = torch.tensor([body["prompt"]] * body["n"]), None
+        tokens, cache = torch.tensor([body["prompt"]] * body["n"]), {}
         for _ in range(body["max_tokens"]):
             await asyncio.sleep(self.token_seconds)
             self.tokens += body["n"]
             while self.paused:
                 await asyncio.sleep(0.002)
-            with torch.no_grad():
-                output = self.model(tokens, past_key_values=cache, use_cache=True)
-            logprobs, cache = (output.logits[:, -1] / body["temperature"]).log_softmax(-1), output.past_key_values
+            logprobs = (self.model.next_logits(tokens, cache) / body["temperature"]).log_softmax(-1)
             tokens = torch.stack(
                 [torch.multinomial(p.exp(), 1, generator=c) for p, c in zip(logprobs, chances, strict=True)]
             )

@@ -55,7 +55,7 @@ def check_it_trained_on_its_tool_calls(project):
     assert {(line["calls_per_episode"], line["samples_per_episode"]) for line in project.metrics} == {(2, 1)}
 
 
-@pytest.mark.parametrize("library", ["openai_agents", pytest.param("pydantic_ai", marks=pytest.mark.slow), "langchain"])
+@pytest.mark.parametrize("library", ["openai_agents", "pydantic_ai", "langchain"])
 def test_a_frameworks_agent_trains_unchanged(calling, library):
     calling.start({"agent.use": f"{AGENTS}/with_{library}.py:run"})
     calling.expect(0)

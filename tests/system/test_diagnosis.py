@@ -41,12 +41,6 @@ LEARNED = {
 }
 
 
-def cases(named, *in_ci):
-    return [
-        pytest.param(*case, id=name, marks=[pytest.mark.slow] * (name not in in_ci)) for name, case in named.items()
-    ]
-
-
 @pytest.fixture
 def project(project):
     """About a sixth of the model's tokens end a turn. Of the one that is called wordy, hardly any does."""
@@ -73,7 +67,7 @@ def assert_warned(project, names):
         assert shown <= {(episode["step"], episode["group_id"]) for episode in project.episodes}
 
 
-@pytest.mark.parametrize(("settings", "name", "advice"), cases(FROM_THE_START, "all cut", "a dead reward"))
+@pytest.mark.parametrize(("settings", "name", "advice"), FROM_THE_START.values(), ids=FROM_THE_START)
 def test_a_run_that_is_sick_from_the_start_is_told_so_and_the_check_foretells_it(project, settings, name, advice):
     project.grpo("check", "--sample", "--config", project.configure(settings))
     project.expect(0, advice, "Will it learn?", "How long? About")
@@ -82,7 +76,7 @@ def test_a_run_that_is_sick_from_the_start_is_told_so_and_the_check_foretells_it
     assert_warned(project, {name})
 
 
-@pytest.mark.parametrize(("settings", "names"), cases(LEARNED, "a hacked reward"))
+@pytest.mark.parametrize(("settings", "names"), LEARNED.values(), ids=LEARNED)
 def test_a_run_that_learns_something_bad_is_told_so(project, settings, names):
     project.train(settings)
     assert_warned(project, names)

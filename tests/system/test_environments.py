@@ -13,7 +13,6 @@ def terse(terse):
     return terse
 
 
-@pytest.mark.slow
 def test_a_tiny_model_learns_to_answer_what_it_is_shown(terse):
     environment = {"environment.use": f"{SUPPORT / 'task.py'}:Signal", "environment.max_turns": 2}
     terse.train(

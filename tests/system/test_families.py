@@ -45,10 +45,7 @@ def test_each_family_trains_and_comes_back_whole(project, name):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize(
-    "name",
-    ["qwen3_5", "deepseek_v3", *(pytest.param(n, marks=pytest.mark.slow) for n in ("gemma4", "llama4", "gpt_oss"))],
-)
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", "gemma4", "llama4", "gpt_oss"])
 def test_lora_in_bfloat16_resumes_and_exports_the_whole_model(project, capsys, name, device):
     start = families.save(project.folder / "start", name)
     project.train(SHORT | {"model.name": str(start), "model.lora": {}, "model.dtype": "bfloat16", "learner.lr": 0.01})

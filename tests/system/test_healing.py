@@ -23,14 +23,15 @@ def test_a_step_of_three_stall_timeouts_finishes_while_it_moves(project, part):
     many_passes = {"learner.micro_batch_tokens": 1, "rollout.group_size": 8} if part == "backward" else {}
     project.start(ONE_SLOW_STEP | many_passes, (f"{part} is slow", 1))
     project.expect(0)
-    assert project.metrics[0]["step_seconds"] > 6  # by its sleeps alone
+    assert float((project.folder / "slept").read_text()) > 6
 
 
 def test_tokens_that_flow_in_a_server_are_progress(project, tiny_model):
     with ScriptedServer(tiny_model).running() as server:
         server.token_seconds = 0.2
         project.train(ONE_SLOW_STEP | {"generator.urls": [server.url]})
-    assert project.metrics[0]["step_seconds"] > 6  # by its sleeps alone
+    tokens_of_a_sample = server.tokens / sum(request["n"] for request in server.requests)
+    assert tokens_of_a_sample * server.token_seconds > 6
 
 
 def test_a_step_whose_gradient_is_not_finite_is_skipped_and_recorded(project, capsys):

@@ -80,8 +80,8 @@ def install(folder, base, needs=NEEDS):
     ("base", "lacking"),
     [
         pytest.param(VLLM_BASE, [], id="another NCCL"),
-        pytest.param(["torch-2", *VLLM_BASE[1:]], [], id="another torch", marks=pytest.mark.slow),
-        pytest.param([], ["torch-1", "nccl-1", "setuptools-77", "sympy-2"], id="bare", marks=pytest.mark.slow),
+        pytest.param(["torch-2", *VLLM_BASE[1:]], [], id="another torch"),
+        pytest.param([], ["torch-1", "nccl-1", "setuptools-77", "sympy-2"], id="bare"),
     ],
 )
 def test_the_image_installs_only_what_its_base_lacks(tmp_path, base, lacking):

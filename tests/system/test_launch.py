@@ -104,7 +104,6 @@ def test_a_preempted_job_on_two_nodes_is_requeued_and_settles_each_prompt_once(c
 
 @pytest.mark.slurm
 @pytest.mark.timeout(600)
-@pytest.mark.slow
 def test_a_job_requeues_itself_at_its_time_limit_but_not_after_a_failure(cluster, project):
     (project.folder / "frail.py").write_text(
         "import os, time\n"

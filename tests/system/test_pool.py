@@ -1,14 +1,13 @@
 """The real commands, with several scripted servers or a node of their own, and deaths in the middle of a broadcast."""
 
 import signal
-import subprocess
-import sys
 
 import psutil
 import pytest
 
 from grpo.generator.vllm.client import Client, is_torn
 from tests.support import scripted_server
+from tests.support.forked import Forked
 from tests.support.project import ENDLESS, command_line, wait_until
 from tests.support.scripted_server import RECEIVE, Fault
 
@@ -57,9 +56,8 @@ def test_a_replica_is_killed_among_two(project):
 async def test_the_learner_is_killed_in_the_middle_of_a_broadcast_and_relaunched(project):
     command = scripted_server.command(Fault(RECEIVE, "hold midway", 4, times=1))
     settings = {"generator.command": command, "generator.nodes": 1, "checkpoint.every": 1} | BROADCAST
-    with (project.folder / "node").open("w") as output:
-        arguments = [sys.executable, "-m", "grpo.main", "generator", "--config", project.configure(settings)]
-        node = subprocess.Popen(arguments, cwd=project.folder, stdout=output, stderr=output)
+    arguments = ["-m", "grpo.main", "generator", "--config", project.configure(settings)]
+    node = Forked(arguments, project.folder, project.folder / "node")
     learner = project.start()
     project.wait_for((project.folder / "held").exists, 200)
     learner.kill()
@@ -77,7 +75,7 @@ async def test_the_learner_is_killed_in_the_middle_of_a_broadcast_and_relaunched
     wait_until(lambda: node.poll() is not None or project.process.poll(), 200)
     project.expect(0, "Resuming from", f"Found vLLM at {client.url}")
     said = (project.folder / "node").read_text()
-    assert node.returncode == 0, said
+    assert node.poll() == 0, said
     assert "The run has finished" in said
     assert [line["step"] for line in project.metrics] == [1, 2, 3, 4, 5, 6]
     assert max(line["logprob_gap"] for line in project.metrics) < 1e-3

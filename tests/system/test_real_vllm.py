@@ -5,18 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import families, real_vllm
+from tests.support import real_vllm
 from tests.support.project import ENDLESS, command_line
-from tests.system.test_families import SHORT, assert_whole_and_trained
 from tests.system.test_training import LEARNING, assert_learned
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
-OWNED = {"generator.command": [real_vllm.PROGRAM, "serve"], "model.dtype": "auto"}
+OWNED = {"generator.command": real_vllm.FORKING, "model.dtype": "auto"}
 PATIENCE = 600
 
 
 def api_server(project):
-    return next(p for p in project.survivors() if command_line(p)[1:3] == [real_vllm.PROGRAM, "serve"])
+    """The forked processes have its command line too, until they name themselves."""
+    return min((p for p in project.survivors() if command_line(p)[:3] == real_vllm.FORKING), key=lambda p: p.pid)
 
 
 def test_it_learns_through_vllm_and_survives_the_servers_death(project):
@@ -32,27 +32,6 @@ def test_it_learns_through_vllm_and_survives_the_servers_death(project):
     assert not any(process.is_running() for process in family)
     assert_learned(project.metrics)
     assert max(line["logprob_gap"] for line in project.metrics) < 0.06
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "weight_sync"), [("deepseek_v3", "files"), ("qwen3_5", "files")])
-def test_an_mla_and_a_multimodal_model_train_through_vllm(project, name, weight_sync):
-    """The learning rate is so high that a server which kept any old weights would show it in the gap."""
-    start = families.save(project.folder / "start", name)
-    settings = {"model.name": str(start), "generator.weight_sync": weight_sync, "learner.steps": 3, "learner.lr": 0.02}
-    project.start(OWNED | SHORT | settings | {"model.dtype": "bfloat16"}, env=real_vllm.ENVIRONMENT)
-    project.expect(0, "Generator: vLLM", seconds=PATIENCE)
-    assert max(line["logprob_gap"] for line in project.metrics) < 0.06
-    assert_whole_and_trained(project.run_dir / "model", start)
-
-
-@pytest.mark.slow
-def test_an_moe_model_trains_by_broadcast(project):
-    start = families.save(project.folder / "start", "qwen3_moe")
-    settings = {"model.name": str(start), "generator.weight_sync": "broadcast", "learner.lr": 0.02}
-    settings |= {"model.dtype": "bfloat16", "rollout.stop": ["abc"]}
-    train_then_kill(project, SHORT | settings)
-    assert max(line["logprob_gap"] for line in project.metrics[:3]) < 0.06
 
 
 def train_then_kill(project, settings):

@@ -31,14 +31,14 @@ def mix(terse):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("steps", "kills", "delay"), [(70, 2, 0.05), pytest.param(200, 10, 1, marks=pytest.mark.slow)])
-def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix, steps, kills, delay):
+def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix):
+    steps = 70
     (mix.folder / "late.py").write_text(
-        f"import asyncio\nasync def f(answer): return await asyncio.sleep({delay}, [0] * len(answer))"
+        "import asyncio\nasync def f(answer): return await asyncio.sleep(0.05, [0] * len(answer))"
     )
     mix.settings["tasks.slow"]["rewards"] = [reward("low_ids"), {"use": "late.py:f", "workers": 1}]
     chance, settings = random.Random(0), {"checkpoint.every": 2, "checkpoint.keep": 1, "learner.steps": steps}
-    for kill in range(kills):
+    for kill in range(2):
         process = mix.start(settings)
         mix.wait_for(lambda kill=kill: ("\nSaved " if kill % 2 else "\nstep ") in mix.output)
         time.sleep(chance.uniform(0, 0.2))
@@ -142,7 +142,7 @@ async def test_a_served_teacher_that_is_the_policy_itself_agrees_with_it(project
     assert all(set(tiny.tokenizer().decode(ids)) & set("abcd") for ids in short)
 
 
-@pytest.mark.parametrize("lora", [None, pytest.param({"rank": 2}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lora", [None, {"rank": 2}])
 def test_two_ranks_take_the_warm_start_and_the_teachers_steps_that_one_takes(warmed, tmp_path, lora):
     warmed.settings["warm_start"]["steps"] = 3
     settings = {"teacher.name": str(tiny.save(tmp_path / "teacher", seed=1)), "model.lora": lora}

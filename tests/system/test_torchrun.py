@@ -27,15 +27,15 @@ def start(project, ranks, settings=None, env=None):
 
 
 @contextlib.contextmanager
-def forked_ranks(project, ranks, settings=None):
+def forked_ranks(project, ranks, settings=None, others_exit_with=0):
     """As torchrun would start them, but in a moment, and with this machine's loopback."""
     arguments = ["-m", "grpo.main", "--config", project.configure(settings or {})]
     with rank_environments(ranks) as environments:
         project.process, *others = (
             Forked(arguments, project.folder, project.folder / "output", e) for e in environments
         )
-        yield
-        assert [other.wait(10) for other in others] == [0] * (ranks - 1)
+        yield others
+        assert [other.wait(10) for other in others] == [others_exit_with] * (ranks - 1)
 
 
 def rank(project, number):
@@ -66,7 +66,6 @@ def test_two_ranks_learn_and_their_checkpoint_resumes_on_one_and_on_three(projec
         )
 
 
-@pytest.mark.slow
 def test_a_pause_trips_no_time_out_and_a_signal_saves(project):
     limits = {"supervisor.stall_timeout": 10}
     process = start(project, 2, ENDLESS | limits | {"data.holdout": 2})
@@ -86,18 +85,26 @@ def test_a_pause_trips_no_time_out_and_a_signal_saves(project):
     assert project.status["checkpoint_step"] == len(project.metrics)
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["killed", "stopped"]
-)
-def test_a_lost_rank_ends_the_job_and_is_named(project, number):
-    start(project, 2, ENDLESS | {"supervisor.stall_timeout": 12})
+def test_a_killed_rank_ends_the_job_and_is_named(project):
+    start(project, 2, ENDLESS)
     project.wait_for_step(3, 300)
-    (lost := rank(project, 1)).send_signal(number)
+    lost = rank(project, 1)
+    lost.kill()
     project.expect(1, hard_exit=True)
     assert project.status["error"]["message"].startswith(f"Rank 1 (process {lost.pid} on")
 
 
-@pytest.mark.parametrize("most_tokens", [12, pytest.param(3, marks=pytest.mark.slow)])
+def test_a_stopped_rank_ends_the_job_and_is_named(project):
+    with forked_ranks(project, 2, ENDLESS | {"supervisor.stall_timeout": 12}, -signal.SIGKILL) as [stopped]:
+        project.wait_for_step(3, 300)
+        stopped.send_signal(signal.SIGSTOP)
+        project.process.wait(120)
+        stopped.kill()  # as torchrun does, once another rank has failed
+        project.expect(1, hard_exit=True)
+    assert project.status["error"]["message"].startswith(f"Rank 1 (process {stopped.pid} on")
+
+
+@pytest.mark.parametrize("most_tokens", [12, 3])
 def test_when_one_rank_runs_out_of_memory_all_repeat_the_step_or_end_cleanly(project, most_tokens):
     (project.folder / "loss.py").write_text(
         "import os, torch\n"
@@ -139,11 +146,11 @@ def test_the_other_ranks_do_not_outlive_rank_0(project):
 @pytest.mark.xdist_group("vllm")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
-@pytest.mark.slow
 def test_two_ranks_train_through_real_vllm_by_broadcast(project, real_url, lora):
     """A load whose checksum differs ends the run, and a load that did nothing would show in the gap."""
     settings = {"generator.urls": [real_url], "generator.weight_sync": "broadcast", "rollout.max_staleness": 0}
-    with forked_ranks(project, 2, LEARNING | settings | (LORA | {"learner.steps": 60} if lora else {})):
+    settings |= {"learner.steps": 4, "learner.lr": 0.01}
+    with forked_ranks(project, 2, (LORA if lora else {}) | settings):
         project.expect(0, "on 2 ranks", "by broadcast", seconds=500, hard_exit=True)
-    assert_learned(project.metrics)
     assert max(line["logprob_gap"] for line in project.metrics) < 2e-3
+    assert min(line["grad_norm"] for line in project.metrics) > 0

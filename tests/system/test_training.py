@@ -43,12 +43,10 @@ def test_it_learns_within_the_staleness_bound(project, max_staleness):
     assert naive.distributions(model, prompt["input_ids"], [0])[0, 4:68].exp().sum() > 0.6
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.cuda)]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_it_learns_in_bfloat16_with_a_kl_term(project, device):
     settings = LEARNING | {"model.dtype": "bfloat16", "learner.kl_coef": 0.01, "learner.activation_checkpointing": True}
-    project.start(settings, env={"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
+    project.start(settings, prefix=["env"] if device == "cuda" else [])  # a GPU gets a new process, not a fork
     project.expect(0, f"on {device}", "in bfloat16")
     assert_learned(project.metrics)
     assert project.metrics[0]["kl"] == 0 < project.metrics[-1]["kl"]
@@ -225,7 +223,6 @@ def test_help_and_config_errors_answer_without_torch(project):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.slow
 def test_the_quickstart_takes_steps_on_its_real_model(project, smol_model):
     overrides = [
         "learner.steps=2",
