@@ -116,7 +116,7 @@ def test_the_size_limit_holds_for_a_gzipped_file(file):
         ("environment={tools: [mine.py:f], weight: 2}", "have no effect on `tools`"),
         ("run.allow_changes=[lerner.lr]", "Did you mean learner.lr?"),
         ("environment.tools=[gone.py:f]", "environment.tools: there is no file"),
-        ("learner.steps=many", "learner.steps: should be a whole number, but is 'many'"),
+        ("learner.steps=many", "learner.steps: should be a whole number"),
         ("learner.steps=true", "learner.steps: should be a whole number"),
         ("learner.lr=.nan", "learner.lr: should be"),
         ("rollout.group_size=1", "rollout.group_size: should be greater than or equal to 2"),

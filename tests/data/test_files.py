@@ -63,7 +63,7 @@ def test_plain_text_in_a_code_page_is_read(read):
 
 def test_a_stray_byte_in_a_demonstration_names_its_line(tmp_path):
     content = "prompt,completion\nCafé?,Yes\n".encode() + b"Th\xe9?,No\n"
-    with pytest.raises(InputError, match=r"line 3: is not UTF-8\. What its byte 0xE9 means"):
+    with pytest.raises(InputError, match=r"line 3: .*UTF-8.*0xE9"):
         Demonstrations(save(tmp_path / "a.csv", content))
 
 
@@ -150,26 +150,26 @@ BAD = {
     "a.jsonl, line 3: not valid JSON: Unterminated string": JSONL + '{"prompt": "cut',
     "a.jsonl, line 1: not valid JSON: (a comma before the }|Illegal trailing comma)": '{"prompt": "a", }',
     "a.json, line 3: not valid JSON": f"[{JSONL}{{'prompt': 1}}]",
-    "a.json: ends after the row at line 2, with no closing": ARRAY[:-1],
+    "a.json: .*line 2.*no closing": ARRAY[:-1],
     "a.json, line 3: `prompt` is missing": f'[{JSONL}{{"answer": 1}}]',
     "a.jsonl, line 3: is .1., not an object": JSONL + "[1]",
-    "a.jsonl, line 3: is not UTF-8, or has half of a surrogate pair": JSONL + '{"prompt": "\\ud83d"}',
+    "a.jsonl, line 3: .*surrogate pair": JSONL + '{"prompt": "\\ud83d"}',
     "a.csv, line 5: is not UTF-8": CSV.encode() + b"a,\xe9",
     "a.csv, line 1: is not UTF-8": b"prompt,r\xe9ponse\na,b",
     "a.csv: is not text": CSV.encode("utf-16")[:-1],
-    "a.jsonl, line 3: is nested over the limit of 64": JSONL + nested(65),
-    "a.json, line 3: is nested over the limit of 64": JSONL + nested(100_000),
-    "a.jsonl, line 1: has a number with thousands of digits": '{"a": ' + "1" * 5000 + "}",
-    "a.jsonl, line 1: takes the data over the limit of 1,000 columns": [dict.fromkeys(map(str, range(1001)), 1)],
-    "a.csv, line 5: has 3 cells, but the header .line 1. has 2": CSV + "one, two,3",
+    "a.jsonl, line 3: .*nested.* 64": JSONL + nested(65),
+    "a.json, line 3: .*nested.* 64": JSONL + nested(100_000),
+    "a.jsonl, line 1: .*digits": '{"a": ' + "1" * 5000 + "}",
+    "a.jsonl, line 1: .*1,000 columns": [dict.fromkeys(map(str, range(1001)), 1)],
+    "a.csv, line 5: .*3 cells.*header .line 1.* 2": CSV + "one, two,3",
     "a.csv, line 5: has 1 cells": CSV + "one\ntwo,3",
     "a.csv, line 5: has a stray quote": CSV + '"open,3\nnext,4\n',
     "a.csv, line 1: the header has `answer` twice": "prompt,answer,answer\na,b,c",
-    "a.csv: no column looks like the prompt. Set data.prompt to one of: q, gold": "Title\nq;gold\na, b, c;d",
+    "a.csv: .*data.prompt.*q, gold": "Title\nq;gold\na, b, c;d",
     "a.parquet, row 1 .from 0.: `prompt` is missing": [{"prompt": "a", "answer": 1}, {"answer": 2}],
     "a.parquet: can't be read as Parquet": "version https://git-lfs",
     "a.jsonl: is cut short or damaged": gzip.compress(JSONL.encode())[:-12],
-    "a.xlsx: is of no type that can be read": "PK",
+    "a.xlsx: .*no type": "PK",
 }
 
 

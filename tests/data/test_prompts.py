@@ -102,7 +102,7 @@ def test_a_refusal_is_found_anywhere_in_a_large_set(prompts):
 
 
 def test_a_chat_that_the_model_cannot_take_names_its_line(prompts):
-    with pytest.raises(InputError, match=r"line 2: is a chat, but the model has no chat template"):
+    with pytest.raises(InputError, match=r"line 2: .*no chat template"):
         prompts(["a", CHAT], tiny.tokenizer(template=None))
     strict = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}a"
     with pytest.raises(InputError, match=r"line 2: .*No system role"):

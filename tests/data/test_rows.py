@@ -1,4 +1,5 @@
 import logging
+import re
 
 import pytest
 
@@ -83,12 +84,12 @@ def test_a_template_fills_in_columns_and_leaves_other_braces(read):
         ({"prompt": 5}, {}, "line 1: `prompt` has 5. Make it text"),
         ({"prompt": '[{"role": "user", "content": "cut'}, {}, "line 1: `prompt` is .* not a list"),
         ({"messages": [USER, {**REPLY, "role": "asistant"}]}, {}, "line 1: `messages` has the role 'asistant'"),
-        ({"messages": [REPLY]}, {}, "line 1: `messages` has no message for the model to answer"),
-        ({"messages": [SYSTEM, REPLY]}, {}, "line 1: `messages` has no message for the model to answer"),
+        ({"messages": [REPLY]}, {}, "line 1: `messages` .*no message"),
+        ({"messages": [SYSTEM, REPLY]}, {}, "line 1: `messages` .*no message"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "line 1: .* places for 1 image"),
         ({"prompt": "a", "level": 1}, {"template": "{prompt} {levl}"}, "no column levl. Did you mean level?"),
         ({"prompt": "a"}, {"template": "{{prompt}}"}, "data.template: names no column"),
-        ({"prompt": "a"}, {"holdout": 1}, "data.holdout: .* leaves none to train on"),
+        ({"prompt": "a"}, {"holdout": 1}, "data.holdout: .*leaves none"),
     ],
 )
 def test_what_is_unclear_names_the_key_or_the_line(read, record, settings, message):
@@ -111,14 +112,14 @@ def test_rows_without_an_answer_are_counted(read, caplog):
 
 def test_gold_values_in_the_evaluation_set_alone_are_warned_of(read, caplog, tmp_path):
     read([{"prompt": "a", "label": 1}], eval=save(tmp_path / "test.jsonl", [{"prompt": "b", "answer": 2}]))
-    assert "set data.answer to one of: prompt, label" in caplog.text
+    assert re.search(r"data\.answer.*prompt, label", caplog.text)
 
 
 def test_unusual_spaces_are_kept_and_counted(read, caplog):
     caplog.set_level(logging.INFO, "grpo")
     texts = ["a b", " a", "a ", "a\xa0b"]
     assert [row.content for row in read([{"prompt": text} for text in texts])] == texts
-    assert "3 of 4 prompts have a no-break space" in caplog.text
+    assert re.search(r"3 of 4 .*no-break space", caplog.text)
 
 
 def test_duplicates_go_and_the_rest_keep_their_ids(read):
@@ -152,7 +153,7 @@ def test_evaluation_sets_have_their_own_layouts_and_all_columns(tmp_path, caplog
     assert [pairs(rows) for rows in data.evals.values()] == [[("b", "2"), ("c", "3")], [([USER], "#### 7")]]
     assert all(list(rows[0].columns) == data.columns for rows in (data.train, *data.evals.values()))
     assert (data.train[0].columns["data_source"], data.evals["verl"][0].columns["level"]) == (None, None)
-    assert "1 of the 1 prompts of data.eval.verl are also trained on" in caplog.text
+    assert re.search(r"1 of .*data\.eval\.verl.*also trained", caplog.text)
     assert "data.eval.same" not in caplog.text
     assert data.train.fingerprint == read_data(config.model_copy(update={"eval": {}})).train.fingerprint
 

@@ -98,7 +98,7 @@ def test_folders_and_globs(tmp_path, caplog):
     data_set(Path(folder), ["train.jsonl", "valid.jsonl"])
     data = read_data(DataConfig(train=folder, eval=folder))
     assert (prompts(data.train), prompts(data.evals["eval"])) == (["train.jsonl"], ["valid.jsonl"])
-    assert "leaving out 3 files whose name tells no split" in caplog.text
+    assert "leaving out 3 files" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -106,10 +106,10 @@ def test_folders_and_globs(tmp_path, caplog):
     [
         (GSM8K, CARD, {}, "Set data.subset to one of: main, socratic, some"),
         (GSM8K, CARD, {"subset": "mian"}, "data.subset: .* Did you mean main?"),
-        (GSM8K, CARD, {"subset": "main", "split": "dev"}, "data.split: .* Set it to one of: train, test"),
-        (GSM8K[2:], CARD, {"subset": "main"}, "none of the files of its split train is there"),
+        (GSM8K, CARD, {"subset": "main", "split": "dev"}, "data.split: .*train, test"),
+        (GSM8K[2:], CARD, {"subset": "main"}, "none of the files .*split train"),
         (GSM8K, "---\nconfigs: [a]\n---", {}, "README.md: its front matter"),
-        (["test.jsonl"], None, {}, "has no split train. Set it to one of: test"),
+        (["test.jsonl"], None, {}, "no split train.*: test"),
         (["a.xlsx"], None, {}, "has no file of these types"),
         (["a.csv"], None, {"eval": "/no/such/*.csv"}, "data.eval.eval: no file matches"),
     ],

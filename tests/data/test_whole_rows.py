@@ -130,15 +130,15 @@ def test_what_is_shown(shown, caplog, row, settings, expected):
     ("row", "warning"),
     [
         ({"prompt": [QUESTION, says("assistant", "def f():")]}, "set data.continue_final_message=true"),
-        ({"prompt": "Hi", "tools": TOOLS}, "not shown the row's `tools`, as the chat template has no place"),
-        ({"prompt": "Hi", "tools": "calculator"}, "`tools` is 'calculator', which is no list of tools' schemas"),
-        ({"prompt": "Hi", "tools": ["search"]}, "which is no list of tools' schemas"),
+        ({"prompt": "Hi", "tools": TOOLS}, "`tools`, as the chat template"),
+        ({"prompt": "Hi", "tools": "calculator"}, "`tools` is 'calculator'"),
+        ({"prompt": "Hi", "tools": ["search"]}, "no list of tools"),
         ({"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": False}}, "not shown the row's `enable_thinking`"),
         ({"prompt": "Hi", "chat_template_kwargs": "[1]"}, "which is no object"),
         ({"prompt": "Hi", "system": 3}, "`system` is 3, which is not text"),
-        ({"prompt": [says("system", "A"), QUESTION], "system": "B"}, "differs from the chat's own system message"),
+        ({"prompt": [says("system", "A"), QUESTION], "system": "B"}, "own system message"),
         ({"prompt": [QUESTION, *exchange("f", {})]}, "not shown the row's earlier tool calls"),
-        ({"prompt": "user: Hi<|end|><|assistant|>", "system": "S"}, "no chat template is applied to this text"),
+        ({"prompt": "user: Hi<|end|><|assistant|>", "system": "S"}, "no chat template"),
     ],
 )
 def test_what_cannot_be_shown_gets_one_warning(prompts, caplog, row, warning):

@@ -257,7 +257,17 @@ async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episod
     monkeypatch.setattr(endpoint_module, "_KEEP_ALIVE_SECONDS", 0.02)
     played = episode("A")
     played.may_answer = asyncio.Event()
-    asyncio.get_running_loop().call_later(1.5, played.may_answer.set)
+
+    async def stay_away():
+        while not played.requests:
+            await asyncio.sleep(0.01)
+        before = played.session.own_seconds
+        await asyncio.sleep(1.5)
+        counted = played.session.own_seconds - before
+        played.may_answer.set()
+        return counted
+
+    absence = asyncio.ensure_future(stay_away())
     answer = await played.client.chat.completions.create(model="any", messages=QUESTION, timeout=1, stream=stream)
     if stream:
         chunks = [chunk async for chunk in answer]
@@ -265,7 +275,7 @@ async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episod
     else:
         message = answer.choices[0].message
     assert message.content == "A"
-    assert played.session.own_seconds < 1.5
+    assert await absence == 0  # none of the wait counts against the agent
 
 
 async def test_calls_side_by_side_share_the_episodes_tokens_and_an_agents_own_limit_is_no_truncation(episode):

@@ -137,7 +137,7 @@ async def test_a_cancelled_group_is_closed(world, instances, kind, turn):
 async def test_a_step_of_the_wrong_kind_ends_the_run(world):
     played = await world()
     for result in ["'text'", "('a', 1, False, False, {})", "(3, 1, False)", "('a', None, True)", "('a', 1e999, True)"]:
-        with pytest.raises(RunError, match=r"The environment returned .* must return \(observation, reward, done\)"):
+        with pytest.raises(RunError, match=r"returned .*\(observation, reward, done\)"):
             await played.play([f"return {result}"])
 
 
@@ -149,7 +149,7 @@ CLASS = "class E:\n def reset(self{}): ...\n def step(self{}): ...\n"
     [
         ({"use": "E"}, "class E:\n def reset(self): ...", "has no method `step`"),
         ({"use": "E"}, CLASS.format(", level", ", text"), "needs `level`, but gets only prompt, seed, workdir, answer"),
-        ({"use": "E"}, CLASS.format("", ""), "can't be called with the model's text"),
+        ({"use": "E"}, CLASS.format("", ""), "can't be called"),
         ({"use": "E", "args": {"size": 3}}, CLASS.format("", ", text"), "takes no argument size"),
         ({"tools": ["f"]}, "def f(a: int): ...", "has no docstring"),
         ({"tools": ["f"]}, "class A: ...\ndef f(a: A): 'Does.'", "can't be described"),

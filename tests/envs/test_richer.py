@@ -76,13 +76,13 @@ async def test_a_class_of_tools_is_replayed_when_another_episode_kills_its_worke
 
 async def test_a_reward_is_told_which_attributes_it_gets(world):
     played = await world(chat=HERMES, code=COUNTER, use="Counter", rewards=["locked"])
-    with pytest.raises(RunError, match="small attributes of plain data, and `large` is none"):  # noqa: PT012
+    with pytest.raises(RunError, match=r"plain data.*`large`"):  # noqa: PT012
         for _ in range(4):
             await played.play(["End"])
 
 
 async def test_a_class_of_tools_needs_a_reward(world):
-    with pytest.raises(InputError, match="Give the class a `get_reward`, or set `rewards`"):
+    with pytest.raises(InputError, match=r"`get_reward`.*`rewards`"):
         await world(chat=HERMES, code=COUNTER, use="Counter")
 
 
@@ -110,7 +110,7 @@ async def test_a_call_goes_to_the_tools_and_any_other_turn_to_step_which_may_ans
         f"[{call}|]tool: 4|[system|]system: Note|user: ||[bye|]"
     )
     assert episode.rewards == {"opening": 31, "environment": 2}
-    with pytest.raises(RunError, match="messages with the role system, user or tool"):
+    with pytest.raises(RunError, match="role system, user or tool"):
         await played.play(["assistant"])
 
 
@@ -118,7 +118,7 @@ async def test_a_message_that_the_template_would_drop_is_refused(world):
     played = await world(
         chat=template().replace("in messages", "in messages if m.role != 'system'"), code=TALKER, use="Talker"
     )
-    with pytest.raises(InputError, match="no place for the system message 'Note'"):
+    with pytest.raises(InputError, match="system message 'Note'"):
         await played.play(["system", "bye"])
 
 

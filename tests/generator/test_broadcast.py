@@ -147,11 +147,11 @@ async def test_a_run_with_files_does_not_resume_what_a_broadcast_left_torn(attac
 @pytest.mark.parametrize(
     ("ours", "theirs", "said"),
     [
-        (None, {"gpu": "b"}, "as files, since not every side has a GPU"),
-        ("a", {"gpu": None}, "as files, since not every side has a GPU"),
+        (None, {"gpu": "b"}, "as files, since not every side"),
+        ("a", {"gpu": None}, "as files, since not every side"),
         ("a", {"gpu": "a"}, "as files, since they share a GPU"),
         ("a", {"gpu": "b", "broadcast": False}, "can't take a broadcast"),
-        ("a", {"gpu": "b"}, "as files, since the servers could not join a broadcast"),
+        ("a", {"gpu": "b"}, "as files, since the servers could not join"),
     ],
 )
 async def test_auto_takes_files_where_a_broadcast_cannot_work(

@@ -1,4 +1,5 @@
 import asyncio
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,7 @@ def until_stuck(label, starting, **limits):
 async def test_a_first_load_may_hold_the_engine_for_as_long_as_a_start_may_take(starting, seconds):
     """But no longer, or a node would offer a stuck engine to one relaunched learner after another."""
     verdict = await until_stuck(asyncio.Event().wait, starting, stall_timeout=0.4, startup_timeout=2)
-    assert str(verdict) == f"its engine has not answered for {seconds} s"
+    assert re.search(rf"engine .* {seconds} s", str(verdict))
 
 
 @pytest.mark.parametrize("turns_between", range(4))

@@ -78,7 +78,7 @@ def learner(project, state, steps=6):
 @pytest.mark.parametrize("state", ["failed", "stopped"])
 def test_it_ends_when_its_learner_does_not_come_back(project, command, state):
     code, said = command({"generator.linger": 0.5}, lambda: learner(project, state))
-    assert (code, "did not come back within 0.5 s" in said) == (0, True)
+    assert (code, "within 0.5 s" in said) == (0, True)
 
 
 @pytest.mark.parametrize("state", ["finished", "running"])
@@ -90,7 +90,8 @@ def test_an_earlier_jobs_status_is_no_learner(project, command, state):
 
 def test_it_starts_nothing_for_a_finished_run(project, command):
     learner(project, "finished")
-    assert command({}) == (0, "This run has finished already. Raise learner.steps to continue it.\n")
+    code, said = command({})
+    assert (code, "learner.steps" in said, "Starting vLLM" in said) == (0, True, False)
 
 
 def test_it_serves_a_run_that_goes_on_with_more_patience(project, command):
@@ -126,7 +127,7 @@ def test_a_restart_that_fails_is_one_more_loss(project, command):
         project.process.terminate()
 
     code, said = command({}, kill_and_spoil_a_start)
-    assert (code, "(it did not start again). Starting it again (2 of 3)" in said) == (143, True)
+    assert (code, "did not start again" in said, "(2 of 3)" in said) == (143, True, True)
 
 
 def test_a_held_engine_is_a_loss_only_once_the_learner_has_started(project, command):

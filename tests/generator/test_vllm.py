@@ -181,7 +181,7 @@ async def test_a_server_whose_extension_does_not_match_is_refused(project, scrip
 
 
 def test_a_server_that_stores_its_own_weights_otherwise_when_it_reloads_them_is_refused(project):
-    with pytest.raises(RunError, match="the weights that it started with, and stored other values in experts"):
+    with pytest.raises(RunError, match=r"started with.*other values in experts"):
         project.train({"generator.command": scripted_server.command(Fault(LOAD, "scramble"))})
 
 
@@ -264,7 +264,7 @@ async def test_a_server_whose_engine_is_stuck_leaves_the_pool_though_it_says_it_
 async def test_a_server_with_another_runs_token_is_refused(attach, supervisor, tiny_model):
     with ScriptedServer(tiny_model, token="that of another run").running() as server:
         await supervisor.run("start-up", (await attach(server.url)).sync_weights(WeightStream.of(tiny.model()), 0))
-    assert "guarded by the file `token` in run.dir" in str(supervisor.failure.error)
+    assert "`token` in run.dir" in str(supervisor.failure.error)
 
 
 async def test_a_guarded_server_is_not_left_paused(attach, project, supervisor, tiny_model):

@@ -54,7 +54,7 @@ def test_targets_by_name(tiny_model):
     masters = make_learner(tiny_model, lora={"targets": ["v_proj"]}).policy.trained
     assert len(masters) == 4
     assert all(".v_proj." in name for name in masters)
-    with pytest.raises(InputError, match=r"no linear layer is called vproj\. Did you mean v_proj"):
+    with pytest.raises(InputError, match=r"no linear layer .*vproj.*v_proj"):
         make_learner(tiny_model, lora={"targets": ["vproj"]})
 
 

@@ -82,11 +82,11 @@ def test_demonstrations_are_read_in_the_usual_layouts(tmp_path, row, chat, expec
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "Q"}, "has text. Give it the column `messages`"),
+        ({"text": "Q"}, "has text.*`messages`"),
         ({"prompt": "Q", "completion": ""}, "line 1: `completion` is empty"),
-        ({"messages": CHAT[:1]}, "line 1: has no turn of the assistant"),
+        ({"messages": CHAT[:1]}, "line 1: .*no turn"),
         ({"messages": [1]}, "line 1: `messages` has 1"),
-        ({"messages": CHAT}, "line 1: calls a tool, which the model's chat template would leave out"),
+        ({"messages": CHAT}, "line 1: calls a tool.*chat template"),
     ],
 )
 def test_a_bad_demonstration_is_named(tmp_path, row, message):

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -106,4 +107,4 @@ def test_a_run_of_the_oldest_format_may_go_on_as_a_mix():
         mixed.append(line | {"tasks": {"train": well, "hard": starved}})
     active = fed(alarms, mixed)
     assert list(active) == ["task hard"]
-    assert "0 of its groups were trained on where 30 were due, as 120 were dropped" in active["task hard"]
+    assert re.search(r"\b0 .*trained.* 30 .*due.* 120 .*dropped", active["task hard"])

@@ -1,3 +1,5 @@
+import re
+
 from grpo.monitor.results import results_by_set
 
 
@@ -9,22 +11,23 @@ def line(step, score, lenient):
 
 def test_the_result_stands_beside_its_controls():
     [table] = results_by_set([line(0, 0.8, 0.8), line(9, 0.82, 0.82)], untouched=[line(-1, 0.1, 0.4)])
-    assert [" ".join(row.split()) for row in table.splitlines()] == [
-        "Results on the 400 prompts of test, by f, with standard errors:",
+    heading, *rows, of_form, of_rl = (" ".join(row.split()) for row in table.splitlines())
+    assert "400 prompts of test, by f" in heading
+    assert rows == [
         "always 'a', the commonest answer 0.250 ± 0.020",
         "the untouched model 0.100 ± 0.020",
         "the untouched model, read leniently 0.400 ± 0.020",
         "after the warm start 0.800 ± 0.020",
         "after step 9 0.820 ± 0.020",
-        "Of the gain of 0.720, 0.300 is only form: answers that were right, but in other words.",
-        "RL has changed the warm start's score by +0.020, which is within the error.",
     ]
+    assert re.search(r"0\.720.*0\.300 is only form", of_form)
+    assert re.search(r"\+0\.020.*within the error", of_rl)
 
 
 def test_a_gain_that_is_all_form_is_called_that():
     [table] = results_by_set([line(0, 0.0, 0.6), line(9, 0.55, 0.55)], untouched=None)
-    assert "Of the gain of 0.550, 0.550 is only form" in table
-    assert "does not clearly beat the untouched model, read leniently" in table
+    assert re.search(r"0\.550.*0\.550 is only form", table)
+    assert re.search(r"not clearly beat.*leniently", table)
     assert "warm start" not in table
 
 

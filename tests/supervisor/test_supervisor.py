@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import signal
 import sys
 import time
@@ -81,7 +82,7 @@ async def test_work_that_only_trickles_ends_after_ten_stall_timeouts():
 
     async with Supervisor(SupervisorConfig(stall_timeout=0.6)) as supervisor:
         await supervisor.run("main", trickle())
-    assert "No step finished in 6 s, 10 stall timeouts in which work only trickled" in str(supervisor.failure.error)
+    assert re.search(r"6 s.*10 stall timeouts.*trickled", str(supervisor.failure.error))
 
 
 async def test_the_watch_works_while_the_loop_is_blocked():

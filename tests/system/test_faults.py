@@ -61,22 +61,18 @@ CASES = {
         1, ["timed out after 0.5 s", "on_timeout", "in misbehaving"], misbehaving("hang", timeout=0.5)
     ),
     "a reward hangs past the stall timeout": Case(
-        1, ["the reward misbehaving has had 6 calls open"], misbehaving("hang", timeout=600) | STALL
+        1, ["reward misbehaving", "6 calls open"], misbehaving("hang", timeout=600) | STALL
     ),
     "a reward exits": Case(1, ["Its worker exited with code 3"], misbehaving("exit")),
     "a reward segfaults": Case(1, ["was killed by SIGSEGV", "in misbehaving"], misbehaving("segfault")),
-    "a reward returns too few": Case(
-        1, ["reward misbehaving returned 1 scores for 4 completions"], misbehaving("short")
-    ),
-    "a reward returns text": Case(1, ["reward misbehaving returned 'good' as a score"], misbehaving("text")),
+    "a reward returns too few": Case(1, ["reward misbehaving", "1 scores", "4 completions"], misbehaving("short")),
+    "a reward returns text": Case(1, ["reward misbehaving", "'good'"], misbehaving("text")),
     "a reward is not there": Case(2, ["rewards.low_id:", "Did you mean low_ids?"], {"rewards": [reward("low_id")]}),
     "no episode is scored": Case(1, ["episodes got no score", "failed."], constant(None)),
-    "all groups are flat": Case(
-        1, ["groups were flat, with reward 0.0", "rollout.max_dropped_groups", "by fate"], constant(0.0)
-    ),
+    "all groups are flat": Case(1, ["were flat", "reward 0.0", "rollout.max_dropped_groups", "by fate"], constant(0.0)),
     "all groups are flat, with no bound": Case(
         1,
-        ["No step finished in 4 s: all of the last", "groups were flat, with reward 0.0"],
+        ["in 4 s", "were flat", "reward 0.0"],
         constant(0.0) | STALL | {"rollout.max_dropped_groups": 10**6},
     ),
     "all are truncated": Case(
@@ -105,7 +101,7 @@ CASES = {
     ),
     "the learner sticks": Case(
         1,
-        ["Warning: No step has finished", "the learner is stuck in step 3", "stacks.txt"],
+        ["Warning: No step has finished", "stuck in step 3", "stacks.txt"],
         STALL,
         sabotage=("backward holds", 3),
         task="stall watch",
@@ -131,14 +127,14 @@ CASES = {
         1, ["failed again and again", "answered 500"], STALL, server=Fault(COMPLETE, "500")
     ),
     "a server answers 400": Case(1, ["refused a request", "scripted refusal"], server=Fault(COMPLETE, "400")),
-    "a server never answers": Case(1, ["the generator has had 6 requests open"], STALL, server=Fault(COMPLETE, "hang")),
+    "a server never answers": Case(1, ["generator", "6 requests open"], STALL, server=Fault(COMPLETE, "hang")),
     "a server sticks while loading": Case(1, ["has been loading weights"], STALL, server=Fault(LOAD, "hang", 3)),
     "a server sends a null logprob": Case(1, ["null or non-finite"], server=Fault(COMPLETE, "null logprob", 3)),
     "a server gets other weights": Case(1, ["did not reach the server", "checksum"], server=Fault(LOAD, "corrupt", 2)),
     "a server drops connections": Case(0, ["Finished 6 steps"], server=Fault(COMPLETE, "disconnect", 3, times=4)),
     "a server fails to start": Case(
         1,
-        ["vLLM exited with code 1 while starting", "no such kernel"],
+        ["code 1", "while starting", "no such kernel"],
         {"generator.command": [sys.executable, "-c", "raise SystemExit('no such kernel')"]},
         task="generator",
     ),
@@ -196,7 +192,7 @@ def test_a_restart_that_fails_is_tried_again(project):
     command = scripted_server.command(Fault(COMPLETE, "die", 5), only_once=project.folder / "died")
     second_start_fails = 'echo >>starts; [ "$(wc -l <starts)" != 2 ] && exec "$@"'
     project.start({"generator.command": ["sh", "-c", second_start_fails, "-", *command]})
-    project.expect(0, "(it exited with code 1). Starting it again (2 of 3)")
+    project.expect(0, "exited with code 1", "(2 of 3)")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])

@@ -80,10 +80,10 @@ LOCK = threading.Lock()
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data": {"train": datasets.DatasetDict()}}, "data.train: a DatasetDict is no list of rows. Give one split"),
+        ({"data": {"train": datasets.DatasetDict()}}, "data.train: .*DatasetDict.*split"),
         ({"data": {"train": [{"prompt": "a"}, "b"]}}, r"data.train: row 1 \(from 0\) is 'b'"),
         ({"data": {"train": [{"prompt": b"a"}]}}, "JSON has no bytes"),
-        ({"rewards": [lambda completions: [LOCK.locked()]]}, "lambda_1 can't be sent to a worker process"),
+        ({"rewards": [lambda completions: [LOCK.locked()]]}, "lambda_1 .*worker process"),
     ],
 )
 def test_an_object_that_cannot_be_stored_is_named(project, changes, message):

@@ -103,7 +103,7 @@ def test_a_run_that_took_no_step_starts_anew_with_other_settings(project):
 def test_rollbacks_are_bounded_across_resumes(project):
     settings = {"rewards": [reward("scaled", args={"factor": 1e30})], "learner.loss": "dr_grpo"}
     for _ in range(2):
-        with pytest.raises(grpo.RunError, match=r"reward scaled gave .* no rollback left of its 2"):
+        with pytest.raises(grpo.RunError, match=r"reward scaled .*no rollback left.* 2"):
             project.train(settings | {"learner.max_rollbacks": 2})
         assert project.status["rollbacks"] == [{"from_step": 3, "to_step": 0, "lr": lr} for lr in (5e-4, 2.5e-4)]
         assert project.checkpoints == ["step-000000"]

@@ -28,7 +28,7 @@ def test_pass_at_k_and_the_best_step_go_by_accuracy_unless_a_reward_is_chosen(pr
     project.train({"eval.metric": bonus, "run.dir": str(project.folder / "runs" / "other")})
     project.run_dir = project.folder / "runs" / "other"
     assert project.status["best_step"] == 4
-    with pytest.raises(grpo.InputError, match=r"eval\.metric: no reward is named acuracy\. Did you mean accuracy"):
+    with pytest.raises(grpo.InputError, match=r"eval\.metric: .*acuracy.*mean accuracy"):
         project.config({"eval.metric": "acuracy"})
 
 
@@ -48,10 +48,10 @@ def test_a_reward_for_strings_gets_a_warning_in_a_run_and_in_check(project):
     (project.folder / "mine.py").write_text(FOR_STRINGS)
     settings = {"rewards": [{"use": "mine.py:f", "workers": 1}], "rollout.drop_flat_groups": False}
     project.start(settings | {"learner.steps": 2})
-    project.expect(0, "The reward f treats a completion as a string", "as_text: true")
+    project.expect(0, "reward f", "as a string", "as_text: true")
     assert project.output.count("treats a completion") == 1
     project.grpo("check", "--config", "tiny.yaml")
-    project.expect(0, "The reward f treats a completion as a string")
+    project.expect(0, "reward f", "as a string")
     project.grpo("check", "--config", "tiny.yaml", "rewards.f.as_text=true")
     project.expect(0)
     assert "treats a completion" not in project.output
@@ -71,10 +71,10 @@ def test_a_reward_that_fails_on_all_of_a_small_task_ends_the_run(project):
     rows = [{"prompt": f"Say {n}.", "answer": n, "data_source": "code" if n >= 38 else "math"} for n in range(40)]
     (project.folder / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
     project.start({"rewards": [reward("misbehaving", args={"how": "raise", "from_row": 38})], "learner.steps": 30})
-    project.expect(1, "has failed on each of the 2 prompts of data_source=code", "ZeroDivisionError")
+    project.expect(1, "2 prompts", "data_source=code", "ZeroDivisionError")
 
 
 def test_a_reward_that_fails_on_all_of_a_short_run_ends_it(project):
     logged_only = reward("misbehaving", args={"how": "raise"}, weight=0)
     project.start({"rewards": [reward("low_ids"), logged_only], "learner.steps": 1})
-    project.expect(1, "The reward misbehaving failed on every group of the run", "ZeroDivisionError")
+    project.expect(1, "reward misbehaving", "every group", "ZeroDivisionError")

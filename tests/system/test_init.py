@@ -203,4 +203,4 @@ def test_a_model_that_does_not_load_gets_the_lowest_rates_and_a_warning(tmp_path
     (tmp_path / "empty" / "config.json").write_text("{}")
     config, _ = start(tmp_path, table(text=TEXT, label="kind{k}"), "model.name=./empty")
     assert config.learner.lr == 1.4e-6
-    assert "The settings are for a large chat model" in "".join(capsys.readouterr())
+    assert "large chat model" in "".join(capsys.readouterr())

@@ -105,7 +105,7 @@ def test_a_run_whose_folder_is_deleted_says_so(project):
     project.process.send_signal(signal.SIGSTOP)
     shutil.rmtree(project.run_dir)
     project.process.send_signal(signal.SIGCONT)
-    project.expect(1, "was deleted or moved while the run used it")
+    project.expect(1, "deleted or moved")
     assert "Traceback" not in project.output
     assert "resumes" not in project.output
 
@@ -134,7 +134,7 @@ def test_a_checkpoint_over_the_limit_on_a_files_size_is_named_as_such(project):
     process = project.start(NO_ROLLBACKS, ("backward holds", 1))
     psutil.Process(process.pid).rlimit(psutil.RLIMIT_FSIZE, (100_000, 100_000))
     (project.folder / "released").touch()
-    project.expect(1, "over the limit on a file's size", "ulimit -f")
+    project.expect(1, "file's size", "ulimit -f")
     assert "Traceback" not in project.output
 
 

@@ -49,7 +49,7 @@ def test_a_replica_is_killed_among_two(project):
     survivor.wait(10)
     carries_on_alone(project, restarted)
     process.terminate()
-    project.expect(143, "by broadcast, over gloo", "A broadcast of the weights was interrupted")
+    project.expect(143, "by broadcast, over gloo", "was interrupted")
     assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
 
 

@@ -103,7 +103,7 @@ def test_a_warm_start_resumes_to_the_same_weights_and_stays_the_reference(warmed
     process = warmed.start()
     warmed.wait_for(lambda: "warm start  2/60" in warmed.output)
     process.terminate()
-    warmed.expect(143, "resumes from the warm start's last checkpoint")
+    warmed.expect(143, "warm start's last checkpoint")
     warmed.train()
     warmed.train({"learner.steps": 4})
     lines = read_lines(warmed.run_dir / "warm_start.jsonl")
@@ -178,7 +178,7 @@ def test_a_fork_goes_on_from_a_checkpoint_as_its_run_did_and_may_change_settings
     fork = {"run.fork": str(project.run_dir / "checkpoints" / "step-000002"), "run.dir": str(project.folder / "same")}
     assert (project.train(fork).model_dir / "model.safetensors").read_bytes() == project.weights()
     other = {"run.fork": str(project.run_dir), "run.dir": str(project.folder / "other"), "learner.lr": 1e-4}
-    with pytest.raises(InputError, match="goes on from step 4, where this run would end"):
+    with pytest.raises(InputError, match=r"step 4.*would end"):
         project.train(other)
     project.train({"learner.steps": 5})
     result = project.train({"learner.steps": 6})

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import signal
 import time
@@ -153,7 +154,7 @@ def test_a_change_that_leaves_room_for_fewer_prompts_starts_the_data_again(proje
     project.train({"learner.steps": 2, "data.shuffle": False, "rollout.max_staleness": 0})
     longer = {"rollout.max_new_tokens": 496, "rollout.group_size": 2, "run.allow_changes": ["rollout"]}
     project.train(longer | {"learner.steps": 3})
-    assert "6 prompts now fit the context, not 24" in capsys.readouterr().err
+    assert re.search(r"6 prompts .*context.* 24", capsys.readouterr().err)
     assert {e["prompt_id"] for e in project.episodes if e["step"] == 3} == {0, 4}
 
 

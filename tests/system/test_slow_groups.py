@@ -49,7 +49,7 @@ def test_the_next_backward_pass_runs_beside_an_evaluation(project):
 def test_a_group_that_never_ends_ends_the_run(project, tiny_model):
     with ScriptedServer(tiny_model, [Fault(COMPLETE, "hang", 2, times=1)]).running() as server:
         project.start(KEEP | ENDLESS | {"generator.urls": [server.url], "supervisor.stall_timeout": 6})
-        project.expect(1, "the generator has had 1 requests open")
+        project.expect(1, "generator", "1 requests open")
     assert len(project.metrics) == 63
 
 

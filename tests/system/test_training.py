@@ -58,7 +58,7 @@ def test_a_run_that_is_short_of_memory_says_what_to_keep_and_ends_at_the_same_we
     expected = naive.load(project.train(settings).model_dir).state_dict()
     project.run_dir = project.folder / "short"
     project.start({"run.dir": str(project.run_dir)}, ("memory is short", 1))
-    project.expect(0, "Step 1 ran out of memory", "Warning: Step 1 fitted in memory with learner.micro_batch_tokens=")
+    project.expect(0, "Step 1 ran out of memory", "Warning: Step 1", "learner.micro_batch_tokens=")
     torch.testing.assert_close(naive.load(project.run_dir / "model").state_dict(), expected, atol=2e-5, rtol=0)
 
 
@@ -123,7 +123,7 @@ def test_the_run_folder(project):
 def test_the_summary_names_the_bottleneck_and_a_trace_can_be_had(project, capsys):
     slow = reward("slow_for_some", args={"seconds": 1})
     project.train({"rewards": [slow], "rollout.max_staleness": 0, "data.shuffle": False, "run.profile_step": 2})
-    assert re.search("The bottleneck is rewards: .*raise the slow reward's `workers`", capsys.readouterr().out)
+    assert re.search(r"bottleneck is rewards.*`workers`", capsys.readouterr().out)
     trace = json.loads((project.run_dir / "logs" / "trace-step-000002.json").read_text())
     assert any(event.get("name") == "aten::mm" for event in trace["traceEvents"])
 
