@@ -100,9 +100,10 @@ def test_another_error_is_not_taken_for_a_lack_of_memory(tiny_model):
 
 
 def under_a_real_limit(folder, device):
-    """The whole step would keep about 2 GB, and gets 0.7."""
+    """The whole step would keep about 2 GB on a GPU and half of that on a CPU, and gets 0.7."""
     model = naive.load(folder)
-    groups, learner = with_lengths(model, [250] * 16), make_learner(folder, device=device)
+    groups = with_lengths(model, [250] * (16 if device == "cuda" else 8))
+    learner = make_learner(folder, device=device)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     if device == "cuda":
         torch.cuda.set_per_process_memory_fraction(0.7e9 / torch.cuda.get_device_properties().total_memory)
@@ -133,7 +134,7 @@ def steps_that_fail_on_one_rank(learner, groups, products):
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="this torch can't repeat a sharded step")
 @pytest.mark.parametrize(
     ("size", "per_node", "kl_coef", "stride"),
-    [(2, 2, 0.1, 5), (4, 2, 0.0, 17)],
+    [(2, 2, 0.1, 11), (4, 2, 0.0, 17)],
 )
 def test_ranks_agree_wherever_one_of_them_runs_out(tiny_model, size, per_node, kl_coef, stride):
     model = naive.load(tiny_model)

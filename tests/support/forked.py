@@ -25,6 +25,7 @@ def _become(arguments, folder, output, environment, stdout):
     with output.open("a") as file:
         os.dup2((stdout or file).fileno(), 1)
         os.dup2(file.fileno(), 2)
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115 (the old one knows another kind of file)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__")

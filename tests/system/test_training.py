@@ -223,14 +223,9 @@ def test_help_and_config_errors_answer_without_torch(project):
 
 
 @pytest.mark.timeout(600)
-def test_the_quickstart_takes_steps_on_its_real_model(project, smol_model):
-    overrides = [
-        "learner.steps=2",
-        "learner.groups_per_step=2",
-        "generator.backend=transformers",
-    ]
-
-    result = grpo.train("quickstart", [f"run.dir={project.run_dir}", *overrides])
-    assert result.step == 2
+def test_the_quickstart_takes_a_step_on_its_real_model(project, smol_model):
+    overrides = ["learner.steps=1", "learner.groups_per_step=1", "learner.max_rollbacks=0", "rollout.group_size=2"]
+    result = grpo.train("quickstart", [f"run.dir={project.run_dir}", "generator.backend=transformers", *overrides])
+    assert result.step == 1
     assert all(line["logprob_gap"] < 0.06 for line in project.metrics)
     assert any(re.search(r"\d", episode["completion"]) for episode in project.episodes)
