@@ -289,9 +289,9 @@ def test_a_pad_id_that_is_also_eos_is_trained(tiny_model):
     assert naive.logprobs(model, [5, 6], [tiny.EOS], TEMPERATURE) > before + 0.1
 
 
-@pytest.mark.parametrize(("advantage", "finite"), [(1.0, True), (-1.0, False)])
-def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, finite):
-    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model)
+@pytest.mark.parametrize(("advantage", "dual_clip", "finite"), [(1, None, True), (-1, 3.0, True), (-1, None, False)])
+def test_an_overflowing_ratio_is_clipped_or_skipped(tiny_model, advantage, dual_clip, finite):
+    groups, learner = make_groups(naive.load(tiny_model)), make_learner(tiny_model, dual_clip=dual_clip)
     groups[0][0].arrays["logprobs"][9], groups[0][0].arrays["advantages"][9] = -500.0, advantage
     if finite:
         assert learner.backward(groups)["grad_norm"] < 100

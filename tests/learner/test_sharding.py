@@ -230,7 +230,7 @@ def test_a_plan_has_each_sample_once_and_as_many_micro_batches_for_each_rank(row
     assert len(plan) % ranks == 0
     assert sorted(id(s) for batch in plan for s in batch) == sorted(id(s) for group in groups for s in group)
     for batch in filter(None, plan):
-        tokens = packer.micro_batch(batch).tokens
+        tokens = packer.micro_batch(batch).layout.tokens
         assert tokens == packer.size(batch)
         assert tokens == inputs_in_a_tree(batch) or layout is packing.Padded
         assert tokens <= limit or len(batch) == 1

@@ -125,7 +125,7 @@ def test_a_step_whose_episodes_cannot_be_written_is_saved_with_them(project):
 
 def test_a_rewards_log_has_a_cap_and_keeps_its_end(project):
     project.train({"rewards": [reward("talkative", args={"megabytes": 4})], "learner.steps": 3})
-    log = project.run_dir / "logs" / "reward-talkative-0.log"
+    log = project.run_dir / "logs" / "reward-0.log"
     assert log.stat().st_size < 11e6
     assert log.read_text().endswith("The last line.\n")
 

@@ -58,7 +58,7 @@ def test_a_run_that_is_short_of_memory_says_what_to_keep_and_ends_at_the_same_we
     expected = naive.load(project.train(settings).model_dir).state_dict()
     project.run_dir = project.folder / "short"
     project.start({"run.dir": str(project.run_dir)}, ("memory is short", 1))
-    project.expect(0, "Step 1 ran out of memory", "Warning: Step 1", "learner.micro_batch_tokens=")
+    project.expect(0, "ran out of memory", "Keep these settings", "learner.micro_batch_tokens=")
     torch.testing.assert_close(naive.load(project.run_dir / "model").state_dict(), expected, atol=2e-5, rtol=0)
 
 
@@ -100,7 +100,7 @@ def test_the_run_folder(project):
     assert project.output.splitlines()[-1] == f"The model is in {project.run_dir / 'model'}"
     assert "\x1b" not in project.output + (log := (project.run_dir / "logs" / "run.log").read_text())
     assert "step 6/6" in log
-    expected = {"format": 1, "state": "finished", "step": 6, "checkpoint_step": 6, "stop_reason": "steps"}
+    expected = {"format": 2, "state": "finished", "step": 6, "checkpoint_step": 6, "stop_reason": "steps"}
     assert project.status.items() >= expected.items()
     assert grpo.load_config(project.run_dir / "config.yaml") == project.config()
 
