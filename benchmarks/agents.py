@@ -14,6 +14,7 @@ import torch
 
 from benchmarks.learner import make_learner, measure, unshared
 from grpo.config import AgentConfig, SupervisorConfig
+from grpo.data.rendering import Encoder
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.session import AgentSession, OfAllSessions
@@ -65,7 +66,7 @@ async def play(episodes, calls, rewrites, latency=0.0):
             await stack.enter_async_context(Thread("tokenizer")),
             await stack.enter_async_context(endpoint.serving()),
         )
-        shared = OfAllSessions(config, Codec(source.tokenizer, {}, source.stop_ids), thread, 10**6)
+        shared = OfAllSessions(config, Codec(Encoder.of(source), {}), thread, 10**6)
         client = aiohttp.ClientSession(f"{url}/", connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
         await stack.enter_async_context(client)
         agents = [Agent(source, client, latency) for _ in range(episodes)]

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 
 from grpo.config import DataConfig, VisionConfig
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from grpo.model.source import Source
 
@@ -48,7 +49,7 @@ def start_up(file):
     source = Source.open(MODEL, vision=VisionConfig(processor={"do_image_splitting": False}))
     source.expect_images()
     began, config = time.process_time(), DataConfig(train=str(file))
-    prompts = Prompts(read_data(config).train, config, source.tokenizer, source.stop_ids, 4096, source.vision)
+    prompts = Prompts(read_data(config).train, config, Encoder.of(source), 4096)
     seconds = time.process_time() - began
     assert not any(prompts[row].fault for row in prompts.usable_ids[:: len(prompts.usable_ids) // 50])
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

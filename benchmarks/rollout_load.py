@@ -11,6 +11,7 @@ import torch
 
 from benchmarks.canned_server import canned_server
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.model.source import Source
@@ -57,7 +58,7 @@ async def measure(project, url, groups):
     settings = vllm_settings(config, Source.open(config.model.name), torch.float32, 512)
     settings.paths.logs.mkdir(parents=True, exist_ok=True)
     source, data = Source.open(TOKENIZER), read_data(config.data)
-    prompts = Prompts(data.train, config.data, source.tokenizer, source.stop_ids, None)
+    prompts = Prompts(data.train, config.data, Encoder.of(source), None)
     async with Supervisor(config.supervisor) as supervisor, contextlib.AsyncExitStack() as stack:
         own = config.by_task["train"]
         executor = await executor_of(own, data.columns, supervisor, stack, settings.paths)

@@ -21,6 +21,8 @@ from statistics import fmean
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+from grpo.media import Media, ModelInput
+
 if TYPE_CHECKING:  # importing transformers takes seconds
     from transformers import PreTrainedTokenizerBase
 
@@ -82,7 +84,16 @@ class Prompt:
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     reply_start: str = ""  # the row's beginning of the reply, which the model continues
     as_in_the_row: str | Chat = ""  # the content before it was made a chat, for an agent
-    fault: str = ""  # why it can't be played, if that shows only when its images are read
+    fault: str = ""  # why it can't be played, if that shows only when the row is read whole
+    media: Media = ()
+
+    @property
+    def model_input(self) -> ModelInput:
+        return ModelInput(self.token_ids, self.media)
+
+    def read_as(self, model_input: ModelInput) -> Self:
+        """Returns the prompt with other tokens and media, as when an environment has added to it."""
+        return replace(self, token_ids=model_input.token_ids, media=model_input.media)
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,19 @@ class Completion:
     policy_version: int  # that of its first token; a weight sync may give later tokens a newer one
     continues: bool = False  # its context is the episode's last row and then `prompt_ids`, which saves memory
     arrays: Arrays = field(default_factory=dict)  # whatever else the learner needs to know of each sampled token
+    media: Media = ()  # among `prompt_ids`
+
+    @property
+    def context(self) -> ModelInput:
+        return ModelInput(self.prompt_ids, self.media)
+
+    @property
+    def whole(self) -> ModelInput:
+        """Returns its context, and then the sampled tokens."""
+        return ModelInput(self.prompt_ids + self.token_ids, self.media)
+
+    def with_context(self, context: ModelInput, continues: bool = False) -> Self:
+        return replace(self, prompt_ids=context.token_ids, media=context.media, continues=continues)
 
     def first(self, count: int) -> Self:
         """Returns the completion with only its first `count` sampled tokens."""
@@ -117,6 +141,11 @@ class TrainingSample:
     policy_version: int = 0  # of the weights that sampled its first token
     episode_tokens: int = 0  # the trained tokens in all rows of its episode; 0 if this is the only row
     temperature: float | None = None  # that it was sampled at, if that is not the run's
+    media: Media = ()
+
+    @property
+    def model_input(self) -> ModelInput:
+        return ModelInput(self.token_ids, self.media)
 
     @property
     def trained_tokens(self) -> int:
@@ -137,7 +166,10 @@ class TrainingSample:
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
         arrays = {name: values[count:] for name, values in self.arrays.items()}
-        return replace(self, token_ids=self.token_ids[count:], loss_mask=self.loss_mask[count:], arrays=arrays)
+        rest = self.model_input[count:]
+        return replace(
+            self, token_ids=rest.token_ids, loss_mask=self.loss_mask[count:], arrays=arrays, media=rest.media
+        )
 
 
 def _zero_like(entry: Any) -> Any:
@@ -198,20 +230,27 @@ class Episode:
 
         A completion that continues the one before it extends that one's row. Any other begins a new row.
         """
-        rows: list[TrainingSample] = []
-        episode_tokens = self.sampled_tokens if self.rows > 1 else 0
+        rows: list[list[Completion]] = []
         for completion in self.completions:
             if not completion.continues:
-                rows.append(TrainingSample([], [], {}, completion.policy_version, episode_tokens))
-            row = rows[-1]
+                rows.append([])
+            rows[-1].append(completion)
+        episode_tokens = self.sampled_tokens if len(rows) > 1 else 0
+        return [self._sample_of(row, episode_tokens) for row in rows]
+
+    def _sample_of(self, row: list[Completion], episode_tokens: int) -> TrainingSample:
+        loss_mask: list[bool] = []
+        arrays: Arrays = {}
+        for completion in row:
             unsampled = len(completion.prompt_ids)
             sampled = len(completion.token_ids)
-            row.token_ids.extend(completion.prompt_ids + completion.token_ids)
-            row.loss_mask.extend([False] * unsampled + [True] * sampled)
-            arrays = completion.arrays | {"logprobs": completion.logprobs, "advantages": [self.advantage] * sampled}
-            for name, values in arrays.items():
-                row.arrays.setdefault(name, []).extend([_zero_like(values[0])] * unsampled + values)
-        return rows
+            loss_mask += [False] * unsampled + [True] * sampled
+            own = completion.arrays | {"logprobs": completion.logprobs, "advantages": [self.advantage] * sampled}
+            for name, values in own.items():
+                arrays.setdefault(name, []).extend([_zero_like(values[0])] * unsampled + values)
+        whole = ModelInput.joined(completion.whole for completion in row)
+        policy_version = row[0].policy_version
+        return TrainingSample(whole.token_ids, loss_mask, arrays, policy_version, episode_tokens, media=whole.media)
 
     def add_array(self, name: str, values: Iterable[Any]) -> None:
         """Gives its training samples one more array. `values` has an entry for each sampled token, in their order."""

@@ -4,23 +4,20 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from grpo.config import DataConfig
 from grpo.data.chats import read_chat
 from grpo.data.images import RowImages, candidates
 from grpo.data.parquet_files import StoredCell
 from grpo.data.record import BadRow, Record, parse_cell, without_nulls
-from grpo.data.rendering import one_bos, render, with_system
+from grpo.data.rendering import Encoder, one_bos, render, with_system
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError
 from grpo.images import images_in
-from grpo.images.decoding import BadImage
+from grpo.media import BadMedia, ModelInput
 from grpo.types import Chat, Tokenizer, TrainingSample, shared_length
-
-if TYPE_CHECKING:
-    from grpo.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -82,30 +79,19 @@ class Demonstrations:
     def location(self, row: int) -> str:
         return self._table.location(row)
 
-    def samples(
-        self,
-        row: int,
-        tokenizer: Tokenizer,
-        stop_ids: frozenset[int],
-        config: DataConfig,
-        vision: "Vision | None" = None,
-    ) -> list[TrainingSample]:
+    def samples(self, row: int, encoder: Encoder, config: DataConfig) -> list[TrainingSample]:
         """Returns a row's samples: one, unless the chat template rewrites earlier turns."""
         try:
-            return self._samples(row, tokenizer, stop_ids, config, vision)
-        except (BadRow, BadImage) as problem:
+            return self._samples(row, encoder, config)
+        except (BadRow, BadMedia) as problem:
             raise InputError(f"{self.location(row)}: {problem}.") from None
 
-    def _samples(
-        self, row: int, tokenizer: Tokenizer, stop_ids: frozenset[int], config: DataConfig, vision: "Vision | None"
-    ) -> list[TrainingSample]:
+    def _samples(self, row: int, encoder: Encoder, config: DataConfig) -> list[TrainingSample]:
+        tokenizer = encoder.tokenizer
         with_bos = one_bos(tokenizer)
 
         def plain(text: str) -> list[int]:
             return with_bos(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-        def encode(text: str, turn: int) -> list[int]:
-            return vision.tokenize(text, images_in(chat[:turn]), plain) if vision else plain(text)
 
         record = self._table.records[row]
         chat, tools = self._read(record)
@@ -114,7 +100,7 @@ class Demonstrations:
         chat = with_system(chat, config.system_prompt)
         own_arguments = {"tools": tools} if tools else {}
         arguments = own_arguments | config.chat_template_args
-        stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(stop_ids)))
+        stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(encoder.stop_ids)))
         turns = [index for index, message in enumerate(chat) if index > 0 and message["role"] == "assistant"]
         samples: list[TrainingSample] = []
         for turn in turns:
@@ -125,9 +111,10 @@ class Demonstrations:
                 text = context + chat[turn]["content"]
             stop = stops.search(text, shared_length(context, text))
             text = text[: stop.end()] if stop else text + str(tokenizer.eos_token)
-            ids = encode(text, turn)
-            start = max(shared_length(encode(context, turn), ids), 1)
-            _add_turn(samples, ids, start)
+            before = encoder.encode(context, chat[:turn], plain)
+            whole = encoder.encode(text, chat[:turn], plain)
+            start = max(shared_length(before.comparable, whole.comparable), 1)
+            _add_turn(samples, whole, start)
         return samples
 
     def _rendered(self, row: int, tokenizer: Tokenizer, chat: Chat, arguments: dict[str, Any]) -> tuple[str, str]:
@@ -183,12 +170,12 @@ class Demonstrations:
         return record.get(self._names.get(name, ""))
 
 
-def _add_turn(samples: list[TrainingSample], ids: list[int], start: int) -> None:
-    """Adds a turn whose own tokens are `ids[start:]`. It extends the last sample if its context begins with that."""
+def _add_turn(samples: list[TrainingSample], whole: ModelInput, start: int) -> None:
+    """Adds a turn whose own tokens are `whole[start:]`. It extends the last sample if its context begins with that."""
     mask: list[bool] = []
     if samples:
-        earlier = samples[-1].token_ids
-        if len(earlier) <= start and ids[: len(earlier)] == earlier:
+        earlier = samples[-1].model_input.comparable
+        if len(earlier) <= start and whole.comparable[: len(earlier)] == earlier:
             mask = samples.pop().loss_mask
-    mask = mask + [False] * (start - len(mask)) + [True] * (len(ids) - start)
-    samples.append(TrainingSample(ids, mask, temperature=1.0))
+    mask = mask + [False] * (start - len(mask)) + [True] * (len(whole) - start)
+    samples.append(TrainingSample(whole.token_ids, mask, temperature=1.0, media=whole.media))

@@ -36,4 +36,4 @@ class GoldReplies:
         reply = [*self._tokenizer.encode(golds[0], add_special_tokens=False, verbose=False), self._end_of_reply]
         token_ids = prompt.token_ids + reply
         loss_mask = [False] * len(prompt.token_ids) + [True] * len(reply)
-        return [TrainingSample(token_ids, loss_mask, temperature=1.0)]
+        return [TrainingSample(token_ids, loss_mask, temperature=1.0, media=prompt.media)]

@@ -6,7 +6,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +15,12 @@ from grpo.config import DataConfig
 from grpo.data.extras import Shown
 from grpo.data.image_tokens import ImageTokens
 from grpo.data.record import BadRow
-from grpo.data.rendering import one_bos, render, with_system
+from grpo.data.rendering import Encoder, one_bos, render, with_system
 from grpo.data.rows import Rows
 from grpo.errors import InputError
 from grpo.images import images_in
-from grpo.images.decoding import BadImage
-from grpo.types import Chat, Prompt, Tokenizer
-
-if TYPE_CHECKING:
-    from grpo.model.vision import Vision
+from grpo.media import BadMedia, ModelInput
+from grpo.types import Chat, Prompt
 
 log = logging.getLogger(__name__)
 
@@ -62,21 +59,15 @@ class TokenBound(dict[str, int]):
 class Prompts:
     """Gives each row of a set as a tokenised prompt, and knows which rows are short enough to use."""
 
-    def __init__(
-        self,
-        rows: Rows,
-        config: DataConfig,
-        tokenizer: Tokenizer,
-        stop_ids: frozenset[int],
-        room: int | None,
-        vision: "Vision | None" = None,
-    ) -> None:
+    def __init__(self, rows: Rows, config: DataConfig, encoder: Encoder, room: int | None) -> None:
         """Measures the prompts. `room` is the longest one that fits the model's context beside a whole completion."""
-        self.stop_ids = stop_ids
+        tokenizer = encoder.tokenizer
+        self.stop_ids = encoder.stop_ids
         self.rows = rows
         self._config = config
         self._tokenizer = tokenizer
-        self._vision = vision if rows.has_images else None
+        self._encoder = encoder
+        self._vision = encoder.vision if rows.has_images else None
         self._wraps_text = bool(config.use_chat_template and tokenizer.chat_template)
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
         self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
@@ -116,25 +107,30 @@ class Prompts:
         try:
             row = self.rows[prompt_id]
             shown = row.shown
-            token_ids = self._tokenize(prompt_id, shown)
-        except (BadRow, BadImage) as problem:
+            model_input = self._tokenize(prompt_id, shown)
+        except (BadRow, BadMedia) as problem:
             return Prompt("", [], fault=f"{self.rows.location(prompt_id)}: {problem}.")
         as_given = shown.content if shown.text is None else shown.text
-        return Prompt(self._wrap(shown), token_ids, row.columns, self._own_args(shown), shown.reply_start, as_given)
+        return Prompt(
+            content=self._wrap(shown),
+            token_ids=model_input.token_ids,
+            media=model_input.media,
+            columns=row.columns,
+            template_args=self._own_args(shown),
+            reply_start=shown.reply_start,
+            as_in_the_row=as_given,
+        )
 
-    def _tokenize(self, prompt_id: int, shown: Shown) -> list[int]:
+    def _tokenize(self, prompt_id: int, shown: Shown) -> ModelInput:
         text = self._render(prompt_id, shown)
-        if not self._vision:
-            return self._encode([text])[0]
         try:
-            token_ids = self._vision.tokenize(text, images_in(shown.content), lambda text: self._encode([text])[0])
+            model_input = self._encoder.encode(text, shown.content, lambda text: self._encode([text])[0])
         except InputError as error:
             raise BadRow(str(error)) from None
-        if len(token_ids) > self.longest:
-            raise BadRow(
-                f"has {len(token_ids):,} tokens, over {self.longest:,}. Raise data.max_prompt_tokens to keep it"
-            )
-        return token_ids
+        length = len(model_input)
+        if self._vision and length > self.longest:  # the tokens of its images were only estimated
+            raise BadRow(f"has {length:,} tokens, over {self.longest:,}. Raise data.max_prompt_tokens to keep it")
+        return model_input
 
     def subset(self, prompt_id: int) -> tuple[str, int]:
         """Returns the name of the prompt's part of the data, and how many prompts that has."""

@@ -3,11 +3,67 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from grpo.images import with_parts
-from grpo.types import Chat, Tokenizer
+from grpo.images import images_in, with_parts
+from grpo.images.decoding import decoded_size
+from grpo.media import ModelInput
+from grpo.types import Chat, Completion, Tokenizer
+
+if TYPE_CHECKING:
+    from grpo.model.source import Source
+    from grpo.model.vision import Vision
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Turns rendered chats into one model's tokens and media, and says which media that model can read.
+
+    The model's processor is loaded by the first call that needs it, so all methods but `can_read` may block.
+    """
+
+    tokenizer: Tokenizer
+    stop_ids: frozenset[int]
+    vision: "Vision | None" = None
+
+    @classmethod
+    def of(cls, source: "Source") -> Self:
+        return cls(source.tokenizer, source.stop_ids, source.vision)
+
+    def encode(self, text: str, chat: str | Chat, tokenize: Callable[[str], list[int]]) -> ModelInput:
+        """Takes the text that `chat` was rendered as, and the caller's way of tokenising plain text."""
+        images = images_in(chat)
+        if self.vision and images:
+            return self.vision.tokenize(text, images, tokenize)
+        return ModelInput(tokenize(text))
+
+    def can_read(self, chat: Chat) -> bool:
+        return is_text(chat) or bool(self.vision and self.vision.can_see)
+
+    def check_media(self, chat: Chat) -> None:
+        """Raises BadMedia if one of the chat's images is damaged or is refused by the processor."""
+        for image in images_in(chat):
+            assert self.vision, "ask `can_read` first"
+            self.vision.layout(decoded_size(image))
+
+    def can_show_media_after(self, turns: Iterable[Completion]) -> bool:
+        """Says whether an image may follow these turns. vLLM would put it at an image token that was sampled."""
+        vision = self.vision
+        if not (vision and vision.can_see):
+            return True
+        return all(vision.token_id not in turn.token_ids for turn in turns)
+
+    def without_media_tokens(self, chat: Chat) -> Chat:
+        """Takes the model's image tokens out of the messages' text, where they would claim another's image."""
+        assert self.vision, "ask `can_read` first"
+        return [message | {"content": self.vision.without_its_tokens(message["content"])} for message in chat]
+
+
+def is_text(chat: Chat) -> bool:
+    """Says whether the chat has no media."""
+    return not images_in(chat)
 
 
 def render(

@@ -1,18 +1,16 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from grpo.config import DataConfig, TaskSettings
+from grpo.data.rendering import Encoder
 from grpo.envs.decoding import Decoder
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Supervisor, Thread
 from grpo.types import Chat, Completion, Episode, Group, Prompt, Tokenizer
 from grpo.workers.executor import Executor
-
-if TYPE_CHECKING:
-    from grpo.model.vision import Vision
 
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
 MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by that measure is not tokenised.
@@ -22,10 +20,8 @@ MOST_CHARACTERS = 16  # of a token, on average. Text that is too long even by th
 class Shared:
     """Holds what the environments of all tasks have in common: the model's side of a chat, and the run's workers."""
 
-    tokenizer: Tokenizer
-    stop_ids: frozenset[int]
+    encoder: Encoder
     model_context: int | None
-    vision: "Vision | None"
     tokenizer_thread: Thread  # chat templates and long texts would block the event loop
     executor: Executor
     supervisor: Supervisor
@@ -40,7 +36,7 @@ class Environment:
     def __init__(self, task: TaskSettings, shared: Shared) -> None:
         self.data_settings = task.data  # to render its prompts with
         self.tokenizer_thread = shared.tokenizer_thread
-        self._decode = Decoder(shared.tokenizer, shared.stop_ids)
+        self._decode = Decoder(shared.encoder.tokenizer, shared.encoder.stop_ids)
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         """Gives the group its episodes. The request has the group's prompt, size, seed and sampling settings."""

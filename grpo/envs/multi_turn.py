@@ -7,7 +7,6 @@ import asyncio
 import itertools
 import logging
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
@@ -15,13 +14,13 @@ from functools import cache, partial
 from typing import Any
 
 from grpo.config import DataConfig, TaskSettings
+from grpo.data.rendering import is_text
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, Shared, require_chat_template
 from grpo.envs.step import Action, Step
-from grpo.envs.template import Template
+from grpo.envs.template import MEDIA_LIMIT, Template
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request, Session
-from grpo.images import as_words, images_in
-from grpo.images.decoding import BadImage
+from grpo.media import BadMedia, ModelInput
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
 from grpo.workers.wire import Outcome
 from grpo.workers.worker_process import WorkerProcess
@@ -39,7 +38,7 @@ class EpisodeState:
     index: int  # in its group
     seed: int  # a group shares it, so that its rewards differ by what the model did and not by luck
     prompt: Prompt
-    context: list[int]  # what the model reads next; it is replaced and never changed, as episodes may share it
+    context: ModelInput  # what the model reads next; it is replaced and never changed, as episodes may share it
     max_context: int
     episode: Episode = field(default_factory=Episode)
     recorded: int = 0  # how much of the context the episode's completions hold
@@ -61,20 +60,18 @@ class MultiTurn(Environment):
     def __init__(self, task: TaskSettings, shared: Shared) -> None:
         assert task.environment
         super().__init__(task, shared)
-        require_chat_template("environment", shared.tokenizer, task.data)
+        require_chat_template("environment", shared.encoder.tokenizer, task.data)
         self._config = task.environment
         self._max_tokens = task.max_episode_tokens
         self._supervisor = shared.supervisor
-        self._vision = shared.vision
+        self._encoder = shared.encoder
         self._runner = shared.executor[task.key("environment")]
         self.data_settings = _with_tools(task.data, self._runner.metadata.tools)
-        arguments = self.data_settings.chat_template_args
-        self._template = Template(shared.tokenizer, arguments, shared.stop_ids, shared.vision)
+        self._template = Template(shared.encoder, self.data_settings.chat_template_args)
         self._episode_ids = itertools.count()
         self._group_numbers = itertools.count()
         self._counts = Counter(environment_failures=0, environment_timeouts=0)
         self._inform_once = cache(log.info)
-        self._warn_once = cache(log.warning)
 
     def max_requests(self, group_size: int) -> int:
         return group_size
@@ -90,7 +87,7 @@ class MultiTurn(Environment):
         prompt = group.prompt
         limit = len(prompt.token_ids) + self._max_tokens
         episodes = [
-            EpisodeState(next(self._episode_ids), index, request.seed, prompt, prompt.token_ids, limit)
+            EpisodeState(next(self._episode_ids), index, request.seed, prompt, prompt.model_input, limit)
             for index in range(request.samples)
         ]
         try:
@@ -101,7 +98,7 @@ class MultiTurn(Environment):
             self._abandon(episodes)
         self._count_failures(number, group, episodes)
         # The group's prompt is what all of its episodes begin with, which is not the row's if `reset` added to it.
-        group.prompt = replace(prompt, token_ids=list(os.path.commonprefix(openings)))
+        group.prompt = prompt.read_as(ModelInput.shared_start(openings))
         group.episodes = [state.episode for state in episodes]
 
     async def _play_on(self, episodes: list[EpisodeState], request: Request, generator: Generator) -> None:
@@ -117,7 +114,7 @@ class MultiTurn(Environment):
         first = alike[0]
         seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
         room = min(request.max_new_tokens, first.tokens_left)
-        own = replace(request, prompt_ids=first.context, samples=len(alike), max_new_tokens=room, seed=seed)
+        own = replace(request.with_prompt(first.context), samples=len(alike), max_new_tokens=room, seed=seed)
         completions = await generator.generate(own)
         await self._all(map(self._after_turn, alike, completions))
 
@@ -144,25 +141,22 @@ class MultiTurn(Environment):
             return None
         step: Step = outcome.value
         state.steps.append(step)
-        if images_in(step.messages) and not (self._vision and self._vision.can_see):
-            self._warn_once("The environment has returned an image, but the model takes none. It reads [image] there.")
-            return replace(step, observations=as_words(step.messages))
-        return step
+        return self._template.readable(step)
 
-    async def _tokens_of(self, state: EpisodeState, render: Callable[..., list[int]], *arguments: Any) -> list[int]:
-        """Returns the tokens of what the users' code has answered, or none if it has a bad image, which fails it."""
+    async def _tokens_of(self, state: EpisodeState, render: Callable[..., ModelInput], *arguments: Any) -> ModelInput:
+        """Returns the tokens of what the users' code has answered, or none if it has bad media, which fail it."""
         try:
             return await self.tokenizer_thread.call(render, *arguments)
-        except BadImage as error:
-            state.failure = Outcome("raised", detail=f"{error.about('It returned an image that')}.")
-            return []
+        except BadMedia as error:
+            state.failure = Outcome("raised", detail=f"In what it returned, {error}.")
+            return ModelInput([])
 
     async def _after_turn(self, state: EpisodeState, completion: Completion) -> None:
         episode = state.episode
         reply_start = "" if episode.completions else state.prompt.reply_start
         unseen = state.context[state.recorded :]
-        episode.completions.append(replace(completion, prompt_ids=unseen, continues=bool(episode.completions)))
-        state.context = state.context + completion.token_ids
+        episode.completions.append(completion.with_context(unseen, continues=bool(episode.completions)))
+        state.context = state.context + ModelInput(completion.token_ids)
         state.recorded = len(state.context)
         episode.text = await self.tokenizer_thread.call(self._decode, completion, reply_start)
         episode.turns.append({"role": "assistant", "content": episode.text})
@@ -184,13 +178,14 @@ class MultiTurn(Environment):
             self._cut(episode, limit)
             return False
         between = partial(self._template.between_turns, **state.prompt.template_args)
-        token_ids = await self._tokens_of(state, between, state.context[-1], episode.turns[-1], observations)
+        last_token = state.context.token_ids[-1]
+        observed = await self._tokens_of(state, between, last_token, episode.turns[-1], observations)
         if state.failure:
             return False
-        if len(token_ids) >= state.tokens_left:
+        if len(observed) >= state.tokens_left:
             self._cut(episode, _MAX_TOKENS)
             return False
-        state.context = state.context + token_ids
+        state.context = state.context + observed
         episode.turns += observations
         return True
 
@@ -201,8 +196,10 @@ class MultiTurn(Environment):
             return "environment.max_turns"
         if math.fsum(step.seconds for step in state.steps) >= self._config.max_seconds:
             return "environment.max_seconds"
-        if images_in(observations) and not await self.tokenizer_thread.call(self._template.can_show, completions):
-            return "an image that followed a sampled image token"
+        if not is_text(observations):
+            can_show = await self.tokenizer_thread.call(self._encoder.can_show_media_after, completions)
+            if not can_show:
+                return MEDIA_LIMIT
         if not may_fit(state.steps[-1], state.tokens_left):
             return _MAX_TOKENS
         return None
@@ -253,5 +250,5 @@ def _by_context(episodes: list[EpisodeState]) -> list[list[EpisodeState]]:
     branches: dict[tuple[int, ...], list[EpisodeState]] = {}
     for state in episodes:
         if not state.over:
-            branches.setdefault(tuple(state.context), []).append(state)
+            branches.setdefault(tuple(state.context.comparable), []).append(state)
     return list(branches.values())

@@ -67,6 +67,6 @@ def as_text(value: str) -> str:
 
 
 def message_of(role: str, given: str | dict[str, Any]) -> dict[str, Any]:
-    """Returns the message for what users' code has answered: text, or content with images."""
+    """Returns the message for what users' code has answered: text, or a message's content with its media."""
     content = {"content": given} if isinstance(given, str) else given
     return {"role": role, **content, "content": as_text(content["content"])}

@@ -6,21 +6,24 @@ earlier turns. A short conversation with a placeholder turn is rendered instead,
 
 import copy
 import functools
+import logging
 import os
 import re
 from array import array
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import replace
+from typing import Any, Self
 
-from grpo.data.rendering import one_bos, render
+from grpo.data.rendering import Encoder, is_text, one_bos, render
+from grpo.envs.step import Step
 from grpo.errors import InputError, RunError
-from grpo.images import images_in
-from grpo.images.decoding import BadImage, decoded_size
-from grpo.types import Chat, Completion, Prompt, Tokenizer
+from grpo.images import as_words, images_in
+from grpo.images.decoding import BadImage
+from grpo.media import ModelInput
+from grpo.types import Chat, Prompt, Tokenizer
 
-if TYPE_CHECKING:
-    from grpo.model.vision import Vision
+log = logging.getLogger(__name__)
 
+MEDIA_LIMIT = "an image that followed a sampled image token"  # see `Encoder.can_show_media_after`
 PLACEHOLDER = "grpo0stand0in"
 _BREAK = "\ufdd0"  # a noncharacter, where text is cut before it is encoded
 _BROKEN_PLACEHOLDER = PLACEHOLDER[0] + _BREAK + PLACEHOLDER[1:]
@@ -31,13 +34,14 @@ _SPACE_AND_TAGS = re.compile(r"(?:\s|<[^<>]*>)*")
 class Template:
     """Renders and tokenises the parts of a conversation that the model does not write."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
-    ):
+    def __init__(self, encoder: Encoder, arguments: dict[str, Any]) -> None:
+        tokenizer = encoder.tokenizer
+        stop_ids = encoder.stop_ids
+        self._encoder = encoder
         self._tokenizer = tokenizer
         self._arguments = arguments
         self._stop_ids = stop_ids
-        self._vision = vision
+        self._warn_once = functools.cache(log.warning)
         self._stops = re.compile("|".join(re.escape(self.decode([token])) for token in stop_ids))
         self._with_bos = one_bos(tokenizer)
         self._markup = _markup_pattern(tokenizer)
@@ -67,19 +71,18 @@ class Template:
                 f"{error}. Set model.name to a model whose template takes them."
             ) from error
 
-    def conversation(self, chat: Chat, /, **changes: Any) -> list[int]:
+    def conversation(self, chat: Chat, /, **changes: Any) -> ModelInput:
         """Returns the tokens of a whole conversation, up to the model's next turn."""
         escaped = [self._escaped_message(m) if m["role"] in ("user", "tool") else m for m in chat]
-        vision = self._vision
-        if images_in(chat) and vision:
-            escaped = [m | {"content": vision.without_its_tokens(m["content"])} for m in escaped]
-            return self._with_bos(self._tokenize(self.render(escaped, **changes), chat))
+        if not is_text(chat):
+            text = self.render(self._encoder.without_media_tokens(escaped), **changes)
+            return self._encoder.encode(text, chat, self._encode_start)
         ids = array("i")
         for turn in filter(None, self._turn_ends.split(self.render(escaped, **changes))):
             ids += self._encode_turn(turn)
-        return self._with_bos(ids.tolist())
+        return ModelInput(self._with_bos(ids.tolist()))
 
-    def prompt_with(self, prompt: Prompt, opening: str | Chat, joint: str) -> list[int]:
+    def prompt_with(self, prompt: Prompt, opening: str | Chat, joint: str) -> ModelInput:
         """Returns the prompt's tokens with what `reset` returned: more messages, or text for the last one."""
         if isinstance(prompt.content, str) or not isinstance(prompt.content[-1]["content"], str):
             raise RunError(
@@ -96,9 +99,9 @@ class Template:
             added = [last] if last["content"] else []
             added += [self._escaped_message(message) for message in opening]
         text = self.render(earlier + added, prompt.reply_start, **prompt.template_args)
-        return self._with_bos(self._tokenize(text, earlier + added))
+        return self._encoder.encode(text, earlier + added, self._encode_start)
 
-    def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> list[int]:
+    def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> ModelInput:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
         escaped = [self._escaped_message(message) for message in observations]
         calls = turn.get("tool_calls")
@@ -114,9 +117,9 @@ class Template:
         stop = self._stops.search(rest)
         if stop and (calls or _SPACE_AND_TAGS.fullmatch(rest[: stop.start()])):
             rest = rest[stop.start() :]
-        ids = self._tokenize(rest, observations)
+        between = self._encoder.encode(rest, observations, self._encode)
         # After another stop token than the template's, the turn is still closed as the template closes it.
-        return ids[1:] if ids[:1] == [last_token] else ids
+        return between[1:] if between.token_ids[:1] == [last_token] else between
 
     def turn_in(self, chat: Chat, prefix: str) -> str:
         """Returns the placeholder turn of this conversation, as the model would write it after the prefix."""
@@ -130,32 +133,31 @@ class Template:
     def check(self, turn: dict[str, Any], role: dict[str, Any]) -> None:
         """Refuses a template whose turns can't be joined in this way."""
         word = "grpo0observation"
-        text = self.decode(self.between_turns(-1, turn, [role | {"content": word}]))
+        text = self.decode(self.between_turns(-1, turn, [role | {"content": word}]).token_ids)
         if word not in text or (turn.get("tool_calls") and not self._stops.match(text)):
             raise InputError(
                 f"environment: the model's chat template has no place for a {role['role']}'s message after the "
                 "model's turn and its stop token. Set model.name to a model whose template has."
             )
 
-    def can_show(self, after: Iterable[Completion]) -> bool:
-        """Says whether an image may follow these turns. vLLM would put it at an image token that was sampled."""
-        vision = self._vision
-        if not (vision and vision.can_see):
-            return True
-        return all(vision.token_id not in turn.token_ids for turn in after)
+    def readable(self, step: Step) -> Step:
+        """Returns the step, with a word in place of each image if the model takes none."""
+        if self._encoder.can_read(step.messages):
+            return step
+        self._warn_once("The environment has returned an image, but the model takes none. It reads [image] there.")
+        return replace(step, observations=as_words(step.messages))
 
     def as_shown(self, answer: dict[str, Any]) -> dict[str, Any]:
         """Returns a tool's answer, or an error for the model if its image is unusable: the model may have chosen it."""
         try:
-            for image in images_in([answer]):
-                assert self._vision  # or the image would have become a word
-                self._vision.layout(decoded_size(image))
+            self._encoder.check_media([answer])
         except BadImage as error:
             return {"role": answer["role"], "content": f"Error: {error.about('the image').rpartition('. ')[0]}."}
         return answer
 
-    def _tokenize(self, text: str, chat: Chat) -> list[int]:
-        return self._vision.tokenize(text, images_in(chat), self._encode) if self._vision else self._encode(text)
+    def _encode_start(self, text: str) -> list[int]:
+        """Returns the tokens of text that begins a conversation."""
+        return self._with_bos(self._encode(text))
 
     def _joined(self, prompt: str, observation: str, joint: str) -> str:
         return joint.join(text for text in (prompt, self._escaped(observation)) if text)

@@ -1,11 +1,11 @@
 """Plays episodes in which the model may call the users' functions. They run in tool_worker.py."""
 
 from grpo.config import TaskSettings
+from grpo.data.rendering import is_text
 from grpo.envs.environment import Shared
 from grpo.envs.multi_turn import EpisodeState, MultiTurn
 from grpo.envs.step import Action, Call, Step
 from grpo.envs.tool_calls import ToolCalls
-from grpo.images import images_in
 from grpo.types import Chat
 
 
@@ -18,7 +18,7 @@ class ToolEnvironment(MultiTurn):
         schemas = self._runner.metadata.tools
         if schemas:
             key = "environment.tools" if self._config.tools else "environment"
-            self._format = ToolCalls(schemas, self._template, shared.tokenizer, key)
+            self._format = ToolCalls(schemas, self._template, shared.encoder.tokenizer, key)
             self._counts.update(tool_calls=0, tool_errors=0)
 
     async def _respond(self, state: EpisodeState) -> Chat:
@@ -39,8 +39,8 @@ class ToolEnvironment(MultiTurn):
         turn, observations = call_format.messages(episode.text, calls, [answer["content"] for answer in answers])
         episode.turns[-1] = turn
         for observation, answer in zip(observations, answers, strict=True):
-            if images := answer.get("images"):
-                observation["images"] = images
+            for key, value in answer.items():  # the format has written the text, and any media come along
+                observation.setdefault(key, value)
         return observations
 
     async def _run_tools(self, state: EpisodeState, calls: list[Call]) -> Chat:
@@ -53,7 +53,7 @@ class ToolEnvironment(MultiTurn):
         if not step:
             return []
         answers = step.messages
-        if images_in(answers):
+        if not is_text(answers):
             answers = await self.tokenizer_thread.call(lambda: list(map(self._template.as_shown, step.messages)))
         self._counts.update(tool_calls=len(calls), tool_errors=step.tool_errors)
         return answers

@@ -1,8 +1,9 @@
 """Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol, Self
 
+from grpo.media import Media, ModelInput
 from grpo.supervisor import Wait
 from grpo.types import Completion
 
@@ -33,6 +34,14 @@ class Request:
     stop: tuple[str, ...] = ()  # a generator may end a completion soon after one of these; the environment then cuts it
     top_p: float = 1.0  # only for evaluations, as is top_k: the log-probabilities are then of no use
     top_k: int | None = None
+    media: Media = ()  # among `prompt_ids`; its completions have them too
+
+    @property
+    def prompt(self) -> ModelInput:
+        return ModelInput(self.prompt_ids, self.media)
+
+    def with_prompt(self, prompt: ModelInput) -> Self:
+        return replace(self, prompt_ids=prompt.token_ids, media=prompt.media)
 
 
 class Generator(Protocol):

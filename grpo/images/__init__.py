@@ -1,16 +1,19 @@
-"""Defines how images travel through a run, in messages and among tokens. None of this needs an image library.
+"""Defines an image, and how it travels in a chat. None of this needs an image library.
 
 A message's `content` stays text, with a mark where each of its `images` stands. Only at the edges (the chat template,
-rewards, agents, the run folder) does it become a list of parts.
+rewards, agents, the run folder) does the content become a list of parts. Beside tokens, an image travels as media.
 """
 
 import hashlib
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any
 
 from grpo.types import Chat
 
 MARK = "\ufdd1"  # a noncharacter
+
+Message = dict[str, Any]
+Part = dict[str, Any]
 
 
 class Image:
@@ -18,7 +21,8 @@ class Image:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self.key = hashlib.sha256(data).hexdigest()[:32]  # at once, or the event loop would do it when it compares
+        # It is hashed at once, or the event loop would have to do that when it compares two images.
+        self.key = hashlib.sha256(data).hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Image) and self.key == other.key
@@ -30,93 +34,73 @@ class Image:
         return f"<image of {len(self.data):,} bytes>"
 
 
-class ImageToken(int):
-    """Stands at each place in a list of tokens that an image's features fill. Its value is the model's placeholder.
-
-    It equals only a token of the same image. So prompts share a prefix only as far as their images agree, and a
-    placeholder that the model has sampled is an ordinary token.
-    """
-
-    image: Image
-    size: tuple[int, int]
-
-    def __new__(cls, value: int, image: Image, size: tuple[int, int]) -> Self:
-        token = super().__new__(cls, value)
-        token.image, token.size = image, size
-        return token
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ImageToken, (int(self), self.image, self.size)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, int) and _order(self) == _order(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __lt__(self, other: int) -> bool:
-        return _order(self) < _order(other)
-
-    def __gt__(self, other: int) -> bool:
-        return _order(self) > _order(other)
-
-    def __hash__(self) -> int:
-        return hash(_order(self))
-
-
-def _order(token: int) -> tuple[int, str]:
-    return int(token), token.image.key if isinstance(token, ImageToken) else ""
-
-
-def has_images(tokens: Iterable[int]) -> bool:
-    return ImageToken in map(type, tokens)
-
-
-def content_of(pieces: Iterable[Any]) -> dict[str, Any]:
+def content_of(pieces: Iterable[Any]) -> Message:
     """Returns a message's `content` for a sequence of texts and images, and its `images` if there are any."""
     pieces = list(pieces)
-    if not (images := [piece for piece in pieces if not isinstance(piece, str)]):
+    images = [piece for piece in pieces if not isinstance(piece, str)]
+    if not images:
         return {"content": "".join(pieces)}
-    return {"content": "".join(p.replace(MARK, "") if isinstance(p, str) else MARK for p in pieces), "images": images}
+    texts = [piece.replace(MARK, "") if isinstance(piece, str) else MARK for piece in pieces]
+    return {"content": "".join(texts), "images": images}
 
 
 def images_in(chat: str | Chat) -> list[Any]:
-    return [] if isinstance(chat, str) else [image for message in chat for image in _own(message)]
+    if isinstance(chat, str):
+        return []
+    return [image for message in chat for image in _images_of(message)]
 
 
-def with_parts(chat: Any, part: Callable[[Any], dict[str, Any]]) -> Any:
-    """Gives each message that has images a list of parts as its content. `part` makes that of an image."""
+def with_parts(chat: Any, part: Callable[[Any], Part]) -> Any:
+    """Gives each message that has images a list of parts as its content. `part` makes the part for an image."""
 
-    def convert(message: dict[str, Any]) -> dict[str, Any]:
-        first, *texts = message["content"].split(MARK, len(message["images"]))
-        parts = [{"type": "text", "text": first}]
-        for image, text in zip(message["images"], texts, strict=True):
-            parts += [part(image), {"type": "text", "text": text}]
-        return _without_images(message) | {"content": [one for one in parts if one.get("text") != ""]}
+    def parts_of(message: Message) -> list[Part]:
+        images = message["images"]
+        first_text, *later_texts = message["content"].split(MARK, len(images))
+        parts = _text_parts(first_text)
+        for image, text in zip(images, later_texts, strict=True):
+            parts.append(part(image))
+            parts += _text_parts(text)
+        return parts
 
-    return [convert(message) if _own(message) else message for message in chat] if images_in(chat) else chat
+    return _rewritten(chat, parts_of)
 
 
 def as_words(chat: Any) -> Any:
     """Writes `[image]` in place of each image, for whatever takes only text."""
+    return _rewritten(chat, lambda message: message["content"].replace(MARK, "[image]"))
+
+
+def converted(value: Any, convert: Callable[[Image], Any], part: Callable[[Image], Part]) -> Any:
+    """Converts an image, a chat, or lists of them. Any other value is left as it is."""
+    if isinstance(value, Image):
+        return convert(value)
+    if not isinstance(value, list) or not value:
+        return value
+    if isinstance(value[0], Image | list):
+        return [converted(item, convert, part) for item in value]
+    is_chat = all(isinstance(item, dict) and isinstance(item.get("content"), str) for item in value)
+    return with_parts(value, part) if is_chat else value
+
+
+def _images_of(message: Message) -> list[Any]:
+    """Returns the message's images. Without a mark in the text, `images` is only a key of the user's own."""
+    if "images" in message and MARK in message["content"]:
+        return list(message["images"])
+    return []
+
+
+def _rewritten(chat: Any, new_content: Callable[[Message], Any]) -> Any:
+    """Returns the chat with a new content in each message that has images, in place of its text and its images."""
     if not images_in(chat):
         return chat
-    return [_without_images(m) | {"content": m["content"].replace(MARK, "[image]")} if _own(m) else m for m in chat]
+    rewritten = []
+    for message in chat:
+        if _images_of(message):
+            others = {key: value for key, value in message.items() if key != "images"}
+            message = others | {"content": new_content(message)}
+        rewritten.append(message)
+    return rewritten
 
 
-def converted(value: Any, convert: Callable[[Image], Any], part: Callable[[Image], dict[str, Any]]) -> Any:
-    """Converts an image, a chat, or lists of them. Any other value is left as it is."""
-    if not isinstance(value, list) or not value:
-        return convert(value) if isinstance(value, Image) else value
-    if isinstance(value[0], dict):
-        is_chat = all(isinstance(message, dict) and isinstance(message.get("content"), str) for message in value)
-        return with_parts(value, part) if is_chat else value
-    return [converted(item, convert, part) for item in value] if isinstance(value[0], Image | list) else value
-
-
-def _own(message: dict[str, Any]) -> list[Any]:
-    return message["images"] if "images" in message and MARK in message["content"] else []
-
-
-def _without_images(message: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in message.items() if key != "images"}
+def _text_parts(text: str) -> list[Part]:
+    return [{"type": "text", "text": text}] if text else []

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from grpo.errors import InputError, shorten
 from grpo.images import Image, content_of, converted
+from grpo.media import BadMedia
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -30,7 +31,7 @@ _MOST_SIZES = 1 << 16
 _sizes: dict[str, tuple[int, int]] = {}  # by the image's key, so that its bytes are not kept
 
 
-class BadImage(Exception):
+class BadImage(BadMedia):
     """Says what is wrong with an image, and the cure. It is given the words that follow the image's name."""
 
     def about(self, name: str) -> str:

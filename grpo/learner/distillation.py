@@ -17,10 +17,7 @@ from grpo.types import TrainingSample
 def open_teacher(name: str, policy: Source, context: int) -> Source:
     """Reads the teacher's config and tokenizer, and refuses one that could not score the policy's samples."""
     try:
-        teacher = Source.open(name, vision=policy.vision.settings.model_copy(update={"train": False}))
-        teacher.vision.is_expected = False
-        if policy.vision.is_expected:
-            teacher.expect_images()
+        teacher = policy.open_teacher(name)
         teacher.check_context(context)
     except InputError as error:
         raise InputError(str(error).replace("model.name:", "teacher.name:", 1)) from error

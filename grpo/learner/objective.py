@@ -33,30 +33,35 @@ class Tokens:
 
     def episode_mean(self, values: Tensor) -> Tensor:
         """Returns, for each token, the mean of the values over its episode."""
-        return torch.zeros_like(values).index_add(0, self.episodes, values)[self.episodes] / self.lengths
+        sum_by_episode = torch.zeros_like(values).index_add(0, self.episodes, values)
+        return sum_by_episode[self.episodes] / self.lengths
 
 
-Loss = tuple[Tensor, dict[str, Tensor]]  # and metrics, also for each token
+Loss = tuple[Tensor, dict[str, Tensor]]  # each token's loss, and metrics that have an entry for each token too
 Objective = Callable[[Tokens], Loss]
 
 
 def token_clipped(tokens: Tokens) -> Loss:
     """Clips each token's ratio. GRPO, DAPO and Dr. GRPO differ only in bounds, advantages and normalization."""
-    return _clipped(tokens.logprobs - tokens.old_logprobs, tokens)
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    return _clipped(log_ratio, tokens)
 
 
 def gspo(tokens: Tokens) -> Loss:
     """Clips one ratio for a whole episode: the geometric mean of its tokens' ratios."""
-    return _clipped(tokens.episode_mean(tokens.logprobs - tokens.old_logprobs), tokens)
+    log_ratio = tokens.logprobs - tokens.old_logprobs
+    return _clipped(tokens.episode_mean(log_ratio), tokens)
 
 
 def without_rounding(log_ratio: Tensor, lengths: Tensor, on_policy: Tensor, variance: float) -> Tensor:
     """Takes out of each episode's log-ratio what the generator's rounding explains, which exceeds GSPO's clip range.
 
-    That is all of it for an on-policy episode. For an older one it is up to three standard errors, by the `variance`
-    of a token's log-ratio in on-policy episodes, and the bias of sampling from the rounded policy, which is half that.
+    For an on-policy episode, that is the whole log-ratio. For an older one, it is up to three standard errors and a
+    bias. `variance` is that of one token's log-ratio in on-policy episodes.
     """
-    margin = torch.where(on_policy, torch.inf, 3 * (variance / lengths).sqrt() + variance / 2)
+    standard_error = (variance / lengths).sqrt()
+    bias = variance / 2  # of sampling from the rounded policy
+    margin = torch.where(on_policy, torch.inf, 3 * standard_error + bias)
     return log_ratio - log_ratio.clamp(-margin, margin)
 
 
@@ -64,7 +69,8 @@ def cispo(tokens: Tokens) -> Loss:
     """Clips a token's importance weight and not its ratio, so that no token loses its gradient."""
     ratio = (tokens.logprobs.detach() - tokens.old_logprobs).exp()
     weight = ratio.clamp(1 - tokens.clip_low, 1 + tokens.clip_high)
-    return -weight * tokens.advantages * tokens.logprobs, {"clip_share": weight != ratio}
+    loss = -weight * tokens.advantages * tokens.logprobs
+    return loss, {"clip_share": weight != ratio}
 
 
 BUILT_IN: dict[str, Objective] = {
@@ -81,12 +87,14 @@ def kl_estimate(logprobs: Tensor, sampled_logprobs: Tensor, reference: Tensor) -
 
     With the ratio, both its mean and the mean of its gradient are exact, whichever policy sampled the tokens.
     """
-    ratio = (logprobs.detach() - sampled_logprobs).clamp(max=math.log(_MAX_KL_WEIGHT)).exp()
+    log_ratio = logprobs.detach() - sampled_logprobs
+    ratio = log_ratio.clamp(max=math.log(_MAX_KL_WEIGHT)).exp()
     distance = reference - logprobs.detach()
     estimate = ratio * (distance.expm1() - distance)
     # The derivative of that product is written out, since autograd would get it as a difference of two huge terms.
     derivative = -ratio * distance
-    return estimate + derivative * (logprobs - logprobs.detach())
+    zero_with_gradient = logprobs - logprobs.detach()
+    return estimate + derivative * zero_with_gradient
 
 
 @functools.cache
@@ -98,12 +106,8 @@ def find(name: str) -> Objective:
         objective = _checked(user_code.load(name))
     except InputError as error:
         raise InputError(f"learner.loss: {error}") from error
-    logprobs = torch.tensor([-0.5, -1.0, -2.0], requires_grad=True)
-    episodes = torch.tensor([0, 0, 1])
-    lengths = torch.tensor([2, 2, 1])
-    advantages = torch.tensor([1.0, 1.0, -1.0])
     try:
-        objective(Tokens(logprobs, -torch.ones(3), advantages, episodes, lengths, 0.2, 0.2, 3.0))
+        objective(_trial_tokens())
     except RunError as error:
         raise InputError(str(error)) from None
     except Exception as error:  # it is the user's code, and may raise anything
@@ -112,7 +116,23 @@ def find(name: str) -> Objective:
     return objective
 
 
+def _trial_tokens() -> Tokens:
+    """Returns an episode of two tokens with a positive advantage, and one of a single token with a negative one."""
+    return Tokens(
+        logprobs=torch.tensor([-0.5, -1.0, -2.0], requires_grad=True),
+        old_logprobs=-torch.ones(3),
+        advantages=torch.tensor([1.0, 1.0, -1.0]),
+        episodes=torch.tensor([0, 0, 1]),
+        lengths=torch.tensor([2, 2, 1]),
+        clip_low=0.2,
+        clip_high=0.2,
+        dual_clip=3.0,
+    )
+
+
 def _checked(function: Callable[[Tokens], Tensor | Loss]) -> Objective:
+    """Returns a user's function as an objective, which refuses a result of the wrong form."""
+
     def objective(tokens: Tokens) -> Loss:
         result = function(tokens)
         loss, metrics = result if isinstance(result, tuple) else (result, {})
@@ -122,21 +142,25 @@ def _checked(function: Callable[[Tokens], Tensor | Loss]) -> Objective:
                 "learner.loss: must return a tensor with a loss for each token, computed from tokens.logprobs, or "
                 "that and a dict of metrics of the same shape. Don't sum them: learner.normalization does."
             )
-        # Any name but this one could be that of another metric.
-        return loss, {name if name == "clip_share" else f"loss_{name}": values for name, values in metrics.items()}
+        return loss, {_metric_name(name): values for name, values in metrics.items()}
 
     return objective
+
+
+def _metric_name(name: str) -> str:
+    """Returns the name of a user's metric. Any but `clip_share` gets a prefix, as it could be another metric's."""
+    return name if name == "clip_share" else f"loss_{name}"
 
 
 def _clipped(log_ratio: Tensor, tokens: Tokens) -> Loss:
     """Returns PPO's -min(r A, clip(r) A). With a negative advantage, r counts only up to the dual clip."""
     ratio = log_ratio.detach().exp()
-    bounded = torch.where(
-        tokens.advantages >= 0,
-        ratio.clamp(max=1 + tokens.clip_high),
-        ratio.clamp(min=1 - tokens.clip_low, max=tokens.dual_clip),
-    )
+    if_positive = ratio.clamp(max=1 + tokens.clip_high)
+    if_negative = ratio.clamp(min=1 - tokens.clip_low, max=tokens.dual_clip)
+    bounded = torch.where(tokens.advantages >= 0, if_positive, if_negative)
     is_clipped = bounded != ratio
     # Masked before `exp`: an overflow there would turn a clipped token's gradient of 0 into NaN.
-    used = torch.where(is_clipped, bounded, log_ratio.masked_fill(is_clipped, 0).exp())
-    return -tokens.advantages * used, {"clip_share": is_clipped & (tokens.advantages != 0)}
+    with_gradient = log_ratio.masked_fill(is_clipped, 0).exp()
+    loss = -tokens.advantages * torch.where(is_clipped, bounded, with_gradient)
+    has_lost_gradient = is_clipped & (tokens.advantages != 0)
+    return loss, {"clip_share": has_lost_gradient}

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grpo.media import Media, ModelInput
 from grpo.model.attention import Blocks
 from grpo.types import TrainingSample, shared_length
 
@@ -26,7 +27,7 @@ class Layout:
     """Holds some samples' tokens as the model reads them."""
 
     inputs: dict[str, Any]  # for the model's call
-    flat_ids: list[int]  # its `input_ids`, which here still have their images
+    media: Media  # with their places in the flattened input
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
     places: list[NDArray[np.int64]]  # for each sample, where its tokens are in the flattened input
@@ -112,7 +113,7 @@ class Packed(Packer):
         """Returns as few micro-batches as fit the limit. Ranks wait for each other, so their sizes are alike."""
         trees = [list(_depth_first(group)) for group in groups]
         # The trunk is what all samples begin with, such as a system prompt. Every micro-batch has it once.
-        outermost = [_inputs(branch.sample) for tree in trees for branch in (tree[0], tree[-1])]
+        outermost = [_comparable(branch.sample) for tree in trees for branch in (tree[0], tree[-1])]
         trunk = shared_length(min(outermost), max(outermost))
         room = max(limit - trunk, 1)
         beyond_trunk = sum(_input_length(sample) - max(shared, trunk) for tree in trees for sample, shared in tree)
@@ -130,28 +131,29 @@ class Packed(Packer):
         return [batch.samples for batch in batches]
 
     def _lay_out(self, samples: Samples) -> Layout:
-        input_ids: list[int] = []
-        lengths = []  # of each branch's own tokens
-        prefixes = []  # how many tokens come before those
+        branches: list[ModelInput] = []  # what each sample adds to the row
+        prefixes = []  # how many tokens come before each branch
+        width = 0  # of the row so far
         pairs = 0.0
         path = np.arange(0)  # where the last sample's tokens are in the row
         places = {}
         for sample, shared in _depth_first(samples):
-            own = sample.token_ids[shared:-1]
+            own = sample.model_input[shared:-1]
             if own:
-                path = np.append(path[:shared], len(input_ids) + np.arange(len(own)))
-                input_ids += own
-                lengths.append(len(own))
+                path = np.append(path[:shared], width + np.arange(len(own)))
+                width += len(own)
+                branches.append(own)
                 prefixes.append(shared)
                 pairs += len(own) * (shared + len(own) / 2)
             places[id(sample)] = path
-        blocks = Blocks(lengths, prefixes, self.device, self.dtype)
+        row = ModelInput.joined(branches)
+        blocks = Blocks([len(branch) for branch in branches], prefixes, self.device, self.dtype)
         inputs = {
-            "input_ids": torch.tensor([input_ids]).to(self.device, non_blocking=True),
+            "input_ids": torch.tensor([row.token_ids]).to(self.device, non_blocking=True),
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
         }
-        return Layout(inputs, input_ids, len(input_ids), pairs, [places[id(sample)] for sample in samples])
+        return Layout(inputs, row.media, width, pairs, [places[id(sample)] for sample in samples])
 
 
 class Padded(Packer):
@@ -174,13 +176,13 @@ class Padded(Packer):
         return batches
 
     def _lay_out(self, samples: Samples) -> Layout:
-        rows = [_inputs(sample) for sample in samples]
+        rows = [sample.model_input[:-1] for sample in samples]
         width = max(map(len, rows))
-        flat_ids = [token for row in rows for token in row + [0] * (width - len(row))]
-        inputs = {"input_ids": torch.tensor(flat_ids).view(-1, width).to(self.device, non_blocking=True)}
+        flat = ModelInput.joined(row + ModelInput([0] * (width - len(row))) for row in rows)
+        inputs = {"input_ids": torch.tensor(flat.token_ids).view(-1, width).to(self.device, non_blocking=True)}
         pairs = sum(len(row) ** 2 / 2 for row in rows)
         places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
-        return Layout(inputs, flat_ids, self.size(samples), pairs, places)
+        return Layout(inputs, flat.media, self.size(samples), pairs, places)
 
 
 class _Branch(NamedTuple):
@@ -193,9 +195,9 @@ class _Piece(NamedTuple):
     samples: Samples
 
 
-def _inputs(sample: TrainingSample) -> list[int]:
-    """Returns the tokens that the model reads. The last one predicts nothing."""
-    return sample.token_ids[:-1]
+def _comparable(sample: TrainingSample) -> list[int]:
+    """Returns what the model reads, for comparing with another sample. The last token predicts nothing."""
+    return sample.model_input.comparable[:-1]
 
 
 def _input_length(sample: TrainingSample) -> int:
@@ -205,8 +207,8 @@ def _input_length(sample: TrainingSample) -> int:
 def _depth_first(samples: Samples) -> Iterator[_Branch]:
     """Walks the samples' prefix tree. In sorted order, a sample shares the most with the one just before it."""
     previous: list[int] = []
-    for sample in sorted(samples, key=_inputs):
-        inputs = _inputs(sample)
+    for sample in sorted(samples, key=_comparable):
+        inputs = _comparable(sample)
         yield _Branch(sample, shared_length(previous, inputs))
         previous = inputs
 

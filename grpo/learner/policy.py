@@ -23,7 +23,7 @@ from grpo.learner.optimizer import TrainedWeight
 from grpo.model import adapters, packs
 from grpo.model.fused import fuse_norms
 from grpo.model.saving import save_model
-from grpo.model.source import Source, language_model
+from grpo.model.source import Source
 from grpo.model.weights import LoraParts, WeightStream, skeleton_of
 
 if TYPE_CHECKING:
@@ -210,8 +210,8 @@ class Policy:
         from grpo.learner.distributed import sharding
 
         root = Root(prepare(source.skeleton(dtype)))
-        # Ranks have different images, so a tower in use is gathered with the root, and not each time that it runs.
-        by_layer = set(language_model(root.model).modules() if source.vision.is_expected else root.modules())
+        # A layer that only some ranks run is gathered with the root, and not each time that it runs.
+        by_layer = set(source.run_by_all_ranks(root.model).modules())
         self.collectives.shard(root, [layer for layer in root.layers if layer in by_layer], self._dtype)
         sharding.fill(root, loaded, self._device)
         with torch.no_grad():

@@ -44,7 +44,7 @@ class Scoring:
         probe = self.packer.micro_batch(FILLER)
         float32_head = has_float32_head(source.head_dtype, on_a_gpu=device.type == "cuda")
         self._logprobs = root(lambda model: Logprobs(model, settings.temperature, probe, float32_head))
-        self._tower = root(partial(Tower, source.vision))
+        self._tower = root(partial(Tower, source))
 
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         return self.through(self._root, batch)
@@ -55,7 +55,7 @@ class Scoring:
 
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         layout = batch.layout
-        with self._tower.showing(model, layout.flat_ids, layout.inputs, layout.inputs.get("grpo_attention")) as inputs:
+        with self._tower.showing(model, layout.media, layout.inputs, layout.inputs.get("grpo_attention")) as inputs:
             logprobs, entropy = self._logprobs(model, replace(batch, layout=replace(layout, inputs=inputs)))
         return logprobs + self._tower.zero(model), entropy
 

@@ -1,9 +1,7 @@
 """Writes a trained model in the form that it came in: the same class, tensor names and side files."""
 
 import json
-import shutil
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
 from torch import Tensor
@@ -11,7 +9,7 @@ from transformers import utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.model.chat_template import with_default_system_prompt
-from grpo.model.source import PROCESSOR_FILES, Source
+from grpo.model.source import Source
 from grpo.model.weights import WeightStream
 
 
@@ -24,25 +22,10 @@ def save_model(weights: WeightStream, source: Source, folder: Path, system_promp
     tensors |= _left_out(weights, source, tensors)
     weights.skeleton.save_pretrained(folder, state_dict=tensors, save_original_format=False)
     source.tokenizer.save_pretrained(folder)
-    for name in PROCESSOR_FILES:
-        if (source.folder / name).exists():
-            shutil.copyfile(source.folder / name, folder / name)
+    source.save_processor(folder)
     template = source.tokenizer.chat_template
     if system_prompt and isinstance(template, str):
         _write_template(with_default_system_prompt(template, system_prompt), folder)
-    if changes := source.vision.settings.processor:  # the model has learned from images of this kind
-        _change_image_processor(changes, folder)
-
-
-def _change_image_processor(changes: dict[str, Any], folder: Path) -> None:
-    """Changes its settings in each file that has them: at the top of the one, and in a section of the other."""
-    for name, section in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
-        file = folder / name
-        if file.exists():
-            settings = json.loads(file.read_bytes())
-            of_images = settings.get(section, {}) if section else settings
-            of_images.update(changes)
-            file.write_text(json.dumps(settings, indent=2))
 
 
 def _write_template(template: str, folder: Path) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import logging
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -26,7 +27,7 @@ logging.getLogger("transformers.configuration_utils").addFilter(lambda r: "pad_t
 
 _PROCESSORS_TEMPLATE = "chat_template.json"
 # What a multimodal model's processor reads, beside the tokenizer's files.
-PROCESSOR_FILES = (
+_PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
@@ -83,6 +84,25 @@ class Source:
         if isinstance(theirs, str) and not self.template_file and "image" not in str(self.tokenizer.chat_template):
             self.tokenizer.chat_template = theirs
             accept_plain_text(self.tokenizer)
+
+    def open_teacher(self, name: str) -> "Source":
+        """Opens a model that scores this one's samples. It prepares images as this one does, and is never trained."""
+        teacher = Source.open(name, vision=self.vision.settings.model_copy(update={"train": False}))
+        teacher.vision.is_expected = False
+        if self.vision.is_expected:
+            teacher.expect_images()
+        return teacher
+
+    def run_by_all_ranks(self, model: PreTrainedModel) -> torch.nn.Module:
+        """Returns the part of the model that ranks run in step. They have different images, so that is no tower."""
+        return language_model(model) if self.vision.is_expected else model
+
+    def save_processor(self, folder: Path) -> None:
+        """Writes the files of a multimodal model's processor, with the run's changes."""
+        for name in _PROCESSOR_FILES:
+            if (self.folder / name).exists():
+                shutil.copyfile(self.folder / name, folder / name)
+        self.vision.save_changes(folder)
 
     @property
     def context(self) -> int | None:
@@ -181,7 +201,7 @@ def _as_ids(eos_token_id: Any) -> list[int]:
 
 def _fetch_processor_files(name: str, folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
     """Gets them into the folder, for saving later. A tokenizer with no chat template takes the processor's."""
-    fetched = [file for file in PROCESSOR_FILES if _fetch(name, file)]
+    fetched = [file for file in _PROCESSOR_FILES if _fetch(name, file)]
     if _PROCESSORS_TEMPLATE in fetched and not tokenizer.chat_template:
         tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
 

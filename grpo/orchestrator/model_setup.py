@@ -16,6 +16,7 @@ from grpo.model import hardware
 from grpo.model.placement import Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
+from grpo.orchestrator.inputs import Inputs
 from grpo.storage.paths import RunPaths
 from grpo.storage.scratch import SHARED_MEMORY
 from grpo.supervisor.process import torchrun_rank
@@ -27,13 +28,13 @@ log = logging.getLogger(__name__)
 class ModelSetup:
     """Says which model runs where."""
 
-    def __init__(self, config: Config, has_images: bool, learners: int) -> None:
+    def __init__(self, config: Config, inputs: Inputs, learners: int) -> None:
         """Takes in `learners` the number of the learner's ranks on this node, or 0 for a command that only samples."""
         self.generator_kind = generator_kind(config.generator)
         self.placement = find_placement(config, self.generator_kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = Source.of(config.model)
-        if has_images or config.model.vision:
+        if inputs.has_images or config.model.vision:
             self.source.expect_images()
         self.source.vision.must_be_expected = self.generator_kind != "embedded" or torchrun_rank() is not None
         if self.source.vision.is_expected and config.teacher and config.teacher.url:

@@ -73,7 +73,7 @@ async def set_up(
     from grpo.orchestrator.model_setup import ModelSetup
 
     await executor.ready()
-    model = await thread.call(ModelSetup, config, inputs.has_images, learners)
+    model = await thread.call(ModelSetup, config, inputs, learners)
     source = model.source
 
     served_teacher = None

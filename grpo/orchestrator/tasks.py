@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 from grpo.config import DataConfig, TaskSettings
 from grpo.config.root import Config
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import Data, Rows
 from grpo.envs.environment import Shared
 from grpo.envs.kinds import Environments, environment_jobs
@@ -39,7 +40,7 @@ async def open_environments(
     tasks: list[TaskSettings], source: "Source", executor: Executor, supervisor: Supervisor, stack: AsyncExitStack
 ) -> Environments:
     thread = await stack.enter_async_context(Thread("tokenizer"))
-    shared = Shared(source.tokenizer, source.stop_ids, source.context, source.vision, thread, executor, supervisor)
+    shared = Shared(Encoder.of(source), source.context, thread, executor, supervisor)
     return await Environments.open(tasks, shared, stack)
 
 
@@ -112,4 +113,4 @@ def read_prompts(task: TaskSettings, source: "Source", rendering: DataConfig, ro
                 f"(data.max_prompt_tokens: {rendering.max_prompt_tokens}) don't fit the model's context "
                 f"of {source.context}. Lower one of them."
             )
-    return Prompts(rows, rendering, source.tokenizer, source.stop_ids, room, source.vision)
+    return Prompts(rows, rendering, Encoder.of(source), room)

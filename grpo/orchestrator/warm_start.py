@@ -45,7 +45,7 @@ class WarmStartCheckpoints:
         self._paths = run.folder.paths
         self._checkpoints = Checkpoints(self._paths.warm_start, 1, run.folder.check_still_ours)
         # A demonstration's tokens stand for the system prompt, the tools and the template's arguments.
-        tokens = [int(token) for token in setup.warm_start_batches(1)[0].token_ids[:_TOKENS_COMPARED]]
+        tokens = setup.warm_start_batches(1)[0].token_ids[:_TOKENS_COMPARED]
         self._settings = start.settings.stored(Trait.DECIDES_WARM_START) | {"lr": self.peak_lr, "tokens": tokens}
         if config.warm_start.from_answers:
             self._settings |= start.settings.stored(Trait.ORDERS_DATA)

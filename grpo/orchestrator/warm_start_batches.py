@@ -10,6 +10,7 @@ from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
 from grpo.data.gold_replies import GoldReplies
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.envs.reasoning import thinks_first
 from grpo.errors import InputError
 from grpo.model.chat_template import end_of_reply
@@ -69,13 +70,8 @@ def demonstration_batches(
 ) -> Batches:
     """Returns the batches of warm_start.data. `of_tasks` has the settings that render each task's prompts."""
     assert config.warm_start
-    samples_of = partial(
-        rows.samples,
-        tokenizer=source.tokenizer,
-        stop_ids=source.stop_ids,
-        config=_rendering_of_demonstrations(config, of_tasks),
-        vision=source.vision,
-    )
+    rendering = _rendering_of_demonstrations(config, of_tasks)
+    samples_of = partial(rows.samples, encoder=Encoder.of(source), config=rendering)
     return Batches(rows, samples_of, config.warm_start, config.run.seed, source.context)
 
 

@@ -197,7 +197,7 @@ def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[
         **{name: [value] * len(episodes) for name, value in group.prompt.columns.items()},
         "prompts": [prompt for prompt, _ in exchanges],
         "completions": [completion for _, completion in exchanges],
-        "completion_ids": [list(map(int, group.completion_row(episode).token_ids)) for episode in episodes],
+        "completion_ids": [group.completion_row(episode).token_ids for episode in episodes],
         "trainer_state": state,
     }
     if episodes[0].environment is not None:

@@ -10,7 +10,6 @@ import msgspec
 from grpo.config import SupervisorConfig, TeacherConfig
 from grpo.errors import InputError, RunError
 from grpo.http_client import HttpClient, HttpError, Unavailable, retrying
-from grpo.images import has_images
 from grpo.supervisor import Supervisor, Wait
 from grpo.types import Episode, Tokenizer, TrainingSample
 
@@ -73,7 +72,7 @@ class ServedTeacher:
             await asyncio.gather(*(self._supervisor.spawn("teacher", grade_one(episode)) for episode in episodes))
 
     async def _logprobs(self, sample: TrainingSample) -> list[float]:
-        if has_images(sample.token_ids):
+        if sample.media:
             raise RunError("An episode has an image, which a served teacher is not shown. Set teacher.name instead.")
         body = {"prompt": sample.token_ids, "max_tokens": 1, "prompt_logprobs": 0}
         try:

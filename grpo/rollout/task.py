@@ -105,6 +105,7 @@ class Task:
     def _sampling_request(self, prompt: Prompt, seed: int) -> Request:
         return Request(
             prompt_ids=prompt.token_ids,
+            media=prompt.media,
             samples=self.settings.group_size,
             max_new_tokens=self.settings.max_new_tokens,
             temperature=self.settings.temperature,

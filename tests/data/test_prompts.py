@@ -8,6 +8,7 @@ import transformers
 from grpo import InputError
 from grpo.config import DataConfig
 from grpo.data.prompts import Prompts, TokenBound
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from grpo.rollout.prompt_source import Order
 from tests.support import tiny
@@ -21,7 +22,8 @@ def prompts(tmp_path):
     def make(contents, tokenizer=None, room=None, **settings):
         (file := tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"prompt": c}) for c in contents))
         config = DataConfig(train=str(file), **settings)
-        return Prompts(read_data(config).train, config, tokenizer or tiny.tokenizer(), frozenset([tiny.EOS, 50]), room)
+        encoder = Encoder(tokenizer or tiny.tokenizer(), frozenset([tiny.EOS, 50]))
+        return Prompts(read_data(config).train, config, encoder, room)
 
     return make
 

@@ -10,6 +10,7 @@ import yaml
 from grpo import InputError
 from grpo.config import DataConfig
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from tests.data.samples import pairs, save
 from tests.support import templates, tiny
@@ -40,7 +41,8 @@ REAL = ["qwen3", "qwen2_5", "qwen3_coder", "llama3_1", "glm4moe", "gptoss", "gem
 def prompts(tmp_path):
     def make(rows, tokenizer=None, name="train.jsonl", **settings):
         config = DataConfig(train=save(tmp_path / name, rows), **settings)
-        return Prompts(read_data(config).train, config, tokenizer or tiny.tokenizer(), frozenset([tiny.EOS]), None)
+        encoder = Encoder(tokenizer or tiny.tokenizer(), frozenset([tiny.EOS]))
+        return Prompts(read_data(config).train, config, encoder, None)
 
     return make
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from grpo.data.rendering import Encoder
 from grpo.rollout.scorer import Scorer
 from tests.support import tiny
 from tests.support.parts import environments_of, executor_of, task_settings
@@ -44,7 +45,8 @@ def world(supervisor, stack, tmp_path, paths, instances):
         environments = await environments_of(task, None, STOPS, executor, supervisor, stack)
 
         def with_tokenizer(tokenizer):
-            environment = replace(environments, shared=replace(environments.shared, tokenizer=tokenizer)).of(task)
+            shared = replace(environments.shared, encoder=Encoder(tokenizer, STOPS))
+            environment = replace(environments, shared=shared).of(task)
             return World(task, environment, Scorer(task, executor, supervisor), tokenizer)
 
         made = with_tokenizer(tiny.tokenizer(chat or template()))

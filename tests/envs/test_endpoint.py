@@ -11,6 +11,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from grpo.config import AgentConfig
+from grpo.data.rendering import Encoder
 from grpo.envs.agents import endpoint as endpoint_module
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
@@ -67,7 +68,7 @@ async def episode(supervisor):
         def start(*texts, **settings):
             made = Scripted(texts)
             config = AgentConfig(use="a.py:run", **settings)
-            shared = OfAllSessions(config, Codec(made.tokenizer, {}, STOPS), thread, config.context(512))
+            shared = OfAllSessions(config, Codec(Encoder(made.tokenizer, STOPS), {}), thread, config.context(512))
             made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
             made.opened = stack.enter_context(contextlib.ExitStack())
             made.opened.enter_context(endpoint.open_to(made.session))
@@ -307,7 +308,7 @@ def test_a_conversation_that_is_encoded_turn_by_turn_has_the_tokens_of_the_whole
     source = Source.open(smol_model)
     texts = ["", " a ", "\n\n", "é 12", "<", " a "]
     chat = [{"role": role, "content": text} for text in texts for role in ("user", "assistant")]
-    template = Template(source.tokenizer, {}, source.stop_ids)
+    template = Template(Encoder.of(source), {})
     for length in range(1, len(chat), 2):
         whole = source.tokenizer.apply_chat_template(chat[:length], add_generation_prompt=True)
-        assert template.conversation(chat[:length]) == whole["input_ids"]
+        assert template.conversation(chat[:length]).token_ids == whole["input_ids"]

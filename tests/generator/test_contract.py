@@ -5,6 +5,7 @@ import math
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -178,7 +179,8 @@ def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():
         vocab_size=tiny.VOCABULARY, hidden_size=16, num_hidden_layers=1, initializer_range=0.5
     )
     model = transformers.MambaForCausalLM(shape).eval()
-    batch = PaddedBatch(model, Tower(Vision("mamba", shape, tiny.tokenizer(), None), model), slots=2)
+    source = SimpleNamespace(vision=Vision("mamba", shape, tiny.tokenizer(), None))
+    batch = PaddedBatch(model, Tower(source, model), slots=2)
     completions = [
         Sequence(replace(REQUEST, prompt_ids=list(range(9, end))), random.Random(0), str) for end in (11, 20)
     ]

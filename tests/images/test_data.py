@@ -15,6 +15,7 @@ import pytest
 
 from grpo.config import DataConfig, VisionConfig
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from grpo.errors import InputError
 from grpo.images import Image, images_in
@@ -42,7 +43,7 @@ def read(tmp_path, seeing):
     def prompts(rows, name="rows.jsonl", kind="idefics3", processor=None, **settings):
         config = DataConfig(train=rows if isinstance(rows, str) else write_rows(tmp_path, rows, name), **settings)
         data, source = read_data(config), Source.open(str(seeing(kind)), vision=VisionConfig(processor=processor or {}))
-        return Prompts(data.train, config, source.tokenizer, source.stop_ids, None, source.vision)
+        return Prompts(data.train, config, Encoder.of(source), None)
 
     return prompts
 
@@ -99,9 +100,7 @@ def test_prompts_are_measured_with_their_images(read, tmp_path, kind, caplog):
 
 def test_the_processor_can_be_changed(read):
     rows = [{"prompt": "Q", "image": "a.png"}]
-    assert (
-        list(map(int, read(rows, processor={"do_image_splitting": False})[0].token_ids)).count(vision.PLACEHOLDER) == 4
-    )
+    assert read(rows, processor={"do_image_splitting": False})[0].token_ids.count(vision.PLACEHOLDER) == 4
     with pytest.raises(InputError, match=r"no do_splitting.*do_image_splitting"):
         read(rows, processor={"do_splitting": False})
 

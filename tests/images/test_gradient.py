@@ -8,6 +8,7 @@ import torch
 
 from grpo.config import DataConfig, VisionConfig
 from grpo.data.prompts import Prompts
+from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.protocol import Request
@@ -41,8 +42,8 @@ def prompts_of(folder, tmp_path, rows=ROWS):
         for row in rows
     ]
     config, source = DataConfig(train=write_rows(tmp_path, lines)), Source.open(str(folder), vision=VisionConfig())
-    prompts = Prompts(read_data(config).train, config, source.tokenizer, source.stop_ids, None, source.vision)
-    return source, [prompts[row].token_ids for row in range(len(rows))]
+    prompts = Prompts(read_data(config).train, config, Encoder.of(source), None)
+    return source, [prompts[row].model_input for row in range(len(rows))]
 
 
 async def sampled(supervisor, source, prompts):
@@ -53,7 +54,8 @@ async def sampled(supervisor, source, prompts):
         EmbeddedGenerator.open(supervisor, thread, Gate(is_open=True), *setting) as it,
     ):
         await it.sync_weights(WeightStream.of(source.load(torch.float32)), 0)
-        requests = [Request(ids, 3, 12, 1.0, frozenset([tiny.EOS]), 10 * seed) for seed, ids in enumerate(prompts)]
+        stops = frozenset([tiny.EOS])
+        requests = [Request([], 3, 12, 1.0, stops, 10 * seed).with_prompt(one) for seed, one in enumerate(prompts)]
         groups = await asyncio.gather(*map(it.generate, requests))
     return [[Episode([c], advantage=a) for c, a in zip(group, (1.0, -0.3, -0.9), strict=True)] for group in groups]
 
@@ -76,9 +78,9 @@ def naive_gap_and_backward(reference, groups, rows=ROWS):
 @pytest.mark.parametrize("kind", vision.KINDS)
 async def test_tokens_logprobs_and_gradient_are_the_naive_ones(kind, seeing, supervisor, tmp_path):
     (source, prompts), reference = prompts_of(seeing(kind), tmp_path), vision.Naive(seeing(kind))
-    assert [list(map(int, ids)) for ids in prompts] == [reference.inputs(row).input_ids[0].tolist() for row in ROWS]
+    assert [one.token_ids for one in prompts] == [reference.inputs(row).input_ids[0].tolist() for row in ROWS]
     plain = source.tokenizer.encode(reference.text(ROWS[2]), add_special_tokens=False)
-    assert source.vision.collapse(prompts[2])[0] == plain  # which is what vLLM takes
+    assert source.vision.collapse(prompts[2]) == plain  # which is what vLLM takes
     groups = await sampled(supervisor, source, prompts)
     assert naive_gap_and_backward(reference, groups) < 1e-4
     for micro_batch_tokens in (4096, 60):

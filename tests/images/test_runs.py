@@ -9,6 +9,7 @@ import transformers
 
 import grpo
 from grpo.config import EnvironmentConfig
+from grpo.data.rendering import Encoder
 from grpo.envs.step import Call
 from grpo.envs.template import Template
 from grpo.envs.tool_worker import Tools
@@ -142,10 +143,11 @@ async def test_a_tool_shows_its_image_and_the_model_is_told_of_one_that_cannot_b
     tools = Tools(EnvironmentConfig(tools=[f"{tmp_path}/own.py:crop"]))
     step = await tools.answer([Call("crop", {"width": 20}), Call("crop", {"width": 1000})])
     source = Source.open(str(seeing("qwen3_vl")))
-    template = Template(source.tokenizer, {}, source.stop_ids, source.vision)
-    ids = template.between_turns(tiny.END_OF_TURN, {}, list(map(template.as_shown, step.messages)))
-    assert [token.size for token, _ in source.vision.places(ids)] == [(20, 2)]
-    assert re.search(r"Here:<\|vision_start.*Error: the image of 1000 by 2 pixels is refused", template.decode(ids))
+    template = Template(Encoder.of(source), {})
+    shown = template.between_turns(tiny.END_OF_TURN, {}, list(map(template.as_shown, step.messages)))
+    assert [attachment.content.size for attachment in shown.media] == [(20, 2)]
+    text = template.decode(shown.token_ids)
+    assert re.search(r"Here:<\|vision_start.*Error: the image of 1000 by 2 pixels is refused", text)
 
 
 def test_a_model_that_takes_no_images_is_refused_them(project, tiny_model):

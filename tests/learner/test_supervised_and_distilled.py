@@ -9,6 +9,7 @@ import torch
 from grpo import InputError
 from grpo.config import DataConfig, LearnerConfig, LoraConfig, WarmStartConfig
 from grpo.data.demonstrations import Demonstrations
+from grpo.data.rendering import Encoder
 from grpo.learner.distillation import open_teacher
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.learner import Learner
@@ -37,7 +38,7 @@ def learner_with(folder, lora=None, config=None, **settings):
 
 def samples_of(tmp_path, row, chat=HERMES, **settings):
     (file := tmp_path / "demos.jsonl").write_text(json.dumps(row))
-    return Demonstrations(str(file)).samples(0, tiny.tokenizer(chat), STOPS, DataConfig(**settings))
+    return Demonstrations(str(file)).samples(0, Encoder(tiny.tokenizer(chat), STOPS), DataConfig(**settings))
 
 
 def marked(samples):

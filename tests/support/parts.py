@@ -2,6 +2,7 @@
 
 from grpo import Config
 from grpo.config import SandboxConfig
+from grpo.data.rendering import Encoder
 from grpo.envs.environment import Shared
 from grpo.envs.kinds import Environments, environment_jobs
 from grpo.rollout.scorer import reward_jobs
@@ -27,6 +28,5 @@ async def executor_of(task, columns, supervisor, stack, paths):
 
 async def environments_of(task, tokenizer, stop_ids, executor, supervisor, stack, context=None):
     thread = await stack.enter_async_context(Thread("tokenizer"))
-    return await Environments.open(
-        [task], Shared(tokenizer, stop_ids, context, None, thread, executor, supervisor), stack
-    )
+    shared = Shared(Encoder(tokenizer, stop_ids), context, thread, executor, supervisor)
+    return await Environments.open([task], shared, stack)

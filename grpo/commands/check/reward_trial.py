@@ -62,4 +62,5 @@ def _is_higher(score: float | None, other: float | None) -> bool:
 def _episode(prompt: Prompt, text: str, source: Source) -> Episode:
     stop = sorted(source.stop_ids)[:1]
     token_ids = [*source.tokenizer.encode(text, add_special_tokens=False), *stop]
-    return Episode([Completion(prompt.token_ids, token_ids, [0.0] * len(token_ids), "stop", 0)], text)
+    completion = Completion(prompt.token_ids, token_ids, [0.0] * len(token_ids), "stop", 0, media=prompt.media)
+    return Episode([completion], text)

@@ -116,7 +116,7 @@ def _show_first_prompt(task: TaskSettings, prompts: Prompts, source: Source) -> 
     if task.agent:
         log.info("\nThe agent gets row %d as the prompt %s\n", row, shorten(repr(prompt.as_in_the_row), 2000))
     else:
-        log.info("\nThe model reads row %d as:\n%s\n", row, shorten(readable(prompt.token_ids, source), 2000))
+        log.info("\nThe model reads row %d as:\n%s\n", row, shorten(readable(prompt.model_input, source), 2000))
 
 
 def _show_lengths(task: TaskSettings, prompts: Prompts, source: Source, config: Config) -> None:

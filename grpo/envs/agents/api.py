@@ -1,12 +1,14 @@
 """Defines what OpenAI's two APIs have in common: a call, its replies, its errors, and what can't be trained on."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
 
+from grpo.data.rendering import with_parsed_arguments
 from grpo.images import Image, content_of
-from grpo.images.decoding import from_data_url
+from grpo.images.decoding import for_users, from_data_url
 from grpo.types import Chat
 
 MODEL = "policy"  # with no slash, which some frameworks take for a provider's prefix
@@ -142,6 +144,20 @@ def message_of(role: str, content: str | list[Part] | None, **more: Any) -> Json
     pieces = map(_piece, content) if isinstance(content, list) else [content or ""]
     message = {"role": "system" if role == "developer" else role, **content_of(pieces)}
     return message | {key: value for key, value in more.items() if value}
+
+
+def message_key(message: Json) -> tuple[Any, ...]:
+    """Returns what a message says. Clients strip the model's text, and write its calls' ids and arguments anew."""
+    if message["role"] != "assistant":
+        return message["role"], message["content"], message.get("tool_call_id"), *message.get("images", ())
+    calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
+    called = json.dumps(calls, sort_keys=True) if calls else ""
+    return "assistant", message["content"].strip(), message.get("reasoning_content", "").strip(), called
+
+
+def row_for_agent(row: Json) -> Json:
+    """Returns the row with its images as data URLs, which an agent can send back as they are. It blocks."""
+    return for_users(row, as_urls=True)
 
 
 def tool_call(call_id: str, name: str, arguments: str) -> Json:

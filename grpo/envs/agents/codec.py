@@ -6,8 +6,9 @@ Its methods block, so all but short texts go to the tokenizer's thread.
 import functools
 import json
 import secrets
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from grpo.data.rendering import Encoder
 from grpo.envs import step
 from grpo.envs.agents import api
 from grpo.envs.agents.api import ApiError, Call, Json
@@ -16,38 +17,28 @@ from grpo.envs.decoding import Decoder
 from grpo.envs.template import Template
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
-from grpo.images import images_in
+from grpo.media import ModelInput
 from grpo.rewards.thinking import split_thinking
-from grpo.types import Chat, Completion, Tokenizer
-
-if TYPE_CHECKING:
-    from grpo.model.vision import Vision
+from grpo.types import Chat, Completion
 
 
 class Codec:
     """Translates between the messages of OpenAI's API and the tokens of one model."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, arguments: dict[str, Any], stop_ids: frozenset[int], vision: "Vision | None" = None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._vision = vision
-        self._decode = Decoder(tokenizer, stop_ids)
-        self._template = Template(tokenizer, arguments, stop_ids, vision)
-        self.can_show = self._template.can_show
+    def __init__(self, encoder: Encoder, arguments: dict[str, Any]) -> None:
+        self.encoder = encoder
+        self._decode = Decoder(encoder.tokenizer, encoder.stop_ids)
+        self._template = Template(encoder, arguments)
         self._template.check({}, {"role": "user"})
         self._tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
 
-    def encode(self, call: Call, parent: Turn | None, messages: Chat) -> list[int]:
+    def encode(self, call: Call, parent: Turn | None, messages: Chat) -> ModelInput:
         """Returns the tokens of the messages: of a whole conversation, or of those that follow the parent's answer."""
         if call.tools:
             self._tool_calls(json.dumps(call.tools))  # a model that can't call tools ends the run
-        if images_in(messages):
-            if not (self._vision and self._vision.can_see):
-                raise ApiError(
-                    "This model takes no images. Leave them out, or train a vision-language model.", "not_text"
-                )
-            self._vision.layout  # noqa: B018 (a processor that can't be loaded ends the run)
+        if not self.encoder.can_read(messages):
+            raise ApiError("This model takes no images. Leave them out, or train a vision-language model.", "not_text")
+        self.encoder.check_media(messages)  # outside the `try`, since a processor that can't be loaded ends the run
         changes = call.template_args | ({"tools": call.tools} if call.tools else {})
         try:
             if not parent:
@@ -83,7 +74,7 @@ class Codec:
 
     def _new_tool_calls(self, tools: str) -> ToolCalls:
         schemas = json.loads(tools)
-        return ToolCalls(schemas, self._template.with_arguments(tools=schemas), self._tokenizer, "agent")
+        return ToolCalls(schemas, self._template.with_arguments(tools=schemas), self.encoder.tokenizer, "agent")
 
 
 def _before_a_stop(text: str, stops: list[str]) -> str:

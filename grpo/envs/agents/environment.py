@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,8 +17,7 @@ from grpo.envs.agents.launcher import Kill, Start
 from grpo.envs.agents.session import AgentSession, OfAllSessions
 from grpo.envs.environment import Environment, Shared, require_chat_template
 from grpo.generator.protocol import Generator, Request, Session
-from grpo.images import has_images
-from grpo.images.decoding import for_users
+from grpo.media import ModelInput
 from grpo.supervisor import Wait
 from grpo.types import Episode, Fate, Group
 from grpo.workers.wire import Outcome
@@ -50,7 +48,7 @@ class AgentEnvironment(Environment):
     def __init__(self, task: TaskSettings, shared: Shared, host: AgentHost) -> None:
         assert task.agent
         super().__init__(task, shared)
-        require_chat_template("agent", shared.tokenizer, task.data)
+        require_chat_template("agent", shared.encoder.tokenizer, task.data)
         self._config = task.agent
         self._rewards = task.reward_weights  # besides those that the agent returns
         self._supervisor = shared.supervisor
@@ -58,7 +56,7 @@ class AgentEnvironment(Environment):
         self._processes = host.processes(task.agent.workers)
         self._runner = shared.executor[task.key("agent")]
         self._worker = self._runner.least_busy()  # there is only one
-        codec = Codec(shared.tokenizer, task.data.chat_template_args, shared.stop_ids, shared.vision)
+        codec = Codec(shared.encoder, task.data.chat_template_args)
         context = task.agent.context(shared.model_context)
         self._of_all_sessions = OfAllSessions(task.agent, codec, shared.tokenizer_thread, context)
         self._episode_ids = itertools.count()
@@ -79,15 +77,15 @@ class AgentEnvironment(Environment):
         number = next(self._group_numbers)
         request = replace(request, session=Session())
         row = group.prompt.columns | {"prompt": group.prompt.as_in_the_row}
-        if has_images(group.prompt.token_ids):
-            row = await self.tokenizer_thread.call(for_users, row, as_urls=True)
+        if group.prompt.media:
+            row = await self.tokenizer_thread.call(api.row_for_agent, row)
         plays = (self._play_one(row, request, generator, index) for index in range(request.samples))
         results = await asyncio.gather(*(self._supervisor.spawn("agent", play) for play in plays))
         group.episodes = [episode for episode, _ in results]
         self._count_failures(number, group, results)
         # The group's prompt is what its episodes' last rows begin with, which the agent has chosen and not the row.
         starts = [_start_of_last_row(episode) for episode in group.episodes if episode.completions]
-        group.prompt = replace(group.prompt, token_ids=list(os.path.commonprefix(starts)))
+        group.prompt = group.prompt.read_as(ModelInput.shared_start(starts))
 
     def _count_failures(self, number: int, group: Group, results: list[tuple[Episode, Outcome | None]]) -> None:
         failures = [(episode, failure) for episode, failure in results if failure]
@@ -156,8 +154,8 @@ class AgentEnvironment(Environment):
         return outcome
 
 
-def _start_of_last_row(episode: Episode) -> list[int]:
-    return next(completion.prompt_ids for completion in reversed(episode.completions) if not completion.continues)
+def _start_of_last_row(episode: Episode) -> ModelInput:
+    return next(completion.context for completion in reversed(episode.completions) if not completion.continues)
 
 
 def _episode_of(session: AgentSession) -> Episode:

@@ -3,13 +3,12 @@
 The messages of all calls form a tree. Looking a call up walks it once, however many calls there have been.
 """
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpo.data.rendering import with_parsed_arguments
-from grpo.envs.agents.api import Json
+from grpo.envs.agents.api import Json, message_key
+from grpo.media import ModelInput
 from grpo.types import Chat, Completion, shared_length
 
 
@@ -23,13 +22,10 @@ class Turn:
     text: str
     is_whole: bool  # the answer has all that was sampled, so that a later call may go on from those tokens
 
-    def token_ids(self) -> list[int]:
+    def whole(self) -> ModelInput:
         """Returns its context and what was sampled."""
-        token_ids: list[int] = []
-        for turn in reversed(list(self.ancestry())):
-            token_ids += turn.completion.prompt_ids
-            token_ids += turn.completion.token_ids
-        return token_ids
+        oldest_first = reversed(list(self.ancestry()))
+        return ModelInput.joined(turn.completion.whole for turn in oldest_first)
 
     def ancestry(self) -> Iterator["Turn"]:
         turn: Turn | None = self
@@ -59,7 +55,7 @@ class History:
         last = max(places, default=0)
         node = self._roots.get(setting)
         for message in messages[: last + 1]:
-            node = node and node.children.get(_key(message))
+            node = node and node.children.get(message_key(message))
         rest = messages[last + 1 :]
         if node and node.turn and rest:
             return node.turn, rest
@@ -68,7 +64,7 @@ class History:
     def add(self, setting: str, turn: Turn) -> None:
         node = self._roots.setdefault(setting, _Node({}))
         for index, message in enumerate(turn.messages):
-            node = node.children.setdefault(_key(message), _Node(message))
+            node = node.children.setdefault(message_key(message), _Node(message))
             if message == node.message:  # so that a long history is held once, and not for each call
                 turn.messages[index] = node.message
         if turn.is_whole:
@@ -94,7 +90,7 @@ class History:
         calls = []
         last: Chat = []
         for turn in self.turns:
-            kept = shared_length(list(map(_key, last)), list(map(_key, turn.messages[:-1])))
+            kept = shared_length(list(map(message_key, last)), list(map(message_key, turn.messages[:-1])))
             parent = self.turns.index(turn.parent) if turn.parent else None
             calls.append({"continues": parent, "kept": kept, "messages": turn.messages[kept:]})
             last = turn.messages
@@ -104,15 +100,6 @@ class History:
 def _as_a_row(turns: list[Turn]) -> list[Completion]:
     """Returns the completions of turns that continue each other. The first one gets its whole context."""
     first, *later = turns
-    context = first.parent.token_ids() if first.parent else []
-    opening = replace(first.completion, prompt_ids=context + first.completion.prompt_ids)
+    earlier = first.parent.whole() if first.parent else ModelInput([])
+    opening = first.completion.with_context(earlier + first.completion.context)
     return [opening, *(replace(turn.completion, continues=True) for turn in later)]
-
-
-def _key(message: Json) -> tuple[Any, ...]:
-    """Returns what a message says. Clients strip the model's text, and write its calls' ids and arguments anew."""
-    if message["role"] != "assistant":
-        return message["role"], message["content"], message.get("tool_call_id"), *message.get("images", ())
-    calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
-    called = json.dumps(calls, sort_keys=True) if calls else ""
-    return "assistant", message["content"].strip(), message.get("reasoning_content", "").strip(), called

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from grpo.config import AgentConfig
+from grpo.data.rendering import is_text
 from grpo.envs.agents.api import ApiError, Call, Reply
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.history import History, Turn
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
 from grpo.generator.protocol import Generator, Request
-from grpo.images import images_in
+from grpo.media import ModelInput
 from grpo.supervisor import Thread, clock
 from grpo.types import Chat, hashed_seed
 
@@ -52,7 +53,7 @@ class Admitted:
     messages: Chat
     setting: str
     parent: Turn | None
-    new_ids: list[int]
+    unseen: ModelInput  # what follows the parent's tokens
     request: Request
     limit: str  # the one that bounds its length
 
@@ -116,8 +117,8 @@ class AgentSession:
             self._shared.say_once("ignored", logging.INFO, ignored)
         messages = self._whole_conversation(call)
         setting = json.dumps([call.tools, call.template_args])
-        parent, new_ids = await self._encode(replace(call, messages=messages), setting)
-        context = (parent.token_ids() if parent else []) + new_ids
+        parent, unseen = await self._encode(replace(call, messages=messages), setting)
+        context = parent.whole() + unseen if parent else unseen
         if len(context) >= self._shared.context:
             raise self.overflow(len(context))
         await self._wait_for_tokens(self._request.max_new_tokens * call.choices)
@@ -131,8 +132,8 @@ class AgentSession:
         seed = hashed_seed(self._request.seed, self._index, self._calls)
         self._calls += call.choices
         self._tokens += room * call.choices
-        request = replace(self._request, prompt_ids=context, samples=call.choices, max_new_tokens=room, seed=seed)
-        return Admitted(call, messages, setting, parent, new_ids, request, limit)
+        request = replace(self._request.with_prompt(context), samples=call.choices, max_new_tokens=room, seed=seed)
+        return Admitted(call, messages, setting, parent, unseen, request, limit)
 
     def _whole_conversation(self, call: Call) -> Chat:
         if call.previous and call.previous not in self._by_id:
@@ -140,13 +141,13 @@ class AgentSession:
         earlier = self._by_id[call.previous] if call.previous else []
         return [*call.instructions, *earlier, *call.messages]
 
-    async def _encode(self, call: Call, setting: str) -> tuple[Turn | None, list[int]]:
+    async def _encode(self, call: Call, setting: str) -> tuple[Turn | None, ModelInput]:
         """Returns the turn that the call goes on from, if any, and the tokens of the messages that follow that turn."""
         codec = self._shared.codec
         parent, unseen = self.history.continued_by(setting, call.messages)
-        if parent and images_in(unseen):
+        if parent and not is_text(unseen):
             earlier = [turn.completion for turn in parent.ancestry()]
-            if not await self.thread.call(codec.can_show, earlier):
+            if not await self.thread.call(codec.encoder.can_show_media_after, earlier):
                 parent = None
                 unseen = call.messages
         if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * self._shared.context:
@@ -182,7 +183,7 @@ class AgentSession:
                 decode = partial(self._shared.codec.decode, admitted.call, sampled)
                 is_short = len(sampled.token_ids) <= _SHORT_ANSWER
                 completion, text, message, is_whole = decode() if is_short else await self.thread.call(decode)
-                own = replace(completion, prompt_ids=admitted.new_ids)
+                own = completion.with_context(admitted.unseen)
                 turns.append(Turn(admitted.parent, own, [*admitted.messages, message], text, is_whole))
             return turns
         finally:  # the whole room was set aside, since calls may run side by side

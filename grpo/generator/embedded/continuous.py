@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Sequence, extend
-from grpo.images import has_images
+from grpo.media import ModelInput
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
-from grpo.model.tower import Tower
+from grpo.model.tower import Tower, position_shifts
 from grpo.types import shared_length
 
 # The owner of an entry of the cache is a sequence's index in its group, or one of these two.
@@ -96,24 +96,24 @@ class ContinuousBatch:
         What all prompts begin with, such as a system prompt, stands in the pack once. As far as the last pack began
         the same way, it is not computed at all.
         """
-        prompts = [group[0].request.prompt_ids for group in groups]
+        prompts = [group[0].request.prompt for group in groups]
         lengths = [len(prompt) for prompt in prompts]
         device = self._model.device
         # Each prompt keeps a token of its own, for its logits.
-        trunk = min(shared_length(min(prompts), max(prompts)), min(lengths) - 1)
+        trunk = min(len(ModelInput.shared_start(prompts)), min(lengths) - 1)
         prefixes = [0] + [trunk] * (len(prompts) - 1)
         pieces = [prompt[prefix:] for prompt, prefix in zip(prompts, prefixes, strict=True)]
         piece_lengths = [len(piece) for piece in pieces]
-        tokens = list(itertools.chain(*pieces))
+        pack = ModelInput.joined(pieces)
         blocks = Blocks(piece_lengths, prefixes, device, self._model.dtype)
         # These three have an entry for each token of each whole prompt.
         places = blocks.whole_blocks  # in the pack
         positions = blocks.positions[places]
         slots = self._claim_slots(lengths, positions)
 
-        may_reuse = self._reuses_prefixes and not has_images(tokens)
+        may_reuse = self._reuses_prefixes and not pack.media
         earlier = self._prefix
-        latest = _Prefix(prompts[0] if may_reuse else [])
+        latest = _Prefix(prompts[0].token_ids if may_reuse else [])
         known = min(shared_length(earlier.token_ids, latest.token_ids), lengths[0] - 1)  # tokens not computed again
         layers = itertools.count()
 
@@ -133,14 +133,14 @@ class ContinuousBatch:
 
         ends = (torch.tensor(piece_lengths).cumsum(0) - 1 - known).to(device)  # each prompt's last place in the input
         inputs = {
-            "input_ids": torch.tensor([tokens[known:]]).to(device),
+            "input_ids": torch.tensor([pack.token_ids[known:]]).to(device),
             "position_ids": blocks.positions[None, known:],
         }
-        with self._tower.showing(self._model, tokens, inputs, blocks) as shown:
+        with self._tower.showing(self._model, pack.media, inputs, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
         self._prefix = latest
-        if shown["position_ids"].ndim == 3:  # M-RoPE, in which an image takes fewer positions than tokens
-            shifts = (shown["position_ids"][0, 0] - blocks.positions)[ends].tolist()
+        if pack.media:
+            shifts = position_shifts(inputs, shown)[0, ends].tolist()
             for group, shift in zip(groups, shifts, strict=True):
                 for sequence in group:
                     sequence.position_shift = shift

@@ -187,10 +187,10 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
         slots = _cache_slots(model, devices, capacity, capacity.width * row_bytes)
-        return model, PaddedBatch(model, Tower(source.vision, model), slots)
+        return model, PaddedBatch(model, Tower(source, model), slots)
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
     slots = _cache_slots(model, devices, capacity, token_bytes * length)
-    batch = ContinuousBatch(model, Tower(source.vision, model), slots, capacity.width, length, capacity.reuses_prefixes)
+    batch = ContinuousBatch(model, Tower(source, model), slots, capacity.width, length, capacity.reuses_prefixes)
     prepack(model)
     return model, batch
 

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Sequence, extend
-from grpo.model.tower import Tower
+from grpo.media import ModelInput
+from grpo.model.tower import Tower, position_shifts
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
 
@@ -44,13 +45,14 @@ class PaddedBatch:
 
     def advance(self, joining: list[list[Sequence]]) -> None:
         """Gives the joining groups their first token, or if there are none, every sequence its next."""
-        ids = self._start_rows(joining) if joining else self._continue_rows()
+        flat = self._start_rows(joining) if joining else self._continue_rows()
         mask = self._mask.to(self._model.device)
-        tokens = mask.new_tensor(ids).view(len(mask), -1)  # [rows, new tokens]
+        tokens = mask.new_tensor(flat.token_ids).view(len(mask), -1)  # [rows, new tokens]
         shifts = mask.new_tensor([[row.position_shift] for row in self._rows])  # [rows, 1]
         all_positions = (mask.cumsum(1) - 1).clamp(min=0)
         positions = all_positions[:, -tokens.shape[1] :] + shifts
-        with self._tower.showing(self._model, ids, {"input_ids": tokens, "position_ids": positions}, None) as shown:
+        inputs = {"input_ids": tokens, "position_ids": positions}
+        with self._tower.showing(self._model, flat.media, inputs, None) as shown:
             output = self._model(
                 **shown,
                 # A purely recurrent model has a state in place of a past, and nothing there to mask.
@@ -59,8 +61,8 @@ class PaddedBatch:
                 logits_to_keep=1,
                 **self._cache,
             )
-        if shown["position_ids"].ndim == 3:  # M-RoPE, in which an image takes fewer positions than tokens
-            new_shifts = (shown["position_ids"][0] - positions)[:, -1].tolist()
+        if flat.media:
+            new_shifts = position_shifts(inputs, shown)[:, -1].tolist()
             for row, shift in zip(self._rows, new_shifts, strict=True):
                 row.position_shift = shift
         self._cache = {name: cache for name, cache in output.items() if name in _CACHE_NAMES}
@@ -73,15 +75,15 @@ class PaddedBatch:
             self._rows = []
             self._cache = {}
 
-    def _start_rows(self, groups: list[list[Sequence]]) -> list[int]:
+    def _start_rows(self, groups: list[list[Sequence]]) -> ModelInput:
         """Gives each sequence a row. Returns the padded prompts, one after the other."""
         self._rows = list(itertools.chain(*groups))
-        prompts = [row.request.prompt_ids for row in self._rows]
+        prompts = [row.request.prompt for row in self._rows]
         width = max(map(len, prompts))
         self._mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        return [token for prompt in prompts for token in [0] * (width - len(prompt)) + prompt]
+        return ModelInput.joined(ModelInput([0] * (width - len(prompt))) + prompt for prompt in prompts)
 
-    def _continue_rows(self) -> list[int]:
+    def _continue_rows(self) -> ModelInput:
         """Widens the mask by one token. Returns each row's newest token."""
         self._mask = torch.cat([self._mask, self._mask.new_ones(len(self._rows), 1)], dim=1)
-        return [row.token_ids[-1] for row in self._rows]
+        return ModelInput([row.token_ids[-1] for row in self._rows])

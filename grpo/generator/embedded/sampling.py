@@ -24,7 +24,7 @@ class Sequence:
     decode: Callable[[list[int]], str]
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    position_shift: int = 0  # with M-RoPE, an image takes fewer positions than tokens
+    position_shift: int = 0  # of its sampled tokens, since the prompt's media may take fewer positions than tokens
     abandoned: bool = False
     stopped: bool = False
 
@@ -48,7 +48,8 @@ class Sequence:
 
     def completion(self, policy_version: int) -> Completion:
         reason: FinishReason = "stop" if self.stopped else "length"
-        return Completion(self.request.prompt_ids, self.token_ids, self.logprobs, reason, policy_version)
+        prompt = self.request.prompt
+        return Completion(prompt.token_ids, self.token_ids, self.logprobs, reason, policy_version, media=prompt.media)
 
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:

@@ -14,7 +14,7 @@ from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
 from grpo.http_client import HttpClient, HttpError, Reply, Unavailable
 from grpo.storage.secret import is_loopback
-from grpo.types import Completion, shared_length
+from grpo.types import Completion, FinishReason, shared_length
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
@@ -251,7 +251,6 @@ class Client:
 
     def _check_expansion(self, theirs: list[int], ours: list[int]) -> None:
         """Checks that the server expanded a prompt's images into the same tokens as the learner did."""
-        ours = [int(token) for token in ours]
         if theirs != ours:
             raise RunError(
                 f"The server at {self.url} made {len(theirs):,} tokens of a prompt with images, where the learner has "
@@ -342,4 +341,5 @@ def _completion(choice: _Choice, request: Request, policy_version: int) -> Compl
     stopped = token_ids[-1] in request.stop_ids or at_stop_string
     if not stopped and len(token_ids) < request.max_new_tokens:
         raise ValueError(f"a completion that ends after {len(token_ids)} tokens, with no stop token")
-    return Completion(request.prompt_ids, token_ids, logprobs, "stop" if stopped else "length", policy_version)
+    reason: FinishReason = "stop" if stopped else "length"
+    return Completion(request.prompt_ids, token_ids, logprobs, reason, policy_version, media=request.media)

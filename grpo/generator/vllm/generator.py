@@ -22,7 +22,6 @@ from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
 from grpo.http_client import Unavailable, retrying
-from grpo.images import has_images
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
@@ -92,8 +91,8 @@ class VllmGenerator:
             request = replace(request, stop=())
         images = None
         vision = self._pool.settings.vision
-        if vision and has_images(request.prompt_ids):
-            images = await self._image_thread.call(ImagePrompt.of, request.prompt_ids, vision)
+        if vision and request.media:
+            images = await self._image_thread.call(ImagePrompt.of, request.prompt, vision)
         patience = min(self._pool.settings.limits.stall_timeout / 4, _MOST_RETRY_SECONDS)
         try:
             with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from grpo.images.decoding import as_data_url
+from grpo.media import ModelInput
 from grpo.model.vision import Vision
 
 
@@ -16,12 +17,12 @@ class ImagePrompt:
     tower_is_trained: bool
 
     @classmethod
-    def of(cls, token_ids: list[int], vision: Vision) -> "ImagePrompt":
+    def of(cls, prompt: ModelInput, vision: Vision) -> "ImagePrompt":
         """Blocks while it encodes the images."""
-        collapsed, images = vision.collapse(token_ids)
+        images = [attachment.content.image for attachment in prompt.media]
         urls = [as_data_url(image) for image in images]
         keys = [image.key for image in images]
-        return cls(collapsed, urls, keys, vision.settings.train)
+        return cls(vision.collapse(prompt), urls, keys, vision.settings.train)
 
     def parts(self, weights_label: str) -> list[dict[str, str]]:
         """Returns the images. vLLM caches features by `uuid`, so that must change whenever the tower may have."""
