@@ -24,9 +24,9 @@ class ToolEnvironment(MultiTurn):
     async def _respond(self, state: EpisodeState) -> Chat:
         episode = state.episode
         if self._format:
-            calls = await self.tokenizer_thread.call(self._format.parse, episode.completions[-1].token_ids)
-            if calls:
-                return await self._answer_calls(state, calls, self._format)
+            reading = await self.tokenizer_thread.call(self._format.parse, episode.completions[-1].token_ids)
+            if reading.calls:
+                return await self._answer_calls(state, reading.calls, self._format)
         if not self._runner.metadata.has_step:
             return []
         step = await self._act(state, episode.text)

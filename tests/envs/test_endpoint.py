@@ -162,6 +162,51 @@ async def test_a_call_that_cannot_be_read_stays_text(episode):
     assert (answer.message.content, answer.message.tool_calls) == ("<tool_call>{oops</tool_call>", None)
 
 
+@pytest.mark.parametrize("parallel", [True, False])
+async def test_a_good_call_beside_a_bad_one_is_made_and_the_model_reads_an_error_for_the_other(episode, parallel):
+    bad = "<tool_call>[1]</tool_call>"
+    played = episode(f"Well. {bad}{CALL}", "Done")
+    first = (await played.chat(tools=TOOLS, parallel_tool_calls=parallel)).message
+    [made] = first.tool_calls
+    assert (first.content, made.function.arguments) == (f"Well.\n{bad}", '{"key": "k"}')
+    await played.chat([*QUESTION, first, {"role": "tool", "tool_call_id": made.id, "content": "found"}], tools=TOOLS)
+    error = 'Error: the call can\'t be read: it must be an object with "name" and "arguments"'
+    assert played.samples() == [f"<s>look;user: Q$\n> [Well. {bad}{CALL}$]\ntool: {error}$\ntool: found$\n> [Done$]"]
+
+
+async def test_a_closing_tag_in_an_argument_reaches_the_agent(episode):
+    call = CALL.replace('"k"', '"</think> </tool_call>"')
+    answer = (await episode(f"<think>Hm</think>Well. {call}").chat(tools=TOOLS)).message
+    assert (answer.reasoning_content, answer.content) == ("Hm", "Well.")
+    assert [made.function.arguments for made in answer.tool_calls] == ['{"key": "</think> </tool_call>"}']
+
+
+def after_a_call(call_id="a", **function):
+    call = {"id": call_id, "type": "function", "function": {"name": "look", "arguments": "{}"} | function}
+    return {"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}, *MORE]}
+
+
+OVERSIZE = {
+    "argument": lambda huge: after_a_call(arguments=f'{{"key": "{huge}"}}'),
+    "name": lambda huge: after_a_call(name=huge),
+    "id": after_a_call,
+    "reasoning": lambda huge: {"messages": [*QUESTION, {"role": "assistant", "reasoning_content": huge}, *MORE]},
+    "tool": lambda huge: {"tools": [{"type": "function", "function": {"name": "look", "description": huge}}]},
+    "template argument": lambda huge: {"chat_template_kwargs": {"documents": [huge]}},
+    "stop": lambda huge: {"stop": huge},
+    "many messages": lambda huge: {"messages": [{"role": "user", "content": ""}] * (len(huge) // 30)},
+}
+
+
+@pytest.mark.parametrize("part", OVERSIZE)
+async def test_an_oversize_part_of_a_request_is_refused_before_it_is_tokenised(episode, part):
+    played = episode()
+    body = {"messages": QUESTION} | OVERSIZE[part]("a" * 5_000_000)
+    with pytest.raises(openai.BadRequestError, match="the messages have far more") as refusal:
+        await played.client.post("/chat/completions", body=body, cast_to=object)
+    assert refusal.value.code == "context_length_exceeded"
+
+
 async def test_the_runs_sampling_settings_win_which_is_said_once(episode, caplog):
     played = episode("A", "B")
     with caplog.at_level(logging.INFO, "grpo"):

@@ -15,6 +15,7 @@ MODEL = "policy"  # with no slash, which some frameworks take for a provider's p
 Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
+_TEXTS_OF_A_MESSAGE = ("content", "reasoning_content", "tool_calls", "tool_call_id")
 _IGNORED = ("temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs", "min_tokens")
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 # Each makes the server choose some of the tokens, which would then be trained on as the policy's.
@@ -48,6 +49,11 @@ class Call:
     choices: int = 1
     previous: str | None = None  # the id of a reply whose conversation comes before the messages
     instructions: Chat = field(default_factory=list)  # these come first, and are no part of such a conversation
+
+    def size(self) -> int:
+        """Returns about how many characters there are to render, to tokenise or to search for. Images don't count."""
+        texts = [[message.get(key) for key in _TEXTS_OF_A_MESSAGE if key in message] for message in self.messages]
+        return len(msgspec.json.encode([texts, self.tools, self.template_args, self.stop]))
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,9 @@ class Codec:
             # The agent's own copy of the answer has the ids that its tools' answers refer to.
             earlier = call.messages[-len(messages) - 1 : -len(messages)]
             turn = earlier[0] if earlier else parent.messages[-1]
+            if call.tools and turn.get("tool_calls"):
+                reading = self._tool_calls(json.dumps(call.tools)).parse(parent.completion.token_ids)
+                turn, messages = _with_faults(reading.calls, turn, messages)
             return self._template.between_turns(last_token, turn, _with_names(messages, [turn]), **changes)
         except InputError as error:
             cause = f"The model's chat template refuses these messages: {error.__cause__ or error}"
@@ -62,13 +65,13 @@ class Codec:
         reasoning, content = split_thinking(text)
         tool_calls = []
         if call.tools and call.may_call != 0 and is_whole and completion.finish_reason == "stop":
-            parser = self._tool_calls(json.dumps(call.tools))
-            parsed = parser.parse(completion.token_ids)
-            # As with vLLM, a call that can't be read stays in the text.
-            if parsed and not parsed[0].fault:
-                content = parser.text_before_calls(completion.token_ids)
-                is_whole = len(parsed) <= (call.may_call or 99)
-            tool_calls = [_with_an_id(made) for made in parsed[: call.may_call] if not made.fault]
+            reading = self._tool_calls(json.dumps(call.tools)).parse(completion.token_ids)
+            readable = [made for made in reading.calls if not made.fault]
+            tool_calls = [_with_an_id(made) for made in readable[: call.may_call]]
+            is_whole = len(tool_calls) == len(readable)
+            if readable:  # as with vLLM, a call that can't be read stays in the text
+                said = reading.text.strip() if content else ""  # gpt-oss calls from inside its thinking
+                content = "\n".join([said, *reading.unread]).strip()
         message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=tool_calls)
         return completion, text, message, is_whole
 
@@ -85,6 +88,20 @@ def _before_a_stop(text: str, stops: list[str]) -> str:
 def _with_an_id(call: step.Call) -> Json:
     call_id = secrets.token_hex(5)[:9]  # Mistral's template wants ids of 9 characters
     return api.tool_call(call_id, call.name, json.dumps(call.arguments))
+
+
+def _with_faults(written: list[step.Call], turn: Json, messages: Chat) -> tuple[Json, Chat]:
+    """Adds the calls that could not be read, each with an error for its answer. The agent has answered the others."""
+    calls = list(turn["tool_calls"])
+    answered = list(messages)
+    for index, call in enumerate(written):
+        if call.fault:
+            made = _with_an_id(call)
+            calls.insert(index, made)
+            answers = sum(message["role"] == "tool" for message in answered)
+            error = api.message_of("tool", f"Error: {call.fault}", tool_call_id=made["id"])
+            answered.insert(min(index, answers), error)
+    return turn | {"tool_calls": calls}, answered
 
 
 def _with_names(messages: Chat, earlier: Chat) -> Chat:

@@ -97,6 +97,8 @@ class Endpoint:
         except web.HTTPRequestEntityTooLarge:
             raise session.overflow("far more") from None
         with session.in_a_call():
+            # Millions of tiny values take long even to decode. An image's base64 has none of these characters.
+            session.require_room(sum(map(body.count, (b",", b"{", b"["))))
             read = partial(_read, kind, body)
             given, call, digest = read() if len(body) <= _SHORT_BODY_BYTES else await session.thread.call(read)
             response = web.StreamResponse()

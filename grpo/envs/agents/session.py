@@ -116,6 +116,7 @@ class AgentSession:
             ignored = f"The agent's {', '.join(call.ignored)} will be ignored: the run's sampling settings win."
             self._shared.say_once("ignored", logging.INFO, ignored)
         messages = self._whole_conversation(call)
+        self.require_room(replace(call, messages=messages).size())
         setting = json.dumps([call.tools, call.template_args])
         parent, unseen = await self._encode(replace(call, messages=messages), setting)
         context = parent.whole() + unseen if parent else unseen
@@ -135,6 +136,11 @@ class AgentSession:
         request = replace(self._request.with_prompt(context), samples=call.choices, max_new_tokens=room, seed=seed)
         return Admitted(call, messages, setting, parent, unseen, request, limit)
 
+    def require_room(self, characters: int) -> None:
+        """Refuses a call that is too long for the context by any measure, before time is spent on it."""
+        if characters > MOST_CHARACTERS * self._shared.context:
+            raise self.overflow("far more")
+
     def _whole_conversation(self, call: Call) -> Chat:
         if call.previous and call.previous not in self._by_id:
             raise ApiError("This episode has no response with that id.", "previous_response_not_found")
@@ -150,8 +156,6 @@ class AgentSession:
             if not await self.thread.call(codec.encoder.can_show_media_after, earlier):
                 parent = None
                 unseen = call.messages
-        if sum(len(message["content"]) for message in unseen) > MOST_CHARACTERS * self._shared.context:
-            raise self.overflow("far more")
         return parent, await self.thread.call(codec.encode, call, parent, unseen)
 
     async def _wait_for_tokens(self, wanted: int) -> None:
