@@ -8,7 +8,7 @@ data:
   holdout: 24
 
 rewards:
-  - use: last_number          # under math_answer it learns to reply "6 + 5", which equals 11, and never adds
+  - use: last_number
   - {use: "brevity.py:brevity", weight: 0.1}
 
 rollout:

@@ -1,6 +1,7 @@
 """Reads which options of a multiple-choice question an answer picks, in a box or in prose."""
 
 import re
+from itertools import pairwise
 
 from grpo.rewards.hedges import BLANKS, Mark, corrects, doubts, is_denied, offered, text_before
 
@@ -24,6 +25,9 @@ _LETTER = re.compile(
     """,
     re.VERBOSE,
 )
+
+_RUN = re.compile(r"\b[A-J](?:[ ;&、\N{FULLWIDTH COMMA}]{0,3}[A-J]){1,9}\b")  # AC, A C, A & C
+_WRAPPER = re.compile(r"\\boxed|</?answer>", re.IGNORECASE)
 
 # These match the text that ends where a letter starts.
 _CALLED_OPTION = re.compile(rf"{_NOUN}s?[ :*]*$", re.IGNORECASE)
@@ -65,7 +69,42 @@ def as_option(answer: str) -> tuple[str, str] | None:
 
 def picked(text: str) -> set[str]:
     """Returns the letters that a text puts forward as its answer. A hedge gives several."""
-    text = BLANKS.sub(" ", _MARKUP.sub(" ", text)).strip()
+    return {mark.content for mark in _picked_marks(_plain(text))}
+
+
+def spread(text: str) -> str:
+    """Puts commas between the letters of several options, so that "AC" becomes "A, C"."""
+
+    def with_commas(run: re.Match[str]) -> str:
+        letters = re.findall("[A-J]", run[0])
+        return ", ".join(letters) if len(set(letters)) == len(letters) else run[0]
+
+    return _RUN.sub(with_commas, text)
+
+
+def picks_either(answer: str) -> bool:
+    """Returns whether the letters of an answer are alternatives, as in "A or C", and not all meant."""
+    text = _plain(answer)
+    return _are_alternatives(text, sorted(_picked_marks(text), key=lambda mark: mark.start))
+
+
+def ends_with_either(reply: str, letters: set[str]) -> bool:
+    """Returns whether a reply's last mentions of these letters are alternatives, even if each has its own box."""
+    text = _plain(_WRAPPER.sub(" ", reply))
+    marks = [mark for mark in _letters_in(text) if mark.content in letters]
+    return _are_alternatives(text, marks[-len(letters) :])
+
+
+def _are_alternatives(text: str, marks: list[Mark]) -> bool:
+    gaps = [text[one.end : other.start] for one, other in pairwise(marks) if one.content != other.content]
+    return any(doubts(gap) or gap.strip() == "/" for gap in gaps)
+
+
+def _plain(text: str) -> str:
+    return BLANKS.sub(" ", _MARKUP.sub(" ", text)).strip()
+
+
+def _picked_marks(text: str) -> list[Mark]:
     letters = [mark for mark in _letters_in(text) if not is_denied(text, mark)]
     announced = [mark for mark in letters if _is_announced(text, mark)]
     if announced:
@@ -73,7 +112,7 @@ def picked(text: str) -> set[str]:
     else:
         candidates = [mark for mark in letters if _stands_out(text, mark) and not _is_rejected(text, mark)]
         chosen = _unannounced(text, candidates)
-    return {mark.content for mark in _with_alternatives(text, chosen, letters)}
+    return _with_alternatives(text, chosen, letters)
 
 
 def _letters_in(text: str) -> list[Mark]:

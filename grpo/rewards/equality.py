@@ -1,6 +1,7 @@
 """Decides whether two answers are equal. math-verify compares the values; this adds what it lacks.
 
-That is lists, units, percents, words, and numbers too small for its six decimal places.
+That is lists, units, percents, words, and numbers too small for its six decimal places. It also refuses an answer
+that has the right value but is not worked out.
 """
 
 import re
@@ -11,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 from grpo.rewards.notation import TEXT, coordinates, has_vowel, split, tidy, without_text
+from grpo.rewards.parsing import parsed
 from grpo.rewards.units import split_unit
 
 _LONGEST = 2000  # a longer answer is only compared as text, as parsing it would run into math-verify's time-out
@@ -18,7 +20,7 @@ _MOST_MEMBERS = 50
 _MOST_DIGITS = 100
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z])(?:_?\{?\d\}?)? ?= ?(?P<value>[^=]+)")  # x = 2, x_1 = 2
 _WORDS = re.compile(r"[^\W\d_]{2}(?:[^\W\d_]|[ '-](?=[^\W\d_]))*")  # east, New York, forty-two
-_IMAGINARY_UNIT = re.compile(r"(?<=\d)i\b")
+_DECIMAL = re.compile(r"-?\d+(?:\.\d+)?")
 
 
 def members(answers: Sequence[str]) -> list[str]:
@@ -54,9 +56,15 @@ def equal(gold: Sequence[str], given: Sequence[str]) -> bool:
             return len(given_tuple) == len(gold) and all(map(_same, gold, given_tuple))
     if _same_members(gold, distinct):
         return True
-    # Only math-verify can tell that a list is a union or a set that is written in another way.
-    is_one_against_several = len(gold) != len(distinct) and min(len(gold), len(distinct)) == 1
-    return is_one_against_several and _verify(",".join(gold), ",".join(distinct))
+    if len(gold) == len(distinct) or min(len(gold), len(distinct)) > 1:
+        return False
+    # "x < 1 or x > 3" is a union of two intervals.
+    if any("\\cup" in member for member in [*gold, *distinct]) and _same_members(_united(gold), _united(distinct)):
+        return True
+    # Only math-verify can tell that a list is a set that is written in another way.
+    whole_gold = ",".join(gold)
+    whole = ",".join(distinct)
+    return _verify(whole_gold, whole) and _is_worked_out(whole_gold, whole)
 
 
 def is_words(answer: str) -> bool:
@@ -69,18 +77,6 @@ def is_words(answer: str) -> bool:
     is_run = "".join(sorted(text)) in string.ascii_lowercase  # as "abc" and "cab" are
     ends_in_a_spoken_y = text.endswith("y") and not text.endswith("xy")
     return len(text) > 2 and (has_vowel(text) or ends_in_a_spoken_y) and not is_run
-
-
-@lru_cache(maxsize=1024)
-def parsed(answer: str) -> list[Any]:
-    """Returns math-verify's readings of an answer: a sympy value if it can be parsed, and then its text."""
-    from math_verify import LatexExtractionConfig, parse  # sympy takes a second to import
-    from math_verify.parser import NormalizationConfig
-
-    # Its own removal of units would make "5 h" equal "5 m", and "2ab" equal 2.
-    rules = NormalizationConfig(units=False, malformed_operators=True, nits=True)
-    answer = _IMAGINARY_UNIT.sub(" i", answer)  # math-verify would take the i of "2i" for another than that of "2 i"
-    return list(parse(f"\\boxed{{{answer}}}", [LatexExtractionConfig(normalization_config=rules)]))
 
 
 def _in_order(answer: Sequence[str]) -> list[str]:
@@ -110,10 +106,15 @@ def _same_members(gold: Sequence[str], given: Sequence[str]) -> bool:
     if len(gold) == len(given) == 1:
         return _same(gold[0], given[0])
     none_is_missing = all(any(_same(wanted, one) for one in given) for wanted in gold)
-    return none_is_missing and all(any(_same(wanted, one) for wanted in gold) for one in given)
+    # A member may be given once more in any form, as in "2^{10}, or 1024".
+    return none_is_missing and all(any(_same(wanted, one, any_form=True) for wanted in gold) for one in given)
 
 
-def _same(gold: str, given: str) -> bool:
+def _united(answer: Sequence[str]) -> list[str]:
+    return [part.strip() for member in answer for part in member.split("\\cup")]
+
+
+def _same(gold: str, given: str, any_form: bool = False) -> bool:
     if without_text(gold).rstrip(".") == without_text(given).rstrip("."):
         return True
     if is_words(gold):
@@ -121,25 +122,39 @@ def _same(gold: str, given: str) -> bool:
     if assignment := _ASSIGNMENT.fullmatch(given):
         gold_assignment = _ASSIGNMENT.fullmatch(gold)
         if gold_assignment and gold_assignment["name"] == assignment["name"]:
-            return _same_quantity(gold_assignment["value"], assignment["value"])
+            gold = gold_assignment["value"]
         if "=" not in gold:
-            return _same_quantity(gold, assignment["value"])
-    return _same_quantity(gold, given)
+            given = assignment["value"]
+    values = _equal_values(gold, given)
+    return values is not None and (any_form or _is_worked_out(*values))
 
 
-def _same_quantity(gold: str, given: str) -> bool:
+def _equal_values(gold: str, given: str) -> tuple[str, str] | None:
+    """Returns the values of two equal quantities, without their units, or None if they differ."""
     gold_value, gold_unit = split_unit(gold)
     value, unit = split_unit(given)
     if not gold_unit.agrees_with(unit):
-        return False
+        return None
     # A percent sign or "million" on one side may be left out on the other, or be worked in.
     may_ignore_scales = gold_unit.scale == unit.scale or 1 in (gold_unit.scale, unit.scale)
     if may_ignore_scales and _verify(gold_value, value):
-        return True
+        return gold_value, value
     if gold_unit.scale != unit.scale:
-        return _verify(_scaled(gold_value, gold_unit.scale), _scaled(value, unit.scale))
+        is_equal = _verify(_scaled(gold_value, gold_unit.scale), _scaled(value, unit.scale))
+        return (gold_value, value) if is_equal else None
     only_one_has_a_unit = (gold_value == gold) != (value == given)
-    return only_one_has_a_unit and _verify(gold, given)  # the m of "3m" may be a variable
+    if only_one_has_a_unit and _verify(gold, given):  # the m of "3m" may be a variable
+        return gold, given
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _is_worked_out(gold: str, given: str) -> bool:
+    if gold == given or _DECIMAL.fullmatch(given):
+        return True
+    from grpo.rewards.undone import is_worked_out  # it imports sympy
+
+    return is_worked_out(without_text(gold), without_text(given))
 
 
 def _letters(answer: str) -> str:
@@ -164,7 +179,9 @@ def _verify(gold: str, given: str) -> bool:
 
     expected = parsed(without_text(gold))
     found = parsed(without_text(given))
-    return bool(verify(expected, found)) and not _far_apart(expected[0], found[0])
+    # An inequality may stand for an interval, since one that is not solved is refused later.
+    is_equal = verify(expected, found, allow_set_relation_comp=True)
+    return bool(is_equal) and not _far_apart(expected[0], found[0])
 
 
 def _far_apart(gold: Any, given: Any) -> bool:

@@ -12,17 +12,18 @@ _LINE = re.compile(
 _NUMBER_END = re.compile(r"(?<=\d)(?![\d,]*\d|[./]\d)")  # after a digit that no more of the number follows
 _FORMULA_END = re.compile(r"[$<]|\*\*|[.,]? [^\W\d]{2}")  # at markup, or at the first word
 _MORE_NUMBERS = re.compile(r"(?:(?:,| and| or|, or|, and) (?:maybe )?-?\d+(?:\.\d+)?)+(?=[.*]* $)")  # ", 4 or maybe 5"
+_OPERATOR = re.compile(r" ?[-+*/÷\N{MULTIPLICATION SIGN}] ?[\d(]")  # as in "6 + 5 = 11"
 _TITLE = re.compile(" [A-Z]")  # as in "1.1 Setup"
 _ITEM = re.compile(r"[.)] \S")  # as in "1. Add"
 
 
-def hashed_answers(text: str) -> list[str]:
+def hashed_marks(text: str) -> list[Mark]:
     """Returns the number or formula that starts the last `####` line, with any that is offered along with it."""
     marks = []
     for line in _LINE.finditer(text):
         if answer := _answer_on(line):
             marks.append(Mark(answer, *line.span()))
-    return [mark.content for mark in offered(text, marks)]
+    return offered(text, marks)
 
 
 def _answer_on(line: re.Match[str]) -> str | None:
@@ -32,7 +33,7 @@ def _answer_on(line: re.Match[str]) -> str | None:
         rest = ""
     else:
         number, rest = _NUMBER_END.split(content + " ", maxsplit=1)
-    if content.startswith(("\\frac", "-\\frac")) or FORMULA.match(rest.lstrip()):
+    if content.startswith(("\\frac", "-\\frac")) or FORMULA.match(rest.lstrip()) or _OPERATOR.match(rest):
         return _FORMULA_END.split(content)[0].rstrip(". ")
     if more := _MORE_NUMBERS.match(rest):
         return number + more[0]

@@ -14,6 +14,7 @@ NUMBER = re.compile(
 
 _DIGIT = re.compile(r"\d")
 _LEAD = 80  # how many characters before the last digit are read
+_LEAD_OF_WORDS = 1000  # how many are read of a text that has no digit
 # It finds the percent sign or the word that follows a number.
 _UNIT = re.compile(r"[ $*}]{0,3}(\\?%|(?!(?:or|but|maybe|perhaps|possibly|and|if)\b)[a-z]+)")
 # It finds what comes before the 2 of 1/2, \frac{1}{2}, \sqrt{2} or 1 + 2.
@@ -30,7 +31,7 @@ def last_numbers(text: str, count: int = 2) -> list[Mark]:
 
 def ending(text: str) -> str:
     """Returns enough of a text's end to hold its last number and what leads to it, as reading all of it is slow."""
-    start = len(text)
+    start = max(0, len(text) - _LEAD_OF_WORDS)
     if last_digit := _DIGIT.search(text[::-1]):
         start = max(0, len(text) - last_digit.start() - _LEAD)
     word_start = text.rfind(" ", 0, start) + 1

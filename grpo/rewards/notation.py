@@ -2,8 +2,12 @@
 
 import re
 from decimal import Decimal
+from fractions import Fraction
 
-TEXT = re.compile(r"\\(?:text(?:rm|it|normal)?|math(?:rm|it)|mbox) ?\{([^{}]*)\}")  # \text{cm}, \mathrm{cm}
+from grpo.rewards.number_words import as_number
+
+_BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*+\})*+\})*+)\}"  # with two more levels of braces at most
+TEXT = re.compile(rf"\\(?:text(?:rm|it|normal)?|math(?:rm|it)|mbox) ?{_BRACED}")  # \text{cm}, \mathrm{m\,s^{-1}}
 FORMULA = re.compile(r"\\(?:sqrt|pi|[dt]?frac|cdot|times)|[\^√π]")  # what no plain number has
 
 # These find numbers.
@@ -39,10 +43,29 @@ _MIXED_NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_DOTTED = r"(?:\\dot[ ]?(?:\{\d\}|\d)|\d\N{COMBINING DOT ABOVE})"
+_REPEATING = re.compile(
+    rf"""
+    (?<![\d.]) (?P<whole>\d{{0,30}}) \. (?P<fixed>\d{{0,60}}?)
+    (?:
+        (?P<period>
+            \\(?:overline|bar) [ ]? (?:\{{\d{{1,60}}\}}|\d)           # 0.1\overline{{6}}
+          | {_DOTTED} (?:\d{{0,60}}?{_DOTTED}){{0,9}}                 # a dot on its first digit and on its last
+          | (?:\d[\N{{COMBINING OVERLINE}}\N{{COMBINING MACRON}}]){{1,60}}
+          | \(\d{{1,60}}\)                                            # 0.1(6)
+        )
+      | (?<=\d) [ ]? (?P<goes_on>\.\.\.|…|\\[lc]?dots\b)              # 0.1666...
+      | (?<=\d) [ ]{{0,2}} (?P<text>\\text\{{[ ]?)? \(?(?:repeating|recurring)\)? (?(text)\}})
+    )
+    """,
+    re.VERBOSE,
+)
+_REPEATED_END = re.compile(r"(\d+?)\1+$")
+_PI_WITHOUT_BRACES = re.compile(r"(\\(?:[dt]?frac|sqrt)) ?\\pi(?![a-z])")  # \frac\pi2, which math-verify misreads
 _ROOT_SIGN = re.compile(r"√ ?(\d+|[a-z])")
 
 # These find markup.
-_EMPHASIS = re.compile(r"\\(?:textbf|mathbf|boldsymbol|bm|boxed) ?\{([^{}]*)\}")
+_EMPHASIS = re.compile(rf"\\(?:textbf|mathbf|boldsymbol|bm|boxed) ?{_BRACED}")
 _DECORATION = re.compile(
     r"""
       \\(?:left|right)(?![a-z]) | \\displaystyle | \\!
@@ -79,7 +102,9 @@ def plain_numbers(text: str) -> str:
 
 
 def plain_fractions(text: str) -> str:
-    """Writes mixed numbers as fractions, so that "2 1/4" becomes "9/4"."""
+    """Writes mixed numbers and repeating decimals as fractions, so that "2 1/4" becomes "9/4"."""
+    if "." in text:
+        text = _REPEATING.sub(_as_exact_fraction, text)
     text = _FRACTION_CHARACTER.sub(_with_slash, text)
     return _MIXED_NUMBER.sub(_as_improper_fraction, text)
 
@@ -94,9 +119,11 @@ def tidy(answer: str) -> str:
     answer = TEXT.sub(_unwrapped_unless_a_name, answer)
     answer = _SPACE.sub(" ", plain_numbers(answer))
     answer = answer.replace("±", "\\pm ").replace("π", "\\pi ")
+    answer = _PI_WITHOUT_BRACES.sub(r"\1{\\pi}", answer)
     answer = _ROOT_SIGN.sub(r"\\sqrt{\1}", answer)
     answer = plain_fractions(answer).strip().rstrip(". ")
-    return _LEAD_IN.sub("", answer)
+    answer = _LEAD_IN.sub("", answer)
+    return answer if answer.isdecimal() else as_number(without_text(answer)) or answer
 
 
 def without_text(answer: str) -> str:
@@ -168,6 +195,22 @@ def _as_improper_fraction(mixed: re.Match[str]) -> str:
     if "frac" in mixed[0]:
         return f"\\frac{{{numerator}}}{{{denominator}}}"
     return f"{numerator}/{denominator}"
+
+
+def _as_exact_fraction(repeating: re.Match[str]) -> str:
+    fixed = repeating["fixed"]
+    repeated = _REPEATED_END.search(fixed)
+    if repeating["period"]:
+        period = "".join(filter(str.isdecimal, repeating["period"]))
+    elif repeating["goes_on"]:
+        if not (repeated and (len(repeated[0]) > 2 or fixed in ("33", "66"))):  # as 3.14159... has no period
+            return repeating[0]
+        period = repeated[1]
+    else:
+        period = repeated[1] if repeated else fixed
+    digits = int(f"0{repeating['whole']}{fixed}") + Fraction(int(period), 10 ** len(period) - 1)
+    value = digits / 10 ** len(fixed)
+    return str(value) if value.denominator == 1 else f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _unwrapped_unless_a_name(text: re.Match[str]) -> str:

@@ -3,11 +3,13 @@
 import re
 
 from grpo.boxes import boxes_in
-from grpo.rewards.equality import is_words, members, parsed
-from grpo.rewards.hashed import hashed_answers
+from grpo.rewards.equality import is_words, members
+from grpo.rewards.hashed import hashed_marks
 from grpo.rewards.hedges import Mark, label, offered, search_before
-from grpo.rewards.last_numbers import is_hedged, last_numbers
+from grpo.rewards.last_numbers import ending, is_hedged, last_numbers
 from grpo.rewards.notation import plain_fractions, plain_numbers, without_text
+from grpo.rewards.number_words import with_digits
+from grpo.rewards.parsing import parsed
 from grpo.rewards.units import leading_measure, split_unit
 
 _DECIMAL = re.compile(r"-?\d+(?:\.\d+)?")
@@ -38,7 +40,7 @@ def marked(text: str, parts: int = 1) -> list[str]:
     """Returns the boxes that a text offers as its answer, or else what its last `####` line gives."""
     boxes = offered_boxes(text, parts)
     if not boxes:
-        return hashed_answers(text)
+        return [mark.content for mark in hashed_marks(text)]
     if len(boxes) == 1:
         return [boxes[0].content, *_rivals(text, boxes[0])]
     names = [label(text, box) if "=" not in box.content else "" for box in boxes]
@@ -55,6 +57,9 @@ def offered_boxes(text: str, parts: int = 1) -> list[Mark]:
 def unmarked(text: str, parts: int, wants_words: bool) -> list[str]:
     """Returns the answer of a text that marks none. It gives nothing for a hedge between two numbers."""
     text = plain_fractions(plain_numbers(_window(text.strip())))
+    if not wants_words:
+        end = ending(text)
+        text = text.removesuffix(end) + with_digits(end)
     if _is_bare(text):
         return [text]
     statements = [Mark(found[1], *found.span(1)) for found in _ANNOUNCED.finditer(text)]
@@ -116,18 +121,20 @@ def _is_formula(value: str) -> bool:
 def _math_verifys_choice(text: str) -> list[str]:
     """Returns what math-verify takes for the answer in prose, with the unit and any rivals that stand beside it."""
     from math_verify import parse
-    from sympy import UnevaluatedExpr, latex  # type: ignore[import-untyped]
+    from sympy import UnevaluatedExpr, latex
 
     found = parse(text.replace("\\boxed", " "))  # a box that is left is empty or unclosed
     if len(found) < 2:
         return [str(reading) for reading in found]
     value = found[0]
     spelling = found[1].strip().rstrip(". ")
-    if len(parsed(spelling)) < 2:  # the spelling is that of a match which math-verify could not parse
-        return [latex(value)]
+    readings = parsed(spelling)
     is_spelt_as_number = _FRACTION.fullmatch(spelling) or _DECIMAL.fullmatch(spelling)
-    if getattr(value, "is_Number", False) and not is_spelt_as_number:
-        return [latex(value)]
+    is_number = getattr(value, "is_Number", False)
+    # The spelling may be that of another match, which math-verify could not parse.
+    if len(readings) < 2 or (is_number and not is_spelt_as_number and readings[0] != value):
+        is_computed = is_number and value.is_Integer and str(abs(value)) not in text.replace(",", "")
+        return [] if is_computed else [latex(value)]
     if value.has(UnevaluatedExpr) and "%" not in spelling:  # that is how math-verify holds a percent
         return [spelling + "%"]
     start = text.rfind(spelling)

@@ -24,6 +24,7 @@ _SCALES = {
     "thousand": Fraction(10**3),
     "million": Fraction(10**6),
     "billion": Fraction(10**9),
+    "trillion": Fraction(10**12),
 }
 _MONEY = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
 _CURRENCIES = ("dollar", "euro", "cent", "rupee", "yen")
@@ -35,12 +36,13 @@ _DEGREES_C = re.compile(r"\bdegrees? +C\b")
 _DEGREES_OF_A_SCALE = re.compile(r"\bdegrees? +(?=F\b|[Cc]elsius|[Ff]ahrenheit)")
 _INVERSE = re.compile(r"\^ ?\{? ?-1 ?\}?")  # as in s^{-1}
 _POWER = re.compile(r"\^ ?\{? ?-?([23]) ?\}?")  # as in cm^2 and s^{-2}
+_QUOTIENT = re.compile(r"\\[dt]?frac ?\{([^{}]*)\} ?\{([^{}]*)\}")  # as in \frac{m}{s}
 _FILLERS = {"a", "an", "the", "per", "each", "of", "unit", "total"}
 _FUNCTIONS = {"sin", "cos", "tan", "cot", "csc", "log", "exp", "sqrt", "mod", "theta", "alpha", "beta", "factorial"}
 _CURRENCY_SIGN = re.compile(r"^(-?) ?\\?([$€£¥₹]) ?")  # as in $18 and -\$18
 _UNIT_START = re.compile(
     r"""
-      \\(?:text|math|mbox|Omega|degree) | \\?% | ° | Ω | \^[ ]?\{?[ ]?\\circ
+      (?:\\[dt]?frac\{)? \\(?:text|math|mbox|Omega|degree) | \\?% | ° | Ω | \^[ ]?\{?[ ]?\\circ
     | (?<=[ ]) \(                   # as in "9 (pears)"
     | (?<![A-Za-z\\]) [A-Za-z]      # a word that is no LaTeX command
     """,
@@ -112,7 +114,8 @@ def _symbols_as_words(text: str) -> str:
     text = text.replace("\\Omega", " ohm ").replace("Ω", " ohm ")
     text = text.replace("\\cdot", " ").replace("·", " ")
     text = _INVERSE.sub(" ", text)
-    return _POWER.sub(r" ^\1 ", text)
+    text = _POWER.sub(r" ^\1 ", text)
+    return _QUOTIENT.sub(r" \1/\2 ", text)
 
 
 def _is_unit(value: str, rest: str, first_word: str) -> bool:

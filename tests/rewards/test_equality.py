@@ -147,6 +147,11 @@ PERCENTS = [
     (r"\boxed{5\%}", "5 cm", 0),
 ]
 UNITS_AND_WORDS = [
+    (r"\boxed{3\,\mathrm{m\,s^{-1}}}", "3 m/s", 1),
+    (r"\boxed{3\,\mathrm{km\,h^{-1}}}", "3 m/s", 0),
+    (r"\boxed{9.8\ \mathrm{m/s^{2}}}", "9.8", 1),
+    (r"\boxed{3\,\frac{\text{m}}{\text{s}}}", "3 m/s", 1),
+    (r"\boxed{\mathbf{\frac{1}{2}}}", "0.5", 1),
     (r"\boxed{9}", "9 (pears)", 1),
     (r"\boxed{5 h}", "5 m", 0),
     (r"\boxed{8}", "9 (pears)", 0),
@@ -201,7 +206,46 @@ LETTERS = [
     (r"\boxed{2n + 3m}", "2n + 3", 0),
     (r"\boxed{m \cdot 3}", "3m", 1),
 ]
+REPEATING_DECIMALS = [
+    *(
+        (f"\\boxed{{{decimal}}}", r"\frac13", 1)
+        for decimal in (r"0.\overline{3}", r".\overline3", r"0.\bar{3}", r"0.\dot{3}", "0.(3)", "0.3\u0305", "0.333...")
+    ),
+    (r"\boxed{0.3 \text{ repeating}}", "1/3", 1),
+    (r"\boxed{0.1666\ldots}", "1/6", 1),
+    (r"\boxed{-2.1\overline{6}}", "-13/6", 1),
+    (r"\boxed{0.\dot{1}4285\dot{7}}", "1/7", 1),
+    (r"\boxed{0.272727\dots}", "3/11", 1),
+    (r"\boxed{0.\overline{9}}", "1", 1),
+    (r"\boxed{33.\overline{3}\%}", "1/3", 1),
+    (r"\boxed{\frac{4}{33}}", r"0.\overline{12}", 1),
+    (r"The answer is $0.\overline{6}$.", "2/3", 1),
+    ("It is 0.666...", "2/3", 1),
+    (r"#### 0.\overline{3}", "1/3", 1),
+    (r"\boxed{0.\overline{3}}", "0.3", 0),
+    (r"\boxed{0.\overline{16}}", "1/6", 0),
+    (r"\boxed{3.14159...}", "3.14159", 1),
+]
+A_AND_C = [r"\boxed{A, C}", r"\boxed{AC}", r"\boxed{C, A}", r"\boxed{\text{A and C}}", r"\boxed{(A), (C)}", "A & C"]
+A_AND_C += [r"\boxed{A} and \boxed{C}", "The answer is AC.", "It is not B. The correct options are A and C."]
+NOT_A_AND_C = [r"\boxed{A}", r"\boxed{A, B, C}", r"\boxed{ABC}", r"\boxed{A \text{ or } C}", r"\boxed{A} or \boxed{C}"]
+NOT_A_AND_C += ["The answer is A, or maybe C.", "<answer>A</answer> or <answer>C</answer>", "The answer is A, not C."]
+SEVERAL_OPTIONS = [
+    *((text, gold, 1) for text in A_AND_C for gold in ("AC", "A, C", ["A", "C"])),
+    *((text, gold, 0) for text in NOT_A_AND_C for gold in ("AC", "A, C")),
+    (r"\boxed{AC}", "A", 0),
+    (r"\boxed{D, A, B}", "ABD", 1),
+    (r"\boxed{A, B, C}", "ABC", 1),
+    (r"\boxed{B, C, A}", "BCA", 1),
+    (r"\boxed{A, B, C}", "BCA", 0),
+]
 OTHER_MATHEMATICS = [
+    (r"\boxed{1 < x \le 3}", "(1, 3]", 1),
+    (r"\boxed{1 < x < 3}", "(1, 3]", 0),
+    (r"\boxed{x < 1 \text{ or } x > 3}", r"(-\infty, 1) \cup (3, \infty)", 1),
+    (r"\boxed{\text{forty-two}}", "42", 1),
+    ("The answer is two million.", "2000000", 1),
+    ("The answer is three or four.", "4", 0),
     (r"\boxed{(-\infty, 1) \cup (3, \infty)}", r"(3,\infty)\cup(-\infty,1)", 1),
     (r"\boxed{[1, 3)}", "(1, 3)", 0),
     (r"\boxed{(1, 3)}", "1 < x < 3", 1),
@@ -217,7 +261,7 @@ OTHER_MATHEMATICS = [
     (r"\boxed{5}", "The answer is $5$.", 1),
     (r"\boxed{5}", "Hence we get $5$ in the end.", 1),
     (r"\boxed{2\sqrt{3}}", "2√3", 1),
-    ("#### 2^{10}, since each of 10 bits is free", "1024", 1),
+    ("#### 2^{10}, since each of 10 bits is free", "4^5", 1),
     (r"\boxed{\frac{\pi}{2}}", r"$\pi/2$", 1),
     (r"\boxed{10080}", r"10,\!080", 1),
     (r"<answer>2\sqrt{3}</answer>", r"\sqrt{12}", 1),
@@ -236,6 +280,8 @@ OTHER_MATHEMATICS = [
         *PERCENTS,
         *UNITS_AND_WORDS,
         *LETTERS,
+        *REPEATING_DECIMALS,
+        *SEVERAL_OPTIONS,
         *OTHER_MATHEMATICS,
     ],
 )
@@ -265,3 +311,73 @@ def test_math_answer(text, gold, expected):
 )
 def test_last_number(text, gold, expected):
     assert last_number([text], [gold]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "right", "wrong"),
+    [
+        (r"\boxed{7}, not 8", 7, 8),
+        (r"So $\boxed{\$1,200}$, over 3 days.", 1200, 3),
+        (r"\boxed{x = 7 \text{ cm}^2} in step 2", 7, 2),
+        (r"\boxed{\frac{1}{2}}", 0.5, 2),
+        (r"\boxed{3 + 4 = 7} in 2 steps", 7, 2),
+        ("#### 7\nThat took 2 steps.", 7, 2),
+        ("The answer is 7, since 2 were lost.", 7, 2),
+        ("The answer is **7** apples for 2 people.", 7, 2),
+        ("**Final Answer:** $7 (after 2 days)", 7, 2),
+        ("The answer is 7. A common mistake is 8.", 7, 8),
+        ("The answer is seven, as 2 were lost.", 7, 2),
+        ("The answer is 3 + 4 = 7.", 7, 3),
+        ("Answer: 3 red and 4 blue make 7.", 7, 3),
+        ("Answer:\n1. Add them.\n2. That makes 7.", 7, 1),
+        ("The answer is 8. Wait, no, it is 7.", 7, 8),
+        (r"\boxed{8}. Oops, the answer is 7.", 7, 8),
+        ("It is 7, not 8.", 7, 8),
+        ("It is 24 cm^2.", 24, 2),
+        ("It takes 2 1/4 hours.", 2.25, 4),
+        ("About 2 million", 2_000_000, 2),
+        ("It costs $1.5 billion.", 1_500_000_000, 1.5),
+        ("It costs $2.5M", 2_500_000, 2.5),
+        ("40k", 40_000, 40),
+        (r"\boxed{2 \text{ million}}", 2_000_000, 2),
+        ("2,000,000", "2 million", "2"),
+        ("Twenty-one", 21, 1),
+        ("She has one hundred and five apples.", 105, 5),
+        ("two million three hundred thousand", 2_300_000, 300_000),
+        ("two and a half million", 2_500_000, 2),
+        ("half a million", 500_000, 1_000_000),
+        ("negative three point two five", -3.25, 3.25),
+        ("three-quarters", 0.75, 3),
+        ("two dozen", 24, 12),
+        ("7 dozen eggs", 7, 12),
+        ("3 and 4 make seven.", 7, 4),
+        ("She earns $18 in two days.", 18, 2),
+        ("There are 18, one for each.", 18, 1),
+        ("There is one apple left.", 1, 0),
+    ],
+)
+def test_last_number_takes_the_stated_answer_and_reads_words(text, right, wrong):
+    assert last_number([text] * 2, [right, wrong]) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"\boxed{3} or 4",
+        r"3 or \boxed{4}",
+        r"\boxed{3}. Or maybe 4.",
+        r"\boxed{3 + 4}",
+        r"\boxed{\sqrt{3}}",
+        r"\boxed{3\pi}",
+        "The answer is 3, or maybe 4.",
+        "The answer is 3 or four.",
+        "The answer is 3 * 4.",
+        "#### 3 or 4",
+        "three or four",
+        "3/4",
+        "3^4",
+        "No one knows which one.",
+    ],
+)
+def test_last_number_pays_for_no_hedge_and_no_part_of_a_formula(text):
+    assert last_number([text] * 3, [1, 3, 4]) == [0, 0, 0]

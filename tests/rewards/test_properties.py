@@ -107,6 +107,7 @@ def test_no_hedge_between_options_or_fractions_earns_a_reward(hedge, answers):
             "#### 1\n",
         ),
         *("if ", "or ", "*", "`", "```", "```python\n", "```python\nx = 1\n```\n", "def f(", "a", "²"),
+        *("one ", "answer is 1 ", "2 million ", ".3", "A "),
     ],
 )
 @pytest.mark.timeout(90)  # a quadratic search takes minutes
