@@ -71,7 +71,7 @@ class ToolCalls:
 
     def _find_format(self, call: Call, written: str) -> Format:
         """Returns the first format that can read back a call which the template has written."""
-        formats = [known(self._arguments) for known in (Tagged, Mistral, Bare)]
+        formats: list[Format] = [known(self._arguments) for known in (Tagged, Mistral, Bare)]
         response_template = getattr(self._tokenizer, "response_template", None) or {}
         if "tool_calls" in response_template.get("fields", ()):
             formats.append(ByResponseTemplate(self._arguments, response_template))
