@@ -17,6 +17,7 @@ _FRACTIONS = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4",
 _FRACTION_CHARACTER = re.compile(rf"(?:(\d) ?)?([{''.join(_FRACTIONS)}])")  # ¼, 2¼
 # It finds what parts the digits in 1{,}200, in 1,\!200 and in 1\,200.
 _DIGIT_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\,|\N{NARROW NO-BREAK SPACE})(?=\d{3}(?!\d))")
+_GROUPED_IN_A_FORMULA = re.compile(r"(?:(?<=frac\{)|(?<=sqrt\{)|(?<=\}\{))\d{1,3}(?:,\d{3})+(?=\})")  # \frac{1,000}{3}
 _SCIENTIFIC = re.compile(
     r"""
     (?<![\w.^/]) (?<!sqrt[ ])                           # not the 2 of 1/2 or of \sqrt 2
@@ -97,6 +98,7 @@ def plain_numbers(text: str) -> str:
     """Writes out scientific notation, superscripts and digit groups, in prose or in a formula."""
     text = text.replace("\N{MINUS SIGN}", "-")
     text = _DIGIT_SEPARATOR.sub("", text)
+    text = _GROUPED_IN_A_FORMULA.sub(lambda number: number[0].replace(",", ""), text)
     text = _SUPERSCRIPT.sub(_as_power, text)
     return _SCIENTIFIC.sub(_as_decimal, text)
 

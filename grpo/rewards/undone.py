@@ -5,6 +5,7 @@ Nothing large is ever computed here, as no time-out guards it.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from fractions import Fraction
 
@@ -19,6 +20,7 @@ _OPERATIONS = (
 )
 _COUNTS = (sympy.factorial, sympy.binomial, sympy.gamma)
 _PERCENT = sympy.UnevaluatedExpr(sympy.Rational(1, 100))
+_TWO_MINUS_SIGNS = re.compile(r"-[ ({]*-")
 _LARGEST_POWER_OF_A_ROOT = 9  # as the 3 of 2^{3/2}
 _FEW_DECIMALS = 10**4  # a decimal with more places may be a rounded root or multiple of pi
 
@@ -69,6 +71,8 @@ def _work_in(tree: Tree, text: str) -> set[str]:
     kinds = {kind for node in nodes(tree) for kind in _work_at(node)}
     if "\\div" in text.rpartition("=")[2]:  # in a tree it looks like a fraction
         kinds.add("quotient")
+    if _TWO_MINUS_SIGNS.match(text.rpartition("=")[2].strip()):  # in a tree they cancel
+        kinds.add("negation")
     if _is_power_of_ten(tree) and numeral(tree.exp) in (0, 1, 2):  # too small to be meant as scientific notation
         kinds.add("power")
     return kinds

@@ -28,16 +28,17 @@ _SCALES = {
 }
 _MONEY = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
 _CURRENCIES = ("dollar", "euro", "cent", "rupee", "yen")
-_ABBREVIATIONS = {"mph": ["mi", "h"], "kph": ["km", "h"], "kmph": ["km", "h"]}
+_ABBREVIATIONS = {"mph": ["mi", "per", "h"], "kph": ["km", "per", "h"], "kmph": ["km", "per", "h"]}
 
 _PERCENT = re.compile(r"\\?%|\bper cent\b|\bpct\b|\bpercentage\b")
 _DEGREE = re.compile(r"\^ ?\{? ?\\circ ?\}?|°|\\degree")  # ^\circ, ^{\circ}
 _DEGREES_C = re.compile(r"\bdegrees? +C\b")
 _DEGREES_OF_A_SCALE = re.compile(r"\bdegrees? +(?=F\b|[Cc]elsius|[Ff]ahrenheit)")
-_INVERSE = re.compile(r"\^ ?\{? ?-1 ?\}?")  # as in s^{-1}
-_POWER = re.compile(r"\^ ?\{? ?-?([23]) ?\}?")  # as in cm^2 and s^{-2}
+_INVERSE = re.compile(r"([^\W\d_]+) ?\^ ?\{? ?-(?:1|([23])) ?\}?")  # as in s^{-1} and s^{-2}
+_POWER = re.compile(r"\^ ?\{? ?([23]) ?\}?")  # as in cm^2
 _QUOTIENT = re.compile(r"\\[dt]?frac ?\{([^{}]*)\} ?\{([^{}]*)\}")  # as in \frac{m}{s}
-_FILLERS = {"a", "an", "the", "per", "each", "of", "unit", "total"}
+_DIVIDING = {"per", "a", "an", "each", "every"}  # as in "miles an hour"
+_FILLERS = {*_DIVIDING, "the", "of", "unit", "total"}
 _FUNCTIONS = {"sin", "cos", "tan", "cot", "csc", "log", "exp", "sqrt", "mod", "theta", "alpha", "beta", "factorial"}
 _CURRENCY_SIGN = re.compile(r"^(-?) ?\\?([$€£¥₹]) ?")  # as in $18 and -\$18
 _UNIT_START = re.compile(
@@ -113,9 +114,14 @@ def _symbols_as_words(text: str) -> str:
     text = _DEGREES_OF_A_SCALE.sub(" ", text)
     text = text.replace("\\Omega", " ohm ").replace("Ω", " ohm ")
     text = text.replace("\\cdot", " ").replace("·", " ")
-    text = _INVERSE.sub(" ", text)
+    text = _INVERSE.sub(_as_per, text)
     text = _POWER.sub(r" ^\1 ", text)
-    return _QUOTIENT.sub(r" \1/\2 ", text)
+    return _QUOTIENT.sub(r" \1/\2 ", text).replace("/", " per ")
+
+
+def _as_per(inverse: re.Match[str]) -> str:
+    measure, power = inverse.groups()
+    return f" per {measure} ^{power} " if power else f" per {measure} "
 
 
 def _is_unit(value: str, rest: str, first_word: str) -> bool:
@@ -157,7 +163,8 @@ def _unit(words: list[str]) -> Unit:
             if stem == "percent":
                 measures.append("percent")
         elif measure := _measure(word):
-            measures.append(measure)
+            is_divided_by = bool(measures) and not _DIVIDING.isdisjoint(words[:index]) and measure[0] != "^"
+            measures.append(f"per {measure}" if is_divided_by else measure)
         elif stem not in _FILLERS:
             others.add(stem.removesuffix("e"))  # so that "boxes" is "box"
     if measures and measures[0] in _CURRENCIES:  # $18 is also 18 dollars a day

@@ -148,6 +148,11 @@ PERCENTS = [
 ]
 UNITS_AND_WORDS = [
     (r"\boxed{3\,\mathrm{m\,s^{-1}}}", "3 m/s", 1),
+    (r"\boxed{3\,\mathrm{m\,s}}", "3 m/s", 0),
+    (r"\boxed{3\,\mathrm{m\,s^{-2}}}", "3 m/s^2", 1),
+    (r"\boxed{3 \text{ s/m}}", "3 m/s", 0),
+    (r"\boxed{60 \text{ miles an hour}}", "60 mph", 1),
+    (r"\boxed{\frac{1,000}{3}}", r"\frac{1000}{3}", 1),
     (r"\boxed{3\,\mathrm{km\,h^{-1}}}", "3 m/s", 0),
     (r"\boxed{9.8\ \mathrm{m/s^{2}}}", "9.8", 1),
     (r"\boxed{3\,\frac{\text{m}}{\text{s}}}", "3 m/s", 1),

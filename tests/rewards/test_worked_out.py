@@ -8,6 +8,7 @@ pytestmark = pytest.mark.timeout(180, method="thread")  # math-verify takes over
 
 UNDONE = [
     ("6 + 5", "11"),
+    ("-(-5)", "5"),
     ("48/2 + 48", "72"),
     ("15 - 4", "11"),
     (r"3 \times 4", "12"),
