@@ -74,25 +74,23 @@ def with_plain_accuracy(run, labelled):
 
 
 def draw(runs, middle, file):
-    """Draws the held-out scores and RL's sampled training score against the minutes of training."""
+    """Draws the held-out scores against the optimizer's steps, which do not depend on the machine."""
     from matplotlib import pyplot
 
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "curve"}
     figure, chart = pyplot.subplots(figsize=(7.5, 3))
     for number, run in enumerate(runs):
-        own, metrics = figures(run), read_lines(run / "metrics.jsonl")
-        minutes = [own["minutes of the warm start"]]
-        for line in metrics:
-            minutes.append(minutes[-1] + line["step_seconds"] / 60)
-        sampled = [line["rewards"]["score"] for line in metrics]
-        chart.plot(minutes[1:], sampled, color="lightgray", label="RL's samples, on training rows" * (not number))
+        own = figures(run)
+        warm_steps = len(read_lines(run / "warm_start.jsonl"))
+        all_steps = warm_steps + len(read_lines(run / "metrics.jsonl"))
         held_out = [own[name] for name in ("untouched", "after the warm start", "at the end")]
-        label = f"held out: untouched, after the warm start, after RL ({len(runs)} seeds)" * (not number)
-        chart.plot([0, minutes[0], minutes[-1]], held_out, "o:", color="C0", label=label)
+        label = f"untouched, after the warm start, after RL ({len(runs)} seeds)" * (not number)
+        chart.plot([0, warm_steps, all_steps], held_out, "o-", color="C0", label=label)
+    chart.axvspan(warm_steps, all_steps, color="whitesmoke", zorder=0)
     for name, color in [("commonest answer", "C1"), ("untouched, read leniently", "C2")]:
         chart.axhline(middle[name], color=color, linestyle="--", label=f"control: {name} ({middle[name]:.2f})")
-    chart.set(xlabel="minutes of training on 2 CPU cores", ylabel="accuracy", ylim=(-0.04, 1.04))
-    chart.legend(frameon=False, loc="center right", fontsize="small")
+    chart.set(xlabel="steps: the warm start, then RL (shaded)", ylabel="held-out accuracy", ylim=(-0.04, 1.04))
+    chart.legend(frameon=False, loc="best", fontsize="small")
     figure.savefig(file, bbox_inches="tight", metadata={"Date": None})
 
 
