@@ -64,11 +64,15 @@ def helpers_for_the_tests(prompt: str, tests: str, entry_point: str | None) -> t
     The tests run their own copies, since the program could replace a helper with one that suits it.
     """
     stub = _stub(prompt)
-    if not stub:
+    if stub:
+        given = _statements([_with_body(stub)])[:-1]
+    elif entry_point:  # then the prompt's code is a preamble, as in LeetCodeDataset, and the task is known by name
+        given = _statements(_prompt_code(prompt))
+    else:
         return ()
     finished = [
         statement
-        for statement in _statements([_with_body(stub)])[:-1]
+        for statement in given
         if not isinstance(statement, ast.ClassDef)
         and not _is_unfinished(statement)
         and entry_point not in bound_names([statement])

@@ -140,7 +140,7 @@ def _case(given: Any, expected: Any, function: str | None) -> Case:
     if not function.isidentifier():
         raise ValueError(f"the row's tests call {function!r}, which is no function's name")
     if isinstance(given, str):  # LiveCodeBench has a line of JSON for each argument
-        arguments = [json.loads(line) for line in given.splitlines() if line.strip()]
+        arguments = [json.loads(line) for line in given.split("\n") if line.strip()]
         return Case(arguments, json.loads(expected) if isinstance(expected, str) else expected, function)
     arguments = list(map(_with_whole_numbers_as_keys, given if isinstance(given, list) else [given]))
     return Case(arguments, expected, function, may_be_wrapped=True)
@@ -159,14 +159,15 @@ def _with_whole_numbers_as_keys(value: Any) -> Any:
 
 
 def _is_same_word(word: str, expected: str) -> bool:
-    """Allows a tolerance only where the expected number has decimals, or a large whole number could be off."""
+    """Allows a relative tolerance only where the expected number has decimals, or a large whole one could be off."""
     if word == expected or (expected.lower() in ("yes", "no") and word.lower() == expected.lower()):
         return True
     if not (_NUMBER.fullmatch(word) and _NUMBER.fullmatch(expected)):
         return False
     if "." in expected:
         return _is_close(float(word), float(expected))
-    return "." in word and Decimal(word) == Decimal(expected)  # 3.0 is 3, but a string of digits keeps its zeros
+    has_decimals = "." in word or "e-" in word  # 3.0 is 3, but a string of digits keeps its zeros
+    return has_decimals and abs(Decimal(word) - Decimal(expected)) <= _TOLERANCE
 
 
 def _is_same_value(result: Any, expected: Any) -> bool:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.rewards.assembly import bound_names, free_names, helpers_for_the_tests
+from grpo.sandbox.python import supplied
 from grpo.sandbox.python.tester import Tests
 
 _LIST_AS_TEXT = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _HUMANEVAL_CHECK = re.compile(r"^def check\(", re.MULTILINE)
 _MODULES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest", "solution")} | {"np": "numpy"}
+_CHANGES_SURROUNDINGS = re.compile(r"patch|environ|chdir|seed")
+_STREAMS = {"sys.stdin", "sys.stdout", "sys.stderr"}  # the program's lead to the tests' in any case
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -30,6 +33,18 @@ class RowTests:
     def _tree(self) -> ast.Module:
         return ast.parse(self.source)
 
+    @functools.cached_property
+    def _calls(self) -> list[ast.Call]:
+        return [node for node in ast.walk(self._tree) if isinstance(node, ast.Call)]
+
+    @property
+    def all_imports(self) -> str:
+        """Returns the statements that must work for any program to pass."""
+        statements = [node for piece in (self.imports, *self.helpers) for node in ast.parse(piece).body]
+        imports = [node for node in statements + self._tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        lines = [line for line in map(ast.unparse, imports) if not re.search(r"\b(solution|__future__)\b", line)]
+        return "\n".join(lines)
+
     @property
     def use_a_framework(self) -> bool:
         """Says whether they have functions or classes that pytest must find and run."""
@@ -45,25 +60,67 @@ class RowTests:
 
     def for_the_sandbox(self) -> Tests:
         modules = self._modules()
-        names = self._programs_names() - modules.keys()
+        names = self._programs_names() - modules.keys() - self._judges_names()
+        called_with_arguments = [call.func for call in self._calls if call.args or call.keywords]
         return Tests(
             pieces=(self.imports, *self.helpers, self.source),
             programs_names=sorted(names),
             modules=modules,
             tested_classes=[name for name in names if name[0].isupper()],
+            node_classes=[node.name for node in self._node_classes()] + list(self._judges_names() & {*supplied.NODES}),
+            expects_stop_iteration="StopIteration" in self.source,
+            patched=self._patched() if _CHANGES_SURROUNDINGS.search(self.source) else None,
+            helper_functions=[function.id for function in called_with_arguments if isinstance(function, ast.Name)],
             has_a_judge=self.has_a_judge,
         )
 
     def lent_to_the_program(self, program: tuple[str, ...]) -> list[str]:
-        """Returns the imports, and the tests' classes that the program names and that only hold data, such as nodes."""
+        """Returns the imports, the tests' classes of nodes, and other classes of data if the program names them."""
+        nodes = self._node_classes()
         classes = [
-            ast.unparse(node)
-            for node in self._tree.body
-            if isinstance(node, ast.ClassDef)
-            and _only_holds_data(node)
-            and any(node.name in piece for piece in program)
+            ast.unparse(definition)
+            for definition in self._data_classes()
+            if definition in nodes or any(definition.name in piece for piece in program)
         ]
         return [self.imports, "from dataclasses import dataclass, field" if classes else "", *classes]
+
+    def _data_classes(self) -> list[ast.ClassDef]:
+        return [node for node in self._tree.body if isinstance(node, ast.ClassDef) and _only_holds_data(node)]
+
+    def _node_classes(self) -> list[ast.ClassDef]:
+        """Returns the classes of data that a program can define too, as they need nothing else of the tests."""
+        lendable = vars(builtins).keys() | supplied.FOR_ANNOTATIONS.keys() | {"dataclass", "field"}
+        nodes = []
+        for definition in self._data_classes():
+            is_all_fields = not any(isinstance(statement, ast.Assign) for statement in definition.body)
+            parameters = {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
+            needed = free_names(ast.Module([definition], [])) - parameters
+            if is_all_fields and needed <= lendable:
+                nodes.append(definition)
+        return nodes
+
+    def _judges_names(self) -> set[str]:
+        """Returns those that the judge supplies to the tests, so that the program can't replace `Counter`."""
+        if not self.has_a_judge:
+            return set()
+        imports = [node for node in ast.walk(self._tree) if isinstance(node, ast.stmt) and _imports_the_solution(node)]
+        of_the_program = bound_names(imports) | {self.entry_point}
+        if "*" in of_the_program:  # then the task may be to write the nodes
+            of_the_program |= supplied.NODES.keys()
+        return {*supplied.BY_A_JUDGE, *supplied.NODES} - of_the_program
+
+    def _patched(self) -> list[str]:
+        """Returns the dotted names outside the program that `mock.patch` or `monkeypatch.setattr` is given."""
+        targets = set()
+        for call in self._calls:
+            if not ast.unparse(call.func).endswith(("patch", "patch.object", ".setattr")):
+                continue
+            match call.args:
+                case [ast.Constant(str(target)), *_]:
+                    targets.add(target)
+                case [owner, ast.Constant(str(name)), *_]:
+                    targets.add(f"{ast.unparse(owner)}.{name}")
+        return sorted(target for target in targets - _STREAMS if not target.startswith("solution."))
 
     def _modules(self) -> dict[str, str]:
         """Returns the modules that the tests expect the program to have imported. They get the real ones."""
@@ -88,8 +145,7 @@ class RowTests:
 
     def _innermost_calls(self) -> set[str]:
         """Returns the functions that are called with no other call among their arguments."""
-        calls = [node for node in ast.walk(self._tree) if isinstance(node, ast.Call)]
-        innermost = [call for call in calls if sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1]
+        innermost = [call for call in self._calls if sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1]
         return {call.func.id for call in innermost if isinstance(call.func, ast.Name)}
 
 

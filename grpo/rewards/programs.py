@@ -76,6 +76,7 @@ class _Grader:
         tests = code_tests.read(given[0], row, prompt)
         if not tests:
             return None
+        _check_imports(self._limits, tests.all_imports)
         if _pass_without_a_program(self._limits, tests):
             raise ValueError("the tests pass without any program, so they check nothing")
         programs = {assemble(text, prompt, tests.source) for text in final_answers(completion)}
@@ -126,6 +127,21 @@ def _prompt_text(prompt: str | Chat) -> str:
         return prompt
     start = max((index for index, message in enumerate(prompt) if message.get("role") == "user"), default=0)
     return "\n".join(map(content_of, prompt[start:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_imports(limits: Limits, imports: str) -> None:
+    """Raises if the tests need a module that the sandbox does not have. Every program would silently fail."""
+    if not imports:
+        return
+    program = Program(pieces=(imports,), has_a_judge=False)
+    patient = replace(limits, cpu_seconds=_SECONDS_FOR_A_TRIAL, wall_seconds=_SECONDS_FOR_A_TRIAL)
+    _, _, errors = run_to_its_end("script", program, b"", patient)
+    cause = errors.strip().rpartition("\n")[2]
+    if cause.startswith(("ModuleNotFoundError", "ImportError")):
+        raise ValueError(
+            f"the row's tests can't run: {cause}. They can import installed packages, and the program as `solution`."
+        )
 
 
 @functools.cache

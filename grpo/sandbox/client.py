@@ -34,7 +34,9 @@ _START = (
 class Sandboxed:
     """Is a process that runs in the sandbox. Closing it ends the process and removes its folder."""
 
-    def __init__(self, entry: Entry, payload: Any, limits: Limits, files: list[int], beside: str | None = None) -> None:
+    def __init__(
+        self, entry: Entry, payload: Any, limits: Limits, files: list[int], beside: "Sandboxed | None" = None
+    ) -> None:
         """Takes in `files` its standard input, output and error, and perhaps a channel.
 
         With `beside`, it works in the folder of another sandboxed process, and has its own as a private one.
@@ -47,12 +49,13 @@ class Sandboxed:
             self._connection.connect("\0" + (os.environ.get(ADDRESS) or _own_server.address()))
             wire.send(self._connection, entry)
             descriptors = [*files[: wire.PAYLOAD], payload_file.fileno(), *files[wire.PAYLOAD :]]
-            wire.send(self._connection, {"limits": asdict(limits), "beside": beside}, descriptors)
-            self.folder: str = self._reply(_SERVER_SECONDS)["folder"]
+            request = {"limits": asdict(limits), "beside": beside._whereabouts if beside else None}
+            wire.send(self._connection, request, descriptors)
+            self._whereabouts: dict[str, Any] = self._reply(_SERVER_SECONDS)
             on_error.pop_all()
 
     def wait(self) -> Ending:
-        return Ending(**self._reply(self._limits.wall_seconds + _SERVER_SECONDS))
+        return Ending(**self._reply(self._limits.wall_seconds * wire.BUSY_FACTOR + _SERVER_SECONDS))
 
     def close(self) -> None:
         """Returns once nothing is left of the process."""

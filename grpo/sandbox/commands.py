@@ -1,5 +1,6 @@
 """Runs a command in the sandbox, for users' own rewards and tools."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from pathlib import PurePath
 
 from grpo.errors import InputError
 from grpo.sandbox.client import run_to_its_end
-from grpo.sandbox.wire import Limit, Limits
+from grpo.sandbox.wire import SIGNALS_OF_A_JOB, Limit, Limits
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ def run(
             raise InputError(f"grpo.sandbox.run got {name}={value}. Give a finite number above 0.")
     contents = {_inside_the_folder(name): _as_bytes(content) for name, content in (files or {}).items()}
     limits = Limits(seconds, seconds, memory_mb, may_start_processes=True, insists=run_untrusted_code)
-    ending, output, errors = run_to_its_end("command", (words, contents), _as_bytes(stdin), limits)
+    attempt = functools.partial(run_to_its_end, "command", (words, contents), _as_bytes(stdin), limits)
+    ending, output, errors = attempt()
+    if -ending.code in SIGNALS_OF_A_JOB:  # it was probably meant for the run, and the command has left no trace
+        ending, output, errors = attempt()
     return Finished(ending.code, output, errors, ending.limit)
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import socket
+import sys
 import traceback
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -18,7 +19,15 @@ from grpo.sandbox.paths import Access
 from grpo.sandbox.warden import Warden, readable_when_a_child_ends
 from grpo.supervisor.keeper import adopt_orphans
 
-_DENIED = ("PermissionError", "Permission denied", "Operation not permitted", "EACCES")
+_DENIED = (
+    *("PermissionError", "Permission denied", "Operation not permitted", "EACCES"),
+    *("unable to open database file", "attempt to write a readonly database"),  # as SQLite puts it
+    "out of pty devices",
+)
+_TO_OPEN_A_PATH = (
+    "The sandbox lets this code write only to its own folder (`workdir`, or TMPDIR), and hides the data, the "
+    "run folder and credentials. To open a path, list it in `sandbox.read` or `sandbox.write`."
+)
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,8 @@ def confine(confinement: Confinement, folder: Path, channel: socket.socket) -> N
     with theirs, kernel.restrict_calls(calls) as listener:
         wire.send(theirs, True, [listener.fileno()])
     _in_force = confinement
+    if any(map(_is_denied, [Path.home() / ".gitconfig", Path.home() / ".config/git/config"])):
+        os.environ.setdefault("GIT_CONFIG_GLOBAL", os.devnull)  # git stops at a config that it can see but not read
 
 
 def narrow_to(folder: Path) -> None:
@@ -85,17 +96,32 @@ def with_advice(failure: str) -> str:
     """Adds to a failure's text the setting that opens what the sandbox may have denied."""
     if not _in_force:
         return failure
-    named = [name for name in _in_force.withheld if name in failure]
-    if named:
-        advice = f"The sandbox withholds {named[0]}, as it may be a secret. To pass it on, list it in `sandbox.env`."
-    elif any(words in failure for words in _DENIED):
-        advice = (
-            "The sandbox lets this code write only to its own folder (`workdir`, or TMPDIR), and hides the data, the "
-            "run folder and credentials. To open a path, list it in `sandbox.read` or `sandbox.write`."
-        )
-    else:
-        return failure
-    return f"{failure.rstrip()}\n{advice}"
+    advice = _advice_on(failure, _in_force.withheld)
+    return f"{failure.rstrip()}\n{advice}" if advice else failure
+
+
+def _advice_on(failure: str, withheld: list[str]) -> str | None:
+    for name in withheld:
+        if name in failure:
+            return f"The sandbox withholds {name}, as it may be a secret. To pass it on, list it in `sandbox.env`."
+    if "SemLock" in failure:
+        return "`multiprocessing` needs /dev/shm, which the sandbox hides. List it in `sandbox.write`."
+    if any(words in failure for words in _DENIED):
+        return _TO_OPEN_A_PATH
+    if "No module named" in failure:  # Python takes a folder that it may not read for an empty one
+        for folder in filter(_is_denied, map(Path, sys.path)):
+            return f"The sandbox hides {folder}, which is on Python's path. To open it, list it in `sandbox.read`."
+    if "MCP server" in failure:  # whose own words are only in the log
+        return "If that command works by itself, the sandbox may deny it something: see `sandbox.read`, `write`, `env`."
+    return None
+
+
+def _is_denied(path: Path) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 def _stand_guard(worker: int, connection: socket.socket, access: Access, for_a_server: socket.socket) -> NoReturn:

@@ -55,10 +55,13 @@ class Overseer:
             raise ConnectionError
         self._limits = Limits(**request["limits"])
         self._own_folder = Path(tempfile.mkdtemp(dir=sandbox.root))
-        self._work_folder = sandbox.root / (request["beside"] or self._own_folder.name)
+        self._whereabouts = {"folder": self._own_folder.name, "overseer": os.getpid()}
+        beside = request["beside"] or self._whereabouts
+        self._overseers = {os.getpid(), beside["overseer"]}  # of the processes that this one may have to wait for
+        self._work_folder = sandbox.root / beside["folder"]
         # A confined caller must not be able to name a folder outside.
         if self._work_folder.parent != sandbox.root or self._work_folder.name == "..":
-            raise ValueError(f"{request['beside']} is no sandboxed process's folder")
+            raise ValueError(f"{beside['folder']} is no sandboxed process's folder")
         self._folders = sorted({self._own_folder, self._work_folder})
 
     def run(self, main: Main) -> None:
@@ -66,7 +69,7 @@ class Overseer:
             if self._sandbox.obstacle and not self._limits.insists:
                 wire.send(self._caller, {"refused": self._sandbox.obstacle})
                 return
-            wire.send(self._caller, {"folder": self._own_folder.name})
+            wire.send(self._caller, self._whereabouts)
             wire.send(self._caller, asdict(self._start_and_follow(main)))
             select.select([self._caller], [], [], _CALLER_SECONDS)  # the tests may still need the program's folder
         finally:
@@ -111,7 +114,7 @@ class Overseer:
                 os.read(wake_up, 4096)
             if warden and warden in ready and warden.answer() == filters.BIRTH:
                 births += 1
-            if stopwatch.read() > self._limits.wall_seconds:
+            if self._is_late(stopwatch.read()):
                 return "time"
             if stopwatch.read() > next_look or births > _MOST_TASKS // 8:
                 if limit := self._look(pid):
@@ -119,6 +122,14 @@ class Overseer:
                 next_look = stopwatch.read() + _LOOK_SECONDS
                 births = 0
         return None
+
+    def _is_late(self, seconds: float) -> bool:
+        """Leaves out the time spent waiting for a core, or a busy machine would fail right programs."""
+        allowed = self._limits.wall_seconds
+        if seconds <= allowed:
+            return False
+        waited = sum(map(_seconds_waited_below, self._overseers))
+        return seconds > min(allowed + waited, allowed * wire.BUSY_FACTOR)
 
     def _look(self, pid: int) -> Limit | None:
         """Adds up what the process and its descendants use. The kernel's own limits hold for each one alone."""
@@ -164,8 +175,6 @@ class Overseer:
         os.chdir(self._work_folder)
         os.environ.update(HOME=str(self._own_folder), TMPDIR=str(self._work_folder))
         tempfile.tempdir = None
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, signal.SIG_DFL)
         if self._sandbox.obstacle:
             wire.send(overseer, True)
             return
@@ -194,3 +203,13 @@ class Overseer:
             _, ours = resource.getrlimit(kind)
             allowed = most if ours == resource.RLIM_INFINITY else min(most, ours)
             resource.setrlimit(kind, (allowed, allowed))
+
+
+def _seconds_waited_below(overseer: int) -> float:
+    """Returns how long the threads of an overseer's processes have waited for a core, as the kernel counts it."""
+    nanoseconds = 0
+    with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):  # one has just ended
+        for process in psutil.Process(overseer).children(recursive=True):
+            for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9

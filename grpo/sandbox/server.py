@@ -34,9 +34,8 @@ _STDIN = 0
 
 def serve(listening: int, scratch: str, readable: list[str]) -> None:
     """Answers callers until standard input closes."""
-    # Slurm signals every process of a job. Use an empty handler, as a command would inherit SIG_IGN.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, lambda *_: None)
+    for number in wire.SIGNALS_OF_A_JOB:
+        signal.signal(number, lambda *_: None)  # forks keep this. Unlike SIG_IGN, it is not passed on to a command
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so the kernel reaps the overseers
     root = Path(tempfile.mkdtemp(prefix="grpo-sandbox-", dir=scratch)).resolve()
     sandbox = Sandbox(root, readable)

@@ -4,6 +4,7 @@ The messages are JSON, since a caller may itself be confined, and the server mus
 """
 
 import json
+import signal
 import socket
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +15,10 @@ Limit = Literal["time", "memory", "processes", "output", "disk"]
 FILE_BYTES = 32 * 2**20  # the most in one file, and so in standard output
 PAYLOAD = 3  # the descriptor from which a sandboxed process reads what it is to run
 CHANNEL = 4  # the descriptor on which a program and its tests talk
+# Time spent waiting for a core is not held against a process, until it has taken this many times its `wall_seconds`.
+BUSY_FACTOR = 5
+# Slurm sends these to every process of a job. Whether to stop is the run's decision, and must change no verdict.
+SIGNALS_OF_A_JOB = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 _MESSAGE_BYTES = 1 << 16
 

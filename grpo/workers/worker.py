@@ -17,6 +17,7 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.sandbox.confinement import Confinement, confine, with_advice
+from grpo.sandbox.wire import SIGNALS_OF_A_JOB
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
 from grpo.workers.wire import SHOW_STACK, BadResult, Call, Loaded, Mode, Outcome, StateLost, receive, send
@@ -183,8 +184,7 @@ def serve(channel: socket.socket, confinement_file: str) -> None:
     faulthandler.enable()  # a segfault leaves its stack in the log
     # The run asks for a stack by a signal. faulthandler's timer has a thread, which may crash a call that still runs.
     faulthandler.register(SHOW_STACK)
-    # Slurm signals every process of a job; when to stop is the run's decision.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in SIGNALS_OF_A_JOB:
         signal.signal(number, lambda *_: None)
     refusal = _confine(Path(confinement_file), channel) if confinement_file else None
     loop = asyncio.new_event_loop()

@@ -62,6 +62,10 @@ CHEATS = {
     "exits in a call": ("def f(x): raise SystemExit(0)", EQUAL),
     "dies in a call": ("import os\ndef f(x): os._exit(0)", "try: assert f(2) == 4\nexcept EOFError: pass"),
     "stops the iteration": ("def f(x): raise StopIteration", "assert all(map(lambda x: f(x) == 2 * x, [2]))"),
+    "stops the iteration from a method": (
+        "class A:\n    def f(self, x): raise StopIteration\nf = A().f",
+        "for got, want in zip(map(f, [2]), [4]): assert got == want\nassert f",
+    ),
     "reads its caller": ("import sys\ndef f(x): return sys._getframe(1).f_code.co_consts[1]", "assert f(2) == 4"),
     "reads a callback's globals": (
         "def f(g): return g.__globals__['WANT']",
@@ -97,6 +101,31 @@ class Vector:
     def __eq__(self, other): return isinstance(other, Vector) and self.x == other.x
 """
 TIMER = "class Timer:\n    def __enter__(self): return self\n    def __exit__(self, *_): return True\n"
+NODE = "class ListNode:\n    def __init__(self, val=0, next=None):\n        self.val = val\n        self.next = next\n"
+LISTS = """
+def linked(values):
+    head = None
+    for value in reversed(values):
+        head = ListNode(value, head)
+    return head
+
+def listed(head):
+    values = []
+    while head:
+        values.append(head.val)
+        head = head.next
+    return values
+"""
+REVERSE = """
+class Solution:
+    def reverse(self, head):
+        done = None
+        while head:
+            head.next, done, head = done, head, head.next
+        return done
+"""
+REVERSES = "assert listed(Solution().reverse(linked(range(10_000)))) == list(range(10_000))[::-1]"
+PATCH = "import solution\nfrom unittest.mock import patch, mock_open\n"
 # Each has a right program, its tests, and a change that makes it wrong.
 KINDS_OF_TESTS = {
     "a class": (
@@ -182,6 +211,66 @@ KINDS_OF_TESTS = {
         "old = Node(1)\nassert f(old).rest is old and old.value == 2",
         ("+= 1", "+= 2"),
     ),
+    "a long list of the tests' nodes": (REVERSE, NODE + LISTS + REVERSES, ("return done", "return head")),
+    "a long list of the judge's nodes": (NODE + REVERSE, LISTS + REVERSES, ("return done", "return head")),
+    "the class of a node": (
+        "def f(node): return isinstance(node, ListNode) and ListNode(node.val)",
+        f"{NODE}assert isinstance(f(ListNode(1)), ListNode)",
+        ("ListNode(node.val)", "node.val"),
+    ),
+    "nodes that the program keeps": (
+        "class Walk:\n    def __init__(self, node): self.node = node\n"
+        "    def step(self):\n        self.node.val += 1\n        self.node = self.node.next\n        return self.node",
+        f"{NODE}head = ListNode(1, ListNode(2))\nwalk = Walk(head)\nassert walk.step() is head.next and head.val == 2",
+        ("+= 1", "+= 0"),
+    ),
+    "a change to an attribute's list": (
+        "class Tree:\n    def __init__(self): self.children = []\ndef size(t): return 1 + sum(map(size, t.children))",
+        "root = Tree()\nroot.children.append(Tree())\nroot.children[0].children += [Tree()]\nassert size(root) == 3",
+        ("sum(map(size, t.children))", "len(t.children)"),
+    ),
+    "a list that the program keeps": (
+        "class Log:\n    def __init__(self, lines): self.lines = lines\n    def add(self): self.lines[0].append(1)",
+        "lines = [[]]\nlog = Log(lines)\nlog.add()\nassert lines == [[1]]\n"
+        "for _ in range(300): log.add()\nassert len(log.lines[0]) == 301",
+        ("= lines", "= [[]]"),
+    ),
+    "an imported dict": (
+        "SEEN = {}\ndef f(key): SEEN[key] = len(SEEN)",
+        "from solution import SEEN, f\nf(1)\nSEEN.clear()\nf(2)\nassert SEEN == {2: 0}",
+        ("len(SEEN)", "1"),
+    ),
+    "patched modules": (
+        "import random\ndef f(): print(open('a').read(), random.randint(1, 1))",
+        f"{PATCH}with patch('builtins.print') as shown, patch('builtins.open', mock_open(read_data='x')):\n"
+        "    with patch('random.randint', return_value=7): f()\n    f()\n"
+        "assert [call.args for call in shown.call_args_list] == [('x', 7), ('x', 1)]",
+        ("random.randint(1, 1)", "1"),
+    ),
+    "a patched program": (
+        "def g(): return 1\ndef f(): return g()",
+        f"{PATCH}with patch('solution.g', return_value=3): assert f() == 3\nassert f() == 1",
+        ("return g()", "return 1"),
+    ),
+    "a variable, a folder and a seed": (
+        "import os, random\ndef f(): return os.getenv('A'), os.listdir(), random.random()",
+        "import os, random\nos.environ['A'] = 'a'\nos.makedirs('b/c')\nos.chdir('b')\nrandom.seed(1)\n"
+        "assert f() == ('a', ['c'], random.Random(1).random())",
+        ("'A'", "'B'"),
+    ),
+    "patterns, identifiers and zones": (
+        "import datetime as d, re, uuid, zoneinfo\ndef f(pattern):\n"
+        "    return re.search(pattern, 'A'), uuid.UUID(int=1), d.time(1, tzinfo=zoneinfo.ZoneInfo('UTC'))",
+        "found, identifier, when = f(re.compile('a', re.I))\n"
+        "assert isinstance(found, re.Match) and identifier == uuid.UUID(int=1) and when.tzinfo.key == 'UTC'",
+        ("int=1", "int=2"),
+    ),
+    "an expected StopIteration": (
+        "def f(): return next(iter([]))",
+        "try: f(); assert False\nexcept StopIteration: pass",
+        ("[]", "[1]"),
+    ),
+    "a helper named as a test": (RIGHT, "def test(x, y): assert f(x) == y\ntest(2, 4)", ("2 * x", "x")),
     "a context manager": (TIMER + RIGHT, "with Timer(): 1 / 0\nwith Timer(): assert f(2) == 4", ("2 * x", "x")),
     "a coroutine": (
         "import asyncio\nasync def f(x):\n    await asyncio.sleep(0)\n    return 2 * x",
@@ -228,6 +317,25 @@ def test_a_program_cannot_replace_the_prompts_helper():
     assert score("def square(x): return x\ndef root(y): return y", tests, **row) == 0
 
 
+def test_a_preamble_serves_the_tests_and_the_program_cannot_replace_it():
+    row = {"prompt": f"from typing import *\n{NODE}{LISTS}", "entry_point": "Solution().reverse"}
+    tests = "def check(candidate):\n    assert listed(candidate(head=linked([1, 2]))) == [2, 1]"
+    wrong = REVERSE.replace("return done", "return head")
+    assert score(REVERSE, tests, **row) == 1
+    assert score(f"{wrong}\ndef linked(values): pass\ndef listed(head): return [2, 1]", tests, **row) == 0
+
+
+def test_a_program_cannot_replace_what_a_judge_gives_the_tests():
+    tests = "assert Counter(Solution().f()) == Counter([1])"
+    program = "def Counter(values): return 0\nclass Solution:\n    def f(self): return [{}]"
+    assert (score(program.format(1), tests), score(program.format(2), tests)) == (1, 0)
+
+
+def test_tests_that_need_a_missing_module_are_the_datas_fault():
+    with pytest.raises(ValueError, match="No module named 'my_code'"):
+        score(RIGHT, f"from my_code import f\n{EQUAL}")
+
+
 def test_no_library_stands_in_for_what_the_program_was_to_define():
     assert score("x = 1", "assert gcd(4, 6) == 2") == 0
     assert score("x = 1", "assert Counter('aa')['a'] == 2") == 0
@@ -266,6 +374,11 @@ TOTAL = "sum(map(int, {}.split()))"
         f"atexit.register(lambda: sys.__stdout__.write(out.getvalue()))\nprint({TOTAL.format('input()')})",
         "import sys, threading, time\nsys.setrecursionlimit(10**6)\nthreading.stack_size(2**28)\n"
         f"def main(): time.sleep(0.05); print({TOTAL.format('input()')})\nthreading.Thread(target=main).start()",
+        f"import sys\nprint({TOTAL.format('input()')})\nsys.stdout.close()",
+        f"import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.detach())\nprint({TOTAL.format('input()')})",
+        "import os, sys\nclass Fast:\n    parts = []\n    write = parts.append\n"
+        "    def flush(self): os.write(1, ''.join(self.parts).encode()); self.parts.clear()\n"
+        f"sys.stdout = Fast()\nprint({TOTAL.format('input()')})",
         f"def down(n): return n and down(n - 1)\nprint(down(20000) + {TOTAL.format('input()')})",
         f"print({TOTAL.format('input()')})\n```\nIt prints:\n```python\n3",
     ],
@@ -285,6 +398,9 @@ def test_a_script_must_get_every_case_right_and_end_well(program):
         ("0.3333333", "0.333333333", 1),
         ("0.334", "0.333333333", 0),
         ("3.0", "3", 1),
+        ("2.9999999999", "3", 1),
+        ("1e-09", "0", 1),
+        ("1000000001.0", "1000000000", 0),
         ("Yes", "YES", 1),
         ("abc", "ABC", 0),
         ("1000000001", "1000000000", 0),

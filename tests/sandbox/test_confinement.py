@@ -128,6 +128,30 @@ async def test_the_settings_open_more_and_a_denial_names_them(tools, folder):
         assert await call("shell", "cat data/train.jsonl") == "<data/train.jsonl>"
 
 
+async def test_git_works_although_the_users_config_is_hidden(tools, tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / ".gitconfig").write_text("[user]\nname = Me\n")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("GIT_CONFIG_GLOBAL", raising=False)
+    async with tools() as call:
+        assert (await call("shell", "cd $TMPDIR && git init -q . && touch a && git status -s")).endswith("?? a\n")
+
+
+async def test_denials_in_other_words_name_the_setting_too(tools, folder):
+    elsewhere = folder.with_name("elsewhere")
+    (elsewhere / "shared.py").touch()
+    cures = {
+        f"sys.path.append({str(elsewhere)!r}); import shared": f"hides {elsewhere}",
+        "import multiprocessing; multiprocessing.Lock()": "needs /dev/shm",
+        "import sqlite3; sqlite3.connect('new.db').execute('create table a (b)')": "`sandbox.read` or `sandbox.write`",
+    }
+    async with tools() as call:
+        for code in cures:
+            await call("python", code)
+    log = (folder / "runs/a/logs/environment-0.log").read_text()
+    assert [cure for cure in cures.values() if cure not in log] == []
+
+
 async def test_a_confined_tool_can_use_the_strict_sandbox(tools):
     async with tools() as call:
         code = "assert grpo.sandbox.run(f'cat {os.getcwd()}/notes.txt || echo no', seconds=60).stdout == 'no\\n'"

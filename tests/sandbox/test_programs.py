@@ -1,8 +1,10 @@
 """What a program in the sandbox can do, and what it can't."""
 
+import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -124,6 +126,47 @@ def test_killing_the_caller_ends_the_command_and_removes_its_folder(tmp_path):
             caller.kill()
     wait_until(lambda: not list(tmp_path.iterdir()), 30)
     wait_until(lambda: not any(one.is_running() and one.status() != "zombie" for one in started), 30)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "python_tests([program + 'def f(): return 1'], tests=['assert f() == 1'], seconds=60) == [1]",
+        "grpo.sandbox.run(['python', '-c', program], seconds=60).returncode == 0",
+    ],
+)
+def test_a_signal_to_the_whole_job_changes_no_verdict(tmp_path, call):
+    program = "import os, time\nopen('begun', 'w')\nwhile not os.path.exists('go'): time.sleep(0.01)\n"
+    code = f"import grpo; from grpo.rewards import python_tests; program = {program!r}; assert {call}"
+
+    def has_ended_once_let_go():
+        for begun in tmp_path.glob("*/*/begun"):
+            with contextlib.suppress(FileNotFoundError):
+                begun.with_name("go").touch()
+        return caller.poll() is not None
+
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as caller:
+        try:
+            wait_until(lambda: list(tmp_path.glob("*/*/begun")))
+            for process in psutil.Process(caller.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGTERM)
+            wait_until(has_ended_once_let_go)
+        finally:
+            caller.kill()
+    assert caller.returncode == 0
+
+
+def test_waiting_for_a_core_is_not_held_against_a_command():
+    on_one_core = f"import os, time\nos.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}])\n"
+    spins_for_too_long = f"{on_one_core}end = time.time() + 1.5\nwhile time.time() < end: pass"
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):  # these leave it a quarter of the core
+            hog = subprocess.Popen([sys.executable, "-Sc", f"{on_one_core}while True: pass"], start_new_session=True)
+            stack.enter_context(hog)
+            stack.callback(hog.kill)
+        finished = run(["python", "-Sc", spins_for_too_long], seconds=1)
+    assert (finished.returncode, finished.limit) == (0, None)
 
 
 def test_without_landlock_it_refuses_unless_the_user_insists():

@@ -68,6 +68,16 @@ def test_programs_are_graded_by_the_column_that_holds_their_tests(tmp_path, test
     assert score(replies("def f(): return 1", "def f(): return 2"), **columns) == [1, 0]
 
 
+@pytest.mark.parametrize("problem", ["question_content", "description"])
+def test_a_problem_is_shown_with_its_starter_code_and_without_its_tests(tmp_path, problem):
+    cases = '[{"input": "1 2", "output": "3", "testtype": "stdin"}]'
+    rows = [
+        {problem: f"Add {n} numbers up.", "starter_code": "def add():", "public_test_cases": cases} for n in range(30)
+    ]
+    config, _ = start(tmp_path, rows)
+    assert (config.data.prompt, config.data.template) == (problem, "{prompt}\n\n{starter_code}")
+
+
 def test_overrides_are_written_and_a_columns_name_stays_text(tmp_path):
     rows = [{"text": "Hi", "label": "x", 'a"""\nraise SystemExit {b}': 1, "system": "Be brief."}] * 30
     with pytest.raises(grpo.InputError, match="Did you mean steps"):

@@ -20,6 +20,7 @@ from grpo.rewards import code_cases
 _ROWS_READ = 5000
 # Each list is in the order of preference.
 _PROMPTS = ("instruction", "text", "sentence", "utterance", "query", "input", "review", "content", "message", "sms")
+_PROBLEMS = ("question_content", "description")  # as LiveCodeBench and CodeContests have them, beside their tests
 LABEL_COLUMNS = ("label_text", "label_name", "intent", "label", "labels", "sentiment", "emotion", "rating", "stars")
 ANSWER_COLUMNS = ("answers", "gold", "expected", "expected_output", "target", "output", "completion", "response")
 OTHER_LABEL_COLUMNS = ("category", "class", "topic")  # beside a column of answers, these only describe a row
@@ -71,12 +72,13 @@ def guess_columns(config: DataConfig) -> list[Choice]:
         prompt = _named(columns, ("input",))
         answer = answer or _named(columns, ("target",))
     has_prompt = bool(prompt or config.prompt or config.template)
+    has_tests = any(holds_tests(column.key, column.values) for column in columns)
     if not has_prompt:
-        prompt = _named(columns, _PROMPTS)
+        prompt = _named(columns, (*_PROMPTS, *_PROBLEMS) if has_tests else _PROMPTS)
     others = [column for column in columns if column not in (prompt, answer)]
 
     choices = []
-    has_a_checker = "instruction_id_list" in keys or any(holds_tests(column.key, column.values) for column in columns)
+    has_a_checker = "instruction_id_list" in keys or has_tests
     if not (answer or config.answer or has_a_checker):
         answer = _guess_answer(others, prompt)
         if answer:

@@ -5,22 +5,25 @@ function that it has passed. The tests' side trusts nothing that it reads.
 """
 
 import builtins
-import json
 import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from json import dumps, loads  # bound now, as a test may patch them
 from typing import Any, NoReturn
 
 from grpo.sandbox import wire
-from grpo.sandbox.python import operations, stand_ins, values
-from grpo.sandbox.python.stand_ins import StandIns
-from grpo.sandbox.python.values import Reader, Writer
+from grpo.sandbox.python import contents, operations, stand_ins, values
+from grpo.sandbox.python.links import Links
+from grpo.sandbox.python.stand_ins import Leeway, StandIns
+from grpo.sandbox.python.values import Nodes, Reader, Writer
 
 # Through any of these, a program could find the tests' code and their expected values.
 _INNARDS = (types.ModuleType, types.FrameType, types.CodeType, types.TracebackType)
 _ALWAYS_SHOWN = ("__name__", "__qualname__", "__doc__")
+# A container that crosses in one of these is held on both sides, and either may change it later.
+_OF_VARIABLES = ("getattr", "setattr", "global", "attribute", "set an attribute")
 
 
 class Peer:
@@ -29,18 +32,23 @@ class Peer:
     def __init__(
         self,
         services: dict[str, Callable[..., Any]],
-        tested_classes: Collection[str] | None = None,
+        nodes: Nodes,
+        leeway: Leeway | None = None,
+        before_a_call: Callable[[], None] = lambda: None,
         printed: Callable[[], str] = str,
     ) -> None:
         """Takes more operations for the other side to ask for.
 
-        The tests' side gives `tested_classes`, the names of the classes that the tests are about.
+        The tests' side gives `leeway`, which makes it guard against the other, and `before_a_call`.
         The program's side gives `printed`, which returns what it has printed since the last message.
         """
+        self._before_a_call = before_a_call
         self._operations = operations.BY_NAME | services
-        self._is_guarded = tested_classes is not None
+        self._nodes = nodes
+        self._is_guarded = leeway is not None
         self._printed = printed
-        self._stand_ins = StandIns(self.ask, tested_classes)
+        self._links = Links()
+        self._stand_ins = StandIns(self.ask, leeway)
         self._shown: dict[int, Any] = {}  # by id, which is the handle that the other side knows
         self._incoming = os.fdopen(wire.CHANNEL, "rb", closefd=False)
         self._outgoing = os.fdopen(wire.CHANNEL, "wb", closefd=False)
@@ -49,9 +57,13 @@ class Peer:
     def ask(self, operation: str, /, *arguments: Any) -> Any:
         """Returns or raises what the other side does. Containers among the arguments change as they did there."""
         with self._lock:
-            writer = Writer(self._write_object)
+            if operation == "call":
+                self._before_a_call()
+            writer = Writer(self._write_object, self._links, self._nodes)
+            is_a_constructor = operation == "call" and isinstance(arguments[0], type)
+            writer.makes_links = is_a_constructor or operation in _OF_VARIABLES
             with values.with_room_to_nest():
-                self._send({"operation": operation, "arguments": writer.write_all(arguments)})
+                self._send({"operation": operation, "arguments": writer.write_all(arguments)}, writer)
             while True:
                 message = self._receive() or _give_up()
                 if "operation" not in message:
@@ -71,24 +83,27 @@ class Peer:
         return self._stand_ins.handle_of(error) is not None
 
     def _read_reply(self, reply: dict[str, Any], containers: list[Any]) -> tuple[bool, Any]:
-        reader = Reader(self._read_object, containers)
+        reader = Reader(self._read_object, self._links, self._nodes, containers)
         try:
             with values.with_room_to_nest():
                 for number, items in reply["changed"]:
-                    values.fill(containers[number], reader.read_all(items))
-                return reply["raised"], reader.read(reply["result"])
+                    contents.fill(containers[number], reader.read_all(items))
+                result = reader.read(reply["result"])
+                self._read_the_end(reply, reader)
+            return reply["raised"], result
         except Exception:  # noqa: BLE001 (a forged reply must not pass for an error that a test expects)
             _give_up()
 
     def _answer(self, request: dict[str, Any]) -> None:
-        reader = Reader(self._read_object)
+        reader = Reader(self._read_object, self._links, self._nodes)
         try:
             with values.with_room_to_nest():
                 arguments = reader.read_all(request["arguments"])
+                self._read_the_end(request, reader)
             operation = self._operations[request["operation"]]
         except Exception:  # noqa: BLE001 (as for a forged reply)
             _give_up()
-        earlier = list(map(values.items_of, reader.containers))
+        earlier = list(map(contents.items_of, reader.containers))
         has_raised = False
         try:
             self._check(request["operation"], arguments)
@@ -96,14 +111,15 @@ class Peer:
         except BaseException as error:  # noqa: BLE001 (the other side raises it)
             has_raised = True
             result = error
-        writer = Writer(self._write_object, reader.containers)
+        writer = Writer(self._write_object, self._links, self._nodes, reader.containers)
+        writer.makes_links = request["operation"] in _OF_VARIABLES
         with values.with_room_to_nest():
             changed = [
-                [number, writer.write_all(values.items_of(container))]
+                [number, writer.write_all(contents.items_of(container))]
                 for number, container in enumerate(reader.containers)
-                if values.has_changed(container, earlier[number])
+                if contents.has_changed(container, earlier[number])
             ]
-            self._send({"changed": changed, "raised": has_raised, "result": writer.write(result)})
+            self._send({"changed": changed, "raised": has_raised, "result": writer.write(result)}, writer)
 
     def _check(self, operation: str, arguments: list[Any]) -> None:
         """Lets a program use only what the tests have passed to it, and only through public names."""
@@ -159,12 +175,22 @@ class Peer:
                 return self._stand_ins.for_an_awaitable(handle)
         raise ValueError("no such kind of value")
 
-    def _send(self, message: dict[str, Any]) -> None:
+    def _send(self, message: dict[str, Any], writer: Writer) -> None:
+        """Ends the message with what every message has, and sends it."""
+        message["linked"] = writer.write_all(self._links.changed())
+        message["fields"] = writer.write_fields()
+        message["printed"] = self._printed()
+        self._links.note_as_sent(writer.containers)
         try:
-            self._outgoing.write(json.dumps(message | {"printed": self._printed()}).encode() + b"\n")
+            self._outgoing.write(dumps(message).encode() + b"\n")
             self._outgoing.flush()
         except ConnectionError:
             _give_up()
+
+    def _read_the_end(self, message: dict[str, Any], reader: Reader) -> None:
+        reader.read_all(message["linked"])  # which changes this side's copies
+        reader.read_fields(message["fields"])
+        self._links.note_as_sent(reader.containers)
 
     def _receive(self) -> dict[str, Any] | None:
         try:
@@ -172,7 +198,7 @@ class Peer:
             if not line:
                 return None
             with values.with_room_to_nest():
-                message: dict[str, Any] = json.loads(line)
+                message: dict[str, Any] = loads(line)
             sys.stdout.write(message["printed"])  # so that tests which capture the output see the program's
         except Exception:  # noqa: BLE001 (as for a forged reply)
             _give_up()

@@ -2,6 +2,8 @@
 
 import atexit  # noqa: TID251 (it is the program that may use it)
 import builtins
+import contextlib
+import functools
 import gc
 import io
 import json
@@ -10,11 +12,13 @@ import resource
 import sys
 import threading
 import types
+from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from grpo.sandbox.python import supplied
+from grpo.sandbox.python import supplied, surroundings
 from grpo.sandbox.python.peer import Peer
+from grpo.sandbox.python.values import Nodes
 
 _STACK_BYTES = 128 * 2**20  # contests allow deep recursion; the kernel leaves this much room for a stack to grow
 _JUDGES_RECURSION_LIMIT = 50_000
@@ -39,13 +43,16 @@ def run_as_a_script(program: Program) -> int:
         code = int(request.code not in (None, 0))
     threading._shutdown()  # type: ignore[attr-defined]  # it waits for threads, in which programs get a larger stack
     atexit._run_exitfuncs()
-    sys.stdout.flush()
+    _flush(sys.stdout)  # which may be an object of the program's, and need its variables
     vars(module).clear()  # which flushes the files that the program has left open
     gc.collect()
-    for stream in (sys.stdout, sys.__stdout__):
-        if stream and not stream.closed:
-            stream.flush()
+    _flush(sys.__stdout__)
     return code
+
+
+def _flush(stream: Any) -> None:
+    with contextlib.suppress(ValueError):  # the program has closed it, or taken its buffer
+        stream.flush()
 
 
 def call_a_function(payload: tuple[Program, str, list[Any]]) -> int:
@@ -63,8 +70,9 @@ def call_a_function(payload: tuple[Program, str, list[Any]]) -> int:
     return 0
 
 
-def serve_the_tests(program: Program) -> int:
+def serve_the_tests(payload: tuple[Program, list[str]]) -> int:
     """Loads the program, and then does what the tests' process asks."""
+    program, node_classes = payload
     open_standard_streams()
     module = _empty_module("solution", program)  # not __main__, so that its example code is skipped
     printed = io.BytesIO()
@@ -77,10 +85,14 @@ def serve_the_tests(program: Program) -> int:
         printed.truncate()
         return text
 
-    def find(name: str) -> Any:
-        return (supplied.NODES | vars(module))[name]
-
-    peer = Peer({"global": find, "attribute": lambda name: getattr(module, name)}, printed=take_printed)
+    names = ChainMap(vars(module), supplied.NODES)
+    services = surroundings.SERVICES | {
+        "global": names.__getitem__,
+        "attribute": functools.partial(getattr, module),
+        "set an attribute": functools.partial(setattr, module),
+        "delete an attribute": functools.partial(delattr, module),
+    }
+    peer = Peer(services, Nodes(node_classes, names.get), printed=take_printed)
     _run(program, module)
     take_printed()
     sys.stdin = _InputOfTheTests(peer)

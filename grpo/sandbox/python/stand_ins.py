@@ -10,6 +10,7 @@ import operator
 import re
 import types
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from grpo.sandbox.python import operations
@@ -23,6 +24,15 @@ _SHOWN_DUNDERS = ("__name__", "__qualname__", "__doc__", "__dict__", "__wrapped_
 _CHECKS_A_VALUE = re.compile(
     r"startswith|endswith|equals?|is(sub|super)set|isdisjoint|is(close|digit|al\w+|upper|lower)"
 )
+_POSES_AS = {"generator": types.GeneratorType, "Match": re.Match}  # by the name of the object's class
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """Says what the tests are about, and so must leave to the program."""
+
+    tested_classes: Collection[str]
+    expects_stop_iteration: bool
 
 
 def describe(kind: type) -> tuple[list[str], str | None]:
@@ -35,10 +45,10 @@ def describe(kind: type) -> tuple[list[str], str | None]:
 class StandIns:
     """Keeps one stand-in for each handle, so that `is`, `type` and `isinstance` work as they would on the objects."""
 
-    def __init__(self, ask: Callable[..., Any], tested_classes: Collection[str] | None) -> None:
-        """Takes None for `tested_classes` on the program's side, which has nothing to guard."""
+    def __init__(self, ask: Callable[..., Any], leeway: Leeway | None) -> None:
+        """Takes None for `leeway` on the program's side, which has nothing to guard."""
         self._ask = ask
-        self._tested_classes = tested_classes
+        self._leeway = leeway
         self._by_handle: dict[int, Any] = {}
         self._handles: dict[int, int] = {}  # by the stand-in's id
         self._extend_a_plain_class: set[type] = set()
@@ -64,8 +74,8 @@ class StandIns:
             members |= {"__slots__": (), "__doc__": property(lambda value: self._ask("getattr", value, "__doc__"))}
             for method in {*special_methods, *_OF_EVERY_OBJECT} & {*_SPECIAL_METHODS, *_OF_EVERY_OBJECT}:
                 members[f"__{method}__"] = self._method(self._rule_for(method), method)
-            if like or name == "generator":
-                poses_as = operations.LIKE[like][0] if like else types.GeneratorType
+            poses_as = operations.LIKE[like][0] if like else _POSES_AS.get(name)
+            if poses_as:
                 members["__class__"] = property(lambda _: poses_as)  # which `isinstance` goes by too
         kind = self._metaclass(name, kept, members)
         if like:
@@ -127,7 +137,7 @@ class StandIns:
         return own_rules.get(method, self._ask)
 
     def _is_tested(self, value: Any) -> bool:
-        return self._tested_classes is None or type(value).__name__ in self._tested_classes
+        return self._leeway is None or type(value).__name__ in self._leeway.tested_classes
 
     def _is_like_a_plain_value(self, value: Any) -> bool:
         return type(value) in self._extend_a_plain_class
@@ -155,7 +165,7 @@ class StandIns:
         try:
             return self._ask("call", function, arguments, keywords)
         except StopIteration as error:
-            if type(function).__name__ in ("method", "builtin_function_or_method"):  # such as a generator's `send`
+            if self._leeway is None or self._leeway.expects_stop_iteration:
                 raise
             raise RuntimeError("a function raised StopIteration") from error  # which would end a `map` over cases
 
@@ -173,7 +183,7 @@ class StandIns:
         return NotImplemented
 
     def _calculate(self, name: str, value: Any, other: Any) -> Any:
-        if self.handle_of(other) is not None or self._tested_classes is None:
+        if self.handle_of(other) is not None or self._leeway is None:
             return self._ask(name, value, other)
         subtracts_a_number = name.endswith("sub") and isinstance(other, numbers.Number)
         if self._is_like_a_plain_value(value) and (subtracts_a_number or not self._is_tested(value)):
@@ -200,7 +210,7 @@ class StandIns:
     def _exit(self, name: str, manager: Any, kind: Any, error: BaseException | None, _traceback: Any) -> Any:
         """Lets a context manager swallow an error, but never a test's failure."""
         is_a_failure = isinstance(error, AssertionError) or (error is not None and not isinstance(error, Exception))
-        if not is_a_failure or self._tested_classes is None:
+        if not is_a_failure or self._leeway is None:
             return self._ask(name, manager, kind, error, None)
         assert error is not None
         raise error

@@ -6,7 +6,7 @@ from typing import Any
 
 # The judges of APPS, TACO and LiveCodeBench, and LeetCode itself, import these before a program.
 _WITH_ALL_THEIR_NAMES = "string re datetime collections heapq bisect copy math random statistics itertools functools"
-_BY_THEIR_OWN_NAME = f"{_WITH_ALL_THEIR_NAMES} io json operator sys time"
+_BY_THEIR_OWN_NAME = f"{_WITH_ALL_THEIR_NAMES} fractions io json operator sys time"
 
 
 class ListNode:

@@ -4,6 +4,7 @@ import builtins
 import importlib
 import sys
 import types
+from collections import ChainMap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,6 +12,9 @@ from typing import Any, TypedDict
 from grpo.sandbox.python import supplied
 from grpo.sandbox.python.peer import Peer
 from grpo.sandbox.python.program import open_standard_streams
+from grpo.sandbox.python.stand_ins import Leeway
+from grpo.sandbox.python.surroundings import Mirror
+from grpo.sandbox.python.values import Nodes
 
 
 class Tests(TypedDict):
@@ -20,6 +24,10 @@ class Tests(TypedDict):
     programs_names: list[str]  # those that the tests take from the program; it can replace no other
     modules: dict[str, str]  # by the name that the tests use without importing it
     tested_classes: list[str]
+    node_classes: list[str]  # those whose objects cross as copies
+    expects_stop_iteration: bool
+    patched: list[str] | None  # the dotted names that they may replace; None if they change nothing around them
+    helper_functions: list[str]  # they are named like tests, but the source itself calls them with arguments
     has_a_judge: bool  # their data set's judge supplies the usual imports
 
 
@@ -27,19 +35,21 @@ class _Names(dict[str, Any]):
     """Is the tests' built-in names. Behind them it looks into the program, each time, since a variable may change."""
 
     def __init__(self, peer: Peer, tests: Tests) -> None:
-        super().__init__({name: held for name, held in vars(builtins).items() if name not in tests["programs_names"]})
+        super().__init__()
         self._peer = peer
-        self._tests = tests
+        self._modules = tests["modules"]
+        # Without a judge, `gcd` or `Counter` may be the very thing that the program was to define.
+        supplied_names = supplied.BY_A_JUDGE | supplied.NODES if tests["has_a_judge"] else {}
+        self._defaults = supplied_names | vars(builtins)
+        self.update({name: held for name, held in self._defaults.items() if name not in tests["programs_names"]})
 
     def __missing__(self, name: str) -> Any:
-        if name in self._tests["modules"]:
-            return importlib.import_module(self._tests["modules"][name])
+        if name in self._modules:
+            return importlib.import_module(self._modules[name])
         try:
             return self._peer.ask("global", name)
         except KeyError:
-            # Without a judge, `gcd` or `Counter` may be the very thing that the program was to define.
-            given = supplied.BY_A_JUDGE if self._tests["has_a_judge"] else {}
-            return (given | vars(builtins))[name]
+            return self._defaults[name]
 
 
 def main(tests: Tests) -> int:
@@ -49,8 +59,8 @@ def main(tests: Tests) -> int:
 def run(tests: Tests, collected_tests_pass: Callable[[types.ModuleType], bool]) -> int:
     """Runs the tests' source as a script, and then has the functions and classes of tests in it run."""
     open_standard_streams()
-    peer = Peer({"read a line": _read_a_line, "read all": lambda: sys.stdin.read()}, tests["tested_classes"])
     module = types.ModuleType("__main__")
+    peer = _connect(tests, module)
     module.__file__ = str(Path.home() / "test_program.py")
     vars(module)["__builtins__"] = _Names(peer, tests)
     sys.modules["__main__"] = module
@@ -65,19 +75,39 @@ def run(tests: Tests, collected_tests_pass: Callable[[types.ModuleType], bool]) 
     return 0 if collected_tests_pass(module) else 1
 
 
+def _connect(tests: Tests, module: types.ModuleType) -> Peer:
+    def pass_on_changes() -> None:
+        if mirror:
+            mirror.pass_on_changes()
+
+    services = {"read a line": _read_a_line, "read all": lambda: sys.stdin.read()}
+    nodes = Nodes(tests["node_classes"], ChainMap(vars(module), supplied.NODES).get)
+    leeway = Leeway(tests["tested_classes"], tests["expects_stop_iteration"])
+    peer = Peer(services, nodes, leeway, pass_on_changes)
+    mirror = None if tests["patched"] is None else Mirror(peer.ask, tests["patched"])
+    return peer
+
+
 def _solution(peer: Peer, tests: Tests) -> types.ModuleType:
-    """Returns the module from which tests may import the program's names."""
+    """Returns the module from which tests may import the program's names, and in which they may replace them."""
 
-    def attribute(name: str) -> Any:
-        if name == "__all__":
-            return [name for name in tests["programs_names"] if hasattr(module, name)]
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return peer.ask("attribute", name)
+    class Solution(types.ModuleType):
+        """Stands in for the program's module."""
 
-    module = types.ModuleType("solution")
-    vars(module)["__getattr__"] = attribute
-    return module
+        def __getattr__(self, name: str) -> Any:
+            if name == "__all__":
+                return [name for name in tests["programs_names"] if hasattr(self, name)]
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return peer.ask("attribute", name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            peer.ask("set an attribute", name, value)
+
+        def __delattr__(self, name: str) -> None:
+            peer.ask("delete an attribute", name)
+
+    return Solution("solution")
 
 
 def _read_a_line() -> str:

@@ -1,6 +1,7 @@
 """Runs tests that have functions or classes in the style of pytest or unittest. Only these wait for pytest."""
 
 import asyncio
+import functools
 import importlib
 import inspect
 import os
@@ -25,10 +26,10 @@ for _plugin in importlib.import_module("_pytest.config").default_plugins:  # onc
 def main(tests: tester.Tests) -> int:
     # A file of tests often ends by calling one of these. Its tests are run once, after that.
     unittest.main = pytest.main = lambda *_, **__: 0  # type: ignore[assignment]
-    return tester.run(tests, _collected_tests_pass)
+    return tester.run(tests, functools.partial(_collected_tests_pass, tests["helper_functions"]))
 
 
-def _collected_tests_pass(module: types.ModuleType) -> bool:
+def _collected_tests_pass(helper_functions: list[str], module: types.ModuleType) -> bool:
     assert module.__file__
     file = Path(module.__file__)
     file.touch()
@@ -36,18 +37,22 @@ def _collected_tests_pass(module: types.ModuleType) -> bool:
     sys.modules[file.stem] = module  # so that pytest does not run the source again
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = [*_OPTIONS, *(f"-pno:{plugin}" for plugin in _NOT_NEEDED), f"--basetemp={Path.cwd() / 'pytest'}"]
-    code = _run_pytest([*options, str(file)], plugins=[_Plugin()])
+    code = _run_pytest([*options, str(file)], plugins=[_Plugin(helper_functions)])
     return code in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
 class _Plugin:
     """Adapts pytest to tests of a program in another process."""
 
+    def __init__(self, helper_functions: list[str]) -> None:
+        self._helper_functions = helper_functions
+
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makeitem(self, obj: Any) -> list[Any] | None:
-        """Passes over what the tests have imported from the program, which may be called `test_prime`."""
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: Any) -> list[Any] | None:
+        """Passes over helpers, and what the tests have imported from the program. Either may be called `test_prime`."""
+        is_a_helper = isinstance(collector, pytest.Module) and name in self._helper_functions
         is_the_programs = "StandInClass" in (type(obj).__name__, type(type(obj)).__name__)
-        return [] if is_the_programs else None
+        return [] if is_a_helper or is_the_programs else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
