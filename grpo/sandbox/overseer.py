@@ -55,7 +55,7 @@ class Overseer:
             raise ConnectionError
         self._limits = Limits(**request["limits"])
         self._own_folder = Path(tempfile.mkdtemp(dir=sandbox.root))
-        self._whereabouts = {"folder": self._own_folder.name, "overseer": os.getpid()}
+        self._whereabouts: dict[str, Any] = {"folder": self._own_folder.name, "overseer": os.getpid()}
         beside = request["beside"] or self._whereabouts
         self._overseers = {os.getpid(), beside["overseer"]}  # of the processes that this one may have to wait for
         self._work_folder = sandbox.root / beside["folder"]

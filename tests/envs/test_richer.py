@@ -155,5 +155,7 @@ async def test_an_mcp_server_at_a_url_serves_beside_a_plain_class(world):
 
 
 async def test_an_mcp_server_that_does_not_start_is_refused(world):
-    with pytest.raises(InputError, match=r"environment: the MCP server false does not answer: .*Run that command"):
+    with pytest.raises(
+        InputError, match=r"environment: the MCP server false does not answer: .*Run that command.*\n.*sandbox"
+    ):
         await world(chat=HERMES, code=ONE, mcp=[["false"]], rewards=["one"])

@@ -13,7 +13,7 @@ import sys
 import threading
 import types
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
 from grpo.sandbox.python import supplied, surroundings
@@ -86,7 +86,8 @@ def serve_the_tests(payload: tuple[Program, list[str]]) -> int:
         return text
 
     names = ChainMap(vars(module), supplied.NODES)
-    services = surroundings.SERVICES | {
+    services: dict[str, Callable[..., Any]] = {
+        **surroundings.SERVICES,
         "global": names.__getitem__,
         "attribute": functools.partial(getattr, module),
         "set an attribute": functools.partial(setattr, module),

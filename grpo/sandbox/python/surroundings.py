@@ -25,7 +25,7 @@ class Mirror:
         self._patches: dict[str, Any] = {}  # those that the program has now
         self._variables = dict(os.environ)
         self._folder = _working_folder()
-        random.seed = self._seed_both  # type: ignore[assignment]
+        random.seed = self._seed_both
 
     def pass_on_changes(self) -> None:
         self._pass_on_patches()
