@@ -17,6 +17,11 @@ _HUMANEVAL_CHECK = re.compile(r"^def check\(", re.MULTILINE)
 _MODULES = {name: name for name in (*sys.stdlib_module_names, "numpy", "pytest", "solution")} | {"np": "numpy"}
 _CHANGES_SURROUNDINGS = re.compile(r"patch|environ|chdir|seed")
 _STREAMS = {"sys.stdin", "sys.stdout", "sys.stderr"}  # the program's lead to the tests' in any case
+_NEED_ONE_PROCESS = {
+    *("warns", "recwarn", "deprecated_call", "assertWarns", "assertWarnsRegex"),
+    *("caplog", "assertLogs"),
+    *("assert_frame_equal", "assert_series_equal"),
+}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -57,6 +62,18 @@ class RowTests:
     def has_a_judge(self) -> bool:
         """Says whether the problem is in LeetCode's style, where the usual imports are supplied."""
         return "Solution" in free_names(self._tree)
+
+    def obstacle(self) -> str | None:
+        """Returns what in the tests would fail even a right program, if anything is known to."""
+        definitions = [node for node in ast.walk(self._tree) if isinstance(node, ast.ClassDef)]
+        bases = {base.id for definition in definitions for base in definition.bases if isinstance(base, ast.Name)}
+        not_the_programs = bound_names([node for node in self._tree.body if not _imports_the_solution(node)])
+        not_the_programs |= self._judges_names() | {definition.name for definition in definitions}
+        if extended := (bases & self._programs_names()) - not_the_programs:
+            return f"extend the program's class {min(extended)}"
+        used = {getattr(node, "attr", None) or getattr(node, "id", None) for node in ast.walk(self._tree)}
+        needing = sorted(_NEED_ONE_PROCESS & used)
+        return f"use `{needing[0]}`" if needing else None
 
     def for_the_sandbox(self) -> Tests:
         modules = self._modules()
@@ -160,7 +177,13 @@ def read(given: str | list[str] | None, row: dict[str, Any], prompt: str) -> Row
     if entry_point and _HUMANEVAL_CHECK.search(tests):
         tests = f"{tests}\ncheck({entry_point})"
     source = f"{set_up}\n{tests}"
-    return RowTests(imports, helpers_for_the_tests(prompt, source, entry_point), source, entry_point)
+    row_tests = RowTests(imports, helpers_for_the_tests(prompt, source, entry_point), source, entry_point)
+    if obstacle := row_tests.obstacle():
+        raise ValueError(
+            f"the tests {obstacle}, which can't work from outside the program's process. "
+            "Leave the row out, or run such tests with grpo.sandbox.run."
+        )
+    return row_tests
 
 
 def _source(code: str | list[str] | None, name: str) -> str:

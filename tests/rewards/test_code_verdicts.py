@@ -484,3 +484,21 @@ def test_broken_cases_are_the_datas_fault(tests, cause):
 @pytest.mark.parametrize("tests", ["", "[]", [], {"inputs": [], "outputs": []}])
 def test_a_row_without_cases_gets_no_score(tests):
     assert score(ADD, tests) is None
+
+
+@pytest.mark.parametrize(
+    ("tests", "cause"),
+    [
+        ("class Square(Shape): pass\nassert Square().sides", "extend the program's class Shape"),
+        ("from solution import Shape\ndef test_it():\n    class Square(Shape): pass", "class Shape"),
+        ("import pytest\nwith pytest.warns(UserWarning): Shape()", "warns"),
+    ],
+)
+def test_tests_that_would_fail_a_right_program_give_no_verdict(tests, cause):
+    with pytest.raises(ValueError, match=cause):
+        score("class Shape: sides = 4", tests)
+
+
+def test_tests_may_extend_classes_of_their_own_and_of_libraries():
+    tests = "from unittest import TestCase\nclass A(TestCase): pass\nclass B(A):\n    def test(self): assert f(2) == 4"
+    assert score(RIGHT, tests) == 1
