@@ -50,12 +50,12 @@ async def long_run(folder):
         times = [await seconds_to_open(browser, report.as_uri()) for _ in range(5)]
         print(f"opening the report: median {median(times):.2f} s, longest {max(times):.2f} s")
         async with run.served(STEPS):
-            print(f"opening the dashboard at the moment of a resume: {await seconds_to_open(browser, run.url):.2f} s")
-            times = [await seconds_to_open(browser, run.url) for _ in range(5)]
+            print(f"opening the dashboard at the moment of a resume: {await seconds_to_open(browser, run.link):.2f} s")
+            times = [await seconds_to_open(browser, run.link) for _ in range(5)]
             print(f"opening the dashboard: median {median(times):.2f} s, longest {max(times):.2f} s")
             alone = await core_share(run)
             for _ in range(DASHBOARDS):
-                await (await browser.new_page()).goto(run.url)
+                await (await browser.new_page()).goto(run.link)
             await asyncio.sleep(3)
             print(f"serving {DASHBOARDS} pages in Chromium: {await core_share(run) - alone:.2%} of a core")
 
@@ -88,7 +88,8 @@ async def real_run(folder):
     try:
         project.wait_for_step(50)
         dashboards, costs = [{} for _ in range(DASHBOARDS)], []
-        async with aiohttp.ClientSession(project.status["url"]) as client:
+        bearer = {"Authorization": f"Bearer {(project.run_dir / 'token').read_text()}"}
+        async with aiohttp.ClientSession(project.status["url"], headers=bearer) as client:
             await step_rate(project, client, dashboards)
             for _ in range(ROUNDS):
                 watched = await step_rate(project, client, dashboards)

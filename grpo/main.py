@@ -83,7 +83,7 @@ def _add_run_arguments(command: str, parser: argparse.ArgumentParser) -> None:
     takes_several = command in ("dashboard", "report")
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if takes_several else None)
     if command == "dashboard":
-        parser.add_argument("--host", default="127.0.0.1", help="beyond loopback, it asks for the first run's token")
+        parser.add_argument("--host", default="127.0.0.1", help="where to listen; by default on loopback")
         parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
     elif command == "report":
         _add_output(parser, default="report.html, in RUN_DIR or for several here")

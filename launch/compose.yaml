@@ -3,7 +3,7 @@ services:
   grpo:
     build: ..
     image: grpo
-    # Beyond the container's loopback the dashboard needs the token: /work/runs/quickstart/token.
+    # To open the dashboard, put localhost in place of the host in the link that the run prints.
     command: [train, --config, quickstart, service.host=0.0.0.0]
     ports: ["127.0.0.1:8000:8000"]
     environment: [HF_TOKEN]

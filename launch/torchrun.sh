@@ -16,17 +16,9 @@ if [ "${GRPO_NODES:-1}" -gt 1 ]; then
   meeting=(--nnodes "$GRPO_NODES" --node-rank "$node_rank" --master-addr "${master%:*}" --master-port "${master##*:}")
 else
   node_rank=0
-  meeting=(--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1) # a free port
+  meeting=(--nnodes 1 --local-addr 127.0.0.1) # on a free port of loopback
   export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
 fi
-
-# The run says itself why it ended. To torchrun even an orderly stop is a failure, with a page of traceback.
-torchrun_without_traceback='
-from torch.distributed import elastic, run
-try:
-    run.main()
-except elastic.multiprocessing.errors.ChildFailedError as error:
-    raise SystemExit(max(error.failures[min(error.failures)].exitcode, 1))'
 
 # On a signal torchrun would kill the ranks 30 s later, in the middle of a long save. So it is made deaf, and the
 # ranks are signalled from here: again and again, since they may not have started yet.
@@ -35,7 +27,8 @@ trap 'signalled=1' TERM HUP
 trap 'signalled=1; [ -z "${torchrun:-}" ] || pkill -INT --parent "$torchrun" || true' INT # the second aborts
 (
   trap '' TERM INT HUP
-  exec "$python" -c "$torchrun_without_traceback" "${meeting[@]}" --nproc-per-node "${GRPO_RANKS:-1}" \
+  export GRPO_PARENT=$$ # if this script is killed, so is torchrun, and then the ranks
+  exec "$python" -m grpo.commands.torchrun "${meeting[@]}" --nproc-per-node "${GRPO_RANKS:-1}" \
     --signals-to-handle SIGQUIT -m grpo.main --config "$@"
 ) &
 torchrun=$!

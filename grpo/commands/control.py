@@ -13,7 +13,7 @@ from grpo.monitor.console import printable
 from grpo.service.summary import status_of, summary_of
 from grpo.storage.mailbox import POLL_SECONDS, Mailbox
 from grpo.storage.paths import RunPaths
-from grpo.storage.secret import run_token
+from grpo.storage.secret import link_to, run_token
 
 Status = dict[str, Any]
 
@@ -44,6 +44,8 @@ def run_command(name: str, run_dir: Path, as_json: bool) -> int:
 
 def _send_and_wait(name: str, run_dir: Path) -> None:
     status = status_of(run_dir)
+    if status["state"] == "suspended":
+        raise RunError(f"Can't {name} {run_dir}: it is suspended. Wake it first, with: kill -CONT {status['pid']}")
     if not status["alive"] and name == "stop":
         return
     reply = _send(name, run_dir, status)
@@ -112,7 +114,7 @@ def _how_it_ended(status: Status) -> str:
 def _describe(run_dir: Path, status: Status) -> str:
     lines = [_headline(run_dir, status)]
     indent = "\n" + " " * 14
-    for label, text in _details(status):
+    for label, text in _details(run_dir, status):
         if text:
             lines.append(f"  {label:<12}{indent.join(text.splitlines())}")
     return "\n".join(lines)
@@ -129,7 +131,7 @@ def _headline(run_dir: Path, status: Status) -> str:
     return headline
 
 
-def _details(status: Status) -> Iterator[tuple[str, str | None]]:
+def _details(run_dir: Path, status: Status) -> Iterator[tuple[str, str | None]]:
     """Yields the label and the text of each row under the headline."""
     metrics = status["metrics"] or {}
     figures = [f"{key} {form.format(metrics[key])}" for key, form in _FIGURES.items() if metrics.get(key) is not None]
@@ -138,7 +140,7 @@ def _details(status: Status) -> Iterator[tuple[str, str | None]]:
     yield "checkpoint", f"step {saved:,}" if saved else "none"
     if status["alive"]:
         yield "process", f"{status['pid']} on {status['host']}"
-        yield "dashboard", status["url"]
+        yield "dashboard", link_to(run_dir, status["url"])
     for warning in status["warnings"]:
         yield "warning", warning["message"]
     for warning in status["recent_warnings"]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.service import guard
-from grpo.service.listener import answering, is_local, listen, url_of
+from grpo.service.listener import answering, listen, url_of
 from grpo.service.reads import Reads
 from grpo.service.routes import PageRoutes
 from grpo.service.summary import status_of
 from grpo.service.view import CATCH_UP_SECONDS, Known, RunView, views_of
-from grpo.storage.secret import run_token
+from grpo.storage.secret import link_query, link_to, own_token
 from grpo.supervisor import Thread
 
 _USUAL_PORT = 8642
@@ -35,11 +35,15 @@ class _Stored:
         return int(status_of(self.paths.root)["step"])
 
     async def view(self, known: Known) -> dict[str, Any]:
-        return await self.read(lambda: self._view.catch_up(known, CATCH_UP_SECONDS))
+        def read() -> dict[str, Any]:
+            view = self._view.catch_up(known, CATCH_UP_SECONDS)
+            return view | {"link": link_to(self.paths.root, view["status"].get("url"))}
+
+        return await self.read(read)
 
 
 def serve(run_dirs: list[Path], host: str, port: int) -> None:
-    """Serves until it is interrupted. On loopback it writes nothing, so the folders may be read-only."""
+    """Serves until it is interrupted. It writes nothing, so the folders may be read-only."""
     if not 0 <= port <= 65535:
         raise InputError(f"--port: {port} is no port. Give one up to 65535, or 0 for a free one.")
     views = views_of(run_dirs)
@@ -47,13 +51,8 @@ def serve(run_dirs: list[Path], host: str, port: int) -> None:
         view.catch_up({}, seconds=0)  # so that a damaged folder is refused here, and not on the page
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job starts with it ignored
     with listen(host, port, _USUAL_PORT, _CANT_LISTEN) as listener:
-        if is_local(listener):
-            token = secrets.token_urlsafe()
-            asks = ""
-        else:
-            token = run_token(run_dirs[0])
-            asks = f" and asks for {views[0].paths.token}"
-        print(f"The dashboard is at {url_of(host, listener)}{asks}\nCtrl-C ends it.", flush=True)
+        token = own_token(run_dirs[0]) or secrets.token_urlsafe()
+        print(f"The dashboard is at {url_of(host, listener)}{link_query(token)}\nCtrl-C ends it.", flush=True)
         guard.log.addHandler(logging.StreamHandler())  # a failed request's traceback has no run.log to go to
         guard.log.setLevel(logging.DEBUG)
         asyncio.run(_answer(views, listener, host, token))

@@ -12,11 +12,12 @@ from grpo.errors import InputError, RunError, shorten
 from grpo.rollout.figures import describe
 from grpo.service.settings import comparable_settings
 from grpo.storage.lines import Line
+from grpo.supervisor.masking import masked
 
 
 def model_card(config: Config, step: int, evaluations: Iterable[Line]) -> str:
     """Returns the card. It is for others to read, so it has no folders' names, addresses or users' `args`."""
-    shown = {key: _without_folders(value) for key, value in _settings(config).items() if value is not None}
+    shown = {key: _without_folders(value) for key, value in masked(_settings(config)).items() if value is not None}
     header: dict[str, Any] = {"library_name": "transformers", "tags": ["grpo"]}
     is_on_the_hub = shown["model.name"] == config.model.name
     if is_on_the_hub:

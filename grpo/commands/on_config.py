@@ -8,14 +8,17 @@ from typing import Any, NoReturn
 
 from grpo.config.files import load_config
 from grpo.config.root import Config
+from grpo.config.secrets import secrets_in
 from grpo.monitor.console import print_error
 from grpo.storage.paths import RunPaths
-from grpo.supervisor import Supervisor, Thread, process
+from grpo.supervisor import Supervisor, Thread, masking, process
 
 Work = Callable[[Config, Supervisor, AsyncExitStack], Coroutine[Any, Any, None]]
 
 
 def run_on_config(command: str, file: str, overrides: list[str], sample: bool) -> NoReturn:
+    if process.is_under_torchrun():
+        process.end_with_the_parent()
     # Before torch is imported: on a GPU it would build Triton kernels for common operations, which takes a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     config = load_config(file, overrides)
@@ -36,12 +39,13 @@ def _train(config: Config) -> NoReturn:
         report = partial(print_error, run.failure_report())
         process.exit_hard(run.exit_code, run.write_final_status, run.send_ending_now, report)
 
-    run = Run(config, process.age(), give_up=leave)
+    run = Run(config, process.age(), give_up=leave, owns_the_process=True)
     process.run_then_exit(run.supervisor, run.execute(), leave)
 
 
 def _run_once(command: str, config: Config, sample: bool) -> NoReturn:
     """Runs a command that keeps no run folder of its own, or a rank that follows rank 0."""
+    masking.also_mask(secrets_in(config.model_dump(mode="json")))
     done = False
 
     async def work(stack: AsyncExitStack) -> None:

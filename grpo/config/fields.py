@@ -18,7 +18,7 @@ class Trait(Enum):
     DECIDES_WARM_START = auto()  # after a change, a warm start begins again
 
     WHOLE_RUN = auto()  # a task of a mix can't have its own
-    SECRET = auto()  # it may hold a key or a password, so pages and reports show only a digest
+    SECRET = auto()  # it may hold a key or a password, which is not saved; pages and reports show only a digest
 
     # The setting may name a file, whose path counts from the config's folder.
     MODEL = auto()  # a model's folder, or its name on the Hub

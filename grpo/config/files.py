@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from grpo.config import EvalSet, Section, Text, objective_defaults, objects, sec
 from grpo.config.other_tools import our_key_for
 from grpo.config.paths import absolute, missing_files, resolve_paths, reward_name, rewards_in
 from grpo.config.root import Config
+from grpo.config.secrets import missing_secrets, with_secrets, without_secrets
 from grpo.errors import InputError, did_you_mean, shorten
 from grpo.text_files import open_text
 
@@ -68,6 +69,8 @@ def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -
     tree = _read(path)
     resolve_paths(tree, path.parent)
     _override(tree, overrides, path.stem)
+    if missing := list(missing_secrets(tree)):
+        raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in missing))
     return _validated(tree, str(path))
 
 
@@ -119,8 +122,9 @@ def read_saved_config(path: Path) -> Config:
         raise InputError(f"{path}: {_explain(error.errors()[0], tree)}") from None
 
 
-def dump_config(config: Config) -> str:
-    return as_yaml(config.model_dump(mode="json"))
+def dump_config(config: Config, secrets: Collection[str] = ()) -> str:
+    """Returns the config as YAML, without its own secrets or those that are given."""
+    return as_yaml(without_secrets(config.model_dump(mode="json"), secrets))
 
 
 def as_yaml(tree: dict[str, Any]) -> str:
@@ -155,6 +159,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: holds no settings. It needs at least model.name, data.train and rewards.")
     if path.name == "config.yaml" and path.with_name("status.json").exists():  # a run has stored it
         tree = migrations.config(tree)
+    tree = with_secrets(tree)
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in tree.items() if value is not None or key not in Config.model_fields}
 

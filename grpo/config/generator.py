@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpo.config.fields import Count, Seconds, Section, Text, Words
+from grpo.config.fields import Count, Seconds, Section, Text, Trait, Words
 
 # Flags of `vllm serve` that the run sets itself, and what decides each.
 _OWN_SERVER_FLAGS = {
@@ -31,9 +31,9 @@ class GeneratorConfig(Section):
 
     backend: Literal["auto", "vllm", "transformers"] = "auto"
     """auto is vllm where it is installed or `urls` is set, else transformers."""
-    command: Annotated[Words, Field(min_length=1)] = ["vllm", "serve"]
+    command: Annotated[Words, Field(min_length=1), Trait.SECRET] = ["vllm", "serve"]
     """How to start a vLLM server."""
-    args: Words = []
+    args: Annotated[Words, Trait.SECRET] = []
     """More flags for that command."""
     replicas: Count = 1
     """vLLM servers to start."""

@@ -68,14 +68,14 @@ class ServiceConfig(Section):
     """Says where the dashboard and the API listen, and where else metrics and warnings are sent."""
 
     host: Text = "127.0.0.1"
-    """Where the dashboard and the API listen. Beyond loopback, reading needs the token too."""
+    """Where the dashboard and the API listen. All but /healthz needs a token."""
     port: Annotated[int, Field(ge=0, le=65535)] = 0
     """0 picks a free one."""
     tensorboard: bool = False
     """Also write the metrics to tensorboard/ in the run folder."""
     wandb: Text | None = None
     """Also send the metrics to this Weights & Biases project."""
-    webhook: Text | None = None
+    webhook: Annotated[Text | None, Trait.SECRET] = None
     """A URL that is told of the run's end and of each warning, or the environment variable that holds one."""
 
 

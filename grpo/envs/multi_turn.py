@@ -21,6 +21,7 @@ from grpo.envs.template import MEDIA_LIMIT, Template
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.media import BadMedia, ModelInput
+from grpo.supervisor.masking import masked_for_the_model
 from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
 from grpo.workers.wire import Outcome
 from grpo.workers.worker_process import WorkerProcess
@@ -141,7 +142,7 @@ class MultiTurn(Environment):
             return None
         step: Step = outcome.value
         state.steps.append(step)
-        return self._template.readable(step)
+        return self._template.readable(replace(step, observations=masked_for_the_model(step.observations)))
 
     async def _tokens_of(self, state: EpisodeState, render: Callable[..., ModelInput], *arguments: Any) -> ModelInput:
         """Returns the tokens of what the users' code has answered, or none if it has bad media, which fail it."""

@@ -27,6 +27,7 @@ from grpo.types import Fate, Group
 
 log = logging.getLogger("grpo")
 
+ONLY_ON_THE_CONSOLE = "only_on_the_console"  # names, in a record's `extra`, an end of its line that no log file gets
 # Control characters and text-direction overrides, with which a completion could drive the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -142,7 +143,7 @@ class Console(logging.Handler):
         if record.levelno >= logging.ERROR:
             return
         is_warning = record.levelno == logging.WARNING
-        line = self.format(record)
+        line = self.format(record) + getattr(record, ONLY_ON_THE_CONSOLE, "")
         # The reader or the terminal may have gone, or be unable to show this text. The log file has every line.
         with contextlib.suppress(OSError, UnicodeEncodeError):
             if self._live:
@@ -204,7 +205,7 @@ class Console(logging.Handler):
         reply_label = "reply" if sample.reward is None else f"reply ({sample.reward:.3g})"
         two_lines = 2 * max(self._terminal.width - 16, 20)
         for label, text in (("prompt", sample.prompt), (reply_label, sample.reply)):
-            line = Text(printable(" ".join(text.split())))
+            line = Text(printable(" ".join(masked(text).split())))
             line.truncate(two_lines, overflow="ellipsis")
             table.add_row(label, line)
         return table

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from grpo.config.secrets import PLACEHOLDER
 from grpo.errors import InputError, shorten
 from grpo.http_client import HttpClient, HttpError, retrying
 from grpo.supervisor.masking import masked
@@ -20,7 +21,10 @@ _LONGEST_REPLY = 1 << 20
 _LAST_SECONDS = 3.0  # that the run's end waits for the open posts
 
 
-def _url_of(setting: str) -> str:
+def _url_of(setting: str) -> str | None:
+    if unsaved := PLACEHOLDER.search(setting):
+        log.warning("No webhook is called, as a run does not save its URL. Put that in the variable %s.", unsaved[1])
+        return None
     url = setting if "://" in setting else os.environ.get(setting, "").strip()
     if not url.startswith(("http://", "https://")):
         raise InputError("service.webhook: is no URL, and names no variable that holds one. Give either.")

@@ -12,11 +12,18 @@ from grpo.workers.workplace import Bounds
 def bounds_of(config: Config) -> Bounds:
     """Hides every file of rows, as any may hold gold answers. The sandbox hides the Hub's cache by itself."""
     named = [place.holder[place.slot] for place in places(config.model_dump()) if place.kind is Trait.DATA]
-    private = [Path.cwd() / config.run.dir]
+    private = [Path.cwd() / config.run.dir, *_files_of_output()]
     for name in named:
         if isinstance(name, str):
             private += _files_of(name)
     return Bounds(config.sandbox, private)
+
+
+def _files_of_output() -> list[Path]:
+    """Returns the files that this start or an earlier one may have printed to. They hold the dashboard's link."""
+    redirected = [Path(stream).resolve() for stream in ("/dev/stdout", "/dev/stderr")]
+    usual = [*Path.cwd().glob("slurm-*.out"), Path.cwd() / "nohup.out"]
+    return [file for file in redirected + usual if file.is_file()]
 
 
 def _files_of(name: str) -> list[Path]:

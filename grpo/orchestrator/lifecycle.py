@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from grpo.config.files import config_from, load_config
 from grpo.config.root import Config
+from grpo.config.secrets import secrets_in
 from grpo.errors import InputError, RunError
 from grpo.monitor.console import Console
 from grpo.monitor.webhook import Webhook
@@ -21,8 +22,9 @@ from grpo.service.controls import Controls
 from grpo.storage import disk
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
-from grpo.supervisor import Failure, Stop, Supervisor, Thread, clock
+from grpo.supervisor import Failure, Stop, Supervisor, Thread, clock, masking
 from grpo.supervisor.process import run_to_completion, stopping_on_signals, torchrun_rank
+from grpo.supervisor.witnessed import witnessed
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +85,12 @@ class Run:
         age: float = 0,
         on_step: OnStep | None = None,
         give_up: Callable[[], None] = lambda: None,
+        owns_the_process: bool = False,
     ) -> None:
         """`age` is how much of the time limit has been used already. `give_up` is called if closing times out."""
+        masking.also_mask(secrets_in(config.model_dump(mode="json")))
         self._config = config
+        self._owns_the_process = owns_the_process
         self._began = time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
         self.supervisor = Supervisor(config.supervisor, self._folder.paths, give_up)
@@ -102,7 +107,7 @@ class Run:
         paths = self._folder.paths
         try:
             with self._console.showing_log(), self._folder, self._console.writing_log(paths.run_log):
-                async with supervisor:
+                async with supervisor, witnessed(supervisor.watch, paths.status, paths.run_log, self._owns_the_process):
                     await self._train_and_close()
                     self.write_final_status()
                     self._log_ending()

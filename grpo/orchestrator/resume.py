@@ -27,6 +27,7 @@ from grpo.storage.checkpoints import Checkpoint, Checkpoints, Manifest
 from grpo.storage.lines import Tail
 from grpo.storage.paths import RunPaths
 from grpo.storage.run_folder import RunFolder
+from grpo.supervisor import masking
 from grpo.types import DataState, TaskPosition
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,8 @@ def find_start(config: Config, inputs: Inputs, folder: RunFolder, checkpoints: C
     if checkpoints.steps() == [0] and not status.get("rollbacks"):
         checkpoints.remove(0)  # it was saved only to roll back to, and must not bind a new start to its settings
     settings = TrainedSettings(config, inputs)
-    anew = Start(settings, settings.scoring, dump_config(config), last_step(config, inputs.rows), DataState())
+    saved_config = dump_config(config, masking.replacements())
+    anew = Start(settings, settings.scoring, saved_config, last_step(config, inputs.rows), DataState())
     has_model = folder.paths.model.exists()
 
     if checkpoint := checkpoints.newest():

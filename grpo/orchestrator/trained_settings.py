@@ -6,6 +6,7 @@ count by what they say, and not by their paths.
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePath
@@ -15,6 +16,7 @@ from grpo.config import AgentConfig, EnvironmentConfig, Section, TaskSettings, T
 from grpo.config.root import Config
 from grpo.errors import shorten
 from grpo.orchestrator.inputs import Inputs
+from grpo.supervisor.masking import masked
 from grpo.workers.code_files import digest_of
 
 Stored = dict[str, Any]  # the values, by key; a task's keys begin with `tasks.NAME.`
@@ -80,7 +82,7 @@ class TrainedSettings:
             _as_a_whole("teacher", config.teacher),
             _as_a_whole("warm_start", config.warm_start, demonstrations),
         ]
-        self._settings = {setting.stored_key: replace(setting, value=_as_json(setting.value)) for setting in settings}
+        self._settings = {setting.stored_key: replace(setting, value=_as_stored(setting.value)) for setting in settings}
 
     def stored(self, trait: Trait | None = None) -> Stored:
         """Returns the values of all settings, or of those with this trait."""
@@ -96,6 +98,7 @@ class TrainedSettings:
 
     def changes_since(self, then: Stored) -> list[Change]:
         """Compares the settings that both sides have. A task or a reward that came or went is one change."""
+        then = {key: _as_stored(value) for key, value in then.items()}  # it may have been saved with its secrets
         changes = []
         for key in then | self._settings:
             setting = self._settings.get(key) or _gone(key)
@@ -161,7 +164,7 @@ def _player(name: str, section: EnvironmentConfig | AgentConfig | None) -> Setti
     if not section:
         return setting
     values = {key: value for key, value in setting.value.items() if key not in ("use", "tools", "command")}
-    values["code"] = [PurePath(word).name for word in _code_named_by(section)]
+    values["code"] = [PurePath(masked(word)).name for word in _code_named_by(section)]
     if isinstance(section, EnvironmentConfig):
         values["mcp"] = len(section.mcp)  # their addresses may change
     return replace(setting, value=values)
@@ -191,6 +194,7 @@ def _value(value: Any, traits: frozenset[Trait], fingerprint: str) -> Any:
     return value.model_dump() if isinstance(value, Section) else value
 
 
-def _as_json(value: Any) -> Any:
-    """Returns the value as it will come back from a checkpoint."""
-    return json.loads(json.dumps(value, default=repr))
+def _as_stored(value: Any) -> Any:
+    """Returns the value as it will come back from a checkpoint. All secrets look alike there, so a key may change."""
+    plain = json.loads(json.dumps(value, default=repr))
+    return json.loads(re.sub(r"\[\$\w+]", "[secret]", json.dumps(masked(plain))))

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from grpo.errors import InputError
 from grpo.service import page
-from grpo.storage.secret import is_loopback
+from grpo.storage.secret import is_loopback, reading_token
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +60,7 @@ def _refusal(request: web.Request, error: web.HTTPException) -> web.Response:
 
 async def _check(request: web.Request, token: str, own_host: str, on_loopback: bool) -> None:
     _check_host_and_origin(request, own_host, on_loopback)
-    is_reading = request.method in ("GET", "HEAD")
-    is_open_to_readers = on_loopback or request.path == "/healthz"
-    if not (is_reading and is_open_to_readers):
-        _check_token(request, token)
+    _check_token(request, token)
     if request.body_exists:
         await _check_body(request)
 
@@ -86,8 +83,19 @@ def _check_host_and_origin(request: web.Request, own_host: str, on_loopback: boo
 
 def _check_token(request: web.Request, token: str) -> None:
     scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
-        raise web.HTTPUnauthorized(text="Send the file `token` of the run folder, as: Authorization: Bearer TOKEN")
+    bearer = given if scheme.lower() == "bearer" else ""
+    if _is_same(bearer, token):
+        return
+    if request.method in ("GET", "HEAD"):
+        for_reading = reading_token(token)
+        in_the_link = request.query.get("token", "")
+        if request.path == "/healthz" or _is_same(bearer, for_reading) or _is_same(in_the_link, for_reading):
+            return
+    raise web.HTTPUnauthorized(text="Send the file `token` of the run folder, as: Authorization: Bearer TOKEN")
+
+
+def _is_same(given: str, token: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), token.encode())
 
 
 async def _check_body(request: web.Request) -> None:

@@ -191,11 +191,12 @@ class Routes:
 
 
 def _parse_query(request: web.Request, model: type[_Query]) -> _Query:
-    if unknown := [key for key in request.query if key not in model.model_fields]:
+    query = {key: value for key, value in request.query.items() if key != "token"}  # that is the guard's
+    if unknown := [key for key in query if key not in model.model_fields]:
         advice = did_you_mean(unknown[0], model.model_fields)
         raise web.HTTPBadRequest(text=f"{shorten(unknown[0], 40)}: is no parameter. {advice}")
     try:
-        return model.model_validate(dict(request.query.items()))
+        return model.model_validate(query)
     except ValidationError as error:
         problem = error.errors()[0]
         raise web.HTTPBadRequest(text=f"{problem['loc'][0]}: {problem['msg']}.") from None

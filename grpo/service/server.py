@@ -9,15 +9,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from grpo.config import ServiceConfig
+from grpo.monitor.console import ONLY_ON_THE_CONSOLE
 from grpo.service import page
 from grpo.service.controls import COMMANDS, Controls
-from grpo.service.listener import answering, is_local, listen, url_of
+from grpo.service.listener import answering, listen, url_of
 from grpo.service.live import Live, RunInfo
 from grpo.service.routes import Routes
 from grpo.service.sinks import feeding_sinks
 from grpo.storage.mailbox import POLL_SECONDS, Mailbox
 from grpo.storage.run_folder import RunFolder
-from grpo.storage.secret import run_token
+from grpo.storage.secret import link_query, run_token
 from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,7 @@ async def serving(
         await stack.enter_async_context(
             supervisor.service("service", live.follow(), _poll_mailbox(info, live, mailbox, mail))
         )
-        token_note = "" if is_local(listener) else f" and asks for {folder.paths.token}"
-        log.info("The dashboard is at %s%s", url, token_note)
+        log.info("The dashboard is at %s", url, extra={ONLY_ON_THE_CONSOLE: link_query(token)})
         yield
 
 

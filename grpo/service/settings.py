@@ -8,18 +8,13 @@ from typing import Any
 import yaml
 
 from grpo import migrations
-from grpo.config import Section, Trait, traits_of
+from grpo.config.secrets import MAY_HOLD_SECRETS
 from grpo.errors import InputError
 from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
+from grpo.supervisor.masking import masked
 
 _NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run")  # they don't decide what is learned
-_PRIVATE = {
-    name
-    for section in Section.__subclasses__()
-    for name, field in section.model_fields.items()
-    if Trait.SECRET in traits_of(field)
-}
 _SALT = secrets.token_bytes(16)  # so that a digest can't be checked against guesses
 
 
@@ -31,7 +26,7 @@ def comparable_settings(config: dict[str, Any]) -> dict[str, Any]:
         for key, value in config[section].items()
     }
     settings |= {f"rewards.{reward['name']}.weight": reward["weight"] for reward in config["rewards"]}
-    return settings | {"run.seed": config["run"]["seed"]}
+    return dict(masked(settings)) | {"run.seed": config["run"]["seed"]}
 
 
 def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, Any]:
@@ -65,7 +60,7 @@ def _digests_of_rows(paths: RunPaths, checkpoint_step: int, has_tasks: bool) -> 
 
 
 def _flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    is_private = any(key in _PRIVATE for key in path)
+    is_private = any(key in MAY_HOLD_SECRETS for key in path)
     if path[-1:] == ("rewards",) and isinstance(value, list) and not is_private:
         value = _rewards_by_name(value)
     if isinstance(value, dict):

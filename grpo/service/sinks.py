@@ -41,7 +41,13 @@ def _enabled(config: ServiceConfig) -> list[str]:
 async def feeding_sinks(
     config: ServiceConfig, settings: dict[str, Any], supervisor: Supervisor, folder: RunFolder
 ) -> AsyncIterator[None]:
-    spec = {"run_dir": str(folder.path), "step": folder.status["step"], "project": config.wandb, "settings": settings}
+    spec = {
+        "run_dir": str(folder.path),
+        "step": folder.status["step"],
+        "rollbacks": len(folder.status["rollbacks"]),
+        "project": config.wandb,
+        "settings": settings,
+    }
     ending = asyncio.Event()
     feeds = [supervisor.spawn(name, _feed(name, spec, folder.paths.log_of(name), ending)) for name in _enabled(config)]
     try:

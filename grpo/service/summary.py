@@ -7,11 +7,12 @@ from grpo.errors import InputError
 from grpo.monitor.timing import RECENT_STEPS, seconds_per_step
 from grpo.storage.lines import Line, Tail
 from grpo.storage.paths import RunPaths
-from grpo.storage.run_folder import LIVE, is_alive, read_status
+from grpo.storage.run_folder import LIVE, is_alive, is_suspended, read_status
+from grpo.supervisor.witness import KILLED
 
 
 def status_of(run_dir: Path) -> dict[str, Any]:
-    """Returns the run's status with `alive` added. The state is `killed` if it died without recording its end."""
+    """Returns the run's status with `alive` added. Its state may also be `killed` or `suspended`."""
     try:
         status = read_status(run_dir)
     except OSError as error:
@@ -19,8 +20,12 @@ def status_of(run_dir: Path) -> dict[str, Any]:
     if not status.keys() >= {"state", "step", "steps", "updated"}:
         raise InputError(f"{run_dir}: has no status.json of a run. Give a run's folder, its run.dir.")
     status["alive"] = is_alive(status)
-    if status["state"] in LIVE and not status["alive"]:
+    died_unseen = status["state"] in LIVE and not status["alive"]
+    if is_suspended(status):
+        status["state"] = "suspended"
+    elif died_unseen or status.get("stop_reason") == KILLED:
         status["state"] = "killed"
+        status.pop("error", None)
     return status
 
 

@@ -10,6 +10,7 @@ from grpo.images.decoding import thumbnail
 from grpo.storage import disk
 from grpo.storage.lines import Line
 from grpo.storage.paths import RunPaths
+from grpo.supervisor.masking import masked
 from grpo.types import Episode, Group
 
 
@@ -56,9 +57,13 @@ class EpisodeWriter:
             line["put_off_epochs"] = group.put_off_epochs
         if step is not None:
             line["staleness"] = max(step - 1 - group.policy_version, 0)
-        if self._save_tokens:
-            line |= _tokens(group, episode)
-        return line
+        safe_line: Line = masked(line)
+        if not self._save_tokens:
+            return safe_line
+        tokens = _tokens(group, episode)
+        if any(masked(shown) != shown for shown in _in_the_context(group, line)):  # its ids would spell the secret
+            tokens = {key: [] for key in tokens}
+        return safe_line | tokens
 
     def _with_thumbnails(self, content: Any) -> Any:
         return with_parts(content, part=self._thumbnail_part)
@@ -70,6 +75,12 @@ class EpisodeWriter:
             file.parent.mkdir(exist_ok=True)
             disk.replace_file(file, thumbnail(image), durable=False)
         return {"type": "image", "image": str(file.relative_to(self._paths.root))}
+
+
+def _in_the_context(group: Group, line: Line) -> list[Any]:
+    """Returns all that an episode's tokens were made from."""
+    texts = [line.get(key) for key in ("prompt", "completion", "turns", "transcript")]
+    return [*texts, group.prompt.template_args, group.prompt.reply_start]
 
 
 def _tokens(group: Group, episode: Episode) -> Line:

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import msgspec
 
 from grpo import migrations
+from grpo.supervisor.masking import masked
 
 Line = dict[str, Any]
 
@@ -41,7 +42,7 @@ class Tail:
                 self.restarted = True
                 self._offset = 0
                 self._last_text = b""
-            if not self._offset and self._first_step:
+            if not self._last_text and self._first_step:  # until a line is read, a resume may move that place
                 self._offset = _offset_of(file, self._first_step)
             file.seek(self._offset)
             lines = []
@@ -56,7 +57,7 @@ class Tail:
 
 
 def as_text(lines: Iterable[Line]) -> str:
-    return "".join(json.dumps(line, allow_nan=False) + "\n" for line in lines)
+    return "".join(json.dumps(masked(line), allow_nan=False) + "\n" for line in lines)
 
 
 def parse_line(text: bytes) -> Line | None:

@@ -91,5 +91,8 @@ class RunPaths:
         """Returns the file that holds the last step which the sink has sent. Its folder is the sink's own."""
         return self.root / sink / "sent-step"
 
+    def sink_evaluation_progress(self, sink: str) -> Path:
+        return self.root / sink / "sent-evaluation"
+
     def sink_run_id(self, sink: str) -> Path:
         return self.root / sink / "run-id"

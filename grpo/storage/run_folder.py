@@ -214,15 +214,18 @@ class RunFolder:
         try:
             fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel frees it however we die
         except BlockingIOError:
-            status = self.previous_status
-            owner = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
-            raise InputError(
-                f"run.dir: {self.path} is in use by {owner}. Stop that run, or set another run.dir."
-            ) from None
+            raise self._in_use() from None
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            log.warning("%s is on a file system without locks: see that no other run uses it.", self.path)
+            if is_alive(self.previous_status) or is_suspended(self.previous_status):
+                raise self._in_use() from None
+            log.warning("%s is on a file system without locks: start no second run in it at the same time.", self.path)
+
+    def _in_use(self) -> InputError:
+        status = self.previous_status
+        owner = f"process {status['pid']} on {status['host']}" if "pid" in status else "another process"
+        return InputError(f"run.dir: {self.path} is in use by {owner}. Stop that run, or set another run.dir.")
 
     def _read_status(self) -> dict[str, Any]:
         if status := read_status(self.path):
@@ -261,10 +264,27 @@ def is_alive(status: dict[str, Any]) -> bool:
     """
     if status.get("state") not in LIVE:
         return False
-    if status["process_space"] == _process_space() and not psutil.pid_exists(status["pid"]):
+    if _process_state(status) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE):
         return False
     silence = datetime.now(UTC) - datetime.fromisoformat(status["updated"])
     return silence.total_seconds() < _SILENT_SECONDS
+
+
+def is_suspended(status: dict[str, Any]) -> bool:
+    """Says whether the run's process is stopped, as by Ctrl-Z. That shows only on its own machine."""
+    return status.get("state") in LIVE and _process_state(status) == psutil.STATUS_STOPPED
+
+
+def _process_state(status: dict[str, Any]) -> str | None:
+    """Returns None for a process on another machine, or one that we may not look at."""
+    if status["process_space"] != _process_space():
+        return None
+    try:
+        return psutil.Process(status["pid"]).status()
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_DEAD
+    except psutil.AccessDenied:
+        return None
 
 
 def _process_space() -> str:

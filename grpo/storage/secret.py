@@ -1,6 +1,7 @@
 """Provides the token that guards a run's API and servers, and recognizes loopback addresses."""
 
 import contextlib
+import hmac
 import ipaddress
 import os
 import secrets
@@ -28,6 +29,27 @@ def run_token(run_dir: Path) -> str:
     if len(token) < 16:
         raise InputError(f"{path}: is too short to be a secret. Remove it, and a new one is made.")
     return token
+
+
+def reading_token(token: str) -> str:
+    """Returns the token for links, which end up in logs and browsers. It allows no command, and opens no server."""
+    return hmac.digest(token.encode(), b"reading", "sha256").hex()[:32]
+
+
+def link_query(token: str) -> str:
+    """Returns what makes a link of a dashboard's address."""
+    return f"/?token={reading_token(token)}"
+
+
+def own_token(run_dir: Path) -> str | None:
+    """Returns the run's token if it has one that this user may read. It writes nothing."""
+    return run_token(run_dir) if os.access(RunPaths(run_dir).token, os.R_OK) else None
+
+
+def link_to(run_dir: Path, url: str | None) -> str | None:
+    """Returns the link to a live run's dashboard. Only the run's owner gets it with a token."""
+    token = own_token(run_dir)
+    return url + link_query(token) if url and token else url
 
 
 def is_loopback(host: str) -> bool:

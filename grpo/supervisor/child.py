@@ -19,7 +19,7 @@ from grpo.supervisor import clock, keeper, masking
 
 log = logging.getLogger(__name__)
 
-_KEEPER = [sys.executable, "-I", "-S", keeper.__file__]
+_BARE_PYTHON = [sys.executable, "-I", "-S"]
 _CLOSE_SECONDS = 5.5  # a little more than the keeper gives itself
 _TAIL_BYTES = 64_000
 _SEGMENT = re.compile(rb"/dev/shm/psm_\w+$", re.MULTILINE)  # as multiprocessing.shared_memory names them
@@ -35,10 +35,11 @@ class Child:
         log_file: Path,
         env: Mapping[str, str] | None = None,
         pass_fds: Sequence[int] = (),
+        script: str = keeper.__file__,
     ) -> None:
         self.log_file = log_file
         self.exit_code: int | None = None
-        self._arguments = keeper_arguments
+        self._command = [*_BARE_PYTHON, script, *keeper_arguments]
         self._env = env
         self._pass_fds = pass_fds
         self._exited = asyncio.Event()
@@ -85,7 +86,7 @@ class Child:
             with self.log_file.open("a+b") as output:
                 self._log_start = output.tell()
                 self._keeper = subprocess.Popen(  # noqa: ASYNC220 (it returns once the keeper has started)
-                    [*_KEEPER, *self._arguments],
+                    self._command,
                     stdin=theirs.fileno(),
                     stdout=output,
                     stderr=output,
@@ -110,6 +111,11 @@ class Child:
         finally:
             asyncio.get_running_loop().remove_reader(self._keeper_socket)
             self._keeper_socket.close()
+
+    def tell(self, line: str) -> None:
+        """Writes to the script's standard input, from any thread. A keeper would take that as its signal to end."""
+        with contextlib.suppress(OSError):  # it has ended, or has not read the earlier lines
+            self._keeper_socket.send(line.encode(), socket.MSG_DONTWAIT)
 
     def release(self) -> None:
         """Tells the keeper to clean up, without waiting for it."""

@@ -7,6 +7,7 @@ import os
 import platform
 import resource
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
@@ -25,6 +26,9 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
+_PR_SET_PDEATHSIG = 1
+PARENT = "GRPO_PARENT"  # a variable in which our launchers give their process id
+
 
 def age() -> float:
     """Returns the seconds since this process began. The start time is only known to a second, hence the clamp."""
@@ -36,6 +40,20 @@ def torchrun_rank() -> int | None:
     if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     return int(os.environ["RANK"])
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def end_with_the_parent() -> None:
+    """Has the kernel kill this process when its parent dies. A launcher that is killed can't pass that on itself."""
+    if sys.platform != "linux":
+        return
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    parent = os.environ.pop(PARENT, None)
+    if parent and int(parent) != os.getppid():  # it has died already
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def allow_many_connections() -> None:

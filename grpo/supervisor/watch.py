@@ -100,6 +100,11 @@ class Watch:
         """Returns the seconds since anything moved, without the time spent in phases."""
         return self._clock - self._worked_at
 
+    @property
+    def patience(self) -> float:
+        """Returns the seconds for which nothing need move, at present."""
+        return max([self._stall_timeout, *(phase.seconds for phase in self._phases.copy())])
+
     def progress(self) -> None:
         """Notes that a step, or a prompt of an evaluation, has finished."""
         self._progress_at = self._worked_at = self._clock

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 
 import pytest
 import torch
@@ -57,6 +58,8 @@ async def test_buckets_carry_any_type_shape_and_layout(monkeypatch):
     sender = grpo_wire.Group.host("127.0.0.1", 2, False, cpu)
     receiver = grpo_wire.Group(grpo_wire.Rendezvous(**vars(sender.rendezvous) | {"rank": 1}), cpu)
     await asyncio.gather(asyncio.to_thread(sender.join), asyncio.to_thread(receiver.join))
+    with pytest.raises(ConnectionRefusedError):  # once the members are in, nobody else gets in
+        socket.create_connection(("127.0.0.1", sender.rendezvous.port))
     checksum = grpo_wire.Checksum()
     sent, received = await asyncio.gather(
         asyncio.to_thread(sender.send, tensors.items()), asyncio.to_thread(dict, checksum.passing(receiver.receive()))

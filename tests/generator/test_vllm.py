@@ -289,3 +289,13 @@ async def test_an_episodes_turns_stay_on_one_server_until_it_fails(attach, scrip
         other.faults.append(Fault(COMPLETE, "429"))
         await generator.generate(second)
         assert len(scripted.requests) == 2
+
+
+async def test_a_server_on_the_network_that_answers_without_the_token_is_refused(
+    attach, supervisor, scripted, monkeypatch
+):
+    monkeypatch.setattr("grpo.generator.vllm.replica.on_loopback", lambda _: False)  # tests listen on nothing else
+    generator = await attach(scripted.url)
+    await supervisor.run("load", generator.sync_weights(WeightStream.of(tiny.model()), 0))
+    assert "Start it with --middleware" in str(supervisor.failure.error)
+    assert not scripted.calls[LOAD]

@@ -29,7 +29,7 @@ async def chromium():
 async def opened(browser, url, failing="", **options):
     """Fails if the console shows an error other than `failing`, or the page asks for anything from elsewhere."""
     page = await browser.new_page(**options)
-    own_url = url.partition("#")[0]
+    own_url = re.split("[?#]", url)[0]
     problems = []
 
     def requested(request):

@@ -20,7 +20,7 @@ from grpo.rollout.advantages import compute_advantages
 from grpo.service.controls import Controls
 from grpo.service.server import serving
 from grpo.storage.run_folder import RunFolder
-from grpo.storage.secret import run_token
+from grpo.storage.secret import link_to, reading_token, run_token
 from grpo.supervisor import Supervisor
 from grpo.types import Completion, Episode, Fate, Group, Prompt, PromptRef
 
@@ -39,11 +39,13 @@ async def until(condition, seconds=60):
 
 @contextlib.contextmanager
 def dashboard_of(*run_dirs):
-    """Yields the address of the real command. It starts with SIGINT ignored, as a script's background job does."""
+    """Yields the link of the real command. It starts with SIGINT ignored, as a script's background job does."""
     command = ["env", "--ignore-signal=INT", sys.executable, "-m", "grpo.main", "dashboard", *run_dirs]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
-            yield re.fullmatch(r"The dashboard is at (http://127.0.0.1:\d+)\n", process.stdout.readline())[1]
+            yield re.fullmatch(r"The dashboard is at (http://127.0.0.1:\d+/\?token=\w+)\n", process.stdout.readline())[
+                1
+            ]
             process.send_signal(signal.SIGINT)
             assert process.wait(30) == 130
             assert process.stdout.read() == "Ctrl-C ends it.\n"
@@ -81,8 +83,10 @@ class Staged:
                 ):
                     self.url = self.folder.status["url"]
                     self.token = run_token(self.path)
+                    self.link = link_to(self.path, self.url)
                     self.rewind()
-                    async with aiohttp.ClientSession(self.url) as self.client:
+                    reader = {"Authorization": f"Bearer {reading_token(self.token)}"}
+                    async with aiohttp.ClientSession(self.url, headers=reader) as self.client:
                         yield self
 
     async def get(self, path, **query):

@@ -2,18 +2,21 @@ import asyncio
 import json
 import logging
 import os
+import re
 import socket
 import threading
 from urllib.parse import urlsplit
 
+import aiohttp
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from grpo.commands.control import run_command
 from grpo.errors import InputError
 from grpo.service import listener
 from grpo.storage import episodes
-from tests.service.staged import HOSTILE, Staged, until
+from tests.service.staged import HOSTILE, Staged, dashboard_of, until
 from tests.support.project import read_lines
 
 READS = ("/", "/metrics", "/view", "/api/status", "/api/metrics", "/api/episodes")
@@ -184,16 +187,34 @@ async def test_a_bad_parameter_is_named_in_the_error(run):
             assert (await response.json())["error"].startswith(start)
 
 
-async def test_beyond_loopback_reading_needs_the_token_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(listener, "is_loopback", lambda _: False)  # tests listen on nothing else
-    async with Staged(tmp_path / "secret-name").served() as run:
-        named = {"Host": "node17:8000"}
+@pytest.mark.parametrize("host", ["localhost:8000", "node17:8000"])
+async def test_a_stranger_reads_nothing_and_the_link_allows_only_reading(tmp_path, monkeypatch, host):
+    monkeypatch.setattr(listener, "is_loopback", lambda _: host == "localhost:8000")  # tests listen on nothing else
+    async with Staged(tmp_path / "secret-name").served() as run, aiohttp.ClientSession(run.url) as stranger:
+        named = {"Host": host}
+        in_the_link = urlsplit(run.link).query
+        for path in (*READS, f"/images/{'a' * 32}.jpg"):
+            for query in ("", "token=", "token=guess"):
+                async with stranger.get(f"{path}?{query}", headers=named) as response:
+                    assert response.status == 401
+                    assert "secret-name" not in await response.text()
         for path in READS:
-            async with run.client.get(path, headers=named) as response:
-                assert response.status == 401
-                assert "secret-name" not in await response.text()
+            assert (await stranger.get(f"{path}?{in_the_link}", headers=named)).status == 200
             assert await code(run, "GET", path, headers=named | {"Authorization": f"Bearer {run.token}"}) == 200
-        assert await code(run, "GET", "/healthz", headers=named) == 200
+        assert (await stranger.post(f"/api/stop?{in_the_link}", headers=named)).status == 401
+        assert (await stranger.get("/healthz", headers=named)).status == 200
+
+
+async def test_the_commands_print_links_that_work_where_a_bare_address_does_not(run, capsys):
+    run.add_steps(1)
+    run_command("status", run.path, as_json=False)
+    of_the_run = re.search("dashboard +(.*)", capsys.readouterr().out)[1]
+    with dashboard_of(run.path) as of_the_command:
+        for link in (of_the_run, of_the_command):
+            episodes_link = link.replace("/?", "/api/episodes?")
+            for url, expected in {link: 200, episodes_link: 200, episodes_link.partition("?")[0]: 401}.items():
+                async with aiohttp.request("GET", url) as response:
+                    assert response.status == expected
 
 
 async def test_a_port_in_use_is_refused(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 import sys
 
@@ -22,6 +23,7 @@ class Operator:
     def __init__(self, project):
         self.project = project
         self.url = project.status["url"]
+        self.link = re.search("The dashboard is at (.*)", project.output)[1]
         self.token = (project.run_dir / "token").read_text()
 
     async def http(self, method, path, code=200, token=True, headers=None, **options):
@@ -47,7 +49,8 @@ class Operator:
 
 
 async def reads_and_is_refused(you):
-    status = await you.http("GET", "/api/status", token=False)
+    await you.http("GET", "/api/episodes", 401, token=False)
+    status = await you.http("GET", "/api/status")
     assert status["state"] == "running"
     assert list(status["pipeline"]) == ["generating", "scoring", "buffered", "training"]
     assert (await you.http("GET", "/api/metrics?limit=2"))["metrics"] == you.project.metrics[:2]
@@ -86,7 +89,7 @@ async def test_a_live_run_is_watched_and_steered(project):
     await reads_and_is_refused(you)
     step, long_pause = await steers_by_command(you)
 
-    async with chromium() as browser, opened(browser, you.url, GONE) as page:
+    async with chromium() as browser, opened(browser, you.link, GONE) as page:
         await expect(page.locator("#state")).to_have_text("paused")
         await expect(page.locator(".episode")).to_have_count(16)
         shown, pixels = await drawn(page)
@@ -123,6 +126,7 @@ async def test_a_live_run_is_watched_and_steered(project):
                 assert pixels > 20, title
 
         assert you.token not in project.output + (project.run_dir / "logs" / "run.log").read_text()
+        assert "token=" not in (project.run_dir / "logs" / "run.log").read_text()
         board = EventAccumulator(str(project.run_dir / "tensorboard")).Reload()
         assert [event.step for event in board.Scalars("reward")] == [line["step"] for line in project.metrics]
 

@@ -15,7 +15,6 @@ from grpo.commands.report import write_report
 from grpo.config import RolloutConfig
 from grpo.errors import RunError
 from grpo.monitor.timing import TimeBreakdown
-from grpo.service import listener
 from grpo.supervisor import Stop
 from tests.service.browser import GONE, chart, chromium, drawn, opened
 from tests.service.showcase import showcase
@@ -100,7 +99,7 @@ async def ending(page, service):
 async def test_the_page_outlasts_a_stop_and_a_resume(browser, tmp_path):
     run = Staged(tmp_path / "<i>run")
     async with contextlib.AsyncExitStack() as service:
-        url = (await service.enter_async_context(run.served())).url
+        url = (await service.enter_async_context(run.served())).link
         async with opened(browser, url, GONE) as page:
             await expect(page.locator("h1")).to_have_text("<i>run")
             run.add_steps(8, reward=1.0)
@@ -122,7 +121,7 @@ async def test_the_page_outlasts_a_stop_and_a_resume(browser, tmp_path):
             await shows(page, "Step 8", "Step 3")
             await expect(page.locator("details[open] .turn")).to_contain_text([SHOWN, SHOWN])
 
-            assert (await service.enter_async_context(run.served(step=5))).url == url
+            assert (await service.enter_async_context(run.served(step=5))).link == url
             run.add_steps(5, reward=0.0)
             await expect(page.locator("#state")).to_have_text("running")
             await shows(page, "Step 7", "Step 2")
@@ -134,7 +133,7 @@ async def test_a_failure_leads_to_its_episodes_after_the_server_has_gone(browser
     async with contextlib.AsyncExitStack() as service:
         run = await service.enter_async_context(Staged(tmp_path).served())
         run.add_steps(3)
-        async with opened(browser, run.url, GONE) as page:
+        async with opened(browser, run.link, GONE) as page:
             await shows(page, "Step 3", "Step 3", "Step 2", "Step 2")
             async with ending(page, service):
                 run.folder.write_episodes(run.folder.paths.unfinished_step, [run.group(7)])
@@ -148,10 +147,7 @@ async def test_a_failure_leads_to_its_episodes_after_the_server_has_gone(browser
             await expect(page.locator(".group h3").first).to_have_text("Step 3")
 
 
-async def test_the_focus_outlasts_updates_and_beyond_loopback_the_page_asks_for_the_token(
-    browser, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(listener, "is_loopback", lambda _: False)  # tests listen on nothing else
+async def test_the_focus_outlasts_updates_and_without_its_link_the_page_asks_for_the_token(browser, tmp_path):
     async with Staged(tmp_path / "private").served() as run, opened(browser, run.url, "401") as page:
         run.add_steps(2)
         warning = {"name": "entropy", "message": "It is 0.2.", "episodes": [{"step": 1, "group_id": 1}]}

@@ -68,12 +68,35 @@ async def test_both_sinks_continue_the_same_run_after_a_resume(tmp_path, monkeyp
     ]
     assert [[(row["step"], row["reward"]) for row in start if "reward" in row] for start in rows] == [
         [(1, 1), (2, 1), (3, 1), (4, 1), (5, 1)],
-        [(3, 1), (4, 2), (5, 2), (6, 2)],
+        [(6, 2)],
     ]
     assert [row["step"] for start in rows for row in start if "eval/test/reward" in row] == [0, 6]
     files = [path for path in run.path.rglob("*") if path.is_file() and path.name not in ("config.yaml", "token")]
     for secret in (KEY, run.token):
         assert [path for path in files if secret.encode() in path.read_bytes()] == []
+
+
+async def test_after_a_rollback_each_step_is_there_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(sinks, "_FLUSH_SECONDS", 90)
+    run = Staged(tmp_path / "run", service={"tensorboard": True, "wandb": "trial"})
+    async with run.served():
+        run.add_steps(2, reward=1.0)
+        run.evaluate(0.25)
+        run.add_steps(2, reward=1.0)
+        progress = [run.folder.paths.sink_progress(sink) for sink in ("tensorboard", "wandb")]
+        await until(lambda: all(file.exists() and file.read_text() == "4" for file in progress), 120)
+        run.step = 2
+        run.folder.update_status(step=2, rollbacks=[{"from_step": 4, "to_step": 2, "lr": 1e-6}])
+        run.rewind()
+        run.add_steps(3, reward=2.0)
+
+    board = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in board.Scalars("reward")] == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
+    assert [event.step for event in board.Scalars("eval/test/reward")] == [2]
+    [file] = (run.path / "wandb").glob("offline-run-*/*.wandb")
+    rows = [{item.key or item.nested_key[0]: item.value_json for item in r.history.item} for r in wandb_records(file)]
+    assert [row["step"] for row in rows if "reward" in row] == ["1", "2", "3", "4", "5"]
+    assert [row["step"] for row in rows if "eval/test/reward" in row] == ["2"]
 
 
 async def test_a_sink_that_fails_and_one_that_hangs_are_warnings(tmp_path, monkeypatch, caplog):

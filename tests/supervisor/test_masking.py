@@ -4,7 +4,7 @@ import os
 import pytest
 
 from grpo.supervisor import Child
-from grpo.supervisor.masking import masked
+from grpo.supervisor.masking import masked, masked_for_the_model
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,14 @@ def test_what_looks_secret_is_masked(monkeypatch, name, value, shown, is_masked)
     [text] = masked({"lines": [f"It was {shown}."]})["lines"]
     assert (f"[${name}]" in text) == is_masked
     assert (shown in text) != is_masked
+
+
+def test_keys_are_masked_but_a_password_that_is_a_word_garbles_neither_a_record_nor_a_task(monkeypatch):
+    monkeypatch.setenv("SOME_KEY", "0123456789abc")
+    monkeypatch.setenv("DB_PASSWORD", "completion")
+    value = {"0123456789abc": ("0123456789abc",), "completion": "a completion"}
+    assert masked(value) == {"[$SOME_KEY]": ("[$SOME_KEY]",), "completion": "a [$DB_PASSWORD]"}
+    assert masked_for_the_model(value) == {"[$SOME_KEY]": ("[$SOME_KEY]",), "completion": "a completion"}
 
 
 async def test_a_childs_log_has_no_secret_wherever_its_output_is_cut(monkeypatch, tmp_path):

@@ -17,6 +17,7 @@ from grpo.envs.agents.api import ApiError, Json, Reply
 from grpo.envs.agents.session import AgentSession
 from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
+from grpo.supervisor.masking import masked_for_the_model
 
 _MAX_BODY_BYTES = 64 << 20
 _SHORT_BODY_BYTES = 128 << 10  # a longer one has images, which would block the event loop while they are read
@@ -148,7 +149,7 @@ class Endpoint:
 def _read(kind: Any, body: bytes) -> tuple[Json, api.Call, bytes]:
     """Returns a request's JSON, its call, and the hash that a retry is known by."""
     try:
-        given = msgspec.json.decode(body, type=Json)
+        given = masked_for_the_model(msgspec.json.decode(body, type=Json))
         return given, kind.read(given), hashlib.blake2b(body).digest()
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(f"The request can't be read: {error}.") from error

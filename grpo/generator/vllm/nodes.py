@@ -19,6 +19,7 @@ from grpo.generator.vllm.client import on_loopback
 from grpo.storage import disk
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Condition, Heartbeat, Supervisor, Thread, Wait
+from grpo.supervisor.masking import masked
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ async def keep_announcing(file: Path, urls: Callable[[], list[str]], thread: Thr
 
 
 def announce_failure(paths: RunPaths, message: str) -> None:
-    disk.replace_file(paths.generator_failure, f"`grpo generator` failed on {socket.gethostname()}: {message}")
+    disk.replace_file(paths.generator_failure, f"`grpo generator` failed on {socket.gethostname()}: {masked(message)}")
 
 
 class Nodes:

@@ -21,7 +21,7 @@ from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.broadcast import Broadcast
-from grpo.generator.vllm.client import Client, Report, WeightsVersion, on_loopback
+from grpo.generator.vllm.client import SET_UP, Client, Report, WeightsVersion, on_loopback
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
@@ -154,7 +154,7 @@ class Replica:
         return Wait(f"the server at {self.client.url} has not been healthy for {{seconds}} s", cure)
 
     async def _inspect_server(self) -> None:
-        """Refuses a server that does not suit the run, and warns of one that rounds the policy or is unguarded."""
+        """Refuses a server that does not suit the run or is unguarded, and warns of one that rounds the policy."""
         client = self.client
         await client.check_routes(for_images=bool(self._pool.settings.vision))
         found = await client.describe()
@@ -165,8 +165,9 @@ class Replica:
             warn_of_rounding(f"The server at {client.url}", args)
         self.first_label = await client.label()
         if not on_loopback(client.url) and await client.answers_without_token():
-            log.warning(
-                "Whoever reaches %s can replace its weights. docs/reference/vllm.md says how to guard it.", client.url
+            raise InputError(
+                f"generator.urls: the server at {client.url} answers without the run's token, so whoever reaches it "
+                f"can replace its weights. Start it with --middleware grpo_guard.Guard and GRPO_TOKEN_FILE. {SET_UP}"
             )
 
     async def _wait_for_attached_server(self) -> None:

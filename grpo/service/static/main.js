@@ -56,8 +56,8 @@ function showCommands(run) {
       ],
     !isOwnPage(run) &&
       isLive(run) &&
-      /^http:/.test(run.status.url) &&
-      Object.assign(make("a", "", "The run's own page, with its buttons"), { href: run.status.url }),
+      /^http:/.test(run.link) &&
+      Object.assign(make("a", "", "The run's own page, with its buttons"), { href: run.link }),
   );
 }
 

@@ -1,6 +1,14 @@
 // The top of the page: the state, what is wrong, the main figures, and the comparison of runs.
 
-const TONES = { running: "good", paused: "warn", unreadable: "warn", failed: "bad", killed: "bad", unreachable: "bad" };
+const TONES = {
+  running: "good",
+  paused: "warn",
+  suspended: "warn",
+  unreadable: "warn",
+  failed: "bad",
+  killed: "bad",
+  unreachable: "bad",
+};
 
 function figure(label, value, ...notes) {
   const note = notes.filter(Boolean).map((text) => ` ${text}`);

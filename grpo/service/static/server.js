@@ -21,11 +21,12 @@ function askForToken() {
   });
 }
 
-// Reads carry the token only where they need it: they go on after the run's end, when anyone may take its port.
+// Reads carry the link's token, which allows nothing else: they go on after the run's end, when anyone may take its port.
 async function request(path, query = {}, method = "GET") {
   for (;;) {
-    const isNeeded = sessionStorage.token && (method === "POST" || sessionStorage.readsNeedToken);
-    const headers = isNeeded ? { Authorization: `Bearer ${sessionStorage.token}` } : {};
+    const needsRunsToken = method === "POST" || sessionStorage.readsNeedToken;
+    const token = needsRunsToken ? sessionStorage.token : new URLSearchParams(location.search).get("token");
+    const headers = token ? { Authorization: `Bearer ${token}` } : {};
     const signal = AbortSignal.timeout(30e3);
     const response = await fetch(`${path}?${new URLSearchParams(query)}`, { method, headers, signal });
     if (response.ok) return path.startsWith("images/") ? response.blob() : response.json();

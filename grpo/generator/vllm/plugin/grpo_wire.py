@@ -111,11 +111,14 @@ def address_towards(host: str) -> str:
 class Group:
     """Sends or receives a broadcast's weights. Use it on one thread; any other may set `abandoned` to interrupt it."""
 
-    def __init__(self, rendezvous: Rendezvous, device: torch.device, store: Any = None) -> None:
+    def __init__(
+        self, rendezvous: Rendezvous, device: torch.device, store: Any = None, door: int | None = None
+    ) -> None:
         self.rendezvous = rendezvous
         self.abandoned = threading.Event()
         self.device = device if rendezvous.nccl else torch.device("cpu")
         self._store = store
+        self._door = door  # the descriptor on which the learner's store listens
         self._backend: Any = None
         self._work: Any = None  # kept out of frames: a traceback that held it would keep the sockets open
 
@@ -126,14 +129,16 @@ class Group:
         # Left to itself, the store would listen on every interface.
         listener = socket.create_server((address, 0), family=family)
         port = listener.getsockname()[1]
+        door = listener.detach()
         store = dist.TCPStore(
-            address, port, is_master=True, timeout=_PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+            address, port, is_master=True, timeout=_PATIENCE, wait_for_workers=False, master_listen_fd=door
         )
-        return cls(Rendezvous(address, port, size, nccl), device, store)
+        return cls(Rendezvous(address, port, size, nccl), device, store, door)
 
     def join(self) -> None:
         self._or_close(self._form_group)
         self._broadcast(torch.zeros(1, device=self.device))  # NCCL connects only when it is first used
+        self._shut_the_door()
 
     def send(self, tensors: NamedTensors) -> str:
         """Broadcasts the tensors, a bucket at a time, and returns their checksum."""
@@ -174,6 +179,15 @@ class Group:
         self._until(lambda: self._store.add("present", 0) == rendezvous.size)
         new_backend = _nccl if rendezvous.nccl else _gloo
         self._backend = new_backend(self._store, rendezvous)
+
+    def _shut_the_door(self) -> None:
+        """Stops the store from listening, now that every member is in. It would ask a stranger for no secret."""
+        if self._door is None:
+            return
+        # The store has no call for this, and closes the descriptor itself in the end. So that gets an idle socket.
+        with socket.socket() as idle:
+            os.dup2(idle.fileno(), self._door, inheritable=False)
+        self._door = None
 
     def _send_bucket(self, bucket: list[tuple[str, torch.Tensor]], checksum: Checksum) -> None:
         """Copies the tensors into one buffer, and broadcasts it. The buffer is freed before the next bucket is read."""
