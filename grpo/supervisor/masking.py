@@ -87,7 +87,7 @@ def _masked(value: Any, secrets: dict[str, str]) -> Any:
             return {mask_key(key): mask(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return list(map(mask, value))
-        if isinstance(value, tuple):
+        if type(value) is tuple:  # and no named one, which is a value of ours
             return tuple(map(mask, value))
         if isinstance(value, str):
             for secret, name in secrets.items():

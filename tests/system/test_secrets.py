@@ -1,12 +1,14 @@
 """No secret reaches the run folder, as text or as token ids, and the run still resumes."""
 
 import json
+import os
 import socket
 
 import transformers
 
 import grpo
 from grpo.commands.report import write_report
+from grpo.orchestrator.bounds import bounds_of
 from tests.support.project import read_lines
 
 OF_A_VARIABLE = "variable-93ke71"
@@ -21,9 +23,10 @@ class Leaky:
     def reset(self): return KEY
     def step(self, text): return f"With {KEY}", len(text), False
 
-def agent(prompt):
+def agent(prompt, base_url, api_key):
     messages = [{"role": "user", "content": f"With {KEY}"}]
-    return len(openai.OpenAI().chat.completions.create(model="any", messages=messages).choices[0].message.content)
+    client = openai.OpenAI(base_url=base_url, api_key=api_key)
+    return len(client.chat.completions.create(model="any", messages=messages).choices[0].message.content)
 
 def judge(completions, api_key, log_extra, log_metric):
     log_extra("keys", [{KEY: api_key}] * len(completions))
@@ -72,3 +75,19 @@ def test_a_run_stores_no_secret_and_resumes_from_its_own_config(terse, monkeypat
     monkeypatch.setenv("GRPO_SECRET_REWARDS_0_ARGS_API_KEY", "a-new-key-since")
     assert grpo.train(terse.run_dir / "config.yaml", ["learner.steps=3"]).step == 3
     assert stored_secrets(terse) == []
+
+
+def test_the_sandbox_hides_the_output_that_holds_the_dashboards_link(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    earlier = project.folder / "slurm-7.out"
+    earlier.touch()
+    config = project.config()
+    stdout = os.dup(1)
+    with (project.folder / "train.log").open("w") as redirected:
+        os.dup2(redirected.fileno(), 1)
+        try:
+            private = bounds_of(config).private
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+    assert {earlier, project.folder / "train.log"} <= set(private)

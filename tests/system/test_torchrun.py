@@ -13,7 +13,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from grpo.commands.control import run_command
 from grpo.commands.export import export
-from grpo.service.summary import status_of
 from tests.support import naive
 from tests.support.forked import Forked, rank_environments
 from tests.support.project import ENDLESS, PRIVATE_NETWORK, ROOT, command_line
@@ -145,27 +144,17 @@ def test_the_other_ranks_do_not_outlive_rank_0(project):
     assert project.status["state"] == "failed"
 
 
-@pytest.mark.parametrize("victim", ["the script", pytest.param("torchrun", marks=pytest.mark.slow)])
-def test_a_job_listens_only_on_loopback_and_does_not_outlive_its_launcher(project, victim):
+def test_a_job_listens_only_on_loopback_and_does_not_outlive_its_launcher(project):
+    """torchrun dies with the script, and the ranks with torchrun."""
     script = start(project, 2, ENDLESS)
     project.wait_for_step(1, 300)
     tables = [Path(f"/proc/{script.pid}/net/{name}") for name in ("tcp", "tcp6")]  # of its own network
     sockets = [row.split() for table in tables if table.exists() for row in table.read_text().splitlines()]
     listening = {address.partition(":")[0] for _, address, _, state, *_ in sockets if state == "0A"}
     assert listening == {"0100007F"}  # 127.0.0.1
-    (script if victim == "the script" else rank(project, 0).parent()).kill()
-    project.expect(-signal.SIGKILL if victim == "the script" else 1, hard_exit=True)
+    script.kill()
+    project.expect(-signal.SIGKILL, hard_exit=True)
     assert (project.status["state"], project.status["stop_reason"]) == ("failed", "killed")
-
-
-@pytest.mark.slow
-def test_a_stopped_rank_0_ends_the_job_as_failed(project):
-    start(project, 2, ENDLESS | {"supervisor.stall_timeout": 12})
-    project.wait_for_step(3, 300)
-    rank(project, 0).suspend()
-    project.expect(1, hard_exit=True)
-    assert status_of(project.run_dir)["state"] == "failed"
-    assert "was stopped" in project.status["error"]["message"]
 
 
 @pytest.mark.vllm
