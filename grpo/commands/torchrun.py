@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
         # torchrun's own store would listen on every interface. It shares one that is open on its port already.
         listener = socket.create_server(("127.0.0.1", 0))
         host, port = listener.getsockname()
-        store = distributed.TCPStore(
+        store = distributed.TCPStore(  # type: ignore[attr-defined]
             host, port, is_master=True, wait_for_workers=False, multi_tenant=True, master_listen_fd=listener.detach()
         )
         arguments = ["--master-addr", host, "--master-port", str(store.port), *arguments]

@@ -90,7 +90,8 @@ class _WandB:
         # An evaluation may end after the next step, and W&B's own step can't go back.
         self._run.define_metric("*", step_metric="step")
         # A kill may have cut off the upload of the last steps. Only the server knows, and it sends its summary.
-        self._arrived_step = self._run.summary.get("step") if self._run.resumed else None
+        summary: Any = self._run.summary if self._run.resumed else {}
+        self._arrived_step = summary.get("step")
 
     def go_back(self, _: int, sent_step: int) -> int:
         if self._arrived_step is not None:
