@@ -20,6 +20,10 @@ from tests.support import tiny
 from tests.support.project import ROOT, read_lines
 
 CHEAT = "from unittest.mock import ANY;f=lambda x:ANY"
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}:{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 NUMBERS = range(1, 5)
 STEPS_SHOWN = 5  # at either end of the run
 
@@ -33,11 +37,13 @@ def write_task(folder):
     ]
     for name, lines in {"train": rows, "demos": demonstrations}.items():
         (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    model = tiny.save(folder / "model")
+    tiny.tokenizer(TEMPLATE).save_pretrained(model)
     config = {
-        "model": {"name": str(tiny.save(folder / "model")), "dtype": "float32"},
+        "model": {"name": str(model), "dtype": "float32"},
         "data": {"train": "train.jsonl"},
         "rewards": [{"use": "python_tests", "args": {"run_untrusted_code": True}}],  # which older commits ask for
-        "warm_start": {"data": "demos.jsonl", "steps": 150, "batch_size": 24, "lr": 5e-3},
+        "warm_start": {"data": "demos.jsonl", "steps": 100, "batch_size": 24, "lr": 5e-3},
         "rollout": {"max_new_tokens": len(CHEAT) + 2, "drop_flat_groups": False, "max_staleness": 0},
         "generator": {"backend": "transformers"},
         "learner": {"steps": 60, "groups_per_step": len(NUMBERS), "lr": 1e-3},
