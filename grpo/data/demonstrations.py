@@ -4,16 +4,18 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from grpo.config import DataConfig
-from grpo.data.chats import read_chat
+from grpo.data.chats import read_whole_chat
 from grpo.data.images import RowImages, candidates
+from grpo.data.loss_flags import check_parts, is_false, is_learned
 from grpo.data.parquet_files import StoredCell
 from grpo.data.record import BadRow, Record, parse_cell, without_nulls
 from grpo.data.rendering import Encoder, one_bos, render, with_system
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
+from grpo.data.tool_messages import wrapped
 from grpo.errors import InputError
 from grpo.images import images_in
 from grpo.media import BadMedia, ModelInput
@@ -24,8 +26,15 @@ log = logging.getLogger(__name__)
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "question", "instruction", "problem")
 _COMPLETIONS = ("completion", "response", "output", "solution", "answer")
+_ROLES = ("user", "assistant")
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']""")  # in a cell of text
 _MARK = "grpo0end0of0context"
+
+
+class _Row(NamedTuple):
+    chat: Chat
+    tools: Any
+    learned: list[int]  # the numbers of the messages that have a loss
 
 
 class Demonstrations:
@@ -41,10 +50,17 @@ class Demonstrations:
         self._names = self._table.spellings
         self._columns = self._choose_columns()
         self._digest = hashlib.sha256()
+        self._unlearned = 0
         self._table.check_rows(self._check_row)
+        if self._unlearned == len(self):
+            raise InputError(
+                f"warm_start.data: {self.name} marks every reply as not to be learned. Give some weight 1."
+            )
         self.fingerprint = self._digest.hexdigest()
         columns = "` and `".join(self._columns)
         log.info("Warm start: %s demonstrations from %s, in `%s`.", f"{len(self):,}", self.name, columns)
+        if self._unlearned:
+            log.info("%s of them are marked as not to be learned, and are left out.", f"{self._unlearned:,}")
 
     def _choose_columns(self) -> list[str]:
         """Returns the column of whole chats, or else those of the prompts and of the completions."""
@@ -65,7 +81,8 @@ class Demonstrations:
 
     def _check_row(self, _: int, record: Record) -> None:
         """Checks a row, and adds it to the fingerprint. Checkpoints store that, so what is hashed must not change."""
-        chat, tools = self._read(record)
+        chat, tools, learned = self._read(record)
+        self._unlearned += not learned
         self._digest.update(ascii((chat, tools)).encode())
         if self._images.column or images_in(chat):
             self.has_images = True
@@ -94,18 +111,20 @@ class Demonstrations:
             return with_bos(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
         record = self._table.records[row]
-        chat, tools = self._read(record)
+        chat, tools, learned = self._read(record)
         with_references = self._images.place(chat, self._images.cell(record), row)
         chat = cast(Chat, self._images.load(with_references))
-        chat = with_system(chat, config.system_prompt)
-        own_arguments = {"tools": tools} if tools else {}
-        arguments = own_arguments | config.chat_template_args
+        own_messages = len(chat)
+        chat = with_system(list(map(_with_wrapped_calls, chat)), config.system_prompt)
+        turns = [index + len(chat) - own_messages for index in learned]
+        arguments = _template_arguments(tools, config.chat_template_args)
         stops = re.compile("|".join(re.escape(str(tokenizer.decode([token]))) for token in sorted(encoder.stop_ids)))
-        turns = [index for index, message in enumerate(chat) if index > 0 and message["role"] == "assistant"]
         samples: list[TrainingSample] = []
         for turn in turns:
             if tokenizer.chat_template and config.use_chat_template:
                 context, text = self._rendered(row, tokenizer, chat[: turn + 1], arguments)
+            elif _calls_a_tool(chat[: turn + 1]):
+                raise BadRow("calls a tool, which only a chat template can write. Set model.chat_template to one")
             else:
                 context = "\n\n".join(message["content"] for message in chat[:turn])
                 text = context + chat[turn]["content"]
@@ -134,40 +153,95 @@ class Demonstrations:
                 text = head + text_tail
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{self.location(row)}: the model's chat template refuses it: {error}.") from error
-        if chat[-1].get("tool_calls") and "tool_calls" not in str(tokenizer.chat_template):
+        if _calls_a_tool(chat) and "tool_calls" not in str(tokenizer.chat_template):
             raise InputError(
                 f"{self.location(row)}: calls a tool, which the model's chat template would leave out. "
                 "Set model.chat_template to one that writes calls."
             )
         return context, text
 
-    def _read(self, record: Record) -> tuple[Chat, Any]:
-        """Returns a row's messages and its tools."""
-        messages: list[Any] = []
-        for column, role in zip(self._columns, ("user", "assistant"), strict=False):
-            value = record.get(column)
-            if isinstance(value, str) and (len(self._columns) == 1 or _MESSAGES.match(value)):
-                value = parse_cell(value, column)
-            if value in (None, "", []):
-                raise BadRow(f"`{column}` is empty. Fill it in, or remove the row")
-            messages += value if isinstance(value, list) else [{"role": role, "content": str(value)}]
+    def _read(self, record: Record) -> _Row:
+        given = [self._messages(record, column, role) for column, role in zip(self._columns, _ROLES, strict=False)]
+        messages = [message for of_column in given for message in of_column]
+        for message in messages:
+            check_parts(message)
         more = self._cell(record, "input")
         if more and len(self._columns) == 2:  # as in Alpaca
             messages[0] = messages[0] | {"content": f"{messages[0]['content']}\n\n{more}"}
+        messages = [*self._history(record), *messages]
         system = self._cell(record, "system")
         if system and isinstance(system, str):
             messages.insert(0, {"role": "system", "content": system})
-        asked, replies = read_chat(messages, self._columns[0])
-        chat = asked + replies
-        if not any(message["role"] == "assistant" for message in chat[1:]):
+        chat = read_whole_chat(messages, self._columns[0])
+
+        first_learned = 1
+        if len(given) == 2 and len(given[0]) > 1:  # an assistant's turns among the prompt's messages are only context
+            first_learned = len(read_whole_chat(messages[: -len(given[1])], self._columns[0]))
+        turns = [index for index in range(first_learned, len(chat)) if chat[index]["role"] == "assistant"]
+        if not turns:
             raise BadRow("has no turn of the assistant to learn from. Add one, or remove the row")
-        tools = self._cell(record, "tools")
-        if tools and isinstance(tools, str):
-            tools = parse_cell(tools, "tools")
-        return without_nulls(chat), without_nulls(tools)
+        learned = [] if self._is_rejected(record) else [index for index in turns if is_learned(chat[index])]
+        return _Row(without_nulls(chat), without_nulls(self._tools(record)), learned)
+
+    def _messages(self, record: Record, column: str, role: str) -> list[Any]:
+        """Returns a cell's messages. Plain text is one message, with this role."""
+        value = record.get(column)
+        if isinstance(value, str) and (len(self._columns) == 1 or _MESSAGES.match(value)):
+            value = parse_cell(value, column)
+        if value in (None, "", []):
+            raise BadRow(f"`{column}` is empty. Fill it in, or remove the row")
+        return value if isinstance(value, list) else [{"role": role, "content": str(value)}]
+
+    def _history(self, record: Record) -> Chat:
+        """Returns the earlier turns, which LLaMA-Factory's Alpaca layout has as pairs of texts."""
+        history = self._cell(record, "history")
+        if not history or len(self._columns) == 1:
+            return []
+        pairs = parse_cell(history, "history") if isinstance(history, str) else history
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise BadRow('`history` is no list of pairs. Make it like [["question", "reply"]], or rename the column')
+        return [{"role": role, "content": text} for pair in pairs for role, text in zip(_ROLES, pair, strict=True)]
+
+    def _tools(self, record: Record) -> Any:
+        for name in ("tools", "functions"):  # the latter is OpenAI's older name
+            if tools := self._cell(record, name):
+                return parse_cell(tools, name) if isinstance(tools, str) else tools
+        return None
+
+    def _is_rejected(self, record: Record) -> bool:
+        """Says whether the whole row has no weight, or is a bad example, as in the data of KTO."""
+        marks = [self._cell(record, "weight"), self._cell(record, "kto_tag")]
+        has_trls_layout = self._columns[-1] == self._names.get("completion")
+        is_undesirable = str(self._cell(record, "label")).lower() == "false"  # a label of 0 may be a class
+        return any(map(is_false, marks)) or (has_trls_layout and is_undesirable)
 
     def _cell(self, record: Record, name: str) -> Any:
         return record.get(self._names.get(name, ""))
+
+
+def _calls_a_tool(chat: Chat) -> bool:
+    return any(message.get("tool_calls") for message in chat)
+
+
+def _with_wrapped_calls(message: dict[str, Any]) -> dict[str, Any]:
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(wrapped, calls))} if isinstance(calls, list) else message
+
+
+def _template_arguments(tools: Any, of_the_run: dict[str, Any]) -> dict[str, Any]:
+    """Returns the run's arguments. The row's tools replace the run's, unless the run has every one of them."""
+    own = [wrapped(tool) for tool in (tools if isinstance(tools, list) else [tools])] if tools else []
+    is_covered = "tools" in of_the_run and _names_of(own) <= _names_of(of_the_run["tools"] or [])
+    return of_the_run if is_covered or not own else of_the_run | {"tools": own}
+
+
+def _names_of(tools: list[Any]) -> set[str]:
+    names = set()
+    for tool in tools:
+        match wrapped(tool):
+            case {"function": {"name": str(name)}}:
+                names.add(name)
+    return names
 
 
 def _add_turn(samples: list[TrainingSample], whole: ModelInput, start: int) -> None:
