@@ -4,6 +4,7 @@ import logging
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
 from grpo.errors import InputError
 from grpo.monitor.console import Console
@@ -27,6 +28,7 @@ async def score(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -
     stack.enter_context(console.showing_log())
     folder = stack.enter_context(RunFolder(Path(config.run.dir), config.run.save_tokens))
     stack.enter_context(console.writing_log(folder.paths.run_log))
+    config = sampling_here(config)
     thread = await stack.enter_async_context(Thread("learner"))
     with supervisor.starting("Start-up"):
         inputs = await thread.call(read_inputs, config, for_training=False)

@@ -4,6 +4,7 @@ A token's advantage is the teacher's log-probability less the policy's. In expec
 reverse KL divergence from the teacher at each place that the policy visits.
 """
 
+import math
 from dataclasses import replace
 from statistics import fmean
 
@@ -11,7 +12,10 @@ from grpo.errors import InputError
 from grpo.learner.learner import Learner
 from grpo.learner.packing import Samples
 from grpo.model.source import Source
+from grpo.model.vocabulary import impossible_beyond, within
 from grpo.types import TrainingSample
+
+_GAP_OF_AN_IMPOSSIBLE_TOKEN = 5.0  # nats: it is discouraged firmly, where the true gap would be infinite
 
 
 def open_teacher(name: str, policy: Source, context: int) -> Source:
@@ -37,14 +41,39 @@ def open_teacher(name: str, policy: Source, context: int) -> Source:
     return teacher
 
 
-def with_teacher_logprobs(groups: list[Samples], learner: Learner) -> list[Samples]:
-    """Has the local teacher score the samples. It does so at temperature 1, as a served teacher would."""
+def with_teacher_logprobs(groups: list[Samples], learner: Learner, vocabulary: int) -> list[Samples]:
+    """Has the local teacher, whose embeddings have this many rows, score each sample at the sample's temperature."""
+
+    def with_scores(sample: TrainingSample, scored: TrainingSample) -> TrainingSample:
+        logprobs = impossible_beyond(sample, vocabulary, scored.trained("teacher_logprobs"))
+        return sample.with_array("teacher_logprobs", logprobs)
+
+    readable = [[within(sample, vocabulary) for sample in group] for group in groups]
+    scored = learner.score(readable, "teacher_logprobs", model="teacher")
+    return [list(map(with_scores, group, of_group)) for group, of_group in zip(groups, scored, strict=True)]
+
+
+def at_sampling_temperature(groups: list[Samples], learner: Learner) -> list[Samples]:
+    """Converts a served teacher's log-probabilities, which a server gives only at temperature 1.
+
+    So the policy is scored at temperature 1 too. The two models' difference there, over the temperature, is their
+    difference at that temperature, plus a term that is the same for every token at a place. That term is a baseline,
+    and leaves the expected gradient as it is.
+    """
+
+    def temperature_of(sample: TrainingSample) -> float:
+        return sample.temperature or learner.settings.temperature
+
+    def converted(sample: TrainingSample, scored: TrainingSample) -> TrainingSample:
+        triples = zip(*map(scored.trained, ("logprobs", "teacher_logprobs", "logprobs_at_one")), strict=True)
+        logprobs = [sampled + (teacher - policy) / temperature_of(sample) for sampled, teacher, policy in triples]
+        return sample.with_array("teacher_logprobs", logprobs)
+
+    if all(temperature_of(sample) == 1 for group in groups for sample in group):
+        return groups
     at_one = [[replace(sample, temperature=1.0) for sample in group] for group in groups]
-    scored = learner.score(at_one, "teacher_logprobs", model="teacher")
-    return [
-        [replace(sample, arrays=scored_sample.arrays) for sample, scored_sample in zip(group, of_group, strict=True)]
-        for group, of_group in zip(groups, scored, strict=True)
-    ]
+    scored = learner.score(at_one, "logprobs_at_one")
+    return [list(map(converted, group, of_group)) for group, of_group in zip(groups, scored, strict=True)]
 
 
 def with_advantages(groups: list[Samples], weight: float) -> list[Samples]:
@@ -64,4 +93,5 @@ def divergence(groups: list[Samples]) -> float:
 
 def _gaps(sample: TrainingSample) -> list[float]:
     pairs = zip(sample.trained("logprobs"), sample.trained("teacher_logprobs"), strict=True)
-    return [of_the_policy - of_the_teacher for of_the_policy, of_the_teacher in pairs]
+    gaps = [of_the_policy - of_the_teacher for of_the_policy, of_the_teacher in pairs]
+    return [_GAP_OF_AN_IMPOSSIBLE_TOKEN if gap == math.inf else gap for gap in gaps]

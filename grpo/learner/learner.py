@@ -65,7 +65,9 @@ class Learner:
         models: dict[ModelName, Scoring | ReferenceScoring] = {"policy": scoring}
         if settings.teacher:
             teacher = self.policy.new_frozen(settings.teacher)
-            models["teacher"] = Scoring("teacher", teacher, settings.teacher, settings, device, dtype)
+            models["teacher"] = Scoring(
+                "teacher", teacher, settings.teacher, settings, device, dtype, source.vocabulary
+            )
         self._reference = self.policy.new_reference() if settings.config.kl_coef else None
         if self._reference:
             models["reference"] = ReferenceScoring(self._reference, self.policy, scoring)

@@ -118,15 +118,33 @@ class _ChunkedLogprobs(torch.autograd.Function):
         return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None
 
 
-def chunked_logprobs(hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
-    """Returns the targets' log-probabilities and the entropies, in float32, for hidden states [tokens, size]."""
-    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, scaling)  # type: ignore[no-any-return,no-untyped-call]
+def chunked_logprobs(
+    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling, vocabulary: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Returns the targets' log-probabilities and the entropies, in float32, for hidden states [tokens, size].
+
+    With `vocabulary`, they are those among that many first tokens.
+    """
+    weight: Tensor = head.weight
+    bias: Tensor | None = head.bias
+    if vocabulary:
+        weight = weight[:vocabulary]
+        bias = None if bias is None else bias[:vocabulary]
+    return _ChunkedLogprobs.apply(hidden, weight, bias, targets, scaling)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class Logprobs:
     """Scores micro-batches with a model, or with another of its kind, at the sampling temperature."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float, probe: MicroBatch, float32_head: bool) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        temperature: float,
+        probe: MicroBatch,
+        float32_head: bool,
+        vocabulary: int | None = None,
+    ) -> None:
+        self._vocabulary = vocabulary
         config = model.config.get_text_config()
         multiplier = getattr(config, "logit_scale", None) or 1
         divisor = getattr(config, "logits_scaling", None) or 1
@@ -140,8 +158,9 @@ class Logprobs:
         """Returns the log-probability and the entropy at each trained token."""
         if self.chunked:
             scaling = replace(self._scaling, temperature=batch.temperature or self._scaling.temperature)
-            return chunked_logprobs(hidden_states(model, batch), model.get_output_embeddings(), batch.targets, scaling)
-        logprobs = self._own_logits(model, batch).log_softmax(1)
+            head = model.get_output_embeddings()
+            return chunked_logprobs(hidden_states(model, batch), head, batch.targets, scaling, self._vocabulary)
+        logprobs = self._own_logits(model, batch)[:, : self._vocabulary].log_softmax(1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
         return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
 

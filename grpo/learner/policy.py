@@ -7,7 +7,7 @@ computes wholly in the compute type. The learner computes with the very numbers 
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -22,7 +22,7 @@ from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
 from grpo.model import adapters, packs
 from grpo.model.fused import fuse_norms
-from grpo.model.saving import save_model
+from grpo.model.saving import save_model, save_tokenizer
 from grpo.model.source import Source
 from grpo.model.weights import LoraParts, WeightStream, skeleton_of
 
@@ -175,8 +175,8 @@ class Policy:
 
         lora.save_adapter(self.root.model, self.weights.read(list(self.trained)), self._source.name, folder)
         if start := self._source.adapter:
-            base = replace(self._source, adapter=None).load(self._dtype)
-            adapters.join(base, start, folder)
+            adapters.join(self._source.load_base(self._dtype), start, folder)
+        save_tokenizer(self._source, folder, self._settings.system_prompt)
 
     def _gather_on_rank(self, names: list[str], merged: bool = True) -> dict[str, Tensor]:
         return {name: self._plain_tensor(name, merged) for name in names}

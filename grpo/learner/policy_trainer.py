@@ -109,8 +109,10 @@ class PolicyTrainer:
 
     def _distilled(self, batch: list[Samples]) -> tuple[list[Samples], float]:
         """Returns the batch with the teacher's term in its advantages, and the divergence from the teacher."""
-        if self._settings.teacher:  # else a server has scored the samples already
-            batch = distillation.with_teacher_logprobs(batch, self.learner)
+        if self._settings.teacher:
+            batch = distillation.with_teacher_logprobs(batch, self.learner, self._settings.teacher.vocabulary)
+        else:  # a server has scored the samples already
+            batch = distillation.at_sampling_temperature(batch, self.learner)
         return distillation.with_advantages(batch, self._settings.teacher_weight), distillation.divergence(batch)
 
     def _parts_of(self, batch: list[Samples]) -> Iterator[_Part]:

@@ -35,7 +35,9 @@ class Scoring:
         settings: LearnerSettings,
         device: torch.device,
         dtype: torch.dtype,
+        vocabulary: int | None = None,
     ) -> None:
+        """Takes for a teacher the policy's `vocabulary`, so that tokens which that can't sample get no probability."""
         self._root = root
         why_not_packed = root(partial(use_packed_attention, context=settings.context))
         if why_not_packed:
@@ -43,7 +45,7 @@ class Scoring:
         self.packer: Packer = Padded(device, dtype) if why_not_packed else Packed(device, dtype)
         probe = self.packer.micro_batch(FILLER)
         float32_head = has_float32_head(source.head_dtype, on_a_gpu=device.type == "cuda")
-        self._logprobs = root(lambda model: Logprobs(model, settings.temperature, probe, float32_head))
+        self._logprobs = root(lambda model: Logprobs(model, settings.temperature, probe, float32_head, vocabulary))
         self._tower = root(partial(Tower, source))
 
     def __call__(self, batch: MicroBatch) -> tuple[Tensor, Tensor]:

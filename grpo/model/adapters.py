@@ -2,12 +2,23 @@
 
 import json
 import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 CONFIG_FILE = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Says how an adapter changes the shape of its base's embeddings."""
+
+    rows: int | None = None  # if it has added tokens, or cut the padding off
+    unties: bool = False  # it trains the embeddings or the output layer alone, which in the base are one tensor
 
 
 def base_of(config_file: Path) -> str:
@@ -17,16 +28,67 @@ def base_of(config_file: Path) -> str:
     return str(base)
 
 
-def merged(base: PreTrainedModel, adapter: str) -> PreTrainedModel:
+def embeddings_of(adapter: str, base: PreTrainedModel, tokens: int) -> Embeddings:
+    """Reads that from the adapter's tensors. The base needs no weights, and `tokens` counts the tokenizer's."""
     import peft
 
+    stored = peft.load_peft_weights(adapter, device="cpu")
+    config = peft.PeftConfig.from_pretrained(adapter)
+    names = _of_the_embeddings(stored, base)
+    own_rows = _rows(base)
+    rows = own_rows
+    if any("trainable_tokens" in name for name in names):
+        rows = max(own_rows, tokens)
+    for name in names:
+        if name.endswith("lora_embedding_A"):
+            rows = stored[name].shape[1]
+        elif name.endswith(".weight") and ".lora_A." not in name:
+            rows = stored[name].shape[0]
+
+    has_lora = any("lora_" in name for name in names)
+    has_copy = bool(_of_the_embeddings(getattr(config, "modules_to_save", None) or (), base))
+    is_tied = base.get_input_embeddings().weight is base.get_output_embeddings().weight
+    unties = is_tied and (has_lora or has_copy) and not getattr(config, "ensure_weight_tying", False)
+    return Embeddings(rows if rows != own_rows else None, unties)
+
+
+def _rows(base: Any) -> int:
+    return len(base.get_input_embeddings().weight)
+
+
+def _of_the_embeddings(names: Iterable[str], base: PreTrainedModel) -> list[str]:
+    """Returns those of the tensors' or modules' names that belong to the embeddings or the output layer."""
+    layers = (base.get_input_embeddings(), base.get_output_embeddings())
+    last_parts = {path.rpartition(".")[2] for path, module in base.named_modules() if module in layers}
+    return [name for name in names if not last_parts.isdisjoint(name.split("."))]
+
+
+@torch.no_grad()
+def resize(base: PreTrainedModel, rows: int) -> None:
+    """Gives the embeddings this many rows. A new one is the mean of the old ones, so that every load is the same."""
+    old_rows = _rows(base)
+    base.resize_token_embeddings(rows, mean_resizing=False)
+    layers: list[Any] = [base.get_input_embeddings(), base.get_output_embeddings()]
+    for layer in layers:
+        layer.weight[old_rows:] = layer.weight[:old_rows].mean(0)
+
+
+def merged(base: PreTrainedModel, adapter: str, embeddings: Embeddings) -> PreTrainedModel:
+    import peft
+
+    head = base.get_output_embeddings()
     model = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
     # peft only warns of tensors that it has no place for, and the run would then start from the bare base.
     stored = peft.load_peft_weights(adapter, device="cpu")
-    wanted = peft.get_peft_model_state_dict(model)
+    wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     unmatched = sorted(name for name in stored.keys() ^ wanted.keys() if "lora_" in name)
     if unmatched:
         raise ValueError(f"its tensors don't match its base's layers, such as {unmatched[0]}")
+    if embeddings.unties:  # else merging into the one would change the other too
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        for config in (base.config, base.config.get_text_config()):
+            config.tie_word_embeddings = False
+        base.all_tied_weights_keys = {}
     whole: Any = model.merge_and_unload()
     vars(whole).pop("peft_config", None)
     return whole.requires_grad_(True)  # type: ignore[no-any-return]
@@ -47,6 +109,7 @@ def join(base: PreTrainedModel, first: str, folder: Path) -> None:
     """Replaces the adapter in the folder, which was trained on top of `first`, by one that adds both to the base."""
     import peft
 
+    has_embeddings = bool(_of_the_embeddings(peft.load_peft_weights(first, device="cpu"), base))
     model: Any = peft.PeftModel.from_pretrained(base, first, "first", torch_device="cpu")
     model.load_adapter(str(folder), "second", torch_device="cpu")
     for name in ("first", "second"):  # peft joins only lists of layers, and not patterns
@@ -54,4 +117,4 @@ def join(base: PreTrainedModel, first: str, folder: Path) -> None:
         model.peft_config[name].target_modules = set(layers)
     model.add_weighted_adapter(["first", "second"], [1.0, 1.0], "default", combination_type="cat")
     shutil.rmtree(folder)
-    model.save_pretrained(str(folder), selected_adapters=["default"])
+    model.save_pretrained(str(folder), selected_adapters=["default"], save_embedding_layers=has_embeddings)

@@ -1,5 +1,6 @@
 """Writes a trained model in the form that it came in: the same class, tensor names and side files."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers import utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.model.chat_template import with_default_system_prompt
+from grpo.model.other_readers import write_config, write_tokenizer
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
 
@@ -21,18 +23,27 @@ def save_model(weights: WeightStream, source: Source, folder: Path, system_promp
     tensors = {name: tensor.cpu() for name, tensor in weights.as_saved()}
     tensors |= _left_out(weights, source, tensors)
     weights.skeleton.save_pretrained(folder, state_dict=tensors, save_original_format=False)
-    source.tokenizer.save_pretrained(folder)
+    write_config(weights.skeleton, source.config_file, folder)
     source.save_processor(folder)
-    template = source.tokenizer.chat_template
-    if system_prompt and isinstance(template, str):
-        _write_template(with_default_system_prompt(template, system_prompt), folder)
+    save_tokenizer(source, folder, system_prompt)
 
 
-def _write_template(template: str, folder: Path) -> None:
-    (folder / utils.hub.CHAT_TEMPLATE_FILE).write_text(template, encoding="utf-8")
+def save_tokenizer(source: Source, folder: Path, system_prompt: str | None) -> None:
+    """Writes the tokenizer, with the chat template that the model has learned under."""
+    tokenizer = copy.copy(source.tokenizer)
+    if system_prompt:
+        tokenizer.chat_template = _with_system_prompt(tokenizer.chat_template, system_prompt)
+    write_tokenizer(tokenizer, source.folder, folder)
     of_the_processor = folder / utils.hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
-    if of_the_processor.exists():
-        of_the_processor.write_text(json.dumps({"chat_template": template}, indent=2))
+    has_changed = system_prompt or source.template_file
+    if has_changed and of_the_processor.exists() and isinstance(tokenizer.chat_template, str):
+        of_the_processor.write_text(json.dumps({"chat_template": tokenizer.chat_template}, indent=2))
+
+
+def _with_system_prompt(template: str | dict[str, str] | None, system_prompt: str) -> str | dict[str, str] | None:
+    if isinstance(template, dict):  # such as one by default, and one for tools
+        return {name: with_default_system_prompt(text, system_prompt) for name, text in template.items()}
+    return template and with_default_system_prompt(template, system_prompt)
 
 
 def _left_out(weights: WeightStream, source: Source, saved: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -44,10 +44,12 @@ class Source:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
     folder: Path  # its own, or that in the Hub's cache
+    config_file: bytes  # an export is written from it, and the folder may be gone by then
     vision: Vision
     adapter: str | None = None  # merged into the weights as they are loaded
     template_file: str | None = None
     head_dtype: str = "auto"  # the setting model.head_dtype
+    embeddings: adapters.Embeddings = adapters.Embeddings()  # noqa: RUF009 (frozen)
 
     @classmethod
     def of(cls, model: ModelConfig) -> "Source":
@@ -64,6 +66,7 @@ class Source:
             config = transformers.AutoConfig.from_pretrained(name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_from)
             folder = Path(_fetch(name, "config.json") or name).parent.absolute()
+            config_file = (folder / "config.json").read_bytes()
             eos_ids = _eos_ids(name, config, tokenizer)
             if _is_wrapper(config):
                 _fetch_processor_files(name, folder, tokenizer)
@@ -73,9 +76,35 @@ class Source:
         elif _is_wrapper(config):
             accept_plain_text(tokenizer)
         stop_ids = with_end_of_turn(tokenizer, frozenset(eos_ids))
-        return cls(
-            name, config, tokenizer, stop_ids, folder, Vision(name, config, tokenizer, vision), adapter, chat_template
-        )
+        sight = Vision(name, config, tokenizer, vision)
+        source = cls(name, config, tokenizer, stop_ids, folder, config_file, sight, adapter, chat_template)
+        return source._with_embeddings_of(adapter) if adapter else source
+
+    def _with_embeddings_of(self, adapter: str) -> "Source":
+        """Makes the config that of the merged model, whose embeddings may differ from the base's."""
+        with _as_input_error(adapter):
+            embeddings = adapters.embeddings_of(adapter, self.skeleton(torch.float32), len(self.tokenizer))
+        text_config = self.config.get_text_config()
+        if embeddings.rows:
+            text_config.vocab_size = embeddings.rows
+        if embeddings.unties:
+            for config in (self.config, text_config):
+                config.tie_word_embeddings = False
+        return replace(self, embeddings=embeddings)
+
+    @property
+    def config_changes(self) -> dict[str, Any]:
+        """Returns how the config differs from the file in the folder of `name`, nested as that is."""
+        untied = {"tie_word_embeddings": False} if self.embeddings.unties else {}
+        of_the_text = untied | ({"vocab_size": self.embeddings.rows} if self.embeddings.rows else {})
+        if of_the_text and _is_wrapper(self.config):
+            return untied | {"text_config": of_the_text}
+        return of_the_text
+
+    @property
+    def vocabulary(self) -> int:
+        """Returns the rows of the embeddings, which may be more than the tokenizer has tokens."""
+        return int(self.config.get_text_config().vocab_size)
 
     def expect_images(self) -> None:
         """Loads the processor, and takes its chat template if the tokenizer's is for text alone."""
@@ -121,6 +150,14 @@ class Source:
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the CPU. Dropout is off, as the learner must see the distribution that was sampled."""
+        model = self.load_base(dtype)
+        if self.adapter:
+            with _as_input_error(self.adapter, f"Check that it was trained on {self.name}"):
+                model = adapters.merged(model, self.adapter, self.embeddings)
+        return self._frozen_as_set(model.eval())
+
+    def load_base(self, dtype: torch.dtype) -> PreTrainedModel:
+        """Returns the model without its adapter, but with room for the tokens that this adds."""
         with _as_input_error(self.name):
             model, loading_info = self._auto_class.from_pretrained(
                 self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
@@ -131,10 +168,9 @@ class Source:
                 "would start out random. Name a whole causal language model."
             )
         self._mend_generation_config(model)
-        if self.adapter:
-            with _as_input_error(self.adapter):
-                model = adapters.merged(model, self.adapter)
-        return self._frozen_as_set(model.eval())
+        if self.embeddings.rows:
+            adapters.resize(model, self.embeddings.rows)
+        return cast(PreTrainedModel, model)
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the meta device, where its weights take no memory."""
@@ -246,12 +282,11 @@ def _fetch(name: str, file: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _as_input_error(name: str) -> Iterator[None]:
+def _as_input_error(
+    name: str, cure: str = "Check the name, the network, and HF_TOKEN for a gated model"
+) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub, the parsers and safetensors each have errors of their own
         cause = shorten(" ".join(str(error).split()), 400)
-        raise InputError(
-            f"model.name: can't load {name}. Check the name, the network, and HF_TOKEN for a gated model. "
-            f"{type(error).__name__}: {cause}"
-        ) from error
+        raise InputError(f"model.name: can't load {name}. {cure}. {type(error).__name__}: {cause}") from error

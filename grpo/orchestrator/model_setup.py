@@ -68,12 +68,14 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         dtype=hardware.dtype_name(dtype),
         context=context,
         episodes_in_flight=config.max_episodes_in_flight,
-        vocabulary=source.config.get_text_config().vocab_size,
+        vocabulary=source.vocabulary,
         longrope_threshold=longrope_threshold(source.config),
         has_stop_strings=any(task.rollout.stop for task in config.by_task.values()),
         is_hybrid=is_hybrid(source.config),
         vision=source.vision if source.vision.is_expected else None,
         head_dtype=source.head_dtype,
+        config_changes=source.config_changes,
+        tokenizer=source.tokenizer.name_or_path,
     )
 
 

@@ -88,7 +88,7 @@ async def set_up(
     setup = Setup(config, model, prepared, batches)
     source.check_context(setup.learner_context)
     if served_teacher:
-        await served_teacher.check(source.tokenizer, setup.episode_context)
+        await served_teacher.check(source.tokenizer, source.vocabulary, setup.episode_context)
     return setup
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from grpo.config import RewardConfig, TaskSettings
 from grpo.envs.environment import prompt_and_completion
-from grpo.errors import RunError
+from grpo.errors import InputError, RunError
 from grpo.rewards.calling import Reward, Scored, TrainerState
 from grpo.rewards.messages import CURE
 from grpo.supervisor import Supervisor
@@ -61,6 +61,7 @@ class Scorer:
             del self._weights["environment"]
         self._agent_weights = task.agent.weights if task.agent else {}
         self._penalties = task.penalties
+        self._has_several_turns = bool(task.environment or task.agent)
         self._group_numbers = itertools.count()
         self._warn_once = cache(log.warning)
         # Since the last `pop_metrics`:
@@ -171,11 +172,10 @@ class Scorer:
 
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
         if scored.took_messages_for_text:
-            self._warn_once(
-                "The reward %s treats a completion as a string, but with chat prompts it is a list of messages, so "
-                f"its scores are wrong. {CURE}",
-                reward,
-            )
+            problem = "treats a completion as a string, but with chat prompts it is a list of messages"
+            if not self._has_several_turns:
+                raise InputError(f"rewards.{reward}: {problem}, so its scores would be wrong. {CURE}")
+            self._warn_once(f"Unless it means to count turns, the reward %s {problem}. {CURE}", reward)
         for episode, score in zip(episodes, scored.scores, strict=True):
             episode.rewards[reward] = score
         for column, values in scored.extra.items():

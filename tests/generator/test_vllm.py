@@ -299,3 +299,12 @@ async def test_a_server_on_the_network_that_answers_without_the_token_is_refused
     await supervisor.run("load", generator.sync_weights(WeightStream.of(tiny.model()), 0))
     assert "Start it with --middleware" in str(supervisor.failure.error)
     assert not scripted.calls[LOAD]
+
+
+async def test_the_users_overrides_of_the_config_join_the_runs(project, tmp_path):
+    settings = {"generator.command": ["echo"], "generator.args": ['--hf-overrides={"a": 1}']}
+    served = replace(settings_of(project.config(settings)), head_dtype="float32")
+    server, _ = new_server(served, Devices(), Scratch(tmp_path, tmp_path), tmp_path / "log")
+    async with server:
+        await server.wait()
+    assert server.log_lines()[0].endswith('--hf-overrides {"head_dtype":"float32","a":1}')

@@ -191,7 +191,7 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, setting
 
 
 @pytest.mark.parametrize(
-    ("expression", "warns", "as_text"),
+    ("expression", "is_refused", "as_text"),
     [
         ("'yes' in c", True, [1, 0]),
         ("c == 'yes'", True, [1, 0]),
@@ -205,16 +205,16 @@ async def test_a_reward_that_cannot_work_is_refused_at_the_start(scorer, setting
         ("isinstance(c, list) and 'yes' in str(c)", False, None),
     ],
 )
-async def test_a_reward_that_takes_messages_for_text(scorer, caplog, expression, warns, as_text):
+async def test_a_reward_that_takes_messages_for_text(scorer, expression, is_refused, as_text):
     code = f"def f(completions): return [{expression} for c in completions]"
     chat = [{"role": "user", "content": "Q"}]
-    await scored(await scorer({"use": "FILE:f"}, code=code), "yes", "no", content=chat)
-    assert ("set `as_text: true`" in caplog.text) == warns
     if as_text:
         assert (
             await scored(await scorer({"use": "FILE:f", "as_text": True}, code=code), "yes", "no", content=chat)
             == as_text
         )
+    with pytest.raises(InputError, match="set `as_text: true`") if is_refused else contextlib.nullcontext():
+        await scored(await scorer({"use": "FILE:f"}, code=code), "yes", "no", content=chat)
 
 
 @pytest.mark.parametrize("expression", ["c.strip() == 'a'", "bool(__import__('re').search('a', c))"])

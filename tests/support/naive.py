@@ -105,7 +105,7 @@ def distillation_loss(model, teacher, groups, temperature, weight):
     """Lu and Thinking Machines Lab, 2025: each token's advantage gains the negative of its reverse KL estimate."""
     terms = []
     for now, old, advantage, sample in _episodes(model, groups, temperature):
-        advantages = advantage + weight * (_trained_logprobs(teacher, sample, 1.0).detach() - old)
+        advantages = advantage + weight * (_trained_logprobs(teacher, sample, temperature).detach() - old)
         terms.append(_clipped(torch.exp(now - old), advantages, 0.8, 1.28))
     return -torch.cat(terms).mean()
 

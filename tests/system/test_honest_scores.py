@@ -44,14 +44,13 @@ def test_ending_a_warning_about_the_data_does_not_hinder_a_resume(project):
     assert len({episode["prompt_id"] for episode in project.episodes}) == 4
 
 
-def test_a_reward_for_strings_gets_a_warning_in_a_run_and_in_check(project):
+def test_a_reward_for_strings_is_refused_in_a_run_and_in_check(project):
     (project.folder / "mine.py").write_text(FOR_STRINGS)
     settings = {"rewards": [{"use": "mine.py:f", "workers": 1}], "rollout.drop_flat_groups": False}
     project.start(settings | {"learner.steps": 2})
-    project.expect(0, "reward f", "as a string", "as_text: true")
-    assert project.output.count("treats a completion") == 1
+    project.expect(2, "rewards.f: treats a completion as a string", "as_text: true")
     project.grpo("check", "--config", "tiny.yaml")
-    project.expect(0, "reward f", "as a string")
+    project.expect(2, "rewards.f: treats a completion as a string")
     project.grpo("check", "--config", "tiny.yaml", "rewards.f.as_text=true")
     project.expect(0)
     assert "treats a completion" not in project.output

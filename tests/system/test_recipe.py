@@ -134,7 +134,7 @@ async def test_a_served_teacher_that_is_the_policy_itself_agrees_with_it(project
     assert abs(project.metrics[0]["teacher_kl"]) < 1e-3
     warmer = {"run.dir": str(project.folder / "other"), "generator.urls": [], "rollout.temperature": 0.3}
     result = await grpo.train_async(project.config(warmer | {"generator.backend": "transformers"}))
-    assert read_lines(result.run_dir / "metrics.jsonl")[0]["teacher_kl"] > 0.3
+    assert read_lines(result.run_dir / "metrics.jsonl")[0]["teacher_kl"] == pytest.approx(0, abs=1e-2)
     async with Client(real_url, real_server.token) as client:  # it has a tokenizer, as a run's own server then has
         request = Request([tiny.BOS], 16, 100, 1.0, frozenset(), 0, stop=tuple("abcde"))
         short = [c.token_ids for c in await client.complete(request, "salt", 0) if len(c.token_ids) < 100]

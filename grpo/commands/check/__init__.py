@@ -12,7 +12,8 @@ from pathlib import Path
 from grpo.commands.check.bench import Bench
 from grpo.commands.check.run_trial import try_run
 from grpo.commands.check.task_trial import TriedTask, try_task
-from grpo.commands.forecast import forecast, sampling_here
+from grpo.commands.forecast import forecast
+from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
 from grpo.monitor.console import Console
 from grpo.orchestrator.inputs import Inputs

@@ -87,7 +87,7 @@ async def _try_teacher(
     config: TeacherConfig, limits: SupervisorConfig, supervisor: Supervisor, source: Source, context: int
 ) -> None:
     async with ServedTeacher(config, limits, supervisor) as teacher:
-        await teacher.check(source.tokenizer, context)
+        await teacher.check(source.tokenizer, source.vocabulary, context)
 
 
 def place_here(config: Config) -> tuple[Kind, Placement]:

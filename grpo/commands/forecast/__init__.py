@@ -10,9 +10,7 @@ from contextlib import AsyncExitStack, nullcontext
 from grpo.commands.forecast.duration import report_duration, report_sampling_alone, time_the_learner
 from grpo.commands.forecast.learning import report_learning, suggested_overrides
 from grpo.commands.forecast.sample import take_sample
-from grpo.config import GeneratorConfig
 from grpo.config.root import Config
-from grpo.generator.vllm.server import find_program
 from grpo.orchestrator.engines import start_engines, start_generator
 from grpo.orchestrator.inputs import Inputs
 from grpo.orchestrator.setup import set_up
@@ -53,16 +51,3 @@ async def forecast(
     overrides = [override for sample in samples for override in suggested_overrides(sample, config, context)]
     if overrides:
         log.info("\nWhat to change: add this to the command, and check again.\n  %s", " ".join(overrides))
-
-
-def sampling_here(config: Config) -> Config:
-    """Replaces servers elsewhere by one on this machine, as loading weights would spoil a run that uses them."""
-    settings = config.generator
-    if not settings.urls and not settings.nodes:
-        return config
-    key = "urls" if settings.urls else "nodes"
-    log.info("It samples on this machine, and leaves the servers of generator.%s alone.", key)
-    here = settings.model_copy(update={"urls": [], "nodes": 0, "replicas": 1})
-    if not find_program(here):
-        here = GeneratorConfig(backend="transformers")
-    return config.model_copy(update={"generator": here})

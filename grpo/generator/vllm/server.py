@@ -12,8 +12,9 @@ import shutil
 import socket
 import sysconfig
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
@@ -60,6 +61,8 @@ class VllmSettings:
     starting_version: int | None  # the policy version of the weights that a server starts with, if one has them
     vision: Vision | None = None  # if the run has images
     head_dtype: str = "auto"  # the setting model.head_dtype
+    config_changes: dict[str, Any] = field(default_factory=dict)  # that an adapter makes to the shape of `model`
+    tokenizer: str | None = None  # an adapter may have its own
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -127,7 +130,7 @@ def new_server(
     for flag, value in _flags_with_values(settings, devices).items():
         command += [flag, str(value)]
     command += _feature_flags(settings, devices)
-    command += config.args
+    command += _with_overrides(config.args, _config_overrides(settings, devices))
 
     environment = _environment(devices, scratch, settings.paths.token)
     environment.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(math.ceil(settings.limits.startup_timeout)))
@@ -150,20 +153,44 @@ def _flags_with_values(settings: VllmSettings, devices: Devices) -> dict[str, ob
         "--middleware": "grpo_guard.Guard",
         # Mistral's models also come in a format of their own, which vLLM prefers, with other names for the tensors.
         "--config-format": "hf",
-        "--load-format": "hf",
+        # Weights of another shape than the files' come with the first sync.
+        "--load-format": "dummy" if settings.config_changes else "hf",
     }
+    if settings.tokenizer not in (None, settings.model):
+        flags["--tokenizer"] = settings.tokenizer
     if "--max-num-seqs" not in users_flags and "--max-num-batched-tokens" not in users_flags:
         servers = config.replicas * max(config.nodes, 1)
         most = _MOST_HYBRID_SEQUENCES if settings.is_hybrid else _MOST_SEQUENCES
         flags["--max-num-seqs"] = min(math.ceil(settings.episodes_in_flight / servers), most)
-    # vLLM refuses a float32 head for a quantized output layer, and takes only one set of overrides.
-    may_override = not rounding_flags(config.args) and "--hf-overrides" not in users_flags
-    if has_float32_head(settings.head_dtype, bool(devices.gpus)) and may_override:
-        flags["--hf-overrides"] = '{"head_dtype":"float32"}'
     if devices.gpus:
         flags["--tensor-parallel-size"] = len(devices.gpus)
         flags["--gpu-memory-utilization"] = devices.memory
     return flags
+
+
+def _config_overrides(settings: VllmSettings, devices: Devices) -> dict[str, Any]:
+    """Returns what the run changes in the model's config."""
+    overrides = dict(settings.config_changes)
+    # vLLM refuses a float32 head for a quantized output layer.
+    if has_float32_head(settings.head_dtype, bool(devices.gpus)) and not rounding_flags(settings.config.args):
+        overrides["head_dtype"] = "float32"
+    return overrides
+
+
+def _with_overrides(args: list[str], ours: dict[str, Any]) -> list[str]:
+    """Returns the user's flags with these overrides. vLLM takes only the last set, so that has the user's too."""
+    given = flags_in(args).get("--hf-overrides")
+    if not ours:
+        return args
+    if given is None:
+        return ["--hf-overrides", json.dumps(ours, separators=(",", ":")), *args]
+    try:
+        theirs = dict(json.loads(given))
+        if "text_config" in ours:
+            theirs["text_config"] = ours["text_config"] | theirs.get("text_config", {})
+    except (ValueError, TypeError):
+        raise InputError(f"generator.args: --hf-overrides is {given}. Give it an object in JSON.") from None
+    return [*args, "--hf-overrides", json.dumps(ours | theirs, separators=(",", ":"))]
 
 
 def _feature_flags(settings: VllmSettings, devices: Devices) -> list[str]:
