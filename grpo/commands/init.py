@@ -3,6 +3,7 @@
 import logging
 import re
 import textwrap
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from grpo.config.root import Config
 from grpo.data.rows import Rows, read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console
+from grpo.orchestrator.inputs import can_see
 
 log = logging.getLogger(__name__)
 
@@ -82,11 +84,17 @@ def _read_the_data(data: str, overrides: list[str]) -> tuple[list[Choice], Rows]
     """Returns the settings of the model and the columns, and the training rows as those read them."""
     choices = [Choice("model.name", _TEXT_MODEL, _WHY_THIS_MODEL), Choice("data.train", data, "")]
     choices += guess_columns(_checked(choices, overrides).data)
-    rows = read_data(_checked(choices, overrides).data).train
-    if template := rows.fuller_template:
-        log.info("That template goes into the config.")
-        choices.append(Choice("data.template", template, "The prompts would lack these columns."))
-        rows = read_data(_checked(choices, overrides).data).train
+    config = _checked(choices, overrides)
+    names_a_model = config.model.name != _TEXT_MODEL
+    sees = cache(lambda: can_see(config) if names_a_model else True)
+    doubts: list[str] = []
+    rows = read_data(config.data, sees, doubts.append).train
+    template = rows.fuller_template
+    if template:
+        why = "The prompts would lack these columns. Move any that the model must not see to `ignore_columns`."
+        choices.append(Choice("data.template", template, why))
+    if template or doubts:  # a doubt that the template has not settled is now refused
+        rows = read_data(_checked(choices, overrides).data, sees).train
     if rows.has_images:
         choices[0] = Choice("model.name", _VISION_MODEL, _WHY_THIS_MODEL)
     return choices, rows

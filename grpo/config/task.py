@@ -84,9 +84,9 @@ class DataConfig(Section):
     chat_template_args: dict[str, Any] = {}
     """Passed to the chat template, as in {enable_thinking: false}."""
     continue_final_message: bool | None = None
-    """Have the model continue a chat's final assistant's message. When null it does not, and a warning says so."""
+    """Have the model continue a chat's final assistant's message. When null, it does if the messages are unfinished."""
     ignore_columns: Annotated[list[Text], Trait.FREE] = []
-    """Columns to keep out of the prompt without a warning, such as `system`, `tools` or `context`."""
+    """Columns to keep from the model, such as `system`, `options`, `context` or `image`."""
 
 
 class RewardConfig(Section):

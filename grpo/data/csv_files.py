@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -12,10 +13,13 @@ from grpo.data.text import read_lines
 from grpo.errors import InputError
 from grpo.text_files import open_text
 
+log = logging.getLogger(__name__)
+
 _NO_SEPARATOR = "\x1f"  # for a single column, whose commas are text
 _SEPARATORS = (_NO_SEPARATOR, ",", "\t", ";", "|")
 _HEADER_WITHIN = 50  # lines
 _NO_NAME = re.compile(r"[?!+=]|\.$|^[\d.,]+$|(\s\S+){4}")  # a sentence, a sum or a number
+_PLAIN_NAME = re.compile(r"[a-z_][a-z\d_.]*")  # as a program names a column, and nobody writes a title
 
 
 class _Score(NamedTuple):
@@ -42,6 +46,8 @@ def read_csv(path: Path, expected: Collection[str]) -> Iterator[tuple[int, Recor
         quoted = separator not in ("\t", _NO_SEPARATOR) or _is_well_quoted(lines_from_header(), separator)
         rows = _rows(lines_from_header(), separator, quoted, path, above)
         number, header = next(rows, (0, []))
+        if any(map(str.strip, first_lines[:above])):
+            log.info("%s: line %d is the header, so what stands above it is not read.", path, number)
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise InputError(f"{path}, line {number}: the header has `{twice[0]}` twice. Rename one.")
         width = max((index + 1 for index, name in enumerate(header) if name), default=0)
@@ -98,7 +104,13 @@ def _is_a_row_under(header: list[str], cells: list[str], expected: Collection[st
     below = _names_in(cells)
     if normalize_name(cells[0]) not in expected and any(_NO_NAME.search(name) for name in below):
         return True
-    return "prompt" in above or (not above.isdisjoint(expected) and not below.issubset(expected))
+    if "prompt" in above or all(_PLAIN_NAME.fullmatch(name.strip()) for name in header if name.strip()):
+        return True
+    if above.isdisjoint(expected):
+        return False
+    # What is left is a title such as `Problem,Arithmetic`, or a header with capitals. Only a sure header beats that.
+    is_sure = "prompt" in below or not below.isdisjoint(above) or any(_NO_NAME.search(name) for name in above)
+    return not (is_sure and below.issubset(expected))
 
 
 def _is_well_quoted(lines: Iterable[str], separator: str) -> bool:

@@ -11,13 +11,14 @@ from typing import Any, BinaryIO, NamedTuple
 
 from grpo.config import DataConfig
 from grpo.data.chats import IMAGE_KEYS
-from grpo.data.parquet_files import StoredCell, StoredCells
-from grpo.data.record import BadRow, Record, normalize_name, parse_cell
+from grpo.data.doubts import OnDoubt, refuse
+from grpo.data.parquet_files import AFTER_A_CHANGE, StoredCell, StoredCells
+from grpo.data.record import BadRow, Record, is_empty, normalize_name, parse_cell
 from grpo.data.table import Table
-from grpo.errors import InputError, did_you_mean, shorten
+from grpo.errors import InputError, RunError, did_you_mean, shorten
 from grpo.http_client import HttpClient, HttpError
 from grpo.images import MARK, Image, images_in
-from grpo.images.decoding import MAX_BYTES, BadImage, decoded_size, from_data_url, size_of
+from grpo.images.decoding import FILE_STARTS, MAX_BYTES, BadImage, decoded_size, from_data_url, size_of
 from grpo.supervisor.process import run_to_completion
 from grpo.types import Chat
 
@@ -25,8 +26,16 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = ("images", "image", "image_path", "image_url", "file_name")
 _LOOKS_LIKE_ONE = re.compile(r"""^data:image/|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?)\s*(["']\s*\]\s*)?(\?\S*)?$""", re.I)
+_OF_ANOTHER_TYPE = re.compile(
+    r"""\.(p[bgpnf]m|pam|avif|hei[cf]|jp2|j2k|jxl|svg|tga|ico|pcx|psd|exr|hdr|dds|eps|dcm|dng|nii)["'\]\s]*$""", re.I
+)
+_SOUNDS_LIKE_ONE = re.compile(
+    r"(?:.*[_ ])?(?:image|img|picture|pic|photo|figure|diagram|screenshot)s?"
+    r"(?:[_ ]?(?:\d+|[a-d]|id|path|url|uri|link|file|filename|name|bytes|data|base64|b64)s?)?"
+)
+_NAMES_A_FILE = re.compile(r"(?:path|url|name)s?$")
 _IN_BASE64 = ("iVBORw0KGgo", "/9j/")  # how a PNG and a JPEG begin
-_IN_TEXT = "<image>"  # as verl, EasyR1 and LLaVA mark an image's place
+IMAGE_PLACE = "<image>"  # as verl, EasyR1 and LLaVA mark an image's place
 _ROWS_LOOKED_AT = 10_000  # to tell whether a column with one of the usual names holds images
 _ROWS_GLANCED_AT = 100  # to tell the same of any other column
 _SIGNED_BYTES = 4096
@@ -41,6 +50,14 @@ class ImageRef(NamedTuple):
     source: bytes | str  # the file's bytes, its absolute path, or its URL
     size: tuple[int, int] | None = None  # None for a URL
     signature: int = 0  # of a file's length and its two ends, which tells it from another of the same name
+    written: int = 0  # when a file was last written, in nanoseconds
+
+
+def image_key(ref: ImageRef, is_exact: bool) -> object:
+    """Returns a value that is equal for images with equal bytes. Unless it `is_exact`, others may have it too."""
+    if not ref.size:
+        return ref.source
+    return _load(ref).key if is_exact else (ref.size, ref.signature)
 
 
 def candidates(config: DataConfig) -> set[str]:
@@ -54,14 +71,21 @@ class RowImages:
     """Knows a table's column of images, and puts each row's images into that row's prompt."""
 
     def __init__(
-        self, table: Table, config: DataConfig, label: str, can_see: Callable[[], bool], is_required: bool = False
+        self,
+        table: Table,
+        config: DataConfig,
+        label: str,
+        can_see: Callable[[], bool],
+        is_required: bool = False,
+        on_doubt: OnDoubt = refuse,
     ) -> None:
         """Chooses the column. `can_see` says whether the model takes images, and is called only if that matters."""
         self._table = table
         self._may_fetch = config.fetch_images
         self._cells = StoredCells()
         self._pixels_left = _DECODED_PIXELS
-        self._has_warned = False
+        self._on_doubt = on_doubt
+        self._has_doubted = False
         ignored = set(map(normalize_name, config.ignore_columns))
         names = table.spellings
         self.column = names.get(normalize_name(config.images or ""))
@@ -71,28 +95,47 @@ class RowImages:
         if not self.column:
             usual = [names[name] for name in _COLUMNS if name in names and name not in ignored]
             found = self._first_with_images(usual)
-            if found and not can_see():
-                message = "%s: the model takes no images, so it is not shown `%s`. Set data.ignore_columns=[%s]."
-                log.warning(message, label, found, found)
-                return
-            self.column = found
+            self.column = found if found and can_see() else None
         others = [name for key, name in names.items() if key not in ignored and name != self.column]
-        self._warn_of_others(others, label, can_see)
+        self._report_unseen(others, label, can_see)
 
     def _first_with_images(self, names: list[str]) -> str | None:
         return next((name for name in names if _holds_images(name, self._some_records(_ROWS_LOOKED_AT))), None)
 
-    def _warn_of_others(self, names: list[str], label: str, can_see: Callable[[], bool]) -> None:
-        records = list(self._some_records(_ROWS_GLANCED_AT))  # once for all columns, as each look-up decompresses
-        unseen = [name for name in names if _holds_images(name, records)]
-        if not unseen and not self.column:
-            unseen = [name for name in names if normalize_name(name).startswith(("image", "img"))]
-        if unseen and can_see():
-            log.warning(
-                f"{label}: the model is not shown `{'`, `'.join(unseen)}`. If that has images, set "
-                f"data.images={unseen[0]}, with all of a row's in that one column; "
-                f"else set data.ignore_columns=[{', '.join(unseen)}]."
+    def _report_unseen(self, names: list[str], label: str, can_see: Callable[[], bool]) -> None:
+        """Doubts each of these columns that may hold images, since the model would have to answer without them."""
+        by_name = [name for name in names if _SOUNDS_LIKE_ONE.fullmatch(normalize_name(name))]
+        by_name += [name for name in names if normalize_name(name) == "file_name"]
+        values = self._filled_values(names, _ROWS_GLANCED_AT) | self._filled_values(by_name, _ROWS_LOOKED_AT)
+        by_value = [name for name in names if _mostly(_may_be_an_image, values[name])]
+        if self.column:  # beside the images, many data sets say where each came from
+            origins = [name for name in by_value if _NAMES_A_FILE.search(normalize_name(name))]
+            if origins:
+                log.warning("%s: the model is shown `%s`, and not `%s`.", label, self.column, "`, `".join(origins))
+            unseen = [name for name in by_value if name not in origins]
+        else:
+            unseen = by_value + [name for name in by_name if values[name] and normalize_name(name) != "file_name"]
+        if not unseen:
+            return
+        if can_see():
+            cure = f"If that has images, set data.images={unseen[0]}, with all of a row's in that one column"
+        else:
+            unseen = [name for name in unseen if name in by_name and name in by_value]
+            cure = "It takes no images. Set model.name to a vision-language model"
+        if unseen:
+            listed = ", ".join(dict.fromkeys(unseen))
+            self._on_doubt(
+                f"{label}: the model is not shown {listed}. {cure}; else set data.ignore_columns=[{listed}]."
             )
+
+    def _filled_values(self, names: list[str], rows: int) -> dict[str, list[Any]]:
+        """Returns the columns' first few values that are not empty, from about that many rows all over the table."""
+        values: dict[str, list[Any]] = {name: [] for name in names}
+        for record in self._some_records(rows) if names else ():
+            for name in names:
+                if len(values[name]) < _ROWS_GLANCED_AT and not is_empty(_source_of(record.get(name))):
+                    values[name].append(record[name])
+        return values
 
     def cell(self, record: Record) -> Any:
         """Returns the row's value in the column of images, from the disk if it was left there."""
@@ -105,8 +148,8 @@ class RowImages:
         """Returns the prompt with an `ImageRef` for each image: at an empty image part or `<image>`, or else first."""
         given = self._listed(cell)
         if not given and not images_in(content):
-            if self.column and _IN_TEXT in str(content):
-                raise BadRow(f"has {_IN_TEXT} in its prompt, but nothing in `{self.column}`. Fill it in")
+            if self.column and IMAGE_PLACE in str(content):
+                raise BadRow(f"has {IMAGE_PLACE} in its prompt, but nothing in `{self.column}`. Fill it in")
             return content
         chat: Chat = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
         if given and None not in images_in(chat):
@@ -119,13 +162,20 @@ class RowImages:
             has = f"`{self.column}` has {len(given)}" if self.column else "no column has any (data.images)"
             noun = "images" if places > 1 else "image"
             raise BadRow(f"its prompt has places for {places} {noun}, but {has}. Make them agree")
-        elif given and not places and not self._has_warned:
-            self._has_warned = True
-            message = "%s: its messages have images of their own, so the model is not shown those of `%s` too."
-            log.warning(message, self._table.location(row), self.column)
+        elif given and not places:
+            self._report_unplaced(given, chat, row)
         left = iter(given)
         folder = self._table.path_of(row).parent
         return _mapped(chat, lambda value: self._checked(next(left) if value is None else value, folder))
+
+    def _report_unplaced(self, given: list[Any], chat: Chat, row: int) -> None:
+        own = list(map(_source_of, images_in(chat)))
+        if not self._has_doubted and any(_source_of(image) not in own for image in given):
+            self._has_doubted = True
+            self._on_doubt(
+                f"{self._table.location(row)}: its messages have images of their own, and no place for those of "
+                f"`{self.column}`. Give those an empty image part, or set data.ignore_columns=[{self.column}]."
+            )
 
     def load(self, content: str | Chat) -> str | Chat:
         """Returns the prompt with its images in place of the references to them."""
@@ -155,7 +205,7 @@ class RowImages:
                 source = _bytes_or_path(source, folder)
             with io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb") as file:
                 width, height = size_of(file)
-                ref = ImageRef(source, (width, height), _signature(file))
+                ref = ImageRef(source, (width, height), _signature(file), _written(source))
             if self._pixels_left > 0:
                 self._pixels_left -= max(width * height, _DECODED_PIXELS // _MOST_DECODED_IMAGES)
                 decoded_size(_load(ref))
@@ -168,8 +218,16 @@ def _holds_images(name: str, records: Iterable[Record]) -> bool:
     """Says whether most of the column's values look like images. Those that are empty or NaN don't count."""
     values = (record.get(name) for record in records)
     filled = (value for value in values if value == value and _source_of(value) not in (None, "", [], "[]"))
-    verdicts = list(map(_looks_like_an_image, filled))
+    return _mostly(_looks_like_an_image, filled)
+
+
+def _mostly(test: Callable[[Any], bool], values: Iterable[Any]) -> bool:
+    verdicts = list(map(test, values))
     return 2 * sum(verdicts) > len(verdicts)
+
+
+def _written(source: bytes | str) -> int:
+    return Path(source).stat().st_mtime_ns if isinstance(source, str) else 0
 
 
 def _signature(file: BinaryIO) -> int:
@@ -198,14 +256,24 @@ def _looks_like_an_image(value: Any) -> bool:
     return isinstance(source, bytes | StoredCell)
 
 
+def _may_be_an_image(value: Any) -> bool:
+    """Also takes the name of a file whose type can't be read, but no bytes that are something else."""
+    source = _source_of(value)
+    if isinstance(source, list):
+        return any(map(_may_be_an_image, source))
+    if isinstance(source, bytes):
+        return source.startswith(FILE_STARTS)
+    return _looks_like_an_image(source) or (isinstance(source, str) and bool(_OF_ANOTHER_TYPE.search(source[-500:])))
+
+
 def _with_marks(message: dict[str, Any]) -> dict[str, Any]:
     """Turns each `<image>` in the message's text into an empty place for an image."""
     text = message["content"]
-    if "images" in message or message["role"] == "system" or _IN_TEXT not in text:
+    if "images" in message or message["role"] == "system" or IMAGE_PLACE not in text:
         return message
     return message | {
-        "content": text.replace(MARK, "").replace(_IN_TEXT, MARK),
-        "images": [None] * text.count(_IN_TEXT),
+        "content": text.replace(MARK, "").replace(IMAGE_PLACE, MARK),
+        "images": [None] * text.count(IMAGE_PLACE),
     }
 
 
@@ -243,7 +311,11 @@ def _load(ref: ImageRef) -> Image:
     try:
         if ref.size:
             with Path(source).open("rb") as file:
-                return Image(file.read(MAX_BYTES + 1))
+                image = Image(file.read(MAX_BYTES + 1))
+                has_changed = (_signature(file), _written(source)) != (ref.signature, ref.written)
+            if has_changed:
+                raise RunError(f"{source} has changed since the run checked it. {AFTER_A_CHANGE}")
+            return image
         return Image(run_to_completion(_download(source)))
     except (OSError, ValueError, HttpError) as error:
         raise _bad_row(source, error) from None

@@ -1,8 +1,8 @@
 """Finds the prompt and the gold value among a table's columns, and fills in data.template."""
 
 import contextlib
+import itertools
 import json
-import logging
 import re
 import string
 from collections.abc import Iterable
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 from grpo.boxes import last_boxed
 from grpo.config import DataConfig
 from grpo.data.chats import CHAT_AS_TEXT, read_chat
+from grpo.data.final_replies import FinalReplies, kind_of
 from grpo.data.record import BadRow, Record, normalize_accents, normalize_name, parse_cell
 from grpo.data.sources import DataSource
 from grpo.errors import InputError, did_you_mean
 from grpo.types import Chat
-
-log = logging.getLogger(__name__)
 
 _VERL_ANSWER = "reward_model.ground_truth"
 # The first name of each wins, since converting a data set adds that column. Any other tie is an error.
@@ -27,6 +26,7 @@ DETECTED_ANSWERS = (*_ANSWERS, *_FINAL_ANSWERS, _VERL_ANSWER.partition(".")[0])
 _LAYOUT_NAMES = {"prompt": "TRL", "messages": "chat", "conversations": "ShareGPT", "conversation": "chat"}
 # Unlike in str.format, the braces of \boxed{}, of \boxed{answer} and of a JSON example are text.
 _TEMPLATE_FIELD = re.compile(r"\{(\{[^{}]*\})\}|(?<!\\boxed)\{([^\W\d][\w. -]*)(:lettered)?\}")
+_REPLIES_LOOKED_AT = 500
 
 Column = tuple[str, ...]  # a column's name, then the keys inside its values
 
@@ -37,7 +37,6 @@ class Parsed(NamedTuple):
     content: str | Chat  # with data.template applied
     answer: Any
     reply_start: str = ""  # a final assistant's message that the model is to continue
-    dropped_reply: bool = False  # the row ends with an assistant's message that the model is not shown
 
 
 def expected_names(source: DataSource, config: DataConfig) -> set[str]:
@@ -55,82 +54,143 @@ class Layout:
         self, source: DataSource, config: DataConfig, names: list[str], label: str, records: Iterable[Record]
     ) -> None:
         """Chooses among the column `names`. An evaluation set tries the training set's settings first."""
-        self._key = source.key
-        self._template = config.template
+        self._source = source
+        self._config = config
         self._names = names
         self._label = label
         self._records = records
-        self._continues = config.continue_final_message
-        self._has_json_answers = config.json_answers
-        fields = _template_fields(config.template)
-        if config.template and not fields:
-            raise InputError("data.template: names no column, so all prompts would be the same. Add {prompt} to it.")
-        self._fields = {name: self._template_column(name) for name in fields if name != "prompt"}
-        self.prompt: Column | None = None
-        if not fields or "prompt" in fields:
-            self.prompt = self._prompt_column(source, config)
-        final = self._find_first(_FINAL_ANSWERS)
-        self.answer = self._answer_column(source, config, final)
-        if self.answer in self._fields.values():
-            log.warning(
-                "data.template puts `%s` in the prompt, which shows the model the answer.", _dotted(self.answer)
-            )
-        self._is_verl = normalize_name(_dotted(self.answer)) == _VERL_ANSWER
-        self._may_be_boxed = normalize_name(_dotted(self.answer)) != "answer"
-        self._is_final = bool(final) and self.answer == final
-        self._worked = self._find("solution") if self._is_final and not (source.answer or config.answer) else None
-        # ShareGPT's system message is read here, as it is part of the prompt's hash, which chooses data.holdout.
-        is_sharegpt = normalize_name(_dotted(self.prompt)) == "conversations"
-        self._system = self._find("system") if is_sharegpt and "system" not in config.ignore_columns else None
-        self._row_options = self._find("chat_template_kwargs")
-        used = (self.prompt, self.answer, *self._fields.values())
-        self.columns_in_use = {normalize_name(column[0]) for column in used if column}
         self.extractions: set[str] = set()  # how gold values were extracted so far, for the log
 
-    def _prompt_column(self, source: DataSource, config: DataConfig) -> Column:
-        column = self._choose("prompt", source.prompt, [config.prompt], DETECTED_PROMPTS)
+        self._fields = self._template_columns()
+        self.prompt = self._prompt_column()
+        self._system = self._system_column()
+        self._row_options = self._find("chat_template_kwargs")
+
+        self._final_answer = self._find_first(_FINAL_ANSWERS)
+        self.answer = self._answer_column()
+        self._worked_solution = self._worked_solution_column()
+        self._answer_name = normalize_name(_dotted(self.answer))
+
+        self.final_replies = self._kind_of_final_replies()
+
+    @property
+    def columns_in_use(self) -> set[str]:
+        """Returns their names in lower case."""
+        used = (self.prompt, self.answer, *self._fields.values())
+        return {normalize_name(column[0]) for column in used if column}
+
+    @property
+    def shows_the_answer(self) -> bool:
+        return self.answer in self._fields.values()
+
+    @property
+    def is_answer_named(self) -> bool:
+        """Says whether the config names the column of the gold values."""
+        return bool(self._source.answer or self._config.answer)
+
+    @property
+    def _is_verl(self) -> bool:
+        return self._answer_name == _VERL_ANSWER
+
+    @property
+    def _is_final(self) -> bool:
+        return bool(self.answer) and self.answer == self._final_answer
+
+    def _template_columns(self) -> dict[str, Column]:
+        """Returns the column of each field of data.template but {prompt}."""
+        fields = _template_fields(self._config.template)
+        if self._config.template and not fields:
+            raise InputError("data.template: names no column, so all prompts would be the same. Add {prompt} to it.")
+        return {name: self._template_column(name) for name in fields if name != "prompt"}
+
+    def _prompt_column(self) -> Column | None:
+        """Returns None if data.template makes the whole prompt from other columns."""
+        template = self._config.template
+        if template and "prompt" not in _template_fields(template):
+            return None
+        column = self._choose("prompt", self._source.prompt, [self._config.prompt], DETECTED_PROMPTS)
         if not column and self._find("target"):  # as in BIG-Bench
             column = self._find("input")
         if column:
             return column
-        cure = f"Set {source.key}.prompt to one of: {', '.join(self._names)}."
+        key = self._source.key
+        cure = f"Set {key}.prompt to one of: {', '.join(self._names)}."
         if not self._find_first(_ANSWERS):
-            cure += f" If one has the gold values, set {source.key}.answer too."
+            cure += f" If one has the gold values, set {key}.answer too."
         raise InputError(f"{self._label}: no column looks like the prompt. {cure}")
 
-    def _answer_column(self, source: DataSource, config: DataConfig, final: Column | None) -> Column | None:
-        """Chooses the column of the gold values. `final` is the table's column of final answers, if it has one."""
-        usual = tuple(name for name in _ANSWERS if name != "solution" or not final)
-        column = self._choose("answer", source.answer, [config.answer, _VERL_ANSWER], usual) or final
+    def _system_column(self) -> Column | None:
+        """Finds ShareGPT's system message. It is read here, as it is part of the hash that chooses data.holdout."""
+        is_sharegpt = normalize_name(_dotted(self.prompt)) == "conversations"
+        return self._find("system") if is_sharegpt and "system" not in self._config.ignore_columns else None
+
+    def _answer_column(self) -> Column | None:
+        usual = tuple(name for name in _ANSWERS if name != "solution" or not self._final_answer)
+        column = self._choose("answer", self._source.answer, [self._config.answer, _VERL_ANSWER], usual)
+        column = column or self._final_answer
         if not column and normalize_name(_dotted(self.prompt)) == "input":
             return self._find("target")
         return column
 
-    def read(self, record: Record) -> Parsed:
+    def _worked_solution_column(self) -> Column | None:
+        """Finds the column whose box gives the gold value of a row that has no final answer."""
+        return self._find("solution") if self._is_final and not self.is_answer_named else None
+
+    def _kind_of_final_replies(self) -> FinalReplies | None:
+        """Judges by the first rows. Returns None where data.continue_final_message decides."""
+        if self._config.continue_final_message is not None or not self.prompt:
+            return None
+        found = []
+        for record in itertools.islice(self._records, _REPLIES_LOOKED_AT):
+            with contextlib.suppress(BadRow):  # it is reported when all rows are checked
+                _, replies = self._read_prompt(record)
+                if replies and replies[-1]["content"].strip() and not self._is_told_to_continue(record, replies[-1]):
+                    found.append((replies[-1]["content"], self._read_answer(record, None)))
+        return kind_of(found, has_gold_column=bool(self.answer))
+
+    def read(self, record: Record, addition: str = "") -> Parsed:
+        """Reads a row. The `addition`, such as its options, goes right after its question."""
+        return self._read(record, addition, continues=self.final_replies is FinalReplies.STARTS)
+
+    def read_plainly(self, record: Record) -> Parsed:
+        """Reads a row by the settings alone: nothing is added, and no message is continued unasked."""
+        return self._read(record, "", continues=False)
+
+    def _read(self, record: Record, addition: str, continues: bool) -> Parsed:
         content, replies = self._read_prompt(record) if self.prompt else ("", [])
-        if self._template:
-            content = self._with_template(self._template, content, record)
+        if self._config.template or addition:
+            content = self._completed(content, record, addition)
         if isinstance(content, str) and not content.strip():
             raise BadRow("the columns of data.template are empty. Fill them, or remove the row")
         reply = replies[-1]["content"] if replies else None
-        if reply and reply.strip() and self._is_continued(record, replies[-1]):
+        if reply and reply.strip() and (continues or self._is_told_to_continue(record, replies[-1])):
             return Parsed([*content, *replies[:-1]], self._read_answer(record, None), reply)
-        dropped_reply = any(message["content"].strip() for message in replies)
-        return Parsed(content, self._read_answer(record, reply), dropped_reply=dropped_reply)
+        return Parsed(content, self._read_answer(record, reply))
 
-    def _with_template(self, template: str, content: str | Chat, record: Record) -> str | Chat:
-        """Applies data.template to a text, or in place to a chat's last user's message."""
-        values = {name: _value(record, column) for name, column in self._fields.items()}
+    def _completed(self, content: str | Chat, record: Record, addition: str) -> str | Chat:
+        """Applies data.template and the addition to a text, or in place to a chat's last user's message."""
         if isinstance(content, str):
-            return _fill_template(template, values | {"prompt": content})
+            return self._completed_text(content, record, addition)
         last = next((message for message in reversed(content) if message["role"] == "user"), content[-1])
-        last["content"] = _fill_template(template, values | {"prompt": last["content"]})
+        last["content"] = self._completed_text(last["content"], record, addition)
         return content
+
+    def _completed_text(self, prompt: str, record: Record, addition: str) -> str:
+        template = self._config.template or "{prompt}"
+        values = {name: _value(record, column) for name, column in self._fields.items()}
+        if self.prompt:
+            values["prompt"] = prompt
+        if not addition:
+            return _fill_template(template, values)
+        question = next((name for name in DETECTED_PROMPTS if name in values), None)
+        if not question:
+            return f"{_fill_template(template, values)}\n\n{addition}"
+        return _fill_template(template, values | {question: f"{_as_text(values[question])}\n\n{addition}"})
 
     def _read_answer(self, record: Record, reply: str | None) -> Any:
         """Returns the row's gold value. In a table with no column for that, it comes from the chat's final `reply`."""
         answer = _value(record, self.answer) if self.answer else reply
-        if self._has_json_answers and answer is not None:
+        if self._config.json_answers and answer is not None:
             answer = _as_json_text(answer)
         if self._is_final and isinstance(answer, list):  # OlympiadBench lists an answer's parts
             answer = ", ".join(map(str, answer)) or None
@@ -138,16 +198,16 @@ class Layout:
             answer = self._extract_gold(normalize_accents(answer))
         if answer != answer:  # NaN is how pandas writes a missing value
             answer = None
-        if answer in (None, "") and self._worked:
-            worked = _value(record, self._worked)
+        if answer in (None, "") and self._worked_solution:
+            worked = _value(record, self._worked_solution)
             if isinstance(worked, str):
                 answer = last_boxed(normalize_accents(worked))
         return answer
 
-    def _is_continued(self, record: Record, message: dict[str, Any]) -> bool:
+    def _is_told_to_continue(self, record: Record, message: dict[str, Any]) -> bool:
         """Follows data.continue_final_message, or else a row that says so as Mistral's API or transformers would."""
-        if self._continues is not None:
-            return self._continues
+        if self._config.continue_final_message is not None:
+            return self._config.continue_final_message
         own = _value(record, (*self._row_options, "continue_final_message")) if self._row_options else None
         return own is True or message.get("prefix") is True
 
@@ -162,6 +222,8 @@ class Layout:
         if self.extractions:
             answer = f"{' or '.join(sorted(self.extractions))} in {answer}"
         gold = f"the answer is {answer}" if has_answers else "there is no answer"
+        if self.final_replies is FinalReplies.STARTS:
+            prompt += ", whose final assistant's message the model continues"
         description = f"the prompt is {prompt}, and {gold}"
         return f"{name} layout: {description}" if name else description
 
@@ -184,7 +246,7 @@ class Layout:
         if mark and not head.endswith("#") and tail.strip() and "\n" not in tail:
             self.extractions.add("what follows ####")
             return tail.strip()
-        boxed = last_boxed(text) if self._may_be_boxed else None
+        boxed = last_boxed(text) if self._answer_name != "answer" else None
         if boxed:
             self.extractions.add("the last \\boxed{}")
             return boxed
@@ -192,7 +254,7 @@ class Layout:
 
     def _choose(self, role: str, chosen: str | None, first: list[str | None], usual: tuple[str, ...]) -> Column | None:
         """Returns the `chosen` column, or else one of `first`, or else the one that has a `usual` name."""
-        key = f"{self._key}.{role}"
+        key = f"{self._source.key}.{role}"
         if chosen:
             if column := self._find(chosen):
                 return column

@@ -1,8 +1,11 @@
 """Reads Parquet, a batch at a time, as plain Python values."""
 
 import contextlib
+import itertools
 import logging
+import os
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
@@ -11,13 +14,16 @@ from typing import Any, NamedTuple
 import msgspec
 
 from grpo.data.record import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, Record, normalize_name
-from grpo.errors import InputError, shorten
+from grpo.errors import InputError, RunError, shorten
 
 log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
 _HELD_BYTES = 32 << 20  # of a table's images; more are left on the disk
 _SLOW_GROUP_BYTES = 1 << 30
+_STAMPED_BYTES = 1 << 16  # at a file's end, where Parquet describes its contents
+_MOST_SKIPPED_ROWS = 100  # to stream on to a later row; beyond that, its row group is looked up
+AFTER_A_CHANGE = "Leave the data alone while a run reads it. Put the old file back and resume, or start a new run."
 
 
 class StoredCell(NamedTuple):
@@ -26,25 +32,52 @@ class StoredCell(NamedTuple):
     path: Path
     column: str
     row: int
+    stamp: int  # of the file, as the run first read it
 
 
 class StoredCells:
-    """Reads values that were left in their files, and streams on from the last one if the next row is wanted."""
+    """Reads values that were left in their files, and streams on from the last one if a row soon after is wanted."""
 
     def __init__(self) -> None:
         self._next: StoredCell | None = None
-        self._values: Generator[Any, None, None] | None = None
+        self._values: Iterator[Any] = iter(())
         self._lock = threading.Lock()
 
     def read(self, cell: StoredCell) -> Any:
+        """Raises RunError if the file has changed, since its values may then belong to other rows."""
         with self._lock:
-            follows_the_last = cell == self._next
+            _check_stamp(cell)
+            to_skip = self._rows_before(cell)
             self._next = None  # so that a stream which fails is not used again
-            if not follows_the_last or not self._values:
+            if to_skip is None:
                 self._values = _values_from(cell)
-            value = next(self._values)
+            value = next(itertools.islice(self._values, to_skip, None), None)
+            _check_stamp(cell)
             self._next = cell._replace(row=cell.row + 1)
             return value
+
+    def _rows_before(self, cell: StoredCell) -> int | None:
+        """Returns how many values the open stream has before that cell, or None if the stream does not lead there."""
+        if not self._next or self._next._replace(row=cell.row) != cell:
+            return None
+        rows = cell.row - self._next.row
+        return rows if 0 <= rows <= _MOST_SKIPPED_ROWS else None
+
+
+def _stamp(path: Path) -> int:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        file.seek(max(status.st_size - _STAMPED_BYTES, 0))
+        return zlib.crc32(b"%d %d " % (status.st_size, status.st_mtime_ns) + file.read())
+
+
+def _check_stamp(cell: StoredCell) -> None:
+    try:
+        stamp = _stamp(cell.path)
+    except OSError as error:
+        raise RunError(f"{cell.path} can no longer be read ({error.strerror}). {AFTER_A_CHANGE}") from None
+    if stamp != cell.stamp:
+        raise RunError(f"{cell.path} has changed since the run read its rows. {AFTER_A_CHANGE}")
 
 
 def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
@@ -69,6 +102,7 @@ def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
 
 
 def read_parquet(path: Path, left_on_disk: Collection[str] = ()) -> Iterator[tuple[int, Record]]:
+    stamp = _stamp(path) if left_on_disk else 0
     with _opened(path) as file:
         left = [name for name in file.schema_arrow.names if normalize_name(name) in left_on_disk]
         fields = [field for field in file.schema_arrow if field.name not in left]
@@ -82,7 +116,7 @@ def read_parquet(path: Path, left_on_disk: Collection[str] = ()) -> Iterator[tup
                 for name in to_convert:
                     record[name] = _to_builtins(record[name])
                 for name in left:
-                    record[name] = StoredCell(path, name, number)
+                    record[name] = StoredCell(path, name, number, stamp)
                 yield number, record
                 number += 1
 

@@ -76,15 +76,23 @@ class Prompts:
         self._checked: set[str] = set()  # the parts of a row that are known to reach the model, or not to
 
         limit = config.max_prompt_tokens or room or _NO_LIMIT
-        lengths = self._measure(limit)
-        of_images = ImageTokens(rows, self._vision) if self._vision else None
-        if of_images:
-            lengths = lengths + of_images.known
+        placed = rows.with_withheld
+        of_images = ImageTokens(placed, self._vision) if self._vision else None
+        image_tokens = of_images.known if of_images else np.zeros(len(placed), np.int64)
+        lengths = self._measure(placed, limit) + image_tokens
         fits = (lengths > 0) & (lengths <= limit)
-        self.usable_ids: list[int] = rows.ids[fits].tolist()
-        if not fits.all():
-            self._report_long_prompts(lengths, fits, limit)
-        self.longest = int(lengths[fits].max())
+        is_wanted = ~np.isin(placed.ids, rows.withheld)
+        is_usable = fits & is_wanted
+        self.usable_ids: list[int] = placed.ids[is_usable].tolist()
+        if len(self.usable_ids) < len(rows):
+            self._report_long_prompts(lengths[is_wanted], fits[is_wanted], limit)
+        # The order has more rows than are usable, so that no setting which is free to change moves a run's place in it.
+        has_place = fits.copy()
+        if rows.has_additions:
+            has_place[~fits] = self._count_plainly(placed.ids[~fits], limit) + image_tokens[~fits] <= limit
+        self.ordered_ids: list[int] = placed.ids[has_place].tolist()
+        self.passed_over = frozenset(placed.ids[has_place & ~is_usable].tolist())
+        self.longest = int(lengths[is_usable].max())
         if of_images:
             self.longest = min(config.max_prompt_tokens or self.longest + of_images.reserve, limit)
         self._subset_sizes = Counter(map(rows.subset, self.usable_ids))
@@ -138,12 +146,12 @@ class Prompts:
         name = f"{part} in {self.rows.name}" if part else self.rows.name
         return name, self._subset_sizes[part]
 
-    def _measure(self, limit: int) -> NDArray[np.int64]:
+    def _measure(self, rows: Rows, limit: int) -> NDArray[np.int64]:
         """Returns each prompt's length in tokens. In a large set, a prompt that surely fits gets an upper bound."""
-        ids = self.rows.ids
-        if len(self.rows) <= _COUNTED:
+        ids = rows.ids
+        if len(rows) <= _COUNTED:
             return self._count(ids, limit)
-        lengths = np.fromiter(self._bounds(), np.int64, len(self.rows))
+        lengths = np.fromiter(self._bounds(ids), np.int64, len(rows))
         counted = lengths > limit
         longest_that_fit = np.argsort(np.where(counted, 0, lengths))[-_COUNTED // 2 :]
         counted[longest_that_fit] = True  # these decide `longest`
@@ -157,7 +165,13 @@ class Prompts:
         return lengths
 
     def _count(self, ids: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
-        texts = itertools.starmap(self._render_to_measure, self.rows.contents(ids))
+        return self._count_shown(self.rows.contents(ids), limit)
+
+    def _count_plainly(self, ids: NDArray[np.int64], limit: int) -> NDArray[np.int64]:
+        return self._count_shown(((row, self.rows.without_additions(row)) for row in ids.tolist()), limit)
+
+    def _count_shown(self, rows: Iterator[tuple[int, Shown]], limit: int) -> NDArray[np.int64]:
+        texts = itertools.starmap(self._render_to_measure, rows)
         counts: list[int] = []
         while batch := list(itertools.islice(texts, _BATCH)):
             counts += map(len, self._encode([self._start_if_too_long(text, limit) for text in batch]))
@@ -170,12 +184,12 @@ class Prompts:
             return start
         return text
 
-    def _bounds(self) -> Iterator[int]:
+    def _bounds(self, ids: NDArray[np.int64]) -> Iterator[int]:
         bound = TokenBound(lambda text: len(self._backend.encode(text, add_special_tokens=False)))
         system_bound = functools.lru_cache(maxsize=64)(bound.__call__)
         may_refuse = bool(_REFUSES_CONTENT.search(str(self._tokenizer.chat_template)))
         overheads: dict[tuple[str, ...], int] = {}  # what the template adds, by the messages' roles
-        for prompt_id, shown in self.rows.contents(self.rows.ids):
+        for prompt_id, shown in self.rows.contents(ids):
             chat = self._wrap(shown)
             roles = _plain_roles(chat)
             has_fixed_overhead = roles in _ONE_TURN and not (may_refuse or shown.template_args or shown.reply_start)
@@ -228,10 +242,10 @@ class Prompts:
             text = chat if isinstance(chat, str) else render(self._tokenizer, chat, arguments, shown.reply_start)
         except Exception as error:  # a template is a program, and may raise anything
             raise _refusal(self.rows.location(prompt_id), error) from error
-        self._warn_of_what_is_not_shown(prompt_id, shown, chat, text)
+        self._report_what_is_not_shown(prompt_id, shown, chat, text)
         return text
 
-    def _warn_of_what_is_not_shown(self, prompt_id: int, shown: Shown, chat: str | Chat, text: str) -> None:
+    def _report_what_is_not_shown(self, prompt_id: int, shown: Shown, chat: str | Chat, text: str) -> None:
         """Checks each part of a row once, at the first row that has it. A template may ignore any of them."""
         template = "" if isinstance(chat, str) else str(self._tokenizer.chat_template)
         is_shown = {f"`{key}`": key in template for key in shown.template_args}
@@ -244,15 +258,23 @@ class Prompts:
         for part in is_shown.keys() - self._checked:
             self._checked.add(part)
             if not is_shown[part]:
-                why = self._why_not_shown(part, chat)
-                log.warning("%s: the model is not shown the row's %s, as %s.", self.rows.location(prompt_id), part, why)
+                self._report_not_shown(part, self.rows.location(prompt_id), chat)
 
-    def _why_not_shown(self, part: str, chat: str | Chat) -> str:
-        if isinstance(chat, str):
-            return "no chat template is applied to this text. Give the row messages, or use data.template"
+    def _report_not_shown(self, part: str, location: str, chat: str | Chat) -> None:
+        start = f"{location}: the model is not shown the row's {part}, as"
         if part == "`tools`" and "tools" in self._config.chat_template_args:
-            return "the run's own tools take its place. To end this warning, set data.ignore_columns=[tools]"
-        return "the chat template has no place for it. Set model.chat_template to one that has"
+            log.warning("%s the run's own tools take its place. data.ignore_columns=[tools] ends this warning.", start)
+            return
+        why = "the chat template has no place for it. Set model.chat_template to one that has"
+        if isinstance(chat, str):
+            why = "no chat template is applied to this text. Give the row messages, or use data.template"
+        if part in ("`tools`", "`system`"):
+            columns = "tools" if part == "`tools`" else "system, system_prompt"
+            self.rows.report_doubt(f"{start} {why}; or else set data.ignore_columns=[{columns}].")
+        elif part == "earlier tool calls":
+            self.rows.report_doubt(f"{start} {why}; or else remove the calls from the rows.")
+        else:  # an argument that is meant for another model's template
+            log.warning("%s %s.", start, why)
 
     def _find_reply_header(self) -> str:
         """Returns the template's line that opens the assistant's turn. A prompt that has it is rendered already."""

@@ -28,6 +28,11 @@ def normalize_name(name: str) -> str:
     return name.strip().lower()
 
 
+def is_empty(value: Any) -> bool:
+    """Says whether a cell holds nothing. NaN is how pandas writes a missing value."""
+    return value in (None, "", [], {}, "[]", "{}") or value != value
+
+
 def parse_cell(text: str, column: str) -> Any:
     """Parses a list or an object that a cell holds as text: JSON, or Python's own notation if pandas wrote it."""
     for parse in (json.loads, ast.literal_eval):

@@ -72,6 +72,12 @@ def find_files(source: DataSource) -> tuple[list[Path], str]:
     files = _glob_files(path)
     if not files:
         raise InputError(f"{source.path_key}: no file matches {path}. Check the path.")
+    splits = {_split_of(file.name) for file in files} - {_UNNAMED}
+    if source.split and len(splits) > 1:
+        raise InputError(
+            f"{source.key}.split: does not choose among a glob's files, and {path} has the splits "
+            f"{', '.join(sorted(splits))}. Set {source.path_key} to their folder, or set the split to null."
+        )
     return files, f"{path} ({_count_files(files)})"
 
 

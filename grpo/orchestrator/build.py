@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from grpo.config.root import Config
+from grpo.data.doubts import go_on, refuse
 from grpo.orchestrator.context import RunContext
 from grpo.orchestrator.inputs import Inputs, read_inputs
 from grpo.orchestrator.loop import BatchSource, TrainingLoop
@@ -45,7 +46,8 @@ async def build(run: RunContext) -> Training | None:
     """Returns the training, ready to run, or None if the run in this folder has finished already."""
     ranks = await _join_the_other_ranks(run)  # first, so that they hear of any end
     await run.disk_thread.call(require_extras, run.config.service)
-    inputs = await run.disk_thread.call(read_inputs, run.config)
+    resumes = await run.disk_thread.call(run.checkpoints.trained_steps)
+    inputs = await run.disk_thread.call(read_inputs, run.config, on_doubt=go_on if resumes else refuse)
     start = await run.disk_thread.call(find_start, run.config, inputs, run.folder, run.checkpoints)
     if not start:
         return None

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from grpo.config import TaskSettings
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
+from grpo.data.doubts import OnDoubt, refuse
+from grpo.data.leaks import without_evaluated
 from grpo.data.rows import Data, Rows, read_data
 from grpo.errors import InputError
 
@@ -22,21 +24,25 @@ class Inputs:
 
     @property
     def rows(self) -> int:
-        return sum(len(data.train) for data in self.by_task.values())
+        """Returns how many rows an epoch goes through."""
+        return sum(len(data.train.with_withheld) for data in self.by_task.values())
 
     @property
     def has_images(self) -> bool:
         return any(part and part.has_images for part in (*self.by_task.values(), self.demonstrations))
 
 
-def read_inputs(config: Config, for_training: bool = True) -> Inputs:
+def read_inputs(config: Config, for_training: bool = True, on_doubt: OnDoubt = refuse) -> Inputs:
     by_task = {}
     evals: dict[str, Rows] = {}
     sees = cache(partial(can_see, config))
     for name, task in config.by_task.items():
         with naming_the_task(task):
-            by_task[name] = read_data(task.data, sees)
+            by_task[name] = read_data(task.data, sees, on_doubt)
         evals |= {task.set_name(key): rows for key, rows in by_task[name].evals.items()}
+    for name, data in by_task.items():
+        of_other_tasks = {key: rows for key, rows in evals.items() if rows not in data.evals.values()}
+        by_task[name] = replace(data, train=without_evaluated(data.train, of_other_tasks))
     has_demonstrations = for_training and config.warm_start and config.warm_start.data
     return Inputs(by_task, evals, read_demonstrations(config) if has_demonstrations else None)
 

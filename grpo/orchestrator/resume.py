@@ -167,12 +167,13 @@ def mix_at(state: DataState, tasks: list[Task], config: Config) -> Mix:
     """Returns the tasks' prompts, to be handed out from that state on."""
     sources = {}
     for task, settings in zip(tasks, config.by_task.values(), strict=True):
-        order = Order(task.prompts.usable_ids, task.seed, settings.data.shuffle, task.name)
+        order = Order(task.prompts.ordered_ids, task.seed, settings.data.shuffle, task.name)
         position = state.of(task.name)
         if position.drawn and position.epoch_size not in (None, len(order)):  # as with a longer completion
             why = f"{len(order):,} prompts now fit the context, not {position.epoch_size:,}"
             position = _from_the_first_epoch(position, why)
-        sources[task.name] = PromptSource(order, replace(position, epoch_size=len(order)), settings.rollout.curriculum)
+        position = replace(position, epoch_size=len(order))
+        sources[task.name] = PromptSource(order, position, settings.rollout.curriculum, task.prompts.passed_over)
     return Mix(sources, config.task_shares, state, config.max_dropped_groups, config.learner.epochs)
 
 

@@ -126,7 +126,7 @@ def _gone(stored_key: str) -> Setting:
 
 def _of_task(task: TaskSettings, fingerprint: str) -> Iterator[Setting]:
     yield Setting("weight", task.weight)
-    # `false` only ends a warning.
+    # `false` leaves a prompt as it is where the setting is asked for, so a resume may add it.
     data = task.data.model_copy(update={"continue_final_message": task.data.continue_final_message or None})
     yield from _of_section("data", data, fingerprint)
     yield from _of_section("rollout", task.rollout)

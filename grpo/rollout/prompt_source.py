@@ -39,20 +39,25 @@ class Order:
 class PromptSource:
     """Hands out one task's prompts. With a curriculum, it puts off those whose groups were flat."""
 
-    def __init__(self, order: Order, position: TaskPosition, curriculum: bool = False) -> None:
+    def __init__(
+        self, order: Order, position: TaskPosition, curriculum: bool = False, passed_over: frozenset[int] = frozenset()
+    ) -> None:
+        """The prompts that are `passed_over` have a place in the order, but are never handed out."""
         self.order = order
+        self._passed_over = passed_over
         self.drawn = position.drawn
-        self.to_retry = deque(position.unsettled)
+        self.to_retry = deque(ref for ref in position.unsettled if ref.prompt_id not in passed_over)
         self.unsettled: dict[int, PromptRef] = {}  # by group id
         self.best_reward = position.best_reward
         self.worst_reward = position.worst_reward
         self.skipped = 0  # by the curriculum, since the last step
         self._epoch_size = position.epoch_size
         self._curriculum = curriculum
-        self._put_off = dict(position.put_off) if curriculum else {}
+        put_off = position.put_off if curriculum else {}
+        self._put_off = {prompt_id: put_off[prompt_id] for prompt_id in put_off.keys() - passed_over}
 
     def take(self, group_id: int) -> PromptRef | None:
-        """Returns the next prompt, or None if it is put off. Those that a resume or a stale group left come first."""
+        """Returns the next prompt, or None if it is skipped. Those that a resume or a stale group left come first."""
         ref = self.to_retry.popleft() if self.to_retry else self._draw()
         if ref:
             self.unsettled[group_id] = ref
@@ -91,11 +96,14 @@ class PromptSource:
 
     def _draw(self) -> PromptRef | None:
         size = len(self.order)
-        if self.drawn % size == 0 and len(self._put_off) >= size:  # an epoch begins, and every prompt is put off
+        is_all_put_off = len(self._put_off) >= size - len(self._passed_over)
+        if self.drawn % size == 0 and is_all_put_off:
             first_return = min(epoch for _, epoch in self._put_off.values())
             self.drawn = max(self.drawn, size * first_return - 1)
         ref = self.order(self.drawn)
         self.drawn += 1
+        if ref.prompt_id in self._passed_over:
+            return None
         _, returns_in_epoch = self._put_off.get(ref.prompt_id, (0, 0))
         if ref.epoch < returns_in_epoch:
             self.skipped += 1

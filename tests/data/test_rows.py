@@ -89,6 +89,8 @@ def test_a_template_fills_in_columns_and_leaves_other_braces(read):
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "line 1: .* places for 1 image"),
         ({"prompt": "a", "level": 1}, {"template": "{prompt} {levl}"}, "no column levl. Did you mean level?"),
         ({"prompt": "a"}, {"template": "{{prompt}}"}, "data.template: names no column"),
+        ({"prompt": "a", "answer": 1}, {"template": "{prompt} {answer}"}, "shows the model the gold value"),
+        ({"prompt": "a", "gold": ""}, {"answer": "gold"}, "data.answer: no row .* has a value in `gold`"),
         ({"prompt": "a"}, {"holdout": 1}, "data.holdout: .*leaves none"),
     ],
 )
@@ -153,9 +155,33 @@ def test_evaluation_sets_have_their_own_layouts_and_all_columns(tmp_path, caplog
     assert [pairs(rows) for rows in data.evals.values()] == [[("b", "2"), ("c", "3")], [([USER], "#### 7")]]
     assert all(list(rows[0].columns) == data.columns for rows in (data.train, *data.evals.values()))
     assert (data.train[0].columns["data_source"], data.evals["verl"][0].columns["level"]) == (None, None)
-    assert re.search(r"1 of .*data\.eval\.verl.*also trained", caplog.text)
-    assert "data.eval.same" not in caplog.text
+    assert "set verl has every prompt" in caplog.text
+    assert "set same" not in caplog.text
     assert data.train.fingerprint == read_data(config.model_copy(update={"eval": {}})).train.fingerprint
+
+
+def test_prompts_that_an_evaluation_set_repeats_are_left_out_of_training(read, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "grpo")
+    rows = [{"prompt": prompt} for prompt in ("a b", "Q", "c", "Q", [SYSTEM, USER], "A B")]
+    repeats = save(tmp_path / "test.jsonl", [{"question": " a\xa0 b"}, {"question": [USER]}, {"question": "d"}])
+    train = read(rows, eval=repeats)
+    assert list(train.ids) == [2, 4, 5]
+    assert re.search(r"Leaving 3 rows out of training.*train.jsonl, line 1", caplog.text)
+    assert train.fingerprint == read(rows).fingerprint
+
+
+def test_evaluation_sets_that_leave_nothing_to_train_on_are_refused(read, tmp_path):
+    sets = {name: save(tmp_path / f"{name}.jsonl", [{"prompt": name}]) for name in "ab"}
+    with pytest.raises(InputError, match="none to train on"):
+        read([{"prompt": "a"}, {"prompt": "b"}], eval=sets)
+
+
+def test_a_split_that_would_choose_nothing_is_refused(read, tmp_path):
+    with pytest.raises(InputError, match=r"data\.split: .*test, train"):
+        read([{"prompt": "a", "split": "train"}, {"prompt": "b", "split": "test"}], split="train")
+    save(tmp_path / "test.jsonl", [{"prompt": "c"}])
+    with pytest.raises(InputError, match=r"data\.split: .*glob.*test, train"):
+        read_data(DataConfig(train=f"{tmp_path}/*.jsonl", split="train"))
 
 
 def test_an_evaluation_set_read_by_other_columns_is_another_set(tmp_path):

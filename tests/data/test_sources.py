@@ -90,7 +90,7 @@ def test_the_bundled_gsm8k_config_reads_a_copy_of_the_data_set(tmp_path):
 def test_folders_and_globs(tmp_path, caplog):
     folder = data_set(tmp_path / "a [copy]", ["b.csv", "a.jsonl.gz", "sub/c.parquet", "notes.md"])
     data = read_data(DataConfig(train=folder, eval=f"{folder}/**/[bc].*"))
-    assert prompts(data.train) == ["a.jsonl.gz", "b.csv", "sub/c.parquet"]
+    assert prompts(data.train.with_withheld) == ["a.jsonl.gz", "b.csv", "sub/c.parquet"]
     assert prompts(data.evals["eval"]) == ["b.csv", "sub/c.parquet"]
     assert data.train.location(1) == f"{folder}/b.csv, line 2"
     assert prompts(read_data(DataConfig(train=folder, subset="sub")).train) == ["sub/c.parquet"]

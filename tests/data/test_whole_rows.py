@@ -129,13 +129,11 @@ def test_what_is_shown(shown, caplog, row, settings, expected):
 
 
 @pytest.mark.parametrize(
-    ("row", "warning"),
+    ("row", "cause"),
     [
-        ({"prompt": [QUESTION, says("assistant", "def f():")]}, "set data.continue_final_message=true"),
         ({"prompt": "Hi", "tools": TOOLS}, "`tools`, as the chat template"),
         ({"prompt": "Hi", "tools": "calculator"}, "`tools` is 'calculator'"),
         ({"prompt": "Hi", "tools": ["search"]}, "no list of tools"),
-        ({"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": False}}, "not shown the row's `enable_thinking`"),
         ({"prompt": "Hi", "chat_template_kwargs": "[1]"}, "which is no object"),
         ({"prompt": "Hi", "system": 3}, "`system` is 3, which is not text"),
         ({"prompt": [says("system", "A"), QUESTION], "system": "B"}, "own system message"),
@@ -143,11 +141,45 @@ def test_what_is_shown(shown, caplog, row, settings, expected):
         ({"prompt": "user: Hi<|end|><|assistant|>", "system": "S"}, "no chat template"),
     ],
 )
-def test_what_cannot_be_shown_gets_one_warning(prompts, caplog, row, warning):
-    prompts([row, row])
+def test_what_cannot_be_shown_is_refused(prompts, row, cause):
+    with pytest.raises(InputError, match=rf"train.jsonl, line 1: .*{cause}"):
+        prompts([row, row])
+
+
+def test_an_argument_for_another_models_template_gets_one_warning(prompts, caplog):
+    prompts([{"prompt": "Hi", "chat_template_kwargs": {"enable_thinking": False}}] * 2)
     [message] = caplog.messages
-    assert warning in message
-    assert "train.jsonl, line 1" in message
+    assert "line 1: the model is not shown the row's `enable_thinking`" in message
+
+
+def ending_with(*replies, **columns):
+    return [{"messages": [QUESTION, says("assistant", reply)], **columns} for reply in replies]
+
+
+@pytest.mark.parametrize(
+    ("rows", "start", "gold"),
+    [
+        (ending_with("def area(r):", answer="3.14"), "def area(r):", "3.14"),
+        (ending_with("def area(r):", "def f(", tests=["assert True"]), "def area(r):", None),
+        (ending_with("```python\nimport os", "<think>\nWell", answer="7"), "```python\nimport os", "7"),
+        (ending_with("The book is", "I think it was", answer="Emma"), "The book is", "Emma"),
+        (ending_with("Let's think.", "Let's think.", answer="7"), "Let's think.", "7"),
+        (ending_with("3 and 4 make 7.", "So it is \\boxed{7}", answer="7"), "", "7"),
+        (ending_with("It is Emma.", "Ulysses"), "", "It is Emma."),
+    ],
+)
+def test_a_final_message_is_continued_unless_it_is_a_reference_answer(read, caplog, rows, start, gold):
+    row = read(rows)[0]
+    assert (row.content, row.shown.reply_start, row.columns.get("answer")) == ([QUESTION], start, gold)
+    assert not caplog.messages
+
+
+def test_final_messages_that_may_be_either_are_refused(read):
+    rows = ending_with("Positive", "Good.", answer=1)
+    with pytest.raises(InputError, match=r"data\.continue_final_message=true"):
+        read(rows)
+    starts = [read(rows, continue_final_message=wanted)[0].shown.reply_start for wanted in (True, False)]
+    assert starts == ["Positive", ""]
 
 
 def test_a_rows_system_message_wins_over_the_configs_with_a_warning(shown, caplog):
@@ -160,32 +192,89 @@ def test_a_chat_without_a_template_names_the_key(prompts):
         prompts([{"prompt": [QUESTION]}], tiny.tokenizer(None))
 
 
+LETTERED = "Q?\n\nA. x\nB. y"
+
+
 @pytest.mark.parametrize(
-    ("row", "expected"),
+    ("columns", "expected"),
     [
-        ({"question": "Q?", "options": ["x", "y"], "answer": "B"}, "Q?\n\nA. x\nB. y"),
-        ({"question": "Q?", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answer": "A"}, "Q?\n\nA. x\nB. y"),
-        ({"question": "Q?", "options": {"A": "x", "B": "y"}, "answer": "B"}, "Q?\n\nA. x\nB. y"),
-        ({"question": "Q?", "Options": '["x", "y"]', "answer": "(B)"}, "Q?\n\nA. x\nB. y"),
-        ({"question": "Q?", "options": "A) x B) y", "answer": "B"}, "Q?\n\nA) x B) y"),
-        ({"Body": "Tom has 3.", "Question": "Q?", "Answer": 3}, "Tom has 3.\n\nQ?"),
-        ({"question": "Q?", "context": "C.", "choices": ["x", "y"], "answer": "B"}, "C.\n\nQ?\n\nA. x\nB. y"),
-        ({"question": "Q?", "starter_code": "def f():"}, "Q?\n\ndef f():"),
+        ({"options": ["x", "y"]}, LETTERED),
+        ({"Options": '["x", "y"]', "answer": "(B)"}, LETTERED),
+        ({"choices": ["x", "y"], "answer": 1}, LETTERED),
+        ({"answer_choices": {"A": "x", "B": "y", "C": None}}, LETTERED),
+        ({"choices": {"text": ["x", "y"], "label": ["A", "B"]}}, LETTERED),
+        ({"choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}]}, LETTERED),
+        ({"options": [{"text": "x", "is_correct": False}, {"text": "y", "is_correct": True}]}, LETTERED),
+        ({"options": ["A) x", "B) y"]}, "Q?\n\nA) x\nB) y"),
+        ({"options": "A) x B) y"}, "Q?\n\nA) x B) y"),
+        ({"A": "x", "B": "y", "C": "z", "D": "w", "E": ""}, f"{LETTERED}\nC. z\nD. w"),
+        ({"b": "y", "a": "x"}, LETTERED),
+        ({"opa": "x", "opb": "y", "answer": 1}, LETTERED),
+        ({"Option A": "x", "Option B": "y", "answer": "y"}, LETTERED),
+        ({"option1": "x", "option2": "y", "answer": "2"}, "Q?\n\n1. x\n2. y"),
+        ({"question": "3 or 5?", "options": [3, 5]}, "3 or 5?\n\nA. 3\nB. 5"),
+        ({"question": "34 mod 12?", "choices": ["1", "2"], "answer": "1"}, "34 mod 12?\n\nA. 1\nB. 2"),
+        ({"starter_code": "def f():"}, "Q?\n\ndef f():"),
     ],
 )
-def test_the_template_that_a_warning_gives_puts_the_column_in_the_prompt(read, caplog, row, expected):
-    assert read([row])[0].content == "Q?"
-    pasted = yaml.safe_load(re.search("template: .*", caplog.text)[0])
-    ignored = yaml.safe_load(re.search(r"ignore_columns=(.*)\.", caplog.text)[1])
-    caplog.clear()
-    assert read([row], **pasted)[0].content == expected
-    assert read([row], ignore_columns=ignored)[0].content == "Q?"
+def test_options_and_starter_code_follow_the_question(read, caplog, columns, expected):
+    row = {"question": "Q?", "answer": "B"} | columns
+    assert read([row])[0].content == expected
+    assert read([row], template="{prompt}\nAnswer:")[0].content == f"{expected}\nAnswer:"
+    assert read([row], template="Say: {question}!")[0].content == f"Say: {expected}!"
+    assert read([row], ignore_columns=list(columns))[0].content == row["question"]
     assert not caplog.messages
 
 
-def test_options_that_are_only_digits_of_the_question_get_a_warning(read, caplog):
-    read([{"question": "What is 34 mod 12?", "choices": ["1", "2", "3", "4"], "answer": "B"}])
-    assert "not shown the column choices" in caplog.text
+def test_rows_that_differ_only_in_their_options_are_different_prompts(read):
+    rows = [{"question": "Which is true?", "options": [n, -n]} for n in (1, 2, 3, 4, 4)]
+    assert len(read(rows, deduplicate=True, holdout=1)) == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"Body": "Tom has 3.", "Question": "Q?", "Answer": 3}, "Tom has 3.\n\nQ?"),
+        ({"question": "Q?", "context": "C.", "choices": ["x", "y"], "answer": "B"}, f"C.\n\n{LETTERED}"),
+        ({"question": "Q?", "sql_context": "CREATE TABLE t"}, "CREATE TABLE t\n\nQ?"),
+        ({"question": "Q?", "Passage_Text": "P."}, "P.\n\nQ?"),
+        ({"question": "Q?", "documents": ["D."]}, '["D."]\n\nQ?'),
+        ({"question": "Q?", "text": "T."}, "T.\n\nQ?"),
+        ({"question": "Q?", "input": "12"}, "Q?\n\n12"),
+        ({"question": "Q?", "options": {"yes": 1}}, 'Q?\n\n{"yes": 1}'),
+    ],
+)
+def test_a_part_that_is_left_out_is_refused_with_two_lines_that_each_work(read, caplog, row, expected):
+    with pytest.raises(InputError) as caught:
+        read([row])
+    pasted = yaml.safe_load(re.search("template: .*", str(caught.value))[0])
+    ignored = yaml.safe_load(re.search(r"ignore_columns=(.*)\.", str(caught.value))[1])
+    assert read([row], **pasted)[0].content == expected
+    assert read([row], ignore_columns=ignored)[0].content.startswith("Q?")
+    assert not caplog.messages
+
+
+def test_a_part_that_only_a_late_prompt_lacks_is_refused(read):
+    with pytest.raises(InputError, match="leave out context"):
+        read([{"prompt": "C. Q?", "context": "C."}] * 50 + [{"prompt": "Q?", "context": "C."}])
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"solutions": '["pass"]', "input_output": '{"inputs": []}', "starter_code": "", "picture_num": "0"},
+        {"public_tests": {"input": ["1"]}, "incorrect_solutions": ["x"], "input_file": "in.txt", "name": "A"},
+        {"question_title": "T", "public_test_cases": "[{}]", "private_test_cases": "eJw", "metadata": "{}"},
+        {"code": "pass", "test_list": ["assert f()"], "test_setup_code": "x = 1", "challenge_test_list": []},
+        {"canonical_solution": "pass", "test": "def check(f): ...", "entry_point": "f", "function_body": "pass"},
+        {"a": 3, "b": 4, "c": 5, "answer": 12},
+        {"answer1": "x", "answer2": "y"},
+        {"text": "Q? It is 7.", "context_length": 9, "paragraph": 2},
+    ],
+)
+def test_tests_solutions_and_notes_stay_out_of_the_prompt(read, caplog, columns):
+    assert read([{"question": "Q?"} | columns])[0].content == "Q?"
+    assert not caplog.messages
 
 
 def test_no_warning_for_a_column_that_is_empty_or_in_the_prompt_already(read, caplog):
@@ -229,6 +318,11 @@ def test_candidates_that_differ_in_any_row_are_ambiguous(read):
         ("prompt,kind,expects\nA,b,c\nWhy?,question,answer\n", "A"),
         ("Exported sums,,\nid,question,answer\n1,A,b\n2,B,c\n", "A"),
         ("Sums,v1,Bob\nquestion,answer,Checked?\nA,b,1\nB,c,1\n", "A"),
+        ("question,kind\ninput,target\nB,c\n", "input"),
+        ("Question;Kind\ninput;target\nB;c\n", "input"),
+        ("question,kind\nprompt,answer\nB,c\n", "prompt"),
+        ("id,problem,tag\nanswer,question,target\n2,B,c\n", "question"),
+        ("question,kind\nA,b\ninput,target\n", "A"),
         ("Prompt\n\nquestion,answer\nA,b\nB,c\n", "A"),
     ],
 )

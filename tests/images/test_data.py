@@ -17,7 +17,7 @@ from grpo.config import DataConfig, VisionConfig
 from grpo.data.prompts import Prompts
 from grpo.data.rendering import Encoder
 from grpo.data.rows import read_data
-from grpo.errors import InputError
+from grpo.errors import InputError, RunError
 from grpo.images import Image, images_in
 from grpo.images.decoding import as_data_url, decode, decoded_size, from_data_url
 from grpo.model.source import Source
@@ -197,11 +197,77 @@ def test_files_of_one_name_are_told_apart_and_a_changed_one_changes_the_fingerpr
 
 
 @pytest.mark.parametrize(
-    "row", [{"picture": "a.png"}, {"image_url": "https://host/1"}, {"image": "a.png", "b": "a.png"}]
+    "row",
+    [
+        {"picture": "a.png"},
+        {"image": "a.ppm"},
+        {"image": "scans/17"},
+        {"scan": "a.heic"},
+        {"file_name": "a.pgm"},
+        {"photos": ["https://host/1"]},
+        {"image_url": "https://host/1"},
+        {"image": "a.png", "b": "a.png"},
+    ],
 )
-def test_images_that_the_model_is_not_shown_get_a_warning(read, row, caplog):
-    read([{"prompt": "Q"} | row])
-    assert f"is not shown `{list(row)[-1]}`. If that has images, set data.images=" in caplog.text
+def test_images_that_the_model_would_not_be_shown_are_refused(read, row):
+    column = list(row)[-1]
+    with pytest.raises(InputError, match=rf"not shown {column}\. .*data\.images={column}.*ignore_columns=\[{column}\]"):
+        read([{"prompt": "Q"} | row])
+    assert read([{"prompt": "Q"} | row], ignore_columns=[column]).usable_ids == [0]
+
+
+def test_a_column_of_images_beside_the_messages_own_is_refused_unless_it_repeats_them(read):
+    row = {"messages": user({"type": "image", "path": "a.png"}, TEXT)}
+    assert read([row | {"image": "a.png"}])[0].columns["images"] == [Image(PNG)]
+    with pytest.raises(InputError, match="line 1: its messages have images of their own"):
+        read([row | {"image": URL}])
+
+
+@pytest.fixture
+def left_on_disk(monkeypatch):
+    """Makes any Parquet column of images count as a large one."""
+    monkeypatch.setattr("grpo.data.parquet_files._HELD_BYTES", 0)
+
+
+def pictures_of(rows):
+    return {row.columns["images"][0] for row in rows}
+
+
+@pytest.mark.parametrize("stored", ["files", "parquet"])
+def test_equal_text_with_an_equal_image_is_on_one_side(tmp_path, left_on_disk, stored):
+    images = [vision.as_bytes(vision.picture(row % 6)) for row in range(18)]
+    for row, data in enumerate(images):
+        (tmp_path / f"{row}.png").write_bytes(data)
+    cells = [f"{row}.png" if stored == "files" else {"bytes": images[row], "path": f"{row}.png"} for row in range(18)]
+    train = write_rows(tmp_path, [{"prompt": "Q", "image": cell} for cell in cells], "rows.parquet")
+    data = read_data(DataConfig(train=train, holdout=2))
+    held = pictures_of(data.evals["holdout"])
+    assert pictures_of(data.train) == set(map(Image, images)) - held
+    assert len(data.train) == 18 - 3 * len(held)
+
+    test = write_rows(tmp_path, [{"prompt": "<image>Q", "image": URL}, {"prompt": "Other", "image": "1.png"}])
+    assert list(read_data(DataConfig(train=train, eval=test)).train.withheld) == [0, 6, 12]
+
+
+@pytest.mark.parametrize("how", ["renamed", "overwritten", "removed"])
+def test_a_parquet_file_that_changes_under_a_run_ends_it(read, tmp_path, left_on_disk, how):
+    rows = [{"prompt": f"Q{row}", "image": vision.as_bytes(vision.picture(row))} for row in range(9)]
+    prompts = read(rows, "rows.parquet")
+    assert prompts[1].columns["image"].data == rows[1]["image"]
+    write_rows(tmp_path, rows[::-1], "rows.parquet" if how == "overwritten" else "new.parquet")
+    if how == "renamed":
+        (tmp_path / "new.parquet").replace(tmp_path / "rows.parquet")
+    if how == "removed":
+        (tmp_path / "rows.parquet").unlink()
+    with pytest.raises(RunError, match=r"rows\.parquet (has changed|can no longer be read)"):
+        prompts[2]
+
+
+def test_an_image_file_that_changes_under_a_run_ends_it(read, tmp_path):
+    prompts = read([{"prompt": "Q", "image": "a.png"}])
+    vision.picture(1).save(tmp_path / "a.png")
+    with pytest.raises(RunError, match=r"a\.png has changed"):
+        prompts[0]
 
 
 def test_an_image_token_in_the_text_is_refused_at_the_start(read):
@@ -209,8 +275,15 @@ def test_an_image_token_in_the_text_is_refused_at_the_start(read):
         read([{"messages": user({"type": "image", "path": "a.png"}, {"type": "text", "text": "<image>"})}])
 
 
-def test_a_column_of_that_name_is_an_ordinary_one_for_a_text_model_or_if_it_holds_no_images(tmp_path, caplog):
-    for value, can_see in [("gone.png", False), ("ubuntu:24.04", True)]:
-        data = read_data(DataConfig(train=write_rows(tmp_path, [{"prompt": "Q", "image": value}])), lambda: can_see)  # noqa: B023
-        assert (data.train[0].content, data.train[0].columns, data.has_images) == ("Q", {"image": value}, False)
-    assert caplog.text.count("takes no images") == 1
+@pytest.mark.parametrize(("value", "can_see"), [("gone.png", False), ("gone.ppm", False), ("ubuntu:24.04", True)])
+def test_a_column_of_that_name_is_an_ordinary_one_once_it_is_ignored(tmp_path, value, can_see):
+    train = write_rows(tmp_path, [{"prompt": "Q", "image": value}])
+    with pytest.raises(InputError, match=r"ignore_columns=\[image\]"):
+        read_data(DataConfig(train=train), lambda: can_see)
+    data = read_data(DataConfig(train=train, ignore_columns=["image"]), lambda: can_see)
+    assert (data.train[0].content, data.train[0].columns, data.has_images) == ("Q", {"image": value}, False)
+
+
+def test_a_text_model_does_not_mind_the_name_of_a_containers_image(tmp_path):
+    train = write_rows(tmp_path, [{"prompt": "Q", "image": "ubuntu:24.04"}])
+    assert not read_data(DataConfig(train=train), lambda: False).has_images

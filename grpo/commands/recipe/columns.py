@@ -25,7 +25,6 @@ LABEL_COLUMNS = ("label_text", "label_name", "intent", "label", "labels", "senti
 ANSWER_COLUMNS = ("answers", "gold", "expected", "expected_output", "target", "output", "completion", "response")
 OTHER_LABEL_COLUMNS = ("category", "class", "topic")  # beside a column of answers, these only describe a row
 _TEST_COLUMNS = ("tests", "test_list", "test", *code_cases.COLUMNS)
-_OPTION = re.compile(r"(?:(?:option|choice)[_ ]?)?[a-j]")
 _NEVER_GOLD = ("split", "source", "data_source", "dataset", "task", "ability", "system", "system_prompt")
 _BOOKKEEPING = re.compile(
     r"(?:.*[_ ])?(?:id|idx|index|key|uuid|split|source|dataset|task|ability|url|language|lang|difficulty|level)"
@@ -89,9 +88,7 @@ def guess_columns(config: DataConfig) -> list[Choice]:
         choices.append(Choice("data.json_answers", True, why))
     if not has_prompt:
         return _guess_prompt(prompt, _free(others), answer) + choices
-    if config.template:
-        return choices
-    return _template_with_options(others) + choices
+    return choices
 
 
 def holds_tests(name: str, values: list[Any]) -> bool:
@@ -170,11 +167,3 @@ def _guess_prompt(named: _Column | None, free: list[_Column], answer: _Column | 
         return []
     template = "\n".join(f"{column.name}: {{{column.name}}}" for column in parts)
     return [Choice("data.template", template, "Several columns hold text. Remove any that gives the answer away.")]
-
-
-def _template_with_options(others: list[_Column]) -> list[Choice]:
-    options = [column for column in others if _OPTION.fullmatch(column.key)]
-    if len(options) < 3:
-        return []
-    lines = [f"{column.key[-1].upper()}. {{{column.name}}}" for column in options]
-    return [Choice("data.template", "\n".join(["{prompt}\n", *lines]), "Each option has a column of its own.")]

@@ -35,6 +35,7 @@ class Sample:
     answer_column: str
     golds: list[str]  # one for each row that has one, of far more rows than `rows`
     labels: list[str]
+    adds_options: bool  # a run puts them in the prompts unasked
 
     @classmethod
     def of(cls, rows: Rows) -> Self:
@@ -47,7 +48,8 @@ class Sample:
                 raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
         counts = count_answers(rows.answers())
         labels = _without_stray_spellings(labels_among(counts), counts, rows.name)
-        return cls(len(rows), read, rows.columns, rows.answer_column, list(counts.elements()), labels)
+        golds = list(counts.elements())
+        return cls(len(rows), read, rows.columns, rows.answer_column, golds, labels, rows.adds_options)
 
     @property
     def answer_key(self) -> str:

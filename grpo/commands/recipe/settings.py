@@ -80,7 +80,8 @@ class Recipe:
                 escaped = re.sub(r"\{[^{}]+\}", r"{\g<0>}", instruction)  # or braces would name a column
                 template = f"{escaped}\n\n{template}"
         labels_are_positions = self.sample.labels[:1] in (["0"], ["1"])
-        if labels_are_positions and re.search(r"\{(?:choices|options)\}", template, re.IGNORECASE):
+        has_options = self.sample.adds_options or re.search(r"\{(?:choices|options)\}", template, re.IGNORECASE)
+        if labels_are_positions and has_options:
             template += f"\n\nAnswer with the position of the right option, counted from {self.sample.labels[0]}."
         if not self.model.is_chat:
             template += "\n\nAnswer:\n"

@@ -1,0 +1,58 @@
+"""Keeps the prompts that are evaluated on out of training."""
+
+import logging
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.errors import InputError
+
+if TYPE_CHECKING:
+    from grpo.data.rows import Rows
+
+log = logging.getLogger(__name__)
+
+
+def without_evaluated(train: "Rows", evals: dict[str, "Rows"]) -> "Rows":
+    """Withholds each training row that has the text and the images of a row in one of the evaluation sets."""
+    kept = train
+    for name, evaluated in evals.items():
+        repeated = _repeated(train, evaluated)
+        if len(repeated) == len(train):
+            message = "The evaluation set %s has every prompt of %s, so its score is that of the training set."
+            log.warning(message + " For one on unseen prompts, use data.holdout.", name, train.name)
+        elif len(repeated):
+            message = "Leaving %s rows out of training, as the evaluation set %s has their prompts (the first: %s)."
+            log.info(message, f"{len(repeated):,}", name, train.location(int(repeated[0])))
+            kept = kept.withholding(repeated)
+    if not len(kept):
+        raise InputError(
+            f"data.eval: the sets {', '.join(evals)} have all prompts of {train.name} between them, "
+            "which leaves none to train on. Evaluate on fewer."
+        )
+    return kept
+
+
+def _repeated(train: "Rows", evaluated: "Rows") -> NDArray[np.int64]:
+    """Returns the ids of those training rows. Images are compared only where the text is equal."""
+    suspects = _with_a_wording_of(train, evaluated)
+    if train.has_images or evaluated.has_images:
+        originals = _with_a_wording_of(evaluated, train)
+        for is_exact in (False, True):  # the first pass reads no whole file
+            known = set(_identities(evaluated, originals, is_exact))
+            identities = zip(suspects.items(), _identities(train, suspects, is_exact), strict=True)
+            suspects = dict(suspect for suspect, identity in identities if identity in known)
+    return np.array(list(suspects), np.int64)
+
+
+def _with_a_wording_of(rows: "Rows", others: "Rows") -> dict[int, int]:
+    """Returns the wordings that the others have too, by the id of their row."""
+    wordings = rows.wordings
+    shared = np.flatnonzero(np.isin(wordings, others.wordings))
+    return dict(zip(rows.ids[shared].tolist(), wordings[shared].tolist(), strict=True))
+
+
+def _identities(rows: "Rows", wordings: dict[int, int], is_exact: bool) -> Iterable[object]:
+    return ((wording, rows.image_keys(prompt_id, is_exact)) for prompt_id, wording in wordings.items())
