@@ -40,7 +40,13 @@ class _Row(NamedTuple):
 class Demonstrations:
     """Holds the checked rows of warm_start.data, and makes training samples of each when it is asked for."""
 
-    def __init__(self, path: str, config: DataConfig | None = None, can_see: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self,
+        path: str,
+        config: DataConfig | None = None,
+        can_see: Callable[[], bool] = lambda: True,
+        is_evaluated: Callable[[Chat], bool] = lambda _: False,
+    ) -> None:
         """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
         config = config or DataConfig()
         paths, self.name = find_files(DataSource("warm_start", path, None, None))
@@ -51,6 +57,8 @@ class Demonstrations:
         self._columns = self._choose_columns()
         self._digest = hashlib.sha256()
         self._unlearned = 0
+        self._is_evaluated = is_evaluated
+        self._evaluated: set[int] = set()  # the rows that are left out, as their prompts are evaluated on
         self._table.check_rows(self._check_row)
         if self._unlearned == len(self):
             raise InputError(
@@ -61,6 +69,12 @@ class Demonstrations:
         log.info("Warm start: %s demonstrations from %s, in `%s`.", f"{len(self):,}", self.name, columns)
         if self._unlearned:
             log.info("%s of them are marked as not to be learned, and are left out.", f"{self._unlearned:,}")
+        if len(self._evaluated) == len(self):
+            log.warning("Every prompt of %s is evaluated on, so the score is that of the training set.", self.name)
+            self._evaluated.clear()
+        if self._evaluated:
+            message = "Leaving %s of them out, as an evaluation set has their prompts (the first: %s)."
+            log.info(message, f"{len(self._evaluated):,}", self.location(min(self._evaluated)))
 
     def _choose_columns(self) -> list[str]:
         """Returns the column of whole chats, or else those of the prompts and of the completions."""
@@ -79,7 +93,7 @@ class Demonstrations:
             "Give it the column `messages`, or `prompt` and `completion`."
         )
 
-    def _check_row(self, _: int, record: Record) -> None:
+    def _check_row(self, row: int, record: Record) -> None:
         """Checks a row, and adds it to the fingerprint. Checkpoints store that, so what is hashed must not change."""
         chat, tools, learned = self._read(record)
         self._unlearned += not learned
@@ -89,6 +103,8 @@ class Demonstrations:
             cell = record.get(self._images.column or "")
             if not isinstance(cell, StoredCell):
                 self._digest.update(ascii(cell).encode())
+        elif self._is_evaluated(chat):
+            self._evaluated.add(row)
 
     def __len__(self) -> int:
         return len(self._table.records)
@@ -98,6 +114,8 @@ class Demonstrations:
 
     def samples(self, row: int, encoder: Encoder, config: DataConfig) -> list[TrainingSample]:
         """Returns a row's samples: one, unless the chat template rewrites earlier turns."""
+        if row in self._evaluated:
+            return []
         try:
             return self._samples(row, encoder, config)
         except (BadRow, BadMedia) as problem:

@@ -1,13 +1,18 @@
 """Keeps the prompts that are evaluated on out of training."""
 
+import hashlib
+import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo.data.images import IMAGE_PLACE
 from grpo.errors import InputError
+from grpo.images import MARK
+from grpo.types import Chat
 
 if TYPE_CHECKING:
     from grpo.data.rows import Rows
@@ -33,6 +38,31 @@ def without_evaluated(train: "Rows", evals: dict[str, "Rows"]) -> "Rows":
             "which leaves none to train on. Evaluate on fewer."
         )
     return kept
+
+
+def evaluated_texts(evals: dict[str, "Rows"]) -> Callable[[Chat], bool]:
+    """Returns a test of whether a chat without images begins with an evaluated prompt, with or without a system's."""
+    known = {wording for rows in evals.values() if not rows.has_images for wording in rows.wordings.tolist()}
+
+    def is_evaluated(chat: Chat) -> bool:
+        opening = list(itertools.takewhile(lambda message: message["role"] != "assistant", chat))
+        without_system = [message for message in opening if message["role"] != "system"]
+        hashes = (short_hash(wording_of("", messages)) for messages in (opening, without_system))
+        return any(int.from_bytes(hashed, "little") in known for hashed in hashes)
+
+    return is_evaluated
+
+
+def short_hash(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=8).digest()
+
+
+def wording_of(system: str, content: str | Chat) -> bytes:
+    """Returns a prompt's text in one form, however it is spaced, stored, or marked with the places of images."""
+    chat = [{"role": "user", "content": content}] if isinstance(content, str) else content
+    texts = [system, *(message["content"] + str(message.get("tool_calls", "")) for message in chat)]
+    text = " ".join(texts).replace(MARK, " ").replace(IMAGE_PLACE, " ")
+    return " ".join(text.split()).encode(errors="replace")
 
 
 def _repeated(train: "Rows", evaluated: "Rows") -> NDArray[np.int64]:

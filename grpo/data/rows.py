@@ -18,16 +18,16 @@ from grpo.data.compressed_list import CompressedList
 from grpo.data.doubts import OnDoubt, refuse
 from grpo.data.extras import Extras, Shown
 from grpo.data.final_replies import FinalReplies
-from grpo.data.images import IMAGE_PLACE, RowImages, candidates, image_key
+from grpo.data.images import RowImages, candidates, image_key
 from grpo.data.layout import Layout, expected_names
-from grpo.data.leaks import without_evaluated
+from grpo.data.leaks import short_hash, without_evaluated, wording_of
 from grpo.data.parquet_files import StoredCell
 from grpo.data.parts import Parts
 from grpo.data.record import MAX_SIZE, TOO_LARGE, BadRow, Record, normalize_name
 from grpo.data.sources import DataSource, find_files
 from grpo.data.table import Table
 from grpo.errors import InputError, shorten
-from grpo.images import MARK, images_in
+from grpo.images import images_in
 from grpo.types import REWARD_ARGUMENTS, Chat
 
 log = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class _Dataset:
             prompt = _encode_prompt(plain.content)
             digest.update(_encode([None if type(value) is StoredCell else value for value in map(record.get, names)]))
             shown = self.extras.read(record, parsed, self.table.is_parquet(row), partial(self.table.location, row))
-            wording = _wording(shown)
+            wording = wording_of(shown.system, shown.content)
             images = b""
             if self.images.column or images_in(parsed.content):
                 self.has_images = True
@@ -125,7 +125,7 @@ class _Dataset:
                 self.subsets.append(sys.intern(str(record.get(column))[:60]))
             whole = prompt if parsed is plain else _encode_prompt(parsed.content)
             for hashed in (prompt + images, whole + images, wording):
-                hashes.extend(hashlib.blake2b(hashed, digest_size=8).digest())
+                hashes.extend(short_hash(hashed))
             if parsed.answer is None or parsed.answer == "":
                 self._unanswered.append(row)
             if prompt.startswith(b'" ') or prompt.endswith(b' "') or b"\xc2\xa0" in prompt:
@@ -461,14 +461,6 @@ def _encode_prompt(content: str | Chat) -> bytes:
     if not isinstance(content, str) and len(content) == 1 and content[0]["role"] == "user":
         return _encode(content[0]["content"])
     return _encode(content)
-
-
-def _wording(shown: Shown) -> bytes:
-    """Returns the prompt's text in one form, however it is spaced, stored, or marked with the places of images."""
-    chat = [{"role": "user", "content": shown.content}] if isinstance(shown.content, str) else shown.content
-    texts = [shown.system, *(message["content"] + str(message.get("tool_calls", "")) for message in chat)]
-    text = " ".join(texts).replace(MARK, " ").replace(IMAGE_PLACE, " ")
-    return " ".join(text.split()).encode(errors="replace")
 
 
 def _encode(value: Any) -> bytes:

@@ -9,7 +9,7 @@ from grpo.config import TaskSettings
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
 from grpo.data.doubts import OnDoubt, refuse
-from grpo.data.leaks import without_evaluated
+from grpo.data.leaks import evaluated_texts, without_evaluated
 from grpo.data.rows import Data, Rows, read_data
 from grpo.errors import InputError
 
@@ -44,15 +44,15 @@ def read_inputs(config: Config, for_training: bool = True, on_doubt: OnDoubt = r
         of_other_tasks = {key: rows for key, rows in evals.items() if rows not in data.evals.values()}
         by_task[name] = replace(data, train=without_evaluated(data.train, of_other_tasks))
     has_demonstrations = for_training and config.warm_start and config.warm_start.data
-    return Inputs(by_task, evals, read_demonstrations(config) if has_demonstrations else None)
+    return Inputs(by_task, evals, read_demonstrations(config, evals) if has_demonstrations else None)
 
 
-def read_demonstrations(config: Config) -> Demonstrations:
+def read_demonstrations(config: Config, evals: dict[str, Rows] | None = None) -> Demonstrations:
     assert config.warm_start
     assert config.warm_start.data
     candidates = [config.data, *(task.data for task in config.by_task.values())]
     settings = next((data for data in candidates if data.images), config.data)  # any that names the images' column
-    return Demonstrations(config.warm_start.data, settings, partial(can_see, config))
+    return Demonstrations(config.warm_start.data, settings, partial(can_see, config), evaluated_texts(evals or {}))
 
 
 def can_see(config: Config) -> bool:

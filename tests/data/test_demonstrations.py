@@ -5,8 +5,12 @@ import json
 import pytest
 
 from grpo import InputError
+from grpo.config import DataConfig
 from grpo.data.chats import read_chat
-from tests.learner.test_supervised_and_distilled import marked, samples_of
+from grpo.data.rendering import Encoder
+from grpo.orchestrator.inputs import read_inputs
+from tests.learner.test_supervised_and_distilled import STOPS, marked, samples_of
+from tests.support import tiny
 from tests.support.world import hermes
 
 CLOCK = {"name": "clock", "parameters": {"type": "object"}}
@@ -174,3 +178,18 @@ def test_a_final_call_keeps_its_text_as_a_rows_gold_value():
 def test_a_call_is_refused_without_a_chat_template(tmp_path):
     with pytest.raises(InputError, match="only a chat template can write"):
         samples_of(tmp_path, {"conversations": sharegpt(("human", "Q"), ("function_call", OSLO))}, None)
+
+
+def test_a_demonstration_of_an_evaluated_prompt_is_left_out(project):
+    def demonstrations(*prompts):
+        system = {"role": "system", "content": "Be brief."}
+        rows = [{"messages": [system, user(prompt), assistant("ok")]} for prompt in prompts]
+        (project.folder / "demos.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        config = project.config({"data.eval": "test.jsonl", "warm_start.data": "demos.jsonl"})
+        return read_inputs(config).demonstrations
+
+    (project.folder / "test.jsonl").write_text('{"prompt": "Held out."}')
+    rows = demonstrations("Held  out. ", "Another.")
+    encoder = Encoder(tiny.tokenizer(), STOPS)
+    assert [len(rows.samples(row, encoder, DataConfig())) for row in (0, 1)] == [0, 1]
+    assert demonstrations("Held out.").samples(0, encoder, DataConfig())  # as for training rows, that is taken as meant
