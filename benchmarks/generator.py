@@ -52,7 +52,7 @@ async def main(options):
     dtype = compute_dtype("auto", torch.device(devices.device))
     print(torch.cuda.get_device_name() if devices.gpus else "CPU", dtype, vars(options))
     blind = Vision(options.shape, None, None, None)
-    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), vision=blind)
+    source = SimpleNamespace(load=lambda dtype: random_model(options.shape, dtype), vision=blind, head_dtype="auto")
     source.tokenizer = SimpleNamespace(decode=str)  # only stop strings need one
     capacity = Capacity(options.prompt, options.completion, GROUP_SIZE, options.groups)
     async with (

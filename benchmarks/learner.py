@@ -80,10 +80,11 @@ if __name__ == "__main__":
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
     options = parser.parse_args()
-    learner, groups = make_learner(options, torch.device("cuda" if on_gpu else "cpu")), make_groups(options)
-    print(torch.cuda.get_device_name() if on_gpu else "CPU", learner.policy.root.model.dtype, vars(options))
-    shared = measure("shared prompts", learner, groups, options.steps)
+    trainer = make_learner(options, torch.device("cuda" if on_gpu else "cpu"))
+    groups = make_groups(options)
+    print(torch.cuda.get_device_name() if on_gpu else "CPU", trainer.learner.policy.root.model.dtype, vars(options))
+    shared = measure("shared prompts", trainer, groups, options.steps)
     peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"peak memory {peak / 1e9:.1f} GB")
     if options.unshared:
-        print(f"sharing is {measure('unshared', learner, unshared(groups), options.steps) / shared:.1f} times as fast")
+        print(f"sharing is {measure('unshared', trainer, unshared(groups), options.steps) / shared:.1f} times as fast")
