@@ -9,6 +9,7 @@ from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal
 
 from grpo.errors import RunError
+from grpo.images import Image
 from grpo.types import Attributes
 
 SHOW_STACK = signal.SIGUSR2  # has a process write its stacks to its log, just before it is killed
@@ -77,7 +78,7 @@ class _RecordsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name) if module.startswith("grpo.") else None
         is_ours = isinstance(found, type) and found.__module__.startswith("grpo.")
-        if not is_ours or not (is_dataclass(found) or found is Attributes):
+        if not is_ours or not (is_dataclass(found) or found in (Attributes, Image)):
             raise RunError(f"A worker sent a {module}.{name}, which is no plain value. Return text, numbers or lists.")
         return found
 

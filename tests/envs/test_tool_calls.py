@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from grpo.data.rendering import Encoder
 from grpo.envs.step import Call
 from grpo.envs.template import Template
 from grpo.envs.tool_calls import ToolCalls
@@ -76,7 +77,7 @@ def reader(name, parameters=TEXTS):
         fields = {"tool_calls": call | {"repeats": True}, "content": {}}
         tokenizer.response_template = {"start_anchor": "<|assistant|>", "fields": fields}
     tools = [{"type": "function", "function": {"name": "save", "parameters": parameters}}]
-    parser = ToolCalls(tools, Template(tokenizer, {"tools": tools}, STOPS), tokenizer, "environment")
+    parser = ToolCalls(tools, Template(Encoder(tokenizer, STOPS), {"tools": tools}), tokenizer, "environment")
     return lambda turn: parser.parse(tokenizer.encode(f"{turn}<|end|>", add_special_tokens=False))
 
 

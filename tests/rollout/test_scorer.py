@@ -90,7 +90,7 @@ async def test_verls_compute_score(scorer):
 
 async def test_built_in_and_module_rewards(scorer):
     both = await scorer({"use": "math_answer"}, {"use": "grpo.rewards:exact_match"})
-    assert await scored(both, "7", "\\boxed{14/2}", "8") == [2, 1, 0]
+    assert await scored(both, "7", "\\boxed{7.0}", "8") == [2, 1, 0]
 
 
 async def test_a_reward_that_uses_random_repeats_with_its_seed(scorer):

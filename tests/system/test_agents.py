@@ -85,7 +85,7 @@ def test_an_agent_is_checked_evaluated_and_resumed(calling):
 
 def test_a_run_that_is_killed_leaves_no_agent_behind(calling):
     command = ["sh", "-c", "setsid sleep 600 & touch started-$$; wait"]
-    process = calling.start({"agent.command": command})
+    process = calling.start({"agent.command": command, "sandbox.write": ["."]})
     calling.wait_for(lambda: len(list(calling.folder.glob("started-*"))) == 2)
     process.kill()
     calling.expect(-9)

@@ -75,7 +75,11 @@ def test_a_problem_is_shown_with_its_starter_code_and_without_its_tests(tmp_path
         {problem: f"Add {n} numbers up.", "starter_code": "def add():", "public_test_cases": cases} for n in range(30)
     ]
     config, _ = start(tmp_path, rows)
-    assert (config.data.prompt, config.data.template) == (problem, "{prompt}\n\n{starter_code}")
+    training = read_data(config.data).train
+    shown = str(training.shown(int(training.ids[0])).content)
+    assert "numbers up." in shown
+    assert "def add():" in shown
+    assert "stdin" not in shown
 
 
 def test_overrides_are_written_and_a_columns_name_stays_text(tmp_path):
