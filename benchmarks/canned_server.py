@@ -22,7 +22,7 @@ class CannedServer(ScriptedServer):
 
     def _choice(self, length):
         """With all the fields that vLLM sends, since the client pays for parsing them."""
-        ids = self._chance.choices(range(4, self.model.config.vocab_size), k=length)
+        ids = self._chance.choices(range(4, self.description["vocabulary"]), k=length)
         logprobs, names = [-5 - self._chance.random() for _ in ids], [f"token_id:{token}" for token in ids]
         details = {"token_logprobs": logprobs, "tokens": names, "text_offset": list(range(length))}
         details["top_logprobs"] = [{name: logprob} for name, logprob in zip(names, logprobs, strict=True)]
