@@ -1,6 +1,5 @@
 """Confines a worker that runs agents, environments or tools: the user's code, driven by the model's words."""
 
-import contextlib
 import json
 import os
 import select
@@ -17,7 +16,7 @@ from grpo.errors import InputError
 from grpo.sandbox import client, filters, kernel, wire
 from grpo.sandbox.paths import Access
 from grpo.sandbox.warden import Warden, readable_when_a_child_ends
-from grpo.supervisor.keeper import adopt_orphans
+from grpo.supervisor.keeper import adopt_orphans, reap
 
 _DENIED = (
     *("PermissionError", "Permission denied", "Operation not permitted", "EACCES"),
@@ -145,7 +144,7 @@ def _answer_calls(warden: Warden, worker: int, for_a_server: socket.socket) -> i
     wake_up = readable_when_a_child_ends()
     server = None
     while True:
-        ended = _reap()
+        ended = reap()
         if worker in ended:
             return ended[worker]
         if server and server.pid in ended:
@@ -159,15 +158,3 @@ def _answer_calls(warden: Warden, worker: int, for_a_server: socket.socket) -> i
         if for_a_server in ready:
             server = client.start_server(for_a_server)
             warden.outsiders = {server.pid}
-
-
-def _reap() -> dict[int, int]:
-    """Returns the exit code of each child that has ended, by process id. Most are adopted orphans."""
-    ended = {}
-    with contextlib.suppress(ChildProcessError):  # none is left
-        while True:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if not pid:
-                break
-            ended[pid] = os.waitstatus_to_exitcode(status)
-    return ended

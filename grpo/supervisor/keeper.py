@@ -171,15 +171,20 @@ def _is_resource_tracker(pid: int) -> bool:
         return False
 
 
-def _reap(child: subprocess.Popen[bytes]) -> None:
-    """Reaps the child and any adopted orphans that have exited."""
+def reap() -> dict[int, int]:
+    """Returns the exit code of each child that has ended, by process id. Adopted orphans are among them."""
+    ended = {}
     with contextlib.suppress(ChildProcessError):  # none is left
         while True:
             pid, status = os.waitpid(-1, os.WNOHANG)
             if not pid:
-                return
-            if pid == child.pid:
-                child.returncode = os.waitstatus_to_exitcode(status)
+                break
+            ended[pid] = os.waitstatus_to_exitcode(status)
+    return ended
+
+
+def _reap(child: subprocess.Popen[bytes]) -> None:
+    child.returncode = reap().get(child.pid, child.returncode)
 
 
 def _run(command: list[str]) -> int:
