@@ -9,7 +9,8 @@ from playwright.async_api import async_playwright, expect
 from tests.support.project import leave_out
 
 expect.set_options(timeout=30_000)
-GONE = "ERR_CONNECTION|ERR_EMPTY_RESPONSE"  # what the console says of a server that has ended
+# What the console says of a server that has ended. Which of Chromium's network errors it names depends on the moment.
+GONE = "Failed to load resource: net::ERR_"
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
