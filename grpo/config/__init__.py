@@ -1,5 +1,8 @@
 """Declares every setting, by section, with its type, its default and the line of help that the manual shows."""
 
+from grpo.config.agent import AgentConfig
+from grpo.config.data import DataConfig, EvalSet, named_sets
+from grpo.config.environment import EnvironmentConfig
 from grpo.config.fields import Count, Seconds, Section, Share, Text, Trait, Words, section_in, traits_of
 from grpo.config.generator import GeneratorConfig
 from grpo.config.learner import (
@@ -11,17 +14,9 @@ from grpo.config.learner import (
     WarmStartConfig,
     objective_defaults,
 )
+from grpo.config.rollout import RolloutConfig
 from grpo.config.run import CheckpointConfig, EvalConfig, RunConfig, SandboxConfig, ServiceConfig, SupervisorConfig
-from grpo.config.task import (
-    AgentConfig,
-    DataConfig,
-    EnvironmentConfig,
-    EvalSet,
-    RewardConfig,
-    RolloutConfig,
-    TaskConfig,
-    named_sets,
-)
+from grpo.config.task import RewardConfig, TaskConfig
 from grpo.config.task_settings import TaskSettings
 
 __all__ = [

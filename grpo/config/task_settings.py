@@ -6,7 +6,11 @@ A run always has tasks. A config without `tasks` is read as a mix of one, and on
 import zlib
 from dataclasses import dataclass
 
-from grpo.config.task import AgentConfig, DataConfig, EnvironmentConfig, RewardConfig, RolloutConfig
+from grpo.config.agent import AgentConfig
+from grpo.config.data import DataConfig
+from grpo.config.environment import EnvironmentConfig
+from grpo.config.rollout import RolloutConfig
+from grpo.config.task import RewardConfig
 from grpo.types import hashed_seed
 
 UNNAMED_TASK = "train"  # the name of the one task of a config without `tasks`
