@@ -64,7 +64,7 @@ async def play(episodes, calls, rewrites, latency=0.0):
         endpoint = Endpoint(await stack.enter_async_context(Supervisor(SupervisorConfig())))
         thread, url = (
             await stack.enter_async_context(Thread("tokenizer")),
-            await stack.enter_async_context(endpoint.serving()),
+            await stack.enter_async_context(endpoint.serving("127.0.0.1")),
         )
         shared = OfAllSessions(config, Codec(Encoder.of(source), {}), thread, 10**6)
         client = aiohttp.ClientSession(f"{url}/", connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)

@@ -1,7 +1,7 @@
 """Declares the settings of a task's environment."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, model_validator
 
@@ -36,6 +36,8 @@ class EnvironmentConfig(Section):
     """The longest that an episode may spend in the environment."""
     timeout: Annotated[Seconds, Trait.FREE] = 30
     """The longest that one call may take."""
+    on_error: Annotated[Literal["penalize", "drop"], Trait.DECIDES_SCORE] = "penalize"
+    """If it raises or overruns after the model has answered: train on the episode with a penalty, or drop it."""
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
     """End the run when it failed on more than this share of the last 100 groups."""
     workers: Annotated[Count | None, Trait.FREE] = None

@@ -166,12 +166,16 @@ class LearnerConfig(Section):
     """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
     activation_checkpointing: Annotated[bool, Trait.FREE] = False
     """Compute each layer again in the backward pass, to save memory. It comes on if one episode needs it."""
+    offload_activations: Annotated[bool, Trait.FREE] = False
+    """Keep the activations in the host's memory between the forward and the backward pass."""
     offload_optimizer: Annotated[bool, Trait.FREE] = False
     """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
     compile: Annotated[bool, Trait.FREE] = False
     """Run each layer through torch.compile; the first steps then take a minute or more."""
     sharding: Annotated[Literal["hybrid", "full"], Trait.FREE] = "hybrid"
     """Under torchrun on several nodes: shard the model within each node, or over all ranks."""
+    context_parallel: Annotated[Count, Trait.FREE] = 1
+    """Ranks that share each micro-batch along its length."""
 
     @model_validator(mode="before")
     @classmethod

@@ -17,6 +17,10 @@ class RolloutConfig(Section):
     """The longest completion, or with an environment or an agent the longest turn."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens that together have this probability."""
+    top_k: Count | None = None
+    """Sample only among this many likeliest tokens. Default: all of them."""
     max_staleness: Annotated[int, Field(ge=0), Trait.WHOLE_RUN] = 2
     """Steps that sampling may run ahead of the learner; 0 is synchronous GRPO."""
     on_stale: Annotated[Literal["wait", "drop", "keep"], Trait.FREE, Trait.WHOLE_RUN] = "keep"

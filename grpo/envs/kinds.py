@@ -43,7 +43,7 @@ class Environments:
         if not any(task.agent for task in tasks):
             return cls(shared, None, stack)
         endpoint = Endpoint(shared.supervisor)
-        url = await stack.enter_async_context(endpoint.serving())
+        url = await stack.enter_async_context(endpoint.serving(shared.executor.own_address))
         return cls(shared, AgentHost(endpoint, url), stack)
 
     def of(self, task: TaskSettings) -> Environment:

@@ -1,5 +1,6 @@
 """Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, Self
 
@@ -34,6 +35,9 @@ class Request:
     stop: tuple[str, ...] = ()  # a generator may end a completion soon after one of these; the environment then cuts it
     top_p: float = 1.0  # only for evaluations, as is top_k: the log-probabilities are then of no use
     top_k: int | None = None
+    grammar: str | None = None  # in llguidance's Lark; only tokens that go on to fit it are sampled
+    # Called in the event loop, with a completion's index and its new tokens, as they are sampled.
+    on_tokens: Callable[[int, list[int]], None] | None = None
     media: Media = ()  # among `prompt_ids`; its completions have them too
 
     @property

@@ -55,6 +55,7 @@ class Executor:
 
     def __init__(self, jobs: list[Job], bounds: Bounds, supervisor: Supervisor, paths: RunPaths) -> None:
         """Reads the users' files, to see which can share a process."""
+        self.own_address = "127.0.0.1"  # at which the workers reach this process
         self._sharing = _that_may_share(jobs)
         self._workplace = Workplace(jobs, bounds, paths.root)
         self._supervisor = supervisor

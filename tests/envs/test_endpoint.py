@@ -63,7 +63,7 @@ async def episode(supervisor):
     async with contextlib.AsyncExitStack() as stack:
         thread = await stack.enter_async_context(Thread("tokenizer"))
         endpoint = Endpoint(supervisor)
-        url = await stack.enter_async_context(endpoint.serving())
+        url = await stack.enter_async_context(endpoint.serving("127.0.0.1"))
 
         def start(*texts, **settings):
             made = Scripted(texts)

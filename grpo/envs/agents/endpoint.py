@@ -39,7 +39,7 @@ class Endpoint:
         self._sessions: dict[str, AgentSession] = {}  # by key
 
     @contextlib.asynccontextmanager
-    async def serving(self) -> AsyncIterator[str]:
+    async def serving(self, host: str) -> AsyncIterator[str]:
         """Yields the base URL."""
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         for method, route, handler in (
@@ -53,11 +53,11 @@ class Endpoint:
         options: dict[str, Any] = {"access_log": None, "logger": _SILENT_LOGGER, "auto_decompress": False}
         # A handler is cancelled when its client hangs up, and so its answer is neither finished nor trained on.
         runner = web.AppRunner(app, shutdown_timeout=_CLOSING_SECONDS, handler_cancellation=True, **options)
-        with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_server((host, 0)) as listener:
             await runner.setup()
             try:
                 await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+                yield f"http://{host}:{listener.getsockname()[1]}/v1"
             finally:
                 await runner.cleanup()
 
