@@ -183,7 +183,7 @@ class Fate(StrEnum):
     FLAT = "flat"  # its group's rewards were all equal, so it had no advantage
     TRUNCATED = "truncated"  # a limit cut it short, and rollout.truncated leaves such episodes out
     STALE = "stale"  # its weights were too old; only after this fate is the prompt sampled again
-    FAILED = "failed"  # its environment or a reward failed
+    FAILED = "failed"  # it got no reward, as something failed that it is not penalised for
 
 
 class Attributes(SimpleNamespace):
@@ -211,6 +211,9 @@ class Episode:
     fate: Fate | None = None  # None while it is on its way to the learner
     transcript: list[dict[str, Any]] = field(default_factory=list)  # each call of an agent
     environment: Attributes | None = None  # as a class of tools ended it
+    opening: Chat = field(default_factory=list)  # the messages that the environment's `reset` added to the prompt
+    error: str = ""  # how its agent, its environment or a reward failed
+    is_penalized: bool = False  # for that error: no reward scores it, and it gets the lowest reward of its group
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -273,6 +276,9 @@ class Group:
     reward_seconds: float = 0.0
     temperature: float | None = None  # that it was sampled at
     put_off_epochs: int = 0  # that the curriculum leaves its prompt out for
+    # The time in which its slowest episode did not wait for the model, which is no part of `generation_seconds`:
+    agent_seconds: float = 0.0
+    environment_seconds: float = 0.0
 
     @property
     def is_flat(self) -> bool:
@@ -287,6 +293,14 @@ class Group:
     def training_samples(self) -> list[TrainingSample]:
         samples = (sample for episode in self.trainable for sample in episode.training_samples())
         return [replace(sample, temperature=self.temperature) for sample in samples]
+
+    def prompt_of(self, episode: Episode) -> str | Chat:
+        """Returns the row's prompt with what the environment's `reset` has added to it for this episode."""
+        content = self.prompt.content
+        if isinstance(content, str) or not episode.opening:
+            return content
+        is_blank = not content[-1]["content"]  # as it is without a data file
+        return (content[:-1] if is_blank else content) + episode.opening
 
     def completion_row(self, episode: Episode) -> TrainingSample:
         """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
@@ -326,5 +340,9 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def mean_rewards(episodes: list[Episode]) -> dict[str, float | None]:
+    def score(episode: Episode, name: str) -> float | None:
+        # An agent names its rewards only when it first returns, so an earlier penalised episode may lack one.
+        return episode.rewards.get(name, 0.0 if episode.is_penalized else None)
+
     names = {name: None for episode in episodes for name in episode.rewards}
-    return {name: mean(episode.rewards.get(name) for episode in episodes) for name in names}
+    return {name: mean(score(episode, name) for episode in episodes) for name in names}
