@@ -282,11 +282,8 @@ def _hint_for_unknown(parts: list[str]) -> str:
     name = parts[-1]
     if reason := migrations.REMOVED_SETTINGS.get(".".join(parts)):
         return f"Remove it: {reason}."
-    if name in ("top_p", "top_k", "min_p"):
-        return (
-            f"Training samples from the whole distribution: with {name} the learner's probability ratios "
-            "would be wrong. Remove it; rollout.temperature narrows the sampling, and `eval` has top_p and top_k."
-        )
+    if name == "min_p":
+        return "Remove it; rollout.top_p, rollout.top_k and rollout.temperature narrow the sampling."
     sections = [section for section in Config.model_fields if section not in ("tasks", "warm_start", "teacher")]
     if homes := [section for section in sections if name in _section_at([section]).model_fields]:
         return f"Did you mean {homes[0]}.{name}?"

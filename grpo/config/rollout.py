@@ -1,11 +1,42 @@
 """Declares the settings of sampling."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
-from typing import Annotated, Literal
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
-from grpo.config.fields import Count, Section, Text, Trait
+from grpo.config.fields import Count, Section, Text, Trait, numbers_as_words
+from grpo.errors import InputError
+from grpo.text_files import open_text
+
+_MOST_SCHEMA_CHARACTERS = 1 << 19
+
+
+def _as_texts(choices: Any) -> Any:
+    if choices == []:
+        raise ValueError("is empty, so no completion could fit. List the choices, or remove the key")
+    if isinstance(choices, list) and any(isinstance(choice, bool | float | None) for choice in choices):
+        raise ValueError('YAML takes yes, no, true, null and 1.0 for values. Quote each, as in ["yes", "no"]')
+    return numbers_as_words(choices)
+
+
+def _from_its_file(schema: Any) -> Any:
+    """Reads a schema's file, so that a run's saved config and its checkpoints hold the schema itself."""
+    if not isinstance(schema, str):
+        return schema
+    try:
+        with open_text(Path(schema)) as file:
+            text = file.read(_MOST_SCHEMA_CHARACTERS + 1)
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    if len(text) > _MOST_SCHEMA_CHARACTERS:
+        raise ValueError(f"{schema} is over 512 kB, too large for a schema. Is it the data file?")
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{schema}, line {error.lineno}: not valid JSON: {error.msg}") from None
 
 
 class RolloutConfig(Section):
@@ -37,5 +68,9 @@ class RolloutConfig(Section):
     """The reward that `penalize` gives."""
     stop: list[Text] = []
     """Strings that end a completion; they stay in its text."""
+    choices: Annotated[list[Text] | None, BeforeValidator(_as_texts)] = None
+    """A list of strings. Each completion is exactly one of them, after any thinking."""
+    json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_from_its_file), Trait.FILE] = None
+    """Or else a JSON schema, or a file with one. Each completion is JSON that fits it, after any thinking."""
     curriculum: Annotated[bool, Trait.FREE] = False
     """Put off a prompt whose group was flat for 3 epochs, and for longer each time that it is flat again."""

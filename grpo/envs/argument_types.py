@@ -58,9 +58,9 @@ def _schemas_of(name: str, root: Any) -> Iterator[Any]:
             yield properties[name]
         elif isinstance(schema.get("additionalProperties"), dict):
             yield schema["additionalProperties"]
-        left.append(_referred(schema, root))
+        left.append(referred(schema, root))
         for combination in _COMBINATIONS:
-            left += _listed(schema.get(combination))
+            left += listed(schema.get(combination))
 
 
 def _allows(schema: Any, value: Any, root: Any, known: dict[int, bool]) -> bool:
@@ -77,19 +77,19 @@ def _allows(schema: Any, value: Any, root: Any, known: dict[int, bool]) -> bool:
 def _fits(schema: dict[str, Any], value: Any) -> bool:
     if "const" in schema and not _is_among(value, [schema["const"]]):
         return False
-    if "enum" in schema and not _is_among(value, _listed(schema["enum"])):
+    if "enum" in schema and not _is_among(value, listed(schema["enum"])):
         return False
-    declared = [kind for kind in _listed(schema.get("type")) if any(kind in kinds for kinds in _TYPES.values())]
+    declared = [kind for kind in listed(schema.get("type")) if any(kind in kinds for kinds in _TYPES.values())]
     is_whole = isinstance(value, float) and value.is_integer()
     kinds = _TYPES.get(int if is_whole else type(value), ())
     return not declared or any(kind in declared for kind in kinds)
 
 
 def _parts_allow(schema: dict[str, Any], value: Any, root: Any, known: dict[int, bool]) -> bool:
-    required = [_referred(schema, root), *_listed(schema.get("allOf"))]
+    required = [referred(schema, root), *listed(schema.get("allOf"))]
     if not all(_allows(part, value, root, known) for part in required):
         return False
-    choices = _listed(schema.get("anyOf")) + _listed(schema.get("oneOf"))
+    choices = listed(schema.get("anyOf")) + listed(schema.get("oneOf"))
     return not choices or any(_allows(choice, value, root, known) for choice in choices)
 
 
@@ -98,7 +98,7 @@ def _is_among(value: Any, members: list[Any]) -> bool:
     return any(value == member and isinstance(value, bool) == isinstance(member, bool) for member in members)
 
 
-def _referred(schema: dict[str, Any], root: Any) -> Any:
+def referred(schema: dict[str, Any], root: Any) -> Any:
     """Returns the part of the root that the schema's `$ref` names, or None. Nothing is fetched."""
     reference = schema.get("$ref")
     if not (isinstance(reference, str) and reference.startswith("#")):
@@ -112,7 +112,7 @@ def _referred(schema: dict[str, Any], root: Any) -> Any:
     return target
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return value if isinstance(value, list) else [value]

@@ -6,6 +6,9 @@ from typing import cast
 from grpo.config import DataConfig, TaskSettings
 from grpo.data.rendering import Encoder
 from grpo.envs.decoding import Decoder
+from grpo.envs.forms import Grammars
+from grpo.envs.task_form import form_of
+from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Supervisor, Thread
@@ -32,11 +35,14 @@ class Environment:
 
     shows_state = False  # to the rewards, as `environments`
     gives_reward = True  # unless it is a class that has no method for that
+    tool_calls: ToolCalls | None = None  # reads the model's calls, if it has tools
 
     def __init__(self, task: TaskSettings, shared: Shared) -> None:
         self.data_settings = task.data  # to render its prompts with
         self.tokenizer_thread = shared.tokenizer_thread
         self._decode = Decoder(shared.encoder.tokenizer, shared.encoder.stop_ids)
+        self._grammars = Grammars(shared.encoder)
+        self._form = form_of(task, shared.encoder, self._grammars)  # that each completion must have
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         """Gives the group its episodes. The request has the group's prompt, size, seed and sampling settings."""
@@ -53,6 +59,12 @@ class Environment:
     def stopping(self, generator: Generator) -> Generator:
         """Returns the generator, with each completion cut right after the first of its request's stop strings."""
         return cast(Generator, _Stopping(generator, self._decode, self.tokenizer_thread))  # `play` only generates
+
+    async def grammar_for(self, prompt: Prompt) -> str | None:
+        """Returns the grammar of the completions, in each turn. A model that has tools may still call them."""
+        if self._form.is_free:
+            return None
+        return await self.tokenizer_thread.call(self._grammars.of, self._form, prompt.token_ids, self.tool_calls)
 
     def pop_metrics(self) -> dict[str, int]:
         """Returns its metrics since the last call."""

@@ -11,6 +11,8 @@ from grpo.errors import InputError
 from grpo.rewards.thinking import MARKERS
 from grpo.types import Chat, Tokenizer
 
+_QUESTION = [{"role": "user", "content": "a"}]
+
 
 class ToolCalls:
     """Finds out how one model writes its calls of tools, and parses its turns accordingly."""
@@ -20,46 +22,39 @@ class ToolCalls:
         self._tokenizer = tokenizer
         self._template = template
         self._key = key
-        self._arguments = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
-        question = [{"role": "user", "content": "a"}]
-        self._prefix = template.render(question)
-        if self._prefix == template.render(question, tools=None):
+        self.parameters = {tool["function"]["name"]: tool["function"].get("parameters") for tool in tools}
+        self._prefix = template.render(_QUESTION)
+        if self._prefix == template.render(_QUESTION, tools=None):
             raise InputError(
                 f"{key}: the model's chat template ignores tools, so the model would never learn of them. "
                 "Set model.name to a model that calls tools, or describe them in the prompt and read the text yourself."
             )
-        call = Call(next(iter(self._arguments)), {"a": PLACEHOLDER})
-        self._format = self._find_format(call, self._as_written(call, question))
-        self._several = False
+        call = Call(next(iter(self.parameters)), {"a": PLACEHOLDER})
+        turn, results = self.messages("", [call], ["b"])
+        template.check(turn, results[0])
+        self._format = self._find_format(call, self.written([call]))
+        self.takes_several = False
         with contextlib.suppress(InputError):  # Llama's template takes one call a turn
             turn, results = self.messages("", [Call(UNKNOWN)] * 2, ["a", "b"])
-            self._several = bool(template.between_turns(-1, turn, results))
+            self.takes_several = bool(template.between_turns(-1, turn, results))
 
     def parse(self, token_ids: list[int]) -> Reading:
         """Returns the calls in a turn that ends with its stop token, and the text before them."""
         reading = self._format.read(self._without_thinking(self._template.turn_text(token_ids)))
-        return reading if self._several else replace(reading, calls=reading.calls[:1])
+        return reading if self.takes_several else replace(reading, calls=reading.calls[:1])
 
     def messages(self, text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:
         """Returns the model's turn and the tools' answers, in transformers' layout."""
         # A template prints the names as they are, so none of the model's own making goes in.
-        names = [call.name if call.name in self._arguments else UNKNOWN for call in calls]
-        ids = [f"call{index:05}" for index in range(len(calls))]  # Mistral's template wants 9 characters
-        made = [
-            {"id": call_id, "type": "function", "function": {"name": name, "arguments": call.arguments}}
-            for call_id, name, call in zip(ids, names, calls, strict=True)
-        ]
-        answers = [
-            {"role": "tool", "tool_call_id": call_id, "name": name, "content": result}
-            for call_id, name, result in zip(ids, names, results, strict=False)
-        ]
-        return {"role": "assistant", "content": text, "tool_calls": made}, answers
+        names = [call.name if call.name in self.parameters else UNKNOWN for call in calls]
+        return _messages(text, [replace(call, name=name) for call, name in zip(calls, names, strict=True)], results)
 
-    def _as_written(self, call: Call, question: Chat) -> str:
-        """Returns the text that the template writes for a turn with this call."""
-        turn, results = self.messages("", [call], ["b"])
-        self._template.check(turn, results[0])
-        return self._template.turn_in([*question, turn, *results], self._prefix)
+    def written(self, calls: list[Call]) -> str:
+        """Returns what the template writes after any thinking, for calls of which the first has the placeholder."""
+        turn, results = _messages("", calls, ["b"] * len(calls))
+        text = self._template.turn_in([*_QUESTION, turn, *results], self._prefix)
+        reply = self._without_thinking(text)
+        return text if reply == text else reply.lstrip()
 
     def _without_thinking(self, text: str) -> str:
         """Drops the thinking that the prompt or the turn opens, so that no half-written call in it is read."""
@@ -71,10 +66,10 @@ class ToolCalls:
 
     def _find_format(self, call: Call, written: str) -> Format:
         """Returns the first format that can read back a call which the template has written."""
-        formats: list[Format] = [known(self._arguments) for known in (Tagged, Mistral, Bare)]
+        formats: list[Format] = [known(self.parameters) for known in (Tagged, Mistral, Bare)]
         response_template = getattr(self._tokenizer, "response_template", None) or {}
         if "tool_calls" in response_template.get("fields", ()):
-            formats.append(ByResponseTemplate(self._arguments, response_template))
+            formats.append(ByResponseTemplate(self.parameters, response_template))
         for candidate in formats:
             if candidate.read(written).calls == [call]:
                 return candidate
@@ -82,3 +77,16 @@ class ToolCalls:
             f"{self._key}: the model writes calls as {written!r}, which is no known format. "
             "Give its tokenizer a `response_template`, or describe the tools in the prompt and read the text yourself."
         )
+
+
+def _messages(text: str, calls: list[Call], results: list[str]) -> tuple[dict[str, Any], Chat]:
+    ids = [f"call{index:05}" for index in range(len(calls))]  # Mistral's template wants 9 characters
+    made = [
+        {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call_id, call in zip(ids, calls, strict=True)
+    ]
+    answers = [
+        {"role": "tool", "tool_call_id": call_id, "name": call.name, "content": result}
+        for call_id, call, result in zip(ids, calls, results, strict=False)
+    ]
+    return {"role": "assistant", "content": text, "tool_calls": made}, answers

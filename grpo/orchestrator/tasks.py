@@ -95,9 +95,13 @@ class PreparedTask:
 
 
 def _for_evaluation(task: Task, prompts: Prompts, config: Config) -> Task:
-    temperature = config.eval.temperature or task.settings.temperature
-    sampling = task.settings.model_copy(update={"group_size": config.eval.samples, "temperature": temperature})
-    return replace(task, prompts=prompts, settings=sampling, top_p=config.eval.top_p, top_k=config.eval.top_k)
+    sampling = {
+        "group_size": config.eval.samples,
+        "temperature": config.eval.temperature or task.settings.temperature,
+        "top_p": config.eval.top_p,
+        "top_k": config.eval.top_k,
+    }
+    return replace(task, prompts=prompts, settings=task.settings.model_copy(update=sampling))
 
 
 def read_prompts(task: TaskSettings, source: "Source", rendering: DataConfig, rows: Rows) -> Prompts:

@@ -48,8 +48,6 @@ class Task:
     settings: RolloutConfig
     seed: int
     grading: Grading = Grading()
-    top_p: float = 1.0  # for evaluations, as is top_k
-    top_k: int | None = None
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
@@ -69,7 +67,7 @@ class Task:
             generator = self.environment.stopping(generator)
 
         began = time.monotonic()
-        await self.environment.play(group, self._sampling_request(prompt, seed), generator)
+        await self.environment.play(group, await self._sampling_request(prompt, seed), generator)
         versions = [completion.policy_version for episode in group.episodes for completion in episode.completions]
         group.policy_version = min(versions, default=request.policy_version)
         group.generation_seconds = time.monotonic() - began
@@ -102,7 +100,7 @@ class Task:
         """Returns the metrics of its rewards and its environment since the last call."""
         return self.scorer.pop_metrics() | self.environment.pop_metrics()
 
-    def _sampling_request(self, prompt: Prompt, seed: int) -> Request:
+    async def _sampling_request(self, prompt: Prompt, seed: int) -> Request:
         return Request(
             prompt_ids=prompt.token_ids,
             media=prompt.media,
@@ -112,6 +110,7 @@ class Task:
             stop_ids=self.prompts.stop_ids,
             seed=seed,
             stop=tuple(self.settings.stop),
-            top_p=self.top_p,
-            top_k=self.top_k,
+            top_p=self.settings.top_p,
+            top_k=self.settings.top_k,
+            grammar=await self.environment.grammar_for(prompt),
         )

@@ -1,0 +1,70 @@
+"""Writes a grammar in llguidance's dialect of Lark.
+
+Each method returns an expression, and expressions that are joined by spaces follow each other.
+llguidance splits text into lexemes greedily and never goes back, so free text is one lexeme together with what ends it.
+"""
+
+import json
+import re
+from typing import Any
+
+ANY_TEXT = "/(?s:.*)/"
+# With free whitespace, a model that does not know what to write next can write spaces up to its limit.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class BadForm(Exception):
+    """Says why replies can't be held to a form."""
+
+
+class Lark:
+    """Collects the rules of one grammar."""
+
+    def __init__(self, special_ids: dict[str, int], lenient: bool) -> None:
+        """Takes the tokens that llguidance matches only by their id, and never as text."""
+        self._special_ids = special_ids
+        longest_first = sorted(special_ids, key=len, reverse=True)
+        self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._json_options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+        self._names: dict[str, str] = {}  # of the rules and the lexemes, by their expressions
+
+    def grammar(self, start: str) -> str:
+        rules = [f"{name}: {expression}" for expression, name in self._names.items()]
+        return "\n".join([f"start: {start}", *rules])
+
+    def rule(self, expression: str) -> str:
+        """Names an expression, so that it is written once however often it is used."""
+        return self._names.setdefault(expression, f"rule{len(self._names)}")
+
+    def literal(self, text: str) -> str:
+        """Matches a part of a chat template, in which special tokens are those tokens."""
+        pieces = filter(None, self._special.split(text))
+        return " ".join(map(self._piece, pieces)) or quoted("")
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': self._json_options})}")
+
+    def text_without(self, marker: str, shape: str = ANY_TEXT) -> str:
+        """Matches text that has the shape, and does not spell the marker."""
+        return self.lexeme(f"{shape} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT})")
+
+    def text_until(self, ending: str, shape: str = ANY_TEXT) -> str:
+        """Matches text that has the shape, and then the ending."""
+        text = self.text_without(ending.strip(), shape)
+        plain_start = self._special.split(ending)[0]
+        return f"{self.lexeme(f'{text} {quoted(plain_start)}')} {self.literal(ending.removeprefix(plain_start))}"
+
+    def lexeme(self, expression: str) -> str:
+        return self._names.setdefault(f"({expression})", f"LEXEME{len(self._names)}")
+
+    def _piece(self, text: str) -> str:
+        return f"<[{self._special_ids[text]}]>" if text in self._special_ids else quoted(text)
+
+
+def quoted(text: str) -> str:
+    """Matches the text, spelled with ordinary tokens."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(expressions: list[str]) -> str:
+    return f"({' | '.join(expressions)})"
