@@ -187,7 +187,7 @@ def _traits_of_section(key: str) -> frozenset[Trait]:
 def _value(value: Any, traits: frozenset[Trait], fingerprint: str) -> Any:
     if Trait.DATA in traits and fingerprint:
         return f"rows {fingerprint[:16]}"
-    if Trait.FILE in traits and value:
+    if Trait.FILE in traits and isinstance(value, str):
         return f"text {hashlib.sha256(Path(value).read_bytes()).hexdigest()[:16]}"
     if Trait.CODE in traits and isinstance(value, str):
         return PurePath(value).name

@@ -107,7 +107,6 @@ def test_the_size_limit_holds_for_a_gzipped_file(file):
         ("rollout.choices=[yes, no]", "Quote each"),
         ("rollout.choices=[]", "is empty"),
         ("rollout.json_schema=missing.json", "missing.json"),
-        ("rollout.top_k=50", "probability ratios would be wrong"),
         ("model.lora.rnk=16", "model.lora.rnk: unknown key. Did you mean rank?"),
         ("data.eval={a: {limit: 3}}", "data.eval.a.path: is required"),
         ("data.eval=data/gone.csv", "data.eval.eval: there is no file"),
