@@ -11,6 +11,7 @@ nav:
       - how-to/data-and-reward.md
       - how-to/agent.md
       - how-to/environment.md
+      - how-to/constrain.md
       - how-to/mix.md
       - how-to/warm-start.md
       - how-to/teacher.md

@@ -46,6 +46,8 @@ def test_each_task_has_its_own_form_in_training_and_evaluation(project):
         ({"choices": ["a"], "json_schema": SCHEMA}, "rollout.choices.*json_schema"),
         ({"choices": ["far too long"]}, "rollout.max_new_tokens.*far too long.*13"),
         ({"choices": ["a"], "stop": ["."]}, "rollout.stop"),
+        ({"choices": ["a", "</s>"]}, "rollout.choices.*</s>"),
+        ({"json_schema": {"items": {"enum": ["a</s>"]}}}, "rollout.json_schema.*</s>"),
         ({"json_schema": {"name": "Ada"}}, "rollout.json_schema.*example"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "rollout.json_schema.*uniqueItems"),
         ({"json_schema": {"type": "text"}}, "rollout.json_schema.*text"),

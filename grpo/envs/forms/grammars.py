@@ -96,6 +96,7 @@ class Grammars:
         answer_start = _FINAL if self._has_channels else ""
         answers = []
         if form.choices:
+            lark.refuse_special_tokens(form.choices)
             answers.append(lark.lexeme(either(list(map(quoted, form.choices)))))
         elif form.schema is not None:
             answers.append(lark.json(schemas.without_undeclared_keys(form.schema)))

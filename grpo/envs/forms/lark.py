@@ -6,6 +6,7 @@ llguidance splits text into lexemes greedily and never goes back, so free text i
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 ANY_TEXT = "/(?s:.*)/"
@@ -42,6 +43,7 @@ class Lark:
         return " ".join(map(self._piece, pieces)) or quoted("")
 
     def json(self, schema: dict[str, Any]) -> str:
+        self.refuse_special_tokens(_fixed_texts(schema))
         return self.rule(f"%json {json.dumps(schema | {'x-guidance': self._json_options})}")
 
     def text_without(self, marker: str, shape: str = ANY_TEXT) -> str:
@@ -54,11 +56,27 @@ class Lark:
         plain_start = self._special.split(ending)[0]
         return f"{self.lexeme(f'{text} {quoted(plain_start)}')} {self.literal(ending.removeprefix(plain_start))}"
 
+    def refuse_special_tokens(self, texts: Iterable[str]) -> None:
+        """Refuses texts that a reply would have to spell. llguidance would force the token, and then not accept it."""
+        for text in texts:
+            if token := self._special.search(text):
+                raise BadForm(f"A reply can't spell {token[0]}, which is one of the model's own tokens")
+
     def lexeme(self, expression: str) -> str:
         return self._names.setdefault(f"({expression})", f"LEXEME{len(self._names)}")
 
     def _piece(self, text: str) -> str:
         return f"<[{self._special_ids[text]}]>" if text in self._special_ids else quoted(text)
+
+
+def _fixed_texts(schema: Any) -> Iterator[str]:
+    """Yields the values that a schema spells out, as JSON."""
+    if isinstance(schema, dict):
+        yield from (json.dumps(schema[key], ensure_ascii=False) for key in ("const", "enum") if key in schema)
+        schema = list(schema.values())
+    if isinstance(schema, list):
+        for part in schema:
+            yield from _fixed_texts(part)
 
 
 def quoted(text: str) -> str:
