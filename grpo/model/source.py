@@ -70,7 +70,9 @@ class Source:
             eos_ids = _eos_ids(name, config, tokenizer)
             if _is_wrapper(config):
                 _fetch_processor_files(name, folder, tokenizer)
-        _check_trainable(name, config, tokenizer)
+        _check_trainable(name, config)
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
         if chat_template:
             use_template_file(tokenizer, Path(chat_template))
         elif _is_wrapper(config):
@@ -79,6 +81,16 @@ class Source:
         sight = Vision(name, config, tokenizer, vision)
         source = cls(name, config, tokenizer, stop_ids, folder, config_file, sight, adapter, chat_template)
         return source._with_embeddings_of(adapter) if adapter else source
+
+    @classmethod
+    def without_tokenizer(cls, name: str, vision: VisionConfig | None = None) -> "Source":
+        """Reads only the config, which is enough for the model's shape and its skeleton. The tokenizer is empty."""
+        with _as_input_error(name):
+            name, _ = _base_and_adapter(name)
+            config = transformers.AutoConfig.from_pretrained(name)
+        _check_trainable(name, config)
+        tokenizer = PreTrainedTokenizerBase()
+        return cls(name, config, tokenizer, frozenset(), Path(name), b"", Vision(name, config, tokenizer, vision))
 
     def _with_embeddings_of(self, adapter: str) -> "Source":
         """Makes the config that of the merged model, whose embeddings may differ from the base's."""
@@ -242,13 +254,11 @@ def _fetch_processor_files(name: str, folder: Path, tokenizer: PreTrainedTokeniz
         tokenizer.chat_template = json.loads((folder / _PROCESSORS_TEMPLATE).read_bytes())["chat_template"]
 
 
-def _check_trainable(name: str, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def _check_trainable(name: str, config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder or not _model_class(config):
         raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"model.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:
