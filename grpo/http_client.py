@@ -32,6 +32,8 @@ _MOST_REDIRECTS = 10
 _SHOWN_CHARACTERS = 400
 _ANY_URL = re.compile(r"\bhttps?://\S+")
 
+LineListener = Callable[[bytes], None]
+
 
 class HttpError(Exception):
     """Reports that a request has failed. If the server has answered, `status` is that of its reply."""
@@ -116,14 +118,25 @@ class HttpClient:
         raise HttpError(f"{name} redirects over {_MOST_REDIRECTS} times")
 
     async def send(
-        self, method: str, url: str, *, name: str, seconds: float | None, json: Any = None, with_key: bool = True
+        self,
+        method: str,
+        url: str,
+        *,
+        name: str,
+        seconds: float | None,
+        json: Any = None,
+        with_key: bool = True,
+        on_line: LineListener | None = None,
     ) -> Reply:
-        """Returns the reply, whatever its status. `seconds` is None only where the caller bounds the wait itself."""
+        """Returns the reply, whatever its status. `seconds` is None only where the caller bounds the wait itself.
+
+        With `on_line`, a successful reply's whole lines go there as they arrive, and are left out of its body.
+        """
         headers = {"Authorization": f"Bearer {self._key}"} if self._key and with_key else {}
         time_limit = clock.timeout(seconds) if seconds else contextlib.nullcontext()
         try:
             async with self._turn, time_limit:  # the wait for a turn does not count
-                return await self._exchange(method, url, name, headers, json)
+                return await self._exchange(method, url, name, headers, json, on_line)
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise HttpError(f"{name} has a malformed URL") from None
         except aiohttp.ClientError as error:
@@ -143,7 +156,9 @@ class HttpClient:
         text = self._shown(reply.body.decode(errors="replace"))
         raise kind(f"{name} answered {reply.status}: {text}", reply.status)
 
-    async def _exchange(self, method: str, url: str, name: str, headers: dict[str, str], json: Any) -> Reply:
+    async def _exchange(
+        self, method: str, url: str, name: str, headers: dict[str, str], json: Any, on_line: LineListener | None
+    ) -> Reply:
         address = yarl.URL(url, encoded="%" in url)  # escaping a signed URL anew would break its signature
         proxy = None if self._direct else _proxy_for(address)
         request = self._session.request(method, address, headers=headers, json=json, proxy=proxy, allow_redirects=False)
@@ -151,6 +166,10 @@ class HttpClient:
             body = bytearray()
             async for piece in response.content.iter_any():
                 body += piece
+                if on_line and response.status == 200:
+                    *lines, body = body.split(b"\n")
+                    for line in lines:
+                        on_line(bytes(line))
                 if len(body) > self._most_bytes:
                     raise HttpError(f"{name} sent over the limit of {self._most_bytes / 2**20:g} MiB")
         location = response.headers.get("Location") if 300 <= response.status < 400 else None

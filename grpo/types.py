@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # importing transformers takes seconds
 Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Chat = list[dict[str, Any]]  # messages, each with a `role` and a `content`
 FinishReason = Literal["stop", "length"]
-Arrays = dict[str, list[Any]]  # by name, each with an entry for each token: a number, or a list of numbers
+Arrays = dict[str, list[Any]]  # by name, each with an entry for each token: a number, a list of numbers, or bytes
 
 OBJECT_FILE = "object.pickle"  # holds a function or a class that `grpo.train` was given
 OBJECT_DIGEST_FILE = "object.digest"  # beside it, a hash of its code that stays the same from process to process
@@ -172,6 +172,11 @@ class TrainingSample:
         )
 
 
+def zeros_of(all_arrays: Iterable[Arrays]) -> dict[str, Any]:
+    """Returns, for each array that any of them has, the entry for a token of which that array says nothing."""
+    return {name: _zero_like(values[0]) for arrays in all_arrays for name, values in arrays.items()}
+
+
 def _zero_like(entry: Any) -> Any:
     return [_zero_like(number) for number in entry] if isinstance(entry, list) else type(entry)(0)
 
@@ -244,13 +249,15 @@ class Episode:
     def _sample_of(self, row: list[Completion], episode_tokens: int) -> TrainingSample:
         loss_mask: list[bool] = []
         arrays: Arrays = {}
+        zeros = zeros_of(completion.arrays for completion in row) | {"logprobs": 0.0, "advantages": 0.0}
         for completion in row:
             unsampled = len(completion.prompt_ids)
             sampled = len(completion.token_ids)
             loss_mask += [False] * unsampled + [True] * sampled
             own = completion.arrays | {"logprobs": completion.logprobs, "advantages": [self.advantage] * sampled}
-            for name, values in own.items():
-                arrays.setdefault(name, []).extend([_zero_like(values[0])] * unsampled + values)
+            for name, zero in zeros.items():
+                values = own.get(name) or [zero] * sampled  # one turn may have an array that another lacks
+                arrays.setdefault(name, []).extend([zero] * unsampled + values)
         whole = ModelInput.joined(completion.whole for completion in row)
         policy_version = row[0].policy_version
         return TrainingSample(whole.token_ids, loss_mask, arrays, policy_version, episode_tokens, media=whole.media)

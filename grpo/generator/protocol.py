@@ -33,16 +33,22 @@ class Request:
     seed: int
     session: Session | None = None
     stop: tuple[str, ...] = ()  # a generator may end a completion soon after one of these; the environment then cuts it
-    top_p: float = 1.0  # only for evaluations, as is top_k: the log-probabilities are then of no use
+    # These three narrow the choice at each place: first the grammar, then top_k, then top_p.
+    top_p: float = 1.0
     top_k: int | None = None
-    grammar: str | None = None  # in llguidance's Lark; only tokens that go on to fit it are sampled
-    # Called in the event loop, with a completion's index and its new tokens, as they are sampled.
+    grammar: str | None = None  # in llguidance's Lark, of the reply without its stop token
+    is_trained: bool = True  # if so, a narrowed completion has the array `allowed`: the tokens that it chose among
+    # Called in the event loop, with a completion's index and its new tokens, as they are sampled. It gets each once.
     on_tokens: Callable[[int, list[int]], None] | None = None
     media: Media = ()  # among `prompt_ids`; its completions have them too
 
     @property
     def prompt(self) -> ModelInput:
         return ModelInput(self.prompt_ids, self.media)
+
+    @property
+    def keeps_the_likeliest(self) -> bool:
+        return self.top_p < 1 or self.top_k is not None
 
     def with_prompt(self, prompt: ModelInput) -> Self:
         return replace(self, prompt_ids=prompt.token_ids, media=prompt.media)

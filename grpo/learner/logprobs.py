@@ -1,4 +1,7 @@
-"""Computes the log-probabilities and entropies of the trained tokens, without ever holding the full logits."""
+"""Computes the log-probabilities and entropies of the trained tokens, without ever holding the full logits.
+
+Where the generator chose among some tokens only, both are those of the softmax over these tokens.
+"""
 
 import logging
 from dataclasses import dataclass, replace
@@ -10,12 +13,15 @@ from transformers import PreTrainedModel
 
 from grpo.learner.packing import MicroBatch
 from grpo.model.head import float32_product
+from grpo.model.masks import Masks
+from grpo.model.token_sets import ALLOWED
 
 log = logging.getLogger(__name__)
 
 # Logits held at once: what a CPU's cache takes, or enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26, "meta": 1 << 26}
 _MIN_CHUNK_WIDTH = 256
+_FORBIDDEN = -1e30  # a forbidden token's logit; -inf would give NaN in a chunk that has no allowed token
 
 
 @dataclass(frozen=True)
@@ -60,12 +66,28 @@ def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, T
     return columns[:, None], (columns == offsets)[:, None]
 
 
+def _below_their_peak(product: Tensor, part: slice, scaling: Scaling, masks: Masks | None) -> tuple[Tensor, Tensor]:
+    """Returns a chunk's logits less each row's largest allowed one, as [tokens, chunk], and that one, as [tokens]."""
+    if not masks:
+        peak = scaling(product.amax(1))
+        return scaling.less(product, peak), peak
+    logits = scaling(product).masked_fill_(masks.forbidden(part.start, product.shape[1]), _FORBIDDEN)
+    peak = logits.amax(1)
+    return logits.sub_(peak[:, None]), peak
+
+
 class _ChunkedLogprobs(torch.autograd.Function):
     """Keeps only each token's normaliser, and computes the logits again for the backward pass."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scaling: Scaling
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scaling: Scaling,
+        masks: Masks | None,
     ) -> tuple[Tensor, Tensor]:
         # Hidden is [tokens, size], weight is [vocabulary, size], and targets is [tokens].
         # Each target's product starts as NaN, so that a target outside the vocabulary can't pass for a number.
@@ -78,8 +100,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
             product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
             chosen = torch.where(here, product.gather(1, columns), chosen)
-            peak = scaling(product.amax(1))  # [tokens]
-            logits = scaling.less(product, peak)  # [tokens, chunk]
+            logits, peak = _below_their_peak(product, part, scaling, masks)
             masses = logits.exp()
             total = masses.sum(1)
             normalisers[index] = peak + total.log()
@@ -88,6 +109,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         entropy = normaliser - (normalisers.softmax(0) * means).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
         ctx.scaling = scaling
+        ctx.masks = masks
         ctx.mark_non_differentiable(entropy)
         return scaling(chosen[:, 0]) - normaliser, entropy
 
@@ -102,8 +124,11 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for part in _parts(hidden, weight):
             product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
+            gradient = scaling.less(product, normaliser).exp_()  # so far, each token's probability
+            if ctx.masks:
+                gradient.masked_fill_(ctx.masks.forbidden(part.start, product.shape[1]), 0)
             # d logprob / d logit is 1 at the target, less each token's probability. This is its negative.
-            gradient = scaling.less(product, normaliser).exp_().scatter_add_(1, columns, -here.float())
+            gradient.scatter_add_(1, columns, -here.float())
             if scaling.cap:
                 # The derivative of tanh is 1 - tanh².
                 gradient.mul_(1 - (scaling(product) * (scaling.temperature / scaling.cap)).square_())
@@ -115,22 +140,30 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 torch.mm(gradient.T, hidden, out=for_weight[part])
             if for_bias is not None:
                 for_bias[part] = gradient.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None
+        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None
 
 
 def chunked_logprobs(
-    hidden: Tensor, head: torch.nn.Linear, targets: Tensor, scaling: Scaling, vocabulary: int | None = None
+    hidden: Tensor,
+    head: torch.nn.Linear,
+    targets: Tensor,
+    scaling: Scaling,
+    vocabulary: int | None = None,
+    masks: Masks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the targets' log-probabilities and the entropies, in float32, for hidden states [tokens, size].
 
-    With `vocabulary`, they are those among that many first tokens.
+    With `vocabulary`, they are those among that many first tokens, and with `masks` among the allowed ones.
     """
     weight: Tensor = head.weight
     bias: Tensor | None = head.bias
     if vocabulary:
         weight = weight[:vocabulary]
         bias = None if bias is None else bias[:vocabulary]
-    return _ChunkedLogprobs.apply(hidden, weight, bias, targets, scaling)  # type: ignore[no-any-return,no-untyped-call]
+    logprobs, entropy = _ChunkedLogprobs.apply(hidden, weight, bias, targets, scaling, masks)  # type: ignore[no-untyped-call]
+    if masks:  # rounding would leave a forced token a trace of a gradient
+        logprobs = logprobs.masked_fill(masks.is_forced, 0)
+    return logprobs, entropy
 
 
 class Logprobs:
@@ -156,11 +189,15 @@ class Logprobs:
 
     def __call__(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         """Returns the log-probability and the entropy at each trained token."""
+        masks = Masks(batch.tables[ALLOWED], batch.arrays[ALLOWED]) if ALLOWED in batch.tables else None
         if self.chunked:
             scaling = replace(self._scaling, temperature=batch.temperature or self._scaling.temperature)
             head = model.get_output_embeddings()
-            return chunked_logprobs(hidden_states(model, batch), head, batch.targets, scaling, self._vocabulary)
-        logprobs = self._own_logits(model, batch)[:, : self._vocabulary].log_softmax(1)
+            return chunked_logprobs(hidden_states(model, batch), head, batch.targets, scaling, self._vocabulary, masks)
+        logits = self._own_logits(model, batch)[:, : self._vocabulary]
+        if masks:
+            logits = logits.masked_fill(masks.forbidden(0, logits.shape[1]), _FORBIDDEN)
+        logprobs = logits.log_softmax(1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(1)
         return logprobs.gather(1, batch.targets[:, None])[:, 0], entropy
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from grpo.media import Media, ModelInput
 from grpo.model.attention import Blocks
-from grpo.types import TrainingSample, shared_length
+from grpo.types import TrainingSample, shared_length, zeros_of
 
 Samples = list[TrainingSample]
 
@@ -41,7 +41,8 @@ class MicroBatch:
     temperature: float | None  # which its samples share
     predictors: Tensor  # the place, in the flattened input, whose output predicts the token
     targets: Tensor  # the token itself
-    arrays: dict[str, Tensor]  # the samples' named arrays
+    arrays: dict[str, Tensor]  # the samples' named arrays; an entry is 0 if its sample lacks the array
+    tables: dict[str, list[bytes]]  # the distinct entries of each array of bytes, whose tensor has their places here
     samples: Tensor  # the number of the token's sample, from 0
     lengths: Tensor  # the trained tokens of its sample
     episode_lengths: Tensor  # the trained tokens of its episode
@@ -80,12 +81,20 @@ class Packer:
         def for_each_token(values: Iterable[int]) -> Tensor:
             return self._joined(map(np.full, lengths, values))
 
+        arrays = {}
+        tables = {}
+        for name, rows in _rows_by_name(samples).items():
+            if isinstance(rows[0][0], bytes):
+                tables[name], rows = _numbered(rows)
+            arrays[name] = at_trained_tokens(rows)
+
         return MicroBatch(
             layout=layout,
             temperature=samples[0].temperature,
             predictors=self._joined(places[at - 1] for places, at in zip(layout.places, trained, strict=True)),
             targets=at_trained_tokens(sample.token_ids for sample in samples),
-            arrays={name: at_trained_tokens(sample.arrays[name] for sample in samples) for name in samples[0].arrays},
+            arrays=arrays,
+            tables=tables,
             samples=for_each_token(range(len(samples))),
             lengths=for_each_token(lengths),
             episode_lengths=for_each_token(s.episode_tokens or own for s, own in zip(samples, lengths, strict=True)),
@@ -183,6 +192,22 @@ class Padded(Packer):
         pairs = sum(len(row) ** 2 / 2 for row in rows)
         places = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
         return Layout(inputs, flat.media, self.size(samples), pairs, places)
+
+
+def _rows_by_name(samples: Samples) -> dict[str, list[list[Any]]]:
+    """Returns each array's entries, sample by sample. A sample that lacks an array has zeros there."""
+    zeros = zeros_of(sample.arrays for sample in samples)
+    return {
+        name: [sample.arrays.get(name) or [zero] * len(sample.token_ids) for sample in samples]
+        for name, zero in zeros.items()
+    }
+
+
+def _numbered(rows: list[list[bytes]]) -> tuple[list[bytes], list[list[int]]]:
+    """Returns the distinct entries, and the rows with each entry's place among those."""
+    places: dict[bytes, int] = {}
+    numbers = [[places.setdefault(entry, len(places)) for entry in row] for row in rows]
+    return list(places), numbers
 
 
 class _Branch(NamedTuple):

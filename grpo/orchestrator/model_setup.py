@@ -7,8 +7,11 @@ from pathlib import Path
 
 import torch
 
+from grpo.config import RolloutConfig
 from grpo.config.root import Config
 from grpo.errors import InputError
+from grpo.generator.grammars import Grammars
+from grpo.generator.vllm.constraints import NUCLEUS_NEEDS_A_BOUND
 from grpo.generator.vllm.server import VllmSettings, flags_in, generator_kind, warn_of_rounding
 from grpo.learner.distillation import open_teacher
 from grpo.learner.policy import LearnerSettings
@@ -31,6 +34,7 @@ class ModelSetup:
     def __init__(self, config: Config, inputs: Inputs, learners: int) -> None:
         """Takes in `learners` the number of the learner's ranks on this node, or 0 for a command that only samples."""
         self.generator_kind = generator_kind(config.generator)
+        _refuse_inexact_sampling(config, self.generator_kind)
         self.placement = find_placement(config, self.generator_kind, learners)
         self.dtype = hardware.compute_dtype(config.model.dtype, torch.device(self.placement.learner.device))
         self.source = Source.of(config.model)
@@ -39,6 +43,24 @@ class ModelSetup:
         self.source.vision.must_be_expected = self.generator_kind != "embedded" or torchrun_rank() is not None
         if self.source.vision.is_expected and config.teacher and config.teacher.url:
             raise InputError("teacher.url: a served teacher is not shown images. Set teacher.name in its place.")
+
+
+def _refuse_inexact_sampling(config: Config, kind: Kind) -> None:
+    """Refuses narrowed sampling where a server could not supply what it takes to train on that exactly."""
+    for task in config.by_task.values():
+        rollout = task.rollout
+        if kind != "embedded" and rollout.top_p < 1 and not rollout.top_k:
+            raise InputError(task.about(NUCLEUS_NEEDS_A_BOUND))
+        is_narrowed = _has_grammar(rollout) or rollout.top_p < 1 or rollout.top_k
+        if is_narrowed and config.teacher and config.teacher.url:
+            raise InputError(
+                "teacher.url: a served teacher can't score a token among those that rollout.choices, json_schema, "
+                "top_p or top_k allowed. Set teacher.name in its place, or remove those settings."
+            )
+
+
+def _has_grammar(rollout: RolloutConfig) -> bool:
+    return rollout.choices is not None or rollout.json_schema is not None
 
 
 def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
@@ -59,6 +81,7 @@ def find_placement(config: Config, kind: Kind, learners: int) -> Placement:
 
 
 def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: int) -> VllmSettings:
+    tasks = config.by_task.values()
     return VllmSettings(
         config=config.generator,
         limits=config.supervisor,
@@ -70,7 +93,11 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         episodes_in_flight=config.max_episodes_in_flight,
         vocabulary=source.vocabulary,
         longrope_threshold=longrope_threshold(source.config),
-        has_stop_strings=any(task.rollout.stop for task in config.by_task.values()),
+        grammars=Grammars(source.tokenizer, source.vocabulary),
+        has_stop_strings=any(task.rollout.stop for task in tasks),
+        has_grammars=any(_has_grammar(task.rollout) for task in tasks),
+        has_agents=any(task.agent for task in tasks),
+        top_k=max(task.rollout.top_k or 0 for task in tasks) or None,
         is_hybrid=is_hybrid(source.config),
         vision=source.vision if source.vision.is_expected else None,
         head_dtype=source.head_dtype,

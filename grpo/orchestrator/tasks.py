@@ -101,7 +101,7 @@ def _for_evaluation(task: Task, prompts: Prompts, config: Config) -> Task:
         "top_p": config.eval.top_p,
         "top_k": config.eval.top_k,
     }
-    return replace(task, prompts=prompts, settings=task.settings.model_copy(update=sampling))
+    return replace(task, prompts=prompts, settings=task.settings.model_copy(update=sampling), is_trained=False)
 
 
 def read_prompts(task: TaskSettings, source: "Source", rendering: DataConfig, rows: Rows) -> Prompts:

@@ -12,6 +12,7 @@ import msgspec
 from grpo.config import SupervisorConfig, TeacherConfig
 from grpo.errors import InputError, RunError
 from grpo.http_client import HttpClient, HttpError, Unavailable, retrying
+from grpo.model.token_sets import ALLOWED
 from grpo.model.vocabulary import impossible_beyond, within
 from grpo.supervisor import Supervisor, Wait
 from grpo.types import Episode, Tokenizer, TrainingSample
@@ -92,6 +93,11 @@ class ServedTeacher:
     async def _logprobs(self, sample: TrainingSample) -> list[float]:
         if sample.media:
             raise RunError("An episode has an image, which a served teacher is not shown. Set teacher.name instead.")
+        if ALLOWED in sample.arrays:
+            raise RunError(
+                "An episode has a constrained reply, such as a forced tool call, and a served teacher can't score it "
+                "among the allowed tokens. Set teacher.name instead."
+            )
         token_ids = within(sample, self._vocabulary).token_ids
         try:
             reply: Any = await retrying(_RETRY_SECONDS)(self._send, "POST", "/v1/completions", _request(token_ids))

@@ -48,6 +48,7 @@ class Task:
     settings: RolloutConfig
     seed: int
     grading: Grading = Grading()
+    is_trained: bool = True  # else it is an evaluation's
     groups_being_scored: int = 0
 
     async def tokenize(self, requests: list[RolloutRequest]) -> list[Prompt]:
@@ -60,7 +61,7 @@ class Task:
         group = Group(request.group_id, request.ref, prompt, request.policy_version, temperature=settings.temperature)
         if prompt.fault:
             log.warning("%s Its episodes count as failed.", prompt.fault)
-            group.episodes = [Episode(fate=Fate.FAILED) for _ in range(settings.group_size)]
+            group.episodes = [Episode(fate=Fate.FAILED, error=prompt.fault) for _ in range(settings.group_size)]
             return group
         seed = request.ref.seed(self.seed)
         if settings.stop:
@@ -70,7 +71,8 @@ class Task:
         await self.environment.play(group, await self._sampling_request(prompt, seed), generator)
         versions = [completion.policy_version for episode in group.episodes for completion in episode.completions]
         group.policy_version = min(versions, default=request.policy_version)
-        group.generation_seconds = time.monotonic() - began
+        waited = time.monotonic() - began
+        group.generation_seconds = waited - group.agent_seconds - group.environment_seconds
 
         began = time.monotonic()
         self.groups_being_scored += 1
@@ -113,4 +115,5 @@ class Task:
             top_p=self.settings.top_p,
             top_k=self.settings.top_k,
             grammar=await self.environment.grammar_for(prompt),
+            is_trained=self.is_trained,
         )

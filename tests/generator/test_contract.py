@@ -1,6 +1,7 @@
 """What every generator must do: the embedded one on both of its paths, real vLLM, and the scripted server."""
 
 import asyncio
+import json
 import math
 import random
 from collections import Counter
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+from grpo.errors import InputError
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.embedded.padded import PaddedBatch
 from grpo.generator.embedded.sampling import Sequence
@@ -23,6 +25,7 @@ from grpo.model.weights import WeightStream
 from grpo.supervisor import Gate, Thread
 from grpo.types import PromptRef
 from tests.support import families, naive, real_vllm, tiny
+from tests.support.narrowed import CHOICES, SCHEMA, STOPS, after_a_choice, allowed_sets, text_of
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
 ROUNDING = 2e-3
@@ -171,6 +174,73 @@ async def test_a_cancelled_request_leaves_it_working(served):
     await asyncio.sleep(0.02)
     flying.cancel()
     assert naive.gap(model, REQUEST.prompt_ids, await generator.generate(REQUEST)) < ROUNDING
+
+
+async def test_a_grammar_leaves_the_tokens_that_fit_beside_requests_with_none_or_another(served):
+    generator, model = served
+    request = replace(REQUEST, samples=12, max_new_tokens=30, stop_ids=STOPS, temperature=0.8)
+    requests = [replace(request, grammar=CHOICES), replace(request, grammar=SCHEMA), request]
+    chosen, written, free = await asyncio.gather(*map(generator.generate, requests))
+
+    assert {text_of(completion) for completion in chosen} <= {"up", "upper", "é"}
+    assert {completion.token_ids[-1] for completion in chosen + written} == STOPS
+    for completion in chosen:
+        tokens = completion.token_ids
+        assert allowed_sets(completion) == [after_a_choice(tokens[:place]) for place in range(len(tokens))]
+    for completion in written:
+        assert json.loads(text_of(completion)) in [{"n": number} for number in range(20)]
+    for completion in chosen + written:
+        expected = naive.logprobs_among(model, REQUEST.prompt_ids, completion.token_ids, allowed_sets(completion), 0.8)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=ROUNDING)
+    assert not free[0].arrays
+    assert naive.gap(model, REQUEST.prompt_ids, free, 0.8) < ROUNDING
+
+
+async def test_top_k_and_top_p_name_the_tokens_that_they_kept(served):
+    generator, model = served
+    ways = [{"top_k": 1}, {"top_k": 30}, {"top_k": 60, "top_p": 0.6}, {"top_k": 2, "grammar": CHOICES}]
+    if not generator.is_vllm:
+        ways += [{"top_p": 0.7}, {"top_k": 1000}]
+    requests = [replace(REQUEST, max_new_tokens=6, stop_ids=STOPS, temperature=0.8, **way) for way in ways]
+    for request, reply in zip(requests, await asyncio.gather(*map(generator.generate, requests)), strict=True):
+        for completion in reply:
+            tokens, kept = completion.token_ids, allowed_sets(completion)
+            for place, row in enumerate(naive.distributions(model, REQUEST.prompt_ids, tokens, 0.8).exp().tolist()):
+                among = after_a_choice(tokens[:place]) if request.grammar else range(tiny.VOCABULARY)
+                assert kept[place] == naive.likeliest(row, among, request.top_k, request.top_p)
+            expected = naive.logprobs_among(model, REQUEST.prompt_ids, tokens, kept, 0.8)
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=ROUNDING)
+
+
+async def test_an_evaluation_is_narrowed_and_keeps_no_sets(served):
+    generator, model = served
+    request = replace(REQUEST, max_new_tokens=3, top_p=0.001, is_trained=False)
+    for completion in await generator.generate(request):
+        likeliest = naive.distributions(model, REQUEST.prompt_ids, completion.token_ids).argmax(1)
+        assert (completion.token_ids, completion.arrays) == (likeliest.tolist(), {})
+
+
+async def test_a_bad_grammar_fails_its_own_request_alone(served):
+    generator, _ = served
+    requests = [replace(REQUEST, stop_ids=STOPS, grammar=grammar) for grammar in ("start: missing", CHOICES)]
+    refusal, reply = await asyncio.gather(*map(generator.generate, requests), return_exceptions=True)
+    assert isinstance(refusal, InputError)
+    assert "missing" in str(refusal)
+    assert [completion.finish_reason for completion in reply] == ["stop"] * 4
+
+
+@pytest.mark.parametrize("narrowing", [{}, {"grammar": SCHEMA, "top_k": 5}])
+async def test_a_listener_gets_each_token_once_and_before_the_end(served, narrowing):
+    generator, _ = served
+    request = replace(REQUEST, samples=10, stop_ids=STOPS, **narrowing)
+    pieces = [[] for _ in range(10)]
+    reply = await generator.generate(replace(request, on_tokens=lambda index, tokens: pieces[index].append(tokens)))
+    assert [[token for piece in own for token in piece] for own in pieces] == [one.token_ids for one in reply]
+    assert max(map(len, pieces)) > 1
+    for streamed, whole in zip(reply, await generator.generate(request), strict=True):
+        assert (streamed.token_ids, streamed.finish_reason) == (whole.token_ids, whole.finish_reason)
+        assert streamed.logprobs == pytest.approx(whole.logprobs, abs=ROUNDING)
+        assert not narrowing or allowed_sets(streamed) == allowed_sets(whole)
 
 
 def test_a_recurrent_model_samples_rightly_from_prompts_of_unequal_length():

@@ -24,6 +24,23 @@ def logprobs(model, prompt, completion, temperature=1.0):
     return distributions(model, prompt, completion, temperature)[range(len(completion)), completion]
 
 
+def logprobs_among(model, prompt, completion, allowed, temperature=1.0):
+    rows = distributions(model, prompt, completion, temperature)
+    places = zip(rows, completion, allowed, strict=True)
+    return torch.stack([row[token] - row[sorted(tokens)].exp().sum().log() for row, token, tokens in places])
+
+
+def likeliest(probabilities, among, top_k, top_p):
+    """Holtzman et al., 2020: of the top k tokens, the fewest that have top_p of their probability."""
+    ranked = sorted(among, key=lambda token: -probabilities[token])[:top_k]
+    wanted = top_p * sum(probabilities[token] for token in ranked)
+    kept = set()
+    for token in ranked:
+        if top_p == 1 or sum(probabilities[one] for one in kept) < wanted:
+            kept.add(token)
+    return kept
+
+
 @torch.no_grad()
 def gap(model, prompt, episodes, temperature=1.0):
     gaps = [(logprobs(model, prompt, e.token_ids, temperature) - torch.tensor(e.logprobs)).abs() for e in episodes]

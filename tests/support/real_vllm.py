@@ -44,12 +44,12 @@ class RealServer:
 
 @pytest.fixture(scope="session")
 def real_server(tiny_model, tmp_path_factory):
-    """Started as a run starts it, but with the model's own sampling defaults on. Stop strings give it a tokenizer."""
+    """Started as a run starts it, but with the model's own sampling defaults on. It takes grammars and top-k."""
     (folder := tmp_path_factory.mktemp("vllm")).joinpath("logs").mkdir()
     settings = map("=".join, ENVIRONMENT.items())
     command = ["env", *settings, "sh", "-c", 'exec "$0" serve "$@" --generation-config auto', PROGRAM]
     parts = {"model": {"name": str(tiny_model)}, "generator": {"command": command}, "run": {"dir": str(folder)}}
-    config = Config(data={"train": "-"}, rewards=["x"], rollout={"stop": ["x"]}, **parts)
+    config = Config(data={"train": "-"}, rewards=["x"], rollout={"choices": ["x", "y"], "top_k": 64}, **parts)
     server, done = RealServer(folder, run_token(folder)), threading.Event()
 
     async def keep():

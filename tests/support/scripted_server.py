@@ -13,9 +13,11 @@ import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 
+import llguidance
 import torch
 from aiohttp import web
 from safetensors.torch import load_file
@@ -44,6 +46,8 @@ class ScriptedServer:
         self.faults, self.calls, self.requests, self.peers = list(faults), Counter(), [], deque(maxlen=10)
         self.description = {"dtype": "float32", "logprobs_mode": "processed_logprobs", "context": context}
         self.description |= {"gpu": None, "broadcast": True, "quantization": None, "kv_cache_dtype": "auto"}
+        self.description |= {"max_logprobs": -1, "has_tokenizer": True, "grammar_backend": "guidance"}
+        self.description |= {"leaves_reasoning_free": False, "llguidance": version("llguidance")}
         self.routes, self.engines, self.tokens, self.token_seconds = dict(ROUTES), 1, 0, 0
         self.port, self._folder, self._workers, self._token = 0, folder, workers, token
         self.forget()
@@ -113,10 +117,31 @@ class ScriptedServer:
                 return web.Response(text="<html>Gateway</html>")
         if call == "/metrics":
             return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {self.tokens}.0\n')
+        if call == COMPLETE and body.get("stream"):
+            return await self._stream(request, body, action)
         reply = await self._reply(call, body, action)
         if call == COMPLETE and action:
             _spoil(reply["choices"], action)
         return web.json_response(reply)
+
+    async def _stream(self, request, body, action):
+        """The actions "break off", "error event" and "end early" come after three tokens."""
+        self.requests.append(body | {"label": self.label})
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        sent = 0
+        async for index, piece in self._pieces(body):
+            await response.write(f"data: {json.dumps({'choices': [piece | {'index': index}]})}\n\n".encode())
+            sent += 1
+            if action and sent == 3:
+                break
+        if action == "break off":
+            request.transport.close()
+            return response
+        if action == "error event":
+            await response.write(b'data: {"error": {"message": "scripted failure", "code": 500}}\n\n')
+        await response.write(b"data: [DONE]\n\n")
+        return response
 
     async def _reply(self, call, body, action):
         match call:
@@ -178,26 +203,65 @@ class ScriptedServer:
         return {"checksum": str(checksum), "moved": ["experts"] * (action == "scramble")}
 
     async def sample(self, body):
+        choices = [{"token_ids": [], "logprobs": {"token_logprobs": [], "top_logprobs": []}} for _ in range(body["n"])]
+        async for index, piece in self._pieces(body):
+            choices[index]["token_ids"] += piece["token_ids"]
+            choices[index]["finish_reason"] = piece["finish_reason"]
+            for name, values in piece["logprobs"].items():
+                choices[index]["logprobs"][name] += values
+        return choices
+
+    async def _pieces(self, body):
+        """Each sample's index with its next token, as in a stream."""
         chances = [torch.Generator().manual_seed(body["seed"] + index) for index in range(body["n"])]
-        choices = [
-            {"token_ids": [], "logprobs": {"token_logprobs": []}, "finish_reason": "length"} for _ in range(body["n"])
-        ]
+        grammar = body.get("structured_outputs", {}).get("grammar")
+        matchers = {index: llguidance.LLMatcher(self._tokens, grammar) for index in range(body["n"]) if grammar}
+        going = list(range(body["n"]))
         tokens, cache = torch.tensor([body["prompt"]] * body["n"]), {}
-        for _ in range(body["max_tokens"]):
+        for length in range(1, body["max_tokens"] + 1):
             await asyncio.sleep(self.token_seconds)
             self.tokens += body["n"]
             while self.paused:
                 await asyncio.sleep(0.002)
-            logprobs = (self.model.next_logits(tokens, cache) / body["temperature"]).log_softmax(-1)
+            logits = self.model.next_logits(tokens, cache) / body["temperature"]
+            for index in matchers.keys() & going:
+                logits[index, torch.tensor(list(matchers[index].compute_logit_bias())) == 0] = -torch.inf
+            logprobs = _top(logits, body["top_k"], body["top_p"]).log_softmax(-1)
             tokens = torch.stack(
                 [torch.multinomial(p.exp(), 1, generator=c) for p, c in zip(logprobs, chances, strict=True)]
             )
-            for choice, (token,), row in zip(choices, tokens.tolist(), logprobs, strict=True):
-                if choice["finish_reason"] == "length":
-                    choice["token_ids"].append(token)
-                    choice["logprobs"]["token_logprobs"].append(row[token].item())
-                    choice["finish_reason"] = "stop" if token in body["stop_token_ids"] else "length"
-        return choices
+            for index in list(going):
+                token, row = tokens[index].item(), logprobs[index].clamp(min=-9999)
+                top = {f"token_id:{one}": row[one].item() for one in [token, *row.topk(body["logprobs"])[1].tolist()]}
+                reason = (
+                    "stop" if token in body["stop_token_ids"] else "length" if length == body["max_tokens"] else None
+                )
+                if reason:
+                    going.remove(index)
+                elif grammar:
+                    matchers[index].consume_token(token)
+                found = {"token_logprobs": [row[token].item()], "top_logprobs": [top]}
+                yield index, {"token_ids": [token], "logprobs": found, "finish_reason": reason}
+            if not going:
+                return
+
+    @cached_property
+    def _tokens(self):
+        """As in vLLM, a grammar that names no stop token ends with the tokenizer's own."""
+        tokenizer = Path(self._folder, "tokenizer.json").read_text()
+        return llguidance.LLTokenizer(tokenizer, n_vocab=self.description["vocabulary"])
+
+
+def _top(logits, top_k, top_p):
+    """As in vLLM, top-k keeps every token that ties with the kth."""
+    if top_k:
+        logits = logits.masked_fill(logits < logits.topk(min(top_k, logits.shape[1]))[0][:, -1:], -torch.inf)
+    if top_p < 1:
+        rising, order = logits.sort()
+        is_left_out = rising.softmax(1).cumsum(1) <= 1 - top_p
+        is_left_out[:, -1] = False
+        logits = logits.scatter(1, order, rising.masked_fill(is_left_out, -torch.inf))
+    return logits
 
 
 def _midway(action):

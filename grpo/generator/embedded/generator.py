@@ -7,7 +7,7 @@ import math
 import random
 from collections import deque
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from grpo.errors import InputError
 from grpo.generator.embedded.continuous import ContinuousBatch
 from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.sampling import Sequence
+from grpo.generator.grammars import Grammars
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.model.fused import fuse_norms
 from grpo.model.hardware import expect_changing_shapes
@@ -62,8 +64,30 @@ class _Job:
     """Holds those sequences of a request that share a slot of the batch."""
 
     sequences: list[Sequence]
+    first_index: int  # of its first sequence, among the request's
     done: asyncio.Future[None]
     version: int = -1  # of the weights when it joined the batch
+    refusal: InputError | None = None  # of its grammar
+    streamed: dict[int, int] = field(default_factory=dict)  # by index, the tokens that `on_tokens` has had
+
+    @property
+    def request(self) -> Request:
+        return self.sequences[0].request
+
+    @property
+    def over(self) -> bool:
+        return bool(self.refusal) or all(sequence.over for sequence in self.sequences)
+
+    def stream(self) -> None:
+        """Gives the request's listener the tokens that it has not had."""
+        on_tokens = self.request.on_tokens
+        if not on_tokens:
+            return
+        for index, sequence in enumerate(self.sequences, self.first_index):
+            new_tokens = sequence.token_ids[self.streamed.get(index, 0) :]
+            if new_tokens and not sequence.abandoned:
+                self.streamed[index] = len(sequence.token_ids)
+                on_tokens(index, new_tokens)
 
 
 class EmbeddedGenerator:
@@ -83,6 +107,7 @@ class EmbeddedGenerator:
     ) -> None:
         decoder: Any = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._decode = partial(decoder.decode, skip_special_tokens=False)
+        self._grammars = Grammars(tokenizer, model.config.get_text_config().vocab_size)
         self._supervisor = supervisor
         self._thread = thread
         self._may_run = may_run
@@ -119,7 +144,7 @@ class EmbeddedGenerator:
         sequences = [Sequence(request, random.Random(request.seed + i), self._decode) for i in range(request.samples)]
         loop = asyncio.get_running_loop()
         width = self._width
-        jobs = [_Job(sequences[i : i + width], loop.create_future()) for i in range(0, len(sequences), width)]
+        jobs = [_Job(sequences[i : i + width], i, loop.create_future()) for i in range(0, len(sequences), width)]
         self._waiting += jobs
         self._changed.notify()
         try:
@@ -130,6 +155,8 @@ class EmbeddedGenerator:
             for sequence in sequences:
                 sequence.abandoned = True
             raise
+        if refusal := jobs[0].refusal:
+            raise refusal
         return [sequence.completion(job.version) for job in jobs for sequence in job.sequences]
 
     async def _serve(self) -> None:
@@ -140,7 +167,9 @@ class EmbeddedGenerator:
             self._running += joining
             await self._thread.call(self._advance, joining)
             self._supervisor.watch.working()
-            finished = [job for job in self._running if all(sequence.over for sequence in job.sequences)]
+            for job in self._running:
+                job.stream()
+            finished = [job for job in self._running if job.over]
             for job in finished:
                 self._running.remove(job)
                 if not job.done.cancelled():
@@ -152,14 +181,27 @@ class EmbeddedGenerator:
         while self._waiting and len(joining) < self._batch.room and tokens < _PREFILL_TOKENS:
             job = self._waiting.popleft()
             joining.append(job)
-            tokens += len(job.sequences[0].request.prompt_ids)
+            tokens += len(job.request.prompt_ids)
         return joining
 
     @torch.inference_mode()
     def _advance(self, joining: list[_Job]) -> None:
         for job in joining:
             job.version = self._version
-        self._batch.advance([job.sequences for job in joining])
+            self._give_matchers(job)
+        accepted = [job.sequences for job in joining if not job.refusal]
+        if accepted or self._batch.busy:
+            self._batch.advance(accepted)
+
+    def _give_matchers(self, job: _Job) -> None:
+        request = job.request
+        if request.grammar is None:
+            return
+        try:
+            for sequence in job.sequences:
+                sequence.matcher = self._grammars.start(request.grammar, request.stop_ids)
+        except InputError as error:  # it is this request's alone, and `generate` raises it
+            job.refusal = error
 
     def _copy(self, weights: WeightStream, version: int) -> None:
         device = self._model.device

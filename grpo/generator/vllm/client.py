@@ -1,20 +1,25 @@
 """Speaks vLLM's HTTP protocol with one server. No reply is trusted until it has been checked."""
 
+import contextlib
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar, cast
+from typing import Annotated, Any, Self, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 
 from grpo.errors import RunError
+from grpo.generator.grammars import with_ending
 from grpo.generator.protocol import Request
+from grpo.generator.vllm.constraints import alternatives_for
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
+from grpo.generator.vllm.replies import Choices, check_ending, piece_of
 from grpo.http_client import HttpClient, HttpError, Reply, Unavailable
 from grpo.storage.secret import is_loopback
-from grpo.types import Completion, FinishReason, shared_length
+from grpo.types import Completion, shared_length
 
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
@@ -36,31 +41,12 @@ _DESCRIPTION_KEYS = {
     "broadcast",
     "quantization",
     "kv_cache_dtype",
+    "max_logprobs",
+    "has_tokenizer",
+    "grammar_backend",
+    "leaves_reasoning_free",
+    "llguidance",
 }
-
-
-# Decoding into these checks the types, and skips the rest of a reply, which is most of it.
-class _Token(msgspec.Struct):
-    logprob: float | None
-
-
-class _Logprobs(msgspec.Struct):
-    token_logprobs: list[float | None] = []
-    content: list[_Token] = []  # the route for images gives this in place of `token_logprobs`
-
-
-class _Choice(msgspec.Struct):
-    token_ids: list[int]
-    logprobs: _Logprobs
-    finish_reason: str
-
-
-class _Completions(msgspec.Struct):
-    choices: list[_Choice]
-
-
-class _Generated(_Completions):
-    prompt_token_ids: list[int]
 
 
 class _Label(msgspec.Struct):
@@ -230,24 +216,72 @@ class Client:
     async def complete(
         self, request: Request, cache_salt: str, policy_version: int, images: ImagePrompt | None = None
     ) -> list[Completion]:
-        sampling = _sampling_settings(request)
+        route, body = self._sampling_call(request, cache_salt, images)
+        reply = await self._call("POST", route, json=body)
+        pieces = self._pieces(self._decode(reply, Choices), reply, request, policy_version)
+        with self._reading(reply):
+            if len(pieces) != request.samples:
+                raise ValueError(f"{len(pieces)} completions, for a request of {request.samples}")
+            for piece in pieces:
+                check_ending(len(piece.token_ids), piece.finish_reason, request)
+        return pieces
+
+    async def stream(
+        self,
+        request: Request,
+        cache_salt: str,
+        policy_version: int,
+        images: ImagePrompt | None,
+        on_piece: Callable[[Completion], None],
+    ) -> None:
+        """Samples one completion, and hands over its tokens as they arrive."""
+        length = 0
+        has_ended = False
+
+        def on_line(line: bytes) -> None:
+            nonlocal length, has_ended
+            if not line.startswith(b"data: {"):
+                return
+            event = self._decode(line.removeprefix(b"data: "), Choices)
+            if event.error:
+                raise Unavailable(f"a stream ended with {bytes(event.error)[:300].decode(errors='replace')}")
+            for choice, piece in zip(event.choices, self._pieces(event, line, request, policy_version), strict=True):
+                length += len(piece.token_ids)
+                has_ended = choice.finish_reason is not None
+                if has_ended or length > request.max_new_tokens:
+                    with self._reading(line):
+                        check_ending(length, piece.finish_reason, request)
+                on_piece(piece)
+
+        route, body = self._sampling_call(request, cache_salt, images)
+        await self._call("POST", route, json=body | {"stream": True}, on_line=on_line)
+        if not has_ended:
+            raise Unavailable("a stream ended before its completion did")
+
+    def _sampling_call(
+        self, request: Request, cache_salt: str, images: ImagePrompt | None
+    ) -> tuple[str, dict[str, Any]]:
+        """Returns the route and the body."""
+        sampling = _sampling_settings(request) | {"logprobs": self._alternatives(request)}
         body = {"return_token_ids": True, "cache_salt": cache_salt}
         if images:
             body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}
-            reply = await self._call("POST", _GENERATE, json=body | {"sampling_params": sampling})
-            generated = self._decode(reply, _Generated)
-            self._check_expansion(generated.prompt_token_ids, request.prompt_ids)
-            choices = generated.choices
-        else:
-            body |= {"prompt": request.prompt_ids, "return_tokens_as_token_ids": True}
-            reply = await self._call("POST", "/v1/completions", json=body | sampling)
-            choices = self._decode(reply, _Completions).choices
-        try:
-            if len(choices) != request.samples:
-                raise ValueError(f"{len(choices)} completions, for a request of {request.samples}")
-            return [_completion(choice, request, policy_version) for choice in choices]
-        except ValueError as error:
-            raise self._malformed(error, reply) from error
+            return _GENERATE, body | {"sampling_params": sampling}
+        body |= {"prompt": request.prompt_ids, "return_tokens_as_token_ids": True}
+        return "/v1/completions", body | sampling
+
+    def _alternatives(self, request: Request) -> int:
+        """Returns how many top log-probabilities are needed, besides that of the sampled token."""
+        if not request.is_trained or not request.top_k:
+            return 0
+        return alternatives_for(request.top_k, self.workers[0]["vocabulary"])
+
+    def _pieces(self, found: Choices, reply: bytes, request: Request, policy_version: int) -> list[Completion]:
+        if found.prompt_token_ids is not None:
+            self._check_expansion(found.prompt_token_ids, request.prompt_ids)
+        with_alternatives = self._alternatives(request) > 0
+        with self._reading(reply):
+            return [piece_of(choice, request, policy_version, with_alternatives) for choice in found.choices]
 
     def _check_expansion(self, theirs: list[int], ours: list[int]) -> None:
         """Checks that the server expanded a prompt's images into the same tokens as the learner did."""
@@ -285,16 +319,18 @@ class Client:
             raise RunError(f"The server at {self.url} refused a request: {error}. {cure}") from error
 
     def _decode(self, reply: bytes, shape: type[T]) -> T:
-        try:
+        with self._reading(reply):
             return msgspec.json.decode(reply, type=shape)
-        except msgspec.DecodeError as error:
-            raise self._malformed(error, reply) from error
 
-    def _malformed(self, cause: Exception, reply: bytes) -> RunError:
-        return RunError(
-            f"The server at {self.url} sent a malformed reply: {cause}. Check that it is {VERSIONS}, "
-            f"with no proxy that rewrites replies. It began: {reply[:300].decode(errors='replace')}"
-        )
+    @contextlib.contextmanager
+    def _reading(self, reply: bytes) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, msgspec.DecodeError) as error:
+            raise RunError(
+                f"The server at {self.url} sent a malformed reply: {error}. Check that it is {VERSIONS}, "
+                f"with no proxy that rewrites replies. It began: {reply[:300].decode(errors='replace')}"
+            ) from error
 
 
 def _cure_for_a_refusal(status: int) -> str:
@@ -320,26 +356,9 @@ def _sampling_settings(request: Request) -> dict[str, Any]:
         "repetition_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
-        "logprobs": 0,  # of the sampled token, and of no alternatives
     }
     if request.stop:
         settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
+    if request.grammar is not None:
+        settings["structured_outputs"] = {"grammar": with_ending(request.grammar, request.stop_ids)}
     return settings
-
-
-def _completion(choice: _Choice, request: Request, policy_version: int) -> Completion:
-    given = choice.logprobs.token_logprobs or [token.logprob for token in choice.logprobs.content]
-    logprobs = cast(list[float], given)
-    token_ids = choice.token_ids
-    if choice.finish_reason in ("abort", "error"):
-        raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
-    if not 0 < len(token_ids) == len(logprobs) <= request.max_new_tokens:
-        raise ValueError(f"{len(token_ids)} tokens with {len(logprobs)} log-probabilities")
-    if None in given:  # JSON has no other way to say NaN
-        raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
-    at_stop_string = bool(request.stop) and choice.finish_reason == "stop"
-    stopped = token_ids[-1] in request.stop_ids or at_stop_string
-    if not stopped and len(token_ids) < request.max_new_tokens:
-        raise ValueError(f"a completion that ends after {len(token_ids)} tokens, with no stop token")
-    reason: FinishReason = "stop" if stopped else "length"
-    return Completion(request.prompt_ids, token_ids, logprobs, reason, policy_version, media=request.media)

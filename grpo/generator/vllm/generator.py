@@ -1,12 +1,14 @@
 """Samples with a pool of vLLM servers. A group goes to the least loaded one with the newest weights, and stays."""
 
+import asyncio
 import contextlib
 import logging
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,12 +17,14 @@ from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
 from grpo.generator.vllm import broadcast
 from grpo.generator.vllm.client import SET_UP, Client, WeightsVersion, is_torn
+from grpo.generator.vllm.constraints import NUCLEUS_NEEDS_A_BOUND, with_allowed_tokens
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
+from grpo.generator.vllm.streams import Diverged, Stream
 from grpo.http_client import Unavailable, retrying
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
@@ -29,6 +33,7 @@ from grpo.storage.secret import run_token
 from grpo.supervisor import Child, Supervisor, Thread
 from grpo.types import Completion
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _CPU = Devices()
@@ -89,14 +94,41 @@ class VllmGenerator:
     async def generate(self, request: Request) -> list[Completion]:
         if self._config.urls:  # such a server may have no tokenizer, and would refuse stop strings
             request = replace(request, stop=())
-        images = None
+        if request.is_trained and request.top_p < 1 and not request.top_k:
+            raise InputError(NUCLEUS_NEEDS_A_BOUND)
+        if request.grammar is not None:  # a bad grammar is refused here, with a better message than the server's
+            await self._grammar_thread.call(self._pool.settings.grammars.start, request.grammar, request.stop_ids)
+        with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
+            if request.on_tokens:
+                completions = await self._stream_all(request, request.on_tokens)
+            else:
+                completions = await self._patiently(self._try, request, await self._images_of(request))
+        if request.grammar is None and not (request.is_trained and request.top_k):
+            return completions
+        return await self._grammar_thread.call(self._with_allowed_tokens, completions, request)
+
+    def _with_allowed_tokens(self, completions: list[Completion], request: Request) -> list[Completion]:
+        settings = self._pool.settings
+        return [with_allowed_tokens(one, request, settings.grammars, settings.vocabulary) for one in completions]
+
+    async def _images_of(self, request: Request) -> ImagePrompt | None:
         vision = self._pool.settings.vision
         if vision and request.media:
-            images = await self._image_thread.call(ImagePrompt.of, request.prompt, vision)
+            return await self._image_thread.call(ImagePrompt.of, request.prompt, vision)
+        return None
+
+    async def _stream_all(self, request: Request, on_tokens: Callable[[int, list[int]], None]) -> list[Completion]:
+        """Gives each completion a request of its own, since after a failure each goes on from other tokens."""
+        request = replace(request, session=request.session or Session())
+        streams = [Stream(request, index, on_tokens) for index in range(request.samples)]
+        spawn = self._pool.supervisor.spawn
+        await asyncio.gather(*(spawn("generator", self._patiently(self._try_stream, stream)) for stream in streams))
+        return [stream.completion for stream in streams]
+
+    async def _patiently(self, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:
         patience = min(self._pool.settings.limits.stall_timeout / 4, _MOST_RETRY_SECONDS)
         try:
-            with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
-                return await retrying(patience)(self._try, request, images)
+            return await retrying(patience)(attempt, *arguments)
         except Unavailable as error:
             raise RunError(
                 f"A request to the generator failed again and again for {patience:g} s; the last time: {error}. "
@@ -114,6 +146,7 @@ class VllmGenerator:
         pool = self._pool
         config = self._config
         enter = self._stack.enter_async_context
+        self._grammar_thread = await enter(Thread("allowed tokens"))
         if pool.settings.vision:
             self._image_thread = await enter(Thread("images"))
         replicas = [Replica(pool, partial(str, url)) for url in config.urls]
@@ -215,11 +248,26 @@ class VllmGenerator:
         return settled and any(replica.serving for replica in replicas)
 
     async def _try(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
+        async with self._a_replica(request) as replica:
+            return await replica.complete(request, images)
+
+    async def _try_stream(self, stream: Stream) -> None:
+        if stream.is_over:  # the last try failed only after its last token
+            return
+        request = stream.next_try()
+        images = await self._images_of(request)
+        try:
+            async with self._a_replica(request) as replica:
+                await replica.stream(request, images, stream.take)
+        except Diverged:
+            log.warning("A constrained reply is cut, as its stream broke off and could not be sampled alike again.")
+
+    @contextlib.asynccontextmanager
+    async def _a_replica(self, request: Request) -> AsyncIterator[Replica]:
         await self._pool.changed.until(lambda: any(replica.serving for replica in self._replicas))
         session = request.session or Session()
-        replica = self._replica_for(session)
         try:
-            return await replica.complete(request, images)
+            yield self._replica_for(session)
         except Unavailable:
             self._replica_of.pop(session, None)  # the next try may go elsewhere
             raise

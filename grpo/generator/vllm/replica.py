@@ -13,7 +13,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,6 +22,7 @@ from grpo.generator.protocol import Request
 from grpo.generator.vllm import health
 from grpo.generator.vllm.broadcast import Broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Report, WeightsVersion, on_loopback
+from grpo.generator.vllm.constraints import unfit_for_grammars, unfit_for_top_k
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
@@ -94,9 +95,24 @@ class Replica:
 
     async def complete(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         """Sends the request to this server. Call it only while `serving`."""
+        async with self._sampling(request) as (client, weights):
+            return await client.complete(request, weights.label, weights.number, images)
+
+    async def stream(
+        self, request: Request, images: ImagePrompt | None, on_piece: Callable[[Completion], None]
+    ) -> None:
+        """Is `complete` for one completion, whose tokens are handed over as they arrive."""
+        async with self._sampling(request) as (client, weights):
+            await client.stream(request, weights.label, weights.number, images, on_piece)
+
+    @contextlib.asynccontextmanager
+    async def _sampling(self, request: Request) -> AsyncIterator[tuple[Client, WeightsVersion]]:
+        """Counts a request as open, and makes the server a suspect if that fails."""
         client = self.client
         weights = self.loaded
         assert weights is not None
+        if request.grammar is not None and (problem := unfit_for_grammars(client.workers[0])):
+            raise RunError(self._refusal(problem))  # only an agent's request gets this far
         self.open_requests += 1
         try:
             async with self._checking:
@@ -105,9 +121,8 @@ class Replica:
                     await self._check_label(weights)
                 self._requests_sent += 1
             try:
-                completions = await client.complete(request, weights.label, weights.number, images)
+                yield client, weights
                 self._pool.supervisor.watch.working()
-                return completions
             finally:
                 self._requests_sent -= 1
         except Unavailable as error:
@@ -207,15 +222,20 @@ class Replica:
             earlier = counts
 
     def _check_settings(self, found: Report) -> None:
-        problem = _mismatch(found, self._pool.settings)
-        if not problem:
-            return
+        settings = self._pool.settings
+        if problem := _mismatch(found, settings):
+            raise InputError(self._refusal(problem))
+        if settings.has_agents and not self.has_served and (problem := unfit_for_grammars(found)):
+            log.warning("The run ends if an agent forces a tool or asks for JSON. %s", self._refusal(problem))
+
+    def _refusal(self, problem: str) -> str:
         if self._config.nodes:
-            raise InputError(
+            return (
                 f"generator.nodes: the server at {self.client.url} {problem.partition('. ')[0]}. "
                 "Give `grpo generator` the learner's config, with model.dtype set if their hardware differs."
             )
-        raise InputError(f"generator.urls: the server at {self.client.url} {problem}.")
+        key = "generator.args" if self._server else "generator.urls"
+        return f"{key}: the server at {self.client.url} {problem}."
 
     async def _follow_weights(self) -> None:
         """Loads each new version of the weights into the server. It raises Unavailable when the server is lost."""
@@ -311,4 +331,6 @@ def _mismatch(found: Report, needed: VllmSettings) -> str | None:
             f"has a context of {found['context']} tokens, and so uses LongRoPE's long factors where the learner "
             f"uses the short ones. Start it with --max-model-len {needed.longrope_threshold}"
         )
-    return None
+    if needed.has_grammars and (problem := unfit_for_grammars(found)):
+        return problem
+    return unfit_for_top_k(found, needed.top_k)

@@ -18,6 +18,8 @@ from typing import Any
 
 from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
+from grpo.generator.grammars import Grammars
+from grpo.generator.vllm.constraints import GRAMMAR_FLAGS, alternatives_for
 from grpo.model.head import has_float32_head
 from grpo.model.placement import Devices, Kind
 from grpo.model.vision import Vision
@@ -56,13 +58,21 @@ class VllmSettings:
     episodes_in_flight: int
     vocabulary: int
     longrope_threshold: int | None  # its context must not be longer
+    grammars: Grammars
     has_stop_strings: bool
+    has_grammars: bool  # a task's settings constrain its replies
+    has_agents: bool  # whose calls may ask for a grammar, or may never
+    top_k: int | None  # the largest that a task trains with
     is_hybrid: bool
     starting_version: int | None  # the policy version of the weights that a server starts with, if one has them
     vision: Vision | None = None  # if the run has images
     head_dtype: str = "auto"  # the setting model.head_dtype
     config_changes: dict[str, Any] = field(default_factory=dict)  # that an adapter makes to the shape of `model`
     tokenizer: str | None = None  # an adapter may have its own
+
+    @property
+    def may_get_grammars(self) -> bool:
+        return self.has_grammars or self.has_agents
 
 
 def find_program(config: GeneratorConfig) -> str | None:
@@ -156,6 +166,10 @@ def _flags_with_values(settings: VllmSettings, devices: Devices) -> dict[str, ob
         # Weights of another shape than the files' come with the first sync.
         "--load-format": "dummy" if settings.config_changes else "hf",
     }
+    if settings.may_get_grammars:
+        flags |= GRAMMAR_FLAGS
+    if settings.top_k:
+        flags["--max-logprobs"] = alternatives_for(settings.top_k, settings.vocabulary)
     if settings.tokenizer not in (None, settings.model):
         flags["--tokenizer"] = settings.tokenizer
     if "--max-num-seqs" not in users_flags and "--max-num-batched-tokens" not in users_flags:
@@ -199,8 +213,8 @@ def _feature_flags(settings: VllmSettings, devices: Devices) -> list[str]:
     if settings.vision:
         flags += _vision_flags(settings.vision)
     else:
-        # With a tokenizer the API process decodes text that only stop strings need, and falls behind the GPU.
-        if not settings.has_stop_strings:
+        # With a tokenizer the API process decodes text that nobody reads, and falls behind the GPU.
+        if not settings.has_stop_strings and not settings.may_get_grammars:
             flags.append("--skip-tokenizer-init")
         flags.append("--language-model-only")
     if not devices.gpus:

@@ -4,6 +4,7 @@ Its methods report errors where they can, since raising one leaves the other wor
 """
 
 import contextlib
+import importlib.metadata
 import itertools
 import traceback
 from pathlib import Path
@@ -33,6 +34,8 @@ class Worker:
     def grpo_describe(self: Any) -> Report:
         """Reports this worker's settings. The run tells by the keys whether this extension matches its own."""
         config = self.model_config
+        grammars = self.vllm_config.structured_outputs_config
+        llguidance = next(iter(importlib.metadata.distributions(name="llguidance")), None)
         return {
             "dtype": str(config.dtype).removeprefix("torch."),
             "logprobs_mode": config.logprobs_mode,
@@ -42,6 +45,11 @@ class Worker:
             "broadcast": isinstance(self.weight_transfer_engine, Engine),
             "quantization": config.quantization,
             "kv_cache_dtype": self.cache_config.cache_dtype,
+            "max_logprobs": config.max_logprobs,
+            "has_tokenizer": not config.skip_tokenizer_init,
+            "grammar_backend": grammars.backend,
+            "leaves_reasoning_free": bool(grammars.reasoning_parser) and not grammars.enable_in_reasoning,
+            "llguidance": llguidance and llguidance.version,
         }
 
     def grpo_load(self: Any, folder: str, checksum: str) -> Report:

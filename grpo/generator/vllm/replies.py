@@ -1,0 +1,73 @@
+"""Reads the completions in vLLM's replies. A function raises ValueError for one that is malformed."""
+
+from typing import cast
+
+import msgspec
+
+from grpo.generator.protocol import Request
+from grpo.http_client import Unavailable
+from grpo.types import Arrays, Completion, FinishReason
+
+# An array that is only on its way to constraints.py: each token's likeliest alternatives, still as JSON.
+ALTERNATIVES = "alternatives"
+
+
+# Decoding into these checks the types, and skips the rest of a reply, which is most of it.
+class _Token(msgspec.Struct):
+    logprob: float | None
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[msgspec.Raw] = []
+    content: list[_Token] = []  # the route for images gives this in place of the other two
+
+
+class Choice(msgspec.Struct):
+    """Holds one completion of a reply, or in a stream its newest tokens."""
+
+    token_ids: list[int]
+    logprobs: _Logprobs
+    finish_reason: str | None = None
+
+
+class Choices(msgspec.Struct):
+    """Holds a whole reply, or one event of a stream."""
+
+    choices: list[Choice] = []
+    prompt_token_ids: list[int] | None = None  # from the route for images
+    error: msgspec.Raw = msgspec.Raw()  # in a stream, whose status has gone out before
+
+
+def piece_of(choice: Choice, request: Request, policy_version: int, with_alternatives: bool) -> Completion:
+    """Returns the choice's tokens as a completion. Its finish reason is `length` unless it has stopped."""
+    found = choice.logprobs
+    given = found.token_logprobs or [token.logprob for token in found.content]
+    token_ids = choice.token_ids
+    if choice.finish_reason in ("abort", "error"):
+        raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
+    if not len(token_ids) == len(given) <= request.max_new_tokens:
+        raise ValueError(f"{len(token_ids)} tokens with {len(given)} log-probabilities")
+    if None in given:  # JSON has no other way to say NaN
+        raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
+    arrays: Arrays = {}
+    if with_alternatives:
+        arrays[ALTERNATIVES] = found.top_logprobs or [token.top_logprobs for token in found.content]
+        if len(arrays[ALTERNATIVES]) != len(token_ids):
+            raise ValueError(f"{len(token_ids)} tokens without the top log-probabilities of each")
+    at_stop_string = bool(request.stop) and choice.finish_reason == "stop"
+    stopped = at_stop_string or not request.stop_ids.isdisjoint(token_ids[-1:])
+    reason: FinishReason = "stop" if stopped else "length"
+    logprobs = cast(list[float], given)
+    return Completion(
+        request.prompt_ids, token_ids, logprobs, reason, policy_version, arrays=arrays, media=request.media
+    )
+
+
+def check_ending(length: int, reason: FinishReason, request: Request) -> None:
+    """Checks that a completion has ended where it should."""
+    if not 0 < length <= request.max_new_tokens:
+        raise ValueError(f"{length} tokens, for a request of up to {request.max_new_tokens}")
+    if reason != "stop" and length < request.max_new_tokens:
+        raise ValueError(f"a completion that ends after {length} tokens, with no stop token")
