@@ -16,6 +16,7 @@ from grpo.config.root import Config
 from grpo.errors import InputError, RunError
 from grpo.generator.vllm import health, nodes
 from grpo.generator.vllm.client import Client, on_loopback
+from grpo.generator.vllm.memory import check_tensor_parallel
 from grpo.generator.vllm.server import VllmSettings, find_program, log_tail, new_server, no_program
 from grpo.http_client import Unavailable
 from grpo.model import hardware
@@ -189,6 +190,7 @@ def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, 
     servers = find_placement(config, "owned", learners=0).generators
     dtype = hardware.compute_dtype(config.model.dtype, torch.device(servers[0].device))
     source = Source.of(config.model)
+    check_tensor_parallel(source.config, config.generator.tensor_parallel)
     tasks = config.by_task.values()
     context = 0  # this node reads no data, so only the settings can tell how long a prompt is
     if all(task.data.max_prompt_tokens or task.agent for task in tasks):

@@ -17,7 +17,7 @@ class DryRun(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.peak = 0
-        self._now = 0
+        self.now = 0
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -34,8 +34,8 @@ class DryRun(TorchDispatchMode):
         return result
 
     def _add(self, count: int) -> None:
-        self._now += count
-        self.peak = max(self.peak, self._now)
+        self.now += count
+        self.peak = max(self.peak, self.now)
 
 
 def _storages(values: Any) -> set[torch.UntypedStorage]:

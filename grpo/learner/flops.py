@@ -4,18 +4,16 @@ import torch
 from transformers import PreTrainedModel
 
 from grpo.learner.packing import MicroBatch
+from grpo.model.cards import card_named
 from grpo.model.shape import attention_shapes
 from grpo.model.source import language_model
-
-# Dense bfloat16 TFLOP/s, by a part of the device's name. The first match counts.
-_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak * 1e12 for part, peak in _PEAKS.items() if part in name), None)
+    card = card_named(torch.cuda.get_device_name(device))
+    return card.flops("bfloat16") if card else None
 
 
 class FlopCount:

@@ -1,127 +1,171 @@
 """Estimates the learner's memory without loading a weight.
 
-What stays for the whole run follows from the number of parameters. What a micro-batch adds is measured, by running
-the model's own forward and backward pass on the meta device.
+What stays for the whole run follows from the shapes of the parameters. activations.py measures what a micro-batch adds.
 """
 
-from functools import cached_property
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterable
+from typing import Self
 
 import torch
 
-from grpo.learner import logprobs, out_of_memory, packing
-from grpo.learner.dry_run import DryRun, FusedAttentionMode
+from grpo.config import LearnerConfig, RolloutConfig
+from grpo.learner.activations import Activations, Pass
 from grpo.learner.policy import LearnerSettings, Root, adapted
-from grpo.model import packs
-from grpo.model.shape import cached_per_token
+from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
-from grpo.types import TrainingSample
 
 # Assumed, as no tensor holds them: the CUDA context and its libraries' work space, or on a CPU torch itself.
 _RUNTIME_BYTES = 1e9
+_NCCL_BYTES = 1e9
 _ALLOCATOR_SLACK = 1.05
 
 
+class _Weights:
+    """Counts the values in some parameters."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
+        self._shapes = Counter(parameter.shape or torch.Size([1]) for parameter in parameters)
+
+    def share(self, ranks: int = 1) -> int:
+        """Returns one rank's values. FSDP splits the first axis, and pads it: 8 stacked experts don't split 24 ways."""
+        return sum(count * math.ceil(shape[0] / ranks) * shape[1:].numel() for shape, count in self._shapes.items())
+
+    def gathered(self, ranks: int) -> int:
+        return ranks * self.share(ranks)
+
+
+class _Model:
+    """Holds the sizes of the policy or of a teacher."""
+
+    def __init__(self, root: Root, settings: LearnerSettings, group_size: int, dtype: torch.dtype) -> None:
+        self.all = _Weights(root.parameters())
+        self.trained = _Weights(parameter for parameter in root.parameters() if parameter.requires_grad)
+        layers = [set(layer.parameters()) for layer in root.layers]
+        largest_layer = max(layers, key=lambda layer: _Weights(layer).share(), default=set())
+        outside_layers = set(root.parameters()).difference(*layers)
+        self.layer = _Weights(largest_layer)
+        self.trained_in_layer = _Weights(parameter for parameter in largest_layer if parameter.requires_grad)
+        self.rest = _Weights(outside_layers)
+        self.trained_in_rest = _Weights(parameter for parameter in outside_layers if parameter.requires_grad)
+        self.activations = Activations(root, settings, group_size, dtype)
+
+
 class Memory:
-    """Estimates the bytes that the learner needs for one model and its settings."""
+    """Estimates the bytes that the learner needs for one model and its settings.
+
+    `ranks` are those that one copy of the model is sharded over, which under hybrid sharding are one node's.
+    """
 
     def __init__(self, source: Source, settings: LearnerSettings, group_size: int, dtype: torch.dtype) -> None:
         self._settings = settings
         self._config = settings.config
-        self._group_size = group_size
-        self._dtype = dtype
-        self._root = Root(adapted(source.skeleton(dtype), settings))
-        self.parameters = sum(parameter.numel() for parameter in self._root.parameters())
-        self._trained = sum(parameter.numel() for parameter in self._root.parameters() if parameter.requires_grad)
-        self.weights = dtype.itemsize * self.parameters
-        teacher = settings.teacher.skeleton(dtype).parameters() if settings.teacher else ()
-        self._teacher = dtype.itemsize * sum(parameter.numel() for parameter in teacher)
-        self.cache_per_token = dtype.itemsize * cached_per_token(source.config)
+        self._width = dtype.itemsize
+        self._heads = [shape.heads for shape in attention_shapes(source.config)]
+        self._policy = _Model(Root(adapted(source.skeleton(dtype), settings)), settings, group_size, dtype)
+        self._teacher = None
+        if settings.teacher:
+            teacher = settings.teacher.skeleton(dtype).requires_grad_(False)
+            self._teacher = _Model(Root(teacher), settings, group_size, dtype)
+        self.parameters = self._policy.all.share()
+        self.trained_parameters = self._policy.trained.share()
+        self.weights = self._width * self.parameters
+        self.can_checkpoint = self._policy.activations.can_checkpoint
 
-    @property
-    def offloaded(self) -> int:
-        """Returns the bytes on the host: float32 master weights and AdamW's two moments, if they are kept there."""
-        return 12 * self._trained if self._config.offload_optimizer else 0
+    def using(self, config: LearnerConfig) -> Self:
+        """Returns the estimate for other settings of memory. The two share what they have measured."""
+        other = copy.copy(self)
+        other._config = config
+        return other
+
+    def why_no_context_parallel(self, ranks: int) -> str | None:
+        """Says what keeps so many ranks from sharing a micro-batch along its length."""
+        if ranks == 1:
+            return None
+        for model in filter(None, (self._policy, self._teacher)):
+            if model.activations.why_not_packed:
+                return model.activations.why_not_packed
+        heads = math.gcd(*self._heads)
+        return f"{ranks} does not divide its {heads} attention heads" if heads % ranks else None
 
     def learner(self, ranks: int) -> float:
         """Returns the bytes that each rank needs on its device."""
-        return _RUNTIME_BYTES + _ALLOCATOR_SLACK * self.tensors(ranks)
+        runtime = _RUNTIME_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
+        return runtime + _ALLOCATOR_SLACK * self.tensors(ranks)
 
-    def tensors(self, ranks: int) -> float:
+    def tensors(self, ranks: int) -> int:
         """Returns the most bytes that a rank's tensors hold at one time."""
+        return self.state(ranks) + self.passes(ranks)
+
+    def state(self, ranks: int) -> int:
+        """Returns the bytes that a rank holds for the whole run: weights, gradients and the optimizer's state."""
+        values = self._policy.all.share(ranks)
+        trained = self._policy.trained.share(ranks)
+        on_the_host = self._config.offload_optimizer
         # In float32: the gradient, and unless they are on the host, AdamW's two moments.
-        state = self._trained * (4 if self._config.offload_optimizer else 12)
+        optimizer = trained * (4 if on_the_host else 12)
         if ranks == 1:
-            return self.weights + self._masters + state + self._frozen_models + self._activations
-        # Sharded weights are stored in float32, apart from LoRA's base.
-        shards = self.weights + 4 * self._trained if self._settings.lora else 4 * self.parameters
-        return (shards + state + self._frozen_models) / ranks + self._gathered + self._activations
+            has_masters = self._width < 4 and not on_the_host
+            weights = self._width * values + (4 * trained if has_masters else 0)
+        elif self._settings.lora:  # sharded weights are stored in float32, apart from LoRA's base
+            weights = self._width * (values - trained) + 4 * trained
+        else:
+            weights = 4 * values
+        return weights + optimizer + self._frozen_models(ranks)
 
-    @property
-    def _masters(self) -> int:
-        """Returns the bytes of the float32 master weights that a single rank keeps on its device, beside the model."""
-        if self._dtype.itemsize >= 4 or self._config.offload_optimizer:
-            return 0
-        return 4 * self._trained
+    def passes(self, ranks: int) -> int:
+        """Returns the most bytes that a pass of any model adds: its activations, and the weights that it gathers."""
+        return max(self._pass_of(model, ranks) for model in (self._policy, self._teacher) if model)
 
-    @property
-    def _frozen_models(self) -> int:
-        """Returns the bytes of the reference model and the teacher."""
+    def offloaded_optimizer(self, ranks: int) -> int:
+        """Returns a rank's bytes of float32 master weights and AdamW's two moments, if the host keeps them."""
+        return 12 * self._policy.trained.share(ranks) if self._config.offload_optimizer else 0
+
+    def offloaded_activations(self, ranks: int) -> int:
+        """Returns a rank's bytes of activations, if the host keeps them."""
+        return sum(self._policy.activations.of(self._pass(ranks)).kept) if self._config.offload_activations else 0
+
+    def on_the_host(self, ranks: int) -> int:
+        return self.offloaded_optimizer(ranks) + self.offloaded_activations(ranks)
+
+    def _frozen_models(self, ranks: int) -> int:
+        """Returns a rank's bytes of the reference model and the teacher."""
+        values = self._teacher.all.share(ranks) if self._teacher else 0
         policy_is_its_own_reference = self._settings.lora and not self._settings.is_warm_started
         if self._config.kl_coef and not policy_is_its_own_reference:
-            return self.weights + self._teacher
-        return self._teacher
+            values += self._policy.all.share(ranks)
+        return self._width * values
 
-    @property
-    def _gathered(self) -> int:
-        """Returns the bytes of what FSDP holds whole at one time: two layers, and all that is in no layer."""
-        layers = [sum(parameter.numel() for parameter in layer.parameters()) for layer in self._root.layers]
-        parameters = self.parameters - sum(layers) + 2 * max(layers, default=0)
-        width = self._dtype.itemsize
-        if self._settings.lora:
-            return parameters * width
-        # A trained weight also has a gradient, and a float32 buffer in which that is reduced.
-        return parameters * (2 * width + 4)
+    def _pass(self, ranks: int) -> Pass:
+        config = self._config
+        can_share = ranks > 1 and not self.why_no_context_parallel(config.context_parallel)
+        sharing = config.context_parallel if can_share else 1
+        return Pass(config.micro_batch_tokens, config.activation_checkpointing, sharing)
 
-    @cached_property
-    def _activations(self) -> int:
-        """Returns the most bytes that a forward and backward pass over the fullest micro-batch adds."""
-        model = self._root.model.to(self._dtype)
-        meta = torch.device("meta")
-        is_packed = not packs.why_unsuited(model, self._settings.context)
-        if is_packed:
-            packs.set_attention(model, packs.IMPLEMENTATION)
-        if self._config.activation_checkpointing and out_of_memory.can_checkpoint_activations(self._root):
-            out_of_memory.checkpoint_activations(self._root)
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # its gradient joins a sum that is counted already
-                parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
-        for layer in self._root.layers:  # for each layer, since checkpointing calls it again in the backward pass
-            layer.forward = FusedAttentionMode()(layer.forward)
-        packer = packing.Packed(meta, self._dtype) if is_packed else packing.Padded(meta, self._dtype)
-        batch = packer.micro_batch(self._fullest_micro_batch(is_packed))
-        with DryRun() as memory:
-            hidden = logprobs.hidden_states(model, batch)
-            head = model.get_output_embeddings()
-            # No name holds the results, as that would keep them alive through the backward pass.
-            logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
-        return int(memory.peak)
+    def _pass_of(self, model: _Model, ranks: int) -> int:
+        footprint = model.activations.of(self._pass(ranks))
+        activations = footprint.peak_when_offloaded if self._config.offload_activations else footprint.peak
+        if ranks == 1:
+            return activations
+        width = self._width
+        rest = width * model.rest.gathered(ranks)
+        rests_gradient = width * model.trained_in_rest.gathered(ranks)
+        # FSDP holds the layer at work, the buffer that it came in, and the next one's.
+        layers = 3 * width * model.layer.gathered(ranks)
+        # A gradient is reduced in a float32 buffer, which lasts while the layer before it is at work.
+        layers += 4 * model.trained_in_layer.gathered(ranks)
+        among_the_layers = rest + rests_gradient + layers + activations
+        # What is in no layer is gathered through a buffer first, and is reduced last, when the activations are gone.
+        at_the_ends = max(2 * rest, rests_gradient + 4 * model.trained_in_rest.gathered(ranks))
+        return max(among_the_layers, at_the_ends + layers)
 
-    def _fullest_micro_batch(self, is_packed: bool) -> list[TrainingSample]:
-        """Makes up as many samples of the greatest length as one micro-batch takes."""
-        longest = self._settings.max_episode_tokens
-        context = self._settings.context
-        prompt = max(context - longest, 1)
-        room = max(self._config.micro_batch_tokens, context)
-        shortest = 1 if is_packed else longest  # padding makes every row as long as the longest
-        samples: list[TrainingSample] = []
-        for index in range(self._config.groups_per_step * self._group_size):
-            group, index_in_group = divmod(index, self._group_size)
-            if not is_packed or index_in_group == 0:  # in a pack, a group's prompt stands once
-                room -= prompt
-            length = min(longest, room)
-            if length < shortest and samples:
-                break
-            tokens = [group] * prompt + [index] * length
-            samples.append(TrainingSample(tokens, [False] * prompt + [True] * length))
-            room -= length
-        return samples
+
+def is_hybrid(
+    source: Source, settings: LearnerSettings, dtype: torch.dtype, on_each_node: int, gpu_bytes: float
+) -> bool:
+    """Says whether each node gets a whole copy of the model. `auto` says so if a node's ranks have room for one."""
+    if settings.config.sharding in ("hybrid", "full"):
+        return settings.config.sharding == "hybrid"
+    return Memory(source, settings, RolloutConfig().group_size, dtype).learner(on_each_node) <= gpu_bytes

@@ -10,7 +10,7 @@ Kind = Literal["embedded", "owned", "attached"]
 
 _LEAST_SHARED_MEMORY = 512 << 20
 # A generator's share of a GPU's memory, unless generator.gpu_memory is set.
-_ALONE = 0.9
+ALONE = 0.9
 _BESIDE_LEARNER = 0.3
 _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
 
@@ -77,7 +77,7 @@ def place(
     start = 0 if shared and kind == "embedded" else min(learners, len(gpus) - needed)
     generators = []
     for first in range(start, start + needed, width):
-        default_memory = _BESIDE_LEARNER if first < learners else _ALONE
+        default_memory = _BESIDE_LEARNER if first < learners else ALONE
         own_gpus = tuple(gpus[first : first + width])
         generators.append(Devices(own_gpus, f"cuda:{first}", config.gpu_memory or default_memory))
     learner_memory = 1.0

@@ -13,6 +13,7 @@ from grpo.config.root import Config
 from grpo.data.doubts import go_on, refuse
 from grpo.orchestrator.context import RunContext
 from grpo.orchestrator.inputs import Inputs, read_inputs
+from grpo.orchestrator.limits import check_agents_context
 from grpo.orchestrator.loop import BatchSource, TrainingLoop
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.resume import Start, begin, find_start
@@ -56,6 +57,8 @@ async def build(run: RunContext) -> Training | None:
     await _show_to_the_outside(run)
     learners = ranks.on_this_node if ranks else 1
     setup = await set_up(run.config, inputs, run.supervisor, run.stack, run.learner_thread, learners)
+    if not resumes:  # a run that has begun goes on with the model's context, as its settings may not change
+        check_agents_context(run.config, setup.model.source.context)
     return await _load(run, start, inputs, setup, ranks)
 
 

@@ -14,6 +14,7 @@ from grpo.config.root import Config
 from grpo.generator.protocol import Generator
 from grpo.orchestrator.bounds import bounds_of
 from grpo.orchestrator.inputs import Inputs
+from grpo.orchestrator.limits import check_workers
 from grpo.orchestrator.tasks import PreparedTask, open_environments, users_code
 from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
 from grpo.rollout.evaluation import Evaluation
@@ -66,15 +67,18 @@ async def set_up(
 ) -> Setup:
     """Takes in `learners` the number of the learner's ranks on this node, or 0 for a command that only samples."""
     paths = RunPaths(Path.cwd() / config.run.dir)
+    await thread.call(check_workers, config)
     bounds = await thread.call(bounds_of, config)
     executor = await thread.call(Executor, users_code(config, inputs), bounds, supervisor, paths)
     await stack.enter_async_context(executor)
     await thread.call(importlib.import_module, "grpo.orchestrator.engines")  # and torch, while the workers load
+    from grpo.generator.vllm.memory import check_tensor_parallel
     from grpo.orchestrator.model_setup import ModelSetup
 
     await executor.ready()
     model = await thread.call(ModelSetup, config, inputs, learners)
     source = model.source
+    check_tensor_parallel(source.config, config.generator.tensor_parallel)
 
     served_teacher = None
     if learners and config.teacher and config.teacher.url:

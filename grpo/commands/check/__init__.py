@@ -17,6 +17,7 @@ from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
 from grpo.monitor.console import Console
 from grpo.orchestrator.inputs import Inputs
+from grpo.orchestrator.limits import check_workers
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
     """Raises an InputError that lists every problem. If there is none, `sample` asks for a forecast too."""
     stack.enter_context(Console().showing_log())
+    check_workers(config)  # before any of them starts
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
     paths = RunPaths(folder)
     paths.logs.mkdir()

@@ -4,19 +4,21 @@ import logging
 from dataclasses import dataclass
 
 from grpo.commands.check.bench import Bench
-from grpo.commands.check.memory import show_memory
+from grpo.commands.check.memory import check_server_here, show_memory
 from grpo.commands.check.task_trial import TriedTask
 from grpo.commands.check.token_text import marked
 from grpo.config import SupervisorConfig, TeacherConfig
 from grpo.config.root import Config
 from grpo.data.demonstrations import Demonstrations
 from grpo.errors import InputError
+from grpo.generator.vllm.memory import check_tensor_parallel
 from grpo.generator.vllm.server import generator_kind
 from grpo.learner import objective
 from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
 from grpo.orchestrator.inputs import read_demonstrations
+from grpo.orchestrator.limits import check_agents_context
 from grpo.orchestrator.model_setup import find_placement
 from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
 from grpo.rollout.own_advantage import advantage_jobs
@@ -62,6 +64,10 @@ async def try_run(tasks: list[TriedTask], bench: Bench) -> TriedRun:
     if not source:
         return TriedRun(demonstrations, can_train=False)
     await bench.attempt(source.check_context, context)
+    await bench.attempt(check_agents_context, config, source.context)
+    await bench.attempt(check_tensor_parallel, source.config, config.generator.tensor_parallel)
+    if kind == "owned" and placement.generators:
+        await bench.attempt(check_server_here, config, source, context, placement.generators[0])
     fits = await bench.attempt(show_memory, config, source, context, kind, placement)
     return TriedRun(demonstrations, can_train=bool(fits))
 

@@ -1,0 +1,60 @@
+"""Refuses settings that ask for more than the machine or the model has. Nothing here needs torch."""
+
+from dataclasses import dataclass
+
+from grpo.config.root import Config
+from grpo.errors import InputError
+from grpo.learner import host_memory
+
+# A worker takes 30 MB before it has loaded any of the users' code, and hardly any code takes less than 10 MB.
+_LEAST_PROCESS_BYTES = 40e6
+
+
+@dataclass(frozen=True)
+class _Workers:
+    key: str
+    count: int
+
+
+def workers_bytes(config: Config) -> float:
+    """Returns the least memory that the processes take which the settings ask for by number."""
+    return _LEAST_PROCESS_BYTES * sum(workers.count for workers in _asked_for(config))
+
+
+def check_workers(config: Config, room: float | None = None) -> None:
+    """Refuses more processes than `room` bytes hold, which by default are those that are free here."""
+    room = host_memory.free_bytes() if room is None else room
+    needed = workers_bytes(config)
+    if needed <= room:
+        return
+    largest = max(_asked_for(config), key=lambda workers: workers.count)
+    most = largest.count - int((needed - room) // _LEAST_PROCESS_BYTES) - 1
+    cure = f"Set it to well under {most:,}" if most > 1 else "Lower it and the other `workers`"
+    raise InputError(
+        f"{largest.key}: is {largest.count:,}. The run's workers would take {needed / 1e9:,.1f} GB of memory or more, "
+        f"and there are {room / 1e9:,.1f} GB. {cure}, or remove it for the default."
+    )
+
+
+def _asked_for(config: Config) -> list[_Workers]:
+    """Lists the pools whose size is set. Jobs of one role that ask for the same number share their processes."""
+    pools: dict[tuple[str, int], _Workers] = {}
+    for task in config.by_task.values():
+        counts = {f"rewards.{reward.name}": reward.workers for reward in task.rewards}
+        counts["environment"] = task.environment.workers if task.environment else None
+        counts["agent"] = task.agent.workers if task.agent else None
+        for key, count in counts.items():
+            if count:
+                role = key.partition(".")[0]
+                pools.setdefault((role, count), _Workers(task.key(f"{key}.workers"), count))
+    return list(pools.values())
+
+
+def check_agents_context(config: Config, of_the_model: int | None) -> None:
+    for task in config.by_task.values():
+        wanted = task.agent.max_context if task.agent else None
+        if wanted and of_the_model and wanted > of_the_model:
+            raise InputError(
+                f"{task.key('agent.max_context')}: is {wanted:,}, beyond the model's context of {of_the_model:,} "
+                f"tokens. Set it to {of_the_model} or less."
+            )
