@@ -59,7 +59,7 @@ def test_the_estimate_is_within_a_tenth_of_a_real_step(tmp_path, cpus_chunks, na
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_deep_model_with_an_episode_over_the_micro_batch_is_within_a_tenth(tmp_path, cpus_chunks, checkpointing):
-    source = Source.open(str(families.save(tmp_path, "qwen3", num_hidden_layers=7)))
+    source = Source.open(str(families.save(tmp_path, "qwen3", num_hidden_layers=5)))
     config = LearnerConfig(groups_per_step=2, micro_batch_tokens=8, activation_checkpointing=checkpointing)
     settings = LearnerSettings(config, PROMPT + COMPLETION, COMPLETION)
     estimate = Memory(source, settings, 8, torch.float32).tensors(1)
@@ -101,9 +101,7 @@ def test_the_estimate_bounds_what_fsdp_allocates_on_one_of_eight_ranks(
 
 @pytest.fixture(scope="module")
 def qwen3_8b(tmp_path_factory):
-    folder = published.save(tmp_path_factory.mktemp("published"), "Qwen/Qwen3-8B")
-    tiny.tokenizer().save_pretrained(folder)
-    return Source.open(str(folder))
+    return Source.without_tokenizer(str(published.save(tmp_path_factory.mktemp("published"), "Qwen/Qwen3-8B")))
 
 
 LONG = LearnerSettings(LearnerConfig(activation_checkpointing=True), 32768, 30720)
@@ -112,15 +110,15 @@ LONG = LearnerSettings(LearnerConfig(activation_checkpointing=True), 32768, 3072
 def test_at_32768_tokens_the_layers_that_are_skipped_count_as_if_they_were_run(qwen3_8b, monkeypatch):
     estimate = Memory(qwen3_8b, LONG, 8, torch.bfloat16)
     by_two_layers = estimate.passes(1)
-    monkeypatch.setattr(activations, "_RUN_OF_EACH_KIND", 36)
-    assert by_two_layers == pytest.approx(Memory(qwen3_8b, LONG, 8, torch.bfloat16).passes(1), rel=0.01)
-
     inputs_of_the_layers = 36 * 32768 * 4096 * 2
     offloading = estimate.using(LONG.config.model_copy(update={"offload_activations": True}))
     assert offloading.offloaded_activations(1) == pytest.approx(inputs_of_the_layers, rel=0.01)
     assert by_two_layers - offloading.passes(1) == pytest.approx(inputs_of_the_layers * 34 / 36, rel=0.01)
     shared = estimate.using(offloading._config.model_copy(update={"context_parallel": 4}))
     assert shared.offloaded_activations(8) == pytest.approx(inputs_of_the_layers / 4, rel=0.01)
+
+    monkeypatch.setattr(activations, "_RUN_OF_EACH_KIND", 36)
+    assert by_two_layers == pytest.approx(Memory(qwen3_8b, LONG, 8, torch.bfloat16).passes(1), rel=0.01)
 
 
 def test_a_node_gets_a_whole_copy_only_if_it_has_room(qwen3_8b):
