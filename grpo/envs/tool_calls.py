@@ -33,6 +33,7 @@ class ToolCalls:
         turn, results = self.messages("", [call], ["b"])
         template.check(turn, results[0])
         self._format = self._find_format(call, self.written([call]))
+        self.opening = self._format.opening  # of a call; a stream holds back what follows it
         self.takes_several = False
         with contextlib.suppress(InputError):  # Llama's template takes one call a turn
             turn, results = self.messages("", [Call(UNKNOWN)] * 2, ["a", "b"])
