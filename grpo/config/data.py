@@ -12,7 +12,9 @@ class EvalSet(Section):
     """Names one evaluation set and its columns."""
 
     path: Annotated[Text, Trait.DATA]
-    """A file, folder, glob or Hub data set."""
+    """A file, folder, glob, Hub data set, or `reasoning-gym:NAME`."""
+    args: Annotated[dict[str, Any], Trait.SECRET] = {}
+    """The arguments of a library's data set. With the path of data.train, the others are the training set's."""
     subset: Text | None = None
     """The subset of a data set that has several."""
     split: Text | None = None
@@ -41,7 +43,9 @@ class DataConfig(Section):
     """Names the training and evaluation data, and says how rows become prompts."""
 
     train: Annotated[Text | None, Trait.DATA] = None
-    """A file, folder, glob or Hub data set. Only a class or an agent that makes its own problems needs none."""
+    """A file, folder, glob, Hub data set, or `reasoning-gym:NAME`. An environment or an agent may need none."""
+    args: Annotated[dict[str, Any], Trait.FREE, Trait.SECRET] = {}
+    """The arguments of a data set of reasoning-gym, such as {max_digits: 2, size: 5000}."""
     subset: Annotated[Text | None, Trait.FREE] = None
     """The subset of a data set that has several."""
     split: Annotated[Text | None, Trait.FREE] = None

@@ -19,27 +19,27 @@ class EnvironmentConfig(Section):
     """Names the class or the tools that answer the model's turns, and limits an episode with them."""
 
     use: Annotated[Text | None, Trait.CODE] = None
-    """A class with `reset`, and with `step` or methods that are tools, as `file.py:Name` or `package.module:Name`."""
+    """`openenv`, or a class with `reset` and with `step` or tools, as `file.py:Name` or `package.module:Name`."""
     tools: Annotated[list[Text], Trait.CODE] = []
     """Functions that the model may call, each as `file.py:function` or `package.module:function`."""
     mcp: Annotated[list[Annotated[str | list[str], BeforeValidator(_server)]], Trait.COMMAND, Trait.SECRET] = []
     """MCP servers whose tools the model may call, each as a URL or a command, as in [[python, server.py]]."""
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
-    """Keyword arguments of the class."""
+    """Keyword arguments of the class, or those of `openenv`."""
     weight: float = 1.0
     """The factor of the environment's own reward, which is called `environment`, in the sum of rewards."""
     max_turns: Count = 8
     """The model's turns in an episode."""
     max_tokens: Count | None = None
-    """An episode's tokens after the prompt, observations too; when null, max_turns times max_new_tokens."""
+    """An episode's tokens after the prompt and what `reset` adds to it. Default: max_turns times max_new_tokens."""
     max_seconds: Annotated[Seconds, Trait.FREE] = 600
     """The longest that an episode may spend in the environment."""
     timeout: Annotated[Seconds, Trait.FREE] = 30
     """The longest that one call may take."""
-    on_error: Annotated[Literal["penalize", "drop"], Trait.DECIDES_SCORE] = "penalize"
+    on_error: Annotated[Literal["penalize", "drop"], Trait.FREE] = "penalize"
     """If it raises or overruns after the model has answered: train on the episode with a penalty, or drop it."""
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
-    """End the run when it failed on more than this share of the last 100 groups."""
+    """End the run when more than this share of the last 100 groups was dropped because it failed."""
     workers: Annotated[Count | None, Trait.FREE] = None
     """Processes, shared by the environments with this number. Default: a quarter of the cores, from 2 to 8."""
 

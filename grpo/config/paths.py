@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpo.config import DataConfig, RewardConfig, Section, TaskConfig, Trait, named_sets, section_in, traits_of
+from grpo.config import DataConfig, Section, TaskConfig, Trait, named_sets, section_in, traits_of
+from grpo.config.libraries import is_made_by_a_library
 from grpo.config.root import Config
 from grpo.types import OBJECT_FILE
 
@@ -68,10 +69,13 @@ def places(tree: dict[str, Any], section: type[Section] = Config, prefix: str = 
         for kind in traits_of(field) & _KINDS_OF_PATH:
             key = f"{prefix}{name}".removesuffix(".path")  # an evaluation set is mostly written as its path alone
             yield from _places_in(Place(kind, key, tree, name))
-    if section is RewardConfig and tree.get("use") == "reward_model":
-        match tree:
-            case {"args": {"name": _} as args}:
-                yield Place(Trait.MODEL, f"{prefix}args.name", args, "name")
+    match tree:  # the arguments of built-in code
+        case {"use": "reward_model", "args": {"name": _} as args}:
+            yield Place(Trait.MODEL, f"{prefix}args.name", args, "name")
+        case {"use": "openenv", "args": {"command": _} as args}:
+            yield from _places_in(Place(Trait.COMMAND, f"{prefix}args.command", args, "command"))
+        case {"use": "verifiers", "args": {"python": _} as args}:
+            yield Place(Trait.FILE, f"{prefix}args.python", args, "python")
 
 
 def _subtrees(tree: dict[str, Any], section: type[Section], name: str) -> dict[str, Any]:
@@ -117,6 +121,8 @@ def _resolved(name: str, kind: Trait, base: Path) -> str:
     if kind is Trait.CODE:
         file, _, function = name.rpartition(":")
         return f"{absolute(file, base)}:{function}" if file.endswith((".py", OBJECT_FILE)) else name
+    if kind is Trait.DATA and is_made_by_a_library(name):
+        return name
     if kind is Trait.COMMAND:  # most of its words are no files
         is_path = bool(re.search("[./]", name)) and os.path.isfile(base / name)  # noqa: PTH113 (Path raises on a long word)
     else:

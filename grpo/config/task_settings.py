@@ -9,11 +9,22 @@ from dataclasses import dataclass
 from grpo.config.agent import AgentConfig
 from grpo.config.data import DataConfig
 from grpo.config.environment import EnvironmentConfig
+from grpo.config.libraries import (
+    OPENENV,
+    REASONING_GYM,
+    VERIFIERS,
+    OpenEnvArgs,
+    VerifiersArgs,
+    arguments,
+    folders_of_the_python,
+    is_made_by_a_library,
+)
 from grpo.config.rollout import RolloutConfig
 from grpo.config.task import RewardConfig
 from grpo.types import hashed_seed
 
 UNNAMED_TASK = "train"  # the name of the one task of a config without `tasks`
+_OPENING_TOKENS = 2048  # planned for what `reset` adds to a prompt, unless data.max_prompt_tokens is set
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,12 @@ class TaskSettings:
     rollout: RolloutConfig
     has_teacher: bool
     run_seed: int
+
+    def __post_init__(self) -> None:
+        """Names the data that an environment of `verifiers` brings along."""
+        if self.agent and self.agent.use == VERIFIERS and not self.data.train:
+            own_data = self.data.model_copy(update={"train": VERIFIERS, "args": self.agent.args})
+            object.__setattr__(self, "data", own_data)
 
     def key(self, key: str) -> str:
         """Returns the key of one of its settings as the user writes it, such as `tasks.maths.data.train`."""
@@ -93,16 +110,61 @@ class TaskSettings:
 
     def context(self, longest_prompt: int, of_the_model: int | None) -> int:
         """Returns the most tokens in a training sample."""
-        return self.agent.context(of_the_model) if self.agent else longest_prompt + self.max_episode_tokens
+        if self.agent:
+            return self.agent.context(of_the_model)
+        planned = longest_prompt + self.max_episode_tokens
+        if not (self.environment and self.environment.use):
+            return planned
+        with_opening = (self.data.max_prompt_tokens or longest_prompt + _OPENING_TOKENS) + self.max_episode_tokens
+        return max(planned, min(with_opening, of_the_model or with_opening))
+
+    @property
+    def other_pythons(self) -> list[str]:
+        """Returns the folders of the Python environments that a library's environment runs in."""
+        programs = []
+        if self.agent and self.agent.use == VERIFIERS:
+            programs = [arguments(VerifiersArgs, self.agent.args).python]
+        elif self.environment and self.environment.use == OPENENV:
+            programs = arguments(OpenEnvArgs, self.environment.args).command[:1]
+        return [folder for program in programs for folder in folders_of_the_python(program)]
 
     def check(self) -> None:
         """Raises ValueError if its settings contradict each other. The message begins with a key."""
         try:
+            self._check_libraries()
             self._check_data()
             self._check_rewards()
             self._check_rollout()
         except ValueError as error:
             raise ValueError(self.key(str(error))) from None
+
+    def _check_libraries(self) -> None:
+        data = self.data
+        plays_verifiers = self.agent and self.agent.use == VERIFIERS
+        try:
+            if self.agent and plays_verifiers:
+                arguments(VerifiersArgs, self.agent.args)
+            if self.environment and self.environment.use == OPENENV:
+                arguments(OpenEnvArgs, self.environment.args)
+        except ValueError as error:
+            raise ValueError(f"{'agent' if plays_verifiers else 'environment'}.{error}") from None
+        if self.environment and self.environment.use == VERIFIERS:
+            raise ValueError("environment.use: `verifiers` plays its episodes itself. Name it in agent.use")
+        if self.environment and self.environment.use == OPENENV and (self.environment.tools or self.environment.mcp):
+            raise ValueError("environment: an OpenEnv server brings its own tools. Remove `tools` and `mcp`")
+        if plays_verifiers and data.template:
+            raise ValueError("data.template: `verifiers` writes its own prompts. Remove it")
+
+        sets = {f"data.eval.{name}": (given.path, given.args) for name, given in data.eval.items()}
+        for key, (path, args) in {"data": (data.train or "", data.args), **sets}.items():
+            path_key = "data.train" if key == "data" else key
+            if args and not is_made_by_a_library(path):
+                raise ValueError(f"{key}.args: is for a data set such as {REASONING_GYM}chain_sum. Remove it")
+            if plays_verifiers and (path != VERIFIERS or (key == "data" and self.agent and args != self.agent.args)):
+                cure = "Remove it, and data.args" if key == "data" else "Set its path to `verifiers`"
+                raise ValueError(f"{path_key}: `verifiers` plays only its own tasks. {cure}")
+            if path == VERIFIERS and not plays_verifiers:
+                raise ValueError(f"{path_key}: `verifiers` stands for the tasks of `agent.use: verifiers`. Set that")
 
     def _check_data(self) -> None:
         data = self.data
@@ -122,7 +184,8 @@ class TaskSettings:
     def _check_rewards(self) -> None:
         needs_rewards = not (self.agent or self.has_teacher)
         if needs_rewards and not self.reward_weights:
-            raise ValueError("rewards: should name at least one. Add, for example, `rewards: [{use: math_answer}]`")
+            usual = "reasoning_gym" if (self.data.train or "").startswith(REASONING_GYM) else "math_answer"
+            raise ValueError(f"rewards: should name at least one. Add, for example, `rewards: [{{use: {usual}}}]`")
         names = [reward.name for reward in self.rewards]
         if self.environment:
             names.append("environment")

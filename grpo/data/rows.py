@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config import DataConfig
+from grpo.config.libraries import is_made_by_a_library
 from grpo.data.compressed_list import CompressedList
 from grpo.data.doubts import OnDoubt, refuse
 from grpo.data.extras import Extras, Shown
@@ -21,6 +22,7 @@ from grpo.data.final_replies import FinalReplies
 from grpo.data.images import RowImages, candidates, image_key
 from grpo.data.layout import Layout, expected_names
 from grpo.data.leaks import short_hash, without_evaluated, wording_of
+from grpo.data.libraries.table import LibraryTable
 from grpo.data.parquet_files import StoredCell
 from grpo.data.parts import Parts
 from grpo.data.record import MAX_SIZE, TOO_LARGE, BadRow, Record, normalize_name
@@ -62,8 +64,13 @@ class _Dataset:
     """Holds all rows of one source, read and checked."""
 
     def __init__(self, source: DataSource, config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt) -> None:
-        paths, self.name = find_files(source)
-        self.table = Table(paths, expected_names(source, config), source.limit, candidates(config), can_see)
+        self.table: Table
+        if is_made_by_a_library(source.path):
+            self.table = LibraryTable(source, config)
+            self.name = self.table.name
+        else:
+            paths, self.name = find_files(source)
+            self.table = Table(paths, expected_names(source, config), source.limit, candidates(config), can_see)
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
         self.images = RowImages(self.table, config, self.name, can_see, source.is_training, on_doubt)
@@ -433,13 +440,15 @@ def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True, on
 
 def _read_datasets(config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt) -> list[_Dataset]:
     """Returns the training set, then those of data.eval. One error lists the problems of them all."""
-    sources = [DataSource("data", config.train or "", config.subset, config.split, config.prompt, config.answer)]
+    train = config.train or ""
+    sources = [DataSource("data", train, config.subset, config.split, config.prompt, config.answer, None, config.args)]
     for name, given in config.eval.items():
         key = f"data.eval.{name}"
         subset = given.subset
         if not subset and given.path == config.train:
             subset = config.subset
-        sources.append(DataSource(key, given.path, subset, given.split, given.prompt, given.answer, given.limit))
+        columns = (given.prompt, given.answer)
+        sources.append(DataSource(key, given.path, subset, given.split, *columns, given.limit, given.args))
     datasets = []
     problems = []
     for source in sources:

@@ -8,7 +8,7 @@ import glob
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class DataSource:
     prompt: str | None = None
     answer: str | None = None
     limit: int | None = None
+    args: dict[str, Any] = field(default_factory=dict)  # of a library that makes the rows
 
     @property
     def is_training(self) -> bool:

@@ -1,0 +1,1 @@
+"""Reads the problems that other libraries make: reasoning-gym and `verifiers`."""

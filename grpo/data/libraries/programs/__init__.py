@@ -1,0 +1,1 @@
+"""Holds programs that run by themselves, some in another Python. They import nothing of grpo's."""
