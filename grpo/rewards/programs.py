@@ -20,6 +20,7 @@ from grpo.types import Chat
 # The limit is on CPU time, so that a busy machine fails no program. This wall-time factor ends programs that sleep.
 _WALL_FACTOR = 4
 _SECONDS_FOR_A_TRIAL = 60
+_ABOUT_THE_TESTS = ("test_imports", "test_setup_code", "entry_point", "metadata")  # columns that are read with them
 # This stub exports every name, so tests that only import the solution pass with it and are caught as empty.
 _NO_PROGRAM = """
 def __getattr__(name):
@@ -43,11 +44,15 @@ def python_tests(
     names = _columns_of_tests(column, columns)
     limits = Limits(seconds, seconds * _WALL_FACTOR + 1, memory_mb, insists=run_untrusted_code is True)
     _check_limits(limits)
-    grader = _Grader(limits)
+    graders: dict[tuple[int, ...], _Grader] = {}
     scores: list[float | None] = []
     for index, completion in enumerate(completions):
         row = {name: values[index] for name, values in columns.items() if isinstance(values, list | tuple) and values}
-        scores.append(grader.score(completion, [row[name] for name in names], row))
+        # The completions of a row share its very objects. Tests can be megabytes long, and have no hash.
+        identity = tuple(id(row.get(name)) for name in (*names, *_ABOUT_THE_TESTS))
+        if identity not in graders:
+            graders[identity] = _Grader(limits, [row[name] for name in names], row)
+        scores.append(graders[identity].score(completion, row.get("prompt") or row.get("prompts") or ""))
     return scores
 
 
@@ -61,19 +66,22 @@ def _columns_of_tests(column: str, columns: dict[str, Any]) -> list[str]:
 
 
 class _Grader:
-    """Scores the completions of one call. Equal programs are run once."""
+    """Scores the completions of one row. It reads the tests once, and runs equal programs once."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, given: list[Any], row: dict[str, Any]) -> None:
         self._limits = limits
+        self._cases = code_cases.read(given, row)
+        self._tests_for = functools.cache(functools.partial(code_tests.read, given[0], row))  # by the prompt
         self._passes_tests = functools.cache(functools.partial(_passes_tests, limits))
-        self._verdicts_of_cases: dict[tuple[tuple[str, ...], str], bool] = {}
+        self._verdicts_of_cases: dict[tuple[str, ...], bool] = {}
 
-    def score(self, completion: str | Chat, given: list[Any], row: dict[str, Any]) -> float | None:
-        cases = code_cases.read(given, row)
-        if cases is not None:
-            return self._score_by_cases(completion, cases) if cases else None
-        prompt = _prompt_text(row.get("prompt") or row.get("prompts") or "")
-        tests = code_tests.read(given[0], row, prompt)
+    def score(self, completion: str | Chat, prompt: str | Chat) -> float | None:
+        if self._cases is None:
+            return self._score_by_tests(completion, _prompt_text(prompt))
+        return self._score_by_cases(completion, self._cases) if self._cases else None
+
+    def _score_by_tests(self, completion: str | Chat, prompt: str) -> float | None:
+        tests = self._tests_for(prompt)
         if not tests:
             return None
         _check_imports(self._limits, tests.all_imports)
@@ -95,11 +103,10 @@ class _Grader:
         if len(programs) != 1:
             return 0.0
         pieces = programs.pop()
-        key = (pieces, repr(cases))
-        if key not in self._verdicts_of_cases:
+        if pieces not in self._verdicts_of_cases:
             program = Program(pieces=pieces, has_a_judge=True)
-            self._verdicts_of_cases[key] = all(_passes_case(self._limits, program, case) for case in cases)
-        return float(self._verdicts_of_cases[key])
+            self._verdicts_of_cases[pieces] = all(_passes_case(self._limits, program, case) for case in cases)
+        return float(self._verdicts_of_cases[pieces])
 
 
 def _passes_tests(limits: Limits, pieces: tuple[str, ...], tests: RowTests) -> bool:
