@@ -15,7 +15,6 @@ import ctypes
 import json
 import os
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -235,9 +234,14 @@ def _end(child: subprocess.Popen[bytes]) -> int:
 
 
 def _remove(folder: str) -> int:
+    """Removes what confined code has left too, which may be locked or deeper than Python's stack.
+
+    It can't call sandbox/folders.py, as this script imports nothing of the package.
+    """
+    script = 'rm -rf -- "$0" || { chmod -R u+rwx -- "$0"; rm -rf -- "$0"; }'
     # A writer that is being killed at the same moment may still add a file.
     for _ in range(10):
-        shutil.rmtree(folder, ignore_errors=True)
+        subprocess.run(["/bin/sh", "-c", script, folder], stderr=subprocess.DEVNULL, check=False)
         if not Path(folder).exists():
             return 0
         time.sleep(0.1)

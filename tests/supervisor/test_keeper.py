@@ -1,8 +1,10 @@
 """Each script runs in a Python of its own, since `kill_descendants` would also kill the children of pytest."""
 
+import os
 import subprocess
 import sys
 
+from grpo.supervisor import keeper
 from tests.support.project import ROOT
 
 PRELUDE = """
@@ -52,3 +54,16 @@ resource_tracker.ensure_running()
 keeper._KILL_SECONDS = 600
 assert list(keeper.kill_descendants()) == [resource_tracker._resource_tracker._pid]
 """)
+
+
+def test_a_locked_folder_is_removed_and_a_link_in_it_is_not_followed(tmp_path):
+    inner = tmp_path / "scratch" / "locked"
+    inner.mkdir(parents=True)
+    (tmp_path / "kept").touch(mode=0o400)
+    (inner / "link").symlink_to(tmp_path / "kept")
+    inner.chmod(0)
+    # Without its capabilities, root is bound by a folder's mode as any user is.
+    ordinary = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
+    command = [*ordinary, sys.executable, "-I", "-S", keeper.__file__, "remove", inner.parent]
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=60)
+    assert [(path.name, path.stat().st_mode & 0o777) for path in tmp_path.iterdir()] == [("kept", 0o400)]
