@@ -16,6 +16,7 @@ from statistics import fmean, median
 
 import yaml
 
+from scripts.compare_with_commit import unpack_package
 from tests.support import tiny
 from tests.support.project import ROOT, read_lines
 
@@ -83,8 +84,7 @@ def main(commit, seeds):
         if commit:
             code = folder / "code"
             code.mkdir()
-            archive = subprocess.run(["git", "archive", commit, "grpo"], cwd=ROOT, capture_output=True, check=True)
-            subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+            unpack_package(commit, code)
         runs = [train(folder, code, seed) for seed in range(seeds)]
     for key in runs[0][0]:
         first, last = ([run[end][key] for run in runs] for end in (0, 1))

@@ -118,11 +118,16 @@ def compare(variant, other_code, folder):
     return agrees(variant, outcome(project, ROOT, ranks), old, start) and resumed
 
 
+def unpack_package(commit, folder):
+    """Puts that commit's `grpo` package into the folder."""
+    archive = subprocess.run(["git", "archive", commit, "grpo"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
 def main(commit, *variants):
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        archive = subprocess.run(["git", "archive", commit, "grpo"], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+        unpack_package(commit, scratch)
         results = []
         for variant in variants or VARIANTS:
             (scratch / variant).mkdir()
