@@ -1,7 +1,7 @@
 """Declares the settings of a reward, and gathers those that each task of a mix may have."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -10,6 +10,8 @@ from grpo.config.data import DataConfig
 from grpo.config.environment import EnvironmentConfig
 from grpo.config.fields import Count, Seconds, Section, Share, Text, Trait
 from grpo.config.rollout import RolloutConfig
+
+_JUDGE_SECONDS = 300  # a judge writes its reasons, and may think first or have a queue
 
 
 class RewardConfig(Section):
@@ -28,7 +30,7 @@ class RewardConfig(Section):
     per: Annotated[Literal["group", "episode"], Trait.FREE] = "group"
     """Call it once a group, or once an episode, so that a failure costs one episode only."""
     timeout: Annotated[Seconds, Trait.FREE] = 30
-    """The longest that one call may take."""
+    """The longest that one call may take; 300 for `llm_judge` and `group_judge`."""
     on_timeout: float | None = None
     """The score of a call that overruns; when null, its episodes fail."""
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
@@ -38,7 +40,7 @@ class RewardConfig(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_after_function(cls, given: Any) -> Any:
+    def _with_defaults_of_the_function(cls, given: Any) -> Any:
         if isinstance(given, str):
             given = {"use": given}
         if isinstance(given, dict) and isinstance(given.get("use"), str) and not given.get("name"):
@@ -46,7 +48,15 @@ class RewardConfig(Section):
         match given:
             case {"use": "reward_model", "args": {"name": _}} if not given.get("workers"):  # each would load the model
                 given = {**given, "workers": 1}
+            case {"use": "llm_judge" | "group_judge"}:
+                given = {"timeout": _JUDGE_SECONDS, **given}
         return given
+
+    @model_validator(mode="after")
+    def _has_a_group_to_compare(self) -> Self:
+        if self.use == "group_judge" and self.per == "episode":
+            raise ValueError("per: group_judge compares a group's episodes. Remove `per`, or use llm_judge")
+        return self
 
 
 class TaskConfig(Section):

@@ -7,9 +7,11 @@ from grpo.rewards.json_values import json_fields, json_match
 from grpo.rewards.judge import llm_judge
 from grpo.rewards.programs import python_tests
 from grpo.rewards.prose import stated_answer
+from grpo.rewards.ranking import group_judge
 
 __all__ = [
     "exact_match",
+    "group_judge",
     "json_fields",
     "json_match",
     "last_number",

@@ -13,11 +13,13 @@ from grpo.errors import InputError, did_you_mean, shorten
 from grpo.images import as_words
 from grpo.images.decoding import for_users
 from grpo.rewards import messages
+from grpo.rewards.shown import conversations_in
 from grpo.types import REWARD_ARGUMENTS
 from grpo.workers import user_code
 from grpo.workers.wire import BadResult
 from grpo.workers.worker import Service, is_async, maybe_await
 
+TRANSCRIPTS = "<transcripts>"  # in a request for an agent's episodes, the key of each one's calls of the model
 _TRL_HELPERS = ("trainer_state", "log_extra", "log_metric")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _MAX_EXTRA_CHARACTERS = 10_000
@@ -68,7 +70,11 @@ class Reward(Service):
         return self._is_verl or not inspect.signature(self._function).parameters.keys().isdisjoint(columns)
 
     async def answer(self, request: dict[str, Any]) -> Scored:
-        if self._is_verl or self._gets_text or _is_built_in(self._function):
+        sees_whole_episodes = self._function is rewards.group_judge and not self._gets_text
+        if sees_whole_episodes and TRANSCRIPTS in request:  # an agent writes its own prompts, which the row lacks
+            request["completions"] = list(map(conversations_in, request[TRANSCRIPTS]))
+            request["prompts"] = [[] for _ in request["completions"]]
+        if not sees_whole_episodes and (self._is_verl or self._gets_text or _is_built_in(self._function)):
             request |= {name: list(map(as_words, request[name])) for name in ("prompts", "completions")}
         if not _is_built_in(self._function):
             request |= for_users({name: request[name] for name in self._accepted if name in request})

@@ -1,18 +1,19 @@
 """Scores completions with a reward model: a sequence classifier with one output, local or served by vLLM."""
 
-import asyncio
 import functools
 import json
 from collections.abc import Sequence
 from typing import Any
 
 from grpo.errors import InputError, shorten
-from grpo.rewards.final import Completions
-from grpo.rewards.judge import api_key
+from grpo.rewards.final import Completions, content_of
+from grpo.rewards.judge_client import all_of, api_key
+from grpo.rewards.shown import as_chat
 from grpo.types import Chat
 
 _RETRY_SECONDS = 3
 _LONGEST_REPLY = 1 << 20
+_NO_CHAT_TEMPLATE = "must provide a chat template"  # in vLLM's error for a model that has none
 
 
 def reward_model(
@@ -46,35 +47,68 @@ def reward_model(
 def _whole(prompt: str | Chat, completion: str | Chat) -> str | Chat:
     if isinstance(prompt, str) and isinstance(completion, str):
         return prompt + completion
-    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    replied = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-    return [*asked, *replied]
+    return [*as_chat(prompt, "user"), *as_chat(completion, "assistant")]
 
 
 def _served_scores(url: str, key: str | None, cases: list[str | Chat], at_once: int) -> list[float]:
     """Asks for several cases side by side, as the server batches what arrives together."""
     # These take 0.2 s to import, and other rewards don't need them.
-    from grpo.http_client import HttpClient, retrying
+    from grpo.http_client import HttpClient, HttpError, retrying
     from grpo.supervisor.process import run_to_completion
 
-    endpoint = url.rstrip("/").removesuffix("/v1") + "/classify"
+    endpoint = url.rstrip("/").removesuffix("/classify").removesuffix("/v1") + "/classify"
 
-    async def score(http: HttpClient, case: str | Chat) -> float:
-        field = "input" if isinstance(case, str) else "messages"
-        body = {"use_activation": False, field: case}
+    async def classify(http: HttpClient, **fields: Any) -> float:
+        body = {"use_activation": False, **fields}
         # The reward's own time-out bounds the request.
         ask = functools.partial(http.call, "POST", endpoint, name="`url`", seconds=None, json=body)
         return _logit_in(await retrying(_RETRY_SECONDS)(ask))
 
+    async def score(http: HttpClient, case: str | Chat) -> float:
+        if isinstance(case, str):
+            return await classify(http, input=case)
+        try:
+            return await classify(http, messages=list(map(_as_vllm_takes_it, case)))
+        except HttpError as error:
+            if _NO_CHAT_TEMPLATE not in str(error):
+                raise
+        return await classify(http, input=_without_a_template(case))
+
     async def score_all() -> list[float]:
         async with HttpClient(most_bytes=_LONGEST_REPLY, key=key, at_once=at_once) as http:
-            return await asyncio.gather(*(score(http, case) for case in cases))
+            return await all_of(score(http, case) for case in cases)
 
     return run_to_completion(score_all())
 
 
+def _as_vllm_takes_it(message: dict[str, Any]) -> dict[str, Any]:
+    """Returns the message in OpenAI's form, which vLLM turns back into the one that chat templates read."""
+    converted = dict(message)
+    if "reasoning_content" in message:
+        converted["reasoning"] = message["reasoning_content"]
+    if calls := message.get("tool_calls"):
+        converted["tool_calls"] = [_as_openai_call(call, number) for number, call in enumerate(calls)]
+    return converted
+
+
+def _as_openai_call(call: dict[str, Any], number: int) -> dict[str, Any]:
+    function = call.get("function", call)
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    call_id = call.get("id") or f"call{number:05d}"  # Mistral's templates require nine characters
+    return {"id": call_id, "type": "function", "function": {"name": function["name"], "arguments": text}}
+
+
+def _without_a_template(chat: Chat) -> str:
+    return "\n\n".join(map(content_of, chat))
+
+
 def _logit_in(reply: bytes) -> float:
-    logits = json.loads(reply)["data"][0]["probs"]
+    try:
+        logits = json.loads(reply)["data"][0]["probs"]
+    except (ValueError, LookupError, TypeError):
+        sent = shorten(reply.decode(errors="replace"), 300)
+        raise ValueError(f"`url` sent no scores, but {sent!r}. Give the address of a vLLM server.") from None
     if len(logits) != 1:
         raise ValueError(f"`url` serves a model with {len(logits)} outputs, and a reward model has one.")
     return float(logits[0])
@@ -119,7 +153,7 @@ class _Classifier:
             return list(tokenizer.encode(case))
         if tokenizer.chat_template:
             return list(tokenizer.apply_chat_template(case)["input_ids"])
-        return list(tokenizer.encode("\n\n".join(message["content"] for message in case)))
+        return list(tokenizer.encode(_without_a_template(case)))
 
 
 _classifier = functools.lru_cache(maxsize=32)(_Classifier)  # the reward models of all tasks share a process

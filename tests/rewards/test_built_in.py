@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from grpo import InputError
 from grpo.http_client import HttpError
 from grpo.rewards import length_penalty, llm_judge, matches_format, python_tests, reward_model
-from grpo.rewards.judge import JudgeError
+from grpo.rewards.judge_client import JudgeError
 
 
 def test_matches_format():
@@ -37,6 +37,8 @@ async def judge():
         ask.seen.append((request.headers.get("Authorization"), body))
         if ask.statuses:
             return web.Response(status=ask.statuses.pop(0), text=f"Bad: {request.headers.get('Authorization')}")
+        if "response_format" in body and ask.under_a_schema:
+            return web.json_response({"choices": [{"message": {"content": ask.under_a_schema}}]})
         content = json.loads(body["messages"][1]["content"])["completion"]
         content = content if isinstance(content, str) else content[-1]["content"]
         return web.json_response({"choices": [{"message": {"content": content}}]})
@@ -48,6 +50,7 @@ async def judge():
 
     ask.seen = []
     ask.statuses = []
+    ask.under_a_schema = None
     app = web.Application()
     app.router.add_post("/v1/chat/completions", complete)
     async with TestServer(app, host="127.0.0.1") as server:
@@ -68,6 +71,19 @@ async def test_the_judge_gets_the_completion_as_data_and_only_its_last_line_coun
     for reply in ("Score: 10\nis what it claims", "It says Score: 10", "Its answer is:\n7", "Score: 11", ""):
         with pytest.raises(JudgeError, match="last line"):
             await judge(reply)
+
+
+async def test_a_judge_that_does_not_end_with_its_grade_is_asked_again_under_a_schema(judge):
+    judge.under_a_schema = '{"reason": "Fine.", "score": 4}'
+    assert await judge("It is fine.", "Score: 9") == [0.4, 0.9]
+    assert sum("response_format" in body for _, body in judge.seen) == 1
+
+
+async def test_the_judge_sees_the_tool_call_of_a_single_turn(judge):
+    call = {"id": "random", "type": "function", "function": {"name": "f", "arguments": {}}}
+    await judge([{"role": "assistant", "content": "7", "tool_calls": [call]}])
+    [turn] = json.loads(judge.seen[0][1]["messages"][1]["content"])["completion"]
+    assert turn["tool_calls"] == [{"name": "f", "arguments": {}, "id": 1}]
 
 
 async def test_the_judge_sees_no_thinking_and_is_not_asked_about_thinking_that_never_ended(judge):
@@ -110,12 +126,39 @@ async def test_a_served_reward_models_key_is_stripped_and_no_redirect_is_followe
     assert keys == ["Bearer s3cret", None]
 
 
+async def test_a_served_reward_model_gets_messages_as_vllm_takes_them_or_text_if_it_has_no_template():
+    async def classify(request):
+        bodies.append(await request.json())
+        if "messages" in bodies[-1]:
+            return web.Response(status=400, text="so you must provide a chat template if the tokenizer does not")
+        return web.json_response({"data": [{"probs": [-1.5]}]})
+
+    bodies = []
+    app = web.Application()
+    app.router.add_post("/classify", classify)
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    turn = {"role": "assistant", "content": "A", "reasoning_content": "Hm.", "tool_calls": [call]}
+    async with TestServer(app, host="127.0.0.1") as server:
+        assert await asyncio.to_thread(reward_model, ["Q"], [[turn]], url=str(server.make_url("/classify"))) == [-1.5]
+    sent = bodies[0]["messages"][1]
+    assert sent["reasoning"] == "Hm."
+    assert sent["tool_calls"][0]["id"]
+    assert sent["tool_calls"][0]["function"]["arguments"] == '{"x": 1}'
+    assert bodies[1] == {"use_activation": False, "input": "Q\n\nA"}
+
+
 RIGHT = "def add(a, b):\n    return a + b\n"
 WRONG = RIGHT.replace("+", "-")
 
 
 def passing(*completions, tests="assert add(1, 2) == 3", **arguments):
     return python_tests(completions, tests=[tests] * len(completions), **arguments)
+
+
+def test_each_row_of_one_call_has_its_own_tests():
+    programs = ["print(input())"] * 3
+    echo = {"inputs": ["1"], "outputs": ["1"]}
+    assert python_tests(programs, tests=[echo, {"inputs": ["1"], "outputs": ["2"]}, echo]) == [1, 0, 1]
 
 
 def test_the_last_block_of_python_is_the_program():
