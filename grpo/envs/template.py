@@ -71,14 +71,14 @@ class Template:
                 f"{error}. Set model.name to a model whose template takes them."
             ) from error
 
-    def conversation(self, chat: Chat, /, **changes: Any) -> ModelInput:
-        """Returns the tokens of a whole conversation, up to the model's next turn."""
+    def conversation(self, chat: Chat, reply_start: str = "", /, **changes: Any) -> ModelInput:
+        """Returns the tokens of a whole conversation, up to the model's next turn and its `reply_start`."""
         escaped = [self._escaped_message(m) if m["role"] in ("user", "tool") else m for m in chat]
         if not is_text(chat):
-            text = self.render(self._encoder.without_media_tokens(escaped), **changes)
+            text = self.render(self._encoder.without_media_tokens(escaped), reply_start, **changes)
             return self._encoder.encode(text, chat, self._encode_start)
         ids = array("i")
-        for turn in filter(None, self._turn_ends.split(self.render(escaped, **changes))):
+        for turn in filter(None, self._turn_ends.split(self.render(escaped, reply_start, **changes))):
             ids += self._encode_turn(turn)
         return ModelInput(self._with_bos(ids.tolist()))
 
@@ -101,11 +101,14 @@ class Template:
         text = self.render(earlier + added, prompt.reply_start, **prompt.template_args)
         return self._encoder.encode(text, earlier + added, self._encode_start)
 
-    def between_turns(self, last_token: int, turn: dict[str, Any], observations: Chat, /, **changes: Any) -> ModelInput:
+    def between_turns(
+        self, last_token: int, turn: dict[str, Any], observations: Chat, reply_start: str = "", /, **changes: Any
+    ) -> ModelInput:
         """Returns the tokens from the stop token that the model sampled to the start of its next turn."""
         escaped = [self._escaped_message(message) for message in observations]
         calls = turn.get("tool_calls")
-        text = self.render([{"role": "user", "content": "a"}, _placeholder_turn(calls), *escaped], **changes)
+        chat = [{"role": "user", "content": "a"}, _placeholder_turn(calls), *escaped]
+        text = self.render(chat, reply_start, **changes)
         rest = text.rpartition(PLACEHOLDER)[2] if PLACEHOLDER in text else ""
         for message in escaped:
             if message["role"] == "system" and message["content"].strip() not in rest:
@@ -163,7 +166,8 @@ class Template:
         return joint.join(text for text in (prompt, self._escaped(observation)) if text)
 
     def _escaped_message(self, message: dict[str, Any]) -> dict[str, Any]:
-        return message | {"content": self._escaped(message["content"])}
+        texts = {key: message[key] for key in ("content", "name") if isinstance(message.get(key), str)}
+        return message | {key: self._escaped(text) for key, text in texts.items()}
 
     def _escaped(self, text: str) -> str:
         """Keeps a special token that an observation spells as plain text, so it can't end a turn or forge one."""

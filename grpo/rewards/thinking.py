@@ -17,10 +17,11 @@ MARKERS: tuple[tuple[str, str], ...] = (  # (opening, closing)
     ("<|channel|>analysis", "<|channel|>final<|message|>"),
 )
 
+REPLY_WRAPPERS = ("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|return|>", "<|end|>")  # Cohere's and gpt-oss's
+
 _CLOSING = dict(MARKERS)
 _MARKER = re.compile("|".join(re.escape(marker) for pair in MARKERS for marker in pair))
-# Cohere and gpt-oss wrap the reply too.
-_REPLY_WRAPPER = re.compile(r"<\|(?:START_RESPONSE|END_RESPONSE|return|end)\|>")
+_REPLY_WRAPPER = re.compile("|".join(map(re.escape, REPLY_WRAPPERS)))
 # It finds the text from the start, or from a ``` and its language, up to the next ```.
 _BETWEEN_FENCES = re.compile(r"(?:^|```[\w+#-]*+)((?:[^`]++|`(?!``))*+)")
 _CODE_WORD = re.compile(r"^[ \t]*+(?:def |return |print\()", re.MULTILINE)

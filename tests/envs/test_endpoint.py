@@ -12,7 +12,7 @@ from openai.types.responses import Response
 
 from grpo.config import AgentConfig
 from grpo.data.rendering import Encoder
-from grpo.envs.agents import endpoint as endpoint_module
+from grpo.envs.agents import exchange
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.session import AgentSession, OfAllSessions
@@ -93,8 +93,7 @@ async def test_a_chat_with_tools_is_one_sample_of_the_very_tokens(episode, strea
             )
             return ChatCompletion.model_validate_json(raw.text)
         options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
-        strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-        async with played.client.chat.completions.stream(tools=strict, **options) as events:
+        async with played.client.chat.completions.stream(tools=TOOLS, **options) as events:
             return await events.get_final_completion()
 
     first = (await ask()).choices[0]
@@ -220,8 +219,6 @@ async def test_the_runs_sampling_settings_win_which_is_said_once(episode, caplog
 @pytest.mark.parametrize(
     ("options", "code"),
     [
-        ({"response_format": {"type": "json_object"}}, "constrained_decoding"),
-        ({"tool_choice": "required", "tools": TOOLS}, "constrained_decoding"),
         ({"logit_bias": {"5": 10}}, "constrained_decoding"),
         ({"extra_body": {"guided_regex": "a+"}}, "constrained_decoding"),
         (
@@ -300,7 +297,7 @@ async def test_a_retry_whose_first_answer_was_lost_on_the_way_gets_that_answer(e
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episode, monkeypatch, stream):
-    monkeypatch.setattr(endpoint_module, "_KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(exchange, "_KEEP_ALIVE_SECONDS", 0.02)
     played = episode("A")
     played.may_answer = asyncio.Event()
 
@@ -316,11 +313,10 @@ async def test_a_client_outwaits_its_time_out_while_the_generator_is_away(episod
     absence = asyncio.ensure_future(stay_away())
     answer = await played.client.chat.completions.create(model="any", messages=QUESTION, timeout=1, stream=stream)
     if stream:
-        chunks = [chunk async for chunk in answer]
-        message = chunks[0].choices[0].delta
+        content = "".join([chunk.choices[0].delta.content or "" async for chunk in answer])
     else:
-        message = answer.choices[0].message
-    assert message.content == "A"
+        content = answer.choices[0].message.content
+    assert content == "A"
     assert await absence == 0  # none of the wait counts against the agent
 
 

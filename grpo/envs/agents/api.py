@@ -1,12 +1,14 @@
-"""Defines what OpenAI's two APIs have in common: a call, its replies, its errors, and what can't be trained on."""
+"""Defines what all of the APIs have in common: a call, its replies, its errors and its messages."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 
 from grpo.data.rendering import with_parsed_arguments
+from grpo.envs.forms import Form
 from grpo.images import Image, content_of
 from grpo.images.decoding import for_users, from_data_url
 from grpo.types import Chat
@@ -14,13 +16,12 @@ from grpo.types import Chat
 MODEL = "policy"  # with no slash, which some frameworks take for a provider's prefix
 Json = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
+Stop = Annotated[str, msgspec.Meta(min_length=1)]
+RawPrompt = str | list[int]  # text or tokens that the model goes on from, with no chat template
+TextKey = Literal["reasoning_content", "content"]
+TEXT_KEYS: tuple[TextKey, ...] = ("reasoning_content", "content")  # of an answer, in the order that they are written
 
-_TEXTS_OF_A_MESSAGE = ("content", "reasoning_content", "tool_calls", "tool_call_id")
-_IGNORED = ("temperature", "top_p", "top_k", "min_p", "seed", "logprobs", "top_logprobs", "min_tokens")
-_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
-# Each makes the server choose some of the tokens, which would then be trained on as the policy's.
-_CONSTRAINTS = ("logit_bias", "structured_outputs", "allowed_token_ids", "bad_words", "use_beam_search", "grammar")
-_UNSUPPORTED = ("functions", "audio", "background", "conversation", "prompt", "continue_final_message")
+_TEXTS_OF_A_MESSAGE = ("content", "reasoning_content", "tool_calls", "tool_call_id", "name")
 
 
 class ApiError(Exception):
@@ -40,31 +41,65 @@ class Call:
 
     messages: Chat
     tools: list[Json]
+    form: Form | None  # that the answer must have
     may_call: int | None  # how many tools the reply may call; None for any number
     max_tokens: int | None
     stream: bool
     ignored: list[str]  # its sampling settings
     template_args: Json = field(default_factory=dict)
+    thinks: bool | None = None  # whether it asks for thinking; the template's arguments win
     stop: list[str] = field(default_factory=list)
     choices: int = 1
     previous: str | None = None  # the id of a reply whose conversation comes before the messages
     instructions: Chat = field(default_factory=list)  # these come first, and are no part of such a conversation
+    prefill: str = ""  # the beginning of the answer, which the agent has written
+    prompt: RawPrompt | None = None  # in place of the messages
+    failed_calls: frozenset[str] = frozenset()  # the ids of the tools' calls whose results it marks as errors
 
     def size(self) -> int:
         """Returns about how many characters there are to render, to tokenise or to search for. Images don't count."""
         texts = [[message.get(key) for key in _TEXTS_OF_A_MESSAGE if key in message] for message in self.messages]
-        return len(msgspec.json.encode([texts, self.tools, self.template_args, self.stop]))
+        return len(msgspec.json.encode([texts, self.tools, self.template_args, self.stop, self.prefill, self.prompt]))
+
+    def setting(self) -> str:
+        """Returns what must stay the same, besides the messages, for a call to go on from an earlier one's tokens."""
+        return json.dumps([self.tools, self.template_args, self.thinks, self.prompt is None])
 
 
 @dataclass(frozen=True)
 class Reply:
-    """Holds one answer of the model, before it is written in the form of either API."""
+    """Holds one answer of the model, before it is written in the form of an API."""
 
     id: str
     message: Json
     is_cut: bool
-    prompt_tokens: int
-    completion_tokens: int
+    stop: str | None  # the agent's stop string that has ended it
+    prompt_tokens: int  # 0 for all but the first choice of a prompt
+    token_ids: list[int]
+
+
+class Stream(Protocol):
+    """Writes an answer as the events of one API. Its methods are called in this order, and `add` many times."""
+
+    def begin(self, reply_ids: list[str], prompt_tokens: int) -> bytes:
+        """Takes an id for each choice."""
+
+    def add(self, choice: int, key: TextKey, text: str) -> bytes:
+        """Takes the next piece of a choice. All of its reasoning comes before its content."""
+
+    def end(self, replies: list[Reply]) -> bytes:
+        """Takes the whole replies, when all of their text has been added."""
+
+
+class Api(Protocol):
+    """Says what the module of each API has. `given` is a request's JSON."""
+
+    def read(self, given: Json, earlier: Mapping[str, Reply]) -> list[Call]:
+        """Returns a call for each prompt. `earlier` has the episode's replies, by their ids."""
+
+    def answer(self, given: Json, replies: list[Reply]) -> Json: ...
+
+    def stream(self, given: Json) -> Stream: ...
 
 
 class Part(msgspec.Struct):
@@ -73,57 +108,6 @@ class Part(msgspec.Struct):
     type: str = "text"
     text: str | None = None
     image_url: str | Json | None = None
-
-
-class Function(msgspec.Struct):
-    """Describes a tool that a request offers to the model."""
-
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-
-    def as_tool(self) -> Json:
-        described = {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
-        return {"type": "function", "function": described}
-
-
-class Body(msgspec.Struct, kw_only=True):
-    """Holds the fields that the requests of both APIs have."""
-
-    stream: bool | None = None
-    tool_choice: str | Json | None = None
-    parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Json | None = None  # vLLM's addition
-
-    def call(self, given: Json, output_format: Json | None, **parts: Any) -> Call:
-        """Returns the call, unless it asks for something that the policy did not, or could not, sample."""
-        constraints = [key for key, value in given.items() if value and (key in _CONSTRAINTS or "guided_" in key)]
-        if self.tool_choice not in (None, "auto", "none"):
-            constraints.append("tool_choice")
-        if output_format and output_format.get("type", "text") != "text":
-            constraints.append("response_format")
-        if constraints:
-            raise ApiError(
-                f"`{constraints[0]}` constrains the sampling, so the answer could not be trained on. Leave it out, and "
-                "ask for the form in the prompt.",
-                "constrained_decoding",
-                constraints[0],
-            )
-        for key in _UNSUPPORTED:
-            if given.get(key):
-                raise ApiError(f"`{key}` is not supported. Leave it out.", "unsupported_parameter", key)
-        return Call(
-            may_call=self._may_call(),
-            stream=bool(self.stream),
-            ignored=[key for key in (*_IGNORED, *_PENALTIES) if given.get(key) is not None],
-            template_args=self.chat_template_kwargs or {},
-            **parts,
-        )
-
-    def _may_call(self) -> int | None:
-        if self.tool_choice == "none":
-            return 0
-        return 1 if self.parallel_tool_calls is False else None
 
 
 def _piece(part: Part) -> str | Image:
@@ -152,10 +136,28 @@ def message_of(role: str, content: str | list[Part] | None, **more: Any) -> Json
     return message | {key: value for key, value in more.items() if value}
 
 
+def without_prefill(messages: Chat) -> tuple[Chat, str]:
+    """Returns the messages before the last one, which is the beginning of the model's answer, and that one's text."""
+    *earlier, last = messages
+    if not earlier or last["role"] != "assistant" or last.keys() - {"role", "content", "name"}:
+        wanted = "A message that the model continues must be the assistant's, have only text, and follow another."
+        raise ApiError(wanted, "invalid_messages", "messages")
+    return earlier, last["content"]
+
+
+def text_keys_of(answer: Json) -> list[TextKey]:
+    """Returns the texts that an answer has, for an API that lists them. Only one with calls can lack content."""
+    keys: list[TextKey] = ["reasoning_content"] if answer.get("reasoning_content") else []
+    if answer["content"] or "tool_calls" not in answer:
+        keys.append("content")
+    return keys
+
+
 def message_key(message: Json) -> tuple[Any, ...]:
     """Returns what a message says. Clients strip the model's text, and write its calls' ids and arguments anew."""
     if message["role"] != "assistant":
-        return message["role"], message["content"], message.get("tool_call_id"), *message.get("images", ())
+        sender = message.get("tool_call_id") or message.get("name")
+        return message["role"], message["content"], sender, *message.get("images", ())
     calls = [call["function"] for call in with_parsed_arguments(message).get("tool_calls", ())]
     called = json.dumps(calls, sort_keys=True) if calls else ""
     return "assistant", message["content"].strip(), message.get("reasoning_content", "").strip(), called

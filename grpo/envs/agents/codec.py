@@ -1,93 +1,121 @@
-"""Turns an agent's messages into the model's tokens, and sampled tokens into the message that the agent gets.
+"""Turns an agent's calls into the model's tokens, and their forms into grammars.
 
-Its methods block, so all but short texts go to the tokenizer's thread.
+Its methods block, so they are called on the tokenizer's thread.
 """
 
 import functools
 import json
-import secrets
 from typing import Any
 
-from grpo.data.rendering import Encoder
+from grpo.data.rendering import Encoder, one_bos
 from grpo.envs import step
 from grpo.envs.agents import api
-from grpo.envs.agents.api import ApiError, Call, Json
+from grpo.envs.agents.answers import Reader, with_an_id
+from grpo.envs.agents.api import ApiError, Call, Json, RawPrompt
 from grpo.envs.agents.history import Turn
 from grpo.envs.decoding import Decoder
+from grpo.envs.forms import BadForm, Form, Grammars
 from grpo.envs.template import Template
 from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
+from grpo.generator.protocol import Request
 from grpo.media import ModelInput
-from grpo.rewards.thinking import split_thinking
-from grpo.types import Chat, Completion
+from grpo.types import Chat
+
+_THINKING_SWITCH = "enable_thinking"  # the template's argument
 
 
 class Codec:
-    """Translates between the messages of OpenAI's API and the tokens of one model."""
+    """Translates between the calls of agents and the tokens of one model."""
 
     def __init__(self, encoder: Encoder, arguments: dict[str, Any]) -> None:
         self.encoder = encoder
-        self._decode = Decoder(encoder.tokenizer, encoder.stop_ids)
+        self._arguments = arguments
+        self._decoder = Decoder(encoder.tokenizer, encoder.stop_ids)
         self._template = Template(encoder, arguments)
         self._template.check({}, {"role": "user"})
-        self._tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
+        self._grammars = Grammars(encoder)
+        self._with_bos = one_bos(encoder.tokenizer)
+        self._vocabulary_size = len(encoder.tokenizer)
+        self._remembered_tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)
 
     def encode(self, call: Call, parent: Turn | None, messages: Chat) -> ModelInput:
         """Returns the tokens of the messages: of a whole conversation, or of those that follow the parent's answer."""
-        if call.tools:
-            self._tool_calls(json.dumps(call.tools))  # a model that can't call tools ends the run
+        tool_calls = self._tool_calls(call)  # a model that can't call tools ends the run
         if not self.encoder.can_read(messages):
             raise ApiError("This model takes no images. Leave them out, or train a vision-language model.", "not_text")
         self.encoder.check_media(messages)  # outside the `try`, since a processor that can't be loaded ends the run
-        changes = call.template_args | ({"tools": call.tools} if call.tools else {})
+        changes = self._changed_arguments(call)
         try:
             if not parent:
-                return self._template.conversation(_with_names(messages, []), **changes)
+                return self._template.conversation(_with_names(messages, []), call.prefill, **changes)
             last_token = parent.completion.token_ids[-1]
             # The agent's own copy of the answer has the ids that its tools' answers refer to.
             earlier = call.messages[-len(messages) - 1 : -len(messages)]
             turn = earlier[0] if earlier else parent.messages[-1]
-            if call.tools and turn.get("tool_calls"):
-                reading = self._tool_calls(json.dumps(call.tools)).parse(parent.completion.token_ids)
+            if tool_calls and turn.get("tool_calls"):
+                reading = tool_calls.parse(parent.completion.token_ids)
                 turn, messages = _with_faults(reading.calls, turn, messages)
-            return self._template.between_turns(last_token, turn, _with_names(messages, [turn]), **changes)
+            named = _with_names(messages, [turn])
+            return self._template.between_turns(last_token, turn, named, call.prefill, **changes)
         except InputError as error:
             cause = f"The model's chat template refuses these messages: {error.__cause__ or error}"
             raise ApiError(cause, "invalid_messages", "messages") from error
 
-    def decode(self, call: Call, completion: Completion) -> tuple[Completion, str, Json, bool]:
-        """Returns the tokens to train on, their text, the message, and whether that has all of the text."""
-        text = self._decode(completion)
-        is_whole = not any(stop in text for stop in call.stop)
-        if not is_whole:
-            completion = self._decode.up_to_a_stop(completion, call.stop)
-            text = _before_a_stop(self._decode(completion), call.stop)
-        reasoning, content = split_thinking(text)
-        tool_calls = []
-        if call.tools and call.may_call != 0 and is_whole and completion.finish_reason == "stop":
-            reading = self._tool_calls(json.dumps(call.tools)).parse(completion.token_ids)
-            readable = [made for made in reading.calls if not made.fault]
-            tool_calls = [_with_an_id(made) for made in readable[: call.may_call]]
-            is_whole = len(tool_calls) == len(readable)
-            if readable:  # as with vLLM, a call that can't be read stays in the text
-                said = reading.text.strip() if content else ""  # gpt-oss calls from inside its thinking
-                content = "\n".join([said, *reading.unread]).strip()
-        message = api.message_of("assistant", content, reasoning_content=reasoning, tool_calls=tool_calls)
-        return completion, text, message, is_whole
+    def encode_prompt(self, prompt: RawPrompt, turns: list[Turn]) -> tuple[Turn | None, ModelInput]:
+        """Returns the last turn whose prompt and answer a plain prompt begins with, if any, and the other tokens."""
+        if isinstance(prompt, list) and not 0 <= min(prompt) <= max(prompt) < self._vocabulary_size:
+            raise ApiError(f"The tokens of a `prompt` must be from 0 to {self._vocabulary_size - 1}.", param="prompt")
+        for turn in reversed(turns):
+            if turn.prompt and prompt[: len(turn.prompt)] == turn.prompt:
+                unseen = self._after_the_answer(prompt[len(turn.prompt) :], turn)
+                if unseen is not None:
+                    return turn, ModelInput(unseen)
+        return None, ModelInput(self._with_bos(self._tokens_of(prompt)) if isinstance(prompt, str) else prompt)
+
+    def as_messages(self, prompt: RawPrompt) -> Chat:
+        """Returns a plain prompt as the episode's record shows it."""
+        return [api.message_of("user", prompt if isinstance(prompt, str) else self._template.decode(prompt))]
+
+    def grammar(self, call: Call, form: Form, prompt_ids: list[int]) -> str | None:
+        try:
+            return self._grammars.of(form, prompt_ids, self._tool_calls(call))
+        except BadForm as error:
+            raise ApiError(f"{str(error).rstrip('. ')}.", "invalid_schema") from error
+
+    def reader(self, call: Call, request: Request) -> Reader:
+        """Returns what reads the call's answers. It is quick, once the call has been encoded."""
+        return Reader(self._decoder, call, request, None if call.may_call == 0 else self._tool_calls(call))
+
+    def _changed_arguments(self, call: Call) -> Json:
+        changes: Json = {}
+        if call.thinks is not None and _THINKING_SWITCH not in self._arguments:
+            changes[_THINKING_SWITCH] = call.thinks
+        return changes | call.template_args | ({"tools": call.tools} if call.tools else {})
+
+    def _after_the_answer(self, rest: RawPrompt, turn: Turn) -> list[int] | None:
+        """Returns the tokens that follow the turn's answer, if the rest of a prompt begins with all of that answer."""
+        sampled = turn.completion.token_ids
+        if isinstance(rest, list):
+            return rest[len(sampled) :] if rest[: len(sampled)] == sampled else None
+        whole = turn.whole().token_ids
+        answer = self._decoder.after(whole[: -len(sampled)], sampled)
+        if not rest.startswith(answer):
+            return None
+        added = rest.removeprefix(answer)
+        unseen = self._tokens_of(added)
+        # SentencePiece may put a space before a text, and then the tokens would say something else.
+        return unseen if self._decoder.after(whole, unseen) == added else None
+
+    def _tokens_of(self, text: str) -> list[int]:
+        return list(self.encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _tool_calls(self, call: Call) -> ToolCalls | None:
+        return self._remembered_tool_calls(json.dumps(call.tools)) if call.tools else None
 
     def _new_tool_calls(self, tools: str) -> ToolCalls:
         schemas = json.loads(tools)
         return ToolCalls(schemas, self._template.with_arguments(tools=schemas), self.encoder.tokenizer, "agent")
-
-
-def _before_a_stop(text: str, stops: list[str]) -> str:
-    starts = [text.index(stop) for stop in stops if stop in text]
-    return text[: min(starts, default=len(text))]
-
-
-def _with_an_id(call: step.Call) -> Json:
-    call_id = secrets.token_hex(5)[:9]  # Mistral's template wants ids of 9 characters
-    return api.tool_call(call_id, call.name, json.dumps(call.arguments))
 
 
 def _with_faults(written: list[step.Call], turn: Json, messages: Chat) -> tuple[Json, Chat]:
@@ -96,7 +124,7 @@ def _with_faults(written: list[step.Call], turn: Json, messages: Chat) -> tuple[
     answered = list(messages)
     for index, call in enumerate(written):
         if call.fault:
-            made = _with_an_id(call)
+            made = with_an_id(call)
             calls.insert(index, made)
             answers = sum(message["role"] == "tool" for message in answered)
             error = api.message_of("tool", f"Error: {call.fault}", tool_call_id=made["id"])
@@ -108,7 +136,9 @@ def _with_names(messages: Chat, earlier: Chat) -> Chat:
     """Gives each tool's answer the name of its tool, which OpenAI's API leaves out and some templates print."""
     calls = [call for message in (*earlier, *messages) for call in message.get("tool_calls", ())]
     names = {call["id"]: call["function"]["name"] for call in calls}
-    return [
-        message | {"name": names.get(message.get("tool_call_id"), "")} if message["role"] == "tool" else message
-        for message in messages
-    ]
+    named = []
+    for message in messages:
+        if message["role"] == "tool":
+            message = message | {"name": names.get(message.get("tool_call_id"), message.get("name", ""))}
+        named.append(message)
+    return named

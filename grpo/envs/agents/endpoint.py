@@ -1,8 +1,8 @@
-"""Serves OpenAI's API to the agents, on loopback. A call's key says which episode it belongs to."""
+"""Serves OpenAI's and Anthropic's APIs to the agents, on loopback. A call's key says which episode it belongs to."""
 
-import asyncio
 import contextlib
 import hashlib
+import itertools
 import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -12,9 +12,10 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from grpo.envs.agents import api, chat_api, responses_api
-from grpo.envs.agents.api import ApiError, Json, Reply
-from grpo.envs.agents.session import AgentSession
+from grpo.envs.agents import api, chat_api, completions_api, messages_api, responses_api
+from grpo.envs.agents.api import ApiError, Call, Json
+from grpo.envs.agents.exchange import Exchange, no_episode
+from grpo.envs.agents.session import AgentSession, require_countable
 from grpo.images.decoding import BadImage
 from grpo.supervisor import Supervisor
 from grpo.supervisor.masking import masked_for_the_model
@@ -22,9 +23,14 @@ from grpo.supervisor.masking import masked_for_the_model
 _MAX_BODY_BYTES = 64 << 20
 _SHORT_BODY_BYTES = 128 << 10  # a longer one has images, which would block the event loop while they are read
 _BACKLOG = 4096  # a whole step's agents connect at once
-_KEEP_ALIVE_SECONDS = 2.0
+_SHORTEST_PAUSE = 0.02  # seconds between two pieces of a stream
+_MOST_PIECES = 1000  # in a second, of all streams together, so that many streams don't slow the event loop
 _CLOSING_SECONDS = 0.5
-_MODEL = {"id": api.MODEL, "object": "model", "created": 0, "owned_by": "grpo"}
+_PREFIXES = ("/v1", "/v1/v1")  # Anthropic's client adds its own to the base URL
+# The model and the list have the fields of both OpenAI's and Anthropic's.
+_MODEL: Json = {"id": api.MODEL, "object": "model", "created": 0, "owned_by": "grpo"}
+_MODEL |= {"type": "model", "display_name": api.MODEL, "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
+_MODELS = {"object": "list", "data": [_MODEL], "has_more": False, "first_id": api.MODEL, "last_id": api.MODEL}
 # aiohttp would log a traceback for each client that sends something other than HTTP.
 _SILENT_LOGGER = logging.Logger("agents' http", logging.CRITICAL)
 
@@ -37,19 +43,25 @@ class Endpoint:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._sessions: dict[str, AgentSession] = {}  # by key
+        self._open_streams = 0
 
     @contextlib.asynccontextmanager
     async def serving(self, host: str) -> AsyncIterator[str]:
         """Yields the base URL."""
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
-        for method, route, handler in (
-            ("POST", "/v1/chat/completions", partial(self._complete, chat_api)),
-            ("POST", "/v1/responses", partial(self._complete, responses_api)),
-            ("GET", "/v1/models", partial(_constant, {"object": "list", "data": [_MODEL]})),
-            ("GET", f"/v1/models/{api.MODEL}", partial(_constant, _MODEL)),
-            ("*", "/{rest:.*}", _no_route),
-        ):
-            app.router.add_route(method, route, partial(self._handle, handler))
+        routes = (
+            ("POST", "/chat/completions", partial(self._complete, chat_api)),
+            ("POST", "/completions", partial(self._complete, completions_api)),
+            ("POST", "/responses", partial(self._complete, responses_api)),
+            ("POST", "/responses/input_tokens", partial(_count_tokens, responses_api, responses_api.counted)),
+            ("POST", "/messages", partial(self._complete, messages_api)),
+            ("POST", "/messages/count_tokens", partial(_count_tokens, messages_api, messages_api.counted)),
+            ("GET", "/models", partial(_constant, _MODELS)),
+            ("GET", "/models/{any_name:.+}", partial(_constant, _MODEL)),
+        )
+        for prefix, (method, route, handler) in itertools.product(_PREFIXES, routes):
+            app.router.add_route(method, prefix + route, partial(self._handle, handler))
+        app.router.add_route("*", "/{rest:.*}", partial(self._handle, _no_route))
         options: dict[str, Any] = {"access_log": None, "logger": _SILENT_LOGGER, "auto_decompress": False}
         # A handler is cancelled when its client hangs up, and so its answer is neither finished nor trained on.
         runner = web.AppRunner(app, shutdown_timeout=_CLOSING_SECONDS, handler_cancellation=True, **options)
@@ -63,20 +75,22 @@ class Endpoint:
 
     @contextlib.contextmanager
     def open_to(self, session: AgentSession) -> Iterator[None]:
+        """Serves the session's key within the block. After the block, `session.settle` completes its history."""
         self._sessions[session.key] = session
+        has_ended_well = False
         try:
             yield
+            has_ended_well = True
         finally:
             del self._sessions[session.key]
-            for task in session.sampling:
-                task.cancel()
+            session.close(will_settle=has_ended_well)
 
     async def _handle(self, handler: _Handler, request: web.Request) -> web.StreamResponse:
-        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        session = self._sessions.get(key)
+        bearer = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        session = self._sessions.get(bearer) or self._sessions.get(request.headers.get("x-api-key", ""))
         try:
             if not session:
-                raise _no_episode()
+                raise no_episode()
             try:
                 return await handler(request, session)
             except BadImage as error:
@@ -84,79 +98,74 @@ class Endpoint:
         except ApiError as error:
             if session and error.status != 401:
                 session.note_refusal(error)
-            return _json(error.body, error.status)
+            return _refusal(request, error)
         except ConnectionError:  # the client has hung up
             return web.Response(status=499)
         except Exception as error:  # noqa: BLE001 (it ends the run)
             self._supervisor.fail("agents' endpoint", error)
-            return _json(ApiError("The run is ending.", "run_failed", status=503).body, 503)
+            return _refusal(request, ApiError("The run is ending.", "run_failed", status=503))
 
-    async def _complete(self, kind: Any, request: web.Request, session: AgentSession) -> web.StreamResponse:
-        """Answers a call. `kind` is the module of its API."""
+    async def _complete(self, kind: api.Api, request: web.Request, session: AgentSession) -> web.StreamResponse:
         try:
             body = await request.read()
         except web.HTTPRequestEntityTooLarge:
             raise session.overflow("far more") from None
         with session.in_a_call():
-            # Millions of tiny values take long even to decode. An image's base64 has none of these characters.
-            session.require_room(sum(map(body.count, (b",", b"{", b"["))))
-            read = partial(_read, kind, body)
-            given, call, digest = read() if len(body) <= _SHORT_BODY_BYTES else await session.thread.call(read)
-            response = web.StreamResponse()
-            response.content_type = "text/event-stream" if call.stream else "application/json"
-            # OpenAI's clients mark a retry. If its first try was answered too late, it gets that same answer.
+            session.require_room(_values_in(body))
+            given, calls, digest = await _read(kind, body, session)
+            is_a_stream = calls[0].stream
+            exchange = Exchange(kind, given, is_a_stream, request, session)
+            # The official clients mark a retry. If its first try was answered too late, it gets that same answer.
             replies = session.answered.pop(digest, None)
             is_a_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            if not (replies and is_a_retry):
-                replies = await self._sample(request, response, session, call)
+            if replies and is_a_retry:
+                exchange.repeat(replies)
+            else:
+                self._open_streams += is_a_stream
+                try:
+                    replies = await exchange.sample(calls, self._supervisor, self._pause)
+                finally:
+                    self._open_streams -= is_a_stream
             session.answered[digest] = replies
-        if call.stream:
-            data = b"".join(kind.events(given, replies))
-        else:
-            data = msgspec.json.encode(kind.answer(given, replies))
-        if not response.prepared:
-            return web.Response(body=data, content_type=response.content_type)
-        await response.write_eof(data)
-        return response
+        return await exchange.finish(replies)
 
-    async def _sample(
-        self, request: web.Request, response: web.StreamResponse, session: AgentSession, call: api.Call
-    ) -> list[Reply]:
-        admitted = await session.admit(call)
-        task = self._supervisor.spawn("agent's call", session.sample(admitted))
-        session.sampling.add(task)
-        try:
-            # A client's time-out is for silence. It gets blanks while it waits, as for a server that restarts.
-            while session.key in self._sessions:
-                done, _ = await asyncio.wait([task], timeout=_KEEP_ALIVE_SECONDS)
-                if done:
-                    break
-                await response.prepare(request)
-                await response.write(b":\n\n" if call.stream else b" ")
-        finally:
-            session.sampling.remove(task)
-            task.cancel()
-        if not request.transport or request.transport.is_closing():
-            raise ConnectionResetError
-        if session.key not in self._sessions or task.cancelled() or task.exception():  # that has ended the run
-            if not response.prepared:
-                raise _no_episode()
-            request.transport.close()
-            raise ConnectionAbortedError
-        return session.keep(admitted, task.result())
+    def _pause(self) -> float:
+        return max(self._open_streams / _MOST_PIECES, _SHORTEST_PAUSE)
 
 
-def _read(kind: Any, body: bytes) -> tuple[Json, api.Call, bytes]:
-    """Returns a request's JSON, its call, and the hash that a retry is known by."""
+async def _count_tokens(
+    kind: api.Api, counted: Callable[[int], Json], request: web.Request, session: AgentSession
+) -> web.StreamResponse:
     try:
-        given = masked_for_the_model(msgspec.json.decode(body, type=Json))
-        return given, kind.read(given), hashlib.blake2b(body).digest()
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(f"The request can't be read: {error}.") from error
+        body = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise ApiError(f"A request may have {_MAX_BODY_BYTES >> 20} MiB.", "too_long_to_count") from None
+    require_countable(_values_in(body))
+    _, [call], _ = await _read(kind, body, session)
+    return _json(counted(await session.count_tokens(call)))
 
 
-def _no_episode() -> ApiError:
-    return ApiError("No episode has this key. A key ends with its episode.", "invalid_api_key", status=401)
+def _values_in(body: bytes) -> int:
+    """Counts a body's values, since millions of tiny ones take long even to decode. An image's base64 counts once."""
+    return sum(map(body.count, (b",", b"{", b"[")))
+
+
+async def _read(kind: api.Api, body: bytes, session: AgentSession) -> tuple[Json, list[Call], bytes]:
+    """Returns a request's JSON, its calls, and the hash that a retry is known by."""
+
+    def read() -> tuple[Json, list[Call], bytes]:
+        try:
+            given = masked_for_the_model(msgspec.json.decode(body, type=Json))
+            return given, kind.read(given, session.replies), hashlib.blake2b(body).digest()
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ApiError(f"The request can't be read: {error}.") from error
+
+    return read() if len(body) <= _SHORT_BODY_BYTES else await session.thread.call(read)
+
+
+def _refusal(request: web.Request, error: ApiError) -> web.Response:
+    is_anthropics = "anthropic-version" in request.headers or "/v1/messages" in request.path
+    return _json(messages_api.error_body(error) if is_anthropics else error.body, error.status)
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
@@ -168,5 +177,5 @@ async def _constant(body: Json, *_: object) -> web.StreamResponse:
 
 
 async def _no_route(request: web.Request, _: AgentSession) -> web.StreamResponse:
-    served = "Only /v1/chat/completions, /v1/responses and /v1/models are served"
+    served = "Only /v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/models are served"
     raise ApiError(f"{served}, and not {request.method} {request.raw_path[:100]}.", "unknown_url", status=404)

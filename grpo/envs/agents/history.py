@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpo.envs.agents.api import Json, message_key
+from grpo.envs.agents.api import Json, RawPrompt, message_key
 from grpo.media import ModelInput
 from grpo.types import Chat, Completion, shared_length
 
@@ -21,6 +21,7 @@ class Turn:
     messages: Chat  # of the call, and then the answer
     text: str
     is_whole: bool  # the answer has all that was sampled, so that a later call may go on from those tokens
+    prompt: RawPrompt | None = None  # of a call that had no messages
 
     def whole(self) -> ModelInput:
         """Returns its context and what was sampled."""
@@ -61,7 +62,8 @@ class History:
             return node.turn, rest
         return None, messages
 
-    def add(self, setting: str, turn: Turn) -> None:
+    def add(self, setting: str, turn: Turn, place: int | None = None) -> None:
+        """Adds the turn as the last one, unless it is given its `place` among the turns."""
         node = self._roots.setdefault(setting, _Node({}))
         for index, message in enumerate(turn.messages):
             node = node.children.setdefault(message_key(message), _Node(message))
@@ -69,7 +71,7 @@ class History:
                 turn.messages[index] = node.message
         if turn.is_whole:
             node.turn = turn
-        self.turns.append(turn)
+        self.turns.insert(len(self.turns) if place is None else place, turn)
 
     def completions(self) -> list[Completion]:
         """Returns each turn once, row by row. The last row is the last conversation.

@@ -1,18 +1,20 @@
 """Reads the requests of /v1/responses, and writes its answers. Its items become the messages of a chat."""
 
+import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
 
-from grpo.envs.agents import api
-from grpo.envs.agents.api import ApiError, Call, Json, Reply
+from grpo.envs.agents import api, bodies
+from grpo.envs.agents.api import ApiError, Call, Json, Reply, TextKey
 from grpo.types import Chat
 
 
 class _Item(msgspec.Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal["message", "function_call", "function_call_output", "reasoning", "item_reference"] | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: str | list[api.Part] | None = None
     output: str | list[api.Part] | None = None
@@ -21,40 +23,56 @@ class _Item(msgspec.Struct):
     arguments: str = "{}"
 
 
-class _Tool(msgspec.Struct):
+class _Tool(bodies.Function, kw_only=True):
     type: Literal["function"]
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
 
 
 class _Text(msgspec.Struct):
-    format: Json | None = None
+    format: bodies.Format | None = None
 
 
-class _Body(api.Body):
+class _Body(bodies.Body):
     input: str | list[_Item]
     instructions: str | None = None
     tools: list[_Tool] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     max_output_tokens: api.Count | None = None
     previous_response_id: str | None = None
     text: _Text | None = None
 
 
-def read(given: Json) -> Call:
+def read(given: Json, earlier: Mapping[str, Reply]) -> list[Call]:
+    if given.get("prompt"):  # one that is stored at OpenAI
+        raise bodies.unsupported("prompt")
     body = msgspec.convert(given, _Body)
     items = [_Item(content=body.input)] if isinstance(body.input, str) else body.input
     if not items:
         raise ApiError("`input` is empty.", param="input")
-    return body.call(
+    call = body.call(
         given,
-        body.text.format if body.text else None,
-        messages=_messages(items),
-        tools=[api.Function(tool.name, tool.description, tool.parameters).as_tool() for tool in body.tools or ()],
+        list(body.tools or ()),
+        bodies.openai_tool_choice(body.tool_choice, body.parallel_tool_calls),
+        (body.text and body.text.format) or bodies.Format(),
+        messages=_messages([_whole(item, earlier) for item in items]),
         max_tokens=body.max_output_tokens,
         previous=body.previous_response_id,
         instructions=[api.message_of("system", body.instructions)] if body.instructions else [],
     )
+    return [call]
+
+
+def _whole(item: _Item, earlier: Mapping[str, Reply]) -> _Item:
+    """Returns the item with its type, or the earlier one that it stands for. Many send reasoning back by its id."""
+    is_a_reference = item.type == "item_reference" or (not item.type and item.id and item.content is None)
+    if is_a_reference or (item.type == "reasoning" and not item.content):
+        reply = earlier.get((item.id or "").rpartition("_")[2])
+        for made in _output(reply) if reply else ():
+            if made["id"] == item.id:
+                return msgspec.convert(made, _Item)
+    if is_a_reference:
+        raise ApiError(f"No response of this episode has an item {str(item.id)[:100]!r}.", "item_not_found", "input")
+    return msgspec.structs.replace(item, type=item.type or "message")
 
 
 def _messages(items: list[_Item]) -> Chat:
@@ -87,73 +105,139 @@ def _add_to_turn(item: _Item, turn: Json) -> None:
         turn[key] = text
 
 
-def _output(reply: Reply, status: str) -> list[Json]:
+def _status(reply: Reply) -> str:
+    return "incomplete" if reply.is_cut else "completed"
+
+
+def _text_item(reply_id: str, key: TextKey, text: str, status: str) -> Json:
+    """Returns an item of reasoning or a message. The id of each item ends with that of its reply."""
+    if key == "reasoning_content":
+        content: list[Json] = [{"type": "reasoning_text", "text": text}]
+        return {"type": "reasoning", "id": f"rs_{reply_id}", "summary": [], "content": content}
+    content = [{"type": "output_text", "text": text, "annotations": [], "logprobs": []}]
+    return {"type": "message", "id": f"msg_{reply_id}", "role": "assistant", "status": status, "content": content}
+
+
+def _output(reply: Reply) -> list[Json]:
     """Returns the reply as items: its reasoning, its text and its calls."""
     message = reply.message
-    output: list[Json] = []
-    if reasoning := message.get("reasoning_content"):
-        content: list[Json] = [{"type": "reasoning_text", "text": reasoning}]
-        output.append({"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": content})
-    if message["content"] or "tool_calls" not in message:
-        content = [{"type": "output_text", "text": message["content"], "annotations": [], "logprobs": []}]
-        item = {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "status": status, "content": content}
-        output.append(item)
+    output = [_text_item(reply.id, key, message[key], _status(reply)) for key in api.text_keys_of(message)]
     for call in message.get("tool_calls", ()):
-        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
+        ids = {"id": f"fc_{call['id']}_{reply.id}", "call_id": call["id"]}
         output.append({"type": "function_call", "status": "completed", **ids, **call["function"]})
     return output
 
 
-def answer(given: Json, replies: list[Reply]) -> Json:
-    [reply] = replies
-    status = "incomplete" if reply.is_cut else "completed"
+def _begun(given: Json, reply_id: str) -> Json:
     return {
-        "id": reply.id,
+        "id": reply_id,
         "object": "response",
         "created_at": int(time.time()),
         "model": api.MODEL,
-        "status": status,
-        "incomplete_details": {"reason": "max_output_tokens"} if reply.is_cut else None,
+        "status": "in_progress",
+        "incomplete_details": None,
         "error": None,
-        "output": _output(reply, status),
+        "output": [],
         "parallel_tool_calls": given.get("parallel_tool_calls") is not False,
         "tool_choice": given.get("tool_choice") or "auto",
         "tools": given.get("tools") or [],
+        "usage": None,
+    }
+
+
+def _finished(begun: Json, reply: Reply) -> Json:
+    return begun | {
+        "status": _status(reply),
+        "incomplete_details": {"reason": "max_output_tokens"} if reply.is_cut else None,
+        "output": _output(reply),
         "usage": {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": reply.completion_tokens,
+            "output_tokens": len(reply.token_ids),
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + len(reply.token_ids),
         },
     }
 
 
-def events(given: Json, replies: list[Reply]) -> list[bytes]:
-    whole = answer(given, replies)
-    begun: Json = whole | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
-    listed: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
-    for index, item in enumerate(whole["output"]):
-        listed += ((kind, fields | {"output_index": index}) for kind, fields in _events_of(item))
-    listed.append((whole["status"], {"response": whole}))
-    return [
-        api.event({"type": f"response.{kind}", "sequence_number": number, **fields}, f"response.{kind}")
-        for number, (kind, fields) in enumerate(listed)
-    ]
+def answer(given: Json, replies: list[Reply]) -> Json:
+    [reply] = replies
+    return _finished(_begun(given, reply.id), reply)
 
 
-def _events_of(item: Json) -> Iterator[tuple[str, Json]]:
-    place = {"item_id": item["id"]}
-    if item["type"] == "function_call":
-        yield "output_item.added", {"item": item | {"arguments": "", "status": "in_progress"}}
-        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
-    else:
+def counted(tokens: int) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+class _Events:
+    def __init__(self, given: Json) -> None:
+        self._given = given
+        self._begun: Json = {}
+        self._numbers = itertools.count()
+        self._index = -1  # of the last item
+        self._key: TextKey | None = None  # of the item that is open
+        self._pieces: list[str] = []  # of that item
+
+    def begin(self, reply_ids: list[str], prompt_tokens: int) -> bytes:
+        self._begun = _begun(self._given, reply_ids[0])
+        return self._event("created", response=self._begun) + self._event("in_progress", response=self._begun)
+
+    def add(self, choice: int, key: TextKey, text: str) -> bytes:
+        opening = b"" if key == self._key else self._close_text("completed") + self._open_text(key)
+        self._pieces.append(text)
+        item = _text_item(self._begun["id"], key, text, "in_progress")
+        return opening + self._of_part(f"{item['content'][0]['type']}.delta", item, delta=text, logprobs=[])
+
+    def end(self, replies: list[Reply]) -> bytes:
+        [reply] = replies
+        whole = _finished(self._begun, reply)
+        events = []
+        if "content" in api.text_keys_of(reply.message) and self._key != "content":  # it is empty
+            events.append(self.add(0, "content", ""))
+        events.append(self._close_text(whole["status"]))
+        events += [self._call(item) for item in whole["output"] if item["type"] == "function_call"]
+        events.append(self._event(whole["status"], response=whole))
+        return b"".join(events)
+
+    def _open_text(self, key: TextKey) -> bytes:
+        self._index += 1
+        self._key = key
+        self._pieces = []
+        item = _text_item(self._begun["id"], key, "", "in_progress")
+        added = self._of_item("output_item.added", item=item | {"content": []})
+        return added + self._of_part("content_part.added", item, part=item["content"][0])
+
+    def _close_text(self, status: str) -> bytes:
+        if not self._key:
+            return b""
+        item = _text_item(self._begun["id"], self._key, "".join(self._pieces), status)
         [part] = item["content"]
-        place["content_index"] = 0
-        yield "output_item.added", {"item": item | {"content": [], "status": "in_progress"}}
-        yield "content_part.added", place | {"part": part | {"text": ""}}
-        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
-        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
-        yield "content_part.done", place | {"part": part}
-    yield "output_item.done", {"item": item}
+        return (
+            self._of_part(f"{part['type']}.done", item, text=part["text"], logprobs=[])
+            + self._of_part("content_part.done", item, part=part)
+            + self._of_item("output_item.done", item=item)
+        )
+
+    def _call(self, item: Json) -> bytes:
+        self._index += 1
+        arguments = item["arguments"]
+        return (
+            self._of_item("output_item.added", item=item | {"arguments": "", "status": "in_progress"})
+            + self._of_item("function_call_arguments.delta", item_id=item["id"], delta=arguments)
+            + self._of_item("function_call_arguments.done", item_id=item["id"], arguments=arguments, name=item["name"])
+            + self._of_item("output_item.done", item=item)
+        )
+
+    def _of_part(self, kind: str, item: Json, **fields: object) -> bytes:
+        return self._of_item(kind, item_id=item["id"], content_index=0, **fields)
+
+    def _of_item(self, kind: str, **fields: object) -> bytes:
+        return self._event(kind, output_index=self._index, **fields)
+
+    def _event(self, kind: str, **fields: object) -> bytes:
+        name = f"response.{kind}"
+        return api.event({"type": name, "sequence_number": next(self._numbers), **fields}, name)
+
+
+def stream(given: Json) -> api.Stream:
+    return _Events(given)

@@ -2,23 +2,22 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from grpo.config import AgentConfig
 from grpo.data.rendering import is_text
+from grpo.envs.agents.answers import Answer, Draft, Reader
 from grpo.envs.agents.api import ApiError, Call, Reply
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.history import History, Turn
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
 from grpo.generator.protocol import Generator, Request
 from grpo.media import ModelInput
-from grpo.supervisor import Thread, clock
+from grpo.supervisor import Supervisor, Thread, clock
 from grpo.types import Chat, hashed_seed
 
 log = logging.getLogger(__name__)
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 _SPARE_REQUESTS = 20  # beyond twice max_calls; an agent that makes more is taken to be in a loop
 _MOST_NOTES = 100
 _SHORT_ANSWER = 256  # tokens, which take less time to decode than to hand to the thread
+_MOST_COUNTED = 1_000_000  # characters whose tokens are counted; more would hold up the other episodes
 _ITS_OWN_LIMIT = "max_tokens"  # which the agent has chosen, so it is no truncation of the episode
 
 
@@ -45,17 +45,33 @@ class OfAllSessions:
             log.log(level, "%s", message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Admitted:
     """Holds a call that is within the limits, and is ready to be sampled."""
 
-    call: Call
-    messages: Chat
-    setting: str
+    call: Call  # with its whole conversation
     parent: Turn | None
     unseen: ModelInput  # what follows the parent's tokens
     request: Request
     limit: str  # the one that bounds its length
+    place: int  # how many turns the episode had by then
+    reply_ids: list[str]  # one for each choice
+    reader: Reader
+    drafts: list[Draft]  # one for each choice of a stream
+
+    @property
+    def has_sent_text(self) -> bool:
+        return any(draft.sent_tokens for draft in self.drafts)
+
+    def has_drafted(self, answers: list[Answer]) -> bool:
+        return all(draft.is_part_of(answer) for draft, answer in zip(self.drafts, answers, strict=False))
+
+    def turn(self, answer: Answer) -> Turn:
+        call = self.call
+        message = answer.message | {"content": call.prefill + answer.message["content"]}
+        completion = answer.completion.with_context(self.unseen)
+        text = call.prefill + answer.text
+        return Turn(self.parent, completion, [*call.messages, message], text, answer.is_whole, call.prompt)
 
 
 class AgentSession:
@@ -69,7 +85,9 @@ class AgentSession:
         self.was_refused = False  # a call was, because of the limit in `cut_by`
         self.last_refusal = ""
         self.answered: dict[bytes, list[Reply]] = {}  # by the hash of the request, for a client that retries
-        self.sampling: set[asyncio.Task[list[Turn]]] = set()
+        self.replies: dict[str, Reply] = {}  # by id
+        self.is_open = True
+        self.tool_calls = 0  # in the answers that the agent has got, with those that can't be read
         self.thread = shared.thread
         self._shared = shared
         self._config = shared.config
@@ -77,6 +95,9 @@ class AgentSession:
         self._request = request
         self._index = index
         self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
+        self._sampling: dict[Admitted, asyncio.Task[list[Answer]]] = {}  # until its answers are kept or dropped
+        self._unreadable_calls = 0
+        self._has_failed: dict[str, bool] = {}  # by the id of each call of a tool that the agent has got
         self._requests = 0  # with those that were refused
         self._calls = 0  # that were admitted; each of a call's choices counts
         self._tokens = 0  # that were sampled, or are set aside for a call that is being sampled
@@ -90,6 +111,11 @@ class AgentSession:
         if self._open_calls:
             return self._own_seconds
         return self._own_seconds + self._since_last_call.read()
+
+    @property
+    def tool_errors(self) -> int:
+        """Counts the calls that can't be read, that name no tool, or whose result the agent has marked as an error."""
+        return self._unreadable_calls + sum(self._has_failed.values())
 
     @property
     def is_looping(self) -> bool:
@@ -115,13 +141,18 @@ class AgentSession:
         if call.ignored:
             ignored = f"The agent's {', '.join(call.ignored)} will be ignored: the run's sampling settings win."
             self._shared.say_once("ignored", logging.INFO, ignored)
-        messages = self._whole_conversation(call)
-        self.require_room(replace(call, messages=messages).size())
-        setting = json.dumps([call.tools, call.template_args])
-        parent, unseen = await self._encode(replace(call, messages=messages), setting)
+        call = self._with_whole_conversation(call)
+        self.require_room(call.size())
+        for call_id in call.failed_calls & self._has_failed.keys():
+            self._has_failed[call_id] = True
+        parent, unseen = await self._encode(call)
         context = parent.whole() + unseen if parent else unseen
         if len(context) >= self._shared.context:
             raise self.overflow(len(context))
+        codec = self._shared.codec
+        if call.prompt:
+            call = replace(call, messages=await self.thread.call(codec.as_messages, call.prompt))
+        grammar = await self.thread.call(codec.grammar, call, call.form, context.token_ids) if call.form else None
         await self._wait_for_tokens(self._request.max_new_tokens * call.choices)
 
         # Nothing below waits, so that no other call is admitted between checking the limits and counting this one.
@@ -134,23 +165,38 @@ class AgentSession:
         self._calls += call.choices
         self._tokens += room * call.choices
         request = replace(self._request.with_prompt(context), samples=call.choices, max_new_tokens=room, seed=seed)
-        return Admitted(call, messages, setting, parent, unseen, request, limit)
+        request = replace(request, grammar=grammar, stop=(*request.stop, *call.stop))
+        reader = codec.reader(call, request)
+        drafts = [Draft(reader) for _ in range(call.choices) if call.stream]
+        if drafts:
+            request = replace(request, on_tokens=lambda choice, token_ids: drafts[choice].extend(token_ids))
+        reply_ids = [secrets.token_hex(12) for _ in range(call.choices)]
+        return Admitted(call, parent, unseen, request, limit, len(self.history.turns), reply_ids, reader, drafts)
+
+    async def count_tokens(self, call: Call) -> int:
+        """Returns how many tokens the model would read for the call, which may be more than its context."""
+        call = self._with_whole_conversation(call)
+        require_countable(call.size())
+        parent, unseen = await self._encode(call)
+        return len(parent.whole()) + len(unseen) if parent else len(unseen)
 
     def require_room(self, characters: int) -> None:
         """Refuses a call that is too long for the context by any measure, before time is spent on it."""
         if characters > MOST_CHARACTERS * self._shared.context:
             raise self.overflow("far more")
 
-    def _whole_conversation(self, call: Call) -> Chat:
+    def _with_whole_conversation(self, call: Call) -> Call:
         if call.previous and call.previous not in self._by_id:
             raise ApiError("This episode has no response with that id.", "previous_response_not_found")
         earlier = self._by_id[call.previous] if call.previous else []
-        return [*call.instructions, *earlier, *call.messages]
+        return replace(call, messages=[*call.instructions, *earlier, *call.messages])
 
-    async def _encode(self, call: Call, setting: str) -> tuple[Turn | None, ModelInput]:
-        """Returns the turn that the call goes on from, if any, and the tokens of the messages that follow that turn."""
+    async def _encode(self, call: Call) -> tuple[Turn | None, ModelInput]:
+        """Returns the turn that the call goes on from, if any, and the tokens that follow that turn's."""
         codec = self._shared.codec
-        parent, unseen = self.history.continued_by(setting, call.messages)
+        if call.prompt:
+            return await self.thread.call(codec.encode_prompt, call.prompt, list(self.history.turns))
+        parent, unseen = self.history.continued_by(call.setting(), call.messages)
         if parent and not is_text(unseen):
             earlier = [turn.completion for turn in parent.ancestry()]
             if not await self.thread.call(codec.encoder.can_show_media_after, earlier):
@@ -161,7 +207,7 @@ class AgentSession:
     async def _wait_for_tokens(self, wanted: int) -> None:
         """Waits while other calls have set the wanted tokens aside, since those calls will give most of them back."""
         while self._tokens + wanted > (self._config.max_tokens or math.inf):
-            busy = [task for task in self.sampling if not task.done()]
+            busy = [task for task in self._sampling.values() if not task.done()]
             if not busy:
                 return
             await asyncio.wait(busy, return_when=asyncio.FIRST_COMPLETED)
@@ -179,35 +225,72 @@ class AgentSession:
         limit = min(rooms, key=rooms.__getitem__)
         return limit, rooms[limit]
 
-    async def sample(self, admitted: Admitted) -> list[Turn]:
+    def start(self, admitted: Admitted, supervisor: Supervisor) -> asyncio.Task[list[Answer]]:
+        """Starts to sample. The caller then keeps the answers, or gives up on them."""
+        self._sampling[admitted] = supervisor.spawn("agent's call", self._sample(admitted))
+        return self._sampling[admitted]
+
+    async def _sample(self, admitted: Admitted) -> list[Answer]:
         request = admitted.request
-        turns = []
+        read = admitted.reader.answer
+        answers = []
         try:
             for sampled in await self._generator.generate(request):
-                decode = partial(self._shared.codec.decode, admitted.call, sampled)
                 is_short = len(sampled.token_ids) <= _SHORT_ANSWER
-                completion, text, message, is_whole = decode() if is_short else await self.thread.call(decode)
-                own = completion.with_context(admitted.unseen)
-                turns.append(Turn(admitted.parent, own, [*admitted.messages, message], text, is_whole))
-            return turns
+                answers.append(read(sampled) if is_short else await self.thread.call(read, sampled))
+            return answers
         finally:  # the whole room was set aside, since calls may run side by side
-            used = sum(len(turn.completion.token_ids) for turn in turns)
+            used = sum(len(answer.completion.token_ids) for answer in answers)
             self._tokens -= request.samples * request.max_new_tokens - used
 
-    def keep(self, admitted: Admitted, turns: list[Turn]) -> list[Reply]:
-        """Makes the turns part of the episode. Call it only when the agent is about to get them."""
-        replies = []
-        prompt_tokens = len(admitted.request.prompt_ids)
-        for turn in turns:
-            message = turn.messages[-1]
-            reply_id = secrets.token_hex(12)
-            self.history.add(admitted.setting, turn)
+    def keep(self, admitted: Admitted, answers: list[Answer]) -> list[Reply]:
+        """Makes the answers part of the episode. Call it only when the agent is about to get them."""
+        del self._sampling[admitted]
+        replies: list[Reply] = []
+        for reply_id, answer in zip(admitted.reply_ids, answers, strict=True):
+            turn = admitted.turn(answer)
+            self.history.add(admitted.call.setting(), turn)
             self._by_id[reply_id] = turn.messages[len(admitted.call.instructions) :]
-            is_cut = turn.completion.finish_reason == "length"
+            self._count_tool_calls(admitted.call, answer)
+            is_cut = answer.completion.finish_reason == "length"
             if is_cut and admitted.limit != _ITS_OWN_LIMIT:
                 self._cut(admitted.limit)
-            replies.append(Reply(reply_id, message, is_cut, prompt_tokens, len(turn.completion.token_ids)))
+            prompt_tokens = 0 if replies else len(admitted.request.prompt_ids)
+            reply = Reply(reply_id, answer.message, is_cut, answer.stop, prompt_tokens, answer.completion.token_ids)
+            self.replies[reply_id] = reply
+            replies.append(reply)
         return replies
+
+    def give_up(self, admitted: Admitted) -> None:
+        """Ends the sampling of a call that was not kept, unless the agent has got the beginning of its stream."""
+        if admitted in self._sampling and not admitted.has_sent_text:
+            self._sampling.pop(admitted).cancel()
+
+    def close(self, will_settle: bool) -> None:
+        self.is_open = False
+        for admitted, task in self._sampling.items():
+            if not (will_settle and admitted.has_sent_text):
+                task.cancel()
+
+    async def settle(self) -> None:
+        """Keeps what was sent of each stream that the agent has left early. Call it once the session is closed.
+
+        It waits for those completions, since their log-probabilities come only with their end.
+        """
+        broken_off = [(admitted, task) for admitted, task in self._sampling.items() if admitted.has_sent_text]
+        results = await asyncio.gather(*(task for _, task in broken_off))
+        for (admitted, _), answers in reversed(list(zip(broken_off, results, strict=True))):
+            for draft, answer in zip(admitted.drafts, answers, strict=True):
+                if draft.sent_tokens and draft.is_part_of(answer):
+                    sent = await self.thread.call(draft.broken_off, answer)
+                    self.history.add(admitted.call.setting(), admitted.turn(sent), admitted.place)
+
+    def _count_tool_calls(self, call: Call, answer: Answer) -> None:
+        offered = [tool["function"]["name"] for tool in call.tools]
+        made = answer.message.get("tool_calls", ())
+        self.tool_calls += len(made) + answer.unreadable_calls
+        self._unreadable_calls += answer.unreadable_calls
+        self._has_failed |= {one["id"]: one["function"]["name"] not in offered for one in made}
 
     def _cut(self, limit: str) -> None:
         self.cut_by = limit
@@ -222,3 +305,8 @@ class AgentSession:
         # Frameworks know this error by its code, or by these first words.
         what = f"This model's maximum context length is {self._shared.context} tokens, and the messages have {tokens}"
         return self._over(what, "max_context", "context_length_exceeded")
+
+
+def require_countable(characters: int) -> None:
+    if characters > _MOST_COUNTED:
+        raise ApiError(f"Tokens are counted for up to {_MOST_COUNTED:,} characters.", "too_long_to_count")
