@@ -1,7 +1,6 @@
-"""The agents' endpoint, with OpenAI's own client and a real tokenizer. The model's turns are scripted."""
+"""Chat completions and responses, and the limits and the samples of an episode."""
 
 import asyncio
-import contextlib
 import logging
 
 import aiohttp
@@ -10,75 +9,14 @@ import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from grpo.config import AgentConfig
 from grpo.data.rendering import Encoder
 from grpo.envs.agents import exchange
-from grpo.envs.agents.codec import Codec
-from grpo.envs.agents.endpoint import Endpoint
-from grpo.envs.agents.session import AgentSession, OfAllSessions
 from grpo.envs.template import Template
-from grpo.generator.protocol import Request
 from grpo.model.source import Source
-from grpo.supervisor import Thread
-from grpo.types import Completion, Episode
+from tests.envs.endpoint.conftest import CALL, MORE
 from tests.support import tiny
 from tests.support.agents.with_openai import TOOLS
-from tests.support.world import HERMES, QUESTION, STOPS
-
-CALL = '<tool_call>{"name":"look","arguments":{"key":"k"}}</tool_call>'
-MORE = [{"role": "user", "content": "More"}]
-
-
-class Scripted:
-    """An episode's client, and the generator behind it."""
-
-    def __init__(self, texts):
-        self.texts = list(texts)
-        self.tokenizer = tiny.tokenizer(HERMES)
-        self.requests = []
-        self.may_answer = None
-
-    async def generate(self, request):
-        self.requests.append(request)
-        texts = [self.texts.pop(0) for _ in range(request.samples)]
-        if self.may_answer:
-            await self.may_answer.wait()
-        rows = [self.tokenizer.encode(f"{t}<|end|>", add_special_tokens=False)[: request.max_new_tokens] for t in texts]
-        return [Completion([], r, [-1.0] * len(r), "stop" if r[-1] in STOPS else "length", 0) for r in rows]
-
-    async def chat(self, messages=QUESTION, **options):
-        return (await self.client.chat.completions.create(model="any", messages=messages, **options)).choices[0]
-
-    def samples(self):
-        """The text of each, with the tokens that have a loss in brackets."""
-        marked = []
-        for sample in Episode(self.session.history.completions()).training_samples():
-            texts = map(self.tokenizer.decode, sample.token_ids)
-            marked.append("".join(f"[{t}]" if own else t for t, own in zip(texts, sample.loss_mask, strict=True)))
-        return [text.replace("][", "").replace("<|end|>", "$").replace("<|assistant|>", "> ") for text in marked]
-
-
-@pytest.fixture
-async def episode(supervisor):
-    async with contextlib.AsyncExitStack() as stack:
-        thread = await stack.enter_async_context(Thread("tokenizer"))
-        endpoint = Endpoint(supervisor)
-        url = await stack.enter_async_context(endpoint.serving("127.0.0.1"))
-
-        def start(*texts, **settings):
-            made = Scripted(texts)
-            config = AgentConfig(use="a.py:run", **settings)
-            shared = OfAllSessions(config, Codec(Encoder(made.tokenizer, STOPS), {}), thread, config.context(512))
-            made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
-            made.opened = stack.enter_context(contextlib.ExitStack())
-            made.opened.enter_context(endpoint.open_to(made.session))
-            made.client = openai.AsyncOpenAI(base_url=url, api_key=made.session.key, max_retries=0)
-            stack.push_async_callback(made.client.close)
-            return made
-
-        start.url = url
-        yield start
-    assert not supervisor.failure
+from tests.support.world import HERMES, QUESTION
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -93,7 +31,8 @@ async def test_a_chat_with_tools_is_one_sample_of_the_very_tokens(episode, strea
             )
             return ChatCompletion.model_validate_json(raw.text)
         options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
-        async with played.client.chat.completions.stream(tools=TOOLS, **options) as events:
+        strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+        async with played.client.chat.completions.stream(tools=strict, **options) as events:
             return await events.get_final_completion()
 
     first = (await ask()).choices[0]
@@ -180,6 +119,50 @@ async def test_a_closing_tag_in_an_argument_reaches_the_agent(episode):
     assert [made.function.arguments for made in answer.tool_calls] == ['{"key": "</think> </tool_call>"}']
 
 
+@pytest.mark.parametrize("marked", [False, True])
+async def test_a_prefill_is_continued_and_only_the_rest_is_trained_on(episode, marked):
+    played = episode("A", " 7", "B")
+    messages = [*QUESTION, (await played.chat()).message, *MORE]
+    prefill = {"role": "assistant", "content": "It is", "prefix": marked}
+    answer = await played.chat([*messages, prefill], extra_body={"continue_final_message": not marked})
+    assert answer.message.content == " 7"
+    await played.chat([*messages, {"role": "assistant", "content": "It is 7"}, *MORE])
+    assert played.samples() == ["<s>user: Q$\n> [A$]\nuser: More$\n> It is[ 7$]\nuser: More$\n> [B$]"]
+
+
+async def test_a_last_message_of_the_assistant_is_no_prefill_by_itself(episode):
+    played = episode("B")
+    await played.chat([*QUESTION, {"role": "assistant", "content": "A"}])
+    assert played.samples() == ["<s>user: Q$\n> A$\n> [B$]"]
+
+
+async def test_the_template_gets_a_messages_name_and_another_name_is_another_conversation(episode):
+    played = episode("A", "B", "C", template=HERMES.replace("{{ m.role }}", "{{ m.name or m.role }}"))
+    opening = [QUESTION[0] | {"name": "ann"}]
+    answer = (await played.chat(opening)).message.model_dump(exclude_none=True) | {"name": "helper"}
+    await played.chat([*opening, answer, MORE[0] | {"name": "bob<|end|>"}])
+    await played.chat([QUESTION[0] | {"name": "eve"}, answer, *MORE])
+    assert played.samples() == ["<s>ann: Q$\n> [A$]\nbob$: More$\n> [B$]", "<s>eve: Q$\n> A$\nuser: More$\n> [C$]"]
+    assert played.requests[1].prompt_ids.count(tiny.END_OF_TURN) == 3  # a name ends no turn
+
+
+@pytest.mark.parametrize("kind", ["item_reference", None])
+async def test_a_reference_stands_for_an_item_of_an_earlier_response(episode, kind):
+    played = episode(f"<think>Hm</think>Well.{CALL}", "Done")
+    options = {"model": "any", "tools": [{"type": "function", **tool["function"]} for tool in TOOLS]}
+    first = await played.client.responses.create(input=QUESTION, **options)
+    references = [{"type": kind, "id": item.id} for item in first.output]
+    if not kind:
+        references[0] |= {"type": "reasoning", "summary": []}
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "found"}
+    counted = await played.client.responses.input_tokens.count(input=[*QUESTION, *references, result], **options)
+    last = await played.client.responses.create(input=[*QUESTION, *references, result], **options)
+    assert played.samples() == [f"<s>look;user: Q$\n> [<think>Hm</think>Well.{CALL}$]\ntool: found$\n> [Done$]"]
+    assert counted.input_tokens == last.usage.input_tokens
+    with pytest.raises(openai.BadRequestError, match="has an item"):
+        await episode().client.responses.create(input=[*QUESTION, *references], **options)
+
+
 def after_a_call(call_id="a", **function):
     call = {"id": call_id, "type": "function", "function": {"name": "look", "arguments": "{}"} | function}
     return {"messages": [*QUESTION, {"role": "assistant", "tool_calls": [call]}, *MORE]}
@@ -229,6 +212,7 @@ async def test_the_runs_sampling_settings_win_which_is_said_once(episode, caplog
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
             "not_text",
         ),
+        ({"extra_body": {"continue_final_message": True}}, "invalid_messages"),
         ({"messages": []}, "invalid_request"),
         ({"messages": [{"role": "user", "content": 3}]}, "invalid_request"),
         ({"max_tokens": 0}, "invalid_request"),
