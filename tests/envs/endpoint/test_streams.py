@@ -185,11 +185,14 @@ async def test_a_stream_that_the_generator_begins_anew_is_broken_off_and_not_tra
         [lost] = await generate(request)
         return [replace(lost, token_ids=played.encode("Else<|end|>"))]
 
-    played.generate = begin_anew
-    with pytest.raises(aiohttp.ClientPayloadError):
+    async def read():
         async for event in played.events("chat/completions", messages=QUESTION):
             if of_a_chat(event):
                 played.may_answer.set()
+
+    played.generate = begin_anew
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await read()
     played.opened.close()
     await asyncio.wait_for(played.session.settle(), 60)
     assert played.samples() == []
