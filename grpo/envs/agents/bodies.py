@@ -157,10 +157,10 @@ def openai_tool_choice(given: str | Json | None, is_parallel: bool | None) -> To
             return ToolChoice(given, one_call=one_call)
         case {"type": "function"}:
             return ToolChoice("required", (_name_in(given),), one_call=True)
-        case {"type": "allowed_tools"}:
-            match given.get("allowed_tools", given):
-                case {"mode": "auto" | "required" as mode, "tools": list(tools)}:
-                    return ToolChoice(mode, tuple(map(_name_in, tools)), one_call)
+        case {"type": "allowed_tools", "allowed_tools": dict(nested)}:
+            return openai_tool_choice({"type": "allowed_tools", **nested}, is_parallel)
+        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return ToolChoice(mode, tuple(map(_name_in, tools)), one_call)
     raise _unknown_tool_choice()
 
 

@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls this API
+
 
 async def complete(played, prompt, **options):
     return await played.client.completions.create(model="any", prompt=prompt, **options)
