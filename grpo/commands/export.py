@@ -50,19 +50,13 @@ def _wanted_step(run_dir: Path, step: str, checkpoints: Checkpoints) -> int:
 def _write(config: Config, checkpoint: Checkpoint, output: Path) -> None:
     import torch
 
-    from grpo.learner.distributed.ranks import Ranks
-    from grpo.learner.policy import Policy
+    from grpo.learner.export import export_checkpoint
     from grpo.model.hardware import compute_dtype
     from grpo.model.source import Source
     from grpo.orchestrator.model_setup import learner_settings
-    from grpo.storage import tensors
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    cpu = torch.device("cpu")
-    dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, cpu)
-    policy = Policy(Source.of(config.model), learner_settings(config, 0), cpu, dtype, Ranks())
-    masters = {name: weight.master.detach() for name, weight in policy.trained.items()}
-    tensors.load(checkpoint.folder, masters, moments={}, group=None)
-    policy.follow_masters()
+    dtype = compute_dtype(checkpoint.manifest.dtype or config.model.dtype, torch.device("cpu"))
+    source = Source.of(config.model)
     with disk.replacing_folder(output) as partial:
-        policy.export(partial)
+        export_checkpoint(checkpoint.folder, source, learner_settings(config, 0), dtype, partial)

@@ -172,8 +172,8 @@ class LearnerConfig(Section):
     """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
     compile: Annotated[bool, Trait.FREE] = False
     """Run each layer through torch.compile; the first steps then take a minute or more."""
-    sharding: Annotated[Literal["hybrid", "full"], Trait.FREE] = "hybrid"
-    """Under torchrun on several nodes: shard the model within each node, or over all ranks."""
+    sharding: Annotated[Literal["auto", "hybrid", "full"], Trait.FREE] = "auto"
+    """On several nodes, hybrid shards the model within each, and full over all ranks. auto is hybrid if that fits."""
     context_parallel: Annotated[Count, Trait.FREE] = 1
     """Ranks that share each micro-batch along its length."""
 

@@ -16,12 +16,14 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from grpo.learner import host_memory
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import peak_flops
+from grpo.learner.layout import with_sharding_chosen
 from grpo.learner.optimizer import Optimizer
 from grpo.learner.packing import Samples
 from grpo.learner.passes import Backward, LossFunction, ModelName, Passes
@@ -51,6 +53,7 @@ class Learner:
         on_micro_batch: Callable[[], None] = lambda: None,
     ) -> None:
         """Loads the models. All ranks do this together. `on_micro_batch` is a sign of life for the stall watch."""
+        settings = with_sharding_chosen(source, settings, device, dtype, ranks)
         self.settings = settings
         self.ranks = ranks
         self.dtype_name = dtype_name(dtype)
@@ -112,6 +115,13 @@ class Learner:
     def checkpoint_bytes(self) -> int:
         return _CHECKPOINT_BYTES * sum(weight.master.numel() for weight in self.policy.trained.values())
 
+    @property
+    def snapshot_bytes(self) -> int:
+        """Returns what a snapshot takes on this node. With hybrid sharding, that is a whole checkpoint on each."""
+        masters: list[Any] = [weight.master.detach() for weight in self.policy.trained.values()]
+        shards = [master.to_local() if self.policy.collectives else master for master in masters]
+        return _CHECKPOINT_BYTES * sum(shard.numel() for shard in shards) * self.ranks.on_this_node
+
     def take_snapshot(self) -> bool:
         """Copies what `save` writes to the host's memory, and returns whether that had room."""
         return self.ranks.all(self._take_snapshot_on_rank, channel="disk")
@@ -155,8 +165,8 @@ class Learner:
             self.policy.copy_into(self._reference)
 
     def _take_snapshot_on_rank(self) -> bool:
-        on_this_node = self.checkpoint_bytes * self.ranks.on_this_node / self.ranks.size
-        fits_here = 2 * on_this_node < host_memory.free_bytes()  # half stays free: the kernel kills a job that runs out
+        # Half of the memory stays free, since the kernel kills a job that runs out.
+        fits_here = 2 * self.snapshot_bytes < host_memory.free_bytes()
         fits = all(self.ranks.gather(fits_here, "disk"))
         if fits:
             self._optimizer.take_snapshot()

@@ -22,6 +22,11 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _MESSAGES)
 
 
+def is_of_a_collective(error: Exception) -> bool:
+    """Says whether NCCL or gloo raised it. Their groups are then of no more use, and the other ranks wait in them."""
+    return isinstance(error, torch.distributed.DistError) or "NCCL" in str(error)
+
+
 def free_memory() -> None:
     """Frees the failed pass's graph. Call it outside the `except` block, whose traceback holds that."""
     gc.collect()
@@ -53,8 +58,8 @@ class MemorySettings:
         checkpointing = " and with activation checkpointing" if self.activation_checkpointing else ""
         raise RunError(
             f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone{checkpointing}. Set "
-            "learner.offload_optimizer=true or model.lora, lower rollout.max_new_tokens or data.max_prompt_tokens, "
-            f"or use more GPUs. {shorten(failure.cause, 400)}"
+            "learner.offload_activations=true, learner.offload_optimizer=true or model.lora, lower "
+            f"rollout.max_new_tokens or data.max_prompt_tokens, or use more GPUs. {shorten(failure.cause, 400)}"
         )
 
     def __str__(self) -> str:

@@ -3,6 +3,7 @@
 Rank 0 plans the micro-batches and calls the public methods. Every rank then runs the one that ends in `_on_rank`.
 """
 
+import contextlib
 import itertools
 import logging
 from collections import Counter
@@ -14,10 +15,11 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from grpo.errors import InputError, RunError
+from grpo.errors import InputError, RunError, shorten
 from grpo.learner import out_of_memory
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.flops import FlopCount
+from grpo.learner.offloading import Offloading
 from grpo.learner.optimizer import Optimizer
 from grpo.learner.out_of_memory import MemorySettings, OutOfMemory
 from grpo.learner.packing import MicroBatch, Packer, Samples
@@ -72,6 +74,7 @@ class Passes:
         self._optimizer = optimizer
         self._ranks = ranks
         self._before_each_pass = before_each_pass
+        self._saving = Offloading(policy.root).saving if config.offload_activations else contextlib.nullcontext
         if config.activation_checkpointing:
             if not out_of_memory.can_checkpoint_activations(policy.root):
                 raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
@@ -151,7 +154,8 @@ class Passes:
     ) -> None:
         model = self._models["policy"]
         batch = model.packer.micro_batch(samples or FILLER)
-        logprobs, entropy = model(batch)
+        with self._saving():
+            logprobs, entropy = model(batch)
         if not samples:
             (0 * logprobs.sum()).backward()
             return
@@ -179,6 +183,7 @@ class Passes:
         return None
 
     def _try_pass(self, samples: Samples, one_pass: Callable[[Samples], None], packer: Packer) -> OutOfMemory | None:
+        collectives = self._policy.collectives
         try:
             one_pass(samples)
             return None
@@ -186,7 +191,11 @@ class Passes:
             if not out_of_memory.is_out_of_memory(error):
                 raise
             failure = OutOfMemory(packer.size(samples), len(samples), f"{type(error).__name__}: {error}")
-        collectives = self._policy.collectives
+            if out_of_memory.is_of_a_collective(error) or (collectives and collectives.is_broken):
+                raise RunError(
+                    f"Rank {self._ranks.rank} ran out of memory inside a collective, which can't be repeated. Resume "
+                    f"with a lower learner.micro_batch_tokens, or with more GPUs. {shorten(failure.cause, 400)}"
+                ) from error
         if collectives and not collectives.can_catch_up:
             raise RunError(
                 f"Rank {self._ranks.rank} ran out of memory on a micro-batch of {failure.tokens} tokens, and in this "

@@ -24,6 +24,7 @@ from grpo.model import adapters, packs
 from grpo.model.fused import fuse_norms
 from grpo.model.saving import save_model, save_tokenizer
 from grpo.model.source import Source
+from grpo.model.unloaded import UnloadedModel
 from grpo.model.weights import LoraParts, WeightStream, skeleton_of
 
 if TYPE_CHECKING:
@@ -80,16 +81,14 @@ class Policy:
         self._ranks = ranks
         config = settings.config
         ranks.register(self._gather_on_rank, self._adapter_on_rank)
-        self._skeleton: Any = None  # on rank 0
+        self._skeleton: Any = None  # of the policy, which is built first
         self.collectives: Collectives | None = None  # with several ranks
         if ranks.size > 1:
             from grpo.learner.distributed import sharding
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
-        # Weights that are trained are loaded in float32. With LoRA, none of those that are loaded are trained.
-        loaded_as = dtype if self.lora else torch.float32
-        self.root = self._build(source, loaded_as, partial(adapted, settings=settings))
+        self.root = self._build(source, type_to_load(settings, dtype), partial(adapted, settings=settings))
         modules = self.root.model.named_modules()
         self._adapted: dict[str, Any] = {name: module for name, module in modules if hasattr(module, "merged_weight")}
         # Only parameters are cast, as rotary frequencies, which are buffers, need float32. FSDP casts as it gathers.
@@ -175,21 +174,14 @@ class Policy:
 
         lora.save_adapter(self.root.model, self.weights.read(list(self.trained)), self._source.name, folder)
         if start := self._source.adapter:
-            adapters.join(self._source.load_base(self._dtype), start, folder)
+            adapters.join(UnloadedModel(self._source, self._dtype).base_for_adapters(), start, folder)
         save_tokenizer(self._source, folder, self._settings.system_prompt)
 
     def _gather_on_rank(self, names: list[str], merged: bool = True) -> dict[str, Tensor]:
-        return {name: self._plain_tensor(name, merged) for name in names}
+        return {name: plain_tensor(self.root.model, name, self._whole, merged) for name in names}
 
     def _adapter_on_rank(self) -> dict[str, dict[str, Tensor]]:
         return {f"{path}.weight": layer.adapter(self._whole) for path, layer in self._adapted.items()}
-
-    def _plain_tensor(self, name: str, merged: bool) -> Tensor:
-        """Returns a whole tensor, gathered from all ranks. `merged` says whether its adapter is added."""
-        path, _, leaf = name.rpartition(".")
-        if merged and leaf == "weight" and path in self._adapted:
-            return cast(Tensor, self._adapted[path].merged_weight(self._whole))
-        return self._whole(getattr(self.root.model.get_submodule(path), leaf))
 
     def _whole(self, tensor: Any) -> Tensor:
         if not isinstance(tensor, torch.nn.Parameter):  # a buffer, which is neither sharded nor cast
@@ -198,25 +190,38 @@ class Policy:
         return cast(Tensor, tensor.full_tensor() if self.collectives else tensor)
 
     def _build(self, source: Source, dtype: torch.dtype, prepare: Callable[[PreTrainedModel], PreTrainedModel]) -> Root:
-        """Loads a model on rank 0 alone. With several ranks, each then gets its shard of the weights from there."""
-        loaded = None
-        if self._ranks.rank == 0:
+        """Loads a model. With several ranks, each reads only its own shard from the model's files."""
+        if not self.collectives:
             model = source.load(dtype)
             self._skeleton = self._skeleton or skeleton_of(model, self._dtype)
-            loaded = Root(prepare(model))
-        if not self.collectives:
-            assert loaded is not None
-            return loaded.to(self._device)
+            return Root(prepare(model)).to(self._device)
         from grpo.learner.distributed import sharding
 
-        root = Root(prepare(source.skeleton(dtype)))
+        unloaded = UnloadedModel(source, dtype)
+        self._skeleton = self._skeleton or skeleton_of(unloaded.skeleton, self._dtype)
+        blueprint = unloaded.blueprint(prepare)
+        root = Root(blueprint.model)
         # A layer that only some ranks run is gathered with the root, and not each time that it runs.
         by_layer = set(source.run_by_all_ranks(root.model).modules())
         self.collectives.shard(root, [layer for layer in root.layers if layer in by_layer], self._dtype)
-        sharding.fill(root, loaded, self._device)
+        sharding.fill(root, blueprint, self._device)
         with torch.no_grad():
             root(lambda _: None)  # FSDP sets itself up in a first call, and can't be reset before that
         return root
+
+
+def type_to_load(settings: LearnerSettings, dtype: torch.dtype) -> torch.dtype:
+    """Returns float32 if the loaded weights are trained. With LoRA none of them is, so it is the compute type."""
+    return dtype if settings.lora else torch.float32
+
+
+def plain_tensor(model: PreTrainedModel, name: str, whole: Callable[[Tensor], Tensor], merged: bool = True) -> Tensor:
+    """Returns a tensor by its name in a plain model, with its adapter if `merged`. `whole` gives a tensor's values."""
+    path, _, leaf = name.rpartition(".")
+    module: Any = model.get_submodule(path)
+    if merged and leaf == "weight" and hasattr(module, "merged_weight"):
+        return cast(Tensor, module.merged_weight(whole))
+    return whole(getattr(module, leaf))
 
 
 def adapted(model: PreTrainedModel, settings: LearnerSettings) -> PreTrainedModel:

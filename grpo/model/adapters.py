@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +74,11 @@ def resize(base: PreTrainedModel, rows: int) -> None:
 
 
 def merged(base: PreTrainedModel, adapter: str, embeddings: Embeddings) -> PreTrainedModel:
+    """Returns the base with the adapter merged in. Layers on the meta device stay without values."""
     import peft
 
     head = base.get_output_embeddings()
-    model = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    model = _loaded_on(base, adapter)
     # peft only warns of tensors that it has no place for, and the run would then start from the bare base.
     stored = peft.load_peft_weights(adapter, device="cpu")
     wanted = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
@@ -94,12 +95,35 @@ def merged(base: PreTrainedModel, adapter: str, embeddings: Embeddings) -> PreTr
     return whole.requires_grad_(True)  # type: ignore[no-any-return]
 
 
+def _loaded_on(base: PreTrainedModel, adapter: str) -> Any:
+    import peft
+
+    config: Any = peft.PeftConfig.from_pretrained(adapter)
+    if not _changes_the_base(config):
+        return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    # That change fails on the meta device. So a second adapter makes it, in the layers that have values.
+    leaving = replace(config, init_lora_weights=True)
+    model: Any = peft.PeftModel.from_pretrained(base, adapter, config=leaving, torch_device="cpu")
+    adapted = {path: layer for path, layer in base.named_modules() if isinstance(layer, peft.tuners.lora.LoraLayer)}
+    with_values = [path for path, layer in adapted.items() if not next(layer.get_base_layer().parameters()).is_meta]
+    if with_values:
+        only_there = {"target_modules": with_values, "layers_to_transform": None, "layers_pattern": None}
+        model.add_adapter("changing", replace(config, modules_to_save=None, **only_there))
+        model.delete_adapter("changing")
+    return model
+
+
+def _changes_the_base(config: Any) -> bool:
+    """Says whether loading the adapter takes a part out of the base's weights, as PiSSA and OLoRA do."""
+    return str(getattr(config, "init_lora_weights", "")).lower().startswith(("pissa", "olora", "loftq", "corda"))
+
+
 def can_be_joined(adapter: str) -> bool:
     """Says whether the adapter only adds low-rank products, so that one larger adapter can hold it and another."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(adapter)
-    if not isinstance(config, peft.LoraConfig):
+    if not isinstance(config, peft.LoraConfig) or _changes_the_base(config):
         return False
     extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "lora_bias")
     return config.bias == "none" and not any(getattr(config, extra) for extra in extras)

@@ -65,7 +65,7 @@ class Source:
         with _as_input_error(f"{name}, the base of the adapter {adapter}" if adapter else name):
             config = transformers.AutoConfig.from_pretrained(name)
             tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer_from)
-            folder = Path(_fetch(name, "config.json") or name).parent.absolute()
+            folder = _folder_of(name)
             config_file = (folder / "config.json").read_bytes()
             eos_ids = _eos_ids(name, config, tokenizer)
             if _is_wrapper(config):
@@ -162,17 +162,21 @@ class Source:
 
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the CPU. Dropout is off, as the learner must see the distribution that was sampled."""
-        model = self.load_base(dtype)
+        return self.finish_loading(self.load_base(dtype))
+
+    def finish_loading(self, base: PreTrainedModel) -> PreTrainedModel:
+        """Turns what `load_base` gives into the starting model."""
+        model = self.resized(base)
         if self.adapter:
             with _as_input_error(self.adapter, f"Check that it was trained on {self.name}"):
                 model = adapters.merged(model, self.adapter, self.embeddings)
         return self._frozen_as_set(model.eval())
 
-    def load_base(self, dtype: torch.dtype) -> PreTrainedModel:
-        """Returns the model without its adapter, but with room for the tokens that this adds."""
+    def load_base(self, dtype: torch.dtype, device: str | None = None) -> PreTrainedModel:
+        """Returns the model without its adapter. For the meta device, the files are fetched and checked, not read."""
         with _as_input_error(self.name):
             model, loading_info = self._auto_class.from_pretrained(
-                self.name, dtype=dtype, attn_implementation=self._attention, output_loading_info=True
+                self.name, dtype=dtype, device_map=device, attn_implementation=self._attention, output_loading_info=True
             )
         if missing := sorted(loading_info["missing_keys"]):
             raise InputError(
@@ -180,9 +184,18 @@ class Source:
                 "would start out random. Name a whole causal language model."
             )
         self._mend_generation_config(model)
-        if self.embeddings.rows:
-            adapters.resize(model, self.embeddings.rows)
         return cast(PreTrainedModel, model)
+
+    def resized(self, base: PreTrainedModel) -> PreTrainedModel:
+        """Makes room in the base for the tokens that its adapter adds."""
+        if self.embeddings.rows:
+            adapters.resize(base, self.embeddings.rows)
+        return base
+
+    def folder_here(self) -> Path:
+        """Returns the folder of the model's files on this machine, whose cache of the Hub may not be rank 0's."""
+        with _as_input_error(self.name):
+            return _folder_of(self.name)
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """Returns the model on the meta device, where its weights take no memory."""
@@ -223,6 +236,10 @@ def takes_images(name: str) -> bool:
     with _as_input_error(name):
         base, _ = _base_and_adapter(name)
         return has_tower(transformers.AutoConfig.from_pretrained(base))
+
+
+def _folder_of(name: str) -> Path:
+    return Path(_fetch(name, "config.json") or name).parent.absolute()
 
 
 def _base_and_adapter(name: str) -> tuple[str, str | None]:

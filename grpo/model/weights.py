@@ -44,6 +44,11 @@ class WeightStream:
         for names in _by_layer(remove_tied_weights_from_state_dict(state, self.skeleton)):
             yield from revert_weight_conversion(self.skeleton, self.read(names)).items()
 
+    def without_values(self) -> "WeightStream":
+        """Returns a stream of the same names, shapes and types, on the meta device."""
+        state = self.skeleton.state_dict()
+        return WeightStream(self.skeleton, lambda names: {name: state[name].to("meta") for name in names})
+
     def saved_names(self) -> dict[str, str]:
         """Returns the name in `as_saved` of each tensor that saving does no more to than to rename it."""
         state = self.skeleton.state_dict()
@@ -55,20 +60,28 @@ class WeightStream:
 
 def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """Returns a copy of the model whose parameters have that type, and take no memory."""
-    empty = {
-        id(old): torch.nn.Parameter(torch.empty_like(old, dtype=dtype, device="meta")) for old in model.parameters()
-    }
-    skeleton = copy.deepcopy(model, memo=empty)  # which takes the empty parameters for copies that it has made
+    skeleton = with_parameters(model, lambda _, old: torch.empty_like(old, dtype=dtype, device="meta"))
     parts = (getattr(skeleton.config, name) for name in model.config.sub_configs)
     for config in (skeleton.config, *filter(None, parts)):
         config.dtype = dtype
     return skeleton
 
 
+def with_parameters(model: PreTrainedModel, value: Callable[[str, Tensor], Tensor]) -> PreTrainedModel:
+    """Returns a copy of the model in which each parameter has another value. Tied ones stay tied."""
+    new = {id(old): torch.nn.Parameter(value(name, old), old.requires_grad) for name, old in model.named_parameters()}
+    return copy.deepcopy(model, memo=new)  # which takes the new parameters for copies that it has made
+
+
+def layer_of(name: str) -> str:
+    """Returns the start that a tensor's name shares with those of its layer, or nothing if it is in no layer."""
+    layer = re.match(r".*?\.\d+\.", name)
+    return layer[0] if layer else ""
+
+
 def _by_layer(names: Iterable[str]) -> Iterable[list[str]]:
-    """Keeps a layer's tensors together, since saving may fuse or split them."""
+    """Keeps a layer's tensors together, since saving may fuse or split them. The output layer counts as one."""
     layers: dict[str, list[str]] = {}
     for name in names:
-        layer = re.match(r".*?\.\d+\.", name)
-        layers.setdefault(layer[0] if layer else "", []).append(name)
+        layers.setdefault(layer_of(name) or name.partition(".")[0], []).append(name)
     return layers.values()

@@ -62,7 +62,7 @@ class Rollbacks:
         from_step = self._trainer.step
         lowered = min(self._trainer.peak_lr * collapse.lr_factor, collapse.highest_lr)
         lr = float(f"{lowered:.6g}")
-        with run.supervisor.saving("Going back to a checkpoint"):
+        with run.supervisor.saving("Going back to a checkpoint", self._trainer.learner.checkpoint_bytes):
             checkpoint = await run.learner_thread.call(run.checkpoints.newest_before, collapse.doubted_step)
             changes = self._start.settings.changes_since(checkpoint.manifest.settings)  # it may be from before a resume
             mix = mix_at(state_after(changes, checkpoint.manifest.position, config), self._tasks, config)

@@ -66,7 +66,7 @@ class Saver:
         state = self._recorder.state
         if state.step <= self._saved_step:
             return
-        with self._run.supervisor.saving(f"Saving step {state.step}"):
+        with self._run.supervisor.saving(f"Saving step {state.step}", self._learner.snapshot_bytes):
             has_snapshot = await self._run.checkpoint_thread.call(self._learner.take_snapshot)
         if has_snapshot:
             self._saving.start(self._write(state, from_snapshot=True))
@@ -76,7 +76,7 @@ class Saver:
             message = (
                 "Steps wait for checkpoints, as a snapshot (%.1f GB) would take over half of the free host memory."
             )
-            log.info(message, self._learner.checkpoint_bytes / 1e9)
+            log.info(message, self._learner.snapshot_bytes / 1e9)
         await self.save()
 
     async def save(self) -> None:
@@ -115,7 +115,7 @@ class Saver:
         elif not health.has_only_skipped:
             await self.save()
         if export:
-            with run.supervisor.saving("Writing the model"):
+            with run.supervisor.saving("Writing the model", self._learner.weights.skeleton.get_memory_footprint()):
                 await run.disk_thread.call(self._export)
             self.exported = True
             await self.prune()
@@ -141,7 +141,7 @@ class Saver:
         began = time.monotonic()
         manifest = self._start.manifest(state, self._learner.dtype_name)
         log.debug("Saving step %d.", state.step)
-        with run.supervisor.saving(f"Saving step {state.step}"):
+        with run.supervisor.saving(f"Saving step {state.step}", self._learner.checkpoint_bytes):
             checkpoint = await run.checkpoint_thread.call(self._checkpoints.write, manifest, save)
             await self.prune()
             await run.set_status(checkpoint_step=state.step or None)

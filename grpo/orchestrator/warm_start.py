@@ -154,6 +154,6 @@ class WarmStart:
 
     async def _save(self) -> None:
         if self.trainer.step > self._checkpoints.saved_step:
-            with self._run.supervisor.saving("Saving the warm start"):
+            with self._run.supervisor.saving("Saving the warm start", self._engines.learner.checkpoint_bytes):
                 await self._run.learner_thread.call(self._checkpoints.save, self._engines.learner, self.trainer.step)
             self._saved_at = time.monotonic()

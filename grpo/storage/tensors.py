@@ -23,16 +23,40 @@ def save(folder: Path, masters: dict[str, Tensor], moments: dict[str, Any], grou
 
 def load(folder: Path, masters: dict[str, Tensor], moments: dict[str, Any], group: Any) -> None:
     """Fills the given tensors in place, and reads no others."""
-    keys = FileSystemReader(folder).read_metadata().state_dict_metadata
-    stored = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+    _Reader(folder).fill({"model": masters, "optimizer": moments}, group)
 
-    def as_stored(named: dict[str, Any]) -> dict[str, Any]:
-        return {migrations.stored_tensor_name(name, stored): value for name, value in named.items()}
 
-    state = {"model": as_stored(masters)}
-    if moments:
-        state["optimizer"] = as_stored(moments)
-    _run(dcp.load, state, folder, group)  # type: ignore[attr-defined]
+class StoredMasters:
+    """Reads a checkpoint's master weights one at a time, each put together from the shards of all ranks."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+
+    def read(self, name: str, shape: torch.Size) -> Tensor:
+        master = torch.empty(shape, dtype=torch.float32)
+        self._reader.fill({"model": {name: master}}, group=None)
+        return master
+
+
+class _Reader(FileSystemReader):
+    """Reads a checkpoint's table of contents only once, since with many ranks that takes seconds."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._folder = folder
+        self._contents = super().read_metadata()
+        keys = self._contents.state_dict_metadata
+        self._weights = {key.removeprefix("model.") for key in keys if key.startswith("model.")}
+
+    def read_metadata(self, *_: Any, **__: Any) -> Any:
+        return self._contents
+
+    def fill(self, sections: dict[str, dict[str, Any]], group: Any) -> None:
+        state = {
+            section: {migrations.stored_tensor_name(name, self._weights): value for name, value in named.items()}
+            for section, named in sections.items()
+        }
+        _run(partial(dcp.load, storage_reader=self), state, self._folder, group)  # type: ignore[attr-defined]
 
 
 class _Writer(FileSystemWriter):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _CANCEL_SECONDS = 5.0
+_BYTES_IN_A_SAVE_TIMEOUT = 50e9
 _WATCH = "stall watch"
 
 
@@ -126,8 +127,10 @@ class Supervisor:
     def starting(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self.watch.phase(name, "supervisor.startup_timeout", self._config.startup_timeout)
 
-    def saving(self, name: str) -> contextlib.AbstractContextManager[None]:
-        return self.watch.phase(name, "supervisor.save_timeout", self._config.save_timeout)
+    def saving(self, name: str, byte_count: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Bounds work on the disk. What is larger than 50 GB gets more time, in proportion."""
+        seconds = self._config.save_timeout * max(byte_count / _BYTES_IN_A_SAVE_TIMEOUT, 1)
+        return self.watch.phase(name, "supervisor.save_timeout", seconds)
 
     def spawn(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts work that is meant to finish. An exception in it fails the run."""

@@ -81,8 +81,9 @@ def with_lengths(model, lengths):
     [
         (1, 1, "llama", {}),
         (2, 2, "llama", {"activation_checkpointing": True}),
-        (3, 3, "llama", {}),
-        (4, 2, "llama", {}),
+        (3, 3, "llama", {"offload_activations": True}),
+        (3, 3, "qwen3_moe", {}),  # the last rank gets none of its four experts
+        (4, 2, "llama", {"activation_checkpointing": True, "offload_activations": True}),
         (2, 1, "lfm2", {"loss": "gspo"}),  # it takes the padded layout
         (2, 2, "gemma4", {}),  # its vision tower is frozen, and its layers share keys
     ],

@@ -74,6 +74,13 @@ async def test_a_slow_phase_is_no_stall_but_the_clock_runs_again_after_it():
     assert str(supervisor.failure.error) == "No step finished in 1 s: 1 thing has been awaited. Hurry."
 
 
+async def test_the_time_for_a_save_follows_its_size():
+    async with Supervisor(SupervisorConfig(save_timeout=0.1)) as supervisor:
+        with supervisor.saving("Saving", 400 * 10**9):
+            await supervisor.run("main", forever())
+    assert str(supervisor.failure.error).startswith("Saving took over 0.8 s")
+
+
 async def test_work_that_only_trickles_ends_after_ten_stall_timeouts():
     async def trickle():
         while True:

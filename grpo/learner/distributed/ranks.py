@@ -15,13 +15,15 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from grpo.learner.distributed.interface import interface_towards_the_others
+
 T = TypeVar("T")
 Channel = Literal["learner", "disk"]
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
 
 _UNTIL_TOLD = timedelta(days=3650)  # the ranks' heartbeats bound this wait (see orchestrator/distributed.py)
 # They and the stall watch also bound a collective, whose own time-out would count a suspension of the job.
-_COLLECTIVE = timedelta(days=20)
+COLLECTIVE_TIMEOUT = timedelta(days=20)
 
 
 class Ranks:
@@ -49,15 +51,23 @@ class Ranks:
         # torchrun keeps its store when it restarts the ranks, so each start has a prefix of its own.
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         shared: Any = dist.PrefixStore(f"grpo-{restarts}", torchruns_store)  # type: ignore[attr-defined]
+        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        master = os.environ["MASTER_ADDR"] if on_this_node < size else "127.0.0.1"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface_towards_the_others(shared, rank, size, master))
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=_COLLECTIVE)
-        ranks = cls(rank, size, int(os.environ.get("LOCAL_WORLD_SIZE", size)), guard)
+        dist.init_process_group(backend, store=shared, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        ranks = cls(rank, size, on_this_node, guard)
         for channel in ranks.groups:
-            ranks.groups[channel] = dist.new_group(backend="gloo", timeout=_COLLECTIVE)
+            ranks.groups[channel] = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
             store = shared.clone()  # a connection serves one call at a time
             store.set_timeout(_UNTIL_TOLD)
             ranks._stores[channel] = store
         return ranks, shared.clone()
+
+    def can_shard_by_node(self) -> bool:
+        """Says whether there are several nodes, which all have the same several ranks. All ranks must call it."""
+        are_alike = set(self.gather(self.on_this_node)) == {self.on_this_node}
+        return are_alike and 1 < self.on_this_node < self.size
 
     def register(self, *functions: Callable[..., Any]) -> None:
         """Lets rank 0 call these on this rank."""

@@ -4,26 +4,30 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
     DefaultAllGather,
     DefaultAllocMixin,
     DefaultReduceScatter,
 )
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-from grpo.learner.distributed.ranks import Ranks
+from grpo.learner.distributed.ranks import COLLECTIVE_TIMEOUT, Ranks
+from grpo.model.unloaded import Blueprint
 
 
 def new_mesh(ranks: Ranks, device: torch.device, hybrid: bool) -> DeviceMesh:
     """Lays the ranks out. Hybrid sharding gives each node a whole copy, so only gradients cross the network."""
-    per_node = ranks.on_this_node
-    alike = set(ranks.gather(per_node)) == {per_node}
-    if hybrid and alike and 1 < per_node < ranks.size:
-        return init_device_mesh(device.type, (ranks.size // per_node, per_node), mesh_dim_names=("node", "shard"))
-    return init_device_mesh(device.type, (ranks.size,), mesh_dim_names=("shard",))
+    if hybrid and ranks.can_shard_by_node():
+        sizes = {"node": ranks.size // ranks.on_this_node, "shard": ranks.on_this_node}
+    else:
+        sizes = {"shard": ranks.size}
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():  # a new group gets torch's default, and not the main group's
+        _set_pg_timeout(COLLECTIVE_TIMEOUT, group)
+    return mesh
 
 
 class Collectives:
@@ -34,6 +38,7 @@ class Collectives:
     """
 
     def __init__(self, mesh: DeviceMesh) -> None:
+        self.is_broken = False  # whether one has raised, so that nobody knows if the other ranks saw it
         self._mesh = mesh
         self._roots: list[Any] = []
         self._made = 0  # collectives, in this pass
@@ -73,7 +78,11 @@ class Collectives:
         """Makes one collective and counts it, unless the pass that broke off had made it already."""
         if not self._to_skip:
             self._made += 1
-            return collective(output_tensor, **arguments)
+            try:
+                return collective(output_tensor, **arguments)
+            except Exception:
+                self.is_broken = True
+                raise
         output_tensor.zero_()
         self._to_skip -= 1
         if not self._to_skip:  # an all-reduce follows its reduce-scatter at once, so those were made too
@@ -96,15 +105,14 @@ class _Counted(DefaultAllocMixin):
 
 
 @torch.no_grad()
-def fill(skeleton: torch.nn.Module, loaded: torch.nn.Module | None, device: torch.device) -> None:
-    """Gives a sharded model on the meta device the values of rank 0's whole one, a tensor at a time."""
-    skeleton.to_empty(device=device)
-    values = dict(loaded.named_parameters()) | dict(loaded.named_buffers()) if loaded else {}
-    for name, own in (*skeleton.named_parameters(), *skeleton.named_buffers()):
-        whole = torch.empty(own.shape, dtype=own.dtype, device=device)
-        if loaded:
-            whole.copy_(values[name])
-        dist.broadcast(whole, 0)
-        if isinstance(own, DTensor):
-            whole = distribute_tensor(whole, own.device_mesh, own.placements, src_data_rank=None)
-        own.copy_(whole)
+def fill(root: torch.nn.Module, blueprint: Blueprint, device: torch.device) -> None:
+    """Gives the blueprint's model, which is sharded under `root`, room on the device, and reads this rank's rows."""
+    buffers = dict(root.named_buffers(remove_duplicate=False))
+    root.to_empty(device=device)
+    for name, values in buffers.items():
+        root.get_buffer(name).copy_(values)
+    sharded: Any
+    for name, sharded in blueprint.model.named_parameters():
+        shape, offset = compute_local_shape_and_global_offset(sharded.shape, sharded.device_mesh, sharded.placements)
+        if shape[0]:  # a tensor may have fewer rows than there are ranks
+            sharded.to_local().copy_(blueprint.read(name, slice(offset[0], offset[0] + shape[0])))
