@@ -14,6 +14,7 @@ from grpo.types import Attributes
 
 SHOW_STACK = signal.SIGUSR2  # has a process write its stacks to its log, just before it is killed
 _LENGTH_BYTES = 8
+_ASYNC_CALLS = 64  # at once, in each worker
 
 
 class BadResult(Exception):
@@ -24,12 +25,20 @@ class StateLost(Exception):
     """Reports that a call needs state which died with an earlier worker, so the call is not to blame."""
 
 
+class ServiceLost(Exception):
+    """Reports that a server which the call needs is gone, so the call is not to blame."""
+
+
 @dataclass(frozen=True)
 class Mode:
     """Says how a job's calls are run. One worker has one mode."""
 
     is_async: bool  # they run side by side, on an event loop
     holds_state: bool  # an episode's calls must all reach the same worker
+
+    @property
+    def calls_at_once(self) -> int:
+        return _ASYNC_CALLS if self.is_async else 1
 
     @property
     def is_interruptible(self) -> bool:
@@ -64,12 +73,18 @@ class Outcome:
     kind: Literal["returned", "raised", "timed out", "died", "lost", "bad result"]
     value: Any = None
     detail: str = ""
+    is_blameless: bool = False  # another call, or something outside, may be what failed
+    with_its_node: bool = False  # it was lost with a node of the cluster, so it is worth another try
+
+
+def framed(message: Any) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(_LENGTH_BYTES) + data
 
 
 def send(writer: asyncio.StreamWriter, message: Any) -> None:
     """Queues the message without waiting. The limit on a worker's open calls bounds the queue."""
-    data = pickle.dumps(message)
-    writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+    writer.write(framed(message))
 
 
 class _RecordsOnly(pickle.Unpickler):

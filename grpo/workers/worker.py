@@ -20,7 +20,7 @@ from grpo.sandbox.confinement import Confinement, confine, with_advice
 from grpo.sandbox.wire import SIGNALS_OF_A_JOB
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
-from grpo.workers.wire import SHOW_STACK, BadResult, Call, Loaded, Mode, Outcome, StateLost, receive, send
+from grpo.workers.wire import SHOW_STACK, BadResult, Call, Loaded, Mode, Outcome, ServiceLost, StateLost, receive, send
 
 # Awaitables that plain functions return all run on one loop, since a connection belongs to the loop that opened it.
 _side_loop = functools.cache(asyncio.new_event_loop)
@@ -90,7 +90,7 @@ def failed(error: BaseException) -> Outcome:
         return Outcome("bad result", detail=masked(str(error)))
     if isinstance(error, StateLost):
         return Outcome("lost", detail=masked(str(error)))
-    return Outcome("raised", detail=_traceback(error))
+    return Outcome("raised", detail=_traceback(error), is_blameless=isinstance(error, ServiceLost))
 
 
 @contextlib.contextmanager
