@@ -3,11 +3,14 @@
 import functools
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import llguidance
 import llguidance.hf
 
 from grpo.errors import InputError, shorten
+from grpo.generator.protocol import Request
 from grpo.model import token_sets
 from grpo.model.token_sets import TokenSet
 from grpo.types import Tokenizer
@@ -18,13 +21,13 @@ _GRAMMARS_KEPT = 64
 _SETS_KEPT = 1024  # each takes up to a quarter of a byte for each token of the vocabulary
 
 
-def with_ending(grammar: str, stop_ids: frozenset[int]) -> str:
-    """Returns the grammar, followed by any one stop token.
+def with_ending(request: Request) -> str:
+    """Returns the request's grammar, followed by any one stop token.
 
     Left alone, llguidance ends with the tokenizer's one end-of-sequence token, which may not be what ends a turn.
     """
-    stops = ",".join(map(str, sorted(stop_ids)))
-    return f"start: %lark {{\n{grammar}\n}} <[{stops}]>"
+    stops = ",".join(map(str, sorted(request.stop_ids)))
+    return f"start: %lark {{\n{request.grammar}\n}} <[{stops}]>"
 
 
 class Matcher:
@@ -60,14 +63,25 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         """Takes in `vocabulary` the rows of the model's embeddings, which may be padded."""
-        self._tokenizer = tokenizer
+        self._tokenizer: Any = tokenizer
         self._vocabulary = vocabulary
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
         self._as_set = functools.lru_cache(_SETS_KEPT)(token_sets.of_bits)
 
-    def start(self, grammar: str, stop_ids: frozenset[int]) -> Matcher:
-        """Returns a matcher before a completion's first token."""
-        return Matcher(self._compiled(with_ending(grammar, stop_ids)).deep_copy(), self._as_set)
+    def prepare(self, request: Request) -> Request:
+        """Compiles a request's grammar, or raises InputError. Returns the request as it is to be sampled.
+
+        A stop token that is ordinary text, such as a line break, could end the reply before it fits. So only the
+        special ones stop it.
+        """
+        special = frozenset(filter(self._tokens.is_special_token, request.stop_ids))
+        prepared = replace(request, stop_ids=special or request.stop_ids)
+        self._compiled(with_ending(prepared))
+        return prepared
+
+    def start(self, prepared: Request) -> Matcher:
+        """Returns a matcher before the first token of one of its completions."""
+        return Matcher(self._compiled(with_ending(prepared)).deep_copy(), self._as_set)
 
     @functools.cached_property
     def _tokens(self) -> llguidance.LLTokenizer:

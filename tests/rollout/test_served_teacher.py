@@ -8,6 +8,7 @@ from aiohttp.test_utils import TestServer
 
 from grpo.config import SupervisorConfig, TeacherConfig
 from grpo.errors import RunError
+from grpo.model import token_sets
 from grpo.rollout.served_teacher import ServedTeacher
 from grpo.types import Completion, Episode
 from tests.support import tiny
@@ -76,3 +77,10 @@ async def test_a_teacher_that_gives_logits_is_refused(supervisor):
     async with teacher_with(400, supervisor, sign=1) as teacher:
         with pytest.raises(RunError, match="gives logits"):
             await teacher._logprobs(episode.training_samples()[0])
+
+
+async def test_an_agents_constrained_reply_is_refused(supervisor):
+    forced = Completion([1, 2], [3], [0.0], "stop", 0, arrays={"allowed": [token_sets.of_ids([3])]})
+    async with teacher_with(400, supervisor) as teacher:
+        await supervisor.run("grading", teacher.grade([Episode([forced])]))
+    assert "teacher.name" in str(supervisor.failure.error)

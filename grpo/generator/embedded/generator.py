@@ -194,14 +194,16 @@ class EmbeddedGenerator:
             self._batch.advance(accepted)
 
     def _give_matchers(self, job: _Job) -> None:
-        request = job.request
-        if request.grammar is None:
+        if job.request.grammar is None:
             return
         try:
-            for sequence in job.sequences:
-                sequence.matcher = self._grammars.start(request.grammar, request.stop_ids)
+            prepared = self._grammars.prepare(job.request)
         except InputError as error:  # it is this request's alone, and `generate` raises it
             job.refusal = error
+            return
+        for sequence in job.sequences:
+            sequence.request = prepared
+            sequence.matcher = self._grammars.start(prepared)
 
     def _copy(self, weights: WeightStream, version: int) -> None:
         device = self._model.device

@@ -218,8 +218,11 @@ class Client:
     ) -> list[Completion]:
         route, body = self._sampling_call(request, cache_salt, images)
         reply = await self._call("POST", route, json=body)
-        pieces = self._pieces(self._decode(reply, Choices), reply, request, policy_version)
+        found = self._decode(reply, Choices)
+        pieces = self._pieces(found, reply, request, policy_version)
         with self._reading(reply):
+            if images and found.prompt_token_ids is None:
+                raise ValueError("no `prompt_token_ids`, to check the tokens of the images against")
             if len(pieces) != request.samples:
                 raise ValueError(f"{len(pieces)} completions, for a request of {request.samples}")
             for piece in pieces:
@@ -360,5 +363,5 @@ def _sampling_settings(request: Request) -> dict[str, Any]:
     if request.stop:
         settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
     if request.grammar is not None:
-        settings["structured_outputs"] = {"grammar": with_ending(request.grammar, request.stop_ids)}
+        settings["structured_outputs"] = {"grammar": with_ending(request)}
     return settings

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from grpo.errors import RunError
-from grpo.generator.grammars import Grammars
+from grpo.generator.grammars import Grammars, Matcher
 from grpo.generator.protocol import Request
 from grpo.generator.vllm.replies import ALTERNATIVES
 from grpo.model import token_sets
@@ -77,7 +77,7 @@ def with_allowed_tokens(completion: Completion, request: Request, grammars: Gram
     """Gives a completion of a narrowed request the array `allowed`, if it is trained on. It blocks."""
     allowed: list[TokenSet] = []
     if request.grammar is not None:
-        allowed = _allowed_by_the_grammar(completion.token_ids, request.grammar, request.stop_ids, grammars)
+        allowed = _allowed_by_the_grammar(completion.token_ids, grammars.start(request))
         if len(allowed) < len(completion.token_ids):  # llguidance gave up, and then the server ends the reply
             completion = replace(completion.first(len(allowed)), finish_reason="length")
     if ALTERNATIVES in completion.arrays:
@@ -89,10 +89,7 @@ def with_allowed_tokens(completion: Completion, request: Request, grammars: Gram
     return replace(completion, arrays={ALLOWED: allowed} if request.is_trained else {})
 
 
-def _allowed_by_the_grammar(
-    token_ids: list[int], grammar: str, stop_ids: frozenset[int], grammars: Grammars
-) -> list[TokenSet]:
-    matcher = grammars.start(grammar, stop_ids)
+def _allowed_by_the_grammar(token_ids: list[int], matcher: Matcher) -> list[TokenSet]:
     allowed = []
     for place, token in enumerate(token_ids):
         if place:

@@ -96,8 +96,8 @@ class VllmGenerator:
             request = replace(request, stop=())
         if request.is_trained and request.top_p < 1 and not request.top_k:
             raise InputError(NUCLEUS_NEEDS_A_BOUND)
-        if request.grammar is not None:  # a bad grammar is refused here, with a better message than the server's
-            await self._grammar_thread.call(self._pool.settings.grammars.start, request.grammar, request.stop_ids)
+        if request.grammar is not None:
+            request = await self._grammar_thread.call(self._pool.settings.grammars.prepare, request)
         with self._pool.supervisor.watch.waiting(REQUESTS_OPEN):
             if request.on_tokens:
                 completions = await self._stream_all(request, request.on_tokens)
