@@ -31,7 +31,16 @@ _TASK_SECTIONS = ("data", "rollout", "rewards", "environment", "agent")
 _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
 # What a checkpoint that lacks these keys was trained with:
 _RUN_SETTINGS: Record = {"teacher": None, "warm_start": None, "model.vision": None}
-_TASK_SETTINGS: Record = {"agent": None, "rollout.stop": [], "data.images": None, "data.json_answers": False}
+_TASK_SETTINGS: Record = {
+    "agent": None,
+    "rollout.stop": [],
+    "rollout.choices": None,
+    "rollout.json_schema": None,
+    "rollout.top_p": 1.0,
+    "rollout.top_k": None,
+    "data.images": None,
+    "data.json_answers": False,
+}
 _WARM_START: Record = {"from_answers": False, "warmup_steps": 0, "schedule": "constant", "data": None}
 # How a run behaved whose config.yaml lacks these keys:
 _BEFORE_THE_SETTING: dict[str, Record] = {
@@ -43,7 +52,15 @@ _BEFORE_THE_SETTING: dict[str, Record] = {
         "continue_final_message": None,
         "ignore_columns": [],
     },
-    "rollout": {"max_inflight": None, "stop": [], "curriculum": False},
+    "rollout": {
+        "max_inflight": None,
+        "stop": [],
+        "curriculum": False,
+        "choices": None,
+        "json_schema": None,
+        "top_p": 1.0,
+        "top_k": None,
+    },
     "learner": {
         "epochs": None,
         "updates_per_step": 1,
@@ -79,6 +96,9 @@ def config(stored: Record) -> Record:
 def config_as_trained(stored: Record) -> Record:
     """Takes the tree of a run's config.yaml, and adds the later settings, so that runs can be compared by them."""
     upgraded = config(stored)
+    for player in ("agent", "environment"):
+        if upgraded.get(player):
+            upgraded[player] = {"on_error": "drop"} | upgraded[player]
     return upgraded | {section: before | upgraded[section] for section, before in _BEFORE_THE_SETTING.items()}
 
 

@@ -1,7 +1,7 @@
 """Declares the settings of a task's agent."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -11,10 +11,10 @@ _AGENT_CONTEXT = 8192
 
 
 class AgentConfig(Section):
-    """Names the function or program that plays an episode through OpenAI's API, and limits that episode."""
+    """Names the function or program that plays an episode through the model's API, and limits that episode."""
 
     use: Annotated[Text | None, Trait.CODE] = None
-    """A function that talks to the model through OpenAI's API, as `file.py:function` or `package.module:function`."""
+    """`verifiers`, or a function that calls the model's API, as `file.py:function` or `package.module:function`."""
     command: Annotated[Words, Trait.COMMAND, Trait.SECRET] = []
     """Or else a program that does, as in [python, my_agent.py]."""
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
@@ -29,10 +29,12 @@ class AgentConfig(Section):
     """Tokens of one call with its answer; when null, the model's context, up to 8192."""
     timeout: Annotated[Seconds, Trait.FREE] = 600
     """The longest that an episode may take, without the time in which it waits for the model."""
+    on_error: Annotated[Literal["penalize", "drop"], Trait.FREE] = "penalize"
+    """If it raises or overruns after the model has answered: train on the episode with a penalty, or drop it."""
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
-    """End the run when it failed on more than this share of the last 100 groups."""
+    """End the run when more than this share of the last 100 groups was dropped because it failed."""
     workers: Annotated[Count | None, Trait.FREE] = None
-    """Episodes at once, over the agents with this number, each in a process. Default: one for 200 MB of memory."""
+    """Episodes at once, over the agents with this number. Default: one for 200 MB of memory, or 2 MB if `async`."""
 
     @model_validator(mode="after")
     def _function_or_command(self) -> Self:

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import math
+from functools import cache, partial
+from typing import Any
 
 from grpo.config import TaskSettings
 from grpo.envs.environment import Shared
@@ -11,11 +13,14 @@ from grpo.envs.step import Action, Close, Step, StepRequest
 from grpo.envs.tool_env import ToolEnvironment
 from grpo.errors import InputError, RunError
 from grpo.supervisor import clock
+from grpo.types import Fate
 from grpo.workers.wire import Outcome
 
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 2.0  # at the run's end, which has a deadline of its own
+_MOST_NODES = 3  # that may be lost under one call
+_PROMPT_ROOM = "data.max_prompt_tokens, which counts what `reset` adds too"
 
 
 class ClassEnvironment(ToolEnvironment):
@@ -33,30 +38,63 @@ class ClassEnvironment(ToolEnvironment):
         self.gives_reward = abilities.has_reward
         self.shows_state = not abilities.has_step
         self._has_data = bool(task.data.train)
+        self._planned_context = partial(task.context, of_the_model=shared.model_context)
+        self._prompt_key = task.key("data.max_prompt_tokens")
+        self._warn_once = cache(log.warning)
         self._closing: set[asyncio.Task[None]] = set()
 
     async def _begin(self, state: EpisodeState) -> None:
-        state.worker = self._runner.least_busy()
-        state.worker.open_episodes += 1
+        self._place(state)
         step = await self._step(state)
         if step and step.observations:
             await self._add_to_prompt(state, step)
         elif step and not self._has_data:
             raise RunError("The environment's `reset` returned no prompt. Have it return one, or set data.train.")
-        if state.failure:
+        if state.failure or state.episode.fate:
             await self._end(state)
 
+    def _place(self, state: EpisodeState) -> None:
+        if state.worker:
+            state.worker.open_episodes -= 1
+        state.worker = self._runner.least_busy()
+        state.worker.open_episodes += 1
+
+    async def _send(self, state: EpisodeState, message: Any) -> Outcome:
+        """Moves the episode to another worker if its node is lost. That one is given the earlier turns again."""
+        for _ in range(_MOST_NODES):
+            outcome = await super()._send(state, message)
+            if not outcome.with_its_node:
+                break
+            self._place(state)
+        return outcome
+
     async def _add_to_prompt(self, state: EpisodeState, step: Step) -> None:
-        """Adds what `reset` has returned to the episode's prompt, or fails the episode if that does not fit."""
-        opening = None
-        if may_fit(step, self._max_tokens):
-            joint = "\n\n" if self._runner.metadata.has_step else ""  # TRL puts nothing between the two
-            opening = await self._tokens_of(state, self._template.prompt_with, state.prompt, step.observations, joint)
-        if opening and len(opening) < state.max_context:
-            state.context = opening
-            state.episode.turns += step.messages
+        """Adds what `reset` has returned to the episode's prompt. The model's turns keep their own budget."""
+        state.episode.opening = step.messages
+        room = self._planned_context(len(state.prompt.token_ids))
+        if not may_fit(step, room):
+            self._leave_out(state, "far more", room)
+            return
+        joint = "\n\n" if self._runner.metadata.has_step else ""  # TRL puts nothing between the two
+        prompt = await self._tokens_of(state, self._template.prompt_with, state.prompt, step.observations, joint)
+        if len(prompt) >= room:
+            self._leave_out(state, f"{len(prompt):,}", room)
         elif not state.failure:
-            state.failure = Outcome("raised", detail="`reset` returned more tokens than environment.max_tokens.")
+            state.context = prompt
+            state.max_context = len(prompt) + self._max_tokens
+            if state.max_context > room:  # memory was planned for no more
+                state.max_context = room
+                state.token_limit = _PROMPT_ROOM
+
+    def _leave_out(self, state: EpisodeState, tokens: str, room: int) -> None:
+        """Drops an episode whose prompt is too long, as such a row of the data would be. Nothing has failed."""
+        cure = f"Raise {self._prompt_key}, if the model's context has the room."
+        self._warn_once(f"A prompt is too long with what `reset` adds, so its episode is left out. {cure}")
+        state.episode.fate = Fate.FAILED
+        state.episode.error = (
+            f"The run has room for {room:,} tokens in an episode, and its prompt has {tokens} with what `reset` adds. "
+            f"{cure}"
+        )
 
     async def _act(self, state: EpisodeState, action: Action) -> Step | None:
         state.actions.append(action)
@@ -69,7 +107,7 @@ class ClassEnvironment(ToolEnvironment):
         return await self._call_worker(state, request)
 
     async def _end(self, state: EpisodeState) -> None:
-        if not state.failure:
+        if not (state.failure or state.episode.fate):
             await self._collect_reward(state)
         await super()._end(state)
         await self._close(state)
@@ -89,7 +127,8 @@ class ClassEnvironment(ToolEnvironment):
             outcome = await self._runner.call(Close(state.id), state.seed, worker)
             worker.open_episodes -= 1
             state.worker = None
-            state.failure_to_close = None if outcome.kind == "returned" else outcome
+            if outcome.kind != "returned" and not outcome.with_its_node:
+                state.failure_to_close = outcome
 
     def _abandon(self, episodes: list[EpisodeState]) -> None:
         for state in episodes:

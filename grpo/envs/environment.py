@@ -12,7 +12,7 @@ from grpo.envs.tool_calls import ToolCalls
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request
 from grpo.supervisor import Supervisor, Thread
-from grpo.types import Chat, Completion, Episode, Group, Prompt, Tokenizer
+from grpo.types import Completion, Episode, Group, Prompt, Tokenizer
 from grpo.workers.executor import Executor
 
 MAX_NEW_TOKENS = "rollout.max_new_tokens"
@@ -105,16 +105,3 @@ def require_chat_template(key: str, tokenizer: Tokenizer, data: DataConfig) -> N
             f"{key}: turns are told apart by a chat template. "
             "Set model.chat_template to a file that has one, and leave data.use_chat_template on."
         )
-
-
-def prompt_and_completion(prompt: Prompt, episode: Episode) -> tuple[str | Chat, str | Chat]:
-    """Returns the two as rewards get them, which is TRL's way: messages for a chat, and text for plain text."""
-    if isinstance(prompt.content, str):
-        return prompt.content, episode.turns or episode.text
-    turns = episode.turns or [{"role": "assistant", "content": episode.text}]
-    # What `reset` returned belongs to the prompt, since rewards take completion[0] for the model's.
-    first = next((index for index, turn in enumerate(turns) if turn["role"] == "assistant"), 0)
-    messages = prompt.content
-    if first and not messages[-1]["content"]:  # the row's message is blank, as it is without a data file
-        messages = messages[:-1]
-    return messages + turns[:first], turns[first:]

@@ -14,12 +14,13 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.images import Image
+from grpo.workers.wire import ServiceLost
 
 _MOST_PAGES = 100
 
 
-class ServerLost(Exception):
-    """Fails an episode, where a tool's own error would only be shown to the model."""
+class ServerLost(ServiceLost):
+    """Drops an episode, where a tool's own error would only be shown to the model."""
 
 
 class ToolError(Exception):

@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import logging
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field, replace
@@ -16,13 +17,14 @@ from typing import Any
 from grpo.config import DataConfig, TaskSettings
 from grpo.data.rendering import is_text
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS, Environment, Shared, require_chat_template
+from grpo.envs.failures import Ending, Failures
 from grpo.envs.step import Action, Step
 from grpo.envs.template import MEDIA_LIMIT, Template
 from grpo.errors import InputError
 from grpo.generator.protocol import Generator, Request, Session
 from grpo.media import BadMedia, ModelInput
 from grpo.supervisor.masking import masked_for_the_model
-from grpo.types import Chat, Completion, Episode, Fate, Group, Prompt, hashed_seed
+from grpo.types import Chat, Completion, Episode, Group, Prompt, hashed_seed
 from grpo.workers.wire import Outcome
 from grpo.workers.worker_process import WorkerProcess
 
@@ -41,6 +43,7 @@ class EpisodeState:
     prompt: Prompt
     context: ModelInput  # what the model reads next; it is replaced and never changed, as episodes may share it
     max_context: int
+    token_limit: str = _MAX_TOKENS  # the setting that `max_context` comes of
     episode: Episode = field(default_factory=Episode)
     recorded: int = 0  # how much of the context the episode's completions hold
     actions: list[Action] = field(default_factory=list)  # what the users' code has been sent
@@ -48,7 +51,8 @@ class EpisodeState:
     worker: WorkerProcess | None = None  # the one that holds its state, if it has any
     failure: Outcome | None = None
     failure_to_close: Outcome | None = None  # which costs the episode nothing
-    over: bool = False
+    generation_seconds: float = 0.0  # in which it has waited for the model
+    ended_at: float | None = None  # by the monotonic clock
 
     @property
     def tokens_left(self) -> int:
@@ -70,8 +74,8 @@ class MultiTurn(Environment):
         self.data_settings = _with_tools(task.data, self._runner.metadata.tools)
         self._template = Template(shared.encoder, self.data_settings.chat_template_args)
         self._episode_ids = itertools.count()
-        self._group_numbers = itertools.count()
-        self._counts = Counter(environment_failures=0, environment_timeouts=0)
+        self._failures = Failures(self._runner, task.environment.on_error)
+        self._counts = Counter[str]()
         self._inform_once = cache(log.info)
 
     def max_requests(self, group_size: int) -> int:
@@ -80,11 +84,12 @@ class MultiTurn(Environment):
     def pop_metrics(self) -> dict[str, int]:
         counts = dict(self._counts)
         self._counts = Counter(dict.fromkeys(counts, 0))
-        return counts
+        return self._failures.pop_metrics() | counts
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         request = replace(request, session=Session())
-        number = next(self._group_numbers)
+        number = self._failures.next_group()
+        began = time.monotonic()
         prompt = group.prompt
         limit = len(prompt.token_ids) + self._max_tokens
         episodes = [
@@ -97,7 +102,9 @@ class MultiTurn(Environment):
             await self._play_on(episodes, request, generator)
         finally:
             self._abandon(episodes)
-        self._count_failures(number, group, episodes)
+        self._failures.settle(number, group, list(map(_ending, episodes)))
+        slowest = max(episodes, key=lambda state: state.ended_at or 0.0)
+        group.environment_seconds = time.monotonic() - began - slowest.generation_seconds
         # The group's prompt is what all of its episodes begin with, which is not the row's if `reset` added to it.
         group.prompt = prompt.read_as(ModelInput.shared_start(openings))
         group.episodes = [state.episode for state in episodes]
@@ -116,7 +123,10 @@ class MultiTurn(Environment):
         seed = hashed_seed(request.seed, first.index, len(first.episode.completions))
         room = min(request.max_new_tokens, first.tokens_left)
         own = replace(request.with_prompt(first.context), samples=len(alike), max_new_tokens=room, seed=seed)
+        began = time.monotonic()
         completions = await generator.generate(own)
+        for state in alike:
+            state.generation_seconds += time.monotonic() - began
         await self._all(map(self._after_turn, alike, completions))
 
     async def _begin(self, state: EpisodeState) -> None:
@@ -127,16 +137,17 @@ class MultiTurn(Environment):
         raise NotImplementedError
 
     async def _end(self, state: EpisodeState) -> None:
-        state.over = True
-        if state.failure:
-            state.episode.fate = Fate.FAILED
+        state.ended_at = time.monotonic()
 
     def _abandon(self, episodes: list[EpisodeState]) -> None:
         """Releases, without waiting, whatever the episodes of a cancelled group still hold."""
 
+    async def _send(self, state: EpisodeState, message: Any) -> Outcome:
+        return await self._runner.call(message, state.seed + len(state.steps), state.worker)
+
     async def _call_worker(self, state: EpisodeState, message: Any) -> Step | None:
         """Returns the answer of the users' code, or None if that failed, and the episode with it."""
-        outcome = await self._runner.call(message, state.seed + len(state.steps), state.worker)
+        outcome = await self._send(state, message)
         if outcome.kind != "returned":
             state.failure = outcome
             return None
@@ -162,7 +173,7 @@ class MultiTurn(Environment):
         episode.text = await self.tokenizer_thread.call(self._decode, completion, reply_start)
         episode.turns.append({"role": "assistant", "content": episode.text})
         if completion.finish_reason == "length":  # half of an action is not acted on
-            self._cut(episode, MAX_NEW_TOKENS if state.tokens_left else _MAX_TOKENS)
+            self._cut(episode, MAX_NEW_TOKENS if state.tokens_left else state.token_limit)
         else:
             observations = await self._respond(state)
             if observations and await self._observe(state, observations):
@@ -184,7 +195,7 @@ class MultiTurn(Environment):
         if state.failure:
             return False
         if len(observed) >= state.tokens_left:
-            self._cut(episode, _MAX_TOKENS)
+            self._cut(episode, state.token_limit)
             return False
         state.context = state.context + observed
         episode.turns += observations
@@ -202,7 +213,7 @@ class MultiTurn(Environment):
             if not can_show:
                 return MEDIA_LIMIT
         if not may_fit(state.steps[-1], state.tokens_left):
-            return _MAX_TOKENS
+            return state.token_limit
         return None
 
     def _cut(self, episode: Episode, limit: str) -> None:
@@ -210,26 +221,13 @@ class MultiTurn(Environment):
         # `truncated_share` does not say which limit to raise.
         self._inform_once("For the first time, an episode was cut by %s.", limit)
 
-    def _count_failures(self, number: int, group: Group, episodes: list[EpisodeState]) -> None:
-        last_failure = None
-        blamed = 0
-        # The last failure is the one that is reported, so those that only failed to close come first.
-        for state in sorted(episodes, key=lambda state: bool(state.failure)):
-            outcome = state.failure or state.failure_to_close
-            if not outcome:
-                continue
-            actions = [action for action in state.actions if action]
-            last_failure = self._runner.budget.failure(outcome, group, "the model's turns", actions)
-            if state.failure:
-                self._counts["environment_failures"] += 1
-                if outcome.kind != "lost":
-                    blamed += 1
-            if outcome.kind == "timed out":
-                self._counts["environment_timeouts"] += 1
-        self._runner.budget.record(number, blamed / len(episodes), last_failure)
-
     async def _all(self, works: Iterable[Coroutine[Any, Any, None]]) -> None:
         await asyncio.gather(*(self._supervisor.spawn("environment", work) for work in works))
+
+
+def _ending(state: EpisodeState) -> Ending:
+    actions = [action for action in state.actions if action]
+    return Ending(state.episode, actions, state.failure, state.failure_to_close)
 
 
 def _with_tools(data: DataConfig, schemas: list[dict[str, Any]]) -> DataConfig:
@@ -250,6 +248,6 @@ def _by_context(episodes: list[EpisodeState]) -> list[list[EpisodeState]]:
     """Groups the unfinished episodes that are alike so far. Those share a request, and with it the prefill."""
     branches: dict[tuple[int, ...], list[EpisodeState]] = {}
     for state in episodes:
-        if not state.over:
+        if state.ended_at is None:
             branches.setdefault(tuple(state.context.comparable), []).append(state)
     return list(branches.values())

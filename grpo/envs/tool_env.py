@@ -14,19 +14,18 @@ class ToolEnvironment(MultiTurn):
 
     def __init__(self, task: TaskSettings, shared: Shared) -> None:
         super().__init__(task, shared)
-        self._format: ToolCalls | None = None  # a class with `step` may have no tools
         schemas = self._runner.metadata.tools
-        if schemas:
+        if schemas:  # a class with `step` may have no tools
             key = "environment.tools" if self._config.tools else "environment"
-            self._format = ToolCalls(schemas, self._template, shared.encoder.tokenizer, key)
+            self.tool_calls = ToolCalls(schemas, self._template, shared.encoder.tokenizer, key)
             self._counts.update(tool_calls=0, tool_errors=0)
 
     async def _respond(self, state: EpisodeState) -> Chat:
         episode = state.episode
-        if self._format:
-            reading = await self.tokenizer_thread.call(self._format.parse, episode.completions[-1].token_ids)
+        if self.tool_calls:
+            reading = await self.tokenizer_thread.call(self.tool_calls.parse, episode.completions[-1].token_ids)
             if reading.calls:
-                return await self._answer_calls(state, reading.calls, self._format)
+                return await self._answer_calls(state, reading.calls, self.tool_calls)
         if not self._runner.metadata.has_step:
             return []
         step = await self._act(state, episode.text)

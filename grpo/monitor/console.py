@@ -47,12 +47,14 @@ def _progress(metrics: dict[str, Any]) -> str:
 
 
 def _step_suffix(metrics: dict[str, Any]) -> str:
-    """Returns the end of a step's line: each task's reward in a mix, and the episodes that were dropped."""
+    """Returns the end of a step's line: each task's reward in a mix, and the penalised and dropped episodes."""
     parts = []
     if len(metrics["tasks"]) > 1:
         for name, task in metrics["tasks"].items():
             if task["reward"] is not None:
                 parts.append(f"  {name} {task['reward']:.2f}")
+    if metrics.get("penalized_share"):
+        parts.append(f"  penalised {metrics['penalized_share']:.0%}")
     dropped = [f"{count} {fate}" for fate, count in metrics["fates"].items() if count and fate != Fate.TRAINED]
     if dropped:
         parts.append(f"  dropped: {', '.join(dropped)}")
@@ -68,9 +70,9 @@ class _Sample(NamedTuple):
 def _sample_of(groups: list[Group]) -> _Sample:
     """Returns the first episode that was trained on, with the last message of its prompt."""
     group = next(group for group in groups if group.trainable)
-    content = group.prompt.content
-    prompt = content if isinstance(content, str) else str(as_words(content)[-1]["content"])
     episode = group.trainable[0]
+    content = group.prompt_of(episode)
+    prompt = content if isinstance(content, str) else str(as_words(content)[-1]["content"])
     return _Sample(prompt, episode.text, episode.reward)
 
 

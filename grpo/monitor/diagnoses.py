@@ -73,6 +73,14 @@ _GROWING_GAP_CURE = "Lower learner.lr or rollout.max_staleness, or try model.dty
 
 OF_A_TASK: list[Diagnosis[TaskSubject]] = [
     Diagnosis(
+        name="errors",
+        series="penalized_share",
+        test=Above(0.25, LONG),
+        cause="The agent or the environment fails on {now:.0%} of the episodes, which are penalised.",
+        cure="Read their `error`. If the model's answer is not to blame, mend the code or raise its `timeout`.",
+        shows_in=lambda _, episode: episode.is_penalized,
+    ),
+    Diagnosis(
         name="truncation",
         series="truncated_share",
         test=Rises(_the_start(SHORT), plus=0.25),

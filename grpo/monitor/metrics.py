@@ -45,7 +45,10 @@ def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:
         "completion_tokens": fmean(lengths),
         "completion_tokens_max": max(lengths),
         "truncated_share": fmean(episode.finish_reason == "length" for episode in episodes),
+        "penalized_share": fmean(episode.is_penalized for episode in episodes),
         "generation_seconds": fmean(group.generation_seconds for group in groups),
+        "agent_seconds": fmean(group.agent_seconds for group in groups),
+        "environment_seconds": fmean(group.environment_seconds for group in groups),
         "reward_seconds": fmean(group.reward_seconds for group in groups),
     }
 
@@ -70,6 +73,7 @@ def _of_a_task(groups: list[Group]) -> dict[str, Any]:
         "flat_share": _flat_share(groups),
         "completion_tokens": mean(episode.sampled_tokens for episode in episodes),
         "truncated_share": mean(episode.finish_reason == "length" for episode in episodes),
+        "penalized_share": mean(episode.is_penalized for episode in episodes),
         "empty_share": mean(is_empty(episode) for episode in episodes if episode.completions),
         "repeating_share": mean(is_repeating(episode) for episode in episodes if episode.completions),
         "reward_max": max((episode.reward for episode in episodes if episode.reward is not None), default=None),

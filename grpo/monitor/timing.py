@@ -10,7 +10,8 @@ from typing import Any
 from grpo.config import RolloutConfig
 
 RECENT_STEPS = 30  # rates are averaged over this many steps, since single steps vary
-_SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "generation", "reward", "eval")
+_STAGES = {"generation": "generation", "agent": "the agent", "environment": "the environment", "reward": "rewards"}
+_SUMMED = ("step", "wait", "backward", "update", "sync_wait", "write_wait", "eval", *_STAGES)
 _PARTS = ("wait", "backward", "update", "sync", "sync_wait", "write_wait", "eval", "pause")
 
 
@@ -75,14 +76,13 @@ class TimeBreakdown:
         )
 
     def _seconds_by_cause(self) -> dict[str, float]:
-        """Splits the wait for episodes between generation and rewards, by the time that a group spends in each."""
+        """Splits the wait for episodes between the stages of a group, by the time that it spends in each."""
         sums = self._sums
         for_episodes = max(sums["wait"] - sums["sync"], 0)
-        scoring = sums["reward"] / (sums["reward"] + sums["generation"])
+        in_all_stages = sum(sums[stage] for stage in _STAGES)
         seconds = {
             "the learner": sums["backward"] + sums["update"],
-            "generation": for_episodes * (1 - scoring),
-            "rewards": for_episodes * scoring,
+            **{cause: for_episodes * sums[stage] / in_all_stages for stage, cause in _STAGES.items() if sums[stage]},
             "syncing": sums["sync_wait"] + sums["sync"],
             "writing": sums["write_wait"],
         }
@@ -105,6 +105,9 @@ class TimeBreakdown:
         return {
             "the learner": "raise learner.micro_batch_tokens, or try learner.compile=true",
             "generation": generation,
+            "the agent": f"make it faster, or {keep}raise agent.workers or rollout.max_staleness{limit}",
+            "the environment": f"make it faster or async, or {keep}raise environment.workers or "
+            f"rollout.max_staleness{limit}",
             "rewards": f"{keep}raise the slow reward's `workers`, or rollout.max_staleness{limit}",
             "syncing": "raise learner.groups_per_step, for fewer and larger steps",
             "writing": "raise checkpoint.every, or put run.dir on a faster disk",

@@ -19,11 +19,15 @@ def advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
     return [0.0 if same_reward(reward, mean) else (reward - mean) / deviation for reward in rewards]
 
 
+def final_reward(episode: Episode, config: RolloutConfig) -> float | None:
+    """Returns the penalty for a cut episode, but not for an unscored one, whose row must not be trained on."""
+    is_cut_and_scored = episode.cut_by and episode.reward is not None and not episode.is_penalized
+    return config.truncated_reward if config.truncated == "penalize" and is_cut_and_scored else episode.reward
+
+
 def penalize_truncation(episodes: list[Episode], config: RolloutConfig) -> None:
-    """Gives cut episodes the penalty, but not unscored ones: a row that no reward can score must not be trained on."""
     for episode in episodes:
-        if config.truncated == "penalize" and episode.finish_reason == "length" and episode.reward is not None:
-            episode.reward = config.truncated_reward
+        episode.reward = final_reward(episode, config)
 
 
 def compute_advantages(episodes: list[Episode], config: RolloutConfig, scaled: bool = True) -> None:

@@ -41,7 +41,12 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
     fates = Counter(episode.fate for episode in episodes)
     cut = sum(episode.finish_reason == "length" for episode in episodes)
     commonest, count = fates.most_common(1)[0]
+    errors = [episode.error for episode in episodes if episode.error]
+    counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
 
+    if len(errors) > len(episodes) / 2:
+        cause = f"{len(errors)} of the last {len(episodes)} episodes failed. Episodes by fate: {counts}"
+        return f"{cause}. The last error:\n{errors[-1]}"
     if commonest is Fate.FAILED:
         cause = f"{count} of the last {len(episodes)} episodes got no score: their rewards gave None or failed"
         cure = "Make at least one of `rewards` return a number for them."
@@ -56,7 +61,6 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
     for_a_cold_start = _cure_of_a_cold_start(groups) if commonest is Fate.FLAT else None
     if for_a_cold_start:
         cure = f"{for_a_cold_start} {cure}"
-    counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
     return f"{cause}. {cure} Episodes by fate: {counts}."
 
 

@@ -63,7 +63,8 @@ class Evaluation:
             penalize_truncation(group.episodes, eval_set.task.settings)
             for episode in group.episodes:
                 lengths.append(episode.sampled_tokens)
-                if eval_set.baselines and eval_set.baselines.is_right_in_any_form(group, episode):
+                baselines = eval_set.baselines
+                if baselines and not episode.is_penalized and baselines.is_right_in_any_form(group, episode):
                     right_in_any_form.add(id(episode))
                 if not self.save_tokens:  # a whole set is held in memory
                     episode.completions = []
@@ -71,6 +72,7 @@ class Evaluation:
 
         await self._roll_out_each_prompt(eval_set.task, step, take)
         groups.sort(key=lambda group: group.id)
+        eval_set.task.scorer.penalize_within(groups)
         line = {"step": step, "set": eval_set.name, "task": eval_set.task.name}
         line |= self._figures(eval_set, groups, right_in_any_form)
         line |= {"completion_tokens": fmean(lengths), "seconds": time.monotonic() - began}

@@ -24,7 +24,7 @@ class Score:
     penalizes_truncation: bool = False
 
     def __call__(self, episode: Episode) -> float | None:
-        if not self.weights or (self.penalizes_truncation and episode.cut_by):
+        if not self.weights or (self.penalizes_truncation and episode.cut_by and not episode.is_penalized):
             return episode.reward
         values = {name: episode.rewards.get(name) for name in self.weights}
         given = {name: value for name, value in values.items() if value is not None}
@@ -58,6 +58,7 @@ def summarize(groups: list[Group], pass_reward: float, score: Score) -> dict[str
         "prompts": len(groups),
         "samples": len(groups[0].episodes),
         "unscored": sum(episode.reward is None for episode in episodes),
+        "penalized": sum(episode.is_penalized for episode in episodes),
     }
 
 
@@ -92,7 +93,7 @@ def _of_one_reward(groups: list[Group], name: str) -> Values:
 def _passes(groups: list[Group], score: Score, pass_reward: float) -> dict[str, float]:
     def has_passed(episode: Episode) -> bool:
         value = score(episode)
-        return value is not None and value >= pass_reward - 1e-9
+        return value is not None and value >= pass_reward - 1e-9 and not episode.is_penalized
 
     samples = len(groups[0].episodes)
     passed = [sum(map(has_passed, group.episodes)) for group in groups]
@@ -115,7 +116,8 @@ def describe(line: dict[str, Any]) -> str:
             passes = _describe_passes(line)
     error = "" if line["reward_stderr"] is None else f" ± {line['reward_stderr']:.3f}"
     unscored = f"; {line['unscored']} episodes got no score" if line["unscored"] and has_reward else ""
-    return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored})"
+    penalized = f"; {line['penalized']} episodes were penalised for an error" if line.get("penalized") else ""
+    return f"{line['set']}: {reward}{error}{passes}  ({line['prompts']:,} prompts{unscored}{penalized})"
 
 
 def _describe_passes(figures: dict[str, Any]) -> str:

@@ -11,12 +11,13 @@ from functools import cache, partial
 from typing import Any
 
 from grpo.config import RewardConfig, TaskSettings
-from grpo.envs.environment import prompt_and_completion
 from grpo.errors import InputError, RunError
-from grpo.rewards.calling import Reward, Scored, TrainerState
+from grpo.rewards.calling import TRANSCRIPTS, Reward, Scored, TrainerState
 from grpo.rewards.messages import CURE
+from grpo.rollout import penalty
+from grpo.rollout.penalty import Penalty
 from grpo.supervisor import Supervisor
-from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
+from grpo.types import EVALUATION_EPOCH, Chat, Episode, Fate, Group
 from grpo.workers.executor import Executor
 from grpo.workers.job import Job
 
@@ -52,7 +53,9 @@ class Scorer:
         total_steps: int = 1,
         environment_gives_reward: bool = True,
     ) -> None:
+        self._task = task
         self._configs = task.rewards
+        self._executor = executor
         self._supervisor = supervisor
         self._total_steps = total_steps
         self._runners = {config.name: executor[task.key(f"rewards.{config.name}")] for config in task.rewards}
@@ -63,6 +66,7 @@ class Scorer:
         self._penalties = task.penalties
         self._has_several_turns = bool(task.environment or task.agent)
         self._group_numbers = itertools.count()
+        self._last_penalty = Penalty()  # of the last group in training that the rewards have scored
         self._warn_once = cache(log.warning)
         # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
@@ -96,7 +100,7 @@ class Scorer:
 
         `subset` is the name and the size of the part of the data that the group's prompt is from.
         """
-        played = [episode for episode in group.episodes if episode.fate is not Fate.FAILED]
+        played = [episode for episode in group.episodes if episode.fate is not Fate.FAILED and not episode.is_penalized]
         if played:
             number = next(self._group_numbers)
             part = replace(group, episodes=played)
@@ -109,7 +113,33 @@ class Scorer:
             # In the config's order, whichever answered first.
             episode.rewards = {name: episode.rewards.get(name) for name in self._weights}
             total = self._weighted_sum(episode.rewards, group.ref.prompt_id)
-            episode.reward = None if episode.fate is Fate.FAILED else total
+            episode.reward = None if episode.fate is Fate.FAILED or episode.is_penalized else total
+        self._penalize(group)
+
+    def _penalize(self, group: Group) -> None:
+        """Gives the group's penalised episodes their reward."""
+        penalized = penalty.penalized(group.episodes)
+        scored = penalty.scored(group.episodes)
+        no_reward_applies = any(episode.fate is None and not episode.is_penalized for episode in group.episodes)
+        has_only_a_teacher = self._task.has_teacher and not any(self._weights.values())
+        if scored:
+            of_the_group = Penalty.among(scored, self._weights, self._task.rollout)
+            of_the_group.give_to(penalized, self._weights)
+            if group.ref.epoch != EVALUATION_EPOCH:
+                self._last_penalty = of_the_group
+        elif no_reward_applies or has_only_a_teacher:  # they share the fate of the others
+            for episode in penalized:
+                episode.is_penalized = False
+        else:  # where rewards are negative, 0 would make the group look like the best of all
+            self._last_penalty.for_every_reward(self._weights).give_to(penalized, self._weights)
+
+    def penalize_within(self, groups: list[Group]) -> None:
+        """Gives the lowest reward of an evaluation's set to its penalised episodes that have none beside them."""
+        episodes = [episode for group in groups for episode in group.episodes]
+        of_the_set = Penalty.among(penalty.scored(episodes), self._weights, self._task.rollout)
+        for group in groups:
+            if not penalty.scored(group.episodes):
+                of_the_set.for_every_reward(self._weights).give_to(penalty.penalized(group.episodes), self._weights)
 
     def _weighted_sum(self, rewards: dict[str, float | None], row: int) -> float | None:
         """Returns None if no reward that counts has given a score."""
@@ -154,6 +184,10 @@ class Scorer:
             self._take(Scored([score] * len(episodes)), config.name, episodes)
             if score is None:
                 failed += episodes
+            if score is None and config.weight:  # a reward without weight costs no episode
+                for episode in episodes:
+                    episode.fate = Fate.FAILED
+                    episode.error = runner.budget.describe(outcome)
             if in_training and score is None:
                 self._counts["reward_failures"] += 1
             if in_training and timed_out:
@@ -162,12 +196,14 @@ class Scorer:
         runner.budget.record(number, len(failed) / len(group.episodes), last_failure)
         failure_of_the_group = last_failure if len(failed) == len(group.episodes) else None
         runner.budget.end(subset_name, subset_size, group.ref.prompt_id, failure_of_the_group)
-        if config.weight:  # a reward without weight costs no episode
-            for episode in failed:
-                episode.fate = Fate.FAILED
 
     def check_each_has_worked(self) -> None:
-        for runner in self._runners.values():
+        """Raises if a reward, the agent or the environment has failed on every group so far."""
+        task = self._task
+        runners = list(self._runners.values())
+        if task.agent or task.environment:
+            runners.append(self._executor[task.key("agent" if task.agent else "environment")])
+        for runner in runners:
             runner.budget.check_has_worked()
 
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
@@ -192,14 +228,23 @@ class Scorer:
 
 def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[str, Any]:
     """Returns all that a reward may ask for, in TRL's form: a list for each argument, with an entry per episode."""
-    exchanges = [prompt_and_completion(group.prompt, episode) for episode in episodes]
     inputs: dict[str, Any] = {
         **{name: [value] * len(episodes) for name, value in group.prompt.columns.items()},
-        "prompts": [prompt for prompt, _ in exchanges],
-        "completions": [completion for _, completion in exchanges],
+        "prompts": [group.prompt_of(episode) for episode in episodes],
+        "completions": [_completion(group, episode) for episode in episodes],
         "completion_ids": [group.completion_row(episode).token_ids for episode in episodes],
         "trainer_state": state,
     }
     if episodes[0].environment is not None:
         inputs["environments"] = [episode.environment for episode in episodes]
+    if episodes[0].transcript:
+        inputs[TRANSCRIPTS] = [episode.transcript for episode in episodes]
     return inputs
+
+
+def _completion(group: Group, episode: Episode) -> str | Chat:
+    """Returns it in TRL's way: messages for a chat, and text for plain text."""
+    if episode.turns:
+        return episode.turns
+    is_plain_text = isinstance(group.prompt.content, str)
+    return episode.text if is_plain_text else [{"role": "assistant", "content": episode.text}]

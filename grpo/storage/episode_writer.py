@@ -41,11 +41,15 @@ class EpisodeWriter:
             "rewards": episode.rewards,
             "advantage": episode.advantage,
             "finish_reason": episode.finish_reason,
-            "prompt": self._with_thumbnails(group.prompt.content),
+            "prompt": self._with_thumbnails(group.prompt_of(episode)),
             "completion": episode.text,
         }
         if episode.turns:
             line["turns"] = self._with_thumbnails(episode.turns)
+        if episode.error:
+            line["error"] = episode.error
+        if episode.is_penalized:
+            line["penalized"] = True
         if episode.extra:
             line["extra"] = episode.extra
         if episode.transcript:

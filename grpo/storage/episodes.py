@@ -22,7 +22,7 @@ _SEARCH_SECONDS = 0.2
 _PAGE_CHARACTERS = 2_000_000  # a page ends with the group that passes this
 _TEXT_CHARACTERS = 60_000
 _GROUP_KEYS = ("group_id", "prompt_id", "epoch", "policy_version")
-_TEXT_KEYS = ("completion", "turns", "transcript", "extra")
+_TEXT_KEYS = ("completion", "turns", "transcript", "extra", "error")
 _EPISODE_KEYS = ("fate", "reward", "rewards", "advantage", "finish_reason")
 _EXACT_KEYS = ("fate", "finish_reason", "prompt_id", "group_id", "task")
 
@@ -211,13 +211,17 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
         **{key: episodes[0][key] for key in _GROUP_KEYS},
         "task": episodes[0]["task"],
         "prompt": _shorten_texts(episodes[0].get("prompt")),
-        "episodes": [_episode_for_display(episode, wanted) for episode in episodes],
+        "episodes": [_episode_for_display(episode, episodes[0], wanted) for episode in episodes],
     }
 
 
-def _episode_for_display(episode: dict[str, Any], wanted: Filter) -> dict[str, Any]:
+def _episode_for_display(episode: dict[str, Any], first: dict[str, Any], wanted: Filter) -> dict[str, Any]:
     figures = {key: episode[key] for key in _EPISODE_KEYS}
     texts = {key: _shorten_texts(episode[key]) for key in _TEXT_KEYS if key in episode}
+    if episode.get("prompt") != first.get("prompt"):  # the environment's `reset` has asked each something else
+        texts["prompt"] = _shorten_texts(episode.get("prompt"))
+    if episode.get("penalized"):
+        figures["penalized"] = True
     return figures | texts | {"matches": wanted.passes(episode)}
 
 

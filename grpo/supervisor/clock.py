@@ -5,6 +5,7 @@ A process is not told that it was stopped. It can only see that it has not run, 
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Collection
 from typing import Any
@@ -50,6 +51,9 @@ async def timeout(seconds: float) -> AsyncIterator[asyncio.Timeout]:
             bound.reschedule(loop.time())
 
     async with asyncio.timeout(None) as bound:
+        if seconds == math.inf:  # thousands of such blocks may be open, and none needs a look
+            yield bound
+            return
         timer = loop.call_later(min(seconds, POLL_SECONDS), look)
         try:
             yield bound

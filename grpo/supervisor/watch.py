@@ -278,11 +278,11 @@ def _stacks(loop: asyncio.AbstractEventLoop) -> str:
         stack = "".join(traceback.format_stack(frame))
         parts.append(f"Thread {names.get(ident, ident)}:\n{stack}")
     for task in asyncio.all_tasks(loop):
-        parts.append(f"Task {task.get_name()}:\n{_stack_of(task)}")
+        parts.append(f"Task {task.get_name()}:\n{stack_of(task)}")
     return "\n".join(parts)
 
 
-def _stack_of(task: asyncio.Task[Any]) -> str:
+def stack_of(task: asyncio.Task[Any]) -> str:
     """Follows the chain of awaits to where the task really waits. `Task.get_stack` shows only one frame."""
     frames = []
     awaited: object = task.get_coro()

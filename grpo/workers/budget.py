@@ -1,5 +1,6 @@
-"""Decides which of a reward's or an environment's failures a run survives."""
+"""Decides which of a reward's, an environment's or an agent's failures a run survives."""
 
+import itertools
 import logging
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -15,7 +16,10 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 100
 _FIRST_GROUPS = 4
+_ALWAYS = 128  # episodes in a row. Where one in twenty gets through, so many fail in one run of 700.
+_REMEMBERED_GROUPS = 10_000
 _LOGGED_CHARACTERS = 20_000  # of a failure that the run survives
+_RECORDED_CHARACTERS = 2000  # of the same, in its episode's record
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,14 @@ class FailureBudget:
         self._failed_prompts: dict[str, set[int]] = {}  # by subset, until a call has worked on that subset
         self._worked: set[str] = set()  # the subsets on which a call has worked; "" stands for any of one row
         self._last_failure = ""
+        self._wholly_failed: dict[int, int] = {}  # by a group's number, its episodes, if every one of them failed
+
+    def describe(self, outcome: Outcome) -> str:
+        """Returns a failure as its episode's record has it. A long one keeps its end, which names the error."""
+        detail = outcome.detail.strip()
+        if len(detail) > _RECORDED_CHARACTERS:
+            detail = f"...{detail[-_RECORDED_CHARACTERS:]}"
+        return f"The {self._job.title} {self._what_happened(outcome)}.\n{detail}".rstrip()
 
     def failure(self, outcome: Outcome, group: Group, label: str, texts: list[Any]) -> Failure:
         """Describes a call that failed on these texts of the model. Raises for a bad result, which is a bug."""
@@ -90,11 +102,29 @@ class FailureBudget:
         if failure is None:
             return
         if excess := self._excess():
-            what = self._what_happened(failure.outcome)
-            cure = self._cure(failure.outcome)
-            raise RunError(f"The {self._job.title} {excess}; on the last it {what}. {cure}\n{failure.report}")
-        self._failures += 1
-        self._log(failure)
+            raise self._end_of_the_run(excess, failure)
+        self.log(failure)
+
+    def record_streak(self, number: int, episodes: int, failure: Failure | None) -> None:
+        """Takes a group's last failure if all of its episodes failed, penalised or not. Raises if they always do."""
+        if failure is None:
+            self._worked.add("")
+            return
+        self._last_failure = failure.report
+        failed = self._wholly_failed
+        failed[number] = episodes
+        if len(failed) > _REMEMBERED_GROUPS:
+            del failed[next(iter(failed))]
+        earlier = itertools.takewhile(failed.__contains__, itertools.count(number, -1))
+        later = itertools.takewhile(failed.__contains__, itertools.count(number + 1))
+        in_a_row = sum(failed[neighbour] for neighbour in (*earlier, *later))
+        if in_a_row >= _ALWAYS:
+            raise self._end_of_the_run(f"failed on {in_a_row} episodes in a row", failure)
+
+    def _end_of_the_run(self, excess: str, failure: Failure) -> RunError:
+        what = self._what_happened(failure.outcome)
+        cure = self._cure(failure.outcome)
+        return RunError(f"The {self._job.title} {excess}; on the last it {what}. {cure}\n{failure.report}")
 
     def _excess(self) -> str | None:
         """Says how the failures have gone over the budget, if they have."""
@@ -120,11 +150,13 @@ class FailureBudget:
             return f"Raise {key}.timeout, or give such calls a score with {key}.on_timeout."
         return f"Raise {key}.timeout."
 
-    def _log(self, failure: Failure) -> None:
+    def log(self, failure: Failure, consequence: str = "") -> None:
+        """Logs a failure that the run survives."""
+        self._failures += 1
         outcome = failure.outcome
         what = self._what_happened(outcome)
         log.debug("The %s %s.\n%s", self._job.title, what, shorten(failure.report, _LOGGED_CHARACTERS))
         if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
             exception = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
-            message = "The %s %s%s. That makes %d so far; a run keeps each in logs/run.log."
-            log.warning(message, self._job.title, what, exception, self._failures)
+            happened = f"The {self._job.title} {what}{exception}. {consequence}".rstrip()
+            log.warning("%s That makes %d so far; a run keeps each in logs/run.log.", happened, self._failures)

@@ -1,7 +1,9 @@
 """Agents in their real processes: the gradient of their histories, and their faults."""
 
+import asyncio
 import shutil
 import textwrap
+import time
 
 import psutil
 import pytest
@@ -108,8 +110,11 @@ def run(base_url, api_key):
     with caplog.at_level("DEBUG", "grpo"):
         groups = [await play(), await play()]
     assert said in caplog.text
-    assert sorted(str(e.fate or e.rewards) for g in groups for e in g.episodes) == ["failed", *["{'agent': 1.0}"] * 5]
-    assert play.environment.pop_metrics() == {"agent_failures": 1, "agent_timeouts": "timed" in said}
+    episodes = [episode for group in groups for episode in group.episodes]
+    (failed,) = (episode for episode in episodes if episode.rewards != {"agent": 1})
+    assert (failed.is_penalized, failed.fate) == (True, None)
+    assert said in failed.error
+    assert play.environment.pop_metrics().items() >= {"agent_failures": 1, "agent_timeouts": "timed" in said}.items()
     assert [psutil.pid_exists(int(file.name[6:])) for file in tmp_path.glob("child-*")] == [False] * 6
 
 
@@ -138,7 +143,7 @@ def run(base_url, api_key):
         except {caught}: pass
 """
     for episode in (await (await agent(code, max_calls=2))()).episodes:
-        assert (episode.fate, episode.cut_by, episode.rewards) == (None, "agent.max_calls", {"agent": 0})
+        assert (episode.fate, episode.cut_by, episode.is_penalized) == (None, "agent.max_calls", True)
 
 
 async def test_a_command_gets_the_row_and_may_leave_a_child_that_holds_its_output(agent, tmp_path):
@@ -152,6 +157,33 @@ print(json.dumps({"row": row["answer"], "keys": len(row), "none": None}))
 """
     play = await agent(code, command=["python", str(tmp_path / "mine.py")])
     assert [e.rewards for e in (await play(size=2, row=5)).episodes] == [{"row": 5, "keys": 4, "none": None}] * 2
+
+
+async def test_a_crash_before_any_answer_or_with_drop_is_dropped_and_says_why(agent):
+    code = """
+def run(base_url, api_key, answer):
+    if answer:
+        asker(base_url, api_key)(user("Q"))
+    raise KeyError("as told")
+"""
+    for settings, row in [({}, 0), ({"on_error": "drop"}, 1)]:
+        (episode,) = (await (await agent(code, **settings))(size=1, row=row)).episodes
+        assert (episode.fate, episode.is_penalized, len(episode.completions)) == ("failed", False, row)
+        assert episode.error.endswith("KeyError: 'as told'")
+
+
+async def test_an_agents_own_time_is_told_from_the_models(agent):
+    play = await agent("def run(base_url, api_key): asker(base_url, api_key)(user('Q')); time.sleep(0.2)")
+    generate = play.sampler.generate
+
+    async def slowly(request):
+        await asyncio.sleep(0.3)
+        return await generate(request)
+
+    play.sampler.generate = slowly
+    began = time.monotonic()
+    group = await play(size=1)
+    assert 0.19 < group.agent_seconds < time.monotonic() - began - 0.29
 
 
 @pytest.mark.parametrize(("result", "said"), [("'good'", "returned 'good' as a score"), ("{'mine': 1}", "Rename one")])

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import os
 import re
 import textwrap
 
@@ -10,7 +11,7 @@ from transformers.utils import get_json_schema
 
 from grpo import InputError, RunError
 from tests.support import tiny
-from tests.support.world import HERMES, hermes, results, template
+from tests.support.world import HERMES, QUESTION, hermes, results, template
 
 
 async def test_only_the_models_tokens_get_a_loss(world, instances):
@@ -68,11 +69,44 @@ async def test_what_reset_returns_is_added_to_the_prompt(world):
     code = "def f(prompts, completions): return [10 * len(p) + len(c) for p, c in zip(prompts, completions)]"
     played = await world(opening="Room {pid}.", workers=2, code=code, rewards=["f"])
     group = await played.play(["bye"], ["bye"])
-    assert len({episode.turns[0]["content"] for episode in group.episodes}) == 2
+    assert len({episode.opening[0]["content"] for episode in group.episodes}) == 2
     for episode in group.episodes:
         assert episode.rewards["f"] == 21
         whole = played.tokenizer.decode(group.prompt.token_ids) + played.marked(episode)
-        assert whole == f"<s>user: Q\n\n{episode.turns[0]['content']}<|end|>\n<|assistant|>[bye<|end|>]"
+        assert whole == f"<s>user: Q\n\n{episode.opening[0]['content']}<|end|>\n<|assistant|>[bye<|end|>]"
+        assert (group.prompt_of(episode), len(episode.turns)) == ([*QUESTION, *episode.opening], 1)
+
+
+async def test_a_question_from_reset_takes_nothing_from_the_reply(world):
+    played = await world(opening="{many}", max_turns=1, max_tokens=20)
+    whole, cut = (await played.play(["y" * 19], ["z" * 20])).episodes
+    assert (whole.reward, whole.cut_by, whole.sampled_tokens) == (1, None, 20)
+    assert (cut.finish_reason, cut.sampled_tokens) == ("length", 20)
+
+
+@pytest.mark.parametrize("repeats", [10, 1000])
+async def test_a_question_beyond_the_planned_context_is_left_out_and_blames_nobody(world, instances, repeats):
+    played = await world(opening="{many}" * repeats, max_turns=1, max_failure_share=0.001)
+    (episode,) = (await played.play(["bye"])).episodes
+    assert (episode.fate, played.requests, instances()) == ("failed", [], [])
+    assert "Raise data.max_prompt_tokens" in episode.error
+    assert played.task.pop_metrics()["environment_failures"] == 0
+
+
+async def test_each_episode_of_a_worker_has_a_folder_of_its_own(world):
+    code = """
+        import pathlib
+        class Writer:
+            def reset(self, workdir): self.folder = pathlib.Path(workdir); return workdir
+            def step(self, text):
+                (self.folder / text).touch()
+                return None, len(list(self.folder.iterdir())), True
+    """
+    group = await (await world(code=code, use="Writer")).play(["a"], ["a"], ["a"])
+    folders = {episode.opening[0]["content"] for episode in group.episodes}
+    assert len(folders) == 3
+    assert [episode.reward for episode in group.episodes] == [1] * 3
+    assert not any(map(os.path.exists, folders))
 
 
 async def test_each_bound_cuts_an_episode_after_a_turn_of_the_model(world, instances, caplog):
@@ -100,7 +134,7 @@ async def test_each_bound_cuts_an_episode_after_a_turn_of_the_model(world, insta
 async def test_a_failure_costs_one_episode_and_it_is_closed(world, instances, kind):
     played = await world(kind, timeout=1, opening="{fault}")
     scripts = ["pid", "sleep 600"], ["raise"], ["echo a", "pid", "bye"], ["dirty"]
-    assert await played.rewards(*scripts) == [None, None, 1.5, 1]
+    assert await played.rewards(*scripts) == [0, 0, 1.5, 1]
     assert await played.rewards(["bye"], ["bye"], row=0) == [None, None]  # `reset` raises
     assert played.task.pop_metrics().items() >= {"environment_failures": 4, "environment_timeouts": 1}.items()
     assert instances() == []
@@ -108,7 +142,7 @@ async def test_a_failure_costs_one_episode_and_it_is_closed(world, instances, ki
 
 @pytest.mark.parametrize("fault", ["exit", "block"])
 async def test_the_other_episodes_of_a_lost_worker_are_played_again(world, fault):
-    played = await world(timeout=1, max_failure_share=0.005)
+    played = await world(timeout=1, max_failure_share=0.005, on_error="drop")
     scripts = ["echo a", fault], ["secret", "echo b", "recall", "bye"], ["pid", "echo c", "echo d", "bye"]
     culprit, repeatable, unrepeatable = (await played.play(*scripts)).episodes
     assert (culprit.reward, culprit.rewards, unrepeatable.reward) == (None, {"environment": None}, None)

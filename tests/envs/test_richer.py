@@ -59,7 +59,7 @@ async def test_the_methods_of_a_trl_class_are_tools_with_a_state_for_each_episod
     first, second, endless = (await played.play(turns, [hermes("step", size="x"), "End"], [one, one, two])).episodes
     assert played.tokenizer.decode(played.group.prompt.token_ids).endswith("user: Q From 1.<|end|>\n<|assistant|>")
     assert [turn["content"] for turn in first.turns if turn["role"] == "tool"] == ["3", "3", "8"]
-    assert second.turns[2]["content"].startswith("Error: size: Input should be a valid integer")
+    assert second.turns[1]["content"].startswith("Error: size: Input should be a valid integer")
     assert [e.rewards for e in (first, second)] == [
         {"sizes": 100, "environment": 0.3},
         {"sizes": 0, "environment": 0.1},
@@ -71,7 +71,7 @@ async def test_a_class_of_tools_is_replayed_when_another_episode_kills_its_worke
     played = await world(chat=HERMES, code=COUNTER, use="Rewarded")
     calls = [hermes("step", size=1)] * 4
     innocent, culprit = (await played.play([*calls, "End"], [hermes("step", size=2), hermes("step", size=-1)])).episodes
-    assert (innocent.reward, culprit.fate) == (0.5, Fate.FAILED)
+    assert (innocent.reward, culprit.reward, culprit.is_penalized) == (0.5, 0, True)
 
 
 async def test_a_reward_is_told_which_attributes_it_gets(world):

@@ -120,7 +120,7 @@ def test_an_environment_shows_images_though_the_data_has_none(project):
     project.train(terse(project, "gemma3") | settings | {"data.train": "train.jsonl"})
     assert largest_gap(project) < 1e-4
     episode = max(project.episodes, key=lambda episode: len(episode["turns"]))
-    assert len(set(pictures_in(episode["turns"]))) == 3
+    assert len(set(pictures_in(episode["prompt"] + episode["turns"]))) == 3
     [sample] = episode["samples"]
     assert sample["token_ids"].count(vision.PLACEHOLDER) >= 3 * 4
     project.settings |= {"model.name": str(tiny.save(project.folder / "blind")), "run.dir": str(project.folder / "b")}

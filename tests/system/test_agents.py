@@ -1,6 +1,7 @@
 """Whole runs with an agent."""
 
 import shutil
+from statistics import fmean
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def check_it_trained_on_its_tool_calls(project):
         assert episode["rewards"]["agent"] == (episode["completion"] == "yes")
         assert (episode["calls"], len(episode["samples"]), episode["staleness"]) == (2, 1, 0)
     assert {(line["calls_per_episode"], line["samples_per_episode"]) for line in project.metrics} == {(2, 1)}
+    assert sum(line["tool_calls"] for line in project.metrics) >= len(project.episodes)
 
 
 @pytest.mark.parametrize("library", ["openai_agents", "pydantic_ai", "langchain"])
@@ -61,6 +63,7 @@ def test_a_frameworks_agent_trains_unchanged(calling, library):
     calling.expect(0)
     check_it_trained_on_its_tool_calls(calling)
     assert calling.output.count("will be ignored") == (library == "langchain")
+    assert "process of its own" not in calling.output  # openai-agents is async, and its episodes share
 
 
 def test_a_command_trains(calling):
@@ -95,6 +98,41 @@ def test_an_agent_that_always_fails_ends_the_run_with_its_error(calling):
     calling.start({"agent.command": ["sh", "-c", "echo no such model >&2; exit 3"], "learner.steps": 50})
     calling.expect(1, "exited with code 3", "no such model")
     assert "Traceback" not in calling.output
+
+
+FUSSY = """
+import time
+from histories import asker, user
+
+def run(base_url, api_key, prompt):
+    reply = asker(base_url, api_key)(user(prompt))[-1]["content"]
+    time.sleep(0.2)
+    if not reply:
+        raise ValueError("an empty answer")
+    return 1
+"""
+
+
+def test_an_agent_that_raises_on_half_of_the_answers_earns_half(terse, capsys):
+    """Half of this model's first tokens end its answer."""
+    (terse.folder / "fussy.py").write_text(FUSSY)
+    shutil.copy(AGENTS / "histories.py", terse.folder)
+    settings = {"agent.use": "fussy.py:run", "data.eval": "train.jsonl", "eval.samples": 1, "learner.steps": 2}
+    terse.train(settings | {"rollout.group_size": 8, "rollout.max_staleness": 0, "learner.lr": 1e-6})
+    for episode in terse.episodes:
+        has_failed = not episode["completion"]
+        assert episode["fate"] in ("trained", "flat")
+        assert episode["reward"] == 1 - has_failed
+        assert episode.get("penalized", False) == has_failed == ("an empty answer" in episode.get("error", ""))
+        assert episode["fate"] == "flat" or (episode["advantage"] < 0) == has_failed
+    assert 0.2 < fmean(line["reward"] for line in terse.metrics) < 0.8
+    for line in terse.metrics:
+        assert line["reward"] == line["rewards"]["agent"] == pytest.approx(1 - line["penalized_share"])
+        assert line["agent_seconds"] > 0.19
+    for line in terse.evaluations:
+        assert (line["unscored"], 0 < line["penalized"] < 24) == (0, True)
+        assert line["reward"] == line["score"] == line["pass@1"] == pytest.approx(1 - line["penalized"] / 24)
+    assert ", the agent " in capsys.readouterr().out
 
 
 def check_histories(project, settings, largest_gap):

@@ -46,12 +46,12 @@ def test_an_environment_that_makes_its_own_problems_needs_no_data(terse):
     terse.expect(0, "Data: none", ": rewards ")
     terse.train()
     terse.train({"learner.steps": 4})
-    problems = {(episode["group_id"], episode["turns"][0]["content"]) for episode in terse.episodes}
+    problems = {(episode["group_id"], episode["prompt"][0]["content"]) for episode in terse.episodes}
     assert len(problems) == len(dict(problems)) == len({text for _, text in problems}) >= 8
     assert {episode["rewards"]["asked"] for episode in terse.episodes} == {1}
     files = sorted(terse.run_dir.glob("eval*/**/*.jsonl"))
     assert [
-        len({line["turns"][0]["content"] for file in some for line in read_lines(file)}) for some in (files[:1], files)
+        len({line["prompt"][0]["content"] for file in some for line in read_lines(file)}) for some in (files[:1], files)
     ] == [3, 3]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import textwrap
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -21,6 +22,7 @@ _SYMPTOMS_OF_FLAT_GROUPS = ("mastered", "constant_reward")
 
 
 def report_learning(sample: Sample, config: Config) -> None:
+    sample.task.scorer.check_each_has_worked()
     name = sample.task.name
     groups = sample.groups
     is_listed = config.by_task[name].is_listed
@@ -39,6 +41,7 @@ def report_learning(sample: Sample, config: Config) -> None:
         spread = metrics["spreads"][reward]
         passes = "  ".join(f"{k} {share:.2f}" for k, share in figures["passes"][reward].items())
         log.info("  %s: mean %s, spread in a group %s  %s", reward, number(score), number(spread), passes)
+    _show_errors(sample)
     if config.warm_start:
         log.info("  That is before the warm start, which may change all of it.")
     else:
@@ -51,6 +54,20 @@ def _show_first_groups(sample: Sample, label: str) -> None:
         rewards = " ".join(number(episode.reward) for episode in group.episodes)
         reply = shorten(repr(group.episodes[0].text), 200)
         log.info("%s %d: rewards %s; one reply: %s", label, group.ref.prompt_id, rewards, reply)
+
+
+def _show_errors(sample: Sample) -> None:
+    episodes = [episode for group in sample.groups for episode in group.episodes]
+    failed = [episode for episode in episodes if episode.error]
+    if failed:
+        penalized = sum(episode.is_penalized for episode in failed)
+        log.info(
+            "  %d of %d episodes failed, and %d of those are penalised. The last error:\n%s",
+            len(failed),
+            len(episodes),
+            penalized,
+            textwrap.indent(failed[-1].error, "    "),
+        )
 
 
 def _warn_of_symptoms(sample: Sample, metrics: dict[str, Any], config: Config) -> None:

@@ -1,32 +1,33 @@
 """Runs the users' agent, one episode at a time, in a process that launcher.py has forked."""
 
 import faulthandler
-import json
 import os
 import random
-import selectors
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from grpo.errors import InputError, how_it_ended, shorten
+from grpo.errors import InputError, shorten
 from grpo.rewards.calling import accepted, score
 from grpo.sandbox import folders
 from grpo.sandbox.confinement import narrow_to, with_advice
 from grpo.supervisor.keeper import adopt_orphans, kill_descendants
 from grpo.workers import user_code
 from grpo.workers.wire import SHOW_STACK, BadResult, Outcome
-from grpo.workers.worker import failed, maybe_await, without_a_loop
+from grpo.workers.worker import failed, is_async, maybe_await, without_a_loop
 
-_OF_THE_ENDPOINT = ("base_url", "api_key", "model")
-_TAIL_BYTES = 64_000
+OF_THE_ENDPOINT = ("base_url", "api_key", "model")
 
-Agent = Callable[[dict[str, Any]], Any]
+
+@dataclass(frozen=True)
+class Agent:
+    """Holds a function or a command that has been loaded."""
+
+    call: Callable[[dict[str, Any]], Any]  # takes an episode's inputs
+    is_async: bool = False
 
 
 class CommandFailed(Exception):
@@ -35,63 +36,15 @@ class CommandFailed(Exception):
 
 def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
     function = user_code.load(use)
-    offered = list(dict.fromkeys([*_OF_THE_ENDPOINT, "prompt", "seed", "workdir", *columns]))
+    offered = list(dict.fromkeys([*OF_THE_ENDPOINT, "prompt", "seed", "workdir", *columns]))
     names = accepted(function, args, offered)
     if not {"base_url", "api_key"} <= set(names):
         raise InputError("it must take `base_url` and `api_key`, and give them to its client.")
 
-    def run(inputs: dict[str, Any]) -> Any:
-        result = function(**{name: inputs[name] for name in names}, **args)
-        return without_a_loop(maybe_await(result))
+    def call(inputs: dict[str, Any]) -> Any:
+        return function(**{name: inputs[name] for name in names}, **args)
 
-    return run
-
-
-def command_agent(command: list[str]) -> Agent:
-    if not shutil.which(command[0]):
-        raise InputError(f"there is no program {command[0]}. Install it, or give its path in agent.command.")
-
-    def run(inputs: dict[str, Any]) -> Any:
-        environment = os.environ | {f"OPENAI_{name.upper()}": inputs.pop(name) for name in _OF_THE_ENDPOINT}
-        with tempfile.TemporaryFile() as row:
-            row.write(json.dumps(inputs, default=str).encode() + b"\n")
-            row.seek(0)
-            pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-            with subprocess.Popen(command, stdin=row, env=environment, **pipes) as child:  # noqa: TID251 (in a worker)
-                output, errors = _tails(child)
-        if code := child.returncode:
-            raise CommandFailed(f"it {how_it_ended(code)}. Its standard error ended with:\n{errors[-2000:].rstrip()}")
-        return _printed_reward(output)
-
-    return run
-
-
-def _printed_reward(output: str) -> Any:
-    """Returns the number or the JSON object on the output's last line, or None if that line holds anything else."""
-    last_line = output.rstrip().rpartition("\n")[2]
-    try:
-        value = json.loads(last_line)
-    except ValueError:
-        return None
-    return value if type(value) in (int, float, dict) else None  # `isinstance` would take a bool for an int
-
-
-def _tails(child: subprocess.Popen[bytes]) -> list[str]:  # noqa: TID251
-    """Copies the command's output to the log, and returns its ends. A child that it leaves may hold the pipes open."""
-    tails = {pipe.fileno(): b"" for pipe in (child.stdout, child.stderr) if pipe}
-    with selectors.DefaultSelector() as selector:
-        for pipe in tails:
-            selector.register(pipe, selectors.EVENT_READ)
-        while selector.get_map():
-            if child.poll() is not None:
-                kill_descendants()
-            for key, _ in selector.select(0.05):
-                data = os.read(key.fd, _TAIL_BYTES)
-                if not data:
-                    selector.unregister(key.fd)
-                sys.stdout.buffer.write(data)
-                tails[key.fd] = (tails[key.fd] + data)[-_TAIL_BYTES:]
-    return [tail.decode(errors="replace") for tail in tails.values()]
+    return Agent(call, is_async(function))
 
 
 def serve(agents: list[Agent], channel: Connection, folder: Path) -> None:
@@ -111,7 +64,8 @@ def serve(agents: list[Agent], channel: Connection, folder: Path) -> None:
         os.environ["TMPDIR"] = workdir
         tempfile.tempdir = workdir
         try:
-            outcome = Outcome("returned", _rewards(agents[number](inputs | {"workdir": workdir})))
+            result = agents[number].call(inputs | {"workdir": workdir})
+            outcome = Outcome("returned", named_rewards(without_a_loop(maybe_await(result))))
         except CommandFailed as error:
             outcome = Outcome("died", detail=with_advice(f"Its command failed: {error}"))
         except BaseException as error:  # noqa: BLE001 (reported to the run; it may be a SystemExit)
@@ -124,7 +78,7 @@ def serve(agents: list[Agent], channel: Connection, folder: Path) -> None:
         channel.send(outcome)
 
 
-def _rewards(result: Any) -> dict[str, float | None]:
+def named_rewards(result: Any) -> dict[str, float | None]:
     def refusal(what: str) -> BadResult:
         return BadResult(f"returned {what}. It must return None, a finite number, or a dict of such numbers by name.")
 

@@ -76,7 +76,9 @@ function chartsFor(runs) {
     one("Truncated", "truncated_share", "Share of completions that were cut.", shares, cut),
     one("Flat groups", "flat_share", "Share of groups whose rewards were all equal.", shares, flat),
     varies("fates/failed") &&
-      one("Failed episodes", "fates/failed", "Their environment or a reward failed.", {}, { fate: "failed" }),
+      one("Failed episodes", "fates/failed", "They were dropped without a reward.", {}, { fate: "failed" }),
+    varies("penalized_share") &&
+      one("Penalised episodes", "penalized_share", "Share on which the agent or the environment failed.", shares),
     varies("calls_per_episode") && one("Calls an episode", "calls_per_episode", "Answers of the model."),
     one("Clipped tokens", "clip_share", "Share of tokens whose probability ratio was clipped.", shares),
     one("Loss", "loss", "Without a teacher it is near 0 by design, and does not fall as the model learns."),

@@ -190,9 +190,12 @@ function episodeCard(episode, inTraining, reading) {
       "line dim",
       fate && make("span", "fate", dot(FATES[fate] ?? "--grey"), fate),
       episode.finish_reason === "length" && make("span", "badge warn", "cut"),
+      episode.penalized && make("span", "badge bad", "penalised"),
       explained.map(([name, value]) => make("span", "", `${name} ${number(value)}`)),
     ),
+    episode.prompt && make("div", "prompt", textOf(episode.prompt, reading)),
     textOf(episode.turns ?? episode.completion, reading),
+    episode.error && make("div", "alert bad", make("div", "message", episode.error)),
     episode.transcript && callsOf(episode.transcript, reading),
     extra &&
       make(

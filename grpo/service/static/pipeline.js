@@ -8,7 +8,9 @@ function timeOf({ training, settings }, range) {
   const own = waits.map((wait, index) => Math.min(wait, training.series.sync_seconds?.[index] ?? 0));
   const sync = total({ ...training, series: { own } }, "own", range),
     waiting = sum("wait_seconds") - sync;
-  const scoring = sum("reward_seconds") / (sum("reward_seconds") + sum("generation_seconds")) || 0;
+  const stages = ["generation", "agent", "environment", "reward"];
+  const inAllStages = stages.reduce((seconds, stage) => seconds + sum(`${stage}_seconds`), 0);
+  const waitingFor = (stage) => (waiting * sum(`${stage}_seconds`)) / inAllStages || 0;
   let generation = "Sample with vLLM on a GPU, and raise generator.replicas or rollout.max_staleness.";
   if (settings["rollout.max_staleness"] === 0) generation = "Raise rollout.max_staleness.";
   if (sum("trained_tokens") < sum("sampled_tokens") / 2) {
@@ -17,8 +19,15 @@ function timeOf({ training, settings }, range) {
   const learner = sum("backward_seconds") + sum("update_seconds");
   return [
     ["the learner", "--c0", learner, "Raise learner.micro_batch_tokens, or try learner.compile=true."],
-    ["generation", "--c1", waiting * (1 - scoring), generation],
-    ["rewards", "--c4", waiting * scoring, "Raise the slow reward's `workers`, or rollout.max_staleness."],
+    ["generation", "--c1", waitingFor("generation"), generation],
+    ["the agent", "--c5", waitingFor("agent"), "Make it faster, or raise agent.workers or rollout.max_staleness."],
+    [
+      "the environment",
+      "--c6",
+      waitingFor("environment"),
+      "Make it faster or async, or raise environment.workers or rollout.max_staleness.",
+    ],
+    ["rewards", "--c4", waitingFor("reward"), "Raise the slow reward's `workers`, or rollout.max_staleness."],
     ["syncing", "--c3", sum("sync_wait_seconds") + sync, "Raise learner.groups_per_step, for fewer and larger steps."],
     ["writing", "--c7", sum("write_wait_seconds"), "Raise checkpoint.every, or put run.dir on a faster disk."],
     ["evaluation", "--c2", sum("eval_seconds"), "Raise eval.every, or give a set a `limit`."],

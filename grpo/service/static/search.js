@@ -9,7 +9,7 @@ function textsOf(value) {
 }
 
 function passes(group, episode, wanted) {
-  const { prompt, completion, turns, transcript, extra, reward, ...fields } = { ...group, ...episode };
+  const { prompt, completion, turns, transcript, extra, error, reward, ...fields } = { ...group, ...episode };
   const says = (text) => text.toLowerCase().includes(wanted.text.toLowerCase());
   return (
     ["fate", "finish_reason", "prompt_id", "group_id", "task"].every(
@@ -17,7 +17,7 @@ function passes(group, episode, wanted) {
     ) &&
     (wanted.min_reward == null || (reward ?? NaN) >= wanted.min_reward) &&
     (wanted.max_reward == null || (reward ?? NaN) <= wanted.max_reward) &&
-    (!wanted.text || textsOf([prompt, completion, turns, transcript, extra]).some(says))
+    (!wanted.text || textsOf([prompt, completion, turns, transcript, extra, error]).some(says))
   );
 }
 
