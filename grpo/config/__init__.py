@@ -15,7 +15,15 @@ from grpo.config.learner import (
     objective_defaults,
 )
 from grpo.config.rollout import RolloutConfig
-from grpo.config.run import CheckpointConfig, EvalConfig, RunConfig, SandboxConfig, ServiceConfig, SupervisorConfig
+from grpo.config.run import (
+    CheckpointConfig,
+    EvalConfig,
+    RunConfig,
+    SandboxConfig,
+    ServiceConfig,
+    SupervisorConfig,
+    WorkersConfig,
+)
 from grpo.config.task import RewardConfig, TaskConfig
 from grpo.config.task_settings import TaskSettings
 
@@ -48,6 +56,7 @@ __all__ = [
     "VisionConfig",
     "WarmStartConfig",
     "Words",
+    "WorkersConfig",
     "named_sets",
     "objective_defaults",
     "section_in",

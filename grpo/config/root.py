@@ -27,6 +27,7 @@ class Config(sections.Section):
     environment: Annotated[sections.EnvironmentConfig | None, Trait.DECIDES_SCORE] = None
     agent: Annotated[sections.AgentConfig | None, Trait.DECIDES_SCORE] = None
     sandbox: Annotated[sections.SandboxConfig, Trait.FREE] = sections.SandboxConfig()
+    workers: Annotated[sections.WorkersConfig, Trait.FREE] = sections.WorkersConfig()
     tasks: dict[str, sections.TaskConfig] = {}
     warm_start: Annotated[sections.WarmStartConfig | None, Trait.DECIDES_WARM_START] = None
     teacher: sections.TeacherConfig | None = None

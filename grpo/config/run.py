@@ -1,9 +1,10 @@
 """Declares the settings around the training: evaluations, checkpoints, time-outs, the service and the run folder."""
 
 # ruff: noqa: RUF012 (pydantic copies a default)
+import re
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from grpo.config.fields import Count, Seconds, Section, Text, Trait
 
@@ -48,7 +49,7 @@ class SupervisorConfig(Section):
     startup_timeout: Seconds = 1800
     """The longest that start-up, or the restart of the only server, may take."""
     save_timeout: Seconds = 900
-    """The longest that writing a checkpoint or the model may take."""
+    """The longest that writing a checkpoint or the model may take. One of over 50 GB gets this for each 50 GB."""
 
 
 class SandboxConfig(Section):
@@ -62,6 +63,25 @@ class SandboxConfig(Section):
     """More files, folders, devices and sockets that they may read and write, with all that is in them."""
     enabled: bool = True
     """With false they run unconfined, with all your files and secrets."""
+
+
+def _of_a_cluster(address: str) -> str:
+    if not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", address):
+        raise ValueError(f"{address!r} is no address of a Ray cluster. Write its head's HOST:PORT, or auto")
+    return address
+
+
+class WorkersConfig(Section):
+    """Says where rewards, environments and agents run: on this machine, or on a Ray cluster."""
+
+    ray: Annotated[str, AfterValidator(_of_a_cluster)] | None = None
+    """The HOST:PORT of a Ray cluster's head, or `auto` for the cluster that this machine is in: they then run there."""
+    env: list[Text] = []
+    """Variables to send to the nodes, by name, besides those of `sandbox.env` and of a reward's `api_key_env`."""
+    node_timeout: Annotated[Seconds, Field(ge=5)] = 30
+    """A node that is silent for this long is lost, and its work is done again elsewhere."""
+    wait_for_a_node: Seconds = 300
+    """End the run when it has had no node for this long."""
 
 
 class ServiceConfig(Section):

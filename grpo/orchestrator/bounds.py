@@ -16,7 +16,7 @@ def bounds_of(config: Config) -> Bounds:
     for name in named:
         if isinstance(name, str):
             private += _files_of(name)
-    return Bounds(config.sandbox, private)
+    return Bounds(config.sandbox, private, config.workers)
 
 
 def _files_of_output() -> list[Path]:

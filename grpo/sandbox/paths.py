@@ -24,7 +24,10 @@ _PACKAGES = ("site-packages", "dist-packages")
 _OF_THE_MACHINE = ("/etc", "/etc/resolv.conf", "/proc", "/sys")
 _CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _ALWAYS_PRIVATE = ("/dev", "/run/secrets")  # even if the project is the root folder
-_NAMES_A_PRIVATE_PATH = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH", "KUBECONFIG", "NETRC")
+_NAMES_A_PRIVATE_PATH = (
+    *("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN_PATH"),
+    *("KUBECONFIG", "NETRC", "RAY_AUTH_TOKEN_PATH"),
+)
 _PRIVATE_NAME = re.compile(
     r"\..*"  # such as .env, .ssh, .netrc, and .git, which has the data's history
     r"|.*\.(env|pem|key|p12|pfx|keytab)"
@@ -70,17 +73,22 @@ def among_software(hidden: Iterable[Path]) -> list[Path]:
     return [path for path in _real(hidden) if _is_in_any(path, installed)]
 
 
+def private_on_this_machine() -> list[Path]:
+    """Returns the places of credentials and caches that are known without a search."""
+    variables = [name for name in os.environ if name in _NAMES_A_PRIVATE_PATH or "CREDENTIAL" in name]
+    return [*map(Path, _ALWAYS_PRIVATE), *Path.home().glob(".*"), *_named_by(variables)]
+
+
 def for_users_code(projects: Iterable[Path], hidden: Iterable[Path], read: list[str], write: list[str]) -> Access:
     """Opens the machine's software and settings, and the projects but for their private files."""
     installed = software()
     on_the_path = [Path(folder) for folder in sys.path if Path(folder).is_dir()]  # such as editable installs
     projects = [folder for folder in _real([*projects, *on_the_path]) if not _is_in_any(folder, installed)]
 
-    private = [*hidden, *map(Path, _ALWAYS_PRIVATE), *Path.home().glob(".*")]
-    private += _named_by(name for name in os.environ if name in _NAMES_A_PRIVATE_PATH or "CREDENTIAL" in name)
+    private = [*hidden, *private_on_this_machine()]
     private += _search(Path("/etc"), _is_for_its_owner)
     for project in projects:
-        private += _search(project, _is_private)
+        private += _search(project, is_private)
     opened = _real([*map(Path, read), *_named_by(_CERTIFICATES)])
     private = [path for path in map(Path.resolve, private) if path not in opened]
 
@@ -148,7 +156,7 @@ def _is_for_its_owner(path: Path) -> bool:
     return not path.stat().st_mode & stat.S_IROTH
 
 
-def _is_private(path: Path) -> bool:
+def is_private(path: Path) -> bool:
     """Says whether it is named like a credential, or is another run's folder, whose episodes hold gold answers."""
     if _PRIVATE_NAME.fullmatch(path.name):
         return True

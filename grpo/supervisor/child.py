@@ -51,14 +51,19 @@ class Child:
     @classmethod
     @contextlib.asynccontextmanager
     async def calling(
-        cls, function: Callable[..., None], log_file: Path, env: Mapping[str, str], *arguments: str
+        cls, function: Callable[..., None] | str, log_file: Path, env: Mapping[str, str], *arguments: str
     ) -> AsyncIterator[tuple[Self, socket.socket]]:
-        """Calls `function(channel, *arguments)` in a new Python, and yields the child and our end of that socket."""
+        """Calls `function(channel, *arguments)` in a new Python, and yields the child and our end of that socket.
+
+        A function that this process must not import is given as `package.module:name`.
+        """
+        use = function if isinstance(function, str) else f"{function.__module__}:{function.__name__}"
+        module, _, name = use.partition(":")
         ours, theirs = socket.socketpair()
         with ours, theirs:
             script = (
                 f"import socket, sys; sys.path.append({_PACKAGE_PARENT!r}); "
-                f"from {function.__module__} import {function.__name__} as main; "
+                f"from {module} import {name} as main; "
                 f"main(socket.socket(fileno={theirs.fileno()}), *sys.argv[1:])"
             )
             # -P: a math.py or a wandb/ in the working directory must not shadow the real module.

@@ -48,27 +48,29 @@ class _Log:
         """Copies what comes within the time. Returns which are readable, of its source and the other files."""
         readable, _, _ = select.select([self.source, *others], [], [], seconds)
         if self.source not in readable:
-            self._write(self._held)
+            append_to_log(_STDOUT, self._held)
             self._held = b""
             return readable
         text = self._held + os.read(self.source, _PIPE_BYTES)
         for secret, name in self._masks:
             text = text.replace(secret, name)
         safe_bytes = max(text.rfind(b"\n") + 1, len(text) - _LONGEST_SECRET)
-        self._write(text[:safe_bytes])
+        append_to_log(_STDOUT, text[:safe_bytes])
         self._held = text[safe_bytes:]
         return readable
 
-    def _write(self, text: bytes) -> None:
-        if not text:
-            return
-        with contextlib.suppress(OSError):  # the disk is full, which the run finds out and reports by itself
-            size = os.fstat(_STDOUT).st_size
-            if size > _LOG_BYTES:
-                kept = os.pread(_STDOUT, _KEPT_BYTES, size - _KEPT_BYTES)
-                text = b"[Earlier lines were removed, to keep this log small.]\n" + kept + text
-                os.ftruncate(_STDOUT, 0)
-            os.write(_STDOUT, text)
+
+def append_to_log(file: int, text: bytes) -> None:
+    """Writes to a file that is open to read and to append, and cuts it when it has grown too long."""
+    if not text:
+        return
+    with contextlib.suppress(OSError):  # the disk is full, which the run finds out and reports by itself
+        size = os.fstat(file).st_size
+        if size > _LOG_BYTES:
+            kept = os.pread(file, _KEPT_BYTES, size - _KEPT_BYTES)
+            text = b"[Earlier lines were removed, to keep this log small.]\n" + kept + text
+            os.ftruncate(file, 0)
+        os.write(file, text)
 
 
 def adopt_orphans() -> None:

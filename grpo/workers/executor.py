@@ -6,24 +6,29 @@ Jobs share a pool of workers unless something speaks against it:
 - They are run differently. A plain function blocks its process, where async ones run side by side.
 - They would import different files under one name, such as a utils.py beside each.
 
-So the number of processes does not grow with the number of tasks.
+So the number of processes does not grow with the number of tasks. They run on this machine, or on a Ray cluster.
 """
 
 import contextlib
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Wait
 from grpo.workers.budget import FailureBudget
+from grpo.workers.cluster.cluster import Cluster
 from grpo.workers.code_files import CodeFiles
 from grpo.workers.job import Job, Role
+from grpo.workers.machine import Machines, ThisMachine
 from grpo.workers.pool import Pool
 from grpo.workers.wire import Outcome
 from grpo.workers.worker_process import WorkerProcess
-from grpo.workers.workplace import Bounds, Workplace
+from grpo.workers.workplace import Bounds
+
+_NODES_TO_TRY = 3  # a call that is open on so many as they are lost may be the cause
 
 
 class Runner:
@@ -32,7 +37,7 @@ class Runner:
     def __init__(self, job: Job, pool: Pool, supervisor: Supervisor) -> None:
         self.job = job
         self.budget = FailureBudget(job)
-        self.metadata = pool.workers[0].services[job.key].metadata  # what loading the code has shown
+        self.metadata = pool.services[job.key].metadata  # what loading the code has shown
         self._pool = pool
         self._watch = supervisor.watch
         self._calls_open = Wait(
@@ -41,13 +46,20 @@ class Runner:
         )
 
     async def call(self, request: Any, seed: int, host: WorkerProcess | None = None) -> Outcome:
-        """Runs the request in `host`, which holds its episode's state, or else in the first worker that is free."""
+        """Runs the request in `host`, which holds its episode's state, or else in the first worker that is free.
+
+        A call that needs no state, and is lost with its node, is made again on another.
+        """
         with self._watch.waiting(self._calls_open):
-            async with self._pool.slot(host) as worker:
-                return await worker.call(self.job, request, seed)
+            for _ in range(1 if host else _NODES_TO_TRY):
+                async with self._pool.slot(host) as worker:
+                    outcome = await worker.call(self.job, request, seed)
+                if not outcome.with_its_node:
+                    break
+        return outcome
 
     def least_busy(self) -> WorkerProcess:
-        return min(self._pool.workers, key=lambda worker: worker.open_episodes)
+        return self._pool.least_busy()
 
 
 class Executor:
@@ -55,9 +67,12 @@ class Executor:
 
     def __init__(self, jobs: list[Job], bounds: Bounds, supervisor: Supervisor, paths: RunPaths) -> None:
         """Reads the users' files, to see which can share a process."""
-        self.own_address = "127.0.0.1"  # at which the workers reach this process
         self._sharing = _that_may_share(jobs)
-        self._workplace = Workplace(jobs, bounds, paths.root)
+        self._machines: Machines
+        if bounds.workers.ray and jobs:
+            self._machines = Cluster(jobs, bounds, supervisor, paths)
+        else:
+            self._machines = ThisMachine(jobs, bounds, paths.root)
         self._supervisor = supervisor
         self._paths = paths
         self._stack = contextlib.AsyncExitStack()
@@ -65,8 +80,18 @@ class Executor:
         self._runners: dict[str, Runner] = {}
         self._workers_by_role = Counter[Role]()
 
+    @property
+    def own_address(self) -> str:
+        """Returns the address at which the workers reach this process. It is known once the executor is ready."""
+        return self._machines.own_address
+
+    @property
+    def memory_bytes(self) -> float:
+        """Returns the memory of all the machines that run the users' code now."""
+        return sum(machine.memory_bytes for machine in self._machines.available)
+
     async def __aenter__(self) -> Self:
-        await self._stack.enter_async_context(self._workplace.open())
+        await self._stack.enter_async_context(self._machines.open())
         for jobs in self._sharing:
             await self._start_pool(jobs)
         return self
@@ -79,7 +104,7 @@ class Executor:
             pool = self._loading.pop(0)
             await pool.ready()
             # How a job is run shows only once it is loaded. A pool keeps those that are run like its first.
-            kept = pool.workers[0].services
+            kept = pool.services
             self._runners |= {job.key: Runner(job, pool, self._supervisor) for job in pool.jobs if job.key in kept}
             others = [job for job in pool.jobs if job.key not in kept]
             if others:
@@ -90,8 +115,7 @@ class Executor:
         return self._runners[key]
 
     async def _start_pool(self, jobs: list[Job]) -> None:
-        log_files = [self._next_log_file(jobs[0].role) for _ in range(jobs[0].workers)]
-        pool = Pool(jobs, [self._workplace.launch(jobs[0], file) for file in log_files], self._supervisor)
+        pool = Pool(jobs, self._machines, partial(self._next_log_file, jobs[0].role), self._supervisor)
         await self._stack.enter_async_context(pool.running())
         self._loading.append(pool)
 

@@ -45,11 +45,9 @@ class Job:
         return self.role in ("environment", "agent")
 
     @property
-    def workers(self) -> int:
-        if self.role == "agent":  # its one worker forks a process for each episode
-            return 1
-        cores = len(os.sched_getaffinity(0))
-        return self.config.workers or min(max(cores // 4, 2), 8)
+    def workers(self) -> int | None:
+        """Returns its number of worker processes, or None if that follows the machines, as an agent's does."""
+        return None if self.role == "agent" else self.config.workers
 
     @property
     def seconds(self) -> float:

@@ -6,10 +6,10 @@ import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from grpo.config import SandboxConfig
+from grpo.config import SandboxConfig, WorkersConfig
 from grpo.errors import InputError
 from grpo.sandbox import client, paths
 from grpo.sandbox.confinement import Confinement
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Bounds:
-    """Says what a run keeps from the model's words."""
+    """Says where the users' code runs, and what a run keeps from the model's words there."""
 
     settings: SandboxConfig
     private: list[Path]  # the data's files and the run folder
+    workers: WorkersConfig = field(default_factory=WorkersConfig)
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Workplace:
         self._run_dir = run_dir
         self._temporary = Path(tempfile.gettempdir())
         self._scratch: Path | None = None
+        self._variables = dict(os.environ)  # as they are before the run sets any for its own sake
         # The last name is none that exists. It keeps the temporary folder from being opened whole.
         private = [*bounds.private, run_dir, *self._temporary.glob("grpo-*"), self._temporary / "grpo-"]
         self._hidden_from_programs = list(map(str, paths.among_software(private)))
@@ -62,11 +64,11 @@ class Workplace:
     def launch(self, job: Job, log_file: Path) -> Launch:
         assert self._scratch
         settings = {"scratch": str(self._scratch), "hidden": self._hidden_from_programs}
-        variables = {"OMP_NUM_THREADS": "1", **os.environ, client.SETTINGS: json.dumps(settings)}
+        variables = {"OMP_NUM_THREADS": "1", **self._variables, client.SETTINGS: json.dumps(settings)}
         if not job.is_driven_by_the_model:
             return Launch(log_file, variables, None)
         folder = self._scratch / log_file.stem
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         variables["TMPDIR"] = str(folder)
         if not self._confinement:
             return Launch(log_file, variables, None)
