@@ -45,7 +45,13 @@ def together(agent, tmp_path):  # noqa: F811
 
 async def test_hundreds_are_open_at_once_in_a_few_processes_each_with_its_own_folder(together):
     code = """
+started = 0
+cache = None
+
 async def run(base_url, api_key, workdir):
+    global started, cache
+    started += 1
+    cache = cache or object()
     pathlib.Path(workdir, api_key).touch()
     await ask(base_url, api_key, workdir)
     await asyncio.to_thread(time.sleep, 0.01)
@@ -62,7 +68,8 @@ async def run(base_url, api_key, workdir):
     [
         ("os.chdir(workdir)", "assert os.path.samefile('.', workdir)", "working directory"),
         ("os.environ['MINE'] = workdir", "assert os.environ['MINE'] == workdir", "variable MINE"),
-        ("globals()['key'] = api_key", "await ask(base_url, key)", "in a global"),
+        ("os.key = api_key", "await ask(base_url, os.key)", "its key in a global"),
+        ("global mine; mine = workdir", "assert mine == workdir", "the global `mine`"),
         ("asker(base_url, api_key)(user('Q')); return 1", "", "blocking client"),
         ("sleep(0.01)", "", "time.sleep"),
         ("subprocess.run(['true'])", "", "starts a program"),

@@ -1,10 +1,10 @@
 """Keeps the episodes of a shared process from disturbing each other.
 
-Some things that an agent may do concern its whole process. Each is stopped before it has any effect, and the episode
+Some things that an agent may do concern its whole process. Each is stopped before it does harm, and the episode
 is then played again in a process of its own, where it is harmless:
 
 - A blocking call holds up the event loop, and with it every other episode.
-- The working directory, a variable or a library's default client is then the others' too.
+- The working directory, a variable, a global or a library's default client is then the others' too.
 - A program could read the others' folders, and would not be killed with its episode.
 
 This is for honest code, and no barrier: that is the sandbox's job.
@@ -84,6 +84,27 @@ def keep_apart() -> None:
         names = getattr(module, "__dict__", {})
         if names.get("sleep") is sleep:
             names["sleep"] = checked_sleep
+
+
+class GlobalsWatch:
+    """Notices an agent that begins each episode by putting its state into a global of its module."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self._names = names
+        self._before: dict[str, Any] = {}
+        self._bound_once: set[str] = set()  # which may be no more than a cache that was filled
+
+    def before_a_start(self) -> None:
+        self._before = dict(self._names)
+
+    def after_a_start(self) -> None:
+        """Call it when the episode first waits. Evicts every episode, as the others have lost their state."""
+        rebound = {name for name, value in self._names.copy().items() if value is not self._before.get(name)}
+        of_an_episode = {name for name in rebound if type(self._names[name]) not in (int, float)}  # no counters
+        if again := of_an_episode & self._bound_once:
+            for neighbour in _by_key.values():
+                neighbour.evict(f"keeps an episode's state in the global `{min(again)}`")
+        self._bound_once |= of_an_episode
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:

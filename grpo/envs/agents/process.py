@@ -1,11 +1,12 @@
 """Runs the users' agent, one episode at a time, in a process that launcher.py has forked."""
 
 import faulthandler
+import inspect
 import os
 import random
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class Agent:
 
     call: Callable[[dict[str, Any]], Any]  # takes an episode's inputs
     is_async: bool = False
+    globals: dict[str, Any] = field(default_factory=dict)  # of the function's module
 
 
 class CommandFailed(Exception):
@@ -44,7 +46,7 @@ def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
     def call(inputs: dict[str, Any]) -> Any:
         return function(**{name: inputs[name] for name in names}, **args)
 
-    return Agent(call, is_async(function))
+    return Agent(call, is_async(function), getattr(inspect.unwrap(function), "__globals__", {}))
 
 
 def serve(agents: list[Agent], channel: Connection, folder: Path) -> None:

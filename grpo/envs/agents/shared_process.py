@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.envs.agents import certificates, neighbours
-from grpo.envs.agents.neighbours import Neighbour
+from grpo.envs.agents.neighbours import GlobalsWatch, Neighbour
 from grpo.envs.agents.orders import PlayAlone
 from grpo.envs.agents.process import Agent, named_rewards
 from grpo.sandbox import folders
@@ -84,6 +84,7 @@ class _Host:
 
     def __init__(self, agents: list[Agent], writer: asyncio.StreamWriter, folder: Path) -> None:
         self._agents = agents
+        self._watches = [GlobalsWatch(agent.globals) for agent in agents]
         self._writer = writer
         self._folder = folder
         self._open: dict[str, _Episode] = {}  # by key
@@ -126,7 +127,11 @@ class _Host:
         context = contextvars.copy_context()
         context.run(neighbour.move_in)
         agent = self._agents[begin.agent]
+        watch = self._watches[begin.agent]
+        # The loop runs these three in a row, with no other episode between them.
+        loop.call_soon(watch.before_a_start)
         task = loop.create_task(_outcome_of(agent, begin.inputs | {"workdir": workdir}), context=context)
+        loop.call_soon(watch.after_a_start)
         queued = time.monotonic() - begin.sent_at
         self._open[key] = _Episode(task, stopped, self._delay_so_far() - queued)
 
