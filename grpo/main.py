@@ -14,7 +14,7 @@ from grpo.errors import InputError, RunError, did_you_mean
 _ON_DATA = {"init": "write a first config and reward for your data"}
 _ON_A_CONFIG = {
     "train": "train, or resume the run in run.dir",
-    "check": "try the config, the data and the rewards, and estimate the memory",
+    "check": "try the config, the data and the rewards, and estimate the memory; or plan for other GPUs",
     "eval": "score model.name on data.eval and data.holdout",
     "generator": "serve vLLM on this node, for a learner with generator.nodes",
 }
@@ -70,7 +70,9 @@ def _add_config_arguments(command: str, parser: argparse.ArgumentParser) -> None
     parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a bundled one's name")
     _add_overrides(parser)
     if command == "check":
-        parser.add_argument("--sample", action="store_true", help="also sample: will it learn, and for how long?")
+        either = parser.add_mutually_exclusive_group()
+        either.add_argument("--sample", action="store_true", help="also sample: will it learn, and for how long?")
+        either.add_argument("--gpus", help="only plan for this hardware, as in 16xH100 or 16x80GB, from any machine")
 
 
 def _add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +151,11 @@ def run_and_exit() -> NoReturn:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # a completion may hold any character
     command, options = _parse(sys.argv[1:])
     try:
+        if command == "check" and options.gpus is not None:
+            from grpo.commands.plan import plan
+
+            plan(options.gpus, options.config, options.overrides)
+            sys.exit(0)
         if command in _ON_A_CONFIG:
             from grpo.commands.on_config import run_on_config
 

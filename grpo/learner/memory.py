@@ -71,8 +71,17 @@ class Memory:
             self._teacher = _Model(Root(teacher), settings, group_size, dtype)
         self.parameters = self._policy.all.share()
         self.trained_parameters = self._policy.trained.share()
+        self.teachers_parameters = self._teacher.all.share() if self._teacher else 0
+        # What loading and saving hold whole at one time: a layer, or the embeddings.
+        self.largest_part = self._width * max(self._policy.layer.share(), self._policy.rest.share())
         self.weights = self._width * self.parameters
         self.can_checkpoint = self._policy.activations.can_checkpoint
+
+    @property
+    def has_reference(self) -> bool:
+        """Says whether a second copy of the model is held for the KL term."""
+        policy_is_its_own_reference = self._settings.lora and not self._settings.is_warm_started
+        return bool(self._config.kl_coef) and not policy_is_its_own_reference
 
     def using(self, config: LearnerConfig) -> Self:
         """Returns the estimate for other settings of memory. The two share what they have measured."""
@@ -133,8 +142,7 @@ class Memory:
     def _frozen_models(self, ranks: int) -> int:
         """Returns a rank's bytes of the reference model and the teacher."""
         values = self._teacher.all.share(ranks) if self._teacher else 0
-        policy_is_its_own_reference = self._settings.lora and not self._settings.is_warm_started
-        if self._config.kl_coef and not policy_is_its_own_reference:
+        if self.has_reference:
             values += self._policy.all.share(ranks)
         return self._width * values
 

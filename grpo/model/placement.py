@@ -11,7 +11,7 @@ Kind = Literal["embedded", "owned", "attached"]
 _LEAST_SHARED_MEMORY = 512 << 20
 # A generator's share of a GPU's memory, unless generator.gpu_memory is set.
 ALONE = 0.9
-_BESIDE_LEARNER = 0.3
+BESIDE_LEARNER = 0.3
 _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
 
 
@@ -77,20 +77,25 @@ def place(
     start = 0 if shared and kind == "embedded" else min(learners, len(gpus) - needed)
     generators = []
     for first in range(start, start + needed, width):
-        default_memory = _BESIDE_LEARNER if first < learners else ALONE
+        default_memory = BESIDE_LEARNER if first < learners else ALONE
         own_gpus = tuple(gpus[first : first + width])
         generators.append(Devices(own_gpus, f"cuda:{first}", config.gpu_memory or default_memory))
     learner_memory = 1.0
     # An embedded generator draws on the learner's own allocator, so no cap divides them.
     if shared and kind == "owned":
-        learner_memory = round(1 - generators[0].memory - _CUDA_CONTEXTS, 4)
+        learner_memory = share_beside_a_server(generators[0].memory)
     if learner_memory < 0.1:
         raise InputError(
             f"generator.gpu_memory: {config.gpu_memory} leaves no room for the learner on GPU {gpus[start]}, "
-            f"which they share. Lower it ({_BESIDE_LEARNER} is the default), or add a GPU."
+            f"which they share. Lower it ({BESIDE_LEARNER} is the default), or add a GPU."
         )
     learner = Devices(tuple(gpus[:learners]), "cuda:0", learner_memory)
     return Placement(learner, tuple(generators), idle=tuple(gpus[learners + needed :]))
+
+
+def share_beside_a_server(servers_share: float) -> float:
+    """Returns the learner's share of the memory of a GPU that a server uses too."""
+    return round(1 - servers_share - _CUDA_CONTEXTS, 4)
 
 
 def _divide_cores(cores: int, learners: int, servers: int) -> Placement:

@@ -1,0 +1,120 @@
+"""Says why a run does not fit a cluster, and what would fit. Each cure is one that has been planned through."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from grpo.commands.plan import host
+from grpo.commands.plan.report import hardware
+from grpo.commands.plan.search import Search
+from grpo.commands.plan.workload import Workload, longest_episode
+from grpo.commands.sizes import counted, gigabytes
+from grpo.config.root import Config
+from grpo.errors import InputError
+
+Reload = Callable[[list[str]], Config]  # reads the config with more overrides
+
+_SHORTER_BY = (2, 4, 8)
+
+
+def explain(search: Search, reload: Reload) -> str:
+    cures = [
+        *_fewer_settings(search),
+        *_more_gpus(search),
+        *_other_settings(search, reload),
+    ]
+    heading = f"{search.workload.source.name} does not fit {hardware(search.cluster)}. {_cause(search)}"
+    if not cures:
+        return f"{heading}\nNeither more of these GPUs, LoRA nor shorter episodes would do alone. Take a larger card."
+    return "\n  ".join([f"{heading}\nIt would fit with any one of these:", *cures])
+
+
+def _cause(search: Search) -> str:
+    workload = search.workload
+    context = workload.episode.context
+    if layouts := list(search.layouts()):
+        most = max(layout.split.learners for layout in layouts if layout.split.is_shared == layouts[0].split.is_shared)
+        nearest = min(
+            (layout for layout in layouts if layout.split.learners >= most),
+            key=lambda layout: (not search.fits_the_host(layout), search.learner_bytes(layout) - layout.learners_room),
+        )
+        if not search.fits_the_host(nearest):
+            needed = gigabytes(host.host_bytes(workload, nearest))
+            return f"A node would need an estimated {needed} of memory, which is more than such nodes have."
+        return (
+            f"For episodes of {context:,} tokens on {counted(nearest.split.learners, 'GPU')}, the learner needs an "
+            f"estimated {gigabytes(search.learner_bytes(nearest))} on each at the least, and has "
+            f"{gigabytes(nearest.learners_room)}."
+        )
+    splits = [split for split in search.splits() if any(search.trainings(split))]
+    if samplings := [sampling for split in splits if split.generators for sampling in search.samplings(split)]:
+        server = min(samplings, key=search.servers_shortfall)
+        context = workload.servers_context(on_other_nodes=search.cluster.nodes > 1)
+        return (
+            f"To hold an episode of {context:,} tokens on {counted(server.tensor_parallel, 'GPU')}, a generator needs "
+            f"an estimated {gigabytes(server.memory.needed(context))} on each, and gets "
+            f"{gigabytes(server.share * search.cluster.card.bytes)}."
+        )
+    given = {"generator.backend": workload.config.generator.backend} | search.given
+    deciding = ("generator.", "learner.context_parallel", "learner.sharding")
+    listed = [f"{key}={value}" for key, value in given.items() if key.startswith(deciding) and value != "auto"]
+    return f"These GPUs can't be divided as the settings ask: {' '.join(listed)}."
+
+
+def _fewer_settings(search: Search) -> Iterator[str]:
+    """Yields the fewest of the user's settings that stand in the way, if without them the run fits."""
+    freed = frozenset(search.given)
+    if not (freed and replace(search, freed=freed).best()):
+        return
+    for key in search.given:
+        if replace(search, freed=freed - {key}).best():
+            freed -= {key}
+    yield f"without your {' and '.join(sorted(freed))}, which the plan then chooses"
+
+
+def _more_gpus(search: Search) -> Iterator[str]:
+    for cluster in search.cluster.larger():
+        if replace(search, cluster=cluster).best():
+            yield f"--gpus {cluster.spelling}"
+            return
+
+
+def _other_settings(search: Search, reload: Reload) -> Iterator[str]:
+    workload = search.workload
+    config = workload.config
+
+    def fits_with(overrides: list[str]) -> bool:
+        try:
+            return bool(replace(search, workload=Workload(reload(overrides), search.cluster.card)).best())
+        except InputError:  # the model or another setting rules it out, so it is no cure
+            return False
+
+    changes = {
+        "generator.backend=vllm": config.generator.backend == "transformers",
+        "model.dtype=auto": config.model.dtype == "float32",
+        "learner.kl_coef=0": workload.memory.has_reference,
+        "model.lora={}": not config.model.lora,
+    }
+    yield from (change for change, is_open in changes.items() if is_open and fits_with([change]))
+    if search.cluster.nodes > 1 and not workload.are_prompts_bounded:
+        bound = f"data.max_prompt_tokens={workload.episode.prompt}"
+        if fits_with([bound]):
+            yield f"{bound}, without which servers on other nodes make room for the model's whole context"
+    for factor in _SHORTER_BY:
+        shorter = _shorter_episodes(workload, workload.episode.completion // factor)
+        if shorter and fits_with(shorter):
+            yield " ".join(shorter)
+            return
+
+
+def _shorter_episodes(workload: Workload, tokens: int) -> list[str]:
+    """Returns the overrides with which at most so many tokens follow a prompt."""
+    overrides = []
+    for task in workload.config.by_task.values():
+        episode = longest_episode(task, workload.source.context)
+        if episode.completion <= tokens:
+            continue
+        if task.agent:
+            overrides.append(f"{task.key('agent.max_context')}={episode.prompt + tokens}")
+        else:
+            overrides.append(f"{task.key(task.max_episode_tokens_key)}={tokens}")
+    return overrides
