@@ -66,12 +66,23 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def load_config(config: str | os.PathLike[str], overrides: Sequence[str] = ()) -> Config:
     """Reads a YAML file or a bundled config's name, then applies overrides like "learner.lr=1e-6"."""
     path = _find(Path(config))
-    tree = _read(path)
-    resolve_paths(tree, path.parent)
-    _override(tree, overrides, path.stem)
+    tree = _overridden_tree(path, overrides)
     if missing := list(missing_secrets(tree)):
         raise InputError(f"{path}:" + "".join(f"\n  {problem}" for problem in missing))
     return _validated(tree, str(path))
+
+
+def load_settings(config: str | os.PathLike[str], overrides: Sequence[str]) -> Config:
+    """Reads a config for another machine, which has its data, its code and its secrets. Only models must be here."""
+    path = _find(Path(config))
+    return _validated(_overridden_tree(path, overrides), str(path), keys_here=("model.name:", "teacher.name:"))
+
+
+def _overridden_tree(path: Path, overrides: Sequence[str]) -> dict[str, Any]:
+    tree = _read(path)
+    resolve_paths(tree, path.parent)
+    _override(tree, overrides, path.stem)
+    return tree
 
 
 def config_from(settings: dict[str, Any], overrides: Sequence[str], inputs_of: Callable[[str], Path]) -> Config:
@@ -101,13 +112,14 @@ def _override(tree: dict[str, Any], overrides: Sequence[str], run_name: str) -> 
                 run[key] = absolute(run[key], Path.cwd())
 
 
-def _validated(tree: dict[str, Any], label: str) -> Config:
+def _validated(tree: dict[str, Any], label: str, keys_here: tuple[str, ...] = ("",)) -> Config:
+    """Takes in `keys_here` the beginnings of the keys whose files must exist, which by default all must."""
     try:
         loaded = Config.model_validate(tree)
     except ValidationError as error:
         problems = [_explain(details, tree) for details in error.errors()]
     else:
-        problems = list(missing_files(tree))
+        problems = [problem for problem in missing_files(tree) if problem.startswith(keys_here)]
     if problems:
         raise InputError(f"{label}:" + "".join(f"\n  {problem}" for problem in problems))
     return loaded

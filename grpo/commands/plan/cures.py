@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from grpo.commands.plan import host
+from grpo.commands.plan.layout import Layout, Sampling
 from grpo.commands.plan.report import hardware
 from grpo.commands.plan.search import Search
 from grpo.commands.plan.workload import Workload, longest_episode
@@ -14,6 +15,7 @@ from grpo.errors import InputError
 Reload = Callable[[list[str]], Config]  # reads the config with more overrides
 
 _SHORTER_BY = (2, 4, 8)
+_LORA = "model.lora={}"
 
 
 def explain(search: Search, reload: Reload) -> str:
@@ -24,40 +26,49 @@ def explain(search: Search, reload: Reload) -> str:
     ]
     heading = f"{search.workload.source.name} does not fit {hardware(search.cluster)}. {_cause(search)}"
     if not cures:
-        return f"{heading}\nNeither more of these GPUs, LoRA nor shorter episodes would do alone. Take a larger card."
+        return f"{heading}\nNeither more of these GPUs, LoRA nor shorter episodes would do. Take a larger card."
     return "\n  ".join([f"{heading}\nIt would fit with any one of these:", *cures])
 
 
 def _cause(search: Search) -> str:
-    workload = search.workload
-    context = workload.episode.context
     if layouts := list(search.layouts()):
-        most = max(layout.split.learners for layout in layouts if layout.split.is_shared == layouts[0].split.is_shared)
-        nearest = min(
-            (layout for layout in layouts if layout.split.learners >= most),
-            key=lambda layout: (not search.fits_the_host(layout), search.learner_bytes(layout) - layout.learners_room),
-        )
-        if not search.fits_the_host(nearest):
-            needed = gigabytes(host.host_bytes(workload, nearest))
-            return f"A node would need an estimated {needed} of memory, which is more than such nodes have."
-        return (
-            f"For episodes of {context:,} tokens on {counted(nearest.split.learners, 'GPU')}, the learner needs an "
-            f"estimated {gigabytes(search.learner_bytes(nearest))} on each at the least, and has "
-            f"{gigabytes(nearest.learners_room)}."
-        )
-    splits = [split for split in search.splits() if any(search.trainings(split))]
-    if samplings := [sampling for split in splits if split.generators for sampling in search.samplings(split)]:
-        server = min(samplings, key=search.servers_shortfall)
-        context = workload.servers_context(on_other_nodes=search.cluster.nodes > 1)
-        return (
-            f"To hold an episode of {context:,} tokens on {counted(server.tensor_parallel, 'GPU')}, a generator needs "
-            f"an estimated {gigabytes(server.memory.needed(context))} on each, and gets "
-            f"{gigabytes(server.share * search.cluster.card.bytes)}."
-        )
-    given = {"generator.backend": workload.config.generator.backend} | search.given
+        return _learners_shortfall(search, layouts)
+    splits = [split for split in search.splits() if split.generators and any(search.trainings(split))]
+    if samplings := [sampling for split in splits for sampling in search.samplings(split)]:
+        return _servers_shortfall(search, samplings)
+    given = {"generator.backend": search.workload.config.generator.backend} | search.given
     deciding = ("generator.", "learner.context_parallel", "learner.sharding")
     listed = [f"{key}={value}" for key, value in given.items() if key.startswith(deciding) and value != "auto"]
     return f"These GPUs can't be divided as the settings ask: {' '.join(listed)}."
+
+
+def _learners_shortfall(search: Search, layouts: list[Layout]) -> str:
+    """Describes the layout that comes nearest to fitting."""
+
+    def distance(layout: Layout) -> tuple[bool, float]:
+        lacking = search.learner_bytes(layout) - layout.learners_room
+        return not search.fits_the_host(layout), lacking
+
+    nearest = min(layouts, key=distance)
+    if not search.fits_the_host(nearest):
+        needed = gigabytes(host.host_bytes(search.workload, nearest))
+        return f"A node would need an estimated {needed} of memory, which is more than such nodes have."
+    beside = " beside the generator" if nearest.split.is_shared else ""
+    return (
+        f"With episodes of {search.workload.episode.context:,} tokens, the learner at best needs an estimated "
+        f"{gigabytes(search.learner_bytes(nearest))} a GPU on {counted(nearest.split.learners, 'GPU')}, and has "
+        f"{gigabytes(nearest.learners_room)}{beside}."
+    )
+
+
+def _servers_shortfall(search: Search, samplings: list[Sampling]) -> str:
+    nearest = min(samplings, key=search.servers_shortfall)
+    context = search.workload.servers_context(on_other_nodes=search.cluster.nodes > 1)
+    return (
+        f"To hold an episode of {context:,} tokens, a generator needs an estimated "
+        f"{gigabytes(nearest.memory.needed(context))} a GPU on {counted(nearest.tensor_parallel, 'GPU')}, and gets "
+        f"{gigabytes(nearest.share * search.cluster.card.bytes)}."
+    )
 
 
 def _fewer_settings(search: Search) -> Iterator[str]:
@@ -92,18 +103,20 @@ def _other_settings(search: Search, reload: Reload) -> Iterator[str]:
         "generator.backend=vllm": config.generator.backend == "transformers",
         "model.dtype=auto": config.model.dtype == "float32",
         "learner.kl_coef=0": workload.memory.has_reference,
-        "model.lora={}": not config.model.lora,
+        _LORA: not config.model.lora,
     }
-    yield from (change for change, is_open in changes.items() if is_open and fits_with([change]))
+    enough = [change for change, is_open in changes.items() if is_open and fits_with([change])]
+    yield from enough
     if search.cluster.nodes > 1 and not workload.are_prompts_bounded:
         bound = f"data.max_prompt_tokens={workload.episode.prompt}"
         if fits_with([bound]):
             yield f"{bound}, without which servers on other nodes make room for the model's whole context"
-    for factor in _SHORTER_BY:
-        shorter = _shorter_episodes(workload, workload.episode.completion // factor)
-        if shorter and fits_with(shorter):
-            yield " ".join(shorter)
-            return
+    lengths = [workload.episode.completion // factor for factor in _SHORTER_BY]
+    shorter = [_shorter_episodes(workload, tokens) for tokens in lengths if tokens]
+    if changes[_LORA] and _LORA not in enough:
+        shorter += [[_LORA, *overrides] for overrides in shorter]
+    if overrides := next(filter(fits_with, shorter), None):
+        yield " ".join(overrides)
 
 
 def _shorter_episodes(workload: Workload, tokens: int) -> list[str]:

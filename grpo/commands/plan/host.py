@@ -10,13 +10,15 @@ from grpo.orchestrator.limits import workers_bytes
 # Assumed: a process with torch and CUDA's libraries, and the part of vLLM that serves one GPU.
 _RANK_BYTES = 4e9
 _SERVER_BYTES = 6e9
-_MOST_FOR_A_GPU = 256e9  # that rented nodes commonly have
+# The most that rented nodes commonly have for each GPU: a multiple of the GPU's own memory, up to a limit.
+_MOST_TIMES_THE_GPUS = 4
+_MOST_FOR_A_GPU = 256e9
 _CHECKPOINT_BYTES = 12  # for each trained parameter
 
 
 def largest_host(cluster: Cluster) -> float:
     """Returns the most bytes that a plan may ask of a node."""
-    return _MOST_FOR_A_GPU * cluster.per_node
+    return min(_MOST_TIMES_THE_GPUS * cluster.card.bytes, _MOST_FOR_A_GPU) * cluster.per_node
 
 
 def host_bytes(workload: Workload, layout: Layout) -> float:

@@ -31,8 +31,11 @@ _DEFAULTS = LearnerConfig()
 _LARGE_MICRO_BATCH = 16384
 _SHARES_OF_A_GPU = (BESIDE_LEARNER, 0.1, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8)
 _MOST_NODES_TO_DIVIDE = 8  # with more, a whole node is a small enough step
-# A layout must be faster by these factors to be worth one more moving part, or one more setting.
-_MOVING_PART = 1.1
+_TIGHT = 0.93  # of the learner's room
+# A layout must be faster by these factors to be worth each of these.
+_TIGHT_FIT = 1.5
+_MOVING_PART = 1.2  # offloading, context parallelism, or a node with both sides on it
+_WIDER_SERVER = 1.1  # of twice the GPUs
 _SETTING = 1.02
 
 
@@ -77,7 +80,13 @@ class Search:
 
     def best(self) -> Layout | None:
         self._check_settings()
-        return next((layout for layout in sorted(self.layouts(), key=_cost) if self.fits(layout)), None)
+        ranked = sorted(self.layouts(), key=_cost)
+        first = next(filter(self.fits, ranked), None)
+        if not first:
+            return None
+        is_shared, cost = _cost(first)
+        nearly_as_good = [layout for layout in ranked if _cost(layout) <= (is_shared, _TIGHT_FIT * cost)]
+        return next((layout for layout in nearly_as_good if self.fits(layout, _TIGHT)), first)
 
     def layouts(self) -> Iterator[Layout]:
         """Yields the layouts whose generators fit. Whether the learner does takes longer to find out."""
@@ -89,11 +98,12 @@ class Search:
             for sampling, training in itertools.product(samplings, self.trainings(split)):
                 yield Layout(split, training, sampling, sync, overlaps)
 
-    def fits(self, layout: Layout) -> bool:
+    def fits(self, layout: Layout, share_of_the_room: float = 1) -> bool:
+        room = share_of_the_room * layout.learners_room
         memory = self.workload.memory.using(layout.training.config)
-        if memory.state(layout.training.sharded_over) > layout.learners_room:  # which needs no dry run
+        if memory.state(layout.training.sharded_over) > room:  # which needs no dry run
             return False
-        return self.learner_bytes(layout) <= layout.learners_room and self.fits_the_host(layout)
+        return self.learner_bytes(layout) <= room and self.fits_the_host(layout)
 
     def fits_the_host(self, layout: Layout) -> bool:
         return host.host_bytes(self.workload, layout) <= host.largest_host(self.cluster)
@@ -155,7 +165,7 @@ class Search:
     def _samplings_that_fit(self, split: Split) -> list[Sampling]:
         """Returns the fastest for each share of a GPU. It takes wider servers only for a real gain."""
         fitting = [sampling for sampling in self.samplings(split) if self.servers_shortfall(sampling) <= 0]
-        fitting.sort(key=lambda sampling: sampling.seconds * _MOVING_PART ** math.log2(sampling.tensor_parallel))
+        fitting.sort(key=lambda sampling: sampling.seconds * _WIDER_SERVER ** math.log2(sampling.tensor_parallel))
         return list({sampling.share: sampling for sampling in reversed(fitting)}.values())
 
     def servers_shortfall(self, sampling: Sampling) -> float:
