@@ -72,8 +72,6 @@ class Memory:
         self.parameters = self._policy.all.share()
         self.trained_parameters = self._policy.trained.share()
         self.teachers_parameters = self._teacher.all.share() if self._teacher else 0
-        # What loading and saving hold whole at one time: a layer, or the embeddings.
-        self.largest_part = self._width * max(self._policy.layer.share(), self._policy.rest.share())
         self.weights = self._width * self.parameters
         self.can_checkpoint = self._policy.activations.can_checkpoint
 
@@ -137,7 +135,16 @@ class Memory:
         return sum(self._policy.activations.of(self._pass(ranks)).kept) if self._config.offload_activations else 0
 
     def on_the_host(self, ranks: int) -> int:
-        return self.offloaded_optimizer(ranks) + self.offloaded_activations(ranks)
+        """Returns the bytes that a rank offloads. The allocator of pinned memory rounds up to powers of two."""
+        kept = self._policy.activations.of(self._pass(ranks)).kept if self._config.offload_activations else ()
+        return self.offloaded_optimizer(ranks) + sum(1 << (size - 1).bit_length() for size in kept)
+
+    def loading(self, ranks: int) -> int:
+        """Returns the host's bytes while a rank loads or exports: a layer or the embeddings, or alone all weights."""
+        if ranks > 1:
+            return self._width * max(self._policy.layer.share(), self._policy.rest.share())
+        policy = self.weights if self._settings.lora else 4 * self.parameters
+        return max(policy, self._width * self.teachers_parameters)
 
     def _frozen_models(self, ranks: int) -> int:
         """Returns a rank's bytes of the reference model and the teacher."""

@@ -37,7 +37,9 @@ def check_workers(config: Config, room: float | None = None) -> None:
 
 
 def _asked_for(config: Config) -> list[_Workers]:
-    """Lists the pools whose size is set. Jobs of one role that ask for the same number share their processes."""
+    """Lists this machine's pools whose size is set. Jobs of one role that ask for the same number share a pool."""
+    if config.workers.ray:
+        return []
     pools: dict[tuple[str, int], _Workers] = {}
     for task in config.by_task.values():
         counts = {f"rewards.{reward.name}": reward.workers for reward in task.rewards}

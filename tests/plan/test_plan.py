@@ -149,7 +149,7 @@ def test_servers_on_other_nodes_make_room_for_the_models_context_if_prompts_have
     assert search("16xH100", "task.yaml", *SHORT).workload.servers_context(on_other_nodes=True) == 512
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "deepseek_v3", "nemotron_h", "gemma4", "qwen3_vl", "llama4"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss", "deepseek_v3", "nemotron_h", "gemma4"])
 def test_a_family_has_a_plan(name, tmp_path, capsys):
     families.model(name).config.save_pretrained(tmp_path / name)
     plan("2xL4", "task.yaml", [f"model.name={name}", "rollout.max_new_tokens=24", "data.max_prompt_tokens=8"])

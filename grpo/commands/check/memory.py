@@ -127,7 +127,8 @@ def _needed_by_one_rank(
         embedded.memory, weights=estimate.weights, episode_cache=episode_cache, episodes=config.max_episodes_in_flight
     )
     if not placement.learner.gpus:
-        return learner + estimate.on_the_host(1) + generator_on(placement.learner)
+        offloaded = estimate.offloaded_optimizer(1) + estimate.offloaded_activations(1)
+        return learner + offloaded + generator_on(placement.learner)
     if kind == "embedded" and placement.shares_a_gpu:
         return learner + generator_on(placement.generators[0])
     return learner

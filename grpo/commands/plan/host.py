@@ -26,7 +26,8 @@ def host_bytes(workload: Workload, layout: Layout) -> float:
     split = layout.split
     memory = workload.memory.using(layout.training.config)
     ranks = min(split.learners, split.cluster.per_node)
-    for_a_rank = _RANK_BYTES + memory.largest_part + memory.on_the_host(layout.training.sharded_over)
+    sharded_over = layout.training.sharded_over
+    for_a_rank = _RANK_BYTES + memory.loading(sharded_over) + memory.on_the_host(sharded_over)
     serving = split.generators if split.cluster.nodes == 1 else split.cluster.per_node - ranks
     total = ranks * for_a_rank + serving * _SERVER_BYTES + workers_bytes(workload.config)
     if split.is_shared or workload.config.generator.weight_sync == "files":  # two versions, in shared memory

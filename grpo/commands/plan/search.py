@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from grpo.commands.plan import host, speed
@@ -12,7 +13,7 @@ from grpo.commands.plan.layout import Layout, Sampling, Split, Training
 from grpo.commands.plan.workload import Workload
 from grpo.config import LearnerConfig
 from grpo.errors import InputError
-from grpo.generator.vllm.memory import Served, ServerMemory, tensor_parallel_sizes
+from grpo.generator.vllm.memory import Served, ServerMemory
 from grpo.model.placement import ALONE, BESIDE_LEARNER
 from grpo.model.shape import cached_per_token
 from grpo.orchestrator.limits import check_workers
@@ -66,7 +67,7 @@ class Search:
     cluster: Cluster
     freed: frozenset[str] = frozenset()  # keys to treat as if the user had not given them
 
-    @property
+    @cached_property
     def given(self) -> dict[str, Any]:
         """Returns by key the settings of the layout that the user has chosen."""
         config = self.workload.config
@@ -95,8 +96,8 @@ class Search:
         for split in self.splits():
             overlaps = config.rollout.max_staleness > 0 and not split.is_shared
             samplings: Sequence[Sampling | None] = self._samplings_that_fit(split) if split.generators else [None]
-            for sampling, training in itertools.product(samplings, self.trainings(split)):
-                yield Layout(split, training, sampling, sync, overlaps)
+            for sampling in samplings:
+                yield from (Layout(split, training, sampling, sync, overlaps) for training in self.trainings(split))
 
     def fits(self, layout: Layout, share_of_the_room: float = 1) -> bool:
         room = share_of_the_room * layout.learners_room
@@ -128,28 +129,29 @@ class Search:
             raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
 
     def _options(self, key: str, usual: Sequence[Any]) -> Sequence[Any]:
-        given = self.given
-        return [given[key]] if key in given else usual
+        return [self.given[key]] if key in self.given else usual
 
-    def splits(self) -> Iterator[Split]:
+    def splits(self) -> list[Split]:
         cluster = self.cluster
-        generator = self.workload.config.generator
-        team = self.given.get("learner.context_parallel", 1)
+        team = self.given.get("learner.context_parallel", 1)  # the ranks come in multiples of this
         if cluster.nodes > 1:
             splits = [Split(cluster, cluster.gpus - gpus, gpus) for gpus in self._generators_on_several_nodes()]
-        elif "generator.nodes" in self.given:
-            splits = []
-        else:
-            counts = (
-                [0] if generator.urls else [1] if generator.backend == "transformers" else range(1, cluster.gpus + 1)
-            )
-            splits = [Split(cluster, (cluster.gpus - gpus) // team * team, gpus) for gpus in counts]
-            if generator.backend != "transformers" or cluster.gpus == 1:
-                splits += [Split(cluster, cluster.gpus // team * team, gpus) for gpus in counts if gpus]
-        return (split for split in splits if split.learners and split.learners % team == 0)
+            return [split for split in splits if split.learners % team == 0]
+        counts = self._generators_on_one_node()
+        splits = [Split(cluster, (cluster.gpus - gpus) // team * team, gpus) for gpus in counts]
+        splits += [Split(cluster, cluster.gpus // team * team, gpus) for gpus in counts]
+        return [split for split in dict.fromkeys(splits) if split.learners]
+
+    def _generators_on_one_node(self) -> Sequence[int]:
+        """Returns the numbers of GPUs that the generators may have."""
+        generator = self.workload.config.generator
+        if "generator.nodes" in self.given:
+            return []
+        if generator.urls:
+            return [0]
+        return [1] if generator.backend == "transformers" else range(1, self.cluster.gpus + 1)
 
     def _generators_on_several_nodes(self) -> Sequence[int]:
-        """Returns the numbers of GPUs that the generators may have."""
         cluster = self.cluster
         generator = self.workload.config.generator
         if generator.urls:
@@ -176,7 +178,7 @@ class Search:
     def samplings(self, split: Split) -> Iterator[Sampling]:
         workload = self.workload
         card = self.cluster.card
-        sizes = self._options("generator.tensor_parallel", tensor_parallel_sizes(workload.source.config))
+        sizes = self._options("generator.tensor_parallel", workload.server_sizes)
         shares = self._options("generator.gpu_memory", _SHARES_OF_A_GPU if split.is_shared else [ALONE])
         for gpus, share in itertools.product(sizes, shares):
             servers = self._servers(split, gpus)

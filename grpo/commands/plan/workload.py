@@ -8,7 +8,7 @@ from grpo.commands.plan.arithmetic import Arithmetic
 from grpo.config import TaskSettings
 from grpo.config.root import Config
 from grpo.errors import InputError
-from grpo.generator.vllm.memory import Served, check_tensor_parallel
+from grpo.generator.vllm.memory import Served, check_tensor_parallel, tensor_parallel_sizes
 from grpo.learner.memory import Memory
 from grpo.model.cards import Card
 from grpo.model.source import Source
@@ -38,6 +38,7 @@ class Workload:
         self.config = config
         self.source = Source.without_tokenizer(config.model.name, config.model.vision)
         check_tensor_parallel(self.source.config, config.generator.tensor_parallel)
+        self.server_sizes = tensor_parallel_sizes(self.source.config)
         check_agents_context(config, self.source.context)
         episodes = [longest_episode(task, self.source.context) for task in config.by_task.values()]
         self.episode = max(episodes, key=lambda episode: episode.context)

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -77,6 +78,12 @@ class Served:
         cache_width = 1 if flags.get("--kv-cache-dtype", "").startswith("fp8") else dtype.itemsize
         return cls(source.config, weights, dtype.itemsize, cache_width, flags)
 
+    @cached_property
+    def caching_layers(self) -> list[AttentionShape]:
+        """Leaves out the last layers of some models, which read the keys and values of earlier ones."""
+        shapes = attention_shapes(self.config)
+        return shapes[: len(shapes) - size_in(self.config.get_text_config(), "num_kv_shared_layers")]
+
     def number(self, flag: str) -> int | None:
         """Returns the number that the user has given a flag. To vLLM, 8k is 8,000, and 8K is 8,192."""
         given = re.fullmatch(r"(\d+(?:\.\d+)?)([kK]?)", self.flags.get(flag, ""))
@@ -92,9 +99,7 @@ class ServerMemory:
         self._gpus = gpus
         self._text = model.config.get_text_config()
         self._recurrent = recurrent_shape(model.config)
-        shapes = attention_shapes(model.config)
-        # Some models' last layers read the keys and values of earlier ones.
-        self._attention = shapes[: len(shapes) - size_in(self._text, "num_kv_shared_layers")]
+        self._attention = model.caching_layers
         is_large = gpu_bytes >= 70 * 2**30
         usual_tokens = 16384 if gpu_bytes >= 160 * 2**30 else 8192 if is_large else 2048
         own_tokens = model.number("--max-num-batched-tokens")
