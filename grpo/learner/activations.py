@@ -86,7 +86,7 @@ class Activations:
             loss = logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum()
             del hidden  # the name would keep it alive through the backward pass
             if loss.requires_grad:
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
         return Footprint(memory.peak + kept_by_skipped, kept)
 
     def _fullest_micro_batch(self, room: int) -> list[TrainingSample]:

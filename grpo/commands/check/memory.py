@@ -42,11 +42,11 @@ def show_memory(config: Config, source: Source, context: int, kind: Kind, placem
     log.info(
         f"\nEstimated memory, for {on_gpus.parameters / 1e6:,.0f} million parameters:\n"
         f"  the learner, on each GPU: {learner}\n"
-        f"  {_server_on_gpus(config, source, context, gpu_dtype)}\n"
-        "  To plan for other hardware, add --gpus, as in --gpus 16xH100."
+        f"  {_server_on_gpus(config, source, context, gpu_dtype)}"
     )
     if _has_an_agent_of_any_length(config):
         log.info(f"  That is for calls of {context:,} tokens. If the agent's are shorter, set agent.max_context.")
+    log.info("  To plan for other hardware, add --gpus, as in --gpus 16xH100.")
     episode_cache = dtype_here.itemsize * cached_per_token(source.config) * context
     needed = _needed_by_one_rank(here, config, episode_cache, kind, placement)
     return _show_fit(here, needed, config, context, placement)

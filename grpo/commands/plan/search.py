@@ -71,7 +71,7 @@ class Search:
     def given(self) -> dict[str, Any]:
         """Returns by key the settings of the layout that the user has chosen."""
         config = self.workload.config
-        given = {}
+        given: dict[str, Any] = {}
         for name, keys in {"learner": LEARNERS_KEYS, "generator": _GENERATORS_KEYS}.items():
             section = getattr(config, name)
             given |= {f"{name}.{key}": getattr(section, key) for key in keys if key in section.model_fields_set}
