@@ -12,6 +12,7 @@ _LEAST_SHARED_MEMORY = 512 << 20
 # A generator's share of a GPU's memory, unless generator.gpu_memory is set.
 ALONE = 0.9
 BESIDE_LEARNER = 0.3
+LEAST_FOR_THE_LEARNER = 0.1
 _CUDA_CONTEXTS = 0.05  # memory that neither side's allocator counts
 
 
@@ -84,7 +85,7 @@ def place(
     # An embedded generator draws on the learner's own allocator, so no cap divides them.
     if shared and kind == "owned":
         learner_memory = share_beside_a_server(generators[0].memory)
-    if learner_memory < 0.1:
+    if learner_memory < LEAST_FOR_THE_LEARNER:
         raise InputError(
             f"generator.gpu_memory: {config.gpu_memory} leaves no room for the learner on GPU {gpus[start]}, "
             f"which they share. Lower it ({BESIDE_LEARNER} is the default), or add a GPU."

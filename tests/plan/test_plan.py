@@ -123,6 +123,7 @@ def test_one_gpu_is_shared_and_servers_elsewhere_take_none():
     assert layout.step_seconds > layout.training.seconds + layout.sampling.seconds
     assert_the_command_starts(layout, launch.command(found.workload.config, layout, arguments))
     attached = search("4xH100", *arguments, "generator.urls=[http://127.0.0.1:8000]").best()
+    assert not list(search("B200", *arguments, "generator.gpu_memory=0.9").layouts())  # which a run would refuse
     assert (attached.split.learners, attached.sampling) == (4, None)
 
 

@@ -14,7 +14,7 @@ from grpo.commands.plan.workload import Workload
 from grpo.config import LearnerConfig
 from grpo.errors import InputError
 from grpo.generator.vllm.memory import Served, ServerMemory
-from grpo.model.placement import ALONE, BESIDE_LEARNER
+from grpo.model.placement import ALONE, BESIDE_LEARNER, LEAST_FOR_THE_LEARNER, share_beside_a_server
 from grpo.model.shape import cached_per_token
 from grpo.orchestrator.limits import check_workers
 
@@ -182,7 +182,8 @@ class Search:
         shares = self._options("generator.gpu_memory", _SHARES_OF_A_GPU if split.is_shared else [ALONE])
         for gpus, share in itertools.product(sizes, shares):
             servers = self._servers(split, gpus)
-            if not servers:
+            crowds_the_learner_out = split.is_shared and share_beside_a_server(share) < LEAST_FOR_THE_LEARNER
+            if not servers or crowds_the_learner_out:
                 continue
             episodes = math.ceil(workload.config.max_episodes_in_flight / servers)
             memory = ServerMemory(workload.served, gpus, card.bytes, episodes)
