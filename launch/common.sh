@@ -50,7 +50,7 @@ wait_for() {
 # An override that has the run save and stop a minute before Slurm would end the job.
 slurm_time_limit() {
   local end
-  end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %e)
+  end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$SLURM_JOB_ID" --format %e | sed -n 1p)
   if [[ $end =~ ^[0-9]+$ ]]; then
     local left=$((end - $(date +%s)))
     echo "run.time_limit=$((left > 120 ? left - 60 : left / 2))"
@@ -59,11 +59,56 @@ slurm_time_limit() {
   fi
 }
 
+# If the job has a second component, runs Ray on its nodes until the script ends, with the head here.
+# Sets `on_ray` to the override that has the run use it, or to none.
+# shellcheck disable=SC2034
+start_ray() {
+  on_ray=()
+  [ "${SLURM_HET_SIZE:-1}" -gt 1 ] || return 0
+  local ray_sh a_node address
+  ray_sh=$(dirname "${BASH_SOURCE[0]}")/ray.sh
+  a_node=$(sinfo --noheader --Node --nodes="$SLURM_JOB_NODELIST_HET_GROUP_1" --format=%o | sed -n 1p)
+  # The head takes the address that leads to those nodes, and a free port. Connecting this socket sends nothing.
+  address=$("$python" -c '
+import socket, sys
+towards = socket.socket(type=socket.SOCK_DGRAM)
+towards.connect((sys.argv[1], 9))
+print(*socket.create_server((towards.getsockname()[0], 0)).getsockname(), sep=":")' "$a_node")
+  RAY_AUTH_TOKEN=$("$python" -c 'import secrets; print(secrets.token_hex(32))')
+  export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+
+  "$ray_sh" head "$address" &
+  ray_head=$!
+  trap stop_ray EXIT
+  local deadline=$((SECONDS + 180))
+  until pgrep --full "raylet .*--gcs-address=$address" >/dev/null; do
+    if ! kill -0 "$ray_head" 2>/dev/null || [ "$SECONDS" -gt "$deadline" ]; then
+      echo "Ray's head did not start (see above). It needs grpo's 'ray' extra in $python." >&2
+      exit 1
+    fi
+    sleep 0.2 || true
+  done
+  # The step goes on when one of its nodes fails.
+  srun --het-group=1 --ntasks-per-node=1 --whole --no-kill --kill-on-bad-exit=0 --wait=0 "$ray_sh" join "$address" &
+  ray_nodes=$!
+  on_ray=("workers.ray=$address")
+}
+
+stop_ray() {
+  scancel --quiet --signal=TERM "$SLURM_JOB_ID_HET_GROUP_1" || true # it refuses once the job is ending
+  kill "$ray_head" 2>/dev/null || true
+  local deadline=$((SECONDS + 30))
+  while kill -0 "$ray_head" 2>/dev/null || kill -0 "${ray_nodes:-}" 2>/dev/null; do
+    [ "$SECONDS" -le "$deadline" ] || break
+    sleep 0.2 || true
+  done
+}
+
 # Takes the outcome, and exits. Only a run that was stopped from outside, and may get further, goes back in the queue.
 requeue_or_exit() {
   if [ "$1" != 75 ] && [ "$1" != 143 ]; then
     exit "$1"
-  elif [ "$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T)" != RUNNING ]; then
+  elif [ "$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T | sed -n 1p)" != RUNNING ]; then
     echo "Slurm is ending the job: it requeues one that it preempts, and not one that was cancelled."
   elif [ "$1" = 75 ] && [ "$(status_field checkpoint_step)" = "$saved_before" ]; then
     echo "Not requeued: no step finished within the time limit. Raise sbatch's --time." >&2

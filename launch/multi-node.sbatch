@@ -5,6 +5,7 @@
 #   sbatch --nodes=2 --gpus-per-node=8 launch/multi-node.sbatch dapo-8b
 #
 # It takes all of a node's cores and memory. For a part, add --exclusive=user --cpus-per-task=N --mem=SIZE.
+# To run your code on CPU nodes, on Ray, add those before the script: `: --nodes=4 --exclusive --no-kill`.
 # Submit it from the checkout, or set GRPO_LAUNCH to this folder: Slurm runs a copy of the script.
 #SBATCH --job-name=grpo
 #SBATCH --nodes=2
@@ -27,6 +28,7 @@ fi
 [ $# = 0 ] || set -- "$1" "generator.nodes=$((${#nodes[@]} - GRPO_NODES))" generator.host=0.0.0.0 "${@:2}"
 find_run "$@"
 trap : TERM # the steps have the signal too; this script must outlast the save
+start_ray
 
 # Takes a number of nodes, their list and a command, and becomes an srun with one task on each.
 on_nodes() {
@@ -44,7 +46,7 @@ generators=$!
 # shellcheck disable=SC2016
 on_nodes "$GRPO_NODES" "$(list "${nodes[@]:0:GRPO_NODES}")" \
   bash -c 'GRPO_RANKS=${GRPO_RANKS:-${SLURM_GPUS_ON_NODE:-1}} exec "$@"' - \
-  "$launch/torchrun.sh" "$1" "$(slurm_time_limit)" "${@:2}" &
+  "$launch/torchrun.sh" "$1" "$(slurm_time_limit)" "${on_ray[@]}" "${@:2}" &
 learner=$!
 
 while kill -0 "$learner" 2>/dev/null && kill -0 "$generators" 2>/dev/null; do sleep 1 || true; done

@@ -85,11 +85,6 @@ class Executor:
         """Returns the address at which the workers reach this process. It is known once the executor is ready."""
         return self._machines.own_address
 
-    @property
-    def memory_bytes(self) -> float:
-        """Returns the memory of all the machines that run the users' code now."""
-        return sum(machine.memory_bytes for machine in self._machines.available)
-
     async def __aenter__(self) -> Self:
         await self._stack.enter_async_context(self._machines.open())
         for jobs in self._sharing:

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-import psutil
-
 from grpo.errors import InputError
 from grpo.supervisor import Condition
 from grpo.workers.job import Job
@@ -19,7 +17,6 @@ class Machine(Protocol):
     """Starts workers' processes."""
 
     usual_workers: int  # that it runs of a pool whose number of `workers` is not set
-    memory_bytes: float
     is_lost: bool
 
     def start(self, jobs: list[Job], log_file: Path) -> contextlib.AbstractAsyncContextManager[Process]: ...
@@ -49,7 +46,6 @@ class ThisMachine:
     def __init__(self, jobs: list[Job], bounds: Bounds, run_dir: Path) -> None:
         cores = len(os.sched_getaffinity(0))
         self.usual_workers = min(max(cores // 4, 2), 8)  # the learner and the generator need the others
-        self.memory_bytes: float = psutil.virtual_memory().total
         self.is_lost = False
         self.own_address = "127.0.0.1"
         self.changed = Condition()

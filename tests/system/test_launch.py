@@ -25,10 +25,10 @@ def cluster():
         yield run
 
 
-def submit(cluster, project, script, settings, *flags):
-    variables = {"GRPO_LAUNCH": str(LAUNCH), "GRPO_PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+def submit(cluster, project, script, settings, *flags, variables=None):
+    usual = {"GRPO_LAUNCH": str(LAUNCH), "GRPO_PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
     command = ["sbatch", "--parsable", "--output=output", *flags, LAUNCH / script, project.configure(settings)]
-    return cluster(*command, cwd=project.folder, variables=variables)
+    return cluster(*command, cwd=project.folder, variables=usual | (variables or {}))
 
 
 def job_field(cluster, job, name):
@@ -119,6 +119,24 @@ def test_a_job_requeues_itself_at_its_time_limit_but_not_after_a_failure(cluster
     assert (project.status["stop_reason"], project.status["checkpoint_step"]) == ("time_limit", len(project.metrics))
     wait_until(lambda: job_field(cluster, job, "State") == "FAILED", 200)
     assert "returned 0 scores" in project.status["error"]["message"]
+
+
+@pytest.mark.slurm
+@pytest.mark.timeout(400)
+def test_a_job_with_a_second_component_runs_the_rewards_there_on_ray(project):
+    (project.folder / "where.py").write_text(
+        "import os\ndef f(completions): return [float(os.environ['SLURMD_NODENAME'] == 'two')] * len(completions)"
+    )
+    settings = {"rewards": [{"use": "where.py:f", "workers": 1}], "learner.steps": 1, "rollout.drop_flat_groups": False}
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder, slurm.cluster(Path(folder), for_ray=True) as cluster:
+        variables = {"RAY_TMPDIR": folder}
+        components = ["--nodelist=one", ":", "--nodelist=two", "--cpus-per-task=1", "--no-kill"]
+        job = submit(cluster, project, "one-node.sbatch", settings, *components, variables=variables)
+        wait_until(lambda: set(job_field(cluster, job, "State").split()) <= {"COMPLETED", "FAILED"}, 300)
+        assert set(job_field(cluster, job, "State").split()) == {"COMPLETED"}, project.output
+        assert {episode["reward"] for episode in project.episodes} == {1}
+        assert project.survivors() == []
+        assert list(Path(folder).glob("ray-*")) == []
 
 
 @pytest.mark.parametrize(

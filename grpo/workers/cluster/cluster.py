@@ -109,7 +109,12 @@ class Cluster:
 
     def _add(self, info: NodeInfo, writer: asyncio.StreamWriter) -> None:
         stream = next(self._streams)
-        self._nodes[stream] = Node(info, lambda data: send(writer, Data(stream, data)), self._disk)
+
+        def write(data: bytes) -> None:
+            if not writer.is_closing():  # or else the driver has died, which ends the run
+                send(writer, Data(stream, data))
+
+        self._nodes[stream] = Node(info, write, self._disk)
         send(writer, Open(stream, info.id))
         self._tasks[info.id] = self._supervisor.spawn("ray", self._attend_to(stream, writer))
 

@@ -102,12 +102,10 @@ async def _list_nodes(writer: asyncio.StreamWriter, thread: Thread) -> None:
 
 
 def _described(node: dict[str, Any]) -> NodeInfo:
-    resources = node["Resources"]
     return NodeInfo(
         id=node["NodeID"],
         name=f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})",
-        cpus=int(resources["CPU"]),
-        memory_bytes=resources.get("memory", 0),
+        cpus=int(node["Resources"]["CPU"]),
         ray_folder=str(Path(node["RayletSocketName"]).parents[1]),
     )
 

@@ -55,7 +55,6 @@ class NodeInfo:
     id: str
     name: str
     cpus: int
-    memory_bytes: float
     ray_folder: str  # which has Ray's sockets and logs
 
 

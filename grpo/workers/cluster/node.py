@@ -22,7 +22,7 @@ from grpo.workers.wire import framed, load_a_reply, receive
 log = logging.getLogger(__name__)
 
 _TAIL_BYTES = 64_000
-_SIGNS_OF_A_LACK = ("ModuleNotFoundError", "FileNotFoundError", "environ", "there is no program")
+_SIGNS_OF_A_LACK = ("ModuleNotFoundError", "FileNotFoundError", "os.environ", "there is no program")
 _CURE_FOR_A_LACK = (
     "A node needs its own install of your packages and programs. It is sent no data file, secret or large file, and "
     "only the variables in `workers.env`."
@@ -35,7 +35,6 @@ class Node:
     def __init__(self, info: NodeInfo, write: Callable[[bytes], None], disk: Thread) -> None:
         self.info = info
         self.usual_workers = info.cpus
-        self.memory_bytes = info.memory_bytes
         self.is_prepared = False
         self.is_lost = False
         self.is_unfit = False  # it lacks something, so it is no use to try it again
