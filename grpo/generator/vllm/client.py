@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 import msgspec
 
 from grpo.errors import RunError
-from grpo.generator.grammars import with_ending
 from grpo.generator.protocol import Request
+from grpo.generator.vllm.completions import Choices, check_ending, piece_of, sampling_settings
 from grpo.generator.vllm.constraints import alternatives_for
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
-from grpo.generator.vllm.replies import Choices, check_ending, piece_of
 from grpo.http_client import HttpClient, HttpError, Reply, Unavailable
 from grpo.storage.secret import is_loopback
 from grpo.types import Completion, shared_length
@@ -24,7 +23,6 @@ from grpo.types import Completion, shared_length
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
-_MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterwards
 _LONGEST_REPLY = 1 << 30
 CHECK_SECONDS = 5  # for a route that does not wait for the engine
 SET_UP = "docs/reference/vllm.md has the command that starts a server to attach to."
@@ -265,7 +263,7 @@ class Client:
         self, request: Request, cache_salt: str, images: ImagePrompt | None
     ) -> tuple[str, dict[str, Any]]:
         """Returns the route and the body."""
-        sampling = _sampling_settings(request) | {"logprobs": self._alternatives(request)}
+        sampling = sampling_settings(request) | {"logprobs": self._alternatives(request)}
         body = {"return_token_ids": True, "cache_salt": cache_salt}
         if images:
             body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}
@@ -342,26 +340,3 @@ def _cure_for_a_refusal(status: int) -> str:
     if status in (403, 404):
         return SET_UP
     return "Check its flags against the run's settings."
-
-
-def _sampling_settings(request: Request) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "n": request.samples,
-        "max_tokens": request.max_new_tokens,
-        "temperature": request.temperature,
-        "seed": request.seed,
-        "stop_token_ids": sorted(request.stop_ids),
-        "ignore_eos": True,  # so that no token but those stops a sample
-        # A setting that is left out would come from the model's generation config.
-        "top_p": request.top_p,
-        "top_k": request.top_k or 0,
-        "min_p": 0,
-        "repetition_penalty": 1,
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
-    }
-    if request.stop:
-        settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
-    if request.grammar is not None:
-        settings["structured_outputs"] = {"grammar": with_ending(request)}
-    return settings

@@ -14,7 +14,7 @@ import msgspec
 from grpo.errors import RunError
 from grpo.generator.grammars import Grammars, Matcher
 from grpo.generator.protocol import Request
-from grpo.generator.vllm.replies import ALTERNATIVES
+from grpo.generator.vllm.completions import ALTERNATIVES
 from grpo.model import token_sets
 from grpo.model.token_sets import ALLOWED, TokenSet
 from grpo.types import Completion

@@ -1,15 +1,17 @@
-"""Reads the completions in vLLM's replies. A function raises ValueError for one that is malformed."""
+"""Says in vLLM's terms what to sample, and reads the completions in its replies. A malformed one raises ValueError."""
 
-from typing import cast
+from typing import Any, cast
 
 import msgspec
 
+from grpo.generator.grammars import with_ending
 from grpo.generator.protocol import Request
 from grpo.http_client import Unavailable
 from grpo.types import Arrays, Completion, FinishReason
 
 # An array that is only on its way to constraints.py: each token's likeliest alternatives, still as JSON.
 ALTERNATIVES = "alternatives"
+_MOST_STOPS = 4  # that vLLM takes; the environment cuts at the others afterwards
 
 
 # Decoding into these checks the types, and skips the rest of a reply, which is most of it.
@@ -38,6 +40,29 @@ class Choices(msgspec.Struct):
     choices: list[Choice] = []
     prompt_token_ids: list[int] | None = None  # from the route for images
     error: msgspec.Raw = msgspec.Raw()  # in a stream, whose status has gone out before
+
+
+def sampling_settings(request: Request) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "n": request.samples,
+        "max_tokens": request.max_new_tokens,
+        "temperature": request.temperature,
+        "seed": request.seed,
+        "stop_token_ids": sorted(request.stop_ids),
+        "ignore_eos": True,  # so that no token but those stops a sample
+        # A setting that is left out would come from the model's generation config.
+        "top_p": request.top_p,
+        "top_k": request.top_k or 0,
+        "min_p": 0,
+        "repetition_penalty": 1,
+        "presence_penalty": 0,
+        "frequency_penalty": 0,
+    }
+    if request.stop:
+        settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
+    if request.grammar is not None:
+        settings["structured_outputs"] = {"grammar": with_ending(request)}
+    return settings
 
 
 def piece_of(choice: Choice, request: Request, policy_version: int, with_alternatives: bool) -> Completion:
