@@ -5,7 +5,6 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import grpo
 from grpo.workers.cluster.shipment import Shipment
 from grpo.workers.job import Job
 from grpo.workers.workplace import Bounds
@@ -133,9 +132,8 @@ class Quit:
 
 @functools.cache
 def build() -> str:
-    """Names this installation of grpo by its version and its code, since both ends must mean the same by a message."""
-    package = Path(grpo.__file__).parent
+    """Returns a digest of this installation of grpo, since both ends must mean the same by a message."""
+    package = Path(__file__).parents[2]
     files = sorted(package.rglob("*.py"))
     code = [file.read_bytes() for file in files if not file.is_relative_to(package / "examples")]  # only in a wheel
-    digest = hashlib.sha256(b"\0".join(code)).hexdigest()
-    return f"{grpo.__version__} (code {digest[:8]})"
+    return hashlib.sha256(b"\0".join(code)).hexdigest()

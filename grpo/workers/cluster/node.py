@@ -157,7 +157,7 @@ class Node:
         """Returns the host's answer to the plan, or what the node lacks, or None if it is out of reach."""
         answer = await receive(self._received, load_a_reply)
         if answer and answer != messages.build():
-            return f"it has grpo {answer}, and this machine has {messages.build()}. Install the same on both."
+            return "its grpo is not the same code as this machine's. Install the same version, or commit, on both."
         if answer:
             self.send(plan)
             answer = await receive(self._received, load_a_reply)

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-import grpo
 from grpo.sandbox import paths
 from grpo.supervisor import masking
 from grpo.types import OBJECT_FILE
@@ -140,7 +139,7 @@ class Packed:
     def _import_folders(self) -> list[Path]:
         """Returns the folders on Python's path that are the users' own. A node has grpo already."""
         folders = [Path(folder).absolute() for folder in sys.path if Path(folder).is_dir()]
-        ours = Path(grpo.__file__).parents[1]
+        ours = Path(__file__).parents[3]
         return [folder for folder in folders if folder != ours and not self._is_installed(folder)]
 
     def _may_send_named(self, file: Path, is_imported: bool) -> bool:
