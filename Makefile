@@ -7,10 +7,11 @@ NODE_PYTHON ?= $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
 quickstart: .venv/installed
 	$(BIN)/python -m grpo.main --config quickstart $(ARGS)
 
-# Without vLLM the rest still runs, and pytest's summary lists what it left out. In CI those tests fail.
-# Four workers even on two cores, as many tests mostly wait.
+# Without vLLM or the libraries of environments the rest still runs, and pytest's summary lists what it left out.
+# In CI those tests fail. Four workers even on two cores, as many tests mostly wait.
 test: .venv/installed-dev
 	-PYTHON=$(PYTHON) scripts/install-test-vllm
+	-PYTHON=$(PYTHON) scripts/install-test-libraries
 	$(BIN)/python -m pytest --numprocesses 4 --dist loadgroup $(ARGS)
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then $(BIN)/python -m pytest -m cuda; fi
 

@@ -6,6 +6,7 @@ name to be called by. Only supervisor/keeper.py sends a request of its own, as i
 
 import asyncio
 import contextlib
+import json
 import logging
 import re
 import urllib.request
@@ -69,6 +70,29 @@ def retrying(patience: float, may_help: Callable[[Unavailable], bool] = lambda _
         before_sleep=tenacity.before_sleep_log(log, logging.DEBUG),
         reraise=True,
     )
+
+
+class WebSocket:
+    """Holds a connection on which each JSON message gets one answer. The caller bounds each wait."""
+
+    def __init__(self, connection: "aiohttp.ClientWebSocketResponse[Any]", name: str) -> None:
+        self._connection = connection
+        self._name = name
+
+    async def exchange(self, message: Any) -> Any:
+        """Returns the answer, or raises Unavailable if the connection has closed."""
+        with contextlib.suppress(ConnectionError):  # a server may have answered, and closed, before it was asked
+            await self._connection.send_str(json.dumps(message, default=str))
+        answer = await self._connection.receive()
+        if answer.type is not aiohttp.WSMsgType.TEXT:
+            raise Unavailable(f"{self._name} closed the connection")
+        try:
+            return json.loads(answer.data)
+        except ValueError:
+            raise HttpError(f"{self._name} sent a message that is not JSON") from None
+
+    async def close(self) -> None:
+        await self._connection.close()
 
 
 class HttpClient:
@@ -147,6 +171,16 @@ class HttpClient:
             raise Unavailable(f"{name} gave no answer in {seconds:g} s") from None
         except ValueError:  # its text would quote the URL or the key
             raise HttpError(f"{name} has a malformed URL or key") from None
+
+    async def connect(self, url: str, *, name: str) -> WebSocket:
+        """Opens a WebSocket at an http or https URL. It sends no key, and the caller bounds the wait."""
+        proxy = None if self._direct else _proxy_for(yarl.URL(url))
+        try:
+            connection = await self._session.ws_connect(url, proxy=proxy, max_msg_size=self._most_bytes)
+        except aiohttp.ClientError as error:
+            cause = self._shown(_ANY_URL.sub("[the URL]", str(error)))
+            raise Unavailable(f"{name} gave no answer: {type(error).__name__}: {cause}") from None
+        return WebSocket(connection, name)
 
     def body_of(self, reply: Reply, name: str) -> bytes:
         """Returns the body of a successful reply, and raises for any other."""

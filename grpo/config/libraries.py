@@ -15,6 +15,7 @@ S = TypeVar("S", bound=Section)
 OPENENV = "openenv"  # a value of environment.use
 VERIFIERS = "verifiers"  # a value of agent.use, and the path of that agent's data
 REASONING_GYM = "reasoning-gym:"  # begins the path of one of its data sets
+FREE_ARGUMENTS = {OPENENV: ("url", "command", "sessions"), VERIFIERS: ("python",)}  # they may change on resume
 
 _PARTS_OF_A_PYTHON = ("bin", "lib", "lib64", "pyvenv.cfg")
 

@@ -1,32 +1,49 @@
 """Chooses the kind of environment that a task's settings ask for."""
 
+from collections.abc import Callable
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
-from grpo.config import TaskSettings
+from grpo.config import AgentConfig, TaskSettings
+from grpo.config.libraries import OPENENV, VERIFIERS, OpenEnvArgs, arguments
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.environment import AgentEnvironment, AgentHost
 from grpo.envs.agents.launcher import Launcher
 from grpo.envs.class_env import ClassEnvironment
 from grpo.envs.class_worker import Instances
 from grpo.envs.environment import Environment, Shared, SingleTurn
+from grpo.envs.libraries import verifiers
+from grpo.envs.libraries.openenv import OpenEnvEnvironment, SessionLimit
+from grpo.envs.libraries.openenv_worker import OpenEnvSessions
 from grpo.envs.tool_env import ToolEnvironment
 from grpo.envs.tool_worker import Tools
 from grpo.workers.job import Job
+from grpo.workers.worker import Service
 
 
 def environment_jobs(task: TaskSettings, columns: list[str]) -> list[Job]:
     """Returns the users' code that the task's environment runs, for the executor."""
     if task.agent:
-        launch = partial(Launcher, task.agent, columns)
-        return [Job("agent", task.title("agent"), task.key("agent"), task.agent, launch)]
+        agent = _agent_of_verifiers(task.agent) if task.agent.use == VERIFIERS else task.agent
+        return [Job("agent", task.title("agent"), task.key("agent"), agent, partial(Launcher, agent, columns))]
     config = task.environment
     if not config:
         return []
-    load = partial(Instances, config, columns) if config.use else partial(Tools, config)
+    load: Callable[[], Service]
+    if config.use == OPENENV:
+        load = partial(OpenEnvSessions, config)
+        # One worker holds all sessions. The sandbox opens the files of its command as it does an MCP server's.
+        config = config.model_copy(update={"workers": 1, "mcp": [arguments(OpenEnvArgs, config.args).command]})
+    else:
+        load = partial(Instances, config, columns) if config.use else partial(Tools, config)
     return [Job("environment", task.title("environment"), task.key("environment"), config, load)]
+
+
+def _agent_of_verifiers(config: AgentConfig) -> AgentConfig:
+    args = {"args": config.args, "weighted_by_the_user": list(config.weights)}
+    return config.model_copy(update={"use": f"{verifiers.__name__}:play", "args": args})
 
 
 @dataclass(frozen=True)
@@ -36,6 +53,7 @@ class Environments:
     shared: Shared
     agents: AgentHost | None
     stack: AsyncExitStack
+    session_limits: dict[str, SessionLimit] = field(default_factory=dict)  # of OpenEnv's servers
 
     @classmethod
     async def open(cls, tasks: list[TaskSettings], shared: Shared, stack: AsyncExitStack) -> Self:
@@ -54,6 +72,8 @@ class Environments:
             environment = AgentEnvironment(task, self.shared, self.agents)
         elif not task.environment:
             environment = SingleTurn(task, self.shared)
+        elif task.environment.use == OPENENV:
+            environment = OpenEnvEnvironment(task, self.shared, self.session_limits)
         elif task.environment.use:
             environment = ClassEnvironment(task, self.shared)
         else:

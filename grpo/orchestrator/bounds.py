@@ -16,7 +16,9 @@ def bounds_of(config: Config) -> Bounds:
     for name in named:
         if isinstance(name, str):
             private += _files_of(name)
-    return Bounds(config.sandbox, private, config.workers)
+    other_pythons = [folder for task in config.by_task.values() for folder in task.other_pythons]
+    sandbox = config.sandbox.model_copy(update={"read": [*config.sandbox.read, *other_pythons]})
+    return Bounds(sandbox, private, config.workers)
 
 
 def _files_of_output() -> list[Path]:

@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from grpo.config import AgentConfig, EnvironmentConfig, Section, TaskSettings, Trait, traits_of
+from grpo.config.libraries import FREE_ARGUMENTS
 from grpo.config.root import Config
 from grpo.errors import shorten
 from grpo.orchestrator.inputs import Inputs
@@ -167,6 +168,8 @@ def _player(name: str, section: EnvironmentConfig | AgentConfig | None) -> Setti
     values["code"] = [PurePath(masked(word)).name for word in _code_named_by(section)]
     if isinstance(section, EnvironmentConfig):
         values["mcp"] = len(section.mcp)  # their addresses may change
+    free = FREE_ARGUMENTS.get(section.use or "", ())
+    values["args"] = {key: value for key, value in section.args.items() if key not in free}
     return replace(setting, value=values)
 
 

@@ -3,6 +3,7 @@
 from grpo.rewards.answers import exact_match, last_number, math_answer
 from grpo.rewards.classifier import reward_model
 from grpo.rewards.form import length_penalty, matches_format
+from grpo.rewards.gym import reasoning_gym
 from grpo.rewards.json_values import json_fields, json_match
 from grpo.rewards.judge import llm_judge
 from grpo.rewards.programs import python_tests
@@ -20,6 +21,7 @@ __all__ = [
     "matches_format",
     "math_answer",
     "python_tests",
+    "reasoning_gym",
     "reward_model",
     "stated_answer",
 ]

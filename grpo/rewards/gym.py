@@ -3,15 +3,19 @@
 import ast
 import functools
 import importlib.util
+import re
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from grpo.errors import InputError
 from grpo.rewards.final import Completions, final_answers
+from grpo.rewards.final_number import gives_number
 from grpo.rewards.gym_checks import Problem, is_right
-from grpo.rewards.last_numbers import NUMBER
 from grpo.rewards.stated import marked, unmarked
 from grpo.types import Chat
+
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
 
 
 def reasoning_gym(completions: Completions, reasoning_gym: Sequence[str | None], **_: Any) -> list[float | None]:
@@ -39,8 +43,10 @@ def _gives_a_solution(text: str, problem: Problem) -> bool:
     """Tries the whole text, and then the answers that it states. If it offers several, all must be right."""
     if _is_right_but_for_its_end(text, problem):
         return True
-    is_a_number = bool(NUMBER.fullmatch(str(problem.answer)))
-    stated = marked(text) or unmarked(text, 1, wants_words=not is_a_number)
+    is_a_number = _DECIMAL.fullmatch(str(problem.answer))
+    if is_a_number and gives_number(text, Decimal(str(problem.answer))):
+        return True
+    stated = marked(text) if is_a_number else marked(text) or unmarked(text, 1, wants_words=True)
     return bool(stated) and all(_is_right_but_for_its_end(answer.strip(), problem) for answer in stated)
 
 

@@ -40,7 +40,7 @@ def field_score(completion: str | Chat, answer: Any) -> float | None:
     gold = as_json(answer)
     if gold is None:
         return None
-    values = [value for text in final_answers(completion) for value in _json_in(text) if type(value) is type(gold)]
+    values = [value for text in final_answers(completion) for value in json_in(text) if type(value) is type(gold)]
     if not values or any(_overlap(value, values[0]) < 1 for value in values):
         return 0.0
     return _overlap(values[0], gold)
@@ -56,7 +56,7 @@ def as_json(value: Any) -> dict[str, Any] | list[Any] | None:
     return value if isinstance(value, dict | list) else None
 
 
-def _json_in(text: str) -> Iterator[Any]:
+def json_in(text: str) -> Iterator[Any]:
     """Yields the outermost objects and lists in a text."""
     position = 0
     for _ in range(_MAX_ATTEMPTS):

@@ -10,6 +10,7 @@ from pathlib import Path
 import grpo
 from grpo import main
 from tests.support.forked import Forked
+from tests.support.libraries import python_of
 from tests.support.project import ROOT
 
 DOCS = ROOT / "docs"
@@ -62,6 +63,12 @@ class Reader:
     def command(self, words):
         """Runs grpo's commands. Those that need a cluster, a GPU or a new environment are only checked."""
         match words:
+            case ["grpo", "train", "--config", config, "workers.ray=auto"]:
+                grpo.load_config(self.folder / config, ["workers.ray=auto"])
+            case ["launch/ray.sh", "head" | "join", address]:
+                grpo.load_config(self.folder / "task.yaml", [f"workers.ray={address}"])
+            case ["ray", "get-auth-token", "--generate"]:
+                assert " ".join(words) in (ROOT / "launch/ray.sh").read_text()
             case ["grpo", "dashboard", *arguments]:
                 self.project.grpo("dashboard", *arguments)
                 self.project.wait_for(lambda: "Ctrl-C ends it" in self.project.output)
@@ -79,12 +86,18 @@ class Reader:
                 packages = {re.match(r"[\w-]+", need)[0] for needs in extras.values() for need in needs}
                 known = {"-c", ".", *(f".[{extra}]" for extra in extras), *packages}
                 assert [word for word in arguments if word not in known and not (ROOT / word).is_file()] == []
+            case ["python", "-m", "venv", folder]:
+                (self.folder / folder).symlink_to(python_of(folder.removeprefix(".venv-")).parents[1])
+            case [pip, "install", *packages] if pip.endswith("/bin/pip"):
+                installed = (self.folder / pip).parents[1].joinpath("installed").read_text().split()
+                assert set(packages) <= {package.partition("==")[0] for package in installed}
             case ["make", target]:
                 subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True, timeout=30)
             case ["vllm", "serve", model]:
                 assert (self.folder / model / "model.safetensors").exists()
             case ["sbatch", *rest]:
-                self.command([word for word in rest if not re.fullmatch(r"--(nodes|gpus-per-node)=\d+", word)])
+                of_slurm = r"--(nodes|gpus-per-node)=\d+|--partition=\w+|--exclusive|--no-kill|:"
+                self.command([word for word in rest if not re.fullmatch(of_slurm, word)])
             case [script, config, *overrides] if script.startswith("launch/"):
                 assert (ROOT / script).is_file()
                 grpo.load_config(self.folder / config, overrides)

@@ -17,9 +17,8 @@ def task_settings(**sections):
 
 async def executor_of(task, columns, supervisor, stack, paths):
     jobs = reward_jobs(task, columns) + environment_jobs(task, columns)
-    executor = await stack.enter_async_context(
-        Executor(jobs, Bounds(SandboxConfig(write=[str(paths.root)]), []), supervisor, paths)
-    )
+    sandbox = SandboxConfig(read=task.other_pythons, write=[str(paths.root)])
+    executor = await stack.enter_async_context(Executor(jobs, Bounds(sandbox, []), supervisor, paths))
     await supervisor.run("start-up", executor.ready())
     if supervisor.failure:
         raise supervisor.failure.error

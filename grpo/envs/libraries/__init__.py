@@ -1,0 +1,1 @@
+"""Plays the ready-made environments of other libraries: OpenEnv's servers, and those of `verifiers`."""
