@@ -1,4 +1,4 @@
-"""A whole run in which a model that has learned nothing gets through the validation of five libraries' agents."""
+"""Whole runs of an untrained model: with the typed agents of five libraries, and with one that leaves its stream."""
 
 from tests.support import tiny
 from tests.support.project import SUPPORT
@@ -28,3 +28,25 @@ def test_agents_with_forced_tools_and_typed_outputs_train_unchanged(project):
     for episode in finished:
         if episode["task"] in ("openai", "anthropic"):  # a constrained turn and the next are one row
             assert (episode["calls"], len(episode["samples"])) == (2, 1)
+
+
+LEAVES_ITS_STREAM = """
+import json, urllib.request
+
+def run(base_url, api_key, prompt):
+    body = json.dumps({"prompt": prompt, "stream": True, "guided_choice": [letter * 300 for letter in "abcd"]})
+    request = urllib.request.Request(f"{base_url}/completions", body.encode(), {"x-api-key": api_key})
+    with urllib.request.urlopen(request, timeout=120) as events:
+        first = next(line for line in events if line.startswith(b"data: "))
+    return ord(json.loads(first[6:])["choices"][0]["text"][0])
+"""
+
+
+def test_an_agent_that_reads_only_the_beginning_of_a_stream_is_trained_on_what_it_got(project):
+    (project.folder / "mine.py").write_text(LEAVES_ITS_STREAM)
+    project.settings |= {"agent.use": "mine.py:run", "rewards": [], "learner.steps": 1, "learner.groups_per_step": 1}
+    project.train({"rollout.max_new_tokens": 320, "rollout.max_staleness": 0, "rollout.drop_flat_groups": False})
+    assert project.metrics[0]["logprob_gap"] < 1e-3
+    assert len(project.episodes) == 4
+    for episode in project.episodes:
+        assert (episode["fate"], episode["rewards"]["agent"]) == ("trained", ord(episode["completion"][0]))
