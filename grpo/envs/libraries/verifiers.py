@@ -73,7 +73,7 @@ class _Player:
         variables = launch.variables() | {"HOME": home, "TMPDIR": home}
         command = launch.command(self._args.python, "grpo_verifiers", "play")
         with theirs, neighbours.for_the_whole_process():
-            process = subprocess.Popen(command, stdin=theirs, env=variables)  # noqa: ASYNC220, TID251 (in a worker)
+            process = subprocess.Popen(command, stdin=theirs.fileno(), env=variables)  # noqa: ASYNC220, TID251
         try:
             self._control.send(json.dumps(self._args.model_dump(), default=str).encode())
             self._control.setblocking(False)

@@ -69,7 +69,10 @@ def _parts(given: Any) -> list[Any]:
     for spec in given:
         match spec:
             case {"name": str(name), **rest} if rest.keys() <= {"weight", "config"}:
-                parts.append(DatasetSpec(name, rest.get("weight", 1), _typed(name, rest.get("config") or {})))
+                config = rest.get("config") or {}
+                if not isinstance(config, dict):
+                    raise Refusal(form)
+                parts.append(DatasetSpec(name, rest.get("weight", 1), _typed(name, config)))
             case _:
                 raise Refusal(form)
     return parts
