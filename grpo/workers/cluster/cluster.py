@@ -146,7 +146,7 @@ class Cluster:
                 await node.prepare(plan, self._packed)
             except InputError as error:
                 if not self._has_started and not self._supervisor.ending:
-                    raise
+                    raise InputError(f"workers.ray: the node {node.info.name} can't run your code: {error}") from None
                 node.leave_out(error)
 
     def _note_a_change(self) -> None:

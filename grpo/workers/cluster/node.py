@@ -75,7 +75,7 @@ class Node:
             self.is_prepared = True
             self._log_arrival(packed if answer.has_a_copy else None)
         elif isinstance(answer, str):
-            raise InputError(f"workers.ray: the node {self.info.name} can't run your code: {answer}")
+            raise InputError(answer)
         else:
             self.lose(self._how_it_ended())
 
