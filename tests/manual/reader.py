@@ -35,13 +35,15 @@ def blocks(page):
 
 
 class Reader:
-    def __init__(self, project, models):
+    def __init__(self, project, models, judge_url):
+        self.judge_url = judge_url
         self.project, self.folder, self.models = project, project.folder, models
 
     def tiny(self, name):
         return str(self.models["vision" if "VL" in name else "text"])
 
     def with_tiny_models(self, text):
+        text = text.replace("http://127.0.0.1:8001/v1", self.judge_url)
         return HUB_MODEL.sub(lambda match: self.tiny(match[0]), text)
 
     def save_files(self, page):

@@ -10,7 +10,7 @@ from PIL import Image
 import grpo
 from grpo.commands.init import init
 from tests.manual.reader import DOCS, SHORT, Reader, blocks
-from tests.support import templates, tiny, vision
+from tests.support import judge, templates, tiny, vision
 from tests.support.project import ROOT, read_lines
 
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("tutorials/*.md")), *sorted(DOCS.glob("how-to/*.md"))]
@@ -29,14 +29,15 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def reader(project, models):
-    """It has stand-ins for the Hub's data sets, and the reader's own picture."""
+    """It has stand-ins for the Hub's data sets and for a judge, and the reader's own picture."""
     sum_ = {"question": "What is 1 + 1?", "answer": "So.\n#### 2"}
     chat = {"prompt": [{"role": "user", "content": "Hi"}]}
     for name, row in {"gsm8k/main/train": sum_, "gsm8k/main/test": sum_, "chats/train": chat}.items():
         (file := project.folder / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(row))
     Image.new("RGB", (40, 40)).save(project.folder / "three.png")
-    return Reader(project, models)
+    with judge.serving() as (judge_url, _):
+        yield Reader(project, models, judge_url)
 
 
 def assert_metrics_are_documented(folder):
