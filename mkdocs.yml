@@ -11,14 +11,18 @@ nav:
       - how-to/data-and-reward.md
       - how-to/agent.md
       - how-to/environment.md
+      - how-to/libraries.md
+      - how-to/judge.md
       - how-to/constrain.md
       - how-to/mix.md
       - how-to/warm-start.md
       - how-to/teacher.md
       - how-to/images.md
       - how-to/evaluate.md
+      - how-to/plan.md
       - how-to/memory.md
       - how-to/cluster.md
+      - how-to/ray.md
       - how-to/from-trl-or-verl.md
       - how-to/not-learning.md
   - Reference:
@@ -27,6 +31,7 @@ nav:
       - reference/data.md
       - reference/rewards.md
       - reference/episodes.md
+      - reference/agent-api.md
       - reference/sandbox.md
       - reference/models.md
       - reference/vllm.md

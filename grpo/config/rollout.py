@@ -49,7 +49,7 @@ class RolloutConfig(Section):
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The temperature of sampling, and of the learner's log-probabilities."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only among the likeliest tokens that together have this probability."""
+    """Sample only among the likeliest tokens that together have this probability. With vLLM, set top_k too."""
     top_k: Count | None = None
     """Sample only among this many likeliest tokens. Default: all of them."""
     max_staleness: Annotated[int, Field(ge=0), Trait.WHOLE_RUN] = 2
