@@ -5,9 +5,18 @@
 python=${GRPO_PYTHON:-$(dirname "${BASH_SOURCE[0]}")/../.venv/bin/python}
 [ -n "${GRPO_PYTHON:-}" ] || [ -x "$python" ] || python=python3
 
+need_a_config() {
+  [ $# -gt 0 ] || { echo "Give a config: ${0##*/} CONFIG [section.key=value ...]" >&2; exit 2; }
+}
+
+commas() { local IFS=,; echo "$*"; }
+
+# Prints the address of the first of these Slurm nodes. Its name in Slurm need not be one that resolves.
+address_of() { sinfo --all --noheader --Node --nodes="$1" --format=%o | sed -n 1p; }
+
 # Takes the config and its overrides. A bad one ends the script here, once, and not on each rank.
 find_run() {
-  [ $# -gt 0 ] || { echo "Give a config: ${0##*/} CONFIG [section.key=value ...]" >&2; exit 2; }
+  need_a_config "$@"
   run_dir=$("$python" -c '
 import sys, grpo
 try:
@@ -67,7 +76,7 @@ start_ray() {
   [ "${SLURM_HET_SIZE:-1}" -gt 1 ] || return 0
   local ray_sh a_node address
   ray_sh=$(dirname "${BASH_SOURCE[0]}")/ray.sh
-  a_node=$(sinfo --noheader --Node --nodes="$SLURM_JOB_NODELIST_HET_GROUP_1" --format=%o | sed -n 1p)
+  a_node=$(address_of "$SLURM_JOB_NODELIST_HET_GROUP_1")
   # The head takes the address that leads to those nodes, and a free port. Connecting this socket sends nothing.
   address=$("$python" -c '
 import socket, sys

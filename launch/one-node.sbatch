@@ -17,6 +17,10 @@ set -euo pipefail
 launch=${GRPO_LAUNCH:-launch}
 # shellcheck source=launch/common.sh
 source "$launch/common.sh"
+if [ -n "${GRPO_GENERATOR_GPUS:-}" ]; then
+  echo "Error: GRPO_GENERATOR_GPUS is for multi-node.sbatch. Here, set GRPO_RANKS and generator.replicas." >&2
+  exit 2
+fi
 find_run "$@"
 trap : TERM # the run has the signal too; this script must outlast its save
 start_ray

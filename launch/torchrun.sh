@@ -23,8 +23,9 @@ fi
 # On a signal torchrun would kill the ranks 30 s later, in the middle of a long save. So it is made deaf, and the
 # ranks are signalled from here: again and again, since they may not have started yet.
 signalled=
-trap 'signalled=1' TERM HUP
-trap 'signalled=1; [ -z "${torchrun:-}" ] || pkill -INT --parent "$torchrun" || true' INT # the second aborts
+trap 'signalled=143' TERM
+trap 'signalled=129' HUP
+trap 'signalled=130; [ -z "${torchrun:-}" ] || pkill -INT --parent "$torchrun" || true' INT # the second aborts
 (
   trap '' TERM INT HUP
   export GRPO_PARENT=$$ # if this script is killed, so is torchrun, and then the ranks
@@ -32,10 +33,17 @@ trap 'signalled=1; [ -z "${torchrun:-}" ] || pkill -INT --parent "$torchrun" || 
     --signals-to-handle SIGQUIT -m grpo.main --config "$@"
 ) &
 torchrun=$!
+unheard=0
 while kill -0 "$torchrun" 2>/dev/null; do
-  [ -z "$signalled" ] || pkill -TERM --parent "$torchrun" || true
+  if [ -z "$signalled" ] || pkill -TERM --parent "$torchrun"; then
+    unheard=0
+  elif [ $((++unheard)) = 20 ]; then # it has had no rank for 10 s, as when it waits for a node that does not come
+    kill -KILL "$torchrun" || true
+    break
+  fi
   sleep 0.5 || true
 done
-wait_for "$torchrun"
+wait_for "$torchrun" 2>/dev/null
+[ "$unheard" != 20 ] || code=$signalled
 [ "$node_rank" = 0 ] || exit "$code"
 exit "$(outcome "$code")"

@@ -39,7 +39,14 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no worker is left alone with one at the end."""
-    longest = ("test_launch.py", "test_real_vllm.py", "test_torchrun.py", "test_runs.py")
+    longest = (
+        "test_launch.py",
+        "test_hosts.py",
+        "test_split.py",
+        "test_real_vllm.py",
+        "test_torchrun.py",
+        "test_runs.py",
+    )
     items.sort(key=lambda item: (item.path.name not in longest, item.path.parent.name != "system"))
 
 

@@ -11,6 +11,7 @@ from grpo.commands.plan import launch, plan
 from grpo.commands.plan.cluster import Cluster
 from grpo.commands.plan.search import Search
 from grpo.commands.plan.workload import Workload
+from grpo.commands.split import split
 from grpo.config.files import load_settings
 from grpo.model.placement import place
 from tests.support import families, published, tiny
@@ -51,9 +52,11 @@ def assert_the_command_starts(layout, command):
         assert placement.learner.memory * cluster.card.bytes == layout.learners_room
     else:
         assert {f"--nodes={cluster.nodes}", f"--gpus-per-node={cluster.per_node}"} <= set(words)
-        if "GENERATOR_GPUS" in variables:
-            assert int(variables["GENERATOR_GPUS"]) == sampling.servers * config.generator.tensor_parallel
-            assert int(variables["GENERATOR_GPUS"]) == cluster.gpus - layout.split.learners
+        if "GRPO_GENERATOR_GPUS" in variables:
+            job = {f"node-{index}": cluster.per_node for index in range(cluster.nodes)}
+            nodes = split(job, variables["GRPO_GENERATOR_GPUS"], config)
+            assert sum(node.for_generators for node in nodes) == sampling.servers * config.generator.tensor_parallel
+            assert sum(node.for_learner for node in nodes) == layout.split.learners
             return
         learners = int(variables["GRPO_NODES"]) * cluster.per_node
         servers = place(gpus, config.generator, "owned", 0).generators * (cluster.nodes - int(variables["GRPO_NODES"]))

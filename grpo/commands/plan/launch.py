@@ -31,9 +31,10 @@ def command(config: Config, layout: Layout, arguments: list[str]) -> str:
         variables |= {"GRPO_NODE_RANK": "$NODE", "GRPO_MASTER": "$FIRST_NODE:29500"}
         program = "launch/torchrun.sh"
     else:
-        variables |= (
-            {"GENERATOR_GPUS": split.generators} if split.divides_a_node else {"GRPO_NODES": split.learner_nodes}
-        )
+        if split.divides_a_node:
+            variables["GRPO_GENERATOR_GPUS"] = split.generators
+        else:
+            variables["GRPO_NODES"] = split.learner_nodes
         program = f"sbatch --nodes={cluster.nodes} --gpus-per-node={cluster.per_node} launch/multi-node.sbatch"
     assignments = [f"{name}={value}" for name, value in variables.items()]
     return " ".join([*assignments, program, shlex.join([*arguments, *overrides(config, layout)])])
