@@ -6,9 +6,11 @@ name to be called by. Only supervisor/keeper.py sends a request of its own, as i
 
 import asyncio
 import contextlib
+import errno
 import json
 import logging
 import re
+import socket
 import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,6 +33,7 @@ _KEEP_ALIVE_SECONDS = 2  # vLLM closes a connection that has been idle for 5 s, 
 _FIRST_PAUSE_SECONDS = 0.25
 _MOST_REDIRECTS = 10
 _SHOWN_CHARACTERS = 400
+_NO_WAY_THERE = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN, socket.EAI_AGAIN)
 _ANY_URL = re.compile(r"\bhttps?://\S+")
 
 LineListener = Callable[[bytes], None]
@@ -50,6 +53,10 @@ class Unavailable(HttpError):
 
 class Unreachable(Unavailable):
     """No connection could be made, as when nothing listens at the address."""
+
+
+class CutOff(Unavailable):
+    """The server's machine neither took the connection nor refused it. Nothing was sent, and the server may be well."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +171,7 @@ class HttpClient:
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise HttpError(f"{name} has a malformed URL") from None
         except aiohttp.ClientError as error:
-            kind = Unreachable if isinstance(error, aiohttp.ClientConnectorError) else Unavailable
+            kind = _kind_of(error)
             cause = self._shown(_ANY_URL.sub("[the URL]", str(error)))
             raise kind(f"{name} gave no answer: {type(error).__name__}: {cause}") from None
         except TimeoutError:
@@ -213,6 +220,12 @@ class HttpClient:
         if self._key:  # some servers repeat a wrong one
             text = text.replace(self._key, "[the key]")
         return shorten(masked(text), _SHOWN_CHARACTERS)
+
+
+def _kind_of(error: aiohttp.ClientError) -> type[Unavailable]:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return CutOff if error.errno in _NO_WAY_THERE else Unreachable
+    return CutOff if isinstance(error, aiohttp.ConnectionTimeoutError) else Unavailable
 
 
 def _proxy_for(url: yarl.URL) -> str | None:

@@ -33,6 +33,8 @@ from grpo.supervisor import Child, Heartbeat, Supervisor, Thread, Wait
 
 log = logging.getLogger(__name__)
 
+_READING = Wait("run.dir has not answered for {seconds} s", "This node may be cut off from its file system.")
+
 
 async def serve(config: Config, supervisor: Supervisor, stack: AsyncExitStack) -> None:
     status = _prepare(config)
@@ -161,7 +163,7 @@ class _Node:
             await asyncio.sleep(0.25)
             last = status
             try:
-                status = await thread.call(read_status, self._run_dir)
+                status = await self._read_status(thread)
             except OSError as error:  # over NFS, when it is replaced just now
                 log.debug("Could not read the status: %s", error)
                 learner.note(heard=False)
@@ -179,11 +181,29 @@ class _Node:
             elif was_present and not present:
                 log.info("The learner has gone. Waiting %g s for it to come back (generator.linger).", linger)
         if came:
-            return f"The learner did not come back within {linger:g} s."
+            return f"The learner did not come back within {linger:g} s. {_how_it_went(status)}"
         raise RunError(
             f"No learner came to {self._run_dir} within {startup_timeout:g} s. Start one with the same config, "
             "on a node that shares that folder; if it is only slow, raise supervisor.startup_timeout."
         )
+
+    async def _read_status(self, thread: Thread) -> dict[str, Any]:
+        """Reads it within a time limit, since a network file system that is cut off blocks and raises nothing."""
+        watch = self._supervisor.watch
+        seconds = max(self._config.generator.linger, self._config.supervisor.stall_timeout / 4)
+        with watch.phase("Reading the run's status", "generator.linger", seconds), watch.waiting(_READING):
+            return await thread.call(read_status, self._run_dir)
+
+
+def _how_it_went(status: dict[str, Any]) -> str:
+    """Says what the status knows of a learner that has gone."""
+    if not status:
+        return "Its status is gone."
+    if status.get("error"):
+        return f"It had failed: {status['error']['message']}"
+    if status["state"] == "stopped":
+        return f"It had stopped: {status['stop_reason']}."
+    return f"It was last heard at {status['updated']}, so its node, {status['host']}, is lost or cut off."
 
 
 def _settings_and_devices(config: Config) -> tuple[VllmSettings, tuple[Devices, ...]]:

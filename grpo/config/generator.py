@@ -48,7 +48,7 @@ class GeneratorConfig(Section):
     host: Text = "127.0.0.1"
     """Where the servers of `grpo generator` listen; 0.0.0.0 lets a learner on another node reach them."""
     linger: Seconds = 300
-    """How long `grpo generator` waits for a learner that was lost to come back."""
+    """How long `grpo generator` waits for a learner that was lost, and a run for servers that are all cut off."""
     weight_sync: Literal["auto", "files", "broadcast"] = "auto"
     """How weights reach vLLM; auto is broadcast between GPUs of their own, else files."""
     max_restarts: Annotated[int, Field(ge=0)] = 3

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import sys
 import time
 
@@ -72,13 +73,22 @@ def kill_the_server(project):
 def learner(project, state, steps=6):
     with RunFolder(project.run_dir, False) as folder:
         folder.begin(0, steps)
-        folder.update_status(state=state)
+        error = {"task": "ranks", "message": "A rank is lost."} if state == "failed" else None
+        folder.update_status(state=state, error=error)
 
 
 @pytest.mark.parametrize("state", ["failed", "stopped"])
 def test_it_ends_when_its_learner_does_not_come_back(project, command, state):
     code, said = command({"generator.linger": 0.5}, lambda: learner(project, state))
-    assert (code, "within 0.5 s" in said) == (0, True)
+    assert (code, "within 0.5 s" in said, f"It had {state}: " in said) == (0, True, True)
+
+
+def test_it_ends_when_the_run_folder_no_longer_answers(project, command):
+    def block_the_status():
+        os.mkfifo(project.run_dir / "status.json")  # reading it blocks, as on a network file system that is cut off
+
+    code, said = command({"generator.linger": 2, "supervisor.stall_timeout": 8}, block_the_status)
+    assert (code, "run.dir has not answered" in said) == (1, True)
 
 
 @pytest.mark.parametrize("state", ["finished", "running"])

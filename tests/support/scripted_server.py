@@ -50,6 +50,7 @@ class ScriptedServer:
         self.description |= {"leaves_reasoning_free": False, "llguidance": version("llguidance")}
         self.routes, self.engines, self.tokens, self.token_seconds = dict(ROUTES), 1, 0, 0
         self.port, self._folder, self._workers, self._token = 0, folder, workers, token
+        self.host = "127.0.0.1"
         self.forget()
 
     def forget(self):
@@ -72,7 +73,7 @@ class ScriptedServer:
         thread = threading.Thread(target=loop.run_forever, daemon=True)
         thread.start()
         asyncio.run_coroutine_threadsafe(runner.setup(), loop).result(10)
-        site = web.TCPSite(runner, "127.0.0.1", self.port, backlog=4096)
+        site = web.TCPSite(runner, self.host, self.port, backlog=4096)
         asyncio.run_coroutine_threadsafe(site.start(), loop).result(10)
         self.port = runner.addresses[0][1]
         try:
@@ -303,6 +304,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=json.loads)
     parser.add_argument("--only-once", type=Path)
     parser.add_argument("model")
+    parser.add_argument("--host")
     parser.add_argument("--port", type=int)
     options, _ = parser.parse_known_args()
     if options.only_once:
@@ -315,6 +317,7 @@ if __name__ == "__main__":
         os.execvp("sleep", ["sleep", "600"])
     token = Path(os.environ["GRPO_TOKEN_FILE"]).read_text().strip()
     server = ScriptedServer(options.model, [Fault(**fault) for fault in options.faults], token=token)
+    server.host = options.host
     server.port = options.port
     with server.running():
         threading.Event().wait(600)

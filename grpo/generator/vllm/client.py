@@ -16,7 +16,7 @@ from grpo.generator.vllm.completions import Choices, check_ending, piece_of, sam
 from grpo.generator.vllm.constraints import alternatives_for
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
-from grpo.http_client import HttpClient, HttpError, Reply, Unavailable
+from grpo.http_client import CutOff, HttpClient, HttpError, Reply, Unavailable, retrying
 from grpo.storage.secret import is_loopback
 from grpo.types import Completion, shared_length
 
@@ -25,6 +25,8 @@ Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
 _LONGEST_REPLY = 1 << 30
 CHECK_SECONDS = 5  # for a route that does not wait for the engine
+_RECONNECT_SECONDS = 30  # for which any other call waits for a network that is cut
+_PROBE_SECONDS = 15  # more than a connection may take
 SET_UP = "docs/reference/vllm.md has the command that starts a server to attach to."
 VERSIONS = "vLLM 0.31 to 0.35"
 _GENERATE = "/inference/v1/generate"
@@ -122,6 +124,14 @@ class Client:
         except Unavailable as error:
             return str(error)
         return None
+
+    async def is_cut_off(self) -> bool:
+        """Says whether the server's machine is out of reach. One whose server is dead or frozen is not."""
+        try:
+            await self._send("GET", "/health", seconds=_PROBE_SECONDS)
+        except Unavailable as error:
+            return isinstance(error, CutOff)
+        return False
 
     async def token_counts(self) -> list[bytes]:
         """Returns its counters of tokens, which change while tokens flow. With --disable-log-stats it has none."""
@@ -298,6 +308,12 @@ class Client:
         return reply.status == 404
 
     async def _send(self, method: str, route: str, seconds: float | None = None, **options: Any) -> Reply:
+        if seconds:
+            return await self._send_once(method, route, seconds, **options)
+        through_a_cut = retrying(_RECONNECT_SECONDS, lambda error: isinstance(error, CutOff))
+        return await through_a_cut(self._send_once, method, route, None, **options)
+
+    async def _send_once(self, method: str, route: str, seconds: float | None, **options: Any) -> Reply:
         if self.closed:
             raise Unavailable(self._closed_because)
         try:

@@ -15,7 +15,7 @@ import torch
 
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
-from grpo.generator.vllm import broadcast
+from grpo.generator.vllm import broadcast, health
 from grpo.generator.vllm.client import SET_UP, Client, WeightsVersion, is_torn
 from grpo.generator.vllm.constraints import NUCLEUS_NEEDS_A_BOUND, with_allowed_tokens
 from grpo.generator.vllm.files import WeightFiles
@@ -174,6 +174,14 @@ class VllmGenerator:
             slots = range(await nodes.find(self._pool.supervisor))
             await self._add([Replica(self._pool, partial(nodes.url, slot)) for slot in slots])
         await self._pool.changed.until(lambda: all(replica.up for replica in self._replicas))
+        if self._config.nodes or self._config.urls:
+            watching = health.raise_if_cut_off(self._clients_if_all_are_lost, self._config.linger)
+            await self._serving.enter_async_context(self._pool.supervisor.service("generator", watching))
+
+    def _clients_if_all_are_lost(self) -> list[Client]:
+        if any(replica.up for replica in self._replicas):
+            return []
+        return [replica.client for replica in self._replicas]
 
     async def _broadcast(self) -> broadcast.Broadcast | None:
         """Sets up a broadcast, or returns None if the weights are to go as files."""

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 HealthWatch = Callable[[], Coroutine[Any, Any, Unavailable]]
 
+_LONGEST_LOOK_SECONDS = 20
+
 
 async def wait_until_started(client: Client, server: Child, again: bool) -> None:
     """Waits until a server that we started is healthy, and raises if it exits first. The caller sets a time-out."""
@@ -40,6 +42,25 @@ def watches(client: Client, limits: SupervisorConfig, starting: Callable[[], boo
         partial(_until_unhealthy, client, limits.stall_timeout),
         partial(_until_stuck, client, limits, starting),
     ]
+
+
+async def raise_if_cut_off(lost: Callable[[], list[Client]], seconds: float) -> None:
+    """Raises once the machines of all servers have been out of reach for so long. `lost` is empty while one is up.
+
+    A server that only restarts may take much longer, but its machine answers meanwhile.
+    """
+    heartbeat = Heartbeat(longest_gap=_LONGEST_LOOK_SECONDS)
+    while True:
+        await asyncio.sleep(1)
+        clients = lost()
+        are_cut_off = await asyncio.gather(*(client.is_cut_off() for client in clients))
+        heartbeat.note(heard=not clients or not all(are_cut_off))
+        if heartbeat.silent_seconds > seconds:
+            raise RunError(
+                f"No server's machine has answered for {heartbeat.silent_seconds:.0f} s: they are lost, or this node "
+                f"is cut off from them ({', '.join(client.url for client in clients)}). Check the network and those "
+                "machines. To wait longer for them, raise generator.linger."
+            )
 
 
 async def _until_unhealthy(client: Client, stall_timeout: float) -> Unavailable:
