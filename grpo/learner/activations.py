@@ -4,7 +4,6 @@ Only the first two layers of each kind are run. Every later one is taken to keep
 first may also make what all share, such as a mask.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
@@ -12,14 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpo.learner import logprobs, out_of_memory, packing
+from grpo.learner.distributed.context import Scores, Team
 from grpo.learner.dry_run import DryRun, FusedAttentionMode
 from grpo.learner.policy import LearnerSettings, Root
 from grpo.model import packs
-from grpo.model.attention import Blocks, Scoring
 from grpo.types import TrainingSample
 
 _RUN_OF_EACH_KIND = 2
@@ -76,18 +74,19 @@ class Activations:
 
     def _measure(self, settings: Pass) -> Footprint:
         batch = self._packer.micro_batch(self._fullest_micro_batch(settings.micro_batch_tokens))
-        if settings.context_parallel > 1 and not self.why_not_packed:
-            batch = _share_of_one_rank(batch, settings.context_parallel)
-        head = self._model.get_output_embeddings()
+        team = Team(settings.context_parallel)  # a copy stands for each exchange
         with DryRun() as memory:
             self._layers.begin(memory, settings.checkpointing and self.can_checkpoint)
-            hidden = logprobs.hidden_states(self._model, batch)
-            kept, kept_by_skipped = self._layers.end()
-            loss = logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum()
-            del hidden  # the name would keep it alive through the backward pass
+            loss = team.score(batch, self._score)[0].sum()
             if loss.requires_grad:
                 loss.backward()
-        return Footprint(memory.peak + kept_by_skipped, kept)
+        return Footprint(memory.peak + self._layers.kept_by_skipped, self._layers.kept)
+
+    def _score(self, batch: packing.MicroBatch) -> Scores:
+        hidden = logprobs.hidden_states(self._model, batch)
+        self._layers.end()
+        head = self._model.get_output_embeddings()
+        return logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))
 
     def _fullest_micro_batch(self, room: int) -> list[TrainingSample]:
         """Makes up as many samples of the greatest length as one micro-batch takes."""
@@ -121,6 +120,8 @@ class _Layers:
     """Takes over the calls of a model's layers, to skip those of a known kind, and to see what the others keep."""
 
     def __init__(self, layers: list[Any]) -> None:
+        self.kept: tuple[int, ...] = ()  # bytes, by each layer in the last pass
+        self.kept_by_skipped = 0  # their sum over the layers that were skipped
         self._memory = DryRun()
         self._checkpointing = False
         self._calls: list[_Call] = []
@@ -136,20 +137,20 @@ class _Layers:
         self._calls = []
         self._runs.clear()
 
-    def end(self) -> tuple[tuple[int, ...], int]:
-        """Returns the bytes that each layer keeps, and their sum over the layers that were skipped."""
+    def end(self) -> None:
+        """Notes what the layers keep. Call it when the last one has run."""
         bytes_after = [call.bytes_before for call in self._calls[1:]] + [self._memory.now]
         self._last_output = None
         by_kind: dict[Hashable, int] = {}
         kept = []
-        kept_by_skipped = 0
+        self.kept_by_skipped = 0
         for call, after in zip(self._calls, bytes_after, strict=False):
             if call.is_run:
                 by_kind[call.kind] = max(after - call.bytes_before, 0)
             else:
-                kept_by_skipped += by_kind[call.kind]
+                self.kept_by_skipped += by_kind[call.kind]
             kept.append(by_kind[call.kind])
-        return tuple(kept), kept_by_skipped
+        self.kept = tuple(kept)
 
     def _call(self, kind: Hashable, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         is_run = self._runs[kind] < _RUN_OF_EACH_KIND
@@ -174,36 +175,3 @@ def _kind_of(layer: torch.nn.Module) -> Hashable:
         if value is None or isinstance(value, bool | str)
     ]
     return type(layer), *weights, *switches
-
-
-def _share_of_one_rank(batch: packing.MicroBatch, ranks: int) -> packing.MicroBatch:
-    """Cuts a pack as context parallelism does: a rank has some of the tokens, but in attention some of the heads."""
-    inputs = batch.layout.inputs
-    own = math.ceil(batch.layout.tokens / ranks)
-    share = {
-        "input_ids": inputs["input_ids"][:, :own],
-        "position_ids": inputs["position_ids"][:, :own],
-        "grpo_attention": partial(_attend_to_all_tokens, inputs["grpo_attention"], ranks),
-    }
-    layout = replace(batch.layout, inputs=share)
-    return replace(batch, layout=layout, predictors=batch.predictors[:own], targets=batch.targets[:own])
-
-
-def _attend_to_all_tokens(
-    blocks: Blocks, ranks: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
-) -> Tensor:
-    """Makes the copies that the ranks' exchanges need. Query, key and value are [1, heads, own tokens, size]."""
-    heads, own = query.shape[1:3]
-    tokens = len(blocks.positions)
-
-    def exchanged(part: Tensor) -> Tensor:
-        repeats = math.lcm(part.shape[1], ranks) // part.shape[1]
-        sent = part.repeat_interleave(repeats, 1)
-        received = sent.reshape(1, -1, ranks * own, part.shape[-1]).clone()
-        return received[:, :, :tokens]
-
-    if scoring.sinks is not None:
-        scoring = replace(scoring, sinks=scoring.sinks[: heads // ranks])
-    output = blocks(exchanged(query), exchanged(key), exchanged(value), scoring)  # [1, tokens, own heads, size]
-    sent = torch.nn.functional.pad(output, (0, 0, 0, 0, 0, ranks * own - tokens))
-    return sent.reshape(1, own, heads, -1).clone()

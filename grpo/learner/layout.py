@@ -1,4 +1,4 @@
-"""Settles `learner.sharding: auto` for the machines that a run has."""
+"""Settles `learner.sharding: auto` for the machines that a run has, and checks `learner.context_parallel`."""
 
 import logging
 from dataclasses import replace
@@ -7,11 +7,17 @@ import torch
 
 from grpo.learner import host_memory
 from grpo.learner.distributed.ranks import Ranks
-from grpo.learner.memory import is_hybrid
+from grpo.learner.memory import Memory, is_hybrid
 from grpo.learner.policy import LearnerSettings
 from grpo.model.source import Source
 
 log = logging.getLogger(__name__)
+
+
+def check_context_parallel(source: Source, settings: LearnerSettings, dtype: torch.dtype) -> None:
+    """Refuses, without loading a weight, a setting that the policy or the teacher does not allow."""
+    if settings.config.context_parallel > 1:
+        Memory(source, settings, group_size=1, dtype=dtype).check_context_parallel()
 
 
 def with_sharding_chosen(

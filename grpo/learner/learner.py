@@ -64,12 +64,13 @@ class Learner:
         expect_changing_shapes(device)
         self.policy = Policy(source, settings, device, dtype, ranks)
         self._optimizer = Optimizer(self.policy.trained, settings.config)
-        scoring = Scoring("learner", self.policy.root, source, settings, device, dtype)
+        team = self.policy.team
+        scoring = Scoring("learner", self.policy.root, source, settings, device, dtype, team)
         models: dict[ModelName, Scoring | ReferenceScoring] = {"policy": scoring}
         if settings.teacher:
             teacher = self.policy.new_frozen(settings.teacher)
             models["teacher"] = Scoring(
-                "teacher", teacher, settings.teacher, settings, device, dtype, source.vocabulary
+                "teacher", teacher, settings.teacher, settings, device, dtype, team, source.vocabulary
             )
         self._reference = self.policy.new_reference() if settings.config.kl_coef else None
         if self._reference:

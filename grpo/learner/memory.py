@@ -12,7 +12,9 @@ from typing import Self
 import torch
 
 from grpo.config import LearnerConfig, RolloutConfig
+from grpo.errors import InputError
 from grpo.learner.activations import Activations, Pass
+from grpo.learner.distributed.context import not_for_teams
 from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
@@ -40,7 +42,11 @@ class _Weights:
 class _Model:
     """Holds the sizes of the policy or of a teacher."""
 
-    def __init__(self, root: Root, settings: LearnerSettings, group_size: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, source: Source, root: Root, settings: LearnerSettings, group_size: int, dtype: torch.dtype
+    ) -> None:
+        self.source = source
+        self.heads = math.gcd(*(shape.heads for shape in attention_shapes(source.config)))
         self.all = _Weights(root.parameters())
         self.trained = _Weights(parameter for parameter in root.parameters() if parameter.requires_grad)
         layers = [set(layer.parameters()) for layer in root.layers]
@@ -63,12 +69,12 @@ class Memory:
         self._settings = settings
         self._config = settings.config
         self._width = dtype.itemsize
-        self._heads = [shape.heads for shape in attention_shapes(source.config)]
-        self._policy = _Model(Root(adapted(source.skeleton(dtype), settings)), settings, group_size, dtype)
+        self._policy = _Model(source, Root(adapted(source.skeleton(dtype), settings)), settings, group_size, dtype)
         self._teacher = None
         if settings.teacher:
             teacher = settings.teacher.skeleton(dtype).requires_grad_(False)
-            self._teacher = _Model(Root(teacher), settings, group_size, dtype)
+            self._teacher = _Model(settings.teacher, Root(teacher), settings, group_size, dtype)
+        self._models = [model for model in (self._policy, self._teacher) if model]
         self.parameters = self._policy.all.share()
         self.trained_parameters = self._policy.trained.share()
         self.teachers_parameters = self._teacher.all.share() if self._teacher else 0
@@ -87,15 +93,25 @@ class Memory:
         other._config = config
         return other
 
-    def why_no_context_parallel(self, ranks: int) -> str | None:
-        """Says what keeps so many ranks from sharing a micro-batch along its length."""
-        if ranks == 1:
-            return None
-        for model in filter(None, (self._policy, self._teacher)):
+    def can_share(self, ranks: int) -> bool:
+        """Says whether so many ranks can share a micro-batch along its length."""
+        are_packed = not any(model.activations.why_not_packed for model in self._models)
+        return ranks == 1 or (are_packed and all(model.heads % ranks == 0 for model in self._models))
+
+    def check_context_parallel(self) -> None:
+        """Refuses a learner.context_parallel that the policy or the teacher does not allow."""
+        size = self._config.context_parallel
+        if self.can_share(size):
+            return
+        for model in self._models:
             if model.activations.why_not_packed:
-                return model.activations.why_not_packed
-        heads = math.gcd(*self._heads)
-        return f"{ranks} does not divide its {heads} attention heads" if heads % ranks else None
+                raise not_for_teams(model.source, model.activations.why_not_packed)
+        model = next(model for model in self._models if model.heads % size)
+        allowed = ", ".join(str(ranks) for ranks in range(1, model.heads + 1) if self.can_share(ranks))
+        raise InputError(
+            f"learner.context_parallel: is {size}, which does not suit {model.source.name}: it must divide its "
+            f"{model.heads} attention heads. It may be {allowed}."
+        )
 
     def learner(self, ranks: int) -> float:
         """Returns the bytes that each rank needs on its device."""
@@ -124,7 +140,7 @@ class Memory:
 
     def passes(self, ranks: int) -> int:
         """Returns the most bytes that a pass of any model adds: its activations, and the weights that it gathers."""
-        return max(self._pass_of(model, ranks) for model in (self._policy, self._teacher) if model)
+        return max(self._pass_of(model, ranks) for model in self._models)
 
     def offloaded_optimizer(self, ranks: int) -> int:
         """Returns a rank's bytes of float32 master weights and AdamW's two moments, if the host keeps them."""
@@ -155,7 +171,7 @@ class Memory:
 
     def _pass(self, ranks: int) -> Pass:
         config = self._config
-        can_share = ranks > 1 and not self.why_no_context_parallel(config.context_parallel)
+        can_share = ranks > 1 and self.can_share(config.context_parallel)
         sharing = config.context_parallel if can_share else 1
         return Pass(config.micro_batch_tokens, config.activation_checkpointing, sharing)
 

@@ -59,7 +59,8 @@ class MemorySettings:
         raise RunError(
             f"The learner ran out of memory on one episode of {failure.tokens:,} tokens, alone{checkpointing}. Set "
             "learner.offload_activations=true, learner.offload_optimizer=true or model.lora, lower "
-            f"rollout.max_new_tokens or data.max_prompt_tokens, or use more GPUs. {shorten(failure.cause, 400)}"
+            "rollout.max_new_tokens or data.max_prompt_tokens, or use more GPUs and a higher learner.context_parallel. "
+            f"{shorten(failure.cause, 400)}"
         )
 
     def __str__(self) -> str:

@@ -7,8 +7,8 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ Samples = list[TrainingSample]
 class Layout:
     """Holds some samples' tokens as the model reads them."""
 
-    inputs: dict[str, Any]  # for the model's call
+    inputs: dict[str, Any]  # for the model's call; a tensor is [rows, tokens, ...]
     media: Media  # with their places in the flattened input
     tokens: int  # without padding
     pairs: float  # of a token and one that it attends to
@@ -40,6 +40,7 @@ class MicroBatch:
     layout: Layout
     temperature: float | None  # which its samples share
     predictors: Tensor  # the place, in the flattened input, whose output predicts the token
+    predictors_on_the_host: NDArray[np.int64]  # to choose among them without waiting for the device
     targets: Tensor  # the token itself
     arrays: dict[str, Tensor]  # the samples' named arrays; an entry is 0 if its sample lacks the array
     tables: dict[str, list[bytes]]  # the distinct entries of each array of bytes, whose tensor has their places here
@@ -47,6 +48,13 @@ class MicroBatch:
     lengths: Tensor  # the trained tokens of its sample
     episode_lengths: Tensor  # the trained tokens of its episode
     policy_versions: Tensor
+
+    def only(self, indices: NDArray[np.int64]) -> Self:
+        """Returns the micro-batch with only these of its trained tokens."""
+        on_device = torch.from_numpy(indices).to(self.targets.device, non_blocking=True)
+        tensors: dict[str, Any] = {name: one[on_device] for name, one in vars(self).items() if torch.is_tensor(one)}
+        arrays = {name: values[on_device] for name, values in self.arrays.items()}
+        return replace(self, **tensors, arrays=arrays, predictors_on_the_host=self.predictors_on_the_host[indices])
 
 
 @dataclass(frozen=True)
@@ -88,10 +96,12 @@ class Packer:
                 tables[name], rows = _numbered(rows)
             arrays[name] = at_trained_tokens(rows)
 
+        predictors = np.concatenate([places[at - 1] for places, at in zip(layout.places, trained, strict=True)])
         return MicroBatch(
             layout=layout,
             temperature=samples[0].temperature,
-            predictors=self._joined(places[at - 1] for places, at in zip(layout.places, trained, strict=True)),
+            predictors=self._joined([predictors]),
+            predictors_on_the_host=predictors,
             targets=at_trained_tokens(sample.token_ids for sample in samples),
             arrays=arrays,
             tables=tables,

@@ -1,6 +1,7 @@
 """Runs samples through a model, a micro-batch at a time on every rank, and again in less memory if that runs out.
 
 Rank 0 plans the micro-batches and calls the public methods. Every rank then runs the one that ends in `_on_rank`.
+Each team of ranks gets a share of the micro-batches. Without context parallelism, a team is one rank.
 """
 
 import contextlib
@@ -70,6 +71,7 @@ class Passes:
         self.flops = FlopCount(policy.root.model, settings.context)
         self.memory = MemorySettings(config.micro_batch_tokens, config.activation_checkpointing)
         self._policy = policy
+        self._team = policy.team
         self._models = models
         self._optimizer = optimizer
         self._ranks = ranks
@@ -85,7 +87,7 @@ class Passes:
         """Returns the log-probabilities of the trained tokens, by group and by sample."""
         shares, by_rank = self._until_it_fits(self._models[model].packer, groups, self._score_on_rank, model)
         by_sample = {}
-        for share, logprobs in zip(shares, by_rank, strict=True):
+        for share, logprobs in zip(shares, by_rank[:: self._team.size], strict=True):
             remaining = iter(logprobs)
             for sample in itertools.chain(*share):
                 by_sample[id(sample)] = list(itertools.islice(remaining, sample.trained_tokens))
@@ -100,13 +102,14 @@ class Passes:
     def _until_it_fits(
         self, packer: Packer, groups: list[Samples], on_rank: Callable[..., T | OutOfMemory], *arguments: Any
     ) -> tuple[list[list[Samples]], T]:
-        """Returns each rank's micro-batches, and the result. Settings that saved memory stay for later calls."""
-        size = self._ranks.size
+        """Returns each team's micro-batches, and the result. Settings that saved memory stay for later calls."""
+        teams = self._ranks.size // self._team.size
         at_first = self.memory
         while True:
-            plan = packer.plan(groups, self.memory.micro_batch_tokens, size)
-            shares = [plan[rank::size] for rank in range(size)]
-            result = self._ranks.each(on_rank, [(share, *arguments) for share in shares])
+            plan = packer.plan(groups, self.memory.micro_batch_tokens, teams)
+            shares = [plan[team::teams] for team in range(teams)]
+            by_rank = [(share, *arguments) for share in shares for _ in range(self._team.size)]
+            result = self._ranks.each(on_rank, by_rank)
             if not isinstance(result, OutOfMemory):
                 break
             self._use_less_memory(result)
@@ -129,7 +132,7 @@ class Passes:
 
     @torch.no_grad()
     def _score_on_rank(self, share: list[Samples], name: ModelName) -> list[list[float]] | OutOfMemory:
-        """Returns, for each rank, the log-probabilities of all its trained tokens."""
+        """Returns, for each rank, the log-probabilities of all its team's trained tokens."""
         model = self._models[name]
         scored = []
 
@@ -162,8 +165,9 @@ class Passes:
         losses = loss_function(batch, logprobs)
         scale = self._ranks.size / divisor  # FSDP takes the mean over the ranks, and the sum is wanted
         (losses.loss.sum() * scale).backward()
-        totals.add({"loss": losses.loss / divisor, "entropy": entropy} | losses.to_sum, losses.to_max)
-        totals.counts.update({"tokens": len(batch.targets), "flops": self.flops(batch)})
+        if self._team.member == 0:  # the others have the same values
+            totals.add({"loss": losses.loss / divisor, "entropy": entropy} | losses.to_sum, losses.to_max)
+            totals.counts.update({"tokens": len(batch.targets), "flops": self.flops(batch)})
 
     def _run_share(
         self, share: list[Samples], one_pass: Callable[[Samples], None], packer: Packer
@@ -207,7 +211,9 @@ class Passes:
         out_of_memory.free_memory()
         if collectives:  # the other ranks wait in a collective, which a pass on a few tokens makes up for
             collectives.restart_pass()
-            one_pass([])
+            awaited = samples or FILLER
+            with self._team.catching_up(packer.size(awaited), sum(sample.trained_tokens for sample in awaited)):
+                one_pass([])
         return failure
 
 

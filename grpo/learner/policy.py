@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpo.config import LearnerConfig, LoraConfig
+from grpo.learner.distributed.context import Team
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
 from grpo.model import adapters, packs
@@ -83,11 +84,13 @@ class Policy:
         ranks.register(self._gather_on_rank, self._adapter_on_rank)
         self._skeleton: Any = None  # of the policy, which is built first
         self.collectives: Collectives | None = None  # with several ranks
+        self.team = Team()
         if ranks.size > 1:
             from grpo.learner.distributed import sharding
 
             mesh = sharding.new_mesh(ranks, device, hybrid=config.sharding == "hybrid")
             self.collectives = sharding.Collectives(mesh)
+            self.team = self.collectives.new_team(config.context_parallel)
         self.root = self._build(source, type_to_load(settings, dtype), partial(adapted, settings=settings))
         modules = self.root.model.named_modules()
         self._adapted: dict[str, Any] = {name: module for name, module in modules if hasattr(module, "merged_weight")}

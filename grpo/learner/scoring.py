@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from grpo.learner.distributed.context import Team, not_for_teams
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.packing import MicroBatch, Packed, Packer, Padded
 from grpo.learner.policy import LearnerSettings, Policy, Root
@@ -35,11 +36,15 @@ class Scoring:
         settings: LearnerSettings,
         device: torch.device,
         dtype: torch.dtype,
+        team: Team,
         vocabulary: int | None = None,
     ) -> None:
         """Takes for a teacher the policy's `vocabulary`, so that tokens which that can't sample get no probability."""
         self._root = root
+        self._team = team
         why_not_packed = root(partial(use_packed_attention, context=settings.context))
+        if why_not_packed and team.size > 1:  # its config did not tell, but a trial with its weights has
+            raise not_for_teams(source, why_not_packed)
         if why_not_packed:
             log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, why_not_packed)
         self.packer: Packer = Padded(device, dtype) if why_not_packed else Packed(device, dtype)
@@ -57,8 +62,11 @@ class Scoring:
 
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> tuple[Tensor, Tensor]:
         layout = batch.layout
-        with self._tower.showing(model, layout.media, layout.inputs, layout.inputs.get("grpo_attention")) as inputs:
-            logprobs, entropy = self._logprobs(model, replace(batch, layout=replace(layout, inputs=inputs)))
+        blocks = layout.inputs.get("grpo_attention")
+        own_places = self._team.own_places(layout.tokens)
+        with self._tower.showing(model, layout.media, layout.inputs, blocks, own_places) as inputs:
+            shown = replace(batch, layout=replace(layout, inputs=inputs))
+            logprobs, entropy = self._team.score(shown, partial(self._logprobs, model))
         return logprobs + self._tower.zero(model), entropy
 
 

@@ -3,9 +3,9 @@
 import inspect
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-# The most scores, for one head of one block, that plain matrix products may hold for the backward pass.
-_MAX_PLAIN_SCORES = 1100**2
+# The most scores, for one head of one block, that a mask or plain matrix products may hold for the backward pass.
+_MAX_KEPT_SCORES = 1100**2
+_STRIP = 256  # the queries that a larger block computes at once
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
 _MAX_KEPT_KEYS = 2  # for each token of a pack
 _MAX_FLASH_HEAD_SIZE = 256
@@ -40,11 +41,11 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sco
     """Computes attention under a mask.
 
     The query is [batch, key heads, heads for each, queries, size]; key and value are [batch, key heads, keys, size].
-    The mask is [batch, 1, 1, queries, keys], is added to the scores, and already holds the window.
+    The mask is [batch, 1, 1 or heads for each, queries, keys], is added to the scores, and already holds the window.
     """
     shape = query.shape[:-1]  # [batch, key heads, heads for each, queries]
     # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
-    plain_is_faster = query.is_cpu and query.dtype == torch.bfloat16 and mask[0].numel() <= _MAX_PLAIN_SCORES
+    plain_is_faster = query.is_cpu and query.dtype == torch.bfloat16 and mask.shape[-2:].numel() <= _MAX_KEPT_SCORES
     if plain_is_faster or not scoring.fits_fused_kernels:
         scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
         scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
@@ -78,6 +79,7 @@ class _Bundle:
 
     queries: Tensor  # [blocks, queries]: places in the pack
     keys: Tensor  # [blocks, keys]
+    lengths: list[tuple[int, int]]  # for each block, of its prefix and of all that it sees
 
 
 class _FlashLayout(NamedTuple):
@@ -108,7 +110,7 @@ class Blocks:
         positions = [torch.arange(len(seen))[-len(own) :] for own, seen in zip(self._own, self._seen, strict=True)]
         self.positions = torch.cat(positions).to(device, non_blocking=True)
         self._longest = max(map(len, self._seen))
-        self._masks: dict[int | None, list[Tensor]] = {}  # of the bundles, by window
+        self._masks: dict[tuple[int, int | None, int], Tensor] = {}  # by bundle, window and heads for each key head
         # The meta device stands for a GPU in the estimate of memory.
         self._flash = device.type != "cpu" and dtype == torch.bfloat16
         self._last_seen: Tensor | None = None  # for each token, the last position that it sees, if not its own
@@ -172,9 +174,6 @@ class Blocks:
     def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attends in a masked batch for each bundle. It takes and returns [tokens, heads, size]."""
         bundles, places = self._bundles
-        window = self._window(scoring)
-        if window not in self._masks:
-            self._masks[window] = [self._mask(bundle, window) for bundle in bundles]
         by_key_head = query.unflatten(1, (key.shape[1], -1))  # [tokens, key heads, heads for each, size]
         queries = _gather(by_key_head, [bundle.queries for bundle in bundles])
         key_places = [bundle.keys for bundle in bundles]
@@ -182,20 +181,61 @@ class Blocks:
         values = _gather(value, key_places)
         # From [blocks, key heads, heads for each, queries, size] to [blocks * queries, heads, size].
         outputs = [
-            attend(q, k, v, mask, scoring).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
-            for q, k, v, mask in zip(queries, keys, values, self._masks[window], strict=True)
+            self._by_bundle(index, q, k, v, scoring).movedim(-2, 1).flatten(0, 1).flatten(1, 2)
+            for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True))
         ]
         return torch.cat(outputs).index_select(0, places)
+
+    def _by_bundle(self, index: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Takes and returns the shapes of `attend`."""
+        bundle = self._bundles[0][index]
+        heads_for_each, queries = query.shape[2:4]
+        keys = key.shape[2]
+        if queries * keys > _MAX_KEPT_SCORES:
+            return self._by_strips(bundle, query, key, value, scoring)
+        window = self._window(scoring)
+        kind = (index, window, heads_for_each)
+        if kind not in self._masks:  # with a copy for each head, which each layer would otherwise make and keep
+            mask = self._mask(bundle.queries, slice(0, keys), window)
+            self._masks[kind] = mask.expand(-1, -1, heads_for_each, -1, -1).contiguous()
+        return attend(query, key, value, self._masks[kind], scoring)
+
+    def _by_strips(self, bundle: _Bundle, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Attends for a few queries at a time, and again in the backward pass, so memory grows only with the length."""
+        window = self._window(scoring)
+
+        def strip(places: Tensor, seen: slice, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Any:
+            return attend(query, key, value, self._mask(places, seen, window), replace(scoring, sinks=sinks))
+
+        outputs = []
+        for number, queries in enumerate(query.split(_STRIP, dim=3)):
+            own = slice(number * _STRIP, (number + 1) * _STRIP)
+            seen = self._seen_by(bundle, own, window)
+            work = partial(strip, bundle.queries[:, own], seen)
+            if any(part.requires_grad for part in (query, key, value)):
+                # Reentrant, as the estimate of memory does not take the same steps the second time.
+                work = partial(checkpoint, work, use_reentrant=True, preserve_rng_state=False)
+            outputs.append(work(queries, key[:, :, seen], value[:, :, seen], scoring.sinks))
+        return torch.cat(outputs, dim=3)
+
+    def _seen_by(self, bundle: _Bundle, queries: slice, window: int | None) -> slice:
+        """Returns the keys that these of a bundle's queries may see."""
+        # A query that pads a block has the position of the block's last token.
+        earliest = min(min(prefix + queries.start, seen - 1) for prefix, seen in bundle.lengths)
+        latest = max(min(prefix + queries.stop, seen) for prefix, seen in bundle.lengths)
+        first = max(earliest - window + 1, 0) if window else 0
+        return slice(first, latest if self._last_seen is None else bundle.keys.shape[1])
 
     def _window(self, scoring: Scoring) -> int | None:
         """Returns the layer's window, unless it hides nothing in this pack."""
         return scoring.window if scoring.window and scoring.window < self._longest else None
 
-    def _mask(self, bundle: _Bundle, window: int | None) -> Tensor:
+    def _mask(self, places: Tensor, seen: slice, window: int | None) -> Tensor:
+        """Takes the queries' places in the pack, as [blocks, queries], and the range of their blocks' keys."""
         # These are all positions, since a key's index in its block is its position.
-        keys = torch.arange(bundle.keys.shape[1], device=self._device)  # [keys]
-        queries = self.positions[bundle.queries]  # [blocks, queries]
-        last_seen = queries if self._last_seen is None else self._last_seen[bundle.queries]
+        keys = torch.arange(seen.start, seen.stop, device=self._device)  # [keys]
+        queries = self.positions[places]  # [blocks, queries]
+        last_seen = queries if self._last_seen is None else self._last_seen[places]
         allowed = keys <= last_seen[:, :, None]  # [blocks, queries, keys]
         if window:
             allowed &= keys > queries[:, :, None] - window
@@ -226,9 +266,9 @@ class Blocks:
             for index in members:
                 places[self._own[index]] = offset + torch.arange(len(self._own[index]))
                 offset += queries.shape[1]
-            bundles.append(
-                _Bundle(queries.to(self._device, non_blocking=True), keys.to(self._device, non_blocking=True))
-            )
+            queries, keys = (part.to(self._device, non_blocking=True) for part in (queries, keys))
+            lengths = [(seen - own, seen) for own, seen in map(sizes.__getitem__, members)]
+            bundles.append(_Bundle(queries, keys, lengths))
         return bundles, places.to(self._device, non_blocking=True)
 
 

@@ -69,14 +69,19 @@ class Tower:
             self._is_bidirectional = self._check(model)
 
     @contextlib.contextmanager
-    def showing(self, model: PreTrainedModel, media: Media, inputs: Inputs, blocks: Blocks | None) -> Iterator[Inputs]:
-        """Yields the inputs for a call of the model in which it sees the media, whose places are in the flat input."""
+    def showing(
+        self, model: PreTrainedModel, media: Media, inputs: Inputs, blocks: Blocks | None, part: Tensor | None = None
+    ) -> Iterator[Inputs]:
+        """Yields the inputs for a call of the model in which it sees the media, whose places are in the flat input.
+
+        If the caller will cut those inputs to some places of a pack, `part` has these places.
+        """
         if not media:
             yield inputs
             return
         if self._is_bidirectional is None:
             self._is_bidirectional = self._check(model)
-        with self._showing(model, media, inputs, blocks, self._is_bidirectional) as shown:
+        with self._showing(model, media, inputs, blocks, self._is_bidirectional, part) as shown:
             yield shown
 
     def zero(self, model: PreTrainedModel) -> Tensor | int:
@@ -87,7 +92,13 @@ class Tower:
 
     @contextlib.contextmanager
     def _showing(
-        self, model: PreTrainedModel, media: Media, inputs: Inputs, blocks: Blocks | None, is_bidirectional: bool
+        self,
+        model: PreTrainedModel,
+        media: Media,
+        inputs: Inputs,
+        blocks: Blocks | None,
+        is_bidirectional: bool,
+        part: Tensor | None = None,
     ) -> Iterator[Inputs]:
         features = self._features_of_all(model, media)
         is_image = _mask_of(media, inputs["input_ids"].shape)  # [rows, tokens], on the CPU
@@ -98,6 +109,10 @@ class Tower:
             blocks.see_each_other(is_image[0])
         elif is_bidirectional:
             shown["token_type_ids"] = is_image.to(model.device, torch.int64)
+        if part is not None:
+            feature_of_each_place = is_image[0].cumsum(0)[part] - 1
+            is_image = is_image[:, part]
+            features = features[:, feature_of_each_place[is_image[0]]]
         with _among_the_embeddings(model, features, is_image.to(model.device)):
             yield shown
 

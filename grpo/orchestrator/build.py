@@ -13,7 +13,7 @@ from grpo.config.root import Config
 from grpo.data.doubts import go_on, refuse
 from grpo.orchestrator.context import RunContext
 from grpo.orchestrator.inputs import Inputs, read_inputs
-from grpo.orchestrator.limits import check_agents_context
+from grpo.orchestrator.limits import check_agents_context, check_ranks
 from grpo.orchestrator.loop import BatchSource, TrainingLoop
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.resume import Start, begin, find_start
@@ -52,6 +52,7 @@ async def build(run: RunContext) -> Training | None:
     start = await run.disk_thread.call(find_start, run.config, inputs, run.folder, run.checkpoints)
     if not start:
         return None
+    check_ranks(run.config, ranks.size if ranks else 1)
     run = replace(run, config=run.config.with_steps(start.steps))
     start = await run.disk_thread.call(begin, start, run.config.learner.epochs, run.folder, run.checkpoints)
     await _show_to_the_outside(run)

@@ -12,6 +12,7 @@ from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.learner import objective
 from grpo.learner.distributed.ranks import Ranks
+from grpo.learner.layout import check_context_parallel
 from grpo.learner.learner import Learner
 from grpo.learner.policy import LearnerSettings
 from grpo.model import hardware
@@ -54,6 +55,7 @@ async def start_engines(
     ranks = ranks or Ranks()
     await thread.call(objective.find, config.learner.loss)  # a user's own shows its mistakes before the model loads
     settings = await thread.call(learner_settings, config, setup.learner_context, model.source)
+    await thread.call(check_context_parallel, model.source, settings, model.dtype)
     _log_the_learner(setup, ranks)
     may_run = Gate(is_open=bool(model.placement.learner.gpus))
 
@@ -141,6 +143,9 @@ def _log_the_learner(setup: Setup, ranks: Ranks) -> None:
     model = setup.config.model
     device = setup.model.placement.learner.device
     where = f"{ranks.size} ranks ({torch.device(device).type})" if ranks.size > 1 else device
+    team = setup.config.learner.context_parallel
+    if ranks.size > 1 and team > 1:
+        where += f", of which {team} share each micro-batch"
     adapters = f", with LoRA of rank {model.lora.rank}" if model.lora else ""
     log.info("Learner: %s on %s, in %s%s.", model.name, where, hardware.dtype_name(setup.model.dtype), adapters)
 

@@ -60,3 +60,18 @@ def check_agents_context(config: Config, of_the_model: int | None) -> None:
                 f"{task.key('agent.max_context')}: is {wanted:,}, beyond the model's context of {of_the_model:,} "
                 f"tokens. Set it to {of_the_model} or less."
             )
+
+
+def check_ranks(config: Config, ranks: int) -> None:
+    """Refuses a number of the learner's ranks that does not make whole teams for context parallelism."""
+    size = config.learner.context_parallel
+    if ranks % size:
+        cure = "to 1" if ranks == 1 else f"to a number that divides {ranks}"
+        raise InputError(f"{context_parallel_needs(size)} This run has {ranks}: start more, or set it {cure}.")
+
+
+def context_parallel_needs(size: int) -> str:
+    return (
+        f"learner.context_parallel: is {size}, so the learner's ranks must be a multiple of {size}, as with "
+        f"`GRPO_RANKS={size} launch/torchrun.sh CONFIG`."
+    )

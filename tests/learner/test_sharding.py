@@ -29,7 +29,12 @@ def whole(tensors):
 def as_rank(environment, folder, settings, work):
     os.environ.update(environment)
     ranks = Ranks.join(100)[0] if environment else Ranks()
-    learner = make_learner(folder, ranks=ranks, context=1100, **settings)
+    return serve(make_learner(folder, ranks=ranks, context=1100, **settings), work)
+
+
+def serve(learner, work):
+    """Rank 0 calls the first of `work` with the learner and the rest, and the others follow until that returns."""
+    ranks = learner.ranks
 
     def gradients():
         return whole({name: weight.gradient for name, weight in learner.policy.trained.items()})

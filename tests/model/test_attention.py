@@ -59,3 +59,26 @@ def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass
     ours = torch.autograd.grad(output.square().sum(), parts)
     theirs = torch.autograd.grad(expected.square().sum(), parts)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def with_gradients(blocks, parts, scoring):
+    leaves = [part.clone().requires_grad_() for part in parts]
+    *inputs, sinks = leaves
+    output = blocks._by_bundles(*inputs, attention.Scoring(0.3, *scoring[:2], sinks if scoring[2] else None))
+    output.square().sum().backward()
+    return output, [leaf.grad for leaf in leaves]
+
+
+@pytest.mark.parametrize("scoring", [(None, None, False), (5, None, True), (30, 2.0, False)])
+@pytest.mark.parametrize("has_an_image", [False, True])
+def test_long_blocks_give_in_strips_what_they_give_whole(monkeypatch, scoring, has_an_image):
+    """The three blocks that have a long prefix are one bundle, in which the shorter ones are padded."""
+    blocks = attention.Blocks([30, 29, 22, 26, 2], [0, 30, 35, 28, 3], torch.device("cpu"), torch.float32)
+    if has_an_image:
+        blocks.see_each_other((torch.arange(109) > 4) & (torch.arange(109) < 20))
+    torch.manual_seed(0)
+    parts = torch.randn(109, 6, 8), torch.randn(109, 2, 8), torch.randn(109, 2, 4), torch.randn(6)
+    whole = with_gradients(blocks, parts, scoring)
+    monkeypatch.setattr(attention, "_MAX_KEPT_SCORES", 100)
+    monkeypatch.setattr(attention, "_STRIP", 4)
+    torch.testing.assert_close(with_gradients(blocks, parts, scoring), whole, atol=1e-4, rtol=1e-4)

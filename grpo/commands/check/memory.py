@@ -18,6 +18,7 @@ from grpo.model import hardware
 from grpo.model.placement import ALONE, Devices, Kind, Placement
 from grpo.model.shape import cached_per_token
 from grpo.model.source import Source
+from grpo.orchestrator.limits import context_parallel_needs
 from grpo.orchestrator.model_setup import learner_settings
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ def show_memory(config: Config, source: Source, context: int, kind: Kind, placem
     estimate = partial(Memory, source, learner_settings(config, context, source), max(config.group_sizes))
     gpu_dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
     on_gpus = estimate(gpu_dtype)
+    on_gpus.check_context_parallel()
+    if config.learner.context_parallel > 1:
+        log.warning("%s", context_parallel_needs(config.learner.context_parallel))
     dtype_here = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
     here = on_gpus if dtype_here == gpu_dtype else estimate(dtype_here)
     try:

@@ -122,9 +122,7 @@ class Search:
         config = self.workload.config
         memory = self.workload.memory
         check_workers(config, host.largest_host(self.cluster))
-        if reason := memory.why_no_context_parallel(config.learner.context_parallel):
-            allowed = ", ".join(str(size) for size in (1, 2, 4, 8) if not memory.why_no_context_parallel(size))
-            raise InputError(f"learner.context_parallel: does not suit this model, as {reason}. It may be {allowed}.")
+        memory.check_context_parallel()
         if config.learner.activation_checkpointing and not memory.can_checkpoint:
             raise InputError("learner.activation_checkpointing: this model does not support it. Set it to false.")
 
@@ -228,7 +226,7 @@ class Search:
         # The longest episode sets the peak anyway, so micro-batches of that size cost nothing.
         sizes = sorted({max(tokens, context) for tokens in (1, _DEFAULTS.micro_batch_tokens, _LARGE_MICRO_BATCH)})
         together = math.gcd(split.learners, self.cluster.per_node) if self.cluster.nodes > 1 else split.learners
-        teams = [size for size in (1, 2, 4, 8) if together % size == 0 and not memory.why_no_context_parallel(size)]
+        teams = [size for size in (1, 2, 4, 8) if together % size == 0 and memory.can_share(size)]
         checkpointing = self._options("learner.activation_checkpointing", sorted({False, memory.can_checkpoint}))
         micro_batches = self._options("learner.micro_batch_tokens", sizes)
         for tokens, checkpoints in itertools.product(micro_batches, checkpointing):

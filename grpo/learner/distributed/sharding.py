@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -14,6 +15,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
 )
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from grpo.learner.distributed.context import Team
 from grpo.learner.distributed.ranks import COLLECTIVE_TIMEOUT, Ranks
 from grpo.model.unloaded import Blueprint
 
@@ -31,7 +33,7 @@ def new_mesh(ranks: Ranks, device: torch.device, hybrid: bool) -> DeviceMesh:
 
 
 class Collectives:
-    """Counts FSDP's collectives, so that a rank whose pass broke off can make up for those that it still owes.
+    """Counts a pass's collectives, so that a rank whose pass broke off can make up for those that it still owes.
 
     The other ranks wait for it in their next collective. But every pass makes the same ones in the same order, so it
     runs a pass on a few tokens, and leaves out those that it had made. A pass that goes well pays nothing for this.
@@ -57,6 +59,19 @@ class Collectives:
             module.set_custom_all_gather(_Counted(self, DefaultAllGather()))
             module.set_custom_reduce_scatter(_Counted(self, DefaultReduceScatter()))
         self._roots.append(root)
+
+    def new_team(self, size: int) -> Team:
+        """Returns this rank's team for context parallelism. Its ranks are neighbours, so as a rule on one node."""
+        if size == 1:
+            return Team()
+        group, _ = dist.new_subgroups(size, timeout=COLLECTIVE_TIMEOUT)
+
+        def all_to_all(sent: torch.Tensor) -> torch.Tensor:
+            received = torch.empty_like(sent)
+            self.make(dist.all_to_all_single, received, input=sent, group=group)
+            return received
+
+        return Team(size, group.rank(), all_to_all)
 
     def begin_pass(self, is_last: bool) -> None:
         self._made = 0
