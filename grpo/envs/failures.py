@@ -1,7 +1,7 @@
 """Decides what a failure of an agent or an environment costs: a penalty, the episode, or the run.
 
 the failure comes                       the episode is   the run ends
-after the model has answered            penalised        if no episode gets through any more
+after the model has answered            penalised        if no episode of training gets through
 before that, or with `on_error: drop`   dropped          past `max_failure_share`
 of something that others use too        dropped          past `max_failure_share`
 of a worker or a node that was lost     dropped          if nothing is left to train on
@@ -9,10 +9,10 @@ of a worker or a node that was lost     dropped          if nothing is left to t
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from grpo.types import Episode, Fate, Group
+from grpo.types import EVALUATION_EPOCH, Episode, Fate, Group
 from grpo.workers.budget import Failure
 from grpo.workers.executor import Runner
 from grpo.workers.wire import Outcome
@@ -55,6 +55,9 @@ class Failures:
             if not outcome:
                 continue
             failure = self._budget.failure(outcome, group, "the model's answers", ending.answers)
+            if ending.episode.cut_by:  # a parser's error does not say why the text has no end
+                cut = f"The episode was cut by {ending.episode.cut_by}."
+                failure = replace(failure, report=f"{failure.report}\n{cut}")
             if outcome.kind == "timed out":
                 self._counts[self._timeouts_key] += 1
             if ending.failure:
@@ -69,7 +72,9 @@ class Failures:
                 dropped.append(failure)
         self._budget.record(number, len(dropped) / len(endings), dropped[-1] if dropped else None)
         failed = dropped + penalized
-        self._budget.record_streak(number, len(endings), failed[-1] if len(failed) == len(endings) else None)
+        # An evaluation's set may be harder than any training, and the model before its warm start may fail on all.
+        counted = 0 if group.ref.epoch == EVALUATION_EPOCH else len(endings)
+        self._budget.record_streak(number, counted, failed[-1] if len(failed) == len(endings) else None)
 
     def _mark(self, episode: Episode, outcome: Outcome) -> None:
         episode.error = self._budget.describe(outcome)

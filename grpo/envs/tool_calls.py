@@ -27,7 +27,8 @@ class ToolCalls:
         if self._prefix == template.render(_QUESTION, tools=None):
             raise InputError(
                 f"{key}: the model's chat template ignores tools, so the model would never learn of them. "
-                "Set model.name to a model that calls tools, or describe them in the prompt and read the text yourself."
+                "Set model.name to a model that calls tools, or model.chat_template to a template that has them. Or "
+                "describe them in the prompt, and hold the reply to a JSON schema."
             )
         call = Call(next(iter(self.parameters)), {"a": PLACEHOLDER})
         turn, results = self.messages("", [call], ["b"])

@@ -67,6 +67,7 @@ class Scorer:
         self._has_several_turns = bool(task.environment or task.agent)
         self._group_numbers = itertools.count()
         self._last_penalty = Penalty()  # of the last group in training that the rewards have scored
+        self.has_scored = False  # an episode; until then the names of an agent's rewards are not known
         self._warn_once = cache(log.warning)
         # Since the last `pop_metrics`:
         self._counts: Counter[str] = Counter()
@@ -123,6 +124,7 @@ class Scorer:
         no_reward_applies = any(episode.fate is None and not episode.is_penalized for episode in group.episodes)
         has_only_a_teacher = self._task.has_teacher and not any(self._weights.values())
         if scored:
+            self.has_scored = True
             of_the_group = Penalty.among(scored, self._weights, self._task.rollout)
             of_the_group.give_to(penalized, self._weights)
             if group.ref.epoch != EVALUATION_EPOCH:

@@ -89,7 +89,7 @@ class Task:
         lacks_a_reward = any(episode.reward is None for episode in group.episodes if episode.fate is None)
         if lacks_a_reward and not grading.needs_reward:
             leave_out_truncated(group.episodes, self.settings)
-        elif grading.own_advantage:
+        elif grading.own_advantage and self.scorer.has_scored:  # until then all are penalised alike
             scored = scored_episodes(group.episodes, self.settings)
             values = await grading.own_advantage(scored, group.ref.seed(self.seed))
             set_advantages(group.episodes, values, self.settings)

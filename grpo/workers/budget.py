@@ -16,10 +16,13 @@ log = logging.getLogger(__name__)
 
 _WINDOW = 100
 _FIRST_GROUPS = 4
-_ALWAYS = 128  # episodes in a row. Where one in twenty gets through, so many fail in one run of 700.
+# Episodes in a row. Where one in twenty gets through, so many fail at the start of one run in 700. Once any has got
+# through it counts groups, since a long run will meet a few prompts in a row on which the model always fails.
+_ALWAYS = 128
 _REMEMBERED_GROUPS = 10_000
 _LOGGED_CHARACTERS = 20_000  # of a failure that the run survives
 _RECORDED_CHARACTERS = 2000  # of the same, in its episode's record
+_IF_THE_MODEL_IS_TO_BLAME = "If the model's answers are to blame, have it learn their form first, in a warm start."
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,10 @@ class FailureBudget:
         self.log(failure)
 
     def record_streak(self, number: int, episodes: int, failure: Failure | None) -> None:
-        """Takes a group's last failure if all of its episodes failed, penalised or not. Raises if they always do."""
+        """Takes a group's last failure if all of its episodes failed, penalised or not. Raises if they always do.
+
+        `episodes` are those that count. A group with none neither lengthens a streak nor breaks it.
+        """
         if failure is None:
             self._worked.add("")
             return
@@ -117,13 +123,15 @@ class FailureBudget:
             del failed[next(iter(failed))]
         earlier = itertools.takewhile(failed.__contains__, itertools.count(number, -1))
         later = itertools.takewhile(failed.__contains__, itertools.count(number + 1))
-        in_a_row = sum(failed[neighbour] for neighbour in (*earlier, *later))
+        sizes = [failed[neighbour] for neighbour in (*earlier, *later) if failed[neighbour]]
+        in_a_row = len(sizes) if self._worked else sum(sizes)
         if in_a_row >= _ALWAYS:
-            raise self._end_of_the_run(f"failed on {in_a_row} episodes in a row", failure)
+            unit = "groups" if self._worked else "episodes"
+            raise self._end_of_the_run(f"failed on {in_a_row} {unit} in a row", failure, _IF_THE_MODEL_IS_TO_BLAME)
 
-    def _end_of_the_run(self, excess: str, failure: Failure) -> RunError:
+    def _end_of_the_run(self, excess: str, failure: Failure, other_cure: str = "") -> RunError:
         what = self._what_happened(failure.outcome)
-        cure = self._cure(failure.outcome)
+        cure = f"{self._cure(failure.outcome)} {other_cure}".rstrip()
         return RunError(f"The {self._job.title} {excess}; on the last it {what}. {cure}\n{failure.report}")
 
     def _excess(self) -> str | None:
@@ -157,6 +165,13 @@ class FailureBudget:
         what = self._what_happened(outcome)
         log.debug("The %s %s.\n%s", self._job.title, what, shorten(failure.report, _LOGGED_CHARACTERS))
         if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
-            exception = f" ({shorten(outcome.detail.splitlines()[-1], 200)})" if outcome.kind == "raised" else ""
+            exception = f" ({shorten(_exception_in(outcome.detail), 200)})" if outcome.kind == "raised" else ""
             happened = f"The {self._job.title} {what}{exception}. {consequence}".rstrip()
             log.warning("%s That makes %d so far; a run keeps each in logs/run.log.", happened, self._failures)
+
+
+def _exception_in(traceback: str) -> str:
+    """Returns the line that names the exception. Its message may go on for more lines, as pydantic's do."""
+    _, has_a_frame, after_the_frame = traceback.rpartition('\n  File "')
+    lines = after_the_frame.splitlines()[1:] if has_a_frame else []
+    return next((line for line in lines if line[:1].strip()), traceback.splitlines()[-1])

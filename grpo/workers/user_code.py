@@ -50,7 +50,8 @@ def _import(source: str) -> ModuleType:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         cure = "Install it where grpo is installed." if isinstance(error, ImportError) else "Mend that file."
-        raise InputError(f"importing {source} failed{place}: {type(error).__name__}: {error}. {cure}") from error
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        raise InputError(f"importing {source} failed{place}: {cause}. {cure}") from error
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -1,6 +1,7 @@
 """Agents in their real processes: the gradient of their histories, and their faults."""
 
 import asyncio
+import re
 import shutil
 import textwrap
 import time
@@ -193,6 +194,30 @@ async def test_a_result_that_is_no_reward_ends_the_run(agent, result, said):
         await play()
 
 
+async def test_openais_agents_upload_no_traces(agent, monkeypatch):
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
+    code = """
+    import agents
+    def run(base_url, api_key):
+        asker(base_url, api_key)(user("a"))
+        return float(agents.trace("never started").export() is None)
+    """
+    play = await agent(code)
+    assert {episode.rewards["agent"] for episode in (await play()).episodes} == {1}
+
+
+async def test_the_warning_of_a_failure_names_its_exception(agent, caplog):
+    code = """
+    import pydantic
+    def run(base_url, api_key):
+        asker(base_url, api_key)(user("a"))
+        pydantic.TypeAdapter(int).validate_json("{")
+    """
+    play = await agent(code)
+    await play()
+    assert re.search(r"raised \(\S*ValidationError: 1 validation error", caplog.text)
+
+
 async def test_an_agent_that_never_reaches_the_model_is_told_so(agent):
     play = await agent("def run(base_url, api_key): return 1")
     with pytest.raises(RunError, match="Give its client the `base_url`"):  # noqa: PT012
@@ -204,6 +229,7 @@ async def test_an_agent_that_never_reaches_the_model_is_told_so(agent):
     ("settings", "said"),
     [
         ({"code": "def run(prompt): pass"}, "must take `base_url` and `api_key`"),
+        ({"code": "raise KeyError('OPENAI_API_KEY')"}, "inside the function.*agent.command"),
         ({"code": "def run(base_url, api_key, question): pass"}, "it needs `question`"),
         ({"command": ["no-such-program"]}, "there is no program no-such-program"),
     ],

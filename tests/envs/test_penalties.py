@@ -7,6 +7,8 @@ from grpo.monitor.metrics import by_task
 from grpo.rollout import drops
 from grpo.rollout.advantages import compute_advantages
 from grpo.rollout.figures import Score, summarize
+from grpo.rollout.task import Grading
+from grpo.types import EVALUATION_EPOCH
 
 REWARDS = """
 def turns(completions):
@@ -56,11 +58,38 @@ async def test_penalties_are_outside_the_budget_but_failing_always_ends_the_run(
     await played.play(*[["raise"]] * 100)
     with pytest.raises(RunError, match=r"(?s)failed on every group.*as told"):
         played.task.scorer.check_each_has_worked()
+    with pytest.raises(RunError, match=r"(?s)failed on 130 episodes in a row.*warm start.*as told"):
+        await played.play(*[["raise"]] * 30)
+
+
+async def test_once_an_episode_has_got_through_a_few_hard_prompts_do_not_end_the_run(world):
+    played = await world()
     await played.play(["bye"], ["raise"])
     played.task.scorer.check_each_has_worked()
-    await played.play(*[["raise"]] * 100)
-    with pytest.raises(RunError, match=r"(?s)failed on 130 episodes in a row.*as told"):
-        await played.play(*[["raise"]] * 30)
+    for _ in range(127):
+        await played.play(["raise"], ["raise"])
+    with pytest.raises(RunError, match="failed on 128 groups in a row"):
+        await played.play(["raise"], ["raise"])
+
+
+async def test_an_evaluation_may_fail_on_all_of_its_episodes(world):
+    played = await world()
+    group = await played.play(*[["raise"]] * 130, epoch=EVALUATION_EPOCH)
+    assert {episode.reward for episode in group.episodes} == {0}
+
+
+async def test_the_users_advantage_is_not_called_before_the_rewards_are_known(world):
+    async def by_name(episodes, _):
+        return [episode.rewards["environment"] + 1 for episode in episodes]
+
+    played = await world()
+    played.task.grading = Grading(own_advantage=by_name)
+    advantages = []
+    for first in (["raise"], earns(2), ["raise"]):
+        group = await played.play(first, ["raise"])
+        await played.task.compute_advantages(group)
+        advantages.append([episode.advantage for episode in group.episodes])
+    assert advantages == [[0, 0], [3, 1], [1, 1]]
 
 
 async def test_the_death_of_a_worker_with_several_open_calls_does_not_penalise_the_others(world):

@@ -59,9 +59,9 @@ class World:
             completions.append(Completion(request.prompt_ids, ids, [-1.0] * len(ids), reason, 4 + len(self.requests)))
         return completions
 
-    async def play(self, *scripts, row=1):
+    async def play(self, *scripts, row=1, epoch=0):
         self.scripts, self.task.settings = scripts, self.task.settings.model_copy(update={"group_size": len(scripts)})
-        self.group = await self.task.roll_out(RolloutRequest(0, PromptRef(0, row), 0), self[row], self)
+        self.group = await self.task.roll_out(RolloutRequest(0, PromptRef(epoch, row), 0), self[row], self)
         return self.group
 
     async def rewards(self, *scripts, row=1):

@@ -131,6 +131,8 @@ def _of_this_worker() -> tuple[Forks, _OwnProcesses, SharedProcesses]:
     path = os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{path}"
     _exempt_from_proxies("127.0.0.1")  # a client that is made at import reads the variables then
+    # Or `openai-agents` sends each conversation to OpenAI, under its episode's key, and a script waits for that.
+    os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
     allow_many_open_files()
     forks = Forks()
     return forks, _OwnProcesses(forks), SharedProcesses(forks)

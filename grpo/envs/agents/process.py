@@ -21,6 +21,10 @@ from grpo.workers.wire import SHOW_STACK, BadResult, Outcome
 from grpo.workers.worker import failed, is_async, maybe_await, without_a_loop
 
 OF_THE_ENDPOINT = ("base_url", "api_key", "model")
+_HOW_TO_GET_A_KEY = (
+    "Each episode has a key of its own, so make the policy's client inside the function, with the `base_url` and the "
+    "`api_key` that it gets. Or run a script as `agent.command`, which finds them in the usual variables."
+)
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,16 @@ class CommandFailed(Exception):
 
 
 def function_agent(use: str, args: dict[str, Any], columns: list[str]) -> Agent:
-    function = user_code.load(use)
+    try:
+        function = user_code.load(use)
+    except InputError as error:
+        if "api_key" not in str(error.__cause__).lower():
+            raise
+        raise InputError(f"{error} {_HOW_TO_GET_A_KEY}") from error
     offered = list(dict.fromkeys([*OF_THE_ENDPOINT, "prompt", "seed", "workdir", *columns]))
     names = accepted(function, args, offered)
     if not {"base_url", "api_key"} <= set(names):
-        raise InputError("it must take `base_url` and `api_key`, and give them to its client.")
+        raise InputError(f"it must take `base_url` and `api_key`. {_HOW_TO_GET_A_KEY}")
 
     def call(inputs: dict[str, Any]) -> Any:
         return function(**{name: inputs[name] for name in names}, **args)

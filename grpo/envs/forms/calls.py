@@ -102,6 +102,8 @@ class CallGrammar:
         whole = next(schemas.alternatives(schema, schema), {})
         required = schemas.required(whole)
         properties = whole.get("properties") or {}
+        if not isinstance(properties, dict):
+            raise BadForm(f"The `properties` of the tool {name} must be an object, with a schema for each argument")
         properties = properties | {key: {} for key in required if key not in properties}
 
         # Both are built from the last property backwards.
