@@ -1,7 +1,7 @@
 """Has a model's RMSNorm layers call torch's own, which on a GPU is one kernel where transformers launches eight."""
 
 import inspect
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,15 +11,22 @@ from torch import Tensor
 def fuse_norms(model: torch.nn.Module) -> None:
     """Switches each layer that computes a plain RMSNorm. Gemma's, which adds 1 to its weight, is one that stays."""
     for module in model.modules():
+        kind: Any = type(module)
         eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-        if type(module).__name__.endswith("RMSNorm") and eps and _is_plain(module, eps):
-            module.forward = partial(_forward, module, eps)
+        if kind.__name__.endswith("RMSNorm") and eps and _is_plain(module, eps):
+            module.__class__ = _fused(kind, eps)
 
 
-def _forward(module: Any, eps: float, inputs: Tensor) -> Any:
-    if inputs.dtype != module.weight.dtype:  # then the type of the result is the class's to choose
-        return type(module).forward(module, inputs)
-    return torch.nn.functional.rms_norm(inputs, module.weight.shape, module.weight, eps)
+@cache
+def _fused(kind: Any, eps: float) -> Any:
+    """Returns a subclass. With a `forward` for each module, torch.compile would compile each layer anew."""
+
+    def forward(module: Any, inputs: Tensor) -> Any:
+        if inputs.dtype != module.weight.dtype:  # then the type of the result is the class's to choose
+            return kind.forward(module, inputs)
+        return torch.nn.functional.rms_norm(inputs, module.weight.shape, module.weight, eps)
+
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def _is_plain(module: torch.nn.Module, eps: float) -> bool:
