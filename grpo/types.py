@@ -30,6 +30,9 @@ Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
 Chat = list[dict[str, Any]]  # messages, each with a `role` and a `content`
 FinishReason = Literal["stop", "length"]
 Arrays = dict[str, list[Any]]  # by name, each with an entry for each token: a number, a list of numbers, or bytes
+# By name, what the model is told while it predicts each token, such as the experts to use. An array's entries are
+# equally long, but for those of which nothing is known, which are empty. Nothing predicts a row's first token.
+InputArrays = dict[str, list[bytes]]
 
 OBJECT_FILE = "object.pickle"  # holds a function or a class that `grpo.train` was given
 OBJECT_DIGEST_FILE = "object.digest"  # beside it, a hash of its code that stays the same from process to process
@@ -108,6 +111,7 @@ class Completion:
     continues: bool = False  # its context is the episode's last row and then `prompt_ids`, which saves memory
     arrays: Arrays = field(default_factory=dict)  # whatever else the learner needs to know of each sampled token
     media: Media = ()  # among `prompt_ids`
+    input_arrays: InputArrays = field(default_factory=dict)  # for the tokens of `prompt_ids`, and then the sampled ones
 
     @property
     def context(self) -> ModelInput:
@@ -119,12 +123,35 @@ class Completion:
         return ModelInput(self.prompt_ids + self.token_ids, self.media)
 
     def with_context(self, context: ModelInput, continues: bool = False) -> Self:
-        return replace(self, prompt_ids=context.token_ids, media=context.media, continues=continues)
+        """Returns the completion with only the end of its context."""
+        left_out = len(self.prompt_ids) - len(context)
+        input_arrays = {name: entries[left_out:] for name, entries in self.input_arrays.items()}
+        return replace(
+            self, prompt_ids=context.token_ids, media=context.media, continues=continues, input_arrays=input_arrays
+        )
+
+    def following(self, earlier: Sequence["Completion"]) -> Self:
+        """Returns the completion with the earlier ones, which it continues, as a part of its context."""
+        context = ModelInput.joined([*(completion.whole for completion in earlier), self.context])
+        input_arrays = _joined_input_arrays([*earlier, self])
+        return replace(
+            self, prompt_ids=context.token_ids, media=context.media, continues=False, input_arrays=input_arrays
+        )
 
     def first(self, count: int) -> Self:
         """Returns the completion with only its first `count` sampled tokens."""
         arrays = {name: values[:count] for name, values in self.arrays.items()}
-        return replace(self, token_ids=self.token_ids[:count], logprobs=self.logprobs[:count], arrays=arrays)
+        input_arrays = {name: entries[: len(self.prompt_ids) + count] for name, entries in self.input_arrays.items()}
+        shortened = replace(self, token_ids=self.token_ids[:count], logprobs=self.logprobs[:count])
+        return replace(shortened, arrays=arrays, input_arrays=input_arrays)
+
+
+def _joined_input_arrays(completions: Sequence[Completion]) -> InputArrays:
+    joined: InputArrays = {name: [] for completion in completions for name in completion.input_arrays}
+    for name, entries in joined.items():
+        for completion in completions:  # one turn may have an array that another lacks
+            entries += completion.input_arrays.get(name) or [b""] * len(completion.whole)
+    return joined
 
 
 @dataclass(frozen=True)
@@ -133,6 +160,7 @@ class TrainingSample:
 
     A rollout's sample has the arrays `logprobs`, which are the generator's, and `advantages`. Any part may add
     another, and the loss then finds it in its micro-batch under the same name. No code between the two knows of it.
+    An input array likewise reaches the model's call, and has entries for the prompt too.
     """
 
     token_ids: list[int]  # the prompt's too
@@ -142,6 +170,7 @@ class TrainingSample:
     episode_tokens: int = 0  # the trained tokens in all rows of its episode; 0 if this is the only row
     temperature: float | None = None  # that it was sampled at, if that is not the run's
     media: Media = ()
+    input_arrays: InputArrays = field(default_factory=dict)
 
     @property
     def model_input(self) -> ModelInput:
@@ -166,10 +195,10 @@ class TrainingSample:
     def after(self, count: int) -> Self:
         """Returns the row without its first `count` tokens."""
         arrays = {name: values[count:] for name, values in self.arrays.items()}
+        input_arrays = {name: entries[count:] for name, entries in self.input_arrays.items()}
         rest = self.model_input[count:]
-        return replace(
-            self, token_ids=rest.token_ids, loss_mask=self.loss_mask[count:], arrays=arrays, media=rest.media
-        )
+        shortened = replace(self, token_ids=rest.token_ids, loss_mask=self.loss_mask[count:], media=rest.media)
+        return replace(shortened, arrays=arrays, input_arrays=input_arrays)
 
 
 def zeros_of(all_arrays: Iterable[Arrays]) -> dict[str, Any]:
@@ -260,7 +289,8 @@ class Episode:
                 arrays.setdefault(name, []).extend([zero] * unsampled + values)
         whole = ModelInput.joined(completion.whole for completion in row)
         policy_version = row[0].policy_version
-        return TrainingSample(whole.token_ids, loss_mask, arrays, policy_version, episode_tokens, media=whole.media)
+        sample = TrainingSample(whole.token_ids, loss_mask, arrays, policy_version, episode_tokens, media=whole.media)
+        return replace(sample, input_arrays=_joined_input_arrays(row))
 
     def add_array(self, name: str, values: Iterable[Any]) -> None:
         """Gives its training samples one more array. `values` has an entry for each sampled token, in their order."""

@@ -36,7 +36,7 @@ class LoraConfig(Section):
     alpha: Count = 32
     """An adapter's product is scaled by alpha / rank."""
     targets: list[Text] = []
-    """Names of the linear layers to adapt, as in [q_proj, v_proj]; when empty, all but the output layer."""
+    """The linear layers and stacks of experts to adapt, as in [q_proj, v_proj]; if empty, all but the output layer."""
 
 
 class VisionConfig(Section):
@@ -162,6 +162,8 @@ class LearnerConfig(Section):
     """Masked importance sampling: the same weight, but 0 outside of this range, as in [0.5, 5]."""
     kl_coef: Annotated[float, Field(ge=0)] = 0.0
     """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
+    replay_experts: Annotated[bool, Trait.FREE] = True
+    """In a mixture of experts, train each token through the experts that the generator chose for it."""
     micro_batch_tokens: Annotated[Count, Trait.FREE] = 4096
     """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
     activation_checkpointing: Annotated[bool, Trait.FREE] = False

@@ -124,7 +124,7 @@ class MultiTurn(Environment):
         room = min(request.max_new_tokens, first.tokens_left)
         own = replace(request.with_prompt(first.context), samples=len(alike), max_new_tokens=room, seed=seed)
         began = time.monotonic()
-        completions = await generator.generate(own)
+        completions = await generator.generate(replace(own, recorded=first.recorded))
         for state in alike:
             state.generation_seconds += time.monotonic() - began
         await self._all(map(self._after_turn, alike, completions))

@@ -9,6 +9,7 @@ from grpo.supervisor import Wait
 from grpo.types import Completion
 
 if TYPE_CHECKING:
+    from grpo.model.expert_choices import RoutingShape
     from grpo.model.weights import WeightStream
 
 REQUESTS_OPEN = Wait(
@@ -41,6 +42,8 @@ class Request:
     # Called in the event loop, with a completion's index and its new tokens, as they are sampled. It gets each once.
     on_tokens: Callable[[int, list[int]], None] | None = None
     media: Media = ()  # among `prompt_ids`; its completions have them too
+    recorded: int = 0  # the prompt's first tokens that earlier turns hold; their input arrays' entries may be empty
+    routing: "RoutingShape | None" = None  # a vLLM replica sets it, to have its server's choice of experts read
 
     @property
     def prompt(self) -> ModelInput:

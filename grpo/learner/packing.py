@@ -6,6 +6,7 @@ Each is built when it is asked for, and copied without waiting, so a GPU compute
 import heapq
 import itertools
 import math
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
@@ -79,6 +80,7 @@ class Packer:
 
     def micro_batch(self, samples: Samples) -> MicroBatch:
         layout = self._lay_out(samples)
+        layout = replace(layout, inputs=layout.inputs | self._input_arrays(samples, layout))
         trained = [np.flatnonzero(sample.loss_mask) for sample in samples]  # the positions, in each sample
         lengths = [len(positions) for positions in trained]
 
@@ -116,6 +118,20 @@ class Packer:
 
     def _lay_out(self, samples: Samples) -> Layout:
         raise NotImplementedError
+
+    def _input_arrays(self, samples: Samples, layout: Layout) -> dict[str, Tensor]:
+        """Returns the bytes of each entry where its token is predicted, as [rows, tokens, bytes]. The rest are 0."""
+        rows, width = layout.inputs["input_ids"].shape
+        tensors = {}
+        for name in {name for sample in samples for name in sample.input_arrays}:
+            size = max(len(entry) for sample in samples for entry in sample.input_arrays.get(name, ()))
+            flat = np.zeros(rows * width, f"S{size}")
+            for sample, places in zip(samples, layout.places, strict=True):
+                entries = sample.input_arrays.get(name, [])[1:]
+                flat[places[: len(entries)]] = entries
+            if size:
+                tensors[name] = self._joined([flat.view(np.uint8).reshape(rows, width, size)])
+        return tensors
 
     def _joined(self, parts: Iterable[NDArray[Any]]) -> Tensor:
         tensor = torch.from_numpy(np.concatenate(list(parts)))
@@ -232,7 +248,14 @@ class _Piece(NamedTuple):
 
 def _comparable(sample: TrainingSample) -> list[int]:
     """Returns what the model reads, for comparing with another sample. The last token predicts nothing."""
-    return sample.model_input.comparable[:-1]
+    numbers = sample.model_input.comparable[:-1]
+    for entries in sample.input_arrays.values():  # with other entries, the same tokens give other results
+        read = entries[1:]
+        for attachment in sample.media:  # it is shared as a whole, or not at all
+            first = attachment.places[0]
+            read[first] = b"".join(read[first : attachment.places[-1] + 1])
+        numbers = [number ^ (zlib.crc32(entry) << 32) for number, entry in zip(numbers, read, strict=True)]
+    return numbers
 
 
 def _input_length(sample: TrainingSample) -> int:

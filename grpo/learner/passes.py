@@ -51,7 +51,7 @@ class Backward:
     """Describes a forward and backward pass over a whole batch, on all ranks."""
 
     gradient_norm: float
-    sums: Counter[str]  # `loss`, `entropy`, `tokens`, `flops`, and the loss function's own
+    sums: Counter[str]  # `loss`, `tokens`, `flops`, the measures of scoring.py, and the loss function's own
     maxima: dict[str, float]
 
 
@@ -158,7 +158,7 @@ class Passes:
         model = self._models["policy"]
         batch = model.packer.micro_batch(samples or FILLER)
         with self._saving():
-            logprobs, entropy = model(batch)
+            logprobs, measures = model(batch)
         if not samples:
             (0 * logprobs.sum()).backward()
             return
@@ -166,7 +166,7 @@ class Passes:
         scale = self._ranks.size / divisor  # FSDP takes the mean over the ranks, and the sum is wanted
         (losses.loss.sum() * scale).backward()
         if self._team.member == 0:  # the others have the same values
-            totals.add({"loss": losses.loss / divisor, "entropy": entropy} | losses.to_sum, losses.to_max)
+            totals.add({"loss": losses.loss / divisor} | measures | losses.to_sum, losses.to_max)
             totals.counts.update({"tokens": len(batch.targets), "flops": self.flops(batch)})
 
     def _run_share(

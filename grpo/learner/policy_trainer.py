@@ -180,7 +180,10 @@ def _metrics_of(step: _Step) -> dict[str, float]:
         maxima = largest_of(maxima, backward.maxima)
     tokens = sums.pop("tokens")
     metrics = step.known_metrics | maxima | {"flops": sums.pop("flops"), "loss": sums.pop("loss") / len(step.passes)}
+    mismatch = sums.pop("expert_mismatch", 0)
     metrics |= {name: total / tokens for name, total in sums.items()}
+    if sums["replayed_share"]:  # which is so far the number of the replayed tokens
+        metrics["expert_mismatch"] = mismatch / sums["replayed_share"]
     if all(map(_is_finite, step.passes)):
         metrics["grad_norm"] = fmean(backward.gradient_norm for backward in step.passes)
     else:

@@ -136,6 +136,7 @@ def _capacity(setup: Setup) -> Capacity:
         setup.config.max_groups_in_flight * max(requests),
         # A synchronous run must give the same weights whether or not it was resumed.
         reuses_prefixes=setup.config.rollout.max_staleness > 0,
+        records_experts=setup.config.learner.replay_experts,
     )
 
 

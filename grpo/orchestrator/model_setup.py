@@ -16,6 +16,7 @@ from grpo.generator.vllm.server import VllmSettings, flags_in, generator_kind, w
 from grpo.learner.distillation import open_teacher
 from grpo.learner.policy import LearnerSettings
 from grpo.model import hardware
+from grpo.model.expert_choices import RoutingShape
 from grpo.model.placement import Kind, Placement, check_shared_memory, place, visible_gpus
 from grpo.model.shape import is_hybrid, longrope_threshold
 from grpo.model.source import Source
@@ -103,6 +104,7 @@ def vllm_settings(config: Config, source: Source, dtype: torch.dtype, context: i
         head_dtype=source.head_dtype,
         config_changes=source.config_changes,
         tokenizer=source.tokenizer.name_or_path,
+        routing=RoutingShape.of(source.config) if config.learner.replay_experts else None,
     )
 
 

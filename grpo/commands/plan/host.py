@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from grpo.commands.plan.cluster import Cluster
 from grpo.commands.plan.layout import Layout
 from grpo.commands.plan.workload import Workload
+from grpo.model.expert_choices import RoutingShape
 from grpo.orchestrator.limits import workers_bytes
 
 # Assumed: a process with torch and CUDA's libraries, and the part of vLLM that serves one GPU.
@@ -14,6 +15,7 @@ _SERVER_BYTES = 6e9
 _MOST_TIMES_THE_GPUS = 4
 _MOST_FOR_A_GPU = 256e9
 _CHECKPOINT_BYTES = 12  # for each trained parameter
+_ENTRY_BYTES = 41  # that Python adds to a string of bytes in a list
 
 
 def largest_host(cluster: Cluster) -> float:
@@ -30,9 +32,19 @@ def host_bytes(workload: Workload, layout: Layout) -> float:
     for_a_rank = _RANK_BYTES + memory.loading(sharded_over) + memory.on_the_host(sharded_over)
     serving = split.generators if split.cluster.nodes == 1 else split.cluster.per_node - ranks
     total = ranks * for_a_rank + serving * _SERVER_BYTES + workers_bytes(workload.config)
+    total += _routed_experts_bytes(workload)
     if split.is_shared or workload.config.generator.weight_sync == "files":  # two versions, in shared memory
         total += 2 * memory.weights
     return total
+
+
+def _routed_experts_bytes(workload: Workload) -> float:
+    """Returns the bytes of the generator's choices: for the episodes on their way, and the ranks' copy of a batch."""
+    routing = RoutingShape.of(workload.source.config)
+    if not routing or not workload.config.learner.replay_experts:
+        return 0
+    episodes = workload.config.max_episodes_in_flight + 2 * workload.episodes_per_step
+    return episodes * workload.episode.context * (routing.entry_bytes + _ENTRY_BYTES)
 
 
 def generator_host_bytes(cluster: Cluster) -> float:

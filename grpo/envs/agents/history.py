@@ -102,6 +102,6 @@ class History:
 def _as_a_row(turns: list[Turn]) -> list[Completion]:
     """Returns the completions of turns that continue each other. The first one gets its whole context."""
     first, *later = turns
-    earlier = first.parent.whole() if first.parent else ModelInput([])
-    opening = first.completion.with_context(earlier + first.completion.context)
+    _, *newest_first = first.ancestry()
+    opening = first.completion.following([turn.completion for turn in reversed(newest_first)])
     return [opening, *(replace(turn.completion, continues=True) for turn in later)]

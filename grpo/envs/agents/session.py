@@ -166,6 +166,7 @@ class AgentSession:
         self._tokens += room * call.choices
         request = replace(self._request.with_prompt(context), samples=call.choices, max_new_tokens=room, seed=seed)
         request = replace(request, grammar=grammar, stop=(*request.stop, *call.stop))
+        request = replace(request, recorded=len(context) - len(unseen))
         reader = codec.reader(call, request)
         drafts = [Draft(reader) for _ in range(call.choices) if call.stream]
         if drafts:

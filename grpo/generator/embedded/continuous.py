@@ -18,6 +18,8 @@ from transformers import PreTrainedModel
 from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.media import ModelInput
 from grpo.model.attention import Blocks, Scoring, additive_mask, attend
+from grpo.model.expert_choices import RoutingShape
+from grpo.model.routing import Recording
 from grpo.model.tower import Tower, position_shifts
 from grpo.types import shared_length
 
@@ -40,6 +42,7 @@ class _Prefix:
     token_ids: list[int] = field(default_factory=list)
     keys: list[Tensor] = field(default_factory=list)
     values: list[Tensor] = field(default_factory=list)
+    experts: list[bytes] = field(default_factory=list)  # that these were computed with
 
     def add_layer(self, key: Tensor, value: Tensor) -> None:
         """Takes the next layer's keys and values, from a pack that begins with this prompt."""
@@ -51,9 +54,20 @@ class ContinuousBatch:
     """Holds the groups that are being sampled, and their KV cache."""
 
     def __init__(
-        self, model: PreTrainedModel, tower: Tower, slots: int, width: int, length: int, reuses_prefixes: bool
+        self,
+        model: PreTrainedModel,
+        tower: Tower,
+        slots: int,
+        width: int,
+        length: int,
+        reuses_prefixes: bool,
+        routing: RoutingShape | None,
     ) -> None:
-        """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group."""
+        """Makes room for `slots` groups of `width` sequences, with `length` tokens in a group.
+
+        With `routing`, it records the experts that the model chooses.
+        """
+        self._routing = routing
         self._model = model
         self._tower = tower
         self._width = width
@@ -136,14 +150,15 @@ class ContinuousBatch:
             "input_ids": torch.tensor([pack.token_ids[known:]]).to(device),
             "position_ids": blocks.positions[None, known:],
         }
-        with self._tower.showing(self._model, pack.media, inputs, blocks) as shown:
+        recording = Recording(self._routing)
+        with self._tower.showing(self._model, pack.media, inputs | recording.arguments, blocks) as shown:
             logits = self._model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
+        experts = earlier.experts[:known] + recording.entries()  # for each token of the pack
+        _deal_experts(groups, experts, prefixes, piece_lengths)
+        latest.experts = experts[: len(latest.token_ids)]
         self._prefix = latest
         if pack.media:
-            shifts = position_shifts(inputs, shown)[0, ends].tolist()
-            for group, shift in zip(groups, shifts, strict=True):
-                for sequence in group:
-                    sequence.position_shift = shift
+            _shift_positions(groups, position_shifts(inputs, shown)[0, ends].tolist())
         group_of_each_sequence = [index for index, group in enumerate(groups) for _ in group]
         extend(list(itertools.chain(*groups)), logits[group_of_each_sequence])
         self._slots += map(_CacheSlot, groups, lengths)
@@ -212,9 +227,11 @@ class ContinuousBatch:
             output = output.movedim(3, 1).reshape(all_rows, 1, query.shape[1], -1)  # [all rows, 1, heads, size]
             return output if full else output.index_select(0, rows)
 
-        output = self._model(
-            tokens[:, None], position_ids=(positions + shifts)[:, None], use_cache=False, grpo_attention=attention
-        )
+        recording = Recording(self._routing)
+        inputs = {"input_ids": tokens[:, None], "position_ids": (positions + shifts)[:, None]}
+        output = self._model(**inputs, **recording.arguments, use_cache=False, grpo_attention=attention)
+        for sequence, entry in zip(going, recording.entries(), strict=False):
+            sequence.experts.append(entry)
         extend(going, output.logits[:, 0])
 
     def _allocate(self, like: Tensor) -> Tensor:
@@ -235,3 +252,18 @@ class ContinuousBatch:
             for cached in itertools.chain(*self._cache):
                 cached[gap, :, : slot.used] = cached[mover, :, : slot.used]
         del self._slots[count:]
+
+
+def _deal_experts(groups: list[list[Sequence]], entries: list[bytes], prefixes: list[int], lengths: list[int]) -> None:
+    """Gives each sequence its prompt's entries. A prompt is the pack's first tokens, and then a piece of its own."""
+    start = 0
+    for group, prefix, length in zip(groups, prefixes, lengths, strict=True):
+        for sequence in group:
+            sequence.experts = entries[:prefix] + entries[start : start + length]
+        start += length
+
+
+def _shift_positions(groups: list[list[Sequence]], shifts: list[int]) -> None:
+    for group, shift in zip(groups, shifts, strict=True):
+        for sequence in group:
+            sequence.position_shift = shift

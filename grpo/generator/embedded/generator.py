@@ -22,11 +22,13 @@ from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.grammars import Grammars
 from grpo.generator.protocol import REQUESTS_OPEN, Request
+from grpo.model.expert_choices import RoutingShape
 from grpo.model.fused import fuse_norms
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.head import has_float32_head, use_float32_head
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
+from grpo.model.routing import open_routers
 from grpo.model.shape import cached_per_token
 from grpo.model.source import Source
 from grpo.model.tower import Tower
@@ -53,6 +55,7 @@ class Capacity:
     group_size: int
     groups: int  # the most that can be in flight
     reuses_prefixes: bool = True  # if so, a prompt's rounding depends on the prompt before it
+    records_experts: bool = True  # of a mixture of experts, for the learner to replay
 
     @property
     def width(self) -> int:
@@ -227,14 +230,18 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
         use_float32_head(model)
     context = capacity.prompt_tokens + capacity.new_tokens
     token_bytes = model.dtype.itemsize * cached_per_token(model.config)
+    routing = RoutingShape.of(model.config) if capacity.records_experts else None
+    if routing and open_routers(model, routing):  # the learner warns, with this reason
+        routing = None
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
         slots = _cache_slots(model, devices, capacity, capacity.width * row_bytes)
-        return model, PaddedBatch(model, Tower(source, model), slots)
+        return model, PaddedBatch(model, Tower(source, model), slots, routing)
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
     slots = _cache_slots(model, devices, capacity, token_bytes * length)
-    batch = ContinuousBatch(model, Tower(source, model), slots, capacity.width, length, capacity.reuses_prefixes)
+    tower = Tower(source, model)
+    batch = ContinuousBatch(model, tower, slots, capacity.width, length, capacity.reuses_prefixes, routing)
     prepack(model)
     return model, batch
 

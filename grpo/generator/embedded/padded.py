@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.media import ModelInput
+from grpo.model.expert_choices import RoutingShape
+from grpo.model.routing import Recording
 from grpo.model.tower import Tower, position_shifts
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
@@ -26,7 +28,9 @@ def recurrent_state_bytes(model: PreTrainedModel) -> int:
 class PaddedBatch:
     """Starts groups together, padded on the left, and takes no more until all of them have finished."""
 
-    def __init__(self, model: PreTrainedModel, tower: Tower, slots: int) -> None:
+    def __init__(self, model: PreTrainedModel, tower: Tower, slots: int, routing: RoutingShape | None = None) -> None:
+        """With `routing`, it records the experts that the model chooses."""
+        self._routing = routing
         self._rows: list[Sequence] = []
         self._model = model
         self._tower = tower
@@ -52,6 +56,7 @@ class PaddedBatch:
         all_positions = (mask.cumsum(1) - 1).clamp(min=0)
         positions = all_positions[:, -tokens.shape[1] :] + shifts
         inputs = {"input_ids": tokens, "position_ids": positions}
+        recording = Recording(self._routing)
         with self._tower.showing(self._model, flat.media, inputs, None) as shown:
             output = self._model(
                 **shown,
@@ -60,7 +65,9 @@ class PaddedBatch:
                 use_cache=True,
                 logits_to_keep=1,
                 **self._cache,
+                **recording.arguments,
             )
+        self._note_experts(recording.entries(), tokens.shape[1])
         if flat.media:
             new_shifts = position_shifts(inputs, shown)[:, -1].tolist()
             for row, shift in zip(self._rows, new_shifts, strict=True):
@@ -74,6 +81,13 @@ class PaddedBatch:
         if all(row.over for row in self._rows):
             self._rows = []
             self._cache = {}
+
+    def _note_experts(self, entries: list[bytes], width: int) -> None:
+        """Takes the entries of all rows, which have `width` new tokens each, with the padding."""
+        for number, row in enumerate(self._rows, start=1):
+            if not row.over:
+                new_tokens = 1 if row.token_ids else len(row.request.prompt_ids)
+                row.experts += entries[number * width - new_tokens : number * width]
 
     def _start_rows(self, groups: list[list[Sequence]]) -> ModelInput:
         """Gives each sequence a row. Returns the padded prompts, one after the other."""

@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from grpo.errors import RunError
 from grpo.generator.grammars import Matcher
 from grpo.generator.protocol import Request
 from grpo.model import token_sets
+from grpo.model.expert_choices import EXPERTS
 from grpo.model.masks import Masks
 from grpo.model.token_sets import ALLOWED, EVERY_TOKEN, TokenSet
 from grpo.types import Completion, FinishReason
@@ -29,6 +30,7 @@ class Sequence:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     allowed: list[TokenSet] = field(default_factory=list)  # for each token, if its request is narrowed and trained
+    experts: list[bytes] = field(default_factory=list)  # for each token that the model has read, if they are recorded
     matcher: Matcher | None = None  # if its request has a grammar
     position_shift: int = 0  # of its sampled tokens, since the prompt's media may take fewer positions than tokens
     abandoned: bool = False
@@ -61,9 +63,9 @@ class Sequence:
         reason: FinishReason = "stop" if self.stopped else "length"
         prompt = self.request.prompt
         arrays = {ALLOWED: self.allowed} if self.allowed else {}
-        return Completion(
-            prompt.token_ids, self.token_ids, self.logprobs, reason, policy_version, arrays=arrays, media=prompt.media
-        )
+        input_arrays = {EXPERTS: [b"", *self.experts]} if self.experts and self.request.is_trained else {}
+        sampled = Completion(prompt.token_ids, self.token_ids, self.logprobs, reason, policy_version)
+        return replace(sampled, arrays=arrays, media=prompt.media, input_arrays=input_arrays)
 
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:

@@ -12,7 +12,7 @@ import msgspec
 
 from grpo.errors import RunError
 from grpo.generator.protocol import Request
-from grpo.generator.vllm.completions import Choices, check_ending, piece_of, sampling_settings
+from grpo.generator.vllm.completions import Choices, check_ending, check_input_arrays, piece_of, sampling_settings
 from grpo.generator.vllm.constraints import alternatives_for
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
@@ -23,7 +23,7 @@ from grpo.types import Completion, shared_length
 T = TypeVar("T")
 Report = dict[str, Any]  # what a method of the plug-in returns in one worker
 
-_LONGEST_REPLY = 1 << 30
+_LONGEST_REPLY = 1 << 32  # the routed experts of 64 completions of 32,768 tokens take a quarter of it
 CHECK_SECONDS = 5  # for a route that does not wait for the engine
 _RECONNECT_SECONDS = 30  # for which any other call waits for a network that is cut
 _PROBE_SECONDS = 15  # more than a connection may take
@@ -100,6 +100,7 @@ class Client:
         # The dispatcher bounds the number of requests, and the stall watch their time.
         self._http = HttpClient(most_bytes=_LONGEST_REPLY, key=token, direct=True)
         self._closed_because = "it was given up"
+        self._has_generate = False  # whether it has that route, as `check_routes` found
 
     async def __aenter__(self) -> Self:
         await self._http.__aenter__()
@@ -153,7 +154,8 @@ class Client:
                 f"The server at {self.url} lacks {', '.join(missing)}. "
                 f"It must be {VERSIONS}, started with VLLM_SERVER_DEV_MODE=1. {SET_UP}"
             )
-        if for_images and await self._lacks(_GENERATE):
+        self._has_generate = not await self._lacks(_GENERATE)
+        if for_images and not self._has_generate:
             raise RunError(
                 f"The server at {self.url} takes no images. Start it with --enable-scale-out, and without "
                 "--language-model-only or --skip-tokenizer-init. For `grpo generator`, set model.vision={}."
@@ -235,6 +237,7 @@ class Client:
                 raise ValueError(f"{len(pieces)} completions, for a request of {request.samples}")
             for piece in pieces:
                 check_ending(len(piece.token_ids), piece.finish_reason, request)
+                check_input_arrays(piece, len(piece.token_ids))
         return pieces
 
     async def stream(
@@ -244,13 +247,13 @@ class Client:
         policy_version: int,
         images: ImagePrompt | None,
         on_piece: Callable[[Completion], None],
-    ) -> None:
-        """Samples one completion, and hands over its tokens as they arrive."""
+    ) -> Completion:
+        """Samples one completion, and hands over its tokens as they arrive. Returns the last piece."""
         length = 0
-        has_ended = False
+        last_piece: Completion | None = None
 
         def on_line(line: bytes) -> None:
-            nonlocal length, has_ended
+            nonlocal length, last_piece
             if not line.startswith(b"data: {"):
                 return
             event = self._decode(line.removeprefix(b"data: "), Choices)
@@ -258,16 +261,18 @@ class Client:
                 raise Unavailable(f"a stream ended with {bytes(event.error)[:300].decode(errors='replace')}")
             for choice, piece in zip(event.choices, self._pieces(event, line, request, policy_version), strict=True):
                 length += len(piece.token_ids)
-                has_ended = choice.finish_reason is not None
-                if has_ended or length > request.max_new_tokens:
+                last_piece = piece if choice.finish_reason else None
+                if last_piece or length > request.max_new_tokens:
                     with self._reading(line):
                         check_ending(length, piece.finish_reason, request)
+                        check_input_arrays(piece, length)
                 on_piece(piece)
 
         route, body = self._sampling_call(request, cache_salt, images)
         await self._call("POST", route, json=body | {"stream": True}, on_line=on_line)
-        if not has_ended:
+        if not last_piece:
             raise Unavailable("a stream ended before its completion did")
+        return last_piece
 
     def _sampling_call(
         self, request: Request, cache_salt: str, images: ImagePrompt | None
@@ -278,6 +283,8 @@ class Client:
         if images:
             body |= {"token_ids": images.token_ids, "content_parts": images.parts(cache_salt)}
             return _GENERATE, body | {"sampling_params": sampling}
+        if request.routing and request.on_tokens and self._has_generate:  # the other route's streams lack the experts
+            return _GENERATE, body | {"token_ids": request.prompt_ids, "sampling_params": sampling}
         body |= {"prompt": request.prompt_ids, "return_tokens_as_token_ids": True}
         return "/v1/completions", body | sampling
 

@@ -1,13 +1,16 @@
 """Says in vLLM's terms what to sample, and reads the completions in its replies. A malformed one raises ValueError."""
 
+from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
 
 from grpo.generator.grammars import with_ending
 from grpo.generator.protocol import Request
+from grpo.generator.vllm import experts
 from grpo.http_client import Unavailable
-from grpo.types import Arrays, Completion, FinishReason
+from grpo.model.expert_choices import EXPERTS
+from grpo.types import Arrays, Completion, FinishReason, InputArrays
 
 # An array that is only on its way to constraints.py: each token's likeliest alternatives, still as JSON.
 ALTERNATIVES = "alternatives"
@@ -32,6 +35,7 @@ class Choice(msgspec.Struct):
     token_ids: list[int]
     logprobs: _Logprobs
     finish_reason: str | None = None
+    routed_experts: bytes | None = None  # in JSON, as base64
 
 
 class Choices(msgspec.Struct):
@@ -62,6 +66,8 @@ def sampling_settings(request: Request) -> dict[str, Any]:
         settings |= {"stop": request.stop[:_MOST_STOPS], "skip_special_tokens": False}
     if request.grammar is not None:
         settings["structured_outputs"] = {"grammar": with_ending(request)}
+    if request.routing:
+        settings["routed_experts_prompt_start"] = experts.first_wanted(request)
     return settings
 
 
@@ -85,9 +91,23 @@ def piece_of(choice: Choice, request: Request, policy_version: int, with_alterna
     stopped = at_stop_string or not request.stop_ids.isdisjoint(token_ids[-1:])
     reason: FinishReason = "stop" if stopped else "length"
     logprobs = cast(list[float], given)
-    return Completion(
-        request.prompt_ids, token_ids, logprobs, reason, policy_version, arrays=arrays, media=request.media
-    )
+    piece = Completion(request.prompt_ids, token_ids, logprobs, reason, policy_version, media=request.media)
+    return replace(piece, arrays=arrays, input_arrays=_input_arrays(choice, request))
+
+
+def _input_arrays(choice: Choice, request: Request) -> InputArrays:
+    """Returns the arrays of the whole completion, also if the choice has only a stream's last tokens."""
+    if not request.routing or choice.routed_experts is None:
+        return {}
+    return {EXPERTS: experts.entries_in(choice.routed_experts, request)}
+
+
+def check_input_arrays(completion: Completion, sampled: int) -> None:
+    """Checks that the arrays of a completion of so many tokens, or of its last piece, fit those tokens."""
+    tokens = len(completion.prompt_ids) + sampled
+    for entries in completion.input_arrays.values():
+        if len(entries) != tokens:
+            raise ValueError(f"routed experts for {len(entries) - 1} tokens, where the model has read {tokens - 1}")
 
 
 def check_ending(length: int, reason: FinishReason, request: Request) -> None:

@@ -14,12 +14,12 @@ import contextlib
 import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from grpo.errors import InputError, RunError
 from grpo.generator.protocol import Request
-from grpo.generator.vllm import health
+from grpo.generator.vllm import experts, health
 from grpo.generator.vllm.broadcast import Broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Report, WeightsVersion, on_loopback
 from grpo.generator.vllm.constraints import unfit_for_grammars, unfit_for_top_k
@@ -47,6 +47,7 @@ class PoolState:
     transfer: Broadcast | WeightFiles | None = None  # chosen at the first weight sync
     newest: WeightsVersion | None = None
     changed: Condition = field(default_factory=Condition)
+    has_warned_of_experts: bool = False
 
 
 class Replica:
@@ -95,15 +96,28 @@ class Replica:
 
     async def complete(self, request: Request, images: ImagePrompt | None) -> list[Completion]:
         """Sends the request to this server. Call it only while `serving`."""
+        request = self._with_routing(request)
         async with self._sampling(request) as (client, weights):
-            return await client.complete(request, weights.label, weights.number, images)
+            completions = await client.complete(request, weights.label, weights.number, images)
+        self._warn_if_without_experts(request, completions[0])
+        return completions
 
     async def stream(
         self, request: Request, images: ImagePrompt | None, on_piece: Callable[[Completion], None]
     ) -> None:
         """Is `complete` for one completion, whose tokens are handed over as they arrive."""
+        request = self._with_routing(request)
         async with self._sampling(request) as (client, weights):
-            await client.stream(request, weights.label, weights.number, images, on_piece)
+            last_piece = await client.stream(request, weights.label, weights.number, images, on_piece)
+        self._warn_if_without_experts(request, last_piece)
+
+    def _with_routing(self, request: Request) -> Request:
+        return replace(request, routing=self._pool.settings.routing) if request.is_trained else request
+
+    def _warn_if_without_experts(self, request: Request, completion: Completion) -> None:
+        if request.routing and not completion.input_arrays and not self._pool.has_warned_of_experts:
+            self._pool.has_warned_of_experts = True
+            log.warning("%s", experts.not_reported(self.client.url))
 
     @contextlib.asynccontextmanager
     async def _sampling(self, request: Request) -> AsyncIterator[tuple[Client, WeightsVersion]]:

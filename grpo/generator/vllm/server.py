@@ -19,7 +19,9 @@ from typing import Any
 from grpo.config import GeneratorConfig, SupervisorConfig
 from grpo.errors import InputError
 from grpo.generator.grammars import Grammars
+from grpo.generator.vllm import experts
 from grpo.generator.vllm.constraints import GRAMMAR_FLAGS, alternatives_for
+from grpo.model.expert_choices import RoutingShape
 from grpo.model.head import has_float32_head
 from grpo.model.placement import Devices, Kind
 from grpo.model.vision import Vision
@@ -69,6 +71,7 @@ class VllmSettings:
     head_dtype: str = "auto"  # the setting model.head_dtype
     config_changes: dict[str, Any] = field(default_factory=dict)  # that an adapter makes to the shape of `model`
     tokenizer: str | None = None  # an adapter may have its own
+    routing: RoutingShape | None = None  # if the learner replays the server's choice of experts
 
     @property
     def may_get_grammars(self) -> bool:
@@ -217,6 +220,10 @@ def _feature_flags(settings: VllmSettings, devices: Devices) -> list[str]:
         if not settings.has_stop_strings and not settings.may_get_grammars:
             flags.append("--skip-tokenizer-init")
         flags.append("--language-model-only")
+    if settings.routing and experts.can_report(flags_in(settings.config.args), bool(devices.gpus)):
+        flags.append(experts.FLAG)
+        if settings.has_agents and not settings.vision:  # only this flag's route has the experts in a stream
+            flags.append("--enable-scale-out")
     if not devices.gpus:
         flags += _CPU_FLAGS
         if settings.is_hybrid:  # vLLM can cache a hybrid model's prefixes only with chunked prefill

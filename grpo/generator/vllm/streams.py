@@ -59,6 +59,7 @@ class Stream:
         so_far.logprobs.extend(piece.logprobs[repeated:])
         for name, values in piece.arrays.items():
             so_far.arrays.setdefault(name, []).extend(values[repeated:])
+        so_far.input_arrays.update(piece.input_arrays)  # the last piece has them, for all tokens of all tries
         self._so_far = replace(so_far, finish_reason=piece.finish_reason, policy_version=policy_version)
         if new_tokens:
             self._on_tokens(self._index, new_tokens)
