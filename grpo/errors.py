@@ -9,6 +9,10 @@ class InputError(Exception):
     """Reports a bad config, data file or run folder. The message says where, what is wrong, and how to fix it."""
 
 
+class BadGrammar(InputError):
+    """Reports that a generator can't follow one request's grammar. Other requests are not affected."""
+
+
 class RunError(Exception):
     """Reports that a run can't go on, for a known reason. The message gives the reason and how to fix it."""
 

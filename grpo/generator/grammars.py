@@ -9,7 +9,7 @@ from typing import Any
 import llguidance
 import llguidance.hf
 
-from grpo.errors import InputError, shorten
+from grpo.errors import BadGrammar, InputError, shorten
 from grpo.generator.protocol import Request
 from grpo.model import token_sets
 from grpo.model.token_sets import TokenSet
@@ -69,7 +69,7 @@ class Grammars:
         self._as_set = functools.lru_cache(_SETS_KEPT)(token_sets.of_bits)
 
     def prepare(self, request: Request) -> Request:
-        """Compiles a request's grammar, or raises InputError. Returns the request as it is to be sampled.
+        """Compiles a request's grammar, or raises BadGrammar. Returns the request as it is to be sampled.
 
         A stop token that is ordinary text, such as a line break, could end the reply before it fits. So only the
         special ones stop it.
@@ -98,7 +98,7 @@ class Grammars:
         matcher = llguidance.LLMatcher(self._tokens, llguidance.grammar_from("lark", grammar), log_level=0)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise InputError(f"A reply's grammar can't be compiled: {_cause(matcher)}. Simplify its schema or choices.")
+            raise BadGrammar(f"A reply's grammar can't be compiled: {_cause(matcher)}. Simplify its schema or choices.")
         return matcher
 
 

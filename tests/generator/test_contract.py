@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 
-from grpo.errors import InputError
+from grpo.errors import BadGrammar
 from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
 from grpo.generator.embedded.padded import PaddedBatch
 from grpo.generator.embedded.sampling import Sequence
@@ -214,6 +214,16 @@ async def test_a_reply_is_cut_where_its_grammar_outgrows_llguidances_limits(serv
         assert (len(completion.token_ids), len(allowed_sets(completion)), completion.finish_reason) == (1, 1, "length")
 
 
+@pytest.mark.parametrize("served", [pytest.param("vllm", marks=real_vllm.MARKS)], indirect=True)
+async def test_vllm_fails_only_the_request_whose_grammar_outgrows_llguidances_limits(served):
+    generator, _ = served
+    schema = {"type": "object", "properties": {f"key{number}": {"type": "integer"} for number in range(600)}}
+    request = replace(REQUEST, stop_ids=STOPS, grammar=f"start: %json {json.dumps(schema)}")
+    with pytest.raises(BadGrammar, match="optional properties"):
+        await generator.generate(request)
+    assert len(await generator.generate(replace(request, grammar=CHOICES))) == REQUEST.samples
+
+
 async def test_top_k_and_top_p_name_the_tokens_that_they_kept(served):
     generator, model = served
     ways = [{"top_k": 1}, {"top_k": 30}, {"top_k": 60, "top_p": 0.6}, {"top_k": 2, "grammar": CHOICES}]
@@ -242,7 +252,7 @@ async def test_a_bad_grammar_fails_its_own_request_alone(served):
     generator, _ = served
     requests = [replace(REQUEST, stop_ids=STOPS, grammar=grammar) for grammar in ("start: missing", CHOICES)]
     refusal, reply = await asyncio.gather(*map(generator.generate, requests), return_exceptions=True)
-    assert isinstance(refusal, InputError)
+    assert isinstance(refusal, BadGrammar)
     assert "missing" in str(refusal)
     assert [completion.finish_reason for completion in reply] == ["stop"] * 4
 

@@ -10,7 +10,7 @@ from aiohttp import web
 from grpo.envs.agents import api
 from grpo.envs.agents.answers import Answer
 from grpo.envs.agents.api import ApiError, Call, Json, Reply, TextKey
-from grpo.envs.agents.session import Admitted, AgentSession
+from grpo.envs.agents.session import Admitted, AgentSession, Sampled
 from grpo.supervisor import Supervisor
 
 _KEEP_ALIVE_SECONDS = 2.0
@@ -28,7 +28,7 @@ class Exchange:
         self._response = web.StreamResponse()
         self._response.content_type = "text/event-stream" if is_a_stream else "application/json"
         self._unsent: list[bytes] = []
-        self._tasks: dict[Admitted, asyncio.Task[list[Answer]]] = {}
+        self._tasks: dict[Admitted, asyncio.Task[Sampled]] = {}
 
     async def sample(self, calls: list[Call], supervisor: Supervisor, pause: Callable[[], float]) -> list[Reply]:
         """Returns the replies to the calls. `pause` gives the seconds between two pieces of a stream."""
@@ -92,13 +92,18 @@ class Exchange:
     def _answers(self) -> dict[Admitted, list[Answer]]:
         """Returns the answers, or raises if the agent can't be given them."""
         transport = self._transport()
+        refusal = None
         # A task that has failed has ended the run.
         if self._session.is_open and not any(task.cancelled() or task.exception() for task in self._tasks.values()):
-            answers = {admitted: task.result() for admitted, task in self._tasks.items()}
-            if all(admitted.has_drafted(answers[admitted]) for admitted in answers):
+            results = {admitted: task.result() for admitted, task in self._tasks.items()}
+            refusal = next((result for result in results.values() if isinstance(result, ApiError)), None)
+            answers = {admitted: result for admitted, result in results.items() if isinstance(result, list)}
+            if not refusal and all(admitted.has_drafted(answers[admitted]) for admitted in answers):
                 return answers
         if not self._response.prepared:
-            raise no_episode()
+            raise refusal or no_episode()
+        if refusal:  # its status has been sent, so only the log can tell
+            self._session.note_refusal(refusal)
         transport.close()
         raise ConnectionAbortedError
 

@@ -15,6 +15,7 @@ from grpo.envs.agents.api import ApiError, Call, Reply
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.history import History, Turn
 from grpo.envs.environment import MAX_NEW_TOKENS, MOST_CHARACTERS
+from grpo.errors import BadGrammar
 from grpo.generator.protocol import Generator, Request
 from grpo.media import ModelInput
 from grpo.supervisor import Supervisor, Thread, clock
@@ -27,6 +28,8 @@ _MOST_NOTES = 100
 _SHORT_ANSWER = 256  # tokens, which take less time to decode than to hand to the thread
 _MOST_COUNTED = 1_000_000  # characters whose tokens are counted; more would hold up the other episodes
 _ITS_OWN_LIMIT = "max_tokens"  # which the agent has chosen, so it is no truncation of the episode
+
+Sampled = list[Answer] | ApiError  # an answer for each choice, or why the generator has refused the call
 
 
 @dataclass
@@ -95,7 +98,7 @@ class AgentSession:
         self._request = request
         self._index = index
         self._by_id: dict[str, Chat] = {}  # the conversation that each reply ends
-        self._sampling: dict[Admitted, asyncio.Task[list[Answer]]] = {}  # until its answers are kept or dropped
+        self._sampling: dict[Admitted, asyncio.Task[Sampled]] = {}  # until its answers are kept or dropped
         self._unreadable_calls = 0
         self._has_failed: dict[str, bool] = {}  # by the id of each call of a tool that the agent has got
         self._requests = 0  # with those that were refused
@@ -226,12 +229,12 @@ class AgentSession:
         limit = min(rooms, key=rooms.__getitem__)
         return limit, rooms[limit]
 
-    def start(self, admitted: Admitted, supervisor: Supervisor) -> asyncio.Task[list[Answer]]:
+    def start(self, admitted: Admitted, supervisor: Supervisor) -> asyncio.Task[Sampled]:
         """Starts to sample. The caller then keeps the answers, or gives up on them."""
         self._sampling[admitted] = supervisor.spawn("agent's call", self._sample(admitted))
         return self._sampling[admitted]
 
-    async def _sample(self, admitted: Admitted) -> list[Answer]:
+    async def _sample(self, admitted: Admitted) -> Sampled:
         request = admitted.request
         read = admitted.reader.answer
         answers = []
@@ -240,6 +243,8 @@ class AgentSession:
                 is_short = len(sampled.token_ids) <= _SHORT_ANSWER
                 answers.append(read(sampled) if is_short else await self.thread.call(read, sampled))
             return answers
+        except BadGrammar as error:  # raised here, it would end the run
+            return ApiError(str(error), "invalid_schema")
         finally:  # the whole room was set aside, since calls may run side by side
             used = sum(len(answer.completion.token_ids) for answer in answers)
             self._tokens -= request.samples * request.max_new_tokens - used
@@ -281,6 +286,8 @@ class AgentSession:
         broken_off = [(admitted, task) for admitted, task in self._sampling.items() if admitted.has_sent_text]
         results = await asyncio.gather(*(task for _, task in broken_off))
         for (admitted, _), answers in reversed(list(zip(broken_off, results, strict=True))):
+            if isinstance(answers, ApiError):
+                continue
             for draft, answer in zip(admitted.drafts, answers, strict=True):
                 if draft.sent_tokens and draft.is_part_of(answer):
                     sent = await self.thread.call(draft.broken_off, answer)

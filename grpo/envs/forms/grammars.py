@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _CACHED_GRAMMARS = 256
 _TAIL_TOKENS = 24  # of a prompt: enough for any marker of thinking, even as a token for each byte
 _AFTER_THINKING = r"/[ \n]{1,2}/?"
+_PLACE_IN_THE_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")  # which the user never sees
 # gpt-oss thinks in one message, and then begins another, for its answer or for a call.
 _ANALYSIS = "<|channel|>analysis<|message|>"
 _NEXT_MESSAGE = "<|end|><|start|>assistant"
@@ -77,7 +79,8 @@ class Grammars:
         lark = Lark(self._special_ids, form.lenient)
         grammar = lark.grammar(f"{self._thinking(lark, last_marker)} {self._reply(lark, form, tool_calls)}")
         if problem := LLMatcher.validate_grammar(grammar, self._vocabulary):
-            raise BadForm(f"The schema can't be enforced: {shorten(problem.splitlines()[0], 300)}")
+            cause = _PLACE_IN_THE_GRAMMAR.sub("", problem.splitlines()[0])
+            raise BadForm(f"The schema can't be enforced: {shorten(cause, 300)}")
         return grammar
 
     def _thinking(self, lark: Lark, last_marker: str | None) -> str:

@@ -5,16 +5,18 @@ weights that will be gone, so the server names them: they are its top log-probab
 """
 
 import math
+import re
 from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
-from grpo.errors import RunError
+from grpo.errors import BadGrammar, RunError
 from grpo.generator.grammars import Grammars, Matcher
 from grpo.generator.protocol import Request
 from grpo.generator.vllm.completions import ALTERNATIVES
+from grpo.http_client import Unavailable
 from grpo.model import token_sets
 from grpo.model.token_sets import ALLOWED, TokenSet
 from grpo.types import Completion
@@ -28,6 +30,8 @@ NUCLEUS_NEEDS_A_BOUND = (
     "rollout.top_p: the learner must know the tokens that were kept, and vLLM can name only a bounded number of them. "
     "Set rollout.top_k too, such as 50, or set generator.backend=transformers."
 )
+# All that vLLM says when its engine has ended one request. An engine that has died gives another message.
+_ENDED_BY_THE_ENGINE = re.compile(r'"message": ?"Internal server error"|ended a request with .error.')
 _IMPOSSIBLE = -9999.0  # vLLM's log-probability for -inf
 _ROOM_FOR_TIES = 16  # top-k keeps every token that ties with the kth, and in bfloat16 several do
 
@@ -71,6 +75,15 @@ def unfit_for_grammars(server: dict[str, Any]) -> str | None:
             f"Install llguidance=={ours} beside it"
         )
     return None
+
+
+def raise_if_the_grammar_is_to_blame(request: Request, error: Unavailable) -> None:
+    """Tells a grammar that has outgrown llguidance's limits from a failure of the server, which a retry could mend."""
+    if request.grammar is not None and _ENDED_BY_THE_ENGINE.search(str(error)):
+        raise BadGrammar(
+            "vLLM could not follow a reply's grammar to its end, and its log says why. Simplify the schema, such as by "
+            "giving an object fewer optional properties, or an `anyOf` fewer alternatives."
+        ) from error
 
 
 def with_allowed_tokens(completion: Completion, request: Request, grammars: Grammars, vocabulary: int) -> Completion:

@@ -22,7 +22,7 @@ from grpo.generator.protocol import Request
 from grpo.generator.vllm import experts, health
 from grpo.generator.vllm.broadcast import Broadcast
 from grpo.generator.vllm.client import SET_UP, Client, Report, WeightsVersion, on_loopback
-from grpo.generator.vllm.constraints import unfit_for_grammars, unfit_for_top_k
+from grpo.generator.vllm.constraints import raise_if_the_grammar_is_to_blame, unfit_for_grammars, unfit_for_top_k
 from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.server import VllmSettings, flags_in, log_tail, rounding_flags, warn_of_rounding
@@ -140,6 +140,7 @@ class Replica:
             finally:
                 self._requests_sent -= 1
         except Unavailable as error:
+            raise_if_the_grammar_is_to_blame(request, error)
             if self.loaded and client is self.client:
                 self._suspect = True
                 self._pool.changed.notify()

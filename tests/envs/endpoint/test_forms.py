@@ -2,11 +2,13 @@
 
 import json
 
+import aiohttp
 import llguidance
 import llguidance.hf
 import openai
 import pytest
 
+from grpo.errors import BadGrammar
 from tests.support.agents.with_openai import PARAMETERS
 from tests.support.world import QUESTION, template
 
@@ -142,3 +144,21 @@ async def test_a_form_that_makes_no_sense_is_refused_and_the_run_goes_on(episode
         with pytest.raises(openai.BadRequestError):
             await played.client.post(route, body=body, cast_to=object)
     assert played.requests == []
+
+
+async def test_a_grammar_that_the_generator_cannot_follow_costs_only_its_call(episode):
+    played = episode("fine")
+    usual = played.generate
+
+    async def generate(request):
+        if request.grammar:
+            raise BadGrammar("It is too large.")
+        return await usual(request)
+
+    played.generate = generate
+    with pytest.raises(openai.BadRequestError, match="too large"):
+        await played.chat(extra_body={"guided_json": SCHEMA})
+    with pytest.raises(aiohttp.ClientPayloadError):
+        _ = [event async for event in played.events("chat/completions", messages=QUESTION, guided_json=SCHEMA)]
+    assert (await played.chat()).message.content == "fine"
+    assert len(played.samples()) == 1
