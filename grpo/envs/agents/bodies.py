@@ -15,6 +15,7 @@ _CONSTRAINTS = ("logit_bias", "allowed_token_ids", "bad_words", "use_beam_search
 _OTHER_FORMS = ("guided_regex", "guided_grammar", "structural_tag")
 _UNSUPPORTED = ("functions", "audio", "background", "conversation", "suffix", "mcp_servers", "container")
 _ANY_OBJECT = {"type": "object"}
+_NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 
 _Choices = Annotated[list[str], msgspec.Meta(min_length=1)]
 
@@ -28,7 +29,8 @@ class Function(msgspec.Struct):
     strict: bool | None = None  # its calls must fit the parameters
 
     def as_tool(self) -> Json:
-        described = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        parameters = self.parameters or _NO_PARAMETERS  # a request may leave them out, but some templates need them
+        described = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": {key: value for key, value in described.items() if value is not None}}
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from grpo.errors import BadGrammar
 from tests.support.agents.with_openai import PARAMETERS
-from tests.support.world import QUESTION, template
+from tests.support.world import HERMES, QUESTION, template
 
 LOOK = {"name": "look", "parameters": PARAMETERS}
 LEAP = {"name": "leap", "parameters": PARAMETERS}
@@ -162,3 +162,10 @@ async def test_a_grammar_that_the_generator_cannot_follow_costs_only_its_call(ep
         _ = [event async for event in played.events("chat/completions", messages=QUESTION, guided_json=SCHEMA)]
     assert (await played.chat()).message.content == "fine"
     assert len(played.samples()) == 1
+
+
+async def test_a_tool_without_parameters_suits_a_template_that_lists_them(episode):
+    lists_them = "{% for tool in tools or [] %}{{ tool.function.parameters.properties | list }}{% endfor %}"
+    played = episode('<tool_call>{"name": "stop", "arguments": {}}</tool_call>', template=lists_them + HERMES)
+    answer = await played.chat(tools=[{"type": "function", "function": {"name": "stop"}}], tool_choice="required")
+    assert answer.message.tool_calls[0].function.name == "stop"
