@@ -2,8 +2,8 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -37,25 +37,25 @@ class WeightStream:
         for names in _by_layer(self.skeleton.state_dict()):
             yield from self.read(names).items()
 
-    def as_saved(self) -> Iterator[tuple[str, Tensor]]:
-        """Yields the tensors with the names and shapes that `save_pretrained` would give them, which vLLM expects."""
+    def as_saved(self, unconverted: Mapping[str, str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yields the tensors with the names and shapes that `save_pretrained` would give them, which vLLM expects.
+
+        Those in `unconverted` keep their shapes, and get the names that it has for them.
+        """
         unsaved = self.skeleton._keys_to_ignore_on_save or ()
         state = {name: tensor for name, tensor in self.skeleton.state_dict().items() if name not in unsaved}
         for names in _by_layer(remove_tied_weights_from_state_dict(state, self.skeleton)):
-            yield from revert_weight_conversion(self.skeleton, self.read(names)).items()
+            yield from self._layer_as_saved(names, unconverted or {}).items()
 
     def without_values(self) -> "WeightStream":
         """Returns a stream of the same names, shapes and types, on the meta device."""
         state = self.skeleton.state_dict()
         return WeightStream(self.skeleton, lambda names: {name: state[name].to("meta") for name in names})
 
-    def saved_names(self) -> dict[str, str]:
-        """Returns the name in `as_saved` of each tensor that saving does no more to than to rename it."""
-        state = self.skeleton.state_dict()
-        # A tensor that saving only renames comes out as the same object.
-        names = {id(tensor): name for name, tensor in state.items()}
-        saved = replace(self, read=lambda wanted: {name: state[name] for name in wanted}).as_saved()
-        return {names[id(tensor)]: name for name, tensor in saved if id(tensor) in names}
+    def _layer_as_saved(self, names: list[str], unconverted: Mapping[str, str]) -> dict[str, Tensor]:
+        tensors = self.read(names)
+        renamed = {unconverted[name]: tensors.pop(name) for name in names if name in unconverted}
+        return {**renamed, **revert_weight_conversion(self.skeleton, tensors)}
 
 
 def skeleton_of(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:

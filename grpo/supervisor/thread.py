@@ -26,12 +26,14 @@ class Thread:
         # Each caller awaits its call, so the queue is never longer than the number of tasks.
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"grpo {name}", daemon=True)
+        self._is_closed = False
 
     async def __aenter__(self) -> Self:
         self._thread.start()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self._is_closed = True
         self._calls.put(None)
         if not await _have_ended([self._thread], _JOIN_SECONDS):
             log.debug("The thread %r is still busy; it ends when its call returns.", self._thread.name)
@@ -45,6 +47,14 @@ class Thread:
         except asyncio.CancelledError:
             future.add_done_callback(_log_late_error)
             raise
+
+    def submit(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Starts a call for another thread, which must wait for its result before it submits the next."""
+        if self._is_closed:
+            raise RuntimeError(f"the thread {self._thread.name!r} has ended")
+        future: Future[T] = Future()
+        self._calls.put((future, partial(function, *args)))
+        return future
 
     def _serve(self) -> None:
         while call := self._calls.get():

@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import InputError, RunError
+from grpo.generator.vllm import gathering
 from grpo.generator.vllm.client import is_torn
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST, ROUNDING
+from tests.generator.test_gathering import new_gatherer, send, two_ends
 from tests.support import naive, tiny
 from tests.support.scripted_server import COMPLETE, JOIN, LOAD, RECEIVE, Fault, ScriptedServer
 
@@ -45,7 +47,7 @@ def test_the_tensors_are_those_that_a_saved_model_has(tmp_path, kind, changes):
 
 
 async def test_buckets_carry_any_type_shape_and_layout(monkeypatch):
-    monkeypatch.setattr(grpo_wire, "_BUCKET_BYTES", 100)
+    monkeypatch.setattr(gathering, "_BUCKET_BYTES", 100)
     tensors = {
         "odd": torch.randn(3).bfloat16(),
         "scalar": torch.tensor(7),
@@ -54,22 +56,18 @@ async def test_buckets_carry_any_type_shape_and_layout(monkeypatch):
         "empty": torch.empty(0, 4),
         "flags": torch.tensor([True, False, True]),
     }
-    cpu = torch.device("cpu")
-    sender = grpo_wire.Group.host("127.0.0.1", 2, False, cpu)
-    receiver = grpo_wire.Group(grpo_wire.Rendezvous(**vars(sender.rendezvous) | {"rank": 1}), cpu)
-    await asyncio.gather(asyncio.to_thread(sender.join), asyncio.to_thread(receiver.join))
-    with pytest.raises(ConnectionRefusedError):  # once the members are in, nobody else gets in
-        socket.create_connection(("127.0.0.1", sender.rendezvous.port))
     checksum = grpo_wire.Checksum()
-    sent, received = await asyncio.gather(
-        asyncio.to_thread(sender.send, tensors.items()), asyncio.to_thread(dict, checksum.passing(receiver.receive()))
-    )
+    async with new_gatherer() as gatherer, two_ends() as (sender, receiver):
+        with pytest.raises(ConnectionRefusedError):  # once the members are in, nobody else gets in
+            socket.create_connection(("127.0.0.1", sender.rendezvous.port))
+        sending = asyncio.to_thread(send, gatherer, sender, tensors.items())
+        sent, received = await asyncio.gather(sending, asyncio.to_thread(dict, checksum.passing(receiver.receive())))
+        sender.close()
+        with pytest.raises(grpo_wire.Interrupted):
+            next(receiver.receive())
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
     assert sent == str(checksum)
     assert len({tensor.untyped_storage().data_ptr() for tensor in received.values()}) == 3
-    sender.close()
-    with pytest.raises(grpo_wire.Interrupted):
-        next(receiver.receive())
 
 
 async def test_all_workers_of_all_replicas_get_it_at_once_in_a_group_that_is_kept(attach, scripted, tiny_model):

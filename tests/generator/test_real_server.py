@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from grpo import RunError
+from grpo.generator.vllm import gathering
 from grpo.generator.vllm.client import Client, is_torn
 from grpo.generator.vllm.plugin import grpo_wire
 from grpo.model.weights import WeightStream
@@ -70,11 +71,11 @@ async def test_a_tensor_that_is_withheld_is_named(client, tmp_path, withheld):
 async def test_a_broadcast_that_breaks_off_is_not_served_from_and_the_next_run_mends_it(
     attach, supervisor, real_url, client, monkeypatch
 ):
-    def half(model, whole=WeightStream.as_saved):
-        yield from itertools.islice(whole(model), 13)  # ends within the second layer's attention
+    def half(model, unconverted, whole=WeightStream.as_saved):
+        yield from itertools.islice(whole(model, unconverted), 13)  # ends within the second layer's attention
         raise torch.OutOfMemoryError("the learner's end")
 
-    monkeypatch.setattr(grpo_wire, "_BUCKET_BYTES", 1)
+    monkeypatch.setattr(gathering, "_BUCKET_BYTES", 1)
     with monkeypatch.context() as patch:
         patch.setattr(WeightStream, "as_saved", half)
         await supervisor.run(

@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import InputError
-from grpo.generator.vllm.files import WeightFiles
 from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, merging
+from tests.generator.test_gathering import unstacked, weight_files
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, weights_of
 from tests.support import families, naive, tiny
 
@@ -61,13 +61,15 @@ def test_targets_by_name(tiny_model):
 @pytest.mark.parametrize(
     ("name", "dtype"), [("llama", torch.bfloat16), ("gemma3", torch.float32), ("qwen3_moe", torch.float32)]
 )
-def test_after_the_first_sync_by_files_only_the_adapter_is_written_and_merges_to_the_very_policy(tmp_path, name, dtype):
+async def test_after_the_first_sync_by_files_only_the_adapter_is_written_and_merges_to_the_very_policy(
+    tmp_path, name, dtype
+):
     learner = trained(families.save(tmp_path / "model", name), dtype=dtype)
-    files = WeightFiles(None, None, None, tmp_path)
-    files._write(learner.policy.weights, "first")
-    learner.backward(make_groups(naive.load(tmp_path / "model")))
-    learner.update()
-    folder, _ = files._write(learner.policy.weights, "second")
+    async with weight_files(tmp_path) as files:
+        files._write(learner.policy.weights, "first")
+        learner.backward(make_groups(naive.load(tmp_path / "model")))
+        learner.update()
+        folder, _ = files._write(learner.policy.weights, "second")
     assert [file.name for file in folder.iterdir() if not file.is_symlink()] == [ADAPTER_FILE]
     sent = [pair for file in (folder / ADAPTER_FILE, *folder.glob("*.safetensors")) for pair in load_file(file).items()]
-    torch.testing.assert_close(dict(merging(sent, "cpu")), dict(learner.policy.weights.as_saved()), atol=0, rtol=0)
+    torch.testing.assert_close(unstacked(merging(sent, "cpu")), dict(learner.policy.weights.as_saved()), atol=0, rtol=0)

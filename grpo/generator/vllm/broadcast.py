@@ -3,6 +3,8 @@
 Each replica pauses its server and asks for the weights. A round starts when all that lack them have asked. Their
 process group is kept for as long as its members stay the same. A member's death interrupts the round,
 and the rest have another.
+
+Three buckets are under way at a time: one is gathered, one travels, and the workers load the third.
 """
 
 import asyncio
@@ -19,7 +21,9 @@ import torch
 
 from grpo.errors import RunError
 from grpo.generator.vllm.client import Client, Report, WeightsVersion
-from grpo.generator.vllm.plugin.grpo_wire import Group, Interrupted, address_towards
+from grpo.generator.vllm.gathering import Gatherer
+from grpo.generator.vllm.plugin.grpo_wire import Checksum, Group, Interrupted, address_towards
+from grpo.generator.vllm.sent import as_sent
 from grpo.http_client import Unavailable
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Condition, Supervisor, Thread, Wait
@@ -49,12 +53,13 @@ class Broadcast:
     """Sends each version of the weights, in rounds, to all of the servers that lack it."""
 
     def __init__(
-        self, thread: Thread, changed: Condition, lagging: Callable[[], list[Client]], device: torch.device, nccl: bool
+        self, thread: Thread, gatherer: Gatherer, changed: Condition, lagging: Callable[[], list[Client]], nccl: bool
     ) -> None:
         self._thread = thread
+        self._gatherer = gatherer
         self._changed = changed
         self._lagging = lagging
-        self._device = device
+        self._device = gatherer.device
         self._nccl = nccl
         self._waiting: dict[Client, asyncio.Future[WeightsVersion]] = {}
         self._staged: _Staged | None = None
@@ -148,7 +153,7 @@ class Broadcast:
         # A sharded learner gives nothing out during a backward pass, and the workers would not wait that long.
         await self._thread.call(staged.weights.read, [])
         checksum, reports = await self._run_on_both_sides(
-            lambda: group.send(staged.weights.as_saved()), "grpo_receive", {client: {} for client in clients}
+            lambda: self._send_all(group, staged.weights), "grpo_receive", {client: {} for client in clients}
         )
         staged.checksum = staged.checksum or checksum
         staged.changed_since = checksum != staged.checksum
@@ -156,6 +161,13 @@ class Broadcast:
             client.check_delivery(its_reports, checksum)
             if self._is_waiting(client) and not staged.changed_since:  # else it stays paused until the next weights
                 self._waiting[client].set_result(staged.version)
+
+    def _send_all(self, group: Group, weights: WeightStream) -> str:
+        """Sends each bucket while the next is gathered, and returns the checksum of them all."""
+        checksum = Checksum()
+        with self._gatherer.buckets(as_sent(weights), checksum, group.device) as buckets:
+            group.send(buckets)
+        return str(checksum)
 
     async def _run_on_both_sides(
         self, ours: Callable[[], Any], method: str, arguments: dict[Client, dict[str, Any]]
@@ -215,11 +227,10 @@ class Broadcast:
             raise Interrupted(f"no address for the servers to connect to: {error}") from error
 
     def _on_own_stream(self, work: Callable[[], Any]) -> Any:
-        """Runs the work on a CUDA stream of its own, so that it overlaps the next backward pass."""
+        """Runs the work on a CUDA stream of its own, so that it waits for neither a backward pass nor a gathering."""
         if self._device.type != "cuda":
             return work()
         torch.cuda.set_device(self._device)
         self._stream = self._stream or torch.cuda.Stream()
-        self._stream.wait_stream(torch.cuda.default_stream())  # for the update
         with torch.cuda.stream(self._stream):
             return work()

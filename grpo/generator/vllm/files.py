@@ -1,22 +1,30 @@
 """Hands weights to vLLM as files, in shared memory if they fit.
 
 With LoRA the base is written once. A version is then its adapter and links to the base, and vLLM's workers merge them.
+One bucket is written while the next is gathered. The servers go on sampling until all of them are written.
 """
 
 import copy
+import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.generator.vllm.client import Client, WeightsVersion
-from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum, buckets
+from grpo.generator.vllm.gathering import Gatherer
+from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, Checksum
+from grpo.generator.vllm.sent import adapter_as_sent, as_sent
 from grpo.model.weights import WeightStream
 from grpo.supervisor import Supervisor, Thread, Wait
 
+log = logging.getLogger(__name__)
+
+_HOST = torch.device("cpu")
 _WRITING = Wait("writing weights for vLLM has taken {seconds} s", "Check the disk of run.dir.")
 
 
@@ -29,9 +37,12 @@ class _Written(NamedTuple):
 class WeightFiles:
     """Writes each version of the weights to a folder, and keeps the newest for a server that comes back."""
 
-    def __init__(self, supervisor: Supervisor, thread: Thread, in_memory: Path | None, on_disk: Path) -> None:
+    def __init__(
+        self, supervisor: Supervisor, thread: Thread, gatherer: Gatherer, in_memory: Path | None, on_disk: Path
+    ) -> None:
         self._supervisor = supervisor
         self._thread = thread
+        self._gatherer = gatherer
         self._in_memory = in_memory
         self._on_disk = on_disk
         self._root: Path | None = None  # one of those two folders, chosen at the first write
@@ -63,19 +74,31 @@ class WeightFiles:
             self._root = self._choose_root(weights)
         folder = self._root / name
         folder.mkdir(exist_ok=True)
-        adapter = _adapter_as_saved(weights) if weights.lora else None
+        adapter = adapter_as_sent(weights) if weights.lora else None
         if adapter:
             checksum = self._link_base(weights, folder)
-            save_file(dict(checksum.passing(adapter.items())), folder / ADAPTER_FILE)
+            self._write_adapter(adapter, checksum, folder)
         else:
-            checksum = _write_buckets(weights, folder)
+            checksum = self._write_buckets(weights, folder)
         return folder, str(checksum)
 
     def _choose_root(self, weights: WeightStream) -> Path:
+        if not self._in_memory:
+            log.info("The weights are written to run.dir, where servers that this process did not start can read them.")
+            return self._on_disk
         # Two versions exist for a moment, and vLLM needs shared memory of its own.
         needed = 3 * weights.skeleton.get_memory_footprint()
-        if self._in_memory and shutil.disk_usage(self._in_memory).free > needed:
+        free = shutil.disk_usage(self._in_memory).free
+        if free > needed:
             return self._in_memory
+        log.warning(
+            "The weights are written to run.dir at each step, which is slower than shared memory: %s has %.2f GB "
+            "free, and they need %.2f GB. Make it larger (in Docker, with --shm-size), or set "
+            "generator.weight_sync=broadcast.",
+            self._in_memory.parent,
+            free / 1e9,
+            needed / 1e9,
+        )
         return self._on_disk
 
     def _link_base(self, weights: WeightStream, folder: Path) -> Checksum:
@@ -83,28 +106,22 @@ class WeightFiles:
         assert weights.lora
         base = folder.with_name("base")
         if self._base is None:
-            self._base = _write_buckets(replace(weights, read=weights.lora.read_base), base)
+            self._base = self._write_buckets(replace(weights, read=weights.lora.read_base), base)
         for file in base.iterdir():
             link = folder / file.name
             if not link.exists():
                 link.symlink_to(Path("..", base.name, file.name))
         return copy.deepcopy(self._base)
 
+    def _write_buckets(self, weights: WeightStream, folder: Path) -> Checksum:
+        folder.mkdir(exist_ok=True)
+        checksum = Checksum()
+        with self._gatherer.buckets(as_sent(weights), checksum, _HOST) as buckets:
+            for number, bucket in enumerate(buckets):
+                save_file(dict(bucket.tensors()), folder / f"{number:05d}.safetensors")
+        return checksum
 
-def _write_buckets(weights: WeightStream, folder: Path) -> Checksum:
-    folder.mkdir(exist_ok=True)
-    checksum = Checksum()
-    on_host = ((key, tensor.contiguous().cpu()) for key, tensor in weights.as_saved())
-    for number, bucket in enumerate(buckets(checksum.passing(on_host))):
-        save_file(dict(bucket), folder / f"{number:05d}.safetensors")
-    return checksum
-
-
-def _adapter_as_saved(weights: WeightStream) -> dict[str, Tensor] | None:
-    """Returns the adapter by the names that vLLM knows, or None if saving fuses or splits an adapted weight."""
-    assert weights.lora
-    adapter = weights.lora.read_adapter()
-    names = weights.saved_names()
-    if adapter.keys() - names.keys():
-        return None
-    return {f"{names[name]}:{part}": tensor.cpu() for name, parts in adapter.items() for part, tensor in parts.items()}
+    def _write_adapter(self, adapter: dict[str, Tensor], checksum: Checksum, folder: Path) -> None:
+        with self._gatherer.buckets(adapter.items(), checksum, _HOST) as buckets:
+            on_host = {name: tensor for bucket in buckets for name, tensor in bucket.tensors()}
+        save_file(on_host, folder / ADAPTER_FILE)

@@ -19,6 +19,7 @@ from grpo.generator.vllm import broadcast, health
 from grpo.generator.vllm.client import SET_UP, Client, WeightsVersion, is_torn
 from grpo.generator.vllm.constraints import NUCLEUS_NEEDS_A_BOUND, with_allowed_tokens
 from grpo.generator.vllm.files import WeightFiles
+from grpo.generator.vllm.gathering import Gatherer
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.nodes import Nodes
 from grpo.generator.vllm.plugin.grpo_wire import gpu_of
@@ -146,6 +147,7 @@ class VllmGenerator:
         pool = self._pool
         config = self._config
         enter = self._stack.enter_async_context
+        self._gatherer = Gatherer(await enter(Thread("gathering")), torch.device(self._learner.device))
         self._grammar_thread = await enter(Thread("allowed tokens"))
         if pool.settings.vision:
             self._image_thread = await enter(Thread("images"))
@@ -188,8 +190,7 @@ class VllmGenerator:
         pool = self._pool
         wanted = self._config.weight_sync
         clients = [replica.client for replica in self._replicas]
-        device = torch.device(self._learner.device)
-        why_not_nccl = await self._why_not_nccl(clients, device)
+        why_not_nccl = await self._why_not_nccl(clients)
         if wanted == "files":
             log.info("Weights go to vLLM as files.")
             return None
@@ -202,7 +203,7 @@ class VllmGenerator:
             raise InputError(f"generator.weight_sync: the server at {unable}. Set it to files. {SET_UP}")
 
         nccl = why_not_nccl is None
-        transfer = broadcast.Broadcast(self._thread, pool.changed, self._lagging, device, nccl)
+        transfer = broadcast.Broadcast(self._thread, self._gatherer, pool.changed, self._lagging, nccl)
         await self._serving.enter_async_context(transfer.running(pool.supervisor))
         with pool.supervisor.watch.waiting(broadcast.CONNECTING):
             failure = await transfer.try_connecting(clients)
@@ -214,9 +215,9 @@ class VllmGenerator:
         log.warning("Weights go to vLLM as files, since the servers could not join a broadcast: %s.", failure)
         return None
 
-    async def _why_not_nccl(self, clients: list[Client], device: torch.device) -> str | None:
+    async def _why_not_nccl(self, clients: list[Client]) -> str | None:
         """Returns None if the learner and every worker have a GPU of their own, as NCCL needs."""
-        gpus = [await self._thread.call(gpu_of, device)]
+        gpus = [await self._thread.call(gpu_of, self._gatherer.device)]
         gpus += [worker["gpu"] for client in clients for worker in client.workers]
         if None in gpus:
             return "not every side has a GPU"
@@ -239,7 +240,7 @@ class VllmGenerator:
                 torn.append(replica.client)
             else:
                 await self._resume_at_the_end(replica.client)
-        return WeightFiles(self._pool.supervisor, self._thread, self._in_memory, on_disk)
+        return WeightFiles(self._pool.supervisor, self._thread, self._gatherer, self._in_memory, on_disk)
 
     async def _resume_at_the_end(self, client: Client) -> None:
         keeper = Child.posting(f"{client.url}/resume", self._pool.token, self._paths.run_log)

@@ -4,13 +4,18 @@ Names can't prove it, since vLLM fuses and derives weights, and a checksum cover
 """
 
 import contextlib
-import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import torch
 from vllm.model_executor.model_loader.reload import layerwise
+
+if TYPE_CHECKING:
+    from grpo.generator.vllm.plugin import grpo_experts, grpo_wire
+else:
+    import grpo_experts
+    import grpo_wire
 
 _SAMPLED = 4096  # values of each weight
 _MOVED = 0.1  # of a weight's norm: more than rounding explains
@@ -25,7 +30,7 @@ class Poison:
         # On a CPU a linear layer keeps its weight packed, out of reach. All that shows is whether it was rebuilt.
         self._packed = {layer for layer in model.modules() if hasattr(layer, "cpu_linear") and not layer.weight.numel()}
         self._being_rebuilt: dict[str, torch.Tensor] = {}
-        self._left: dict[str, None] = {}  # an ordered set of the weights that still hold a NaN
+        self._has_nan: list[tuple[str, torch.Tensor]] = []  # left on the device until the end
         self._before = self._samples()
 
     @contextlib.contextmanager
@@ -58,15 +63,17 @@ class Poison:
         self._inspect_last_layer()
         self._inspect(dict(self._model.named_parameters()))
         not_rebuilt = sorted(f"{self._layer_names[layer]}.weight" for layer in self._packed)
+        poisoned = dict.fromkeys(name for name, has_nan in grpo_wire.read_together(self._has_nan) if has_nan)
         left = []
-        for name in [*self._left, *not_rebuilt]:
+        for name in [*poisoned, *not_rebuilt]:
             left += self._parts_not_offered(name, offered) or [name]
         return left
 
     def moved(self) -> list[str]:
         """Returns the weights that are far from what they were. A kernel's layout that was not restored shows so."""
         now = self._samples()
-        return [name for name, old in self._before.items() if (now[name] - old).norm() > _MOVED * old.norm()]
+        verdicts = [(name, (now[name] - old).norm() > _MOVED * old.norm()) for name, old in self._before.items()]
+        return [name for name, is_far in grpo_wire.read_together(verdicts) if is_far]
 
     def _samples(self) -> dict[str, torch.Tensor]:
         """Returns evenly spaced values of each weight."""
@@ -83,8 +90,8 @@ class Poison:
 
     def _inspect(self, tensors: dict[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
-            if _can_hold_nan(tensor) and tensor.data.amax().isnan():  # NaN wins a maximum, which needs no copy
-                self._left[name] = None
+            if _can_hold_nan(tensor):
+                self._has_nan.append((name, tensor.data.amax().isnan()))  # NaN wins a maximum, which needs no copy
 
     def _parts_not_offered(self, name: str, offered: Collection[str]) -> list[str]:
         """Returns the missing parts of a fused weight, such as the k_proj of vLLM's qkv_proj."""
@@ -94,15 +101,10 @@ class Poison:
             for part in its_parts
             if f".{fused}." in name
         ]
-        # A multimodal model has another prefix in vLLM than in its checkpoint.
-        known = {_from_its_layer(tensor) for tensor in offered}
-        return [part for part in parts if _from_its_layer(part) not in known]
+        known = {grpo_experts.from_its_layer(tensor) for tensor in offered}
+        return [part for part in parts if grpo_experts.from_its_layer(part) not in known]
 
 
 def _can_hold_nan(tensor: torch.Tensor) -> bool:
     """Says whether the tensor can hold a NaN. Quantized weights can't, but their scales can."""
     return tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel() > 0
-
-
-def _from_its_layer(name: str) -> str:
-    return re.sub(r"^.*?(?=layers\.\d)", "", name)

@@ -14,15 +14,15 @@ from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.model_executor.model_loader.weight_utils import safetensors_weights_iterator
-from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
-    from grpo.generator.vllm.plugin import grpo_poison, grpo_wire
+    from grpo.generator.vllm.plugin import grpo_experts, grpo_poison, grpo_repairs, grpo_wire
 else:
+    import grpo_experts
     import grpo_poison
+    import grpo_repairs
     import grpo_wire
 
 Report = dict[str, Any]
@@ -112,7 +112,8 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, _: object) -> None:
         if self._group:
-            self.report = _reload(self.model, self.model_config, self._group.receive(), self.device)
+            with contextlib.closing(self._group.receive()) as tensors:
+                self.report = _reload(self.model, self.model_config, tensors, self.device)
 
     def finish_weight_update(self) -> None:
         if "checksum" not in self.report:  # so that no other member waits for this one
@@ -125,18 +126,21 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 
 
 WeightTransferEngineFactory.register_engine("grpo", Engine)
+grpo_repairs.before_building()
 
 
 def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors, device: Any) -> Report:
     """Loads the tensors into the model, and reports their checksum or what went wrong."""
     checksum = grpo_wire.Checksum()
     poison = grpo_poison.Poison(model)
-    _forget_expert_kernels(model)
+    grpo_repairs.before_reloading(model, config)
+    merged = grpo_wire.merging(checksum.passing(tensors), device)
+    for_the_model = grpo_repairs.as_reloadable(grpo_experts.loading_stacks(model, merged), config)
     try:
         with poison.applied():
             initialize_layerwise_reload(model)
             try:
-                model.load_weights(grpo_wire.merging(checksum.passing(tensors), device))
+                model.load_weights(for_the_model)
             finally:
                 finalize_layerwise_reload(model, config)  # else its layers stay without storage
     except grpo_wire.Interrupted as error:
@@ -144,22 +148,8 @@ def _reload(model: Any, config: Any, tensors: grpo_wire.NamedTensors, device: An
     except Exception as error:  # noqa: BLE001 (reported to the run)
         traceback.print_exc()
         return {"error": f"loading raised {type(error).__name__}: {str(error)[:300]}"}
-    _repack_output_layer(model)
+    grpo_repairs.after_reloading(model)
     if left := poison.left(checksum.names):
         more = f" and {len(left) - 3} more of its weights" if len(left) > 3 else ""
         return {"error": f"{', '.join(left[:3])}{more} got no new value, or only in part"}
     return {"checksum": str(checksum), "moved": poison.moved()[:3]}
-
-
-def _forget_expert_kernels(model: Any) -> None:
-    """On a CPU, experts are packed for their kernel only as that is made, and a reload would leave them unpacked."""
-    for layer in model.modules():
-        if current_platform.is_cpu() and hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
-            layer.quant_method.moe_kernel = None
-
-
-def _repack_output_layer(model: Any) -> None:
-    """On a CPU, an output layer that is tied to the embeddings keeps a packed copy of the old ones."""
-    for layer in model.modules():
-        if isinstance(layer, VocabParallelEmbedding) and hasattr(layer, "cpu_linear"):
-            layer.quant_method.process_weights_after_loading(layer)

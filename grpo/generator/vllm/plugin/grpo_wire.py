@@ -1,35 +1,70 @@
-"""Holds what the learner and vLLM's workers share: the checksum, LoRA's merge, and the two ends of a broadcast.
+"""Holds what the learner and vLLM's workers share: buckets, the checksum, LoRA's merge, and a broadcast's ends.
 
 A bucket goes as three broadcasts: two sizes, a JSON table of its tensors, and their bytes. An empty one ends the
 weights. Nothing is pickled. The group has a store of its own, and no tie to torch.distributed's default group.
 """
 
+import concurrent.futures
 import contextlib
 import hashlib
 import json
 import os
+import select
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 dist: Any = torch.distributed  # its classes are not exported to type checkers
 
+T = TypeVar("T")
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 OTHER_ENGINE = "in its data-parallel engine"  # begins the message of a load that failed there
 
 ADAPTER_FILE = "adapter.lora"  # in safetensors' format, with `NAME:down`, `NAME:up` and `NAME:scale` for a weight
 
-_BUCKET_BYTES = 256 << 20  # a larger tensor goes alone
-_ALIGNMENT = 256
 _PATIENCE = timedelta(seconds=120)  # for a rendezvous, or for one bucket
 _NCCL_ERRORS = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
+
+class Bucket(NamedTuple):
+    """Holds several tensors in one buffer, so that they travel together."""
+
+    table: list[tuple[str, str, list[int], int]]  # each tensor's name, type, shape and first byte
+    data: torch.Tensor
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields each tensor as a view into the buffer."""
+        for name, dtype, shape, start in self.table:
+            values = self.data[start:].view(getattr(torch, dtype))
+            yield name, values[: torch.Size(shape).numel()].view(shape)
+
+
+def ahead(items: Iterator[T], submit: Callable[..., concurrent.futures.Future[Any]]) -> Generator[T, None, None]:
+    """Yields the items, while another thread makes the next one. Closing it waits until that thread is idle."""
+    coming = submit(next, items, None)
+    try:
+        while True:
+            item = coming.result()
+            if item is None:
+                return
+            coming = submit(next, items, None)
+            yield item
+    finally:
+        concurrent.futures.wait([coming])
+
+
+def read_together(scalars: list[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, Any]]:
+    """Yields each name with its tensor's value. It waits for each device once, and not once for each tensor."""
+    for device in dict.fromkeys(scalar.device for _, scalar in scalars):
+        names, tensors = zip(*(pair for pair in scalars if pair[1].device == device), strict=True)
+        yield from zip(names, torch.stack(tensors).tolist(), strict=True)
 
 
 class Checksum:
@@ -37,15 +72,14 @@ class Checksum:
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self._sums: list[str] = []
+        self._sums: list[tuple[str, torch.Tensor]] = []  # left on their devices until the end
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         data = tensor.reshape(-1).view(torch.uint8)
         if len(data) % 8 or data.storage_offset() % 8:
             data = torch.cat([data, data.new_zeros(-len(data) % 8)])
         self.names.append(name)
-        total = data.view(torch.int64).sum().item()
-        self._sums.append(f"{name} {tuple(tensor.shape)} {total}")
+        self._sums.append((f"{name} {tuple(tensor.shape)}", data.view(torch.int64).sum()))
 
     def passing(self, tensors: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields the tensors, and adds each one as it passes."""
@@ -54,7 +88,8 @@ class Checksum:
             yield name, tensor
 
     def __str__(self) -> str:
-        return hashlib.sha256("\n".join(sorted(self._sums)).encode()).hexdigest()[:32]
+        lines = sorted(f"{tensor} {total}" for tensor, total in read_together(self._sums))
+        return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
 
 
 def merging(tensors: NamedTensors, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
@@ -66,7 +101,8 @@ def merging(tensors: NamedTensors, device: torch.device) -> Iterator[tuple[str, 
             adapters.setdefault(name, {})[part] = tensor
         elif parts := adapters.pop(name, None):
             operands = (operand.to(device) for operand in (tensor, parts["up"], parts["down"]))
-            yield name, torch.addmm(*operands, alpha=parts["scale"].item())
+            add_product = torch.addmm if tensor.ndim == 2 else torch.baddbmm  # the latter for stacked experts
+            yield name, add_product(*operands, alpha=parts["scale"].item())
         else:
             yield name, tensor
     if adapters:
@@ -119,6 +155,7 @@ class Group:
         self.device = device if rendezvous.nccl else torch.device("cpu")
         self._store = store
         self._door = door  # the descriptor on which the learner's store listens
+        self._lifeline: socket.socket | None = None  # a worker's idle connection to that store
         self._backend: Any = None
         self._work: Any = None  # kept out of frames: a traceback that held it would keep the sockets open
 
@@ -140,22 +177,27 @@ class Group:
         self._broadcast(torch.zeros(1, device=self.device))  # NCCL connects only when it is first used
         self._shut_the_door()
 
-    def send(self, tensors: NamedTensors) -> str:
-        """Broadcasts the tensors, a bucket at a time, and returns their checksum."""
-        checksum = Checksum()
-        for bucket in buckets(tensors):
-            self._send_bucket(bucket, checksum)
+    def send(self, buckets: Iterable[Bucket]) -> None:
+        """Broadcasts the buckets, which must be on `device` and complete, and then the end of the weights."""
+        for table, data in buckets:
+            text = json.dumps(table).encode()
+            self._broadcast(torch.tensor([len(text), len(data)], device=self.device))
+            self._broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device))
+            self._broadcast(data)
         self._broadcast(torch.tensor([0, 0], device=self.device))
-        return str(checksum)
 
-    def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
-        while True:
-            table_bytes, data_bytes = self._next(2, torch.int64).tolist()
-            if not table_bytes and not data_bytes:
-                return
-            table = json.loads(bytes(self._next(table_bytes, torch.uint8).tolist()))
-            # Each bucket gets a new buffer, since vLLM keeps a layer's tensors until it has them all.
-            yield from _views(table, self._next(data_bytes, torch.uint8))
+    def receive(self) -> Generator[tuple[str, torch.Tensor], None, None]:
+        """Yields the tensors of one bucket while the next arrives. Close the result before closing the group.
+
+        It takes a thread, since a loader that waits for the whole GPU also waits for a pending broadcast. If the
+        learner died then, nobody would be left to abort that.
+        """
+        with concurrent.futures.ThreadPoolExecutor(1, "grpo receiving") as thread:
+            if self.device.type == "cuda":  # on the loader's stream, a buffer is not reused while it is still read
+                thread.submit(torch.cuda.set_stream, torch.cuda.current_stream(self.device)).result()
+            with contextlib.closing(ahead(self._arriving(), thread.submit)) as buckets:
+                for bucket in buckets:
+                    yield from bucket.tensors()
 
     def close(self) -> None:
         if self._backend and self.rendezvous.nccl:
@@ -168,11 +210,15 @@ class Group:
         self._work = None
         self._backend = None
         self._store = None  # when the learner's store goes, every worker stops waiting
+        if self._lifeline:
+            self._lifeline.close()
+            self._lifeline = None
 
     def _form_group(self) -> None:
         rendezvous = self.rendezvous
         if rendezvous.rank:
-            socket.create_connection((rendezvous.host, rendezvous.port), 10).close()  # the store would retry for long
+            # This comes first, as the store would retry for long.
+            self._lifeline = socket.create_connection((rendezvous.host, rendezvous.port), 10)
             self._store = dist.TCPStore(rendezvous.host, rendezvous.port, timeout=_PATIENCE)
         # Making a backend can't be interrupted, so it waits until everyone is here.
         self._store.add("present", 1)
@@ -189,22 +235,14 @@ class Group:
             os.dup2(idle.fileno(), self._door, inheritable=False)
         self._door = None
 
-    def _send_bucket(self, bucket: list[tuple[str, torch.Tensor]], checksum: Checksum) -> None:
-        """Copies the tensors into one buffer, and broadcasts it. The buffer is freed before the next bucket is read."""
-        table = []  # each tensor's name, type, shape and first byte
-        size = 0
-        for name, tensor in bucket:
-            table.append((name, str(tensor.dtype).removeprefix("torch."), tensor.shape, size))
-            padding = -tensor.nbytes % _ALIGNMENT
-            size += tensor.nbytes + padding
-        data = torch.empty(size, dtype=torch.uint8, device=self.device)
-        for (name, place), (_, tensor) in zip(_views(table, data), bucket, strict=True):
-            place.copy_(tensor)
-            checksum.add(name, place)
-        text = json.dumps(table).encode()
-        self._broadcast(torch.tensor([len(text), size], device=self.device))
-        self._broadcast(torch.frombuffer(bytearray(text), dtype=torch.uint8).to(self.device))
-        self._broadcast(data)
+    def _arriving(self) -> Iterator[Bucket]:
+        while True:
+            table_bytes, data_bytes = self._next(2, torch.int64).tolist()
+            if not table_bytes:
+                return
+            table = json.loads(bytes(self._next(table_bytes, torch.uint8).tolist()))
+            # Each bucket gets a new buffer, since vLLM keeps a layer's tensors until it has them all.
+            yield Bucket(table, self._next(data_bytes, torch.uint8))
 
     def _next(self, length: int, dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(length, dtype=dtype, device=self.device)
@@ -226,7 +264,6 @@ class Group:
         """Polls until the work is done. It raises if the group is abandoned, or a member is gone or silent."""
         start = time.monotonic()
         last_poll = start
-        last_store_check = start
         while not self.abandoned.is_set():
             if done():
                 return
@@ -236,12 +273,18 @@ class Group:
             last_poll = now
             if now - start > _PATIENCE.total_seconds():
                 raise TimeoutError(f"a member was silent for {_PATIENCE.total_seconds():.0f} s")
-            # NCCL may never notice a member's death, but a store that has gone raises.
-            if now - last_store_check > 0.2:
-                last_store_check = now
-                self._store.check(["present"])
+            if self._has_lost_the_learner() and not done():
+                raise ConnectionResetError("the learner has left the group")
             time.sleep(min(0.0002 + (now - start) / 20, 0.01))
         raise ConnectionAbortedError("it was called off")
+
+    def _has_lost_the_learner(self) -> bool:
+        """NCCL may never notice that. Asking the store would show it too, but blocks while the network is cut."""
+        if not self._lifeline:
+            return False
+        closing = select.poll()
+        closing.register(self._lifeline, select.POLLIN)
+        return bool(closing.poll(0))
 
     def _or_close(self, work: Callable[[], None]) -> None:
         try:
@@ -273,25 +316,3 @@ def _nccl(store: Any, rendezvous: Rendezvous) -> Any:
         del os.environ[_NCCL_ERRORS]
         if before is not None:
             os.environ[_NCCL_ERRORS] = before
-
-
-def buckets(tensors: NamedTensors) -> Iterator[list[tuple[str, torch.Tensor]]]:
-    """Yields the tensors in lists of a bounded size. A list is emptied when the next one is asked for."""
-    bucket: list[tuple[str, torch.Tensor]] = []
-    size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > _BUCKET_BYTES:
-            yield bucket
-            bucket.clear()  # frees its tensors, though the caller still holds the list
-            size = 0
-        bucket.append((name, tensor))
-        size += tensor.nbytes
-    if bucket:
-        yield bucket
-
-
-def _views(table: list[Any], data: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields each tensor of a bucket's table as a view into the bucket's bytes."""
-    for name, dtype, shape, start in table:
-        values = data[start:].view(getattr(torch, dtype))
-        yield name, values[: torch.Size(shape).numel()].view(shape)
