@@ -219,8 +219,9 @@ async def test_vllm_fails_only_the_request_whose_grammar_outgrows_llguidances_li
     generator, _ = served
     schema = {"type": "object", "properties": {f"key{number}": {"type": "integer"} for number in range(600)}}
     request = replace(REQUEST, stop_ids=STOPS, grammar=f"start: %json {json.dumps(schema)}")
-    with pytest.raises(BadGrammar, match="optional properties"):
-        await generator.generate(request)
+    for on_tokens in (None, lambda *_: None):
+        with pytest.raises(BadGrammar, match="optional properties"):
+            await generator.generate(replace(request, on_tokens=on_tokens))
     assert len(await generator.generate(replace(request, grammar=CHOICES))) == REQUEST.samples
 
 

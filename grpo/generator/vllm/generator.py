@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from grpo.errors import InputError, RunError
+from grpo.errors import BadGrammar, InputError, RunError
 from grpo.generator.protocol import REQUESTS_OPEN, Request, Session
 from grpo.generator.vllm import broadcast, health
 from grpo.generator.vllm.client import SET_UP, Client, WeightsVersion, is_torn
@@ -123,7 +123,10 @@ class VllmGenerator:
         request = replace(request, session=request.session or Session())
         streams = [Stream(request, index, on_tokens) for index in range(request.samples)]
         spawn = self._pool.supervisor.spawn
-        await asyncio.gather(*(spawn("generator", self._patiently(self._try_stream, stream)) for stream in streams))
+        tasks = [spawn("generator", self._patiently(self._try_stream, stream)) for stream in streams]
+        for refusal in await asyncio.gather(*tasks):
+            if refusal:
+                raise refusal
         return [stream.completion for stream in streams]
 
     async def _patiently(self, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:
@@ -260,9 +263,10 @@ class VllmGenerator:
         async with self._a_replica(request) as replica:
             return await replica.complete(request, images)
 
-    async def _try_stream(self, stream: Stream) -> None:
+    async def _try_stream(self, stream: Stream) -> BadGrammar | None:
+        """Returns a refusal, since one that is raised in a task of its own would end the run."""
         if stream.is_over:  # the last try failed only after its last token
-            return
+            return None
         request = stream.next_try()
         images = await self._images_of(request)
         try:
@@ -270,6 +274,9 @@ class VllmGenerator:
                 await replica.stream(request, images, stream.take)
         except Diverged:
             log.warning("A constrained reply is cut, as its stream broke off and could not be sampled alike again.")
+        except BadGrammar as refusal:
+            return refusal
+        return None
 
     @contextlib.asynccontextmanager
     async def _a_replica(self, request: Request) -> AsyncIterator[Replica]:
