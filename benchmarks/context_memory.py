@@ -3,6 +3,8 @@
 `activations` are the bytes of all tensors but the weights that the forward pass keeps for the backward pass. `peak` is
 the most that torch's profiler sees allocated during both, so it also has the gathered weights and the gradient, which
 context parallelism does not lower. Each is that of the rank with the most. The estimates are those of `grpo check`.
+
+The profiler misses a buffer's release if one of gloo's threads holds it last. So a peak may be a few buffers too high.
 """
 
 import argparse

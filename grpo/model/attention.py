@@ -43,14 +43,22 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Sco
     The query is [batch, key heads, heads for each, queries, size]; key and value are [batch, key heads, keys, size].
     The mask is [batch, 1, 1 or heads for each, queries, keys], is added to the scores, and already holds the window.
     """
-    shape = query.shape[:-1]  # [batch, key heads, heads for each, queries]
     # On CPUs without AMX the fused kernel leaves the bfloat16 instructions unused, and is 3 times slower.
     plain_is_faster = query.is_cpu and query.dtype == torch.bfloat16 and mask.shape[-2:].numel() <= _MAX_KEPT_SCORES
-    if plain_is_faster or not scoring.fits_fused_kernels:
-        scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
-        scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
-        weights = _weights(scores, mask, scale, scoring)
-        return (weights.flatten(2, 3) @ value).view(*shape, -1)
+    kernel = _plain if plain_is_faster or not scoring.fits_fused_kernels else _fused
+    return kernel(query, key, value, mask, scoring)
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    shape = query.shape[:-1]  # [batch, key heads, heads for each, queries]
+    scores = (query.flatten(2, 3) @ key.contiguous().mT).view(*shape, -1)
+    scale = query.shape[-1] ** -0.5 if scoring.scale is None else scoring.scale
+    weights = _weights(scores, mask, scale, scoring)
+    return (weights.flatten(2, 3) @ value).view(*shape, -1)
+
+
+def _fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
+    shape = query.shape[:-1]
     # Heads that share a key head stand in as more queries, so that keys are neither copied nor read twice.
     mask = mask.expand(-1, -1, shape[2], -1, -1).flatten(2, 3)
     return scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=scoring.scale).reshape(*shape, -1)
@@ -203,9 +211,10 @@ class Blocks:
     def _by_strips(self, bundle: _Bundle, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attends for a few queries at a time, and again in the backward pass, so memory grows only with the length."""
         window = self._window(scoring)
+        kernel = _fused if scoring.fits_fused_kernels else _plain
 
         def strip(places: Tensor, seen: slice, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Any:
-            return attend(query, key, value, self._mask(places, seen, window), replace(scoring, sinks=sinks))
+            return kernel(query, key, value, self._mask(places, seen, window), replace(scoring, sinks=sinks))
 
         outputs = []
         for number, queries in enumerate(query.split(_STRIP, dim=3)):

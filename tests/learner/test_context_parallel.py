@@ -79,7 +79,6 @@ def four():
     [
         ("two", "llama", {"num_attention_heads": 4, "num_key_value_heads": 2}, {"micro_batch_tokens": 4096}),
         ("two", "qwen3_moe", {}, LEAN | {"loss": "grpo"}),
-        ("two", "gpt_oss", {}, {"activation_checkpointing": True}),  # its sinks are weights that FSDP gathers
         ("four", "llama", {}, {"sharding": "full", "loss": "gspo"}),
         ("four", "qwen3_moe", {}, {"sharding": "hybrid"}),
         ("four", "llama", {"num_attention_heads": 4}, LEAN | {"sharding": "hybrid", "context_parallel": 4}),
@@ -90,8 +89,8 @@ def test_the_loss_and_the_gradient_are_the_naive_ones_and_the_metrics_one_ranks(
 ):
     model = naive.load(families.save(tmp_path, kind, **changes))
     one_token = [[sample([5], [6], naive.logprobs(model, [5], [6], TEMPERATURE).tolist(), advantage=1)]]
-    batches = [make_groups(model), with_lengths(model, [101, 10, 1]), one_token]
-    settings = {"micro_batch_tokens": 40} | settings
+    batches = [make_groups(model) + with_lengths(model, [101, 1]), one_token]
+    settings = {"micro_batch_tokens": 60} | settings
     results = in_teams(request.getfixturevalue(ranks), tmp_path, settings, gradients_of, batches)
     of_one_rank = alone(tmp_path, settings, gradients_of, batches)
     for groups, (metrics, gradients), (expected, _) in zip(batches, results, of_one_rank, strict=True):
@@ -103,6 +102,15 @@ def test_the_loss_and_the_gradient_are_the_naive_ones_and_the_metrics_one_ranks(
         if ranks == "four":  # two teams make other micro-batches, which share fewer prefixes
             del metrics["flops"], expected["flops"]
         assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+def test_a_long_episode_with_sinks_and_a_window_attends_in_strips(two, tmp_path):
+    """The sinks are weights that FSDP gathers, and that a strip needs again in the backward pass."""
+    model = naive.load(families.save(tmp_path, "gpt_oss", max_position_embeddings=2048))
+    groups = with_lengths(model, [1151, 10])
+    [(_, gradients)] = in_teams(two, tmp_path, LEAN, gradients_of, [groups])
+    naive.dapo_loss(model, groups, TEMPERATURE).backward()
+    assert_close(gradients, naive.gradients(model))
 
 
 def test_gspo_has_one_ratio_for_an_episode_whose_rows_are_in_several_teams(four, tiny_model):

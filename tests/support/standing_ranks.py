@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 
 import psutil
 
@@ -30,11 +30,19 @@ def standing_ranks(size, per_node=None):
     with rank_environments(size, per_node) as environments, contextlib.ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, CONTEXT)) for _ in environments]
         joining = [pool.submit(_join, environment) for pool, environment in zip(pools, environments, strict=True)]
-        for one in joining:  # after a failure, a rank may wait in a collective
-            stack.callback(psutil.Process(one.result(_SECONDS)).kill)
+        processes = [psutil.Process(one.result(_SECONDS)) for one in joining]
 
         def run(job, *arguments):
             running = [pool.submit(_run, job, *arguments) for pool in pools]
-            return [one.result(_SECONDS) for one in running]
+            try:
+                wait(running, _SECONDS, return_when=FIRST_EXCEPTION)
+                finished_first = sorted(running, key=lambda one: not one.done())
+                for one in finished_first:  # raises the failure, and not the time-out of a rank that waits for it
+                    one.result(0)
+                return [one.result() for one in running]
+            finally:
+                if not all(one.done() for one in running):
+                    for process in processes:
+                        process.kill()
 
         yield run
