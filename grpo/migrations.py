@@ -7,6 +7,7 @@ Format 2 differs from format 1 in its checkpoints:
 - Every task's place in the data and its settings are stored under its name. Format 1 had `train` at the top level.
 - The manifest holds the `scoring` that evaluations are stamped with.
 - A multimodal model's tensors have their own names. Format 1 gave them those of the text-only class.
+- With LoRA, stacked experts have adapters too.
 
 Format 1 also gained keys over time, in its status and in its lines. Those that a record lacks are filled in here.
 """
@@ -14,7 +15,7 @@ Format 1 also gained keys over time, in its status and in its lines. Those that 
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 Record = dict[str, Any]
@@ -29,6 +30,7 @@ REMOVED_SETTINGS = {
 _FIRST_TASK = "train"  # the task of a config without `tasks`
 _TASK_SECTIONS = ("data", "rollout", "rewards", "environment", "agent")
 _SCORING_KEYS = ("rewards.", "environment", "agent", "rollout.truncated")
+_OF_STACKED_EXPERTS = re.compile(r"\.experts(\.base_layer)*\.lora_[AB]\.")
 # What a checkpoint that lacks these keys was trained with:
 _RUN_SETTINGS: Record = {"teacher": None, "warm_start": None, "model.vision": None}
 _TASK_SETTINGS: Record = {
@@ -69,6 +71,7 @@ _BEFORE_THE_SETTING: dict[str, Record] = {
         "advantage": None,
         "importance_mask": None,
         "offload_optimizer": False,
+        "replay_experts": False,
     },
     "eval": {"patience": None, "top_p": 1.0, "top_k": None, "metric": None},
 }
@@ -137,6 +140,17 @@ def manifest(stored: Record) -> Record:
 def stored_tensor_name(name: str, stored: Collection[str]) -> str:
     """Returns the name that a checkpoint has for a weight. `stored` are the names of all its weights."""
     return name if name in stored else re.sub(r"\b(language|text)_model\.", "", name, count=1)
+
+
+def added_weights(names: Iterable[str], stored: Collection[str]) -> list[str]:
+    """Returns those of a model's weights that came after the release that stored a checkpoint with these."""
+    added = list(filter(_OF_STACKED_EXPERTS.search, names))
+    return [] if not added or any(map(_OF_STACKED_EXPERTS.search, stored)) else added
+
+
+def is_drawn_at_random(added_weight: str) -> bool:
+    """Says whether an added weight keeps the values that it has. The others are 0, so that they change nothing yet."""
+    return ".lora_A." in added_weight
 
 
 def _position(stored: Record) -> Record:

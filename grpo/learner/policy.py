@@ -184,7 +184,10 @@ class Policy:
         return {name: plain_tensor(self.root.model, name, self._whole, merged) for name in names}
 
     def _adapter_on_rank(self) -> dict[str, dict[str, Tensor]]:
-        return {f"{path}.weight": layer.adapter(self._whole) for path, layer in self._adapted.items()}
+        return {
+            f"{path.replace('.base_layer', '')}.{layer.parameter_name}": layer.adapter(self._whole)
+            for path, layer in self._adapted.items()
+        }
 
     def _whole(self, tensor: Any) -> Tensor:
         if not isinstance(tensor, torch.nn.Parameter):  # a buffer, which is neither sharded nor cast
@@ -222,8 +225,10 @@ def plain_tensor(model: PreTrainedModel, name: str, whole: Callable[[Tensor], Te
     """Returns a tensor by its name in a plain model, with its adapter if `merged`. `whole` gives a tensor's values."""
     path, _, leaf = name.rpartition(".")
     module: Any = model.get_submodule(path)
-    if merged and leaf == "weight" and hasattr(module, "merged_weight"):
-        return cast(Tensor, module.merged_weight(whole))
+    while hasattr(module, "merged_weight"):  # each adapter wraps the module, and experts have one for each stack
+        if merged and leaf == module.parameter_name:
+            return cast(Tensor, module.merged_weight(whole))
+        module = module.base_layer
     return whole(getattr(module, leaf))
 
 

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
+
+from grpo.model.weights import with_parameters
 
 CONFIG_FILE = "adapter_config.json"
 
@@ -125,20 +128,76 @@ def can_be_joined(adapter: str) -> bool:
     config = peft.PeftConfig.from_pretrained(adapter)
     if not isinstance(config, peft.LoraConfig) or _changes_the_base(config):
         return False
-    extras = ("use_dora", "modules_to_save", "trainable_token_indices", "target_parameters", "lora_bias")
+    extras = ("use_dora", "modules_to_save", "trainable_token_indices", "lora_bias")
     return config.bias == "none" and not any(getattr(config, extra) for extra in extras)
 
 
 def join(base: PreTrainedModel, first: str, folder: Path) -> None:
-    """Replaces the adapter in the folder, which was trained on top of `first`, by one that adds both to the base."""
+    """Replaces the adapter in the folder, which was trained on top of `first`, by one that adds both to the base.
+
+    Its matrices are those of the two, side by side. peft can do that too, but not for stacks of experts.
+    """
     import peft
 
     has_embeddings = bool(_of_the_embeddings(peft.load_peft_weights(first, device="cpu"), base))
-    model: Any = peft.PeftModel.from_pretrained(base, first, "first", torch_device="cpu")
-    model.load_adapter(str(folder), "second", torch_device="cpu")
-    for name in ("first", "second"):  # peft joins only lists of layers, and not patterns
-        layers = [path for path, layer in model.base_model.model.named_modules() if name in getattr(layer, "r", ())]
-        model.peft_config[name].target_modules = set(layers)
-    model.add_weighted_adapter(["first", "second"], [1.0, 1.0], "default", combination_type="cat")
+    both = []
+    for adapter in (first, str(folder)):
+        twin = with_parameters(base, lambda _, old: old)  # so the base gets any embeddings that the adapter holds
+        both.append(_matrices(peft.PeftModel.from_pretrained(twin, adapter, torch_device="cpu")))
+    ranks = [max(one.rank for one in matrices.values()) for matrices in both]
+    targets = set().union(*both)
+    stacks = targets & dict(base.named_parameters()).keys()
+    config: Any = peft.PeftConfig.from_pretrained(str(folder))
+    config = replace(config, r=sum(ranks), lora_alpha=sum(ranks))
+    model: Any = peft.get_peft_model(base, replace(config, target_modules=targets - stacks, target_parameters=stacks))
+    for target, joined in _matrices(model).items():
+        joined.fill([matrices[target] for matrices in both if target in matrices])
+    saved = model.peft_config["default"]
+    saved.target_modules = targets - stacks  # peft has shortened them, to names that the experts may have too
+    saved.base_model_name_or_path = config.base_model_name_or_path
     shutil.rmtree(folder)
-    model.save_pretrained(str(folder), selected_adapters=["default"], save_embedding_layers=has_embeddings)
+    model.save_pretrained(str(folder), save_embedding_layers=has_embeddings)
+
+
+@dataclass(frozen=True)
+class _Matrices:
+    """Holds views of the two matrices of one layer's adapter. A plain layer counts as a stack of one expert."""
+
+    down: Tensor  # [experts, rank, in]
+    up: Tensor  # [out, rank, experts]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[1]
+
+    def fill(self, parts: list["_Matrices"]) -> None:
+        """Makes its product, at a scale of 1, the sum of the parts' scaled products."""
+        self.down.zero_()
+        self.up.zero_()
+        start = 0
+        for part in parts:
+            self.down[:, start : start + part.rank] = part.down * part.scale
+            self.up[:, start : start + part.rank] = part.up
+            start += part.rank
+
+
+def _matrices(model: Any) -> dict[str, _Matrices]:
+    """Returns a PEFT model's adapters, by the name of the layer or of the parameter that each one changes."""
+    found = {}
+    for path, layer in model.base_model.model.named_modules():
+        if not hasattr(layer, "lora_A"):
+            continue
+        if layer.lora_A:
+            down = layer.lora_A["default"].weight
+            up = layer.lora_B["default"].weight
+        else:
+            down = layer.lora_embedding_A["default"]
+            up = layer.lora_embedding_B["default"]
+        rank = layer.r["default"]
+        target = path.replace(".base_layer", "")
+        if hasattr(layer, "parameter_name"):
+            target += f".{layer.parameter_name}"
+        by_expert = down.detach().view(len(down) // rank, rank, -1)
+        found[target] = _Matrices(by_expert, up.detach().view(len(up), rank, -1), layer.scaling["default"])
+    return found

@@ -33,7 +33,7 @@ class StoredMasters:
         self._reader = _Reader(folder)
 
     def read(self, name: str, shape: torch.Size) -> Tensor:
-        master = torch.empty(shape, dtype=torch.float32)
+        master = torch.zeros(shape, dtype=torch.float32)
         self._reader.fill({"model": {name: master}}, group=None)
         return master
 
@@ -52,8 +52,17 @@ class _Reader(FileSystemReader):
         return self._contents
 
     def fill(self, sections: dict[str, dict[str, Any]], group: Any) -> None:
+        added = set(migrations.added_weights(sections["model"], self._weights))
+        for name in added:
+            if not migrations.is_drawn_at_random(name):
+                sections["model"][name].zero_()
+            for moment in sections.get("optimizer", {}).get(name, {}).values():
+                moment.zero_()
+        stored_names = {
+            name: migrations.stored_tensor_name(name, self._weights) for name in sections["model"] if name not in added
+        }
         state = {
-            section: {migrations.stored_tensor_name(name, self._weights): value for name, value in named.items()}
+            section: {stored_names[name]: value for name, value in named.items() if name in stored_names}
             for section, named in sections.items()
         }
         _run(partial(dcp.load, storage_reader=self), state, self._folder, group)  # type: ignore[attr-defined]

@@ -35,6 +35,8 @@ def test_each_family_trains_and_comes_back_whole(project, name):
     start = families.save(project.folder / "start", name)
     result = project.train(SHORT | {"model.name": str(start)}).model_dir
     assert max(line["logprob_gap"] for line in project.metrics) < 1e-3
+    replayed = {(line.get("replayed_share"), line.get("expert_mismatch", 0) < 0.02) for line in project.metrics}
+    assert replayed == {(1 if "MoE" in families.FAMILIES[name].kind else None, True)}
     changed = assert_whole_and_trained(result, start)
     text = {key for key in tensors(start) if "vis" not in key and "projector" not in key}
     experts = {key for key in text if ".experts." in key}  # in so short a run, some get no token
@@ -52,7 +54,8 @@ def test_lora_in_bfloat16_resumes_and_exports_the_whole_model(project, capsys, n
     result = project.train({"learner.steps": 3}).model_dir
     assert f"on {device}" in capsys.readouterr().out
     assert max(line["logprob_gap"] for line in project.metrics) < 0.06
-    assert_whole_and_trained(result, start)
+    changed = assert_whole_and_trained(result, start)
+    assert any(".experts." in key for key in changed) == ("MoE" in families.FAMILIES[name].kind)
     export(project.run_dir, "last", project.folder / "exported")
     rounding = 0 if device == "cpu" else 0.01  # an export merges the adapter on the CPU
     torch.testing.assert_close(tensors(project.folder / "exported"), tensors(result), atol=rounding / 10, rtol=rounding)

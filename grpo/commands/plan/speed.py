@@ -64,8 +64,8 @@ def _seconds_for_a_token(workload: Workload, split: Split, config: LearnerConfig
     card = split.cluster.card
     policy = workload.policy
     seen = _average_seen(workload.episode)
-    # The backward pass is worth two forward passes, or one if the weights need no gradient.
-    forward_passes = 2 if workload.config.model.lora else 3
+    # The backward pass is worth two forward passes, or one if the weights need no gradient. Adapted experts do.
+    forward_passes = 2 if workload.config.model.lora and not policy.experts else 3
     forward_passes += config.activation_checkpointing + bool(config.kl_coef) + bool(workload.config.teacher)
     flops = forward_passes * policy.flops(seen) + (workload.teacher.flops(seen) if workload.teacher else 0)
     seconds = flops / _flops(workload, card)
