@@ -34,6 +34,7 @@ nav:
       - reference/agent-api.md
       - reference/sandbox.md
       - reference/models.md
+      - reference/experts.md
       - reference/vllm.md
       - reference/metrics.md
       - reference/http.md

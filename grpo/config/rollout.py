@@ -34,9 +34,14 @@ def _from_its_file(schema: Any) -> Any:
     if len(text) > _MOST_SCHEMA_CHARACTERS:
         raise ValueError(f"{schema} is over 512 kB, too large for a schema. Is it the data file?")
     try:
-        return json.loads(text)
+        found = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{schema}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise ValueError(f"{schema} is nested too deeply for a schema") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{schema} must hold a JSON object, which is the schema")
+    return found
 
 
 class RolloutConfig(Section):

@@ -57,3 +57,13 @@ def test_each_task_has_its_own_form_in_training_and_evaluation(project):
 def test_a_form_that_cannot_hold_is_refused(project, settings, cause):
     with pytest.raises(InputError, match=cause):
         project.train({f"rollout.{key}": value for key, value in settings.items()})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("null", "JSON object"), pytest.param("[" * 99_999, "too deeply", id="nested"), ("{,}", "line 1")],
+)
+def test_a_file_without_a_schema_is_refused(project, text, cause):
+    (project.folder / "schema.json").write_text(text)
+    with pytest.raises(InputError, match=f"rollout.json_schema.*schema.json.*{cause}"):
+        project.config({"rollout.json_schema": "schema.json"})
