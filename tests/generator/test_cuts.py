@@ -2,19 +2,28 @@
 
 import asyncio
 import errno
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from datetime import timedelta
 
 import aiohappyeyeballs
 import pytest
+import torch
 
+from grpo.generator.vllm.plugin import grpo_wire
 from grpo.model.weights import WeightStream
 from tests.generator.test_contract import REQUEST
 from tests.support import hosts, tiny
+from tests.support.forked import CONTEXT
 from tests.support.project import ROOT
 from tests.support.scripted_server import Fault, ScriptedServer
 
+CPU = torch.device("cpu")
 KIND_OF_FAILURE = """
 import asyncio, sys
 from grpo import http_client
@@ -89,3 +98,30 @@ async def test_a_run_ends_once_the_machines_of_all_servers_are_cut_off(
         unrouted.add(restarting.port)
         await until(lambda: supervisor.failure)
     assert f"cut off from them ({scripted.url}, {restarting.url})" in str(supervisor.failure.error)
+
+
+def join_and_freeze(connection):
+    group = grpo_wire.Group.host("127.0.0.1", 2, False, CPU)
+    connection.send(group.rendezvous)
+    group.join()
+    connection.recv()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def test_a_worker_gives_up_on_a_learner_that_falls_silent_in_a_broadcast(monkeypatch):
+    """To the worker a frozen learner is like one that is cut off: no connection breaks, and none answers."""
+    ours, theirs = multiprocessing.Pipe()
+    learner = CONTEXT.Process(target=join_and_freeze, args=[theirs])
+    learner.start()
+    with ThreadPoolExecutor(1) as worker:
+        try:
+            assert ours.poll(120)
+            group = grpo_wire.Group(replace(ours.recv(), rank=1), CPU)
+            worker.submit(group.join).result(60)
+            ours.send("joined")
+            monkeypatch.setattr(grpo_wire, "_PATIENCE", timedelta(seconds=2))
+            with pytest.raises(grpo_wire.Interrupted, match="silent"):
+                worker.submit(lambda: list(group.receive())).result(30)
+        finally:
+            learner.kill()
+            learner.join(10)
