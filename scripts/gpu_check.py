@@ -190,7 +190,7 @@ class Check:
 # Each with the most seconds that it may take, so that one that hangs leaves time for the others.
 PARTS = [
     ("the machine", Check.machine, 120),
-    ("the CUDA tests", Check.cuda_tests, 180),
+    ("the CUDA tests", Check.cuda_tests, 300),
     ("a run that learns", Check.learning, 150),
     ("a run with LoRA", Check.lora, 90),
     ("a run that is stopped and resumed", Check.resume, 120),

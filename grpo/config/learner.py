@@ -177,7 +177,7 @@ class LearnerConfig(Section):
     sharding: Annotated[Literal["auto", "hybrid", "full"], Trait.FREE] = "auto"
     """On several nodes, hybrid shards the model within each, and full over all ranks. auto is hybrid if that fits."""
     context_parallel: Annotated[Count, Trait.FREE] = 1
-    """Ranks that share each micro-batch along its length."""
+    """Ranks that share each micro-batch along its length. It must divide the ranks and the attention heads."""
 
     @model_validator(mode="before")
     @classmethod

@@ -67,8 +67,8 @@ class Template:
             return render(self._tokenizer, chat, self._arguments | changes, reply_start)
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(
-                f"environment: the model's chat template refuses the roles {', '.join(m['role'] for m in chat)}: "
-                f"{error}. Set model.name to a model whose template takes them."
+                f"model.name: its chat template refuses the roles {', '.join(m['role'] for m in chat)}: {error}. "
+                "Choose a model whose template takes them, or set model.chat_template."
             ) from error
 
     def conversation(self, chat: Chat, reply_start: str = "", /, **changes: Any) -> ModelInput:
@@ -139,8 +139,8 @@ class Template:
         text = self.decode(self.between_turns(-1, turn, [role | {"content": word}]).token_ids)
         if word not in text or (turn.get("tool_calls") and not self._stops.match(text)):
             raise InputError(
-                f"environment: the model's chat template has no place for a {role['role']}'s message after the "
-                "model's turn and its stop token. Set model.name to a model whose template has."
+                f"model.name: its chat template has no place for a {role['role']}'s message after the model's turn "
+                "and its stop token. Choose a model whose template has, or set model.chat_template."
             )
 
     def readable(self, step: Step) -> Step:

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from grpo.errors import InputError
-from grpo.generator.vllm.server import flags_in
+from grpo.generator.vllm.server import MOST_HYBRID_SEQUENCES, MOST_SEQUENCES, flags_in
 from grpo.model.shape import AttentionShape, attention_shapes, recurrent_shape, size_in
 from grpo.model.source import Source
 
@@ -19,8 +19,6 @@ _VOCABULARY_PADDING = 64
 _BLOCK_TOKENS = 16
 _BATCHES_IN_FLIGHT = 2
 _STATES_OF_A_SEQUENCE = 2  # with prefix caching
-_MOST_SEQUENCES = 1024
-_MOST_HYBRID_SEQUENCES = 256
 # Assumed, where vLLM measures: the CUDA context and graphs, NCCL, and float32 copies of the logits in sampling.
 _RUNTIME_BYTES = 1.5e9
 _NCCL_BYTES = 1e9
@@ -104,7 +102,7 @@ class ServerMemory:
         usual_tokens = 16384 if gpu_bytes >= 160 * 2**30 else 8192 if is_large else 2048
         own_tokens = model.number("--max-num-batched-tokens")
         self._batched_tokens = own_tokens or usual_tokens
-        most = _MOST_HYBRID_SEQUENCES if self._recurrent.layers else _MOST_SEQUENCES
+        most = MOST_HYBRID_SEQUENCES if self._recurrent.layers else MOST_SEQUENCES
         vllms_own = 1024 if is_large else 256
         self.sequences = model.number("--max-num-seqs") or (vllms_own if own_tokens else min(episodes, most))
         self.weights = model.weights / gpus

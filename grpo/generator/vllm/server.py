@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 # On a CPU, a seeded request whose prompt is split into chunks kills the engine.
 _CPU_FLAGS = ["--enforce-eager", "--no-enable-chunked-prefill"]
-_MOST_SEQUENCES = 1024  # vLLM's largest default; its warm-up samples for that many at once
-_MOST_HYBRID_SEQUENCES = 256  # its smallest: it won't start unless each sequence's recurrent state fits
+MOST_SEQUENCES = 1024  # vLLM's largest default; its warm-up samples for that many at once
+MOST_HYBRID_SEQUENCES = 256  # its smallest: it won't start unless each sequence's recurrent state fits
 _UNROUNDED = ("auto", "bfloat16", "float16", "float32")
 _NOT_INHERITED = re.compile(
     # torchrun's would make the server's own ranks join the learner's group.
@@ -177,7 +177,7 @@ def _flags_with_values(settings: VllmSettings, devices: Devices) -> dict[str, ob
         flags["--tokenizer"] = settings.tokenizer
     if "--max-num-seqs" not in users_flags and "--max-num-batched-tokens" not in users_flags:
         servers = config.replicas * max(config.nodes, 1)
-        most = _MOST_HYBRID_SEQUENCES if settings.is_hybrid else _MOST_SEQUENCES
+        most = MOST_HYBRID_SEQUENCES if settings.is_hybrid else MOST_SEQUENCES
         flags["--max-num-seqs"] = min(math.ceil(settings.episodes_in_flight / servers), most)
     if devices.gpus:
         flags["--tensor-parallel-size"] = len(devices.gpus)
