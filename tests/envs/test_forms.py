@@ -140,6 +140,7 @@ def test_the_templates_own_calls_are_allowed_if_they_fit(model):
         assert model.allows(forced, model.writes(call))
     written = model.writes(Call("save", {"code": "a/1", "count": 30})).replace("'", '"')
     assert model.allows(forced, written)
+    assert model.allows(forced, written.replace('": ', '":').replace('", "', '","'))
     assert not model.allows(forced, written.replace("30", "31"))
     assert not model.allows(forced, written.replace("a/1", "d/1"))
     assert not model.allows(Form(tools=("wait",), must_call=True), written)

@@ -12,6 +12,7 @@ from typing import Any
 ANY_TEXT = "/(?s:.*)/"
 # With free whitespace, a model that does not know what to write next can write spaces up to its limit.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_SPACE_IN_JSON = re.compile(r'(?<="[:,]) ')
 
 
 class BadForm(Exception):
@@ -38,7 +39,7 @@ class Lark:
         return self._names.setdefault(expression, f"rule{len(self._names)}")
 
     def literal(self, text: str) -> str:
-        """Matches a part of a chat template, in which special tokens are those tokens."""
+        """Matches a part of a chat template. Special tokens are those tokens, and any JSON may be compact."""
         pieces = filter(None, self._special.split(text))
         return " ".join(map(self._piece, pieces)) or quoted("")
 
@@ -66,7 +67,9 @@ class Lark:
         return self._names.setdefault(f"({expression})", f"LEXEME{len(self._names)}")
 
     def _piece(self, text: str) -> str:
-        return f"<[{self._special_ids[text]}]>" if text in self._special_ids else quoted(text)
+        if text in self._special_ids:
+            return f"<[{self._special_ids[text]}]>"
+        return ' " "? '.join(map(quoted, _SPACE_IN_JSON.split(text)))
 
 
 def _fixed_texts(schema: Any) -> Iterator[str]:
