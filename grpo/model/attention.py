@@ -216,9 +216,12 @@ class Blocks:
         def strip(places: Tensor, seen: slice, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Any:
             return kernel(query, key, value, self._mask(places, seen, window), replace(scoring, sinks=sinks))
 
-        outputs = []
-        for number, queries in enumerate(query.split(_STRIP, dim=3)):
-            own = slice(number * _STRIP, (number + 1) * _STRIP)
+        # The estimate of memory runs only the last strip, which sees the most keys.
+        first = max(query.shape[3] - _STRIP, 0) if query.is_meta else 0
+        computed = query[:, :, :, first:] if first else query
+        outputs = [query.new_empty(*query.shape[:3], first, value.shape[-1])]
+        for number, queries in enumerate(computed.split(_STRIP, dim=3)):
+            own = slice(first + number * _STRIP, first + (number + 1) * _STRIP)
             seen = self._seen_by(bundle, own, window)
             work = partial(strip, bundle.queries[:, own], seen)
             if any(part.requires_grad for part in (query, key, value)):

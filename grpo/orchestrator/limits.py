@@ -5,20 +5,27 @@ from dataclasses import dataclass
 from grpo.config.root import Config
 from grpo.errors import InputError
 from grpo.learner import host_memory
+from grpo.workers.code_files import CodeFiles
 
 # A worker takes 30 MB before it has loaded any of the users' code, and hardly any code takes less than 10 MB.
 _LEAST_PROCESS_BYTES = 40e6
+_LEAST_SHARING_BYTES = 0.25e6  # for an episode of an `async def` agent, with its client
 
 
 @dataclass(frozen=True)
 class _Workers:
     key: str
     count: int
+    bytes_each: float
+
+    @property
+    def bytes(self) -> float:
+        return self.count * self.bytes_each
 
 
 def workers_bytes(config: Config) -> float:
     """Returns the least memory that the processes take which the settings ask for by number."""
-    return _LEAST_PROCESS_BYTES * sum(workers.count for workers in _asked_for(config))
+    return sum(workers.bytes for workers in _asked_for(config))
 
 
 def check_workers(config: Config, room: float | None = None) -> None:
@@ -27,8 +34,8 @@ def check_workers(config: Config, room: float | None = None) -> None:
     needed = workers_bytes(config)
     if needed <= room:
         return
-    largest = max(_asked_for(config), key=lambda workers: workers.count)
-    most = largest.count - int((needed - room) // _LEAST_PROCESS_BYTES) - 1
+    largest = max(_asked_for(config), key=lambda workers: workers.bytes)
+    most = largest.count - int((needed - room) // largest.bytes_each) - 1
     cure = f"Set it to well under {most:,}" if most > 1 else "Lower it and the other `workers`"
     raise InputError(
         f"{largest.key}: is {largest.count:,}. The run's workers would take {needed / 1e9:,.1f} GB of memory or more, "
@@ -48,8 +55,19 @@ def _asked_for(config: Config) -> list[_Workers]:
         for key, count in counts.items():
             if count:
                 role = key.partition(".")[0]
-                pools.setdefault((role, count), _Workers(task.key(f"{key}.workers"), count))
+                may_share = role == "agent" and task.agent and _may_be_async(task.agent.use)
+                bytes_each = _LEAST_SHARING_BYTES if may_share else _LEAST_PROCESS_BYTES
+                pools.setdefault((role, count), _Workers(task.key(f"{key}.workers"), count, bytes_each))
     return list(pools.values())
+
+
+def _may_be_async(use: str | None) -> bool:
+    """Says whether an agent may be an `async def`, without running its file. A command is none."""
+    if not use:
+        return False
+    own_file = b"".join(CodeFiles(use).code[:1])
+    plain_definition = f"\ndef {use.rpartition(':')[2]}(".encode()
+    return plain_definition not in b"\n" + own_file
 
 
 def check_agents_context(config: Config, of_the_model: int | None) -> None:

@@ -11,6 +11,7 @@ from grpo import InputError
 from grpo.commands.check.memory import check_server_here, show_memory
 from grpo.model.placement import Devices, Placement
 from grpo.model.source import Source
+from grpo.orchestrator.limits import check_workers
 from tests.support import published
 from tests.support.project import SUPPORT, reward
 
@@ -32,6 +33,14 @@ def test_check_and_the_run_refuse_a_mistake_with_its_cure(project, settings, phr
     project.expect(2, *phrases)
     with pytest.raises(InputError, match=".*".join(phrases)):
         project.train()
+
+
+def test_an_async_agent_may_have_far_more_workers_than_processes_would_fit(project):
+    (project.folder / "agents.py").write_text("def plain(**_): ...\nasync def shared(**_): ...")
+    check_workers(project.config({"agent": {"use": "agents.py:shared", "workers": 2000}}), room=2e9)
+    for agent in ({"use": "agents.py:plain"}, {"command": ["true"]}):
+        with pytest.raises(InputError, match=r"agent\.workers: is 2,000"):
+            check_workers(project.config({"agent": agent | {"workers": 2000}}), room=2e9)
 
 
 @pytest.fixture

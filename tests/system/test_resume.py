@@ -176,6 +176,6 @@ def test_steps_go_on_beside_a_checkpoint_which_holds_its_own_steps_weights(proje
 
 def test_without_room_for_a_snapshot_the_steps_wait(project, monkeypatch, capsys):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000, total=1000))
-    project.train({"checkpoint.every": 2, "checkpoint.keep": 3})
+    project.train({"checkpoint.every": 2, "checkpoint.keep": 3, "rewards": [reward("low_ids", workers=None)]})
     assert capsys.readouterr().out.count("Steps wait for checkpoints") == 1
     assert project.checkpoints == ["step-000002", "step-000004", "step-000006"]
