@@ -165,13 +165,19 @@ class FailureBudget:
         what = self._what_happened(outcome)
         log.debug("The %s %s.\n%s", self._job.title, what, shorten(failure.report, _LOGGED_CHARACTERS))
         if self._failures.bit_count() == 1:  # warn of the 1st, 2nd, 4th and so on, to avoid a flood
-            exception = f" ({shorten(_exception_in(outcome.detail), 200)})" if outcome.kind == "raised" else ""
+            exception = f" ({_exception_in(outcome.detail)})" if outcome.kind == "raised" else ""
             happened = f"The {self._job.title} {what}{exception}. {consequence}".rstrip()
             log.warning("%s That makes %d so far; a run keeps each in logs/run.log.", happened, self._failures)
 
 
 def _exception_in(traceback: str) -> str:
-    """Returns the line that names the exception. Its message may go on for more lines, as pydantic's do."""
+    """Returns the line that names the exception, and the last line, if that is a cure which was added to it.
+
+    A message may go on for more lines, as pydantic's do. Those end with an indented one.
+    """
     _, has_a_frame, after_the_frame = traceback.rpartition('\n  File "')
     lines = after_the_frame.splitlines()[1:] if has_a_frame else []
-    return next((line for line in lines if line[:1].strip()), traceback.splitlines()[-1])
+    last = traceback.splitlines()[-1]
+    naming = next((line for line in lines if line[:1].strip()), last)
+    shown = [naming, last] if last != naming and last[:1].strip() else [naming]
+    return " ".join(shorten(line, 200) for line in shown)

@@ -48,6 +48,7 @@ def assert_metrics_are_documented(folder):
     assert {key for line in lines + tasks for key in line if not key.startswith("pass@")} - DOCUMENTED == set()
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page_runs_from_top_to_bottom(reader, page):
     if page.parent.name == "how-to":  # its reader has been through the first run
