@@ -275,7 +275,10 @@ def _check_trainable(name: str, config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder or not _model_class(config):
         raise InputError(f"model.name: {name} is a {config.model_type} model. Name a causal language model.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"model.name: {name} is quantized, and can't be trained. Name its original.")
+        raise InputError(
+            f"model.name: {name} is quantized, and can't be trained. "
+            "Name its original, or else a copy that has been dequantized to bfloat16."
+        )
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:

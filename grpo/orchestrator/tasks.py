@@ -111,10 +111,12 @@ def read_prompts(task: TaskSettings, source: "Source", rendering: DataConfig, ro
         room = task.agent.context(source.context) - 1
     elif source.context:
         room = source.context - task.max_episode_tokens
-        if room < (rendering.max_prompt_tokens or 1):
+        given = rendering.max_prompt_tokens
+        if room < (given or 1):
+            prompt_is = f"data.max_prompt_tokens of {given:,}" if given else "a prompt"
+            cure = "Lower one of them" if given else "Lower it"
             raise InputError(
-                f"{task.max_episode_tokens_key}: {task.max_episode_tokens} tokens and a prompt "
-                f"(data.max_prompt_tokens: {rendering.max_prompt_tokens}) don't fit the model's context "
-                f"of {source.context}. Lower one of them."
+                f"{task.max_episode_tokens_key}: {task.max_episode_tokens} tokens and {prompt_is} don't fit the "
+                f"model's context of {source.context}. {cure}."
             )
     return Prompts(rows, rendering, Encoder.of(source), room)

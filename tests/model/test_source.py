@@ -33,7 +33,7 @@ def test_inconsistent_sampling_defaults_do_not_keep_a_model_from_being_saved(tmp
         ("model.safetensors", "cut", "can't load"),
         ("config.json", '{"model_type": "t5"}', "Name a causal language model"),
         ("config.json", {"num_hidden_layers": 3}, "lacks 9 of its weights"),
-        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "is quantized"),
+        ("config.json", {"quantization_config": {"quant_method": "fp8"}}, "is quantized.*dequantized to bfloat16"),
     ],
 )
 def test_a_model_that_cannot_be_trained_is_refused(tmp_path, file, content, message):
@@ -44,5 +44,5 @@ def test_a_model_that_cannot_be_trained_is_refused(tmp_path, file, content, mess
 
 
 def test_completions_must_fit_the_context(project):
-    with pytest.raises(InputError, match="context of 512"):
+    with pytest.raises(InputError, match=r"512 tokens and a prompt don't fit the model's context of 512. Lower it"):
         project.train({"rollout.max_new_tokens": 512})

@@ -164,7 +164,7 @@ def test_a_family_has_a_plan(name, tmp_path, capsys):
     ("override", "message"),
     [
         ("generator.tensor_parallel=3", r"tensor_parallel: is 3.* 32 attention heads.* one of 1, 2, 4, 8, 16"),
-        ("rollout.max_new_tokens=50000", r"rollout.max_new_tokens: 50,000 tokens.* context of 40,960"),
+        ("rollout.max_new_tokens=50000", r"rollout.max_new_tokens: 50,000 tokens.* context of 40,960. Lower it"),
         ("data.max_prompt_tokens=40900", r"data.max_prompt_tokens of 40,900 don't fit"),
         ("agent={use: a.py:b, max_context: 50000}", r"agent.max_context: is 50,000.* 40960 or less"),
         ("rewards.reward.workers=1000000", r"rewards.reward.workers: is 1,000,000.* under 51,199"),
@@ -217,3 +217,8 @@ def test_hardware_is_read_as_people_spell_it(text, nodes, per_node, name, gigaby
 def test_hardware_that_makes_no_sense_is_refused(text):
     with pytest.raises(InputError, match="--gpus: "):
         Cluster.named(text)
+
+
+def test_an_unknown_card_is_told_the_known_ones():
+    with pytest.raises(InputError, match=r"The known cards are .*H100.*\. Give any other by its memory"):
+        Cluster.named("8xMI300X")

@@ -44,7 +44,8 @@ class Cluster:
                 return cls(nodes, per_node, card, is_card_known=bool(known))
         names = ", ".join(dict.fromkeys(card.name for card in CARDS))
         raise InputError(
-            f"--gpus: {shorten(text, 60)!r} names no card. {_EXAMPLES} Give any other card by its memory than: {names}."
+            f"--gpus: {shorten(text, 60)!r} names no card. {_EXAMPLES} "
+            f"The known cards are {names}. Give any other by its memory."
         )
 
     @property

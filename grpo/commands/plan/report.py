@@ -88,7 +88,7 @@ def _generators(workload: Workload, layout: Layout, sampling: Sampling) -> list[
     if split.is_shared:
         title += ", shared with the learner"
     elif idle := split.cluster.gpus - split.learners - gpus:
-        title += f"; the settings leave {idle} idle"
+        title += f", which leaves {idle} idle"
     kind = f"{counted(sampling.servers, 'vLLM server')}, tensor parallelism {sampling.tensor_parallel}"
     if workload.config.generator.backend == "transformers":
         kind = "transformers, in the learner's first process"

@@ -80,9 +80,10 @@ def longest_episode(task: TaskSettings, of_the_model: int | None) -> Episode:
     room = of_the_model - completion if of_the_model else given or _ASSUMED_PROMPT
     if room < (given or 1):
         prompt_is = f"{task.key('data.max_prompt_tokens')} of {given:,}" if given else "a prompt"
+        cure = "Lower them until they add up to that at most" if given else "Lower it"
         raise InputError(
             f"{task.key(task.max_episode_tokens_key)}: {completion:,} tokens and {prompt_is} don't fit the model's "
-            f"context of {of_the_model:,}. Lower them until they add up to that at most."
+            f"context of {of_the_model:,}. {cure}."
         )
     return Episode(given or min(_ASSUMED_PROMPT, room), completion, is_prompt_assumed=not given)
 
