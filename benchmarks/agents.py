@@ -27,6 +27,7 @@ from grpo.data.rendering import Encoder
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.session import AgentSession, OfAllSessions
+from grpo.envs.forms import Grammars
 from grpo.generator.protocol import Request
 from grpo.model.source import Source
 from grpo.storage.paths import RunPaths
@@ -78,7 +79,8 @@ async def play(episodes, calls, rewrites, latency=0.0):
             await stack.enter_async_context(Thread("tokenizer")),
             await stack.enter_async_context(endpoint.serving("127.0.0.1")),
         )
-        shared = OfAllSessions(config, Codec(Encoder.of(source), {}), thread, 10**6)
+        encoder = Encoder.of(source)
+        shared = OfAllSessions(config, Codec(encoder, {}, Grammars(encoder)), thread, 10**6)
         client = aiohttp.ClientSession(f"{url}/", connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
         await stack.enter_async_context(client)
         agents = [Agent(source, client, latency) for _ in range(episodes)]

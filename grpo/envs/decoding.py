@@ -8,7 +8,7 @@ from grpo.rewards.thinking import MARKERS
 from grpo.types import Completion, Tokenizer
 
 _KEPT = [marker for pair in MARKERS for marker in pair] + ["<answer>", "</answer>"]
-_TAIL_TOKENS = 24  # of a context: enough for any opening marker, even as a token for each byte
+TAIL_TOKENS = 24  # of a context: enough for any opening marker, even as a token for each byte
 _LONGEST_CHARACTER = 4  # bytes
 _BAD_BYTES = "\N{REPLACEMENT CHARACTER}"  # what half of a character is decoded as
 
@@ -65,11 +65,11 @@ class Decoder:
         return up_to_a_stop(completion, stops, self._decode)
 
     def _tail(self, context_ids: list[int]) -> str:
-        return self._decode(context_ids[-_TAIL_TOKENS:])
+        return self._decode(context_ids[-TAIL_TOKENS:])
 
     def _tail_ids(self, context_ids: list[int]) -> list[int]:
         """Returns the context's last tokens, from a whole character on: a stray byte could spoil those after it."""
-        tail_ids = context_ids[-_TAIL_TOKENS:]
+        tail_ids = context_ids[-TAIL_TOKENS:]
         for start in range(_LONGEST_CHARACTER):
             if not self._decode(tail_ids[start:]).startswith(_BAD_BYTES):
                 return tail_ids[start:]

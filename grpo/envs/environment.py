@@ -1,5 +1,6 @@
 """Defines what every environment does, and the plainest one, in which the model answers the prompt once."""
 
+import functools
 from dataclasses import dataclass
 from typing import cast
 
@@ -29,6 +30,11 @@ class Shared:
     executor: Executor
     supervisor: Supervisor
 
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        """Is one for all tasks, since it reads the whole vocabulary for its first grammar."""
+        return Grammars(self.encoder)
+
 
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and its constructor refuses a model that can't play."""
@@ -41,7 +47,7 @@ class Environment:
         self.data_settings = task.data  # to render its prompts with
         self.tokenizer_thread = shared.tokenizer_thread
         self._decode = Decoder(shared.encoder.tokenizer, shared.encoder.stop_ids)
-        self._grammars = Grammars(shared.encoder)
+        self._grammars = shared.grammars
         self._form = form_of(task, shared.encoder, self._grammars)  # that each completion must have
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:

@@ -28,13 +28,13 @@ _THINKING_SWITCH = "enable_thinking"  # the template's argument
 class Codec:
     """Translates between the calls of agents and the tokens of one model."""
 
-    def __init__(self, encoder: Encoder, arguments: dict[str, Any]) -> None:
+    def __init__(self, encoder: Encoder, arguments: dict[str, Any], grammars: Grammars) -> None:
         self.encoder = encoder
         self._arguments = arguments
         self._decoder = Decoder(encoder.tokenizer, encoder.stop_ids)
         self._template = Template(encoder, arguments)
         self._template.check({}, {"role": "user"})
-        self._grammars = Grammars(encoder)
+        self._grammars = grammars
         self._with_bos = one_bos(encoder.tokenizer)
         self._vocabulary_size = len(encoder.tokenizer)
         self._remembered_tool_calls = functools.lru_cache(maxsize=64)(self._new_tool_calls)

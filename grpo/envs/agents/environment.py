@@ -65,7 +65,7 @@ class AgentEnvironment(Environment):
         self._runner = shared.executor[task.key("agent")]
         self._failures = Failures(self._runner, task.agent.on_error)
         self._overruns = _Overruns(task.agent.timeout)
-        codec = Codec(shared.encoder, task.data.chat_template_args)
+        codec = Codec(shared.encoder, task.data.chat_template_args, shared.grammars)
         context = task.agent.context(shared.model_context)
         self._of_all_sessions = OfAllSessions(task.agent, codec, shared.tokenizer_thread, context)
         self._episode_ids = itertools.count()

@@ -7,6 +7,7 @@ from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
 
 from grpo.data.rendering import Encoder
+from grpo.envs.decoding import TAIL_TOKENS
 from grpo.envs.forms import schemas
 from grpo.envs.forms.calls import CallGrammar
 from grpo.envs.forms.lark import BadForm, Lark, either, quoted
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _CACHED_GRAMMARS = 256
-_TAIL_TOKENS = 24  # of a prompt: enough for any marker of thinking, even as a token for each byte
 _AFTER_THINKING = r"/[ \n]{1,2}/?"
 _PLACE_IN_THE_GRAMMAR = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")  # which the user never sees
 # gpt-oss thinks in one message, and then begins another, for its answer or for a call.
@@ -57,7 +57,7 @@ class Grammars:
         """Returns the grammar of a reply to this prompt, or None if any reply will do. It blocks."""
         if form.is_free:
             return None
-        tail = str(self._tokenizer.decode(prompt_ids[-_TAIL_TOKENS:])).rstrip()
+        tail = str(self._tokenizer.decode(prompt_ids[-TAIL_TOKENS:])).rstrip()
         last_marker = next((marker for pair in MARKERS for marker in pair if tail.endswith(marker)), None)
         return self._remembered(json.dumps(astuple(form)), last_marker, tool_calls)
 

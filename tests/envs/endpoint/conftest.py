@@ -14,6 +14,7 @@ from grpo.data.rendering import Encoder
 from grpo.envs.agents.codec import Codec
 from grpo.envs.agents.endpoint import Endpoint
 from grpo.envs.agents.session import AgentSession, OfAllSessions
+from grpo.envs.forms import Grammars
 from grpo.generator.protocol import Request
 from grpo.supervisor import Thread
 from grpo.types import Completion, Episode
@@ -90,7 +91,9 @@ async def episode(supervisor):
             encoder = encoder or Encoder(tiny.tokenizer(template), STOPS)
             made = Scripted(texts, encoder.tokenizer, url)
             config = AgentConfig(use="a.py:run", **settings)
-            shared = OfAllSessions(config, Codec(encoder, arguments or {}), thread, config.context(512))
+            shared = OfAllSessions(
+                config, Codec(encoder, arguments or {}, Grammars(encoder)), thread, config.context(512)
+            )
             made.session = AgentSession(shared, made, Request([], 4, 200, 0.7, STOPS, 0), 0)
             made.opened = stack.enter_context(contextlib.ExitStack())
             made.opened.enter_context(endpoint.open_to(made.session))

@@ -18,6 +18,7 @@ from grpo.envs.agents import chat_api
 from grpo.envs.agents.answers import Draft
 from grpo.envs.agents.codec import Codec
 from grpo.envs.decoding import Decoder, GrowingText
+from grpo.envs.forms import Grammars
 from grpo.generator.protocol import Request
 from grpo.types import Completion
 from tests.envs.endpoint.conftest import CALL, MORE
@@ -44,7 +45,8 @@ def test_the_pieces_of_any_text_add_up_to_the_whole_answer(model):
     chat_template, specials, call = MODELS[model]
     tokenizer = tiny.tokenizer(chat_template)
     tokenizer.add_tokens(specials, special_tokens=True)
-    codec = Codec(Encoder(tokenizer, STOPS), {})
+    encoder = Encoder(tokenizer, STOPS)
+    codec = Codec(encoder, {}, Grammars(encoder))
     chance = random.Random(0)
     early = 0
     with_calls = 0
