@@ -1,25 +1,19 @@
 """Implements `grpo status`, `pause`, `resume`, `checkpoint` and `stop`, which need only the run folder."""
 
-import json
 import sys
 import time
-from collections.abc import Callable, Iterator
-from datetime import timedelta
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from grpo.commands.status.one_run import Status, print_status
 from grpo.errors import RunError
-from grpo.monitor.console import printable
-from grpo.service.summary import status_of, summary_of
+from grpo.service.summary import status_of
 from grpo.storage.mailbox import POLL_SECONDS, Mailbox
 from grpo.storage.paths import RunPaths
-from grpo.storage.secret import link_to, run_token
-
-Status = dict[str, Any]
+from grpo.storage.secret import run_token
 
 _REPLY_SECONDS = 70  # a shared file system may show a new file a minute late
 _SILENT_SECONDS = 2
-_FIGURES = {"reward": "{:.3f}", "completion_tokens": "{:.0f}", "entropy": "{:.3f}", "tokens_per_second": "{:,.0f}"}
 
 # Whether a command has had its effect, given the step at which the run took it.
 _IS_DONE: dict[str, Callable[[Status, int], bool]] = {
@@ -37,8 +31,7 @@ def run_command(name: str, run_dir: Path, as_json: bool) -> int:
             _send_and_wait(name, run_dir)
     except OSError as error:
         raise RunError(f"Can't leave a command in {run_dir}: {error.strerror}. Check the disk and its owner.") from None
-    status = summary_of(run_dir)
-    print(json.dumps(status, indent=1) if as_json else printable(_describe(run_dir, status)))
+    print_status(run_dir, as_json)
     return 0
 
 
@@ -109,41 +102,3 @@ def _send(name: str, run_dir: Path, status: Status) -> Status | None:
 def _how_it_ended(status: Status) -> str:
     how = {"killed": "was killed", "failed": "failed", "stopped": "was stopped", "finished": "finished"}
     return f"it {how.get(status['state'], 'was started again')} at step {status['step']}"
-
-
-def _describe(run_dir: Path, status: Status) -> str:
-    lines = [_headline(run_dir, status)]
-    indent = "\n" + " " * 14
-    for label, text in _details(run_dir, status):
-        if text:
-            lines.append(f"  {label:<12}{indent.join(text.splitlines())}")
-    return "\n".join(lines)
-
-
-def _headline(run_dir: Path, status: Status) -> str:
-    headline = f"{run_dir}: {status['state']} at step {status['step']:,} of {status['steps']:,}"
-    if status["state"] == "killed":
-        return f"{headline}, with no sign of life since {status['updated']}"
-    if status["seconds_left"] is not None:
-        return f"{headline}, {timedelta(seconds=status['seconds_left'])} left"
-    if status["stop_reason"] not in (None, "steps"):
-        return f"{headline} ({status['stop_reason']})"
-    return headline
-
-
-def _details(run_dir: Path, status: Status) -> Iterator[tuple[str, str | None]]:
-    """Yields the label and the text of each row under the headline."""
-    metrics = status["metrics"] or {}
-    figures = [f"{key} {form.format(metrics[key])}" for key, form in _FIGURES.items() if metrics.get(key) is not None]
-    yield "last step", ", ".join(figures)
-    saved = status["checkpoint_step"]
-    yield "checkpoint", f"step {saved:,}" if saved else "none"
-    if status["alive"]:
-        yield "process", f"{status['pid']} on {status['host']}"
-        yield "dashboard", link_to(run_dir, status["url"])
-    for warning in status["warnings"]:
-        yield "warning", warning["message"]
-    for warning in status["recent_warnings"]:
-        yield "logged", f"{warning['time']} {warning['message']}"
-    if error := status.get("error"):
-        yield "error", f"The task {error['task']!r} failed. {error['message']}"

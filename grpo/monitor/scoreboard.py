@@ -62,14 +62,14 @@ class Scoreboard:
         rewards: dict[int, list[float]] = {}
         scored_by = {line["set"]: line["scored_by"] for line in self.comparable}  # the latest of each set
         for line in self.comparable:
-            own = _score_of(line, scored_by[line["set"]])
+            own = score_of(line, scored_by[line["set"]])
             score = line["rewards"].get(self.config.metric, own)  # in a mix, not every task has that reward
             if score is not None:
                 rewards.setdefault(line["step"], []).append(score)
         return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self.fingerprints)}
 
 
-def _score_of(line: Line, scored_by: list[str]) -> float | None:
+def score_of(line: Line, scored_by: list[str]) -> float | None:
     """Returns a line's score by these rewards. It may have been scored by others, as before a change of eval.metric."""
     if line["scored_by"] == scored_by:
         score: float | None = line["score"]

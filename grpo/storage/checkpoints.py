@@ -74,9 +74,13 @@ class Checkpoints:
             )
         return None
 
+    def manifest_of(self, step: int) -> Manifest:
+        """Returns what a checkpoint says of itself. It neither reads nor checks the weights."""
+        return _read_manifest(self._folder(step))
+
     def settings_of(self, step: int) -> dict[str, Any]:
-        """Returns the settings that a checkpoint was trained with. It neither reads nor checks the weights."""
-        return _read_manifest(self._folder(step)).settings
+        """Returns the settings that a checkpoint was trained with."""
+        return self.manifest_of(step).settings
 
     def open(self, step: int) -> Checkpoint:
         try:
