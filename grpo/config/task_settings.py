@@ -98,6 +98,11 @@ class TaskSettings:
         return columns
 
     @property
+    def has_turns(self) -> bool:
+        """Says whether an episode may call the model more than once."""
+        return bool(self.environment or self.agent)
+
+    @property
     def max_episode_tokens(self) -> int:
         """Returns the most tokens that may follow a prompt."""
         if not self.environment:

@@ -87,7 +87,6 @@ class MultiTurn(Environment):
         return self._failures.pop_metrics() | counts
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
-        request = replace(request, session=Session())
         number = self._failures.next_group()
         began = time.monotonic()
         prompt = group.prompt
@@ -99,7 +98,8 @@ class MultiTurn(Environment):
         try:
             await self._all(map(self._begin, episodes))
             openings = [state.context for state in episodes]
-            await self._play_on(episodes, request, generator)
+            with Session() as session:
+                await self._play_on(episodes, replace(request, session=session), generator)
         finally:
             self._abandon(episodes)
         self._failures.settle(number, group, list(map(_ending, episodes)))

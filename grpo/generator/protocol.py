@@ -1,5 +1,6 @@
 """Defines what the rollout loop needs of a generator. tests/generator/test_contract.py holds each one to it."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, Self
@@ -19,7 +20,20 @@ REQUESTS_OPEN = Wait(
 
 
 class Session:
-    """Marks requests that share a prefix, such as an episode's turns, so that they reach the same prefix cache."""
+    """Marks requests that share a prefix, such as an episode's turns, so that they reach the same prefix cache.
+
+    It is over when its `with` block ends. Until then a generator may keep its requests' tokens for its later ones.
+    """
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.is_over = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.is_over = True
 
 
 @dataclass(frozen=True)

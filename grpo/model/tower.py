@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from grpo.errors import InputError
 from grpo.images import Image
 from grpo.images.decoding import encode
-from grpo.media import Media
+from grpo.media import Attachment, Media
 from grpo.model import packs
 from grpo.model.attention import Blocks
 from grpo.model.source import Source, tower_parameters
@@ -65,6 +65,7 @@ class Tower:
         self._vision = source.vision
         self._cache = _caches.setdefault(source.vision, _Cache())
         self._is_bidirectional: bool | None = None  # whether an image's tokens see each other; None until checked
+        self._shifts: dict[tuple[int, int], int] = {}  # of M-RoPE's positions after an image, by its size
         if source.vision.is_expected:
             self._is_bidirectional = self._check(model)
 
@@ -83,6 +84,16 @@ class Tower:
             self._is_bidirectional = self._check(model)
         with self._showing(model, media, inputs, blocks, self._is_bidirectional, part) as shown:
             yield shown
+
+    def position_shift(self, model: PreTrainedModel, media: Media) -> int:
+        """Returns by how much the media move the text after them. With M-RoPE they take fewer positions than tokens."""
+        if not hasattr(model.base_model, "get_rope_index"):
+            return 0
+        for attachment in media:
+            if attachment.content.size not in self._shifts:
+                taken = int(self._positions_within(model, attachment).max()) + 1
+                self._shifts[attachment.content.size] = taken - len(attachment.places)
+        return sum(self._shifts[attachment.content.size] for attachment in media)
 
     def zero(self, model: PreTrainedModel) -> Tensor | int:
         """Returns a 0 through which all of a trained tower gets a gradient, as all ranks must reduce the same ones."""
@@ -154,17 +165,22 @@ class Tower:
         skips = torch.zeros(shape.numel(), dtype=torch.int64)
         for attachment in media:
             places = list(attachment.places)
-            ones = torch.ones(1, len(places), dtype=torch.int64)
-            grid = self._vision.layout(attachment.content.size).grid
-            token_ids = ones * self._vision.placeholder
-            own, _ = model.base_model.get_rope_index(token_ids, mm_token_type_ids=ones, image_grid_thw=grid)
-            within_image[:, places] = own[:, 0]
+            own = self._positions_within(model, attachment)
+            within_image[:, places] = own
             skips[places] = -1  # all of its tokens count from the image's start
             skips[places[-1]] += own.max() + 1  # and the text after it from the image's far edge
         skipped_so_far = blocks.running_sum(skips) if blocks else skips.view(shape).cumsum(1).flatten()
         shifts = skipped_so_far - skips + within_image
         plain: Tensor = inputs.get("position_ids", torch.arange(shape[1], device=model.device))
         return plain + shifts.view(3, *shape).to(model.device)
+
+    def _positions_within(self, model: Any, attachment: Attachment) -> Tensor:
+        """Returns M-RoPE's positions of an image that stands at 0, as [3, places]."""
+        ones = torch.ones(1, len(attachment.places), dtype=torch.int64)
+        grid = self._vision.layout(attachment.content.size).grid
+        token_ids = ones * self._vision.placeholder
+        positions: Tensor = model.base_model.get_rope_index(token_ids, mm_token_type_ids=ones, image_grid_thw=grid)[0]
+        return positions[:, 0]
 
     @torch.no_grad()
     def _check(self, model: PreTrainedModel) -> bool:

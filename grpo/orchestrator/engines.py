@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from grpo.generator.embedded.generator import Capacity, EmbeddedGenerator
+from grpo.generator.embedded.budget import Capacity
+from grpo.generator.embedded.generator import EmbeddedGenerator
 from grpo.generator.protocol import Generator
 from grpo.generator.vllm.generator import VllmGenerator
 from grpo.learner import objective
@@ -129,13 +130,16 @@ def _capacity(setup: Setup) -> Capacity:
         prompt_tokens.append(max(context - new_tokens[-1], 0))
         samples.append(one.task.environment.usual_samples(rollout.group_size))
         requests.append(one.task.environment.max_requests(rollout.group_size))
+    has_turns = any(task.has_turns for task in setup.config.by_task.values())
     return Capacity(
         max(prompt_tokens),
         max(new_tokens),
         max(samples),
         setup.config.max_groups_in_flight * max(requests),
-        # A synchronous run must give the same weights whether or not it was resumed.
-        reuses_prefixes=setup.config.rollout.max_staleness > 0,
+        # A synchronous run must give the same weights whether or not it was resumed. With turns it can't, as the order
+        # in which they arrive changes the rounding.
+        reuses_prefixes=setup.config.rollout.max_staleness > 0 or has_turns,
+        has_turns=has_turns,
         records_experts=setup.config.learner.replay_experts,
     )
 

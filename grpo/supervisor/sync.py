@@ -29,6 +29,15 @@ class Gate:
     def __init__(self, is_open: bool) -> None:
         self._openers = 1 if is_open else 0
         self._changed = Condition()
+        self._listeners: list[Callable[[], None]] = []
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._openers)
+
+    def when_shut(self, listener: Callable[[], None]) -> None:
+        """Has the listener called each time that the gate shuts."""
+        self._listeners.append(listener)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -38,6 +47,9 @@ class Gate:
             yield
         finally:
             self._openers -= 1
+            if not self._openers:
+                for listener in self._listeners:
+                    listener()
 
     async def wait_open(self) -> None:
         await self._changed.until(lambda: self._openers)

@@ -11,7 +11,7 @@ import torch
 from grpo.commands.sizes import gigabytes
 from grpo.config.root import Config
 from grpo.errors import InputError
-from grpo.generator.embedded import generator as embedded
+from grpo.generator.embedded import budget
 from grpo.generator.vllm.memory import Served, ServerMemory, tensor_parallel_sizes
 from grpo.learner.memory import Memory
 from grpo.model import hardware
@@ -128,7 +128,11 @@ def _needed_by_one_rank(
     """Returns the bytes on the learner's device, with those of an embedded generator that shares the device."""
     learner = estimate.learner(1)
     generator_on = partial(
-        embedded.memory, weights=estimate.weights, episode_cache=episode_cache, episodes=config.max_episodes_in_flight
+        budget.memory,
+        weights=estimate.weights,
+        episode_cache=episode_cache,
+        episodes=config.max_episodes_in_flight,
+        has_turns=any(task.has_turns for task in config.by_task.values()),
     )
     if not placement.learner.gpus:
         offloaded = estimate.offloaded_optimizer(1) + estimate.offloaded_activations(1)

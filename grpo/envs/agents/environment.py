@@ -87,12 +87,13 @@ class AgentEnvironment(Environment):
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         number = self._failures.next_group()
         began = time.monotonic()
-        request = replace(request, session=Session())
         row = group.prompt.columns | {"prompt": group.prompt.as_in_the_row}
         if group.prompt.media:
             row = await self.tokenizer_thread.call(api.row_for_agent, row)
-        plays = (self._play_one(row, request, generator, index) for index in range(request.samples))
-        played = await asyncio.gather(*(self._supervisor.spawn("agent", play) for play in plays))
+        with Session() as session:
+            request = replace(request, session=session)
+            plays = (self._play_one(row, request, generator, index) for index in range(request.samples))
+            played = await asyncio.gather(*(self._supervisor.spawn("agent", play) for play in plays))
         group.episodes = [one.ending.episode for one in played]
         slowest = max(played, key=lambda one: one.ended_at)
         group.agent_seconds = slowest.ended_at - began - slowest.generation_seconds

@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
+import heapq
+import itertools
 import logging
-import math
 import random
-from collections import deque
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
 from grpo.errors import InputError
-from grpo.generator.embedded.continuous import ContinuousBatch
+from grpo.generator.embedded.budget import Capacity, kept_tokens, slot_count
+from grpo.generator.embedded.continuous import PREFILL_TOKENS, ContinuousBatch
+from grpo.generator.embedded.kv_cache import KVCache
 from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.sampling import Sequence
@@ -38,28 +40,7 @@ from grpo.types import Completion, Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MAX_SEQUENCES = 256
-_MAX_WIDTH = 16  # a larger group takes several slots, as a slot's scores grow with the square of its width
-_PREFILL_TOKENS = 4096
-_CPU_CACHE_SHARE = 0.15  # of the machine's memory
-
 Batch = ContinuousBatch | PaddedBatch
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """Says how much the generator must make room for."""
-
-    prompt_tokens: int
-    new_tokens: int
-    group_size: int
-    groups: int  # the most that can be in flight
-    reuses_prefixes: bool = True  # if so, a prompt's rounding depends on the prompt before it
-    records_experts: bool = True  # of a mixture of experts, for the learner to replay
-
-    @property
-    def width(self) -> int:
-        return min(self.group_size, _MAX_WIDTH)
 
 
 @dataclass(eq=False)
@@ -69,6 +50,7 @@ class _Job:
     sequences: list[Sequence]
     first_index: int  # of its first sequence, among the request's
     done: asyncio.Future[None]
+    rank: tuple[float, int]  # the lowest joins first
     version: int = -1  # of the weights when it joined the batch
     refusal: InputError | None = None  # of its grammar
     streamed: dict[int, int] = field(default_factory=dict)  # by index, the tokens that `on_tokens` has had
@@ -80,6 +62,13 @@ class _Job:
     @property
     def over(self) -> bool:
         return bool(self.refusal) or all(sequence.over for sequence in self.sequences)
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.sequences[0].token_ids)
+
+    def __lt__(self, other: "_Job") -> bool:
+        return self.rank < other.rank
 
     def stream(self) -> None:
         """Gives the request's listener the tokens that it has not had."""
@@ -118,9 +107,11 @@ class EmbeddedGenerator:
         self._model = model
         self._batch = batch
         self._version = -1  # only the thread touches it
-        self._waiting: deque[_Job] = deque()
+        self._waiting: list[_Job] = []  # a heap
+        self._arrivals = itertools.count()
         self._running: list[_Job] = []
         self._changed = Condition()
+        may_run.when_shut(self._changed.notify)
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -146,9 +137,13 @@ class EmbeddedGenerator:
     async def generate(self, request: Request) -> list[Completion]:
         sequences = [Sequence(request, random.Random(request.seed + i), self._decode) for i in range(request.samples)]
         loop = asyncio.get_running_loop()
-        width = self._width
-        jobs = [_Job(sequences[i : i + width], i, loop.create_future()) for i in range(0, len(sequences), width)]
-        self._waiting += jobs
+        # The oldest episodes go first. If all took turns, each history might have left the cache by its next call.
+        began = request.session.began if request.session else time.monotonic()
+        jobs = []
+        for first in range(0, len(sequences), self._width):
+            rank = (began, next(self._arrivals))
+            jobs.append(_Job(sequences[first : first + self._width], first, loop.create_future(), rank))
+            heapq.heappush(self._waiting, jobs[-1])
         self._changed.notify()
         try:
             with self._supervisor.watch.waiting(REQUESTS_OPEN):
@@ -163,28 +158,43 @@ class EmbeddedGenerator:
         return [sequence.completion(job.version) for job in jobs for sequence in job.sequences]
 
     async def _serve(self) -> None:
+        may_run = self._may_run
         while True:
-            await self._changed.until(lambda: self._waiting or self._batch.busy)
-            await self._may_run.wait_open()
-            joining = self._next_to_join()
-            self._running += joining
-            await self._thread.call(self._advance, joining)
-            self._supervisor.watch.working()
-            for job in self._running:
-                job.stream()
-            finished = [job for job in self._running if job.over]
-            for job in finished:
-                self._running.remove(job)
-                if not job.done.cancelled():
-                    job.done.set_result(None)
+            await may_run.wait_open()
+            while may_run.is_open:
+                if self._waiting or self._batch.busy:
+                    await self._step()
+                else:
+                    await self._changed.until(lambda: self._waiting or not may_run.is_open)
+            if isinstance(self._batch, ContinuousBatch):  # it is the learner's turn on a CPU, which can use the memory
+                await self._thread.call(self._batch.cache.release)
+
+    async def _step(self) -> None:
+        joining = self._next_to_join()
+        await self._thread.call(self._advance, joining)
+        self._supervisor.watch.working()
+        for job in joining:
+            if job.has_begun or job.over:
+                self._running.append(job)
+            else:
+                heapq.heappush(self._waiting, job)
+        for job in self._running:
+            job.stream()
+        finished = [job for job in self._running if job.over]
+        for job in finished:
+            self._running.remove(job)
+            if not job.done.cancelled():
+                job.done.set_result(None)
 
     def _next_to_join(self) -> list[_Job]:
         joining: list[_Job] = []
         tokens = 0
-        while self._waiting and len(joining) < self._batch.room and tokens < _PREFILL_TOKENS:
-            job = self._waiting.popleft()
+        room = self._batch.room if self._waiting else 0
+        while self._waiting and len(joining) < room and tokens < PREFILL_TOKENS:
+            job = heapq.heappop(self._waiting)
             joining.append(job)
-            tokens += len(job.request.prompt_ids)
+            if isinstance(self._batch, PaddedBatch):  # a continuous one counts for itself, without the known tokens
+                tokens += len(job.request.prompt_ids)
         return joining
 
     @torch.inference_mode()
@@ -192,12 +202,12 @@ class EmbeddedGenerator:
         for job in joining:
             job.version = self._version
             self._give_matchers(job)
-        accepted = [job.sequences for job in joining if not job.refusal]
+        accepted = [job.sequences for job in joining if not job.over]
         if accepted or self._batch.busy:
             self._batch.advance(accepted)
 
     def _give_matchers(self, job: _Job) -> None:
-        if job.request.grammar is None:
+        if job.request.grammar is None or job.sequences[0].matcher:
             return
         try:
             prepared = self._grammars.prepare(job.request)
@@ -214,7 +224,7 @@ class EmbeddedGenerator:
             torch.cuda.current_stream(device).wait_stream(torch.cuda.default_stream(device))
         copy_weights(weights, self._model)
         if isinstance(self._batch, ContinuousBatch):
-            self._batch.forget_prefix()
+            self._batch.cache.forget()
         if device.type == "cuda":  # the next update may change the weights once this returns
             torch.cuda.current_stream(device).synchronize()
         self._version = version
@@ -233,36 +243,17 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     routing = RoutingShape.of(model.config) if capacity.records_experts else None
     if routing and open_routers(model, routing):  # the learner warns, with this reason
         routing = None
+    weights = model.get_memory_footprint()
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
-        slots = _cache_slots(model, devices, capacity, capacity.width * row_bytes)
+        slots = slot_count(devices, weights, capacity, capacity.width * row_bytes)
         return model, PaddedBatch(model, Tower(source, model), slots, routing)
     length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    slots = _cache_slots(model, devices, capacity, token_bytes * length)
-    tower = Tower(source, model)
-    batch = ContinuousBatch(model, tower, slots, capacity.width, length, capacity.reuses_prefixes, routing)
+    slot_bytes = token_bytes * length
+    slots = slot_count(devices, weights, capacity, slot_bytes)
+    kept = kept_tokens(devices, weights, capacity, slots * slot_bytes, token_bytes)
+    cache = KVCache(slots, length, kept, model.device)
+    batch = ContinuousBatch(model, Tower(source, model), cache, capacity.reuses_prefixes, routing)
     prepack(model)
     return model, batch
-
-
-def _cache_slots(model: PreTrainedModel, devices: Devices, capacity: Capacity, slot_bytes: int) -> int:
-    """Returns how many groups the batch holds at once, which is at least one."""
-    budget = _cache_budget(devices, model.get_memory_footprint())
-    affordable = int(budget // max(slot_bytes, 1))
-    allowed = _MAX_SEQUENCES // capacity.width
-    needed = capacity.groups * math.ceil(capacity.group_size / capacity.width)
-    return max(min(affordable, allowed, needed), 1)
-
-
-def _cache_budget(devices: Devices, weights: int) -> float:
-    """Returns the bytes that the KV cache may take. On a GPU, a fifth of the generator's share is for activations."""
-    if not devices.gpus:
-        return _CPU_CACHE_SHARE * psutil.virtual_memory().total
-    total = torch.cuda.get_device_properties(devices.device).total_memory
-    return float(max(0.8 * devices.memory * total - weights, 0))
-
-
-def memory(devices: Devices, weights: int, episode_cache: int, episodes: int) -> float:
-    """Returns the most bytes that the generator holds with so many episodes in flight."""
-    return weights + min(_cache_budget(devices, weights), episode_cache * min(episodes, _MAX_SEQUENCES))

@@ -1,0 +1,141 @@
+"""Computes attention for the newest token of each unfinished sequence.
+
+A group's sequences attend to its slot together, under a mask. That computes scores which the mask discards, but
+decoding is bound by reading the cache, and this reads each entry once. Neighbouring slots attend in one call, as a run,
+unless the padding and the free slots between them would cost more than another call.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpo.generator.embedded.kv_cache import PROMPT, SPAN_STEP, KVCache, Slot, whole_spans
+from grpo.generator.embedded.sampling import Sequence
+from grpo.model.attention import Scoring, additive_mask, attend
+
+# About how many numbers of the cache a device reads in the time that one more call of attention takes.
+_CPU_CALL = 200_000
+_GPU_CALL = 100_000_000
+_ROWS_FOR_A_READ = 4  # so many more sequences in a slot cost as much as reading it again
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Covers neighbouring slots, with `width` rows of queries for each, whether or not a sequence is going in each."""
+
+    slots: range
+    width: int
+    span: int  # the entries of each slot that are read
+    going: range  # its sequences, among those of the step
+
+    @property
+    def cost(self) -> float:
+        """Returns its time, as a number of entries read."""
+        return len(self.slots) * self.span * (1 + (self.width - 1) / _ROWS_FOR_A_READ)
+
+    def joined(self, later: "_Run") -> "_Run":
+        slots = range(self.slots.start, later.slots.stop)
+        going = range(self.going.start, later.going.stop)
+        return _Run(slots, max(self.width, later.width), max(self.span, later.span), going)
+
+
+class DecodingStep:
+    """Is the attention of one pass over the newest tokens. Making it gives each of them an entry in its slot."""
+
+    def __init__(self, cache: KVCache, going: dict[Slot, list[int]], dtype: torch.dtype) -> None:
+        """Takes the slots in their order, each with the indices of its unfinished sequences."""
+        self._cache = cache
+        self._dtype = dtype
+        self._layers = itertools.count()
+        self._views: dict[tuple[_Run, int | None], tuple[slice, Tensor]] = {}  # by run and window
+        self.going: list[Sequence] = []
+        self._table: list[tuple[int, ...]] = []  # a row about each of those
+        runs = self._joined([self._claim_entries(slot, owners) for slot, owners in going.items()])
+
+        # One copy to the device gives six tensors, each [going].
+        tokens, positions, shifts, slots, owners, columns = torch.tensor(self._table).to(cache.owners.device).T
+        cache.owners[slots, columns] = owners
+        cache.positions[slots, columns] = positions
+        self.inputs = {"input_ids": tokens[:, None], "position_ids": (positions + shifts)[:, None]}
+        self._positions = positions
+        self._slots = slots
+        self._columns = columns
+        self._rows: dict[_Run, Tensor] = {}  # of each run's sequences, among its rows of queries
+        for run in runs:
+            own = slice(run.going.start, run.going.stop)
+            self._rows[run] = (slots[own] - run.slots.start) * run.width + owners[own]
+
+    def _claim_entries(self, slot: Slot, owners: list[int]) -> _Run:
+        """Returns a run of this slot alone."""
+        first = len(self.going)
+        for owner in owners:
+            sequence = slot.sequences[owner]
+            position = len(sequence.request.prompt_ids) + len(sequence.token_ids) - 1
+            self.going.append(sequence)
+            self._table.append(
+                (sequence.token_ids[-1], position, sequence.position_shift, slot.index, owner, slot.used)
+            )
+            slot.columns[owner].append(slot.used)
+            slot.used += 1
+        going = range(first, len(self.going))
+        return _Run(range(slot.index, slot.index + 1), len(slot.sequences), whole_spans(slot.used), going)
+
+    def _joined(self, singles: list[_Run]) -> list[_Run]:
+        call = (_CPU_CALL if self._cache.owners.is_cpu else _GPU_CALL) / self._cache.numbers_per_entry
+        runs = singles[:1]
+        for single in singles[1:]:
+            both = runs[-1].joined(single)
+            if both.cost <= runs[-1].cost + single.cost + call:
+                runs[-1] = both
+            else:
+                runs.append(single)
+        return runs
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Takes [going, heads, 1, size] and returns [going, 1, heads, size]."""
+        keys, values = self._cache.layer(next(self._layers), key, value)
+        keys[self._slots, :, self._columns] = key[:, :, 0]
+        values[self._slots, :, self._columns] = value[:, :, 0]
+        if len(self._rows) == 1:
+            return self._attend(next(iter(self._rows)), query, keys, values, scoring)
+        queries = query.split([len(run.going) for run in self._rows])
+        pairs = zip(self._rows, queries, strict=True)
+        return torch.cat([self._attend(run, own, keys, values, scoring) for run, own in pairs])
+
+    def _attend(self, run: _Run, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        kind = (run, scoring.window)
+        if kind not in self._views:
+            self._views[kind] = self._seen_by(*kind)
+        seen, mask = self._views[kind]
+        slots = slice(run.slots.start, run.slots.stop)
+        all_rows = len(run.slots) * run.width
+        is_full = len(run.going) == all_rows
+        if not is_full:
+            query = query.new_zeros(all_rows, *query.shape[1:]).index_copy_(0, self._rows[run], query)
+        # [slots, key heads, heads for each, width, size]
+        by_slot = query.reshape(len(run.slots), run.width, keys.shape[1], -1, query.shape[3]).movedim(1, 3)
+        output = attend(by_slot, keys[slots, :, seen], values[slots, :, seen], mask, scoring)
+        output = output.movedim(3, 1).reshape(all_rows, 1, query.shape[1], -1)  # [all rows, 1, heads, size]
+        return output if is_full else output.index_select(0, self._rows[run])
+
+    def _seen_by(self, run: _Run, window: int | None) -> tuple[slice, Tensor]:
+        """Returns the entries of each slot that a run reads, and its mask over them.
+
+        A row without a sequence may see nothing. Its output is then NaN, and is left out.
+        """
+        going = slice(run.going.start, run.going.stop)
+        earliest = 0
+        if window:  # an entry's column is never less than its position
+            earliest = max(min(position for _, position, *_ in self._table[going]) - window + 1, 0)
+        seen = slice(earliest - earliest % SPAN_STEP, run.span)
+        slots = slice(run.slots.start, run.slots.stop)
+        entry_owners = self._cache.owners[slots, None, seen]  # [slots, 1, entries]
+        row_owners = torch.arange(run.width, device=entry_owners.device)[:, None]  # [width, 1]
+        allowed = (entry_owners == PROMPT) | (entry_owners == row_owners)  # [slots, width, entries]
+        if window:
+            newest = self._positions.new_zeros(len(run.slots) * run.width)
+            newest.index_copy_(0, self._rows[run], self._positions[going])
+            allowed &= self._cache.positions[slots, None, seen] > newest.view(-1, run.width, 1) - window
+        return seen, additive_mask(allowed, self._dtype)
