@@ -82,7 +82,7 @@ _UNKNOWN_OF_A_TASK = ("groups", "dropped_groups", "empty_share", "repeating_shar
 
 def status(stored: Record) -> Record:
     added: Record = {"epochs": None, "patience": None, "rollbacks": [], "lr_before_rollbacks": None}
-    warnings = [{"episodes": []} | warning for warning in stored.get("warnings", [])]
+    warnings = [_warning(warning) for warning in stored.get("warnings", [])]
     return added | {"recent_warnings": []} | stored | {"warnings": warnings}
 
 
@@ -151,6 +151,18 @@ def added_weights(names: Iterable[str], stored: Collection[str]) -> list[str]:
 def is_drawn_at_random(added_weight: str) -> bool:
     """Says whether an added weight keeps the values that it has. The others are 0, so that they change nothing yet."""
     return ".lora_A." in added_weight
+
+
+def _warning(stored: Record) -> Record:
+    if "kind" in stored:
+        return stored
+    upgraded = {"task": None, "step": None, "time": None, "episodes": [], "kind": stored["name"]} | stored
+    task = stored["name"].removeprefix("task ")
+    if task == stored["name"]:
+        return upgraded
+    # Such a warning counted as one of the whole run, and so its episodes may be those of any task.
+    kind = "dropped_groups" if "can't have its weight" in stored["message"] else "flat_groups"
+    return upgraded | {"task": task, "kind": kind, "episodes": []}
 
 
 def _position(stored: Record) -> Record:

@@ -1,12 +1,15 @@
 """Warns about a run that makes progress but may be wasting its time. The warnings are listed in diagnoses.py."""
 
 import logging
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import groupby
+from statistics import fmean
 from typing import NamedTuple
 
-from grpo.monitor.diagnoses import OF_AN_EVALUATION
+from grpo.monitor.diagnoses import OF_A_PLACE_IN_THE_MIX, OF_AN_EVALUATION
+from grpo.monitor.notices import Notice, by_kind
 from grpo.monitor.subjects import ScoreSubject
 from grpo.monitor.symptoms import RunHistory, Symptom, TaskHistory, diagnose
 from grpo.storage.lines import Line
@@ -14,7 +17,7 @@ from grpo.types import Group
 
 log = logging.getLogger(__name__)
 
-_QUIET_STEPS = 20  # after a warning is logged, so that one which comes and goes is not logged each time
+_QUIET_STEPS = 20  # after a kind of warning is logged, however often it comes and goes or spreads to more tasks
 _SHOWN_GROUPS = 3
 
 
@@ -23,18 +26,26 @@ class _Key(NamedTuple):
     task: str | None  # None for a warning about the whole run
 
 
+@dataclass
+class _Told:
+    """Remembers when a kind of warning was last logged, and for which tasks since it began."""
+
+    quiet_until: int = 0  # a step
+    tasks: set[str | None] = field(default_factory=set)
+
+
 class Alarms:
     """Diagnoses each step and evaluation. A warning is logged when it begins, and is active while it holds."""
 
     def __init__(self, penalties: Mapping[str, Collection[str]] | None = None) -> None:
-        """Takes for each task the rewards that are meant to stay low."""
+        """Takes for each of the config's tasks the rewards that are meant to stay low."""
         self._penalties = penalties or {}
         self._tasks: dict[str, TaskHistory] = {}
-        self._run = RunHistory(self._tasks)
+        self._run = RunHistory(self._tasks, self._penalties.keys())
         self._scores: dict[tuple[str, str | None], ScoreSubject] = {}  # by evaluation set and reward
         self._of_evaluations: dict[str, dict[_Key, Symptom]] = {}  # by set, until its next evaluation
         self._active: dict[_Key, Line] = {}
-        self._logged_at: dict[_Key, int] = {}
+        self._told: dict[str, _Told] = {}  # by kind
         self._groups: list[Group] = []  # of the last step
 
     @property
@@ -50,14 +61,21 @@ class Alarms:
             self._add_evaluation(by_step.get(line["step"], []))
             yield line
 
-    def check(self, metrics: Line, groups: Iterable[Group] = ()) -> list[Line]:
-        """Takes in a step, and returns the warnings that it has logged."""
+    def go_on_with(self, warnings: list[Line], step: int) -> None:
+        """Takes over the warnings from before a resume or a rollback to this step, so that they keep their dates."""
+        self._active = {_Key(warning["name"], warning["task"]): warning for warning in warnings}
+        for notice in by_kind(warnings):
+            self._note_as_told(notice, step)
+            log.warning("Since step %d: %s", notice.warnings[0]["step"], notice.text)
+
+    def check(self, metrics: Line, groups: Iterable[Group] = ()) -> list[Notice]:
+        """Takes in a step, and returns what it has logged."""
         self._add_step(metrics)
         self._groups = list(groups)
         return self._update(metrics["step"])
 
-    def check_evaluation(self, lines: list[Line]) -> list[Line]:
-        """Takes in an evaluation's line for each set, and returns the warnings that it has logged."""
+    def check_evaluation(self, lines: list[Line]) -> list[Notice]:
+        """Takes in an evaluation's line for each set, and returns what it has logged."""
         self._add_evaluation(lines)
         return self._update(lines[0]["step"])
 
@@ -99,45 +117,58 @@ class Alarms:
         for task in self._run.task_names:
             for symptom in self._tasks[task].symptoms():
                 found[_Key(symptom.name, task)] = symptom
+        for place in self._run.places_in_the_mix:
+            for symptom in diagnose(OF_A_PLACE_IN_THE_MIX, [place]):
+                found[_Key(symptom.name, place.name)] = symptom
         for symptom in self._run.symptoms():
             found[_Key(symptom.name, None)] = symptom
         for of_set in self._of_evaluations.values():
             found |= of_set
         return found
 
-    def _update(self, step: int) -> list[Line]:
-        """Replaces the active warnings. Logs those that begin, and returns them."""
+    def _update(self, step: int) -> list[Notice]:
+        """Replaces the active warnings. Logs those that are news, once for each kind, and returns them."""
         if not self._run.count:
             return []
-        active = {key: self._warning(key, symptom, step) for key, symptom in self._symptoms().items()}
+        self._active = {key: self._warning(key, symptom, step) for key, symptom in self._symptoms().items()}
+        active = by_kind(self._active.values())
+        for kind in self._told.keys() - {notice.kind for notice in active}:
+            if step + 1 >= self._told[kind].quiet_until:  # if it comes back, that is news
+                del self._told[kind]
         logged = []
-        for key, warning in active.items():
-            is_due = step >= self._logged_at.get(key, -math.inf) + _QUIET_STEPS
-            if key not in self._active and is_due:
-                self._logged_at[key] = step
-                _log(warning)
-                logged.append(warning)
-        self._active = active
+        for notice in active:
+            told = self._told.get(notice.kind, _Told())
+            news = Notice([warning for warning in notice.warnings if warning["task"] not in told.tasks])
+            if news.warnings and step >= told.quiet_until:
+                self._note_as_told(news, step)
+                log.warning("Step %d: %s", step, news.text)
+                logged.append(news)
         return logged
 
+    def _note_as_told(self, notice: Notice, step: int) -> None:
+        told = self._told.setdefault(notice.kind, _Told())
+        told.quiet_until = step + _QUIET_STEPS
+        told.tasks.update(warning["task"] for warning in notice.warnings)
+
     def _warning(self, key: _Key, symptom: Symptom, step: int) -> Line:
-        """Returns the warning as the status lists it. One that goes on keeps its first step and its episodes."""
+        """Returns the warning as the status lists it. One that goes on keeps its first step, time and episodes."""
         message = symptom.message
-        if key.task and len(self._tasks) > 1:
+        is_mix = len(self._penalties) > 1 or len(self._tasks) > 1
+        if key.task and is_mix:
             message = f"In the task {key.task}: {message}"
+        wording = {"name": key.name, "kind": symptom.kind, "message": message}
         if key in self._active:
-            return self._active[key] | {"message": message}
+            return self._active[key] | wording
+        time = datetime.now(UTC).isoformat(timespec="seconds")
         episodes = [{"step": step, "group_id": group.id} for group in self._showing(symptom, key.task)]
-        return {"task": key.task, "step": step, "episodes": episodes, "name": key.name, "message": message}
+        return {"task": key.task, "step": step, "time": time, "episodes": episodes} | wording
 
     def _showing(self, symptom: Symptom, task: str | None) -> list[Group]:
         """Returns the groups of the last step that show the symptom best."""
-        groups = [group for group in self._groups if task in (None, group.ref.task)]
-        groups.sort(key=lambda group: -max(map(symptom.shows_in, group.episodes)))
-        return groups[:_SHOWN_GROUPS]
 
+        def clarity(group: Group) -> tuple[float, float]:
+            of_episodes = [symptom.shows_in(episode) for episode in group.episodes]
+            return max(of_episodes), fmean(of_episodes)
 
-def _log(warning: Line) -> None:
-    ids = ", ".join(str(shown["group_id"]) for shown in warning["episodes"])
-    where = f" See group_id {ids} in this step's episodes." if ids else ""
-    log.warning("Step %d: %s%s", warning["step"], warning["message"], where)
+        groups = [group for group in self._groups if task in (None, group.ref.task) and symptom.is_found_in(group)]
+        return sorted(groups, key=clarity, reverse=True)[:_SHOWN_GROUPS]

@@ -11,7 +11,7 @@ from grpo.monitor.metrics import is_empty, is_repeating
 from grpo.monitor.subjects import MixSubject, RewardSubject, RunSubject, ScoreSubject, TaskSubject
 from grpo.monitor.trends import LONG, RECENT, SHORT, Above, Falls, History, Rises, Trend
 from grpo.storage.lines import Line
-from grpo.types import Episode
+from grpo.types import Episode, Group
 
 Subject = TypeVar("Subject", bound=History)
 
@@ -30,7 +30,17 @@ class Diagnosis(Generic[Subject]):
     cause: str
     cure: str
     only_if: Callable[[Subject], bool] = lambda _: True
+    kind: str = ""  # warnings of one kind are shown together; by default it is the name
+    is_found_in: Callable[[Group], bool] = lambda _: True  # a warning leads only to such groups
     shows_in: Callable[[Subject, Episode], float] = lambda _, __: 0  # the higher, the better an episode shows it
+
+
+def _with_an_episode_that(holds: Callable[[Episode], object]) -> Callable[[Group], bool]:
+    return lambda group: any(map(holds, group.episodes))
+
+
+def _is_flat(group: Group) -> bool:
+    return group.is_flat
 
 
 def _the_start(steps: int) -> Callable[[History], list[Line]]:
@@ -57,6 +67,7 @@ _OFF_POLICY_GAP = 0.5
 
 _HAS_DOUBLED = Rises(_the_start(_LENGTH_STEPS), times=2, plus=8)
 _MOSTLY_FLAT = Above(0.75, RECENT, after=LONG)
+_FALLS_SHORT = Above(0, RECENT, after=1)
 _ALWAYS = Above(_EVERY_STEP, RECENT, after=LONG)
 
 _TRUNCATION_CURE = (
@@ -65,6 +76,14 @@ _TRUNCATION_CURE = (
 )
 _RUNAWAY_CURE = "See that no reward pays for length alone; add the reward length_penalty, or lower learner.lr."
 _CONSTANT_CAUSE = "The reward {it.name} {it.sameness}, so it teaches nothing."
+_FLAT_CAUSE = "{now:.0%} of the groups are flat: their completions all get one reward, and teach nothing."
+_FLAT_CURE = (
+    "If their reward is high, use harder prompts; if low, easier ones, partial credit, or a larger rollout.group_size."
+)
+_STARVED_CAUSE = (
+    "It can't have its weight: {it.trained:.0f} of its groups were trained on where {it.due:.0f} were due, as "
+    "{it.dropped:.0f} were dropped ({it.flat_share:.0%} flat)."
+)
 _GROWING_GAP_CAUSE = (
     "The log-probability gap between generator and learner has grown from {then:.3f} to {now:.3f}, which often comes "
     "before a collapse."
@@ -78,7 +97,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         test=Above(0.25, LONG),
         cause="The agent or the environment fails on {now:.0%} of the episodes, which are penalised.",
         cure="Read their `error`. If the model's answer is not to blame, mend the code or raise its `timeout`.",
-        shows_in=lambda _, episode: episode.is_penalized,
+        is_found_in=_with_an_episode_that(lambda episode: episode.is_penalized),
     ),
     Diagnosis(
         name="truncation",
@@ -86,7 +105,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         test=Rises(_the_start(SHORT), plus=0.25),
         cause="{now:.0%} of the completions are cut short, up from {then:.0%} at the start.",
         cure=_TRUNCATION_CURE,
-        shows_in=lambda _, episode: bool(episode.cut_by),
+        is_found_in=_with_an_episode_that(lambda episode: episode.cut_by),
     ),
     Diagnosis(
         name="truncation",
@@ -94,7 +113,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         test=Above(0.95, SHORT),
         cause="{now:.0%} of the completions are cut short.",
         cure=_TRUNCATION_CURE,
-        shows_in=lambda _, episode: bool(episode.cut_by),
+        is_found_in=_with_an_episode_that(lambda episode: episode.cut_by),
     ),
     Diagnosis(
         name="repetition",
@@ -103,7 +122,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         cause="{now:.0%} of the completions end in a loop.",
         cure="See that no reward pays for that; set rollout.truncated=penalize, and raise rollout.temperature or "
         "learner.kl_coef.",
-        shows_in=lambda _, episode: is_repeating(episode),
+        is_found_in=_with_an_episode_that(is_repeating),
     ),
     Diagnosis(
         name="length_collapse",
@@ -112,7 +131,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         cause="{now:.0%} of the completions are empty.",
         cure="See that saying nothing earns less than trying: lower the weight of any penalty, and check the chat "
         "template with `grpo check`.",
-        shows_in=lambda _, episode: is_empty(episode),
+        is_found_in=_with_an_episode_that(is_empty),
     ),
     Diagnosis(
         name="length_collapse",
@@ -150,6 +169,7 @@ OF_A_TASK: list[Diagnosis[TaskSubject]] = [
         cause="The prompts are mastered: the mean reward is {it.reward:.3g}, the best is {it.best_reward:.3g}, and "
         "{now:.0%} of the groups are flat.",
         cure="Stop here, or add harder prompts. If that is too good to be true, check the rewards.",
+        is_found_in=_is_flat,
     ),
 ]
 
@@ -230,14 +250,16 @@ OF_THE_RUN: list[Diagnosis[RunSubject]] = [
         only_if=lambda run: not run.is_nearly_solved,
         cause="The last {steps} steps had no gradient: in each group, every reward was the same.",
         cure="Check `rewards` against episodes/, or set rollout.drop_flat_groups=true.",
+        is_found_in=_is_flat,
     ),
     Diagnosis(
         name="flat_groups",
         series="flat_share",
         test=_MOSTLY_FLAT,
         only_if=lambda run: not run.is_nearly_solved and not run.has_teacher,
-        cause="{now:.0%} of the groups are flat: their completions all get one reward, and teach nothing.",
-        cure="If it is high, use harder prompts; if low, easier ones, partial credit, or a larger rollout.group_size.",
+        cause=_FLAT_CAUSE,
+        cure=_FLAT_CURE,
+        is_found_in=_is_flat,
     ),
 ]
 
@@ -255,20 +277,33 @@ OF_A_REWARD_IN_THE_RUN: list[Diagnosis[History]] = [
 OF_A_PLACE_IN_THE_MIX: list[Diagnosis[MixSubject]] = [
     Diagnosis(
         name="task {it.name}",
+        kind="flat_groups",
         series="shortfall",
-        test=Above(0, RECENT, after=LONG),
-        only_if=lambda task: task.has_enough_groups and task.dropped > task.trained,
-        cause="The task {it.name} can't have its weight: {it.trained:.0f} of its groups were trained on where "
-        "{it.due:.0f} were due, as {it.dropped:.0f} were dropped ({it.flat_share:.0%} flat).",
-        cure="Read its episodes, and mend or remove it.",
+        test=_FALLS_SHORT,
+        only_if=lambda task: task.is_mostly_dropped and task.flat_share > 0.5,
+        cause=_STARVED_CAUSE,
+        cure=_FLAT_CURE,
+        is_found_in=_is_flat,
     ),
     Diagnosis(
         name="task {it.name}",
+        kind="dropped_groups",
+        series="shortfall",
+        test=_FALLS_SHORT,
+        only_if=lambda task: task.is_mostly_dropped,
+        cause=_STARVED_CAUSE,
+        cure="Read its episodes, and mend or remove it.",
+        is_found_in=lambda group: not group.trainable,
+    ),
+    Diagnosis(
+        name="task {it.name}",
+        kind="flat_groups",
         series="flat_share",
-        test=_MOSTLY_FLAT,
+        test=Above(_MOSTLY_FLAT.limit, RECENT, after=SHORT),
         only_if=lambda task: task.has_enough_groups and task.needs_a_signal,
-        cause="{now:.0%} of the groups of the task {it.name} are flat, and teach nothing.",
-        cure="Read its episodes.",
+        cause=_FLAT_CAUSE,
+        cure=_FLAT_CURE,
+        is_found_in=_is_flat,
     ),
 ]
 

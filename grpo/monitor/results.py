@@ -1,7 +1,9 @@
 """Words a run's result: each held-out score beside its controls, and how much of the gain is only form."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from grpo.storage.lines import Line
 
@@ -22,47 +24,70 @@ class _Figure:
         return f"{self.value:.3f} ± {self.error:.3f}"
 
 
+@dataclass(frozen=True)
+class Result:
+    """Holds one set's latest score and its controls. Each is None if the run has not measured it."""
+
+    commonest: _Figure | None
+    untouched: _Figure | None
+    lenient: _Figure | None
+    warmed: _Figure | None
+    final: _Figure | None
+
+    @classmethod
+    def of(cls, by_step: dict[int, Line], untouched: list[Line] | None) -> Self:
+        """Takes the set's comparable lines that have a score, and after a warm start any lines from before it."""
+        last = by_step[max(by_step)]
+        first = by_step.get(0)
+        warmed = None
+        if untouched is not None:
+            warmed = first
+            first = next((line for line in untouched if line["set"] == last["set"]), None)
+        return cls(
+            commonest=_figure(
+                f"always {last.get('commonest_answer')!r}, the commonest answer", last, "commonest_score"
+            ),
+            untouched=_figure("the untouched model", first),
+            lenient=_figure("the untouched model, read leniently", first, "lenient_score"),
+            warmed=_figure("after the warm start", warmed),
+            final=_figure(f"after step {last['step']}", last) if last["step"] > 0 else None,
+        )
+
+    def remarks(self) -> Iterator[str]:
+        """Yields what the controls say of the latest score."""
+        final = self.final
+        if not final:
+            return
+        if self.untouched and self.lenient and final.value > self.untouched.value:
+            gain = final.value - self.untouched.value
+            form = min(self.lenient.value - self.untouched.value, gain)
+            yield f"Of the gain of {gain:.3f}, {form:.3f} is only form: answers that were right, but in other words."
+        if self.warmed:
+            verdict = "beyond" if _differ(final, self.warmed) else "within"
+            change = final.value - self.warmed.value
+            yield f"RL has changed the warm start's score by {change:+.3f}, which is {verdict} the error."
+        for control in filter(None, (self.commonest, self.lenient or self.untouched)):
+            if final.value <= control.value or not _differ(final, control):
+                yield f"The result does not clearly beat {control.title}."
+
+
 def results_by_set(lines: list[Line], untouched: list[Line] | None) -> list[str]:
     """Returns a table for each set. Takes the comparable evaluations, and any from before a warm start."""
     tables = []
     for name in dict.fromkeys(line["set"] for line in lines):
         by_step = {line["step"]: line for line in lines if line["set"] == name and line["score"] is not None}
-        if not any(step > 0 for step in by_step):  # no trained step has a score
-            continue
-        last = by_step[max(by_step)]
-        if untouched is None:
-            tables.append(_table(by_step.get(0), None, last))
-        else:
-            first = next((line for line in untouched if line["set"] == name), None)
-            tables.append(_table(first, by_step.get(0), last))
+        if any(step > 0 for step in by_step):  # a trained step has a score
+            tables.append(_table(Result.of(by_step, untouched), by_step[max(by_step)]))
     return tables
 
 
-def _table(first: Line | None, warmed: Line | None, last: Line) -> str:
-    commonest = _figure(f"always {last.get('commonest_answer')!r}, the commonest answer", last, "commonest_score")
-    untouched = _figure("the untouched model", first)
-    lenient = _figure("the untouched model, read leniently", first, "lenient_score")
-    after_warm_start = _figure("after the warm start", warmed)
-    final = _figure(f"after step {last['step']}", last)
-    assert final
-
-    rows = [row for row in (commonest, untouched, lenient, after_warm_start, final) if row]
+def _table(result: Result, last: Line) -> str:
+    rows = [row for row in (result.commonest, result.untouched, result.lenient, result.warmed, result.final) if row]
     width = max(len(row.title) for row in rows)
     scored_by = " and ".join(last["scored_by"]) or "the reward"
     text = [f"Results on the {last['prompts']:,} prompts of {last['set']}, by {scored_by}, with standard errors:"]
     text += [f"  {row.title:<{width}}  {row}" for row in rows]
-    if untouched and lenient and final.value > untouched.value:
-        gain = final.value - untouched.value
-        form = min(lenient.value - untouched.value, gain)
-        text.append(f"Of the gain of {gain:.3f}, {form:.3f} is only form: answers that were right, but in other words.")
-    if after_warm_start:
-        verdict = "beyond" if _differ(final, after_warm_start) else "within"
-        change = final.value - after_warm_start.value
-        text.append(f"RL has changed the warm start's score by {change:+.3f}, which is {verdict} the error.")
-    for control in filter(None, (commonest, lenient or untouched)):
-        if final.value <= control.value or not _differ(final, control):
-            text.append(f"The result does not clearly beat {control.title}.")
-    return "\n".join(text)
+    return "\n".join([*text, *result.remarks()])
 
 
 def _figure(title: str, line: Line | None, key: str = "score") -> _Figure | None:

@@ -206,10 +206,12 @@ class ScoreSubject(History):
 class RunSubject(History):
     """Holds the metrics of the steps that were not skipped, with the series `on_policy_gap` and `has_no_gradient`."""
 
-    def __init__(self, tasks: Mapping[str, TaskSubject]) -> None:
-        """Takes the tasks by name. The caller keeps them up to date."""
+    def __init__(self, tasks: Mapping[str, TaskSubject], configured: Collection[str] = ()) -> None:
+        """Takes the tasks by name, which the caller keeps up to date, and the names that the config has now."""
         super().__init__()
         self.tasks = tasks
+        self.trained_in_the_mix = 0  # groups, over all steps
+        self._configured = configured
         self._rewards: dict[str, History] = {}
         self._places: dict[str, MixSubject] = {}
 
@@ -218,14 +220,17 @@ class RunSubject(History):
         self.append(line | {"on_policy_gap": on_policy_gap, "has_no_gradient": not line["grad_norm"]})
         for name, score in line["rewards"].items():
             self._rewards.setdefault(name, History(name)).append({"is_silent": score is None})
-        if len(line["tasks"]) > 1:
-            for name in line["tasks"]:
-                self._places.setdefault(name, MixSubject(name, self)).add(line["tasks"])
+        of_a_mix = {name: own for name, own in line["tasks"].items() if own.get("share", 1) < 1}
+        for name in of_a_mix.keys() - self._places.keys():
+            self._places[name] = MixSubject(name, self)
+        self.trained_in_the_mix += sum(own["groups"] for own in of_a_mix.values())
+        for name, own in of_a_mix.items():
+            self._places[name].add(own)
 
     @property
     def task_names(self) -> list[str]:
-        """Returns the tasks of the last step. A resume may have removed others."""
-        return list(self._last["tasks"])
+        """Returns the tasks that have had a group, but for those that a resume has removed."""
+        return [name for name in self.tasks if name in self._configured or not self._configured]
 
     @property
     def rewards(self) -> list[History]:
@@ -234,7 +239,9 @@ class RunSubject(History):
 
     @property
     def places_in_the_mix(self) -> list["MixSubject"]:
-        return [self._places[name] for name in self.task_names] if len(self.task_names) > 1 else []
+        if len(self._configured) == 1:  # a resume has ended the mix
+            return []
+        return [self._places[name] for name in self.task_names if name in self._places]
 
     @property
     def is_nearly_solved(self) -> bool:
@@ -251,15 +258,21 @@ class RunSubject(History):
 
 
 class MixSubject(History):
-    """Holds a task's part of each step of a mix, with the series `due` and `shortfall`, which count groups."""
+    """Holds a task's part of each step of a mix in which it had a group, with the series `due` and `shortfall`.
+
+    Both count groups, over all steps since the line before. So a task that comes rarely is judged by as many groups.
+    """
 
     def __init__(self, name: str, run: RunSubject) -> None:
         super().__init__(name)
         self._run = run
+        self._counted = run.trained_in_the_mix  # the groups of which its share has been due so far
 
-    def add(self, tasks: dict[str, Line]) -> None:
-        own = tasks[self.name]
-        due = own["share"] * sum(task["groups"] for task in tasks.values())
+    def add(self, own: Line) -> None:
+        if not own["groups"] and not own["dropped_groups"]:
+            return
+        due = own["share"] * (self._run.trained_in_the_mix - self._counted)
+        self._counted = self._run.trained_in_the_mix
         self.append(own | {"due": due, "shortfall": _LEAST_OF_ITS_DUE * due - own["groups"]})
 
     @property
@@ -280,7 +293,11 @@ class MixSubject(History):
 
     @property
     def has_enough_groups(self) -> bool:
-        return self.trained + self.dropped >= 10
+        return self._run.count >= LONG and self.trained + self.dropped >= 10
+
+    @property
+    def is_mostly_dropped(self) -> bool:
+        return self.has_enough_groups and self.dropped > self.trained
 
     @property
     def needs_a_signal(self) -> bool:

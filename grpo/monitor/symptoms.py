@@ -7,7 +7,7 @@ from functools import partial
 from grpo.monitor import diagnoses
 from grpo.monitor.diagnoses import Diagnosis, Subject
 from grpo.monitor.subjects import RunSubject, TaskSubject
-from grpo.types import Episode
+from grpo.types import Episode, Group
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,9 @@ class Symptom:
     """Holds a diagnosis that has been found to hold, in the words that the user reads."""
 
     name: str
+    kind: str
     message: str  # the cause, and then the cure
+    is_found_in: Callable[[Group], bool]
     shows_in: Callable[[Episode], float]  # the higher, the better an episode shows it
 
 
@@ -30,7 +32,7 @@ def diagnose(table: list[Diagnosis[Subject]], subjects: Iterable[Subject]) -> li
             evidence = row.test(subject, row.series)
             if evidence and row.only_if(subject):
                 message = f"{row.cause} {row.cure}".format(it=subject, **asdict(evidence))
-                found[name] = Symptom(name, message, partial(row.shows_in, subject))
+                found[name] = Symptom(name, row.kind or name, message, row.is_found_in, partial(row.shows_in, subject))
     return list(found.values())
 
 
@@ -48,5 +50,4 @@ class RunHistory(RunSubject):
         return [
             *diagnose(diagnoses.OF_THE_RUN, [self]),
             *diagnose(diagnoses.OF_A_REWARD_IN_THE_RUN, self.rewards),
-            *diagnose(diagnoses.OF_A_PLACE_IN_THE_MIX, self.places_in_the_mix),
         ]

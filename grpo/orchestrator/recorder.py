@@ -7,6 +7,7 @@ from grpo.monitor.alarms import Alarms
 from grpo.monitor.collapse import Health
 from grpo.monitor.headline import Headline
 from grpo.monitor.metrics import line_of
+from grpo.monitor.notices import Notice
 from grpo.monitor.results import results_by_set
 from grpo.monitor.scoreboard import Scoreboard
 from grpo.monitor.timing import TimeBreakdown
@@ -16,6 +17,7 @@ from grpo.orchestrator.resume import Start
 from grpo.rollout.evaluation import Scores
 from grpo.storage.checkpoints import Checkpoint
 from grpo.storage.lines import Line, all_lines
+from grpo.storage.run_folder import warnings_up_to
 from grpo.supervisor import Wait
 from grpo.types import DataState, Group
 
@@ -46,11 +48,14 @@ class Recorder:
         evaluations = self._folder.rewind(state.step, self._saved_config, checkpoint)
         self.scores = replace(self.scores, lines=evaluations)
         self._alarms = Alarms(config.penalties)
+        self._alarms.go_on_with(warnings_up_to(state.step, self._folder.status), state.step)
         steps = self._alarms.recalling(all_lines(metrics_file), self.scores.comparable)
         self.health = Health(config.learner.rollbacks_allowed > 0, steps, bool(config.learner.max_rollbacks))
         self._headline = Headline(all_lines(metrics_file) if len(config.by_task) > 1 else ())
         evaluated = max((line["step"] for line in evaluations), default=None)
-        self._folder.update_status(state="running", eval_step=evaluated, best_step=self.scores.best_step)
+        self._folder.update_status(
+            state="running", eval_step=evaluated, best_step=self.scores.best_step, warnings=self._alarms.active
+        )
 
     async def check(self, measured: Line, groups: list[Group], step: int, is_last: bool) -> Line:
         """Returns the step's line of metrics, once `health` has judged it."""
@@ -94,10 +99,11 @@ class Recorder:
             untouched = replace(self.scores, lines=list(all_lines(self._folder.paths.untouched_scores))).comparable
         return results_by_set(self.scores.comparable, untouched)
 
-    async def _show_warnings(self, begun: list[Line]) -> None:
+    async def _show_warnings(self, news: list[Notice]) -> None:
         step = self.state.step
-        for warning in begun:
-            self._run.webhook.send("warning", step, f"Step {step}: {warning['message']}", warning=warning)
+        for notice in news:
+            text = f"Step {step}: {notice.text}"
+            self._run.webhook.send("warning", step, text, warning=notice.warnings[0], tasks=notice.tasks)
         if self._alarms.active != self._folder.status["warnings"]:
             await self._run.set_status(warnings=self._alarms.active)
 

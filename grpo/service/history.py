@@ -13,6 +13,8 @@ from grpo.storage.paths import RunPaths
 _POINTS = 800
 # A mean over many steps would hide these metrics' spikes, so their maximum is kept too.
 _SPIKY = ("grad_norm", "logprob_gap", "staleness_max", "completion_tokens_max")
+# Of each task. A mix may have hundreds, so the page gets only what it draws.
+_OF_A_TASK = ("reward", "rewards", "completion_tokens", "truncated_share", "flat_share", "penalized_share", "groups")
 
 
 def columns(lines: list[Line], prefix: str = "") -> Iterator[tuple[str, list[float]]]:
@@ -34,14 +36,25 @@ def nest_by_set(line: Line) -> Line:
     return {"step": line["step"], "eval": {line["set"]: metrics}}
 
 
+def _as_drawn(line: Line) -> Line:
+    tasks = {name: {key: own.get(key) for key in _OF_A_TASK} for name, own in line.get("tasks", {}).items()}
+    return line | {"tasks": tasks}
+
+
+def _counts_groups(name: str) -> bool:
+    return name.startswith("tasks/") and name.split("/")[2:] == ["groups"]
+
+
 class _Point:
     def __init__(self) -> None:
+        self.steps = 0
         self.step = 0  # the last step that the point covers
         self.sums: dict[str, tuple[float, int]] = {}  # each metric's total, and the number of values in it
         self.peaks: dict[str, float] = {}
 
-    def add(self, step: int, sums: dict[str, tuple[float, int]], peaks: dict[str, float]) -> None:
+    def add(self, step: int, steps: int, sums: dict[str, tuple[float, int]], peaks: dict[str, float]) -> None:
         self.step = step
+        self.steps += steps
         for name, (total, count) in sums.items():
             before, counted = self.sums.get(name, (0, 0))
             self.sums[name] = before + total, counted + count
@@ -49,7 +62,10 @@ class _Point:
             self.peaks[name] = max(peak, self.peaks.get(name, peak))
 
     def values(self) -> dict[str, float]:
-        means = {name: total / count for name, (total, count) in self.sums.items()}
+        # A step's line may lack a task, which then had no groups.
+        means = {
+            name: total / (self.steps if _counts_groups(name) else count) for name, (total, count) in self.sums.items()
+        }
         return means | {f"peak/{name}": peak for name, peak in self.peaks.items()}
 
 
@@ -67,7 +83,7 @@ class Curves:
             sums = {name: (sum(values), len(values)) for name, values in found.items()}
             peaks = {name: max(found[name]) for name in _SPIKY if name in found}
             point = self._points.setdefault(key, _Point())
-            point.add(in_point[-1]["step"], sums, peaks)
+            point.add(in_point[-1]["step"], len(in_point), sums, peaks)
         while len(self._points) > _POINTS:
             self._double_width()
 
@@ -77,7 +93,7 @@ class Curves:
         self._points = {}
         for narrow in narrow_points:
             wide = self._points.setdefault(self._key(narrow.step), _Point())
-            wide.add(narrow.step, narrow.sums, narrow.peaks)
+            wide.add(narrow.step, narrow.steps, narrow.sums, narrow.peaks)
 
     def view(self, known_step: int = 0, known_width: int = 0) -> dict[str, Any]:
         """Returns the points that a reader at `known_step` lacks. They follow the first `kept` of those that it has."""
@@ -104,6 +120,7 @@ class History:
         files = {"training": paths.metrics, "evaluation": paths.eval_scores, "warm_start": paths.warm_start_metrics}
         self.tails = {kind: Tail(file) for kind, file in files.items()}
         self.curves = {kind: Curves() for kind in files}
+        self.evaluations: dict[str, list[Line]] = {}  # by set
         self.edition = secrets.token_hex(8)  # it changes when points that a reader may have are taken back
 
     def read_more(self, step: int) -> dict[str, list[Line]]:
@@ -116,6 +133,14 @@ class History:
                 self.curves[kind] = Curves()
                 self.edition = secrets.token_hex(8)
             if kind == "evaluation":
-                lines = [nest_by_set(line) for line in lines]
-            self.curves[kind].add(lines)
+                self._add_evaluations(lines, tail.restarted)
+            else:
+                self.curves[kind].add(list(map(_as_drawn, lines)))
         return new
+
+    def _add_evaluations(self, lines: list[Line], anew: bool) -> None:
+        if anew:
+            self.evaluations = {}
+        for line in lines:
+            self.evaluations.setdefault(line["set"], []).append(line)
+        self.curves["evaluation"].add(list(map(nest_by_set, lines)))

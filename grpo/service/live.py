@@ -31,9 +31,9 @@ _BEHIND_A_FAILURE = (episodes.Filter(unfinished=True), episodes.Filter(fate=Fate
 class RecentWarnings(logging.Handler):
     """Keeps the last five logged warnings, such as a stall's diagnosis. It skips alarms, which the status lists."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_a_resume: list[dict[str, str]]) -> None:
         super().__init__(logging.WARNING)
-        self.last: list[dict[str, str]] = []
+        self.last = before_a_resume
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name != alarms.log.name:
@@ -59,7 +59,7 @@ class Live:
         self.folder = folder
         self.paths = folder.paths
         self.controls = controls
-        self.warnings = RecentWarnings()
+        self.warnings = RecentWarnings(folder.status.get("recent_warnings", []))
         self.read = Reads(thread, _CORE_SHARE)
         self.closed = asyncio.Event()
         self._info = info
@@ -98,7 +98,7 @@ class Live:
     async def view(self, known: Known) -> dict[str, Any]:
         def read() -> dict[str, Any]:
             self._read_more()
-            view = self._view.drawn(self._info.settings, known)
+            view = self._view.drawn(self._info.settings, self.folder.status["best_step"], known)
             if self.closed.is_set() and self._supervisor.failure:  # the page can't ask for these once we have gone
                 view["groups"] = self._groups_behind_the_failure()
             return view

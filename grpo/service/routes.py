@@ -109,7 +109,8 @@ class PageRoutes:
         """Gives `{groups, next}`: groups with their `episodes`, newest step first.
 
         It takes `step` (the newest wanted), `first_step`, `task`, `fate`, `finish_reason`, `min_reward`, `max_reward`,
-        `prompt_id`, `group_id`, `text` and `limit` (10, at most 100). `set=NAME` reads an evaluation set, and
+        `prompt_id`, `group_id`, `text` and `limit` (10, at most 100). `flat=true` gives the flat groups, dropped or
+        not, and `penalized=true` those with a penalised episode. `set=NAME` reads an evaluation set, and
         `unfinished=true` what was dropped after the last step. `order=worst` or `best` sorts within each page.
         """
         query = _parse_query(request, _EpisodesQuery)

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo.errors import InputError
 from grpo.service.history import History
+from grpo.service.scores import scores_of
 from grpo.service.settings import shown_settings
 from grpo.service.summary import status_of, summary_of
 from grpo.storage import episodes
@@ -35,6 +36,7 @@ class RunView:
         self.paths = paths
         self.name = name
         self.history = History(paths)
+        self._step = 0  # up to which the history has been read
         self._settings: dict[str, Any] = {}
         self._settings_read_at: list[Any] | None = None  # the start, the state and the checkpoint at that time
 
@@ -42,6 +44,9 @@ class RunView:
     def catch_up(self, known: Known, seconds: float = math.inf) -> dict[str, Any]:
         """Reads what is new, for so long at most, and returns the view with the status."""
         status = summary_of(self.paths.root)
+        if status["step"] < self._step:  # a resume says so long before it cuts the files back
+            self.history = History(self.paths)
+        self._step = status["step"]
         deadline = time.monotonic() + seconds
         while True:
             new_lines = self.history.read_more(status["step"])
@@ -52,15 +57,16 @@ class RunView:
         if stage != self._settings_read_at:
             self._settings = shown_settings(self.paths, status.get("checkpoint_step"))
             self._settings_read_at = stage
-        return self.drawn(self._settings, known) | {"status": status}
+        return self.drawn(self._settings, status.get("best_step"), known) | {"status": status}
 
-    def drawn(self, settings: dict[str, Any], known: Known) -> dict[str, Any]:
+    def drawn(self, settings: dict[str, Any], best_step: int | None, known: Known) -> dict[str, Any]:
         """Returns what the page draws, less the status and the points that it has."""
         view = {
             "name": self.name,
             "model": settings.get("model.name", ""),
             "settings": settings,
             "has_unfinished": episodes.has_unfinished(self.paths),
+            "scores": scores_of(self.paths, self.history.evaluations, best_step),
             "edition": self.history.edition,
         }
         for kind, curves in self.history.curves.items():

@@ -46,6 +46,8 @@ class EpisodeWriter:
         }
         if episode.turns:
             line["turns"] = self._with_thumbnails(episode.turns)
+        if episode.cut_by:
+            line["cut_by"] = episode.cut_by
         if episode.error:
             line["error"] = episode.error
         if episode.is_penalized:

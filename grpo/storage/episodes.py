@@ -39,6 +39,8 @@ class Filter(BaseModel):
     task: str | None = None
     fate: Fate | None = None
     finish_reason: FinishReason | None = None
+    flat: bool = False  # only groups in which no episode has an advantage, whether they were dropped or trained on
+    penalized: bool = False
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
     prompt_id: int | None = None
@@ -46,10 +48,21 @@ class Filter(BaseModel):
     text: str = ""
     order: Literal["newest", "worst", "best"] = "newest"
 
+    def takes(self, episodes: list[dict[str, Any]]) -> bool:
+        """Says whether the group of these episodes is wanted."""
+        return (not self.flat or self.is_flat(episodes)) and any(map(self.passes, episodes))
+
+    def is_flat(self, episodes: list[dict[str, Any]]) -> bool:
+        scored = [episode for episode in episodes if episode["reward"] is not None]
+        if self.set is not None:  # an evaluation computes no advantages
+            return len(scored) > 1 and len({episode["reward"] for episode in scored}) == 1
+        return bool(scored) and not any(episode["advantage"] for episode in scored)
+
     def passes(self, episode: dict[str, Any]) -> bool:
         reward = math.nan if episode["reward"] is None else episode["reward"]  # NaN is within no bound
         return (
             all(getattr(self, key) in (None, episode[key]) for key in _EXACT_KEYS)
+            and (not self.penalized or episode.get("penalized", False))
             and (self.min_reward is None or reward >= self.min_reward)
             and (self.max_reward is None or reward <= self.max_reward)
             and (not self.text or _mentions(episode, self.text))
@@ -145,8 +158,7 @@ def groups_of(paths: RunPaths, step: int, wanted: Filter, offset: int = 0) -> It
         return
     with file:
         for episodes, end in _read_groups(file, offset, wanted.prompt_id):
-            passes = any(wanted.passes(episode) for episode in episodes)
-            group = _for_display(step, episodes, wanted) if passes else None
+            group = _for_display(step, episodes, wanted) if wanted.takes(episodes) else None
             yield group, end
 
 
@@ -210,6 +222,7 @@ def _for_display(step: int, episodes: list[dict[str, Any]], wanted: Filter) -> G
         "unfinished": wanted.unfinished,
         **{key: episodes[0][key] for key in _GROUP_KEYS},
         "task": episodes[0]["task"],
+        "flat": wanted.is_flat(episodes),
         "prompt": _shorten_texts(episodes[0].get("prompt")),
         "episodes": [_episode_for_display(episode, episodes[0], wanted) for episode in episodes],
     }
@@ -220,8 +233,7 @@ def _episode_for_display(episode: dict[str, Any], first: dict[str, Any], wanted:
     texts = {key: _shorten_texts(episode[key]) for key in _TEXT_KEYS if key in episode}
     if episode.get("prompt") != first.get("prompt"):  # the environment's `reset` has asked each something else
         texts["prompt"] = _shorten_texts(episode.get("prompt"))
-    if episode.get("penalized"):
-        figures["penalized"] = True
+    figures |= {key: episode[key] for key in ("penalized", "cut_by") if episode.get(key)}
     return figures | texts | {"matches": wanted.passes(episode)}
 
 

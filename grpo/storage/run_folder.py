@@ -99,8 +99,8 @@ class RunFolder:
             "stop_reason": None,
             "url": None,
             "best_step": earlier.get("best_step") if step else None,
-            "warnings": [],
-            "recent_warnings": [],
+            "warnings": warnings_up_to(step, earlier) if resumes and earlier else [],
+            "recent_warnings": earlier["recent_warnings"] if resumes and earlier else [],
         }
         self.update_status(host=socket.gethostname(), pid=os.getpid(), process_space=_process_space())
         self.paths.reserved_space.write_bytes(os.urandom(_RESERVE_BYTES))
@@ -255,6 +255,11 @@ def read_status(run_dir: Path) -> dict[str, Any]:
     if later:
         raise InputError(f"{file}: has format {status['format']}, from a later grpo. Upgrade grpo.")
     return migrations.status(status)
+
+
+def warnings_up_to(step: int, status: dict[str, Any]) -> list[Line]:
+    """Returns the status's warnings that are known to have begun by this step, and so outlast going back to it."""
+    return [warning for warning in status["warnings"] if warning["step"] is not None and warning["step"] <= step]
 
 
 def is_alive(status: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 from grpo import migrations
 from grpo.monitor.alarms import Alarms
+from grpo.storage.run_folder import warnings_up_to
 
 
 def steps(first, last, right=0.3, **changes):
@@ -62,7 +63,7 @@ def test_a_warning_is_logged_once_and_lasts_as_long_as_its_cause(caplog, change,
 def test_a_warning_that_comes_and_goes_is_passed_on_once_in_twenty_steps():
     alarms = Alarms()
     lines = [line | {"staleness_max": 0, "logprob_gap": 0.12 * (line["step"] % 2)} for line in steps(1, 50)]
-    assert [warning["step"] for line in lines for warning in alarms.check(line)] == [1, 21, 41]
+    assert [notice.warnings[0]["step"] for line in lines for notice in alarms.check(line)] == [1, 21, 41]
 
 
 def test_a_sudden_gap_is_reported_at_once():
@@ -108,3 +109,48 @@ def test_a_run_of_the_oldest_format_may_go_on_as_a_mix():
     active = fed(alarms, mixed)
     assert list(active) == ["task hard"]
     assert re.search(r"\b0 .*trained.* 30 .*due.* 120 .*dropped", active["task hard"])
+
+
+def mix(first, last, count, at_once):
+    """Every task's groups are flat. A step has only some of the tasks, in turn."""
+    for line in steps(first, last):
+        flat = line["tasks"]["train"] | {"share": 1 / count, "groups": 2, "dropped_groups": 0, "flat_share": 1.0}
+        names = [f"t{(line['step'] * at_once + place) % count}" for place in range(at_once)]
+        yield line | {"tasks": dict.fromkeys(names, flat)}
+
+
+@pytest.mark.parametrize(("count", "at_once", "notices"), [(3, 3, 1), (30, 30, 1), (300, 20, 2)])
+def test_a_kind_of_warning_is_told_once_for_all_of_its_tasks(caplog, count, at_once, notices):
+    alarms = Alarms()
+    told = [notice for line in mix(1, 90, count, at_once) for notice in alarms.check(line)]
+    assert [notice.kind for notice in told] == ["flat_groups"] * notices
+    assert sorted(task for notice in told for task in notice.tasks) == sorted(f"t{n}" for n in range(count))
+    assert len(caplog.messages) == notices
+    assert set(re.findall(r"\bt\d+", caplog.messages[0])) == set(told[0].tasks)
+    assert max(map(len, caplog.messages)) < 600
+    assert {warning["name"] for warning in alarms.active} == {f"task t{n}" for n in range(count)}
+
+
+def test_a_task_that_a_resume_has_removed_loses_its_warning():
+    alarms = Alarms({"t0": [], "t1": []})
+    list(alarms.recalling(mix(1, 20, 3, 3), []))
+    assert list(fed(alarms, mix(21, 21, 2, 2))) == ["task t0", "task t1"]
+
+
+def test_a_warning_keeps_its_date_through_a_resume_and_is_not_sent_again():
+    lines = list(mix(1, 50, 3, 3))
+    before = Alarms()
+    fed(before, lines[:15])
+    stored = [warning | {"time": "2020-01-01T00:00:00+00:00"} for warning in before.active]
+    after = Alarms()
+    after.go_on_with(warnings_up_to(12, {"warnings": stored}), 12)
+    list(after.recalling(lines[:12], []))
+    assert [notice for line in lines[12:] for notice in after.check(line)] == []
+    assert {(warning["step"], warning["time"]) for warning in after.active} == {(10, "2020-01-01T00:00:00+00:00")}
+    assert warnings_up_to(9, {"warnings": stored}) == []
+
+
+def test_a_stored_warning_about_a_task_gets_its_task_and_loses_the_groups_of_others():
+    stored = {"name": "task hard", "task": None, "message": "Flat.", "episodes": [{"step": 1, "group_id": 0}]}
+    [warning] = migrations.status({"warnings": [stored]})["warnings"]
+    assert (warning["task"], warning["kind"], warning["episodes"]) == ("hard", "flat_groups", [])
