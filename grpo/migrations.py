@@ -72,6 +72,8 @@ _BEFORE_THE_SETTING: dict[str, Record] = {
         "importance_mask": None,
         "offload_optimizer": False,
         "replay_experts": False,
+        "context_parallel": 1,
+        "offload_activations": False,
     },
     "eval": {"patience": None, "top_p": 1.0, "top_k": None, "metric": None},
 }
@@ -102,6 +104,9 @@ def config_as_trained(stored: Record) -> Record:
     for player in ("agent", "environment"):
         if upgraded.get(player):
             upgraded[player] = {"on_error": "drop"} | upgraded[player]
+    upgraded["rewards"] = [
+        {"as_text": False} | reward if isinstance(reward, dict) else reward for reward in upgraded.get("rewards", [])
+    ]
     return upgraded | {section: before | upgraded[section] for section, before in _BEFORE_THE_SETTING.items()}
 
 

@@ -14,7 +14,8 @@ from grpo.storage.checkpoints import Checkpoints
 from grpo.storage.paths import RunPaths
 from grpo.supervisor.masking import masked
 
-_NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run")  # they don't decide what is learned
+# These sections don't decide what is learned.
+_NOT_COMPARED = ("generator", "checkpoint", "supervisor", "service", "run", "sandbox", "workers")
 _SALT = secrets.token_bytes(16)  # so that a digest can't be checked against guesses
 
 
