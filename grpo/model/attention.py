@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 _MAX_KEPT_SCORES = 1100**2
 _STRIP = 256  # the queries that a larger block computes at once
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
+_KEY_STEP = 16  # a bundle has a multiple of so many keys, since a CPU's kernel is slow on a part of a vector
 _MAX_KEPT_KEYS = 2  # for each token of a pack
 _MAX_FLASH_HEAD_SIZE = 256
 # torch 2.11 lacks this option, and needs a copy of the keys for each query head.
@@ -142,7 +144,8 @@ class Blocks:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size], as transformers does."""
-        query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+        # The backward pass of `part[0]` would copy the gradient.
+        query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
         size = query.shape[-1]
         fits = scoring.fits_fused_kernels and size % 8 == 0 and value.shape[-1] <= size <= _MAX_FLASH_HEAD_SIZE
         if self._flash and fits:
@@ -274,7 +277,7 @@ class Blocks:
         sizes = [(len(own), len(seen)) for own, seen in zip(self._own, self._seen, strict=True)]
         for members in _alike(sizes):
             queries = _padded([self._own[index] for index in members])
-            keys = _padded([self._seen[index] for index in members])
+            keys = _padded([self._seen[index] for index in members], _KEY_STEP)
             for index in members:
                 places[self._own[index]] = offset + torch.arange(len(self._own[index]))
                 offset += queries.shape[1]
@@ -291,9 +294,10 @@ def _gather(tokens: Tensor, indices: list[Tensor]) -> list[Tensor]:
     return [part.unflatten(0, index.shape).movedim(1, -2) for part, index in zip(parts, indices, strict=True)]
 
 
-def _padded(blocks: list[Tensor]) -> Tensor:
-    """Stacks the blocks as [blocks, longest], and pads each by repeating its last entry."""
-    steps = torch.arange(max(map(len, blocks)))
+def _padded(blocks: list[Tensor], multiple: int = 1) -> Tensor:
+    """Stacks the blocks, and pads each to one length, which is a `multiple`, by repeating its last entry."""
+    longest = max(map(len, blocks))
+    steps = torch.arange(math.ceil(longest / multiple) * multiple)
     return torch.stack([block[steps.clamp(max=len(block) - 1)] for block in blocks])
 
 
