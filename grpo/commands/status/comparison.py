@@ -17,6 +17,7 @@ from grpo.commands.status.one_run import Status, warm_start_progress, with_evalu
 from grpo.commands.status.table import GAP, NOTHING, Rows, is_one_block, laid_out, on_one_line, screen_width
 from grpo.errors import InputError, shorten
 from grpo.monitor.console import print_error
+from grpo.monitor.notices import by_kind
 from grpo.service.settings import shown_settings
 from grpo.service.summary import summary_of
 from grpo.service.view import explaining_read_errors
@@ -106,7 +107,7 @@ class _Comparison:
     def as_json(self) -> list[Status]:
         records = []
         for (name, run), settings in zip(self._runs.items(), self._differences, strict=True):
-            record = {"name": name, "run_dir": str(run.folder)} | with_evaluation(run.status, run.sets)
+            record: Status = {"name": name, "run_dir": str(run.folder)} | with_evaluation(run.status, run.sets)
             for set_name, scores in record["evaluation"].items():
                 scores["comparison_group"] = self._sets[set_name].groups[name]
             records.append(record | {"settings": settings})
@@ -143,7 +144,7 @@ class _Comparison:
             "state": list(map(_state, statuses)),
             "step": list(map(_step, statuses)),
             "time left": list(map(_time_left, statuses)),
-            "warnings": [str(len(status["warnings"])) if status["warnings"] else None for status in statuses],
+            "warnings": list(map(_kinds_of_warning, statuses)),
         }
         if self._shows_the_reward:
             columns["last reward"] = list(map(_last_reward, statuses))
@@ -216,6 +217,10 @@ def _step(status: Status) -> str:
 
 def _time_left(status: Status) -> str | None:
     return None if status["seconds_left"] is None else str(timedelta(seconds=status["seconds_left"]))
+
+
+def _kinds_of_warning(status: Status) -> str | None:
+    return str(len(by_kind(status["warnings"]))) if status["warnings"] else None
 
 
 def _last_reward(status: Status) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 from grpo.commands.status.evaluation import SetScores, scores_by_set
 from grpo.commands.status.table import NOTHING, laid_out, screen_width
 from grpo.monitor.console import printable
+from grpo.monitor.notices import by_kind
 from grpo.service.summary import summary_of
 from grpo.service.view import explaining_read_errors
 from grpo.storage.paths import RunPaths
@@ -74,8 +75,8 @@ def _details(run_dir: Path, status: Status, sets: dict[str, SetScores]) -> Itera
     if status["alive"]:
         yield "process", f"{status['pid']} on {status['host']}"
         yield "dashboard", link_to(run_dir, status["url"])
-    for warning in status["warnings"]:
-        yield "warning", warning["message"]
+    for notice in by_kind(status["warnings"]):
+        yield "warning", notice.text
     for warning in status["recent_warnings"]:
         yield "logged", f"{warning['time']} {warning['message']}"
     if error := status.get("error"):
