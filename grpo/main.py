@@ -5,107 +5,97 @@ Each command imports what it needs only when it runs, so that --help and a confi
 
 import argparse
 import sys
+import textwrap
 from pathlib import Path
 from typing import NoReturn
 
 from grpo import __version__
+from grpo.commands import help_texts
 from grpo.errors import InputError, RunError, did_you_mean
 
-_ON_DATA = {"init": "write a first config and reward for your data"}
-_ON_A_CONFIG = {
-    "train": "train, or resume the run in run.dir",
-    "check": "try the config, the data and the rewards, and estimate the memory; or plan for other GPUs",
-    "eval": "score model.name on data.eval and data.holdout",
-    "generator": "serve vLLM on this node, for a learner with generator.nodes",
-}
-_ON_A_RUN = {
-    "status": "say how a run is doing, or how it ended",
-    "pause": "pause a run after its current step",
-    "resume": "let a paused run go on",
-    "checkpoint": "have a run save a checkpoint",
-    "stop": "have a run save and stop",
-    "dashboard": "serve the dashboard of runs, live or ended, and compare them",
-    "report": "write runs' dashboard as one HTML file",
-    "export": "turn a checkpoint into a model folder, and push it to the Hub",
-    "chat": "talk to a run's model",
-}
-_EPILOG = """\
-example:
-  grpo train --config quickstart learner.steps=50 rewards.last_number.weight=2
-
-`grpo --config FILE` is `grpo train --config FILE`. `grpo COMMAND --help` says more.
-Exit codes: 0 finished or stopped on request; 1 failed; 2 bad config or input; 75 time limit;
-129 SIGHUP; 130 SIGINT; 143 SIGTERM.
-"""
+_ON_A_CONFIG = ("train", "check", "eval", "generator")
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(
         prog="grpo",
         description="Post-trains a language model with asynchronous GRPO.",
-        epilog=_EPILOG,
+        epilog=help_texts.OF_THE_PROGRAM,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     top.add_argument("--version", action="version", version=f"grpo {__version__}")
     subparsers = top.add_subparsers(metavar="COMMAND", required=True)
     commands = {}
-    for name, text in (_ON_DATA | _ON_A_CONFIG | _ON_A_RUN).items():
-        sentence = f"{text[0].upper()}{text[1:]}."
-        commands[name] = subparsers.add_parser(name, help=text, description=sentence, allow_abbrev=False)
-    _add_init_arguments(commands["init"])
-    for name in _ON_A_CONFIG:
-        _add_config_arguments(name, commands[name])
-    for name in _ON_A_RUN:
-        _add_run_arguments(name, commands[name])
+    for name, text in help_texts.OF_THE_COMMANDS.items():
+        parser = subparsers.add_parser(
+            name,
+            help=text.summary,
+            description=textwrap.fill(text.description, width=78, break_on_hyphens=False),
+            epilog="\n  ".join(["example:", *text.examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        if name == "init":
+            _add_init_arguments(parser)
+        elif name in _ON_A_CONFIG:
+            _add_config_arguments(name, parser)
+        else:
+            _add_run_arguments(name, parser)
+        commands[name] = parser
     return top, commands
 
 
 def _add_init_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="a file, folder, glob or Hub data set")
-    parser.add_argument("--name", default="task", help="write NAME.yaml and NAME_reward.py; by default task")
+    parser.add_argument("data", metavar="DATA", help="the training data: a file, a folder, a glob or a Hub data set")
+    parser.add_argument("--name", default="task", help="name the files NAME.yaml and NAME_reward.py (default: task)")
     _add_overrides(parser)
 
 
 def _add_config_arguments(command: str, parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a bundled one's name")
+    config = "a YAML config, or the name of one that comes with grpo, such as quickstart"
+    parser.add_argument("--config", required=True, metavar="FILE", help=config)
     _add_overrides(parser)
     if command == "check":
+        sample = "also sample from the model, and forecast whether it will learn and how long the run will take"
+        gpus = "skip the checks, and plan the run for these GPUs, such as 16xH100 or 16x80GB; this works on any machine"
         either = parser.add_mutually_exclusive_group()
-        either.add_argument("--sample", action="store_true", help="also sample: will it learn, and for how long?")
-        either.add_argument("--gpus", help="only plan for this hardware, as in 16xH100 or 16x80GB, from any machine")
+        either.add_argument("--sample", action="store_true", help=sample)
+        either.add_argument("--gpus", help=gpus)
 
 
 def _add_overrides(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="section.key=value", help="a setting; the value is YAML"
-    )
+    override = "override a setting, such as learner.lr=3e-6; the value is read as YAML"
+    parser.add_argument("overrides", nargs="*", default=[], metavar="section.key=value", help=override)
 
 
 def _add_run_arguments(command: str, parser: argparse.ArgumentParser) -> None:
-    takes_several = command in ("dashboard", "report")
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+" if takes_several else None)
+    if command == "status":
+        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+", help="a run's folder, or several")
+    elif command in ("dashboard", "report"):
+        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", nargs="+", help="the folders of up to 8 runs")
+    else:
+        parser.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the run's folder, such as runs/task")
     if command == "dashboard":
-        parser.add_argument("--host", default="127.0.0.1", help="where to listen; by default on loopback")
-        parser.add_argument("--port", type=int, default=0, help="by default 8642, or else a free one")
+        parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+        parser.add_argument("--port", type=int, default=0, help="the port (default: 8642, or a free one if it is busy)")
     elif command == "report":
-        _add_output(parser, default="report.html, in RUN_DIR or for several here")
+        output = "the file to write (default: report.html in RUN_DIR, or for several runs in the working directory)"
+        parser.add_argument("--output", type=Path, metavar="PATH", help=output)
     elif command == "export":
-        _add_output(parser, default="RUN_DIR/exports/step-N")
+        output = "the folder to write, which must be new or empty (default: a folder in RUN_DIR/exports)"
+        parser.add_argument("--output", type=Path, metavar="PATH", help=output)
         _add_step(parser)
-        parser.add_argument("--push", metavar="USER/NAME", help="also upload it to this repository on the Hub")
-        parser.add_argument("--public", action="store_true", help="make a new repository public")
+        parser.add_argument("--push", metavar="USER/NAME", help="also upload the model to this repository on the Hub")
+        parser.add_argument("--public", action="store_true", help="if --push creates the repository, make it public")
     elif command == "chat":
         _add_step(parser)
     else:
         parser.add_argument("--json", action="store_true", help="print the run's status as JSON")
 
 
-def _add_output(parser: argparse.ArgumentParser, default: str) -> None:
-    parser.add_argument("--output", type=Path, metavar="PATH", help=f"where to write; by default {default}")
-
-
 def _add_step(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--step", default="last", help="a checkpoint's step, best, or last (the default)")
+    step = "which checkpoint: a step's number, best for the best evaluation, or last (default: last)"
+    parser.add_argument("--step", default="last", help=step)
 
 
 def _parse(arguments: list[str]) -> tuple[str, argparse.Namespace]:
@@ -140,10 +130,15 @@ def _without_config(command: str, options: argparse.Namespace) -> int:
         from grpo.commands.report import write_report
 
         print(f"The report is in {write_report(options.run_dir, options.output)}")
+    elif command == "status" and len(options.run_dir) > 1:
+        from grpo.commands.status.comparison import compare_runs
+
+        return compare_runs(options.run_dir, options.json)
     else:
         from grpo.commands.control import run_command
 
-        return run_command(command, options.run_dir, options.json)
+        run_dir = options.run_dir[0] if command == "status" else options.run_dir
+        return run_command(command, run_dir, options.json)
     return 0
 
 

@@ -1,85 +1,85 @@
-"""Writes the tables of docs/reference/ that come from the code. Each follows a comment that names it."""
+"""Writes the parts of docs/reference/ that come from the code: the settings' tables, and each command's help.
 
-import inspect
+A page asks for a part with a pair of comments, and this script replaces what stands between them:
+
+    <!-- scripts/reference.py: section learner -->
+    <!-- end -->
+"""
+
 import json
 import re
 from pathlib import Path
-from typing import Literal, get_args, get_origin
-from unittest.mock import Mock
+from typing import get_origin
 
 import grpo
-import grpo.rewards
 from grpo import main
+from grpo.commands.help_texts import OF_THE_COMMANDS
 from grpo.config import TaskConfig, section_in
-from grpo.service.routes import Routes
 
 PAGES = sorted((Path(__file__).parents[1] / "docs" / "reference").glob("*.md"))
-TABLE = re.compile(r"(<!-- scripts/reference.py: (\w+) -->\n)(?:\n(?:\|.*\n)+)?")
+PART = re.compile(r"<!-- scripts/reference.py: (\w+) (\w+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
-def prose(thing):
-    return " ".join(inspect.getdoc(thing).split())
-
-
-def keys(section, prefix=""):
+def settings(section=grpo.Config, prefix=""):
+    """Yields the dotted key and the field of each setting. `NAME` stands for the name of a reward, a task or a set."""
     for name, field in section.model_fields.items():
         if prefix:
-            default = "required" if field.is_required() else f"`{json.dumps(field.default, default=lambda _: {})}`"
-            choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-            one_of = f" One of {', '.join(f'`{choice}`' for choice in choices)}." if choices else ""
-            yield f"`{prefix}{name}`", default, field.description + one_of
-        if (inner := section_in(field)) and section is not TaskConfig:
-            yield from keys(inner, f"{prefix}{name}." + "NAME." * (get_origin(field.annotation) in (dict, list)))
+            yield prefix + name, field
+        inner = section_in(field)
+        if inner and section is not TaskConfig:  # a task's sections have the keys of the top level's
+            has_names = get_origin(field.annotation) in (dict, list)
+            yield from settings(inner, f"{prefix}{name}.NAME." if has_names else f"{prefix}{name}.")
 
 
-def settings():
-    return [("key", "default", "meaning"), *keys(grpo.Config)]
+def default_of(field):
+    if field.is_required():
+        return "required"
+    if field.default and isinstance(field.default, str):
+        return f"`{field.default}`"
+    as_json = json.dumps(field.default, default=lambda _section: {})
+    return f"`{as_json.replace('e-0', 'e-')}`"
 
 
-def commands():
-    yield "command", "does"
-    for parser in main._parsers()[1].values():
-        usage = " ".join(parser.format_usage().split()[1:]).replace(" [-h]", "")
-        yield f"`{usage}`", parser.description
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def routes():
-    yield "route", "does"
-    paths = {}
-    for route in Routes(Mock()).table():
-        if route.path != "/view":  # the page's own
-            paths.setdefault(prose(route.handler), []).append(f"`{route.method} {route.path}`")
-    yield from ((", ".join(names), text) for text, names in paths.items())
+def section(name):
+    """Returns the table of one top-level section of the config."""
+    rows = [
+        [f"`{key}`", default_of(field), " ".join(field.description.split())]
+        for key, field in settings()
+        if key.startswith(f"{name}.")
+    ]
+    return table(["setting", "default", "what it does"], rows)
 
 
-def arguments(function, kinds=None):
-    parameters = [p for p in inspect.signature(function).parameters.values() if not kinds or p.kind in kinds]
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+def command(name):
+    """Returns what `grpo NAME --help` says."""
+    text = OF_THE_COMMANDS[name]
+    _, parsers = main._parsers()
+    usage = " ".join(parsers[name].format_usage().split()).removeprefix("usage: ").replace(" [-h]", "")
+    rows = [[f"`{spelling_of(action)}`", action.help] for action in parsers[name]._actions if action.dest != "help"]
+    examples = "\n".join(["```sh", *text.examples, "```"])
+    return "\n\n".join([f"`{usage}`", text.description, table(["argument", "meaning"], rows), examples])
 
 
-def python():
-    yield "name", "does"
-    for name in ("train", "train_async", "load_config", "Result"):
-        yield f"`grpo.{name}{arguments(getattr(grpo, name))}`", prose(getattr(grpo, name))
-    yield from ((f"`grpo.{name}`", prose(getattr(grpo, name))) for name in ("InputError", "RunError"))
+def spelling_of(action):
+    """Returns an argument as the usage line has it, such as `--config FILE`."""
+    takes_a_value = action.nargs != 0
+    value = [action.metavar or action.dest.upper()] if takes_a_value else []
+    return " ".join([*action.option_strings, *value])
 
 
-def rewards():
-    yield "`use`", "does", "`args`"
-    for name in grpo.rewards.__all__:
-        reward = getattr(grpo.rewards, name)
-        own = arguments(reward, [inspect.Parameter.KEYWORD_ONLY])[4:-1]
-        yield f"`{name}`", inspect.getdoc(reward).partition("\n")[0], own and f"`{own}`"
-
-
-def table(match):
-    head, *rows = globals()[match[2]]()
-    lines = [f"| {' | '.join(row)} |\n" for row in (head, *rows)]
-    return f"{match[1]}\n{lines[0]}{'|---' * len(head)}|\n{''.join(lines[1:])}"
+def rewritten(part):
+    kind, name = part.groups()
+    write = {"section": section, "command": command}[kind]
+    return f"<!-- scripts/reference.py: {kind} {name} -->\n\n{write(name)}\n\n<!-- end -->"
 
 
 def current(page):
-    return TABLE.sub(table, page.read_text())
+    return PART.sub(rewritten, page.read_text())
 
 
 if __name__ == "__main__":

@@ -1,19 +1,12 @@
-"""Declares every setting, by section, with its type, its default and the line of help that the manual shows."""
+"""Declares every setting, by section, with its type, its default and the description that the manual shows."""
 
 from grpo.config.agent import AgentConfig
 from grpo.config.data import DataConfig, EvalSet, named_sets
 from grpo.config.environment import EnvironmentConfig
 from grpo.config.fields import Count, Seconds, Section, Share, Text, Trait, Words, section_in, traits_of
 from grpo.config.generator import GeneratorConfig
-from grpo.config.learner import (
-    LearnerConfig,
-    LoraConfig,
-    ModelConfig,
-    TeacherConfig,
-    VisionConfig,
-    WarmStartConfig,
-    objective_defaults,
-)
+from grpo.config.learner import LearnerConfig, TeacherConfig, WarmStartConfig, objective_defaults
+from grpo.config.model import LoraConfig, ModelConfig, VisionConfig
 from grpo.config.rollout import RolloutConfig
 from grpo.config.run import (
     CheckpointConfig,

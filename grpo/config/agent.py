@@ -1,6 +1,6 @@
 """Declares the settings of a task's agent."""
 
-# ruff: noqa: RUF012 (pydantic copies a default)
+# ruff: noqa: RUF001, RUF012 (the descriptions use the multiplication sign; pydantic copies a default)
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import model_validator
@@ -14,27 +14,65 @@ class AgentConfig(Section):
     """Names the function or program that plays an episode through the model's API, and limits that episode."""
 
     use: Annotated[Text | None, Trait.CODE] = None
-    """`verifiers`, or a function that calls the model's API, as `file.py:function` or `package.module:function`."""
+    """The function that plays an episode, as `file.py:function` or `package.module:function`.
+
+    The value `verifiers` plays an environment of that library. Set either this or `agent.command`.
+    """
+
     command: Annotated[Words, Trait.COMMAND, Trait.SECRET] = []
-    """Or else a program that does, as in [python, my_agent.py]."""
+    """A program that plays an episode, as a list of words such as `[python, my_agent.py]`.
+
+    Set either this or `agent.use`.
+    """
+
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
-    """More keyword arguments for the function."""
+    """Extra keyword arguments for the function in `agent.use`."""
+
     weights: dict[str, float] = {}
-    """The factors of the rewards that it returns, by name; any other has 1. A plain number is called `agent`."""
+    """The weight of each reward that the agent returns, by name, such as `{brief: 0.2}`.
+
+    A reward that is not listed has the weight 1. If the agent returns a plain number, that reward is named `agent`.
+    """
+
     max_calls: Count = 50
-    """Answers of the model in an episode."""
+    """The most times that the agent may call the model in one episode.
+
+    A further call is refused, and the episode counts as truncated.
+    """
+
     max_tokens: Count | None = None
-    """Tokens that are sampled in an episode, over all its calls. Default: max_calls times rollout.max_new_tokens."""
+    """The most tokens that the model may generate in one episode, over all calls.
+
+    Default: `agent.max_calls` × `rollout.max_new_tokens`.
+    """
+
     max_context: Count | None = None
-    """Tokens of one call with its answer; when null, the model's context, up to 8192."""
+    """The most tokens in one call, counting its messages and its reply.
+
+    The run plans its memory for this length. Default: 8,192, or the model's context length if that is less.
+    """
+
     timeout: Annotated[Seconds, Trait.FREE] = 600
-    """The longest that an episode may take, without the time in which it waits for the model."""
+    """The most seconds that one episode may take. Time spent waiting for the model does not count."""
+
     on_error: Annotated[Literal["penalize", "drop"], Trait.FREE] = "penalize"
-    """If it raises or overruns after the model has answered: train on the episode with a penalty, or drop it."""
+    """What happens to an episode if the agent raises an exception or times out after the model has replied.
+
+    `penalize` trains on the episode with a low reward. `drop` leaves it out of training.
+    """
+
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
-    """End the run when more than this share of the last 100 groups was dropped because it failed."""
+    """The run ends if failures of the agent drop more than this share of the episodes in the last 100 groups.
+
+    Penalised episodes do not count.
+    """
+
     workers: Annotated[Count | None, Trait.FREE] = None
-    """Episodes at once, over the agents with this number. Default: one for 200 MB of memory, or 2 MB if `async`."""
+    """The most episodes that run at once on a machine.
+
+    Agents with the same value share the limit. Default: one episode for each 200 MB of memory, or for each 2 MB if the
+    agent is an `async def`.
+    """
 
     @model_validator(mode="after")
     def _function_or_command(self) -> Self:

@@ -12,19 +12,37 @@ class EvalSet(Section):
     """Names one evaluation set and its columns."""
 
     path: Annotated[Text, Trait.DATA]
-    """A file, folder, glob, Hub data set, or `reasoning-gym:NAME`."""
+    """Where the set's rows are: a file, a folder, a glob, a data set on the Hub, or `reasoning-gym:NAME`."""
+
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
-    """The arguments of a library's data set. With the path of data.train, the others are the training set's."""
+    """Arguments for a data set that a library generates.
+
+    If `path` is the same as `data.train`, they are added to `data.args`, but the set has its own `size` and `seed`.
+    """
+
     subset: Text | None = None
-    """The subset of a data set that has several."""
+    """Which subset to read, if the data set has several.
+
+    Default: `data.subset`, if `path` is the same as `data.train`.
+    """
+
     split: Text | None = None
-    """The split of a data set that has several; when null, test, or else validation."""
+    """Which split of a folder or a Hub data set to read. Default: `test`, or `validation` if there is no `test`."""
+
     prompt: Text | None = None
-    """The column of the prompts; when null, data.prompt if the set has it, else detected."""
+    """The column that holds the prompts.
+
+    Default: the column of `data.prompt` if this set has it. Otherwise the column is detected by its name.
+    """
+
     answer: Text | None = None
-    """The column of the gold values; when null, data.answer if the set has it, else detected."""
+    """The column that holds the gold answers.
+
+    Default: the column of `data.answer` if this set has it. Otherwise the column is detected by its name.
+    """
+
     limit: Count | None = None
-    """Take only this many of its first rows."""
+    """Evaluate on only this many rows, from the top of the set. Default: all rows."""
 
     @model_validator(mode="before")
     @classmethod
@@ -43,42 +61,92 @@ class DataConfig(Section):
     """Names the training and evaluation data, and says how rows become prompts."""
 
     train: Annotated[Text | None, Trait.DATA] = None
-    """A file, folder, glob, Hub data set, or `reasoning-gym:NAME`. An environment or an agent may need none."""
+    """Where the training rows are: a file, a folder, a glob, a data set on the Hub, or `reasoning-gym:NAME`.
+
+    It is required, unless an environment or an agent makes its own problems.
+    """
+
     args: Annotated[dict[str, Any], Trait.FREE, Trait.SECRET] = {}
-    """The arguments of a data set of reasoning-gym, such as {max_digits: 2, size: 5000}."""
+    """Arguments for a reasoning-gym data set, such as `{max_digits: 2, size: 5000}`."""
+
     subset: Annotated[Text | None, Trait.FREE] = None
-    """The subset of a data set that has several."""
+    """Which subset to read, if the data set has several. For GSM8K that is `main`."""
+
     split: Annotated[Text | None, Trait.FREE] = None
-    """The split of a data set that has several; when null, train."""
+    """Which split of a folder or a Hub data set to train on. Default: `train`."""
+
     eval: Annotated[dict[Text, EvalSet], BeforeValidator(named_sets), Trait.FREE] = {}
-    """A set to evaluate on, which is then called `eval`, or several by name."""
+    """The evaluation sets.
+
+    Give one path, such as `test.jsonl`, for a single set named `eval`. Or give several sets by name, such as
+    `{easy: easy.jsonl, hard: hard.jsonl}`. In place of its path, a set may have the keys below.
+    """
+
     holdout: Count | None = None
-    """Keep this many prompts of data.train out of training, and evaluate on them as the set `holdout`."""
+    """Keep this many prompts of `data.train` out of training, and evaluate on them.
+
+    That evaluation set is named `holdout`. Default: no prompts are held out.
+    """
+
     prompt: Text | None = None
-    """The column of the prompts; detected when null."""
+    """The column that holds the prompts. Default: it is detected by its name, such as `prompt` or `question`."""
+
     answer: Text | None = None
-    """The column of the gold values, which rewards get as `answer`; detected when null."""
+    """The column that holds the gold answers.
+
+    Rewards receive it as the argument `answer`. Default: it is detected by its name, such as `answer` or `solution`.
+    """
+
     json_answers: bool = False
-    """Turn each gold list or object into JSON text, so that a list is one answer, and not a choice of right ones."""
+    """Convert each gold answer that is a list or an object to JSON text.
+
+    Set it when a whole list is the answer. Without it, `exact_match` and `stated_answer` accept any one item of the
+    list.
+    """
+
     images: Text | None = None
-    """The column of the images; detected when null."""
+    """The column that holds the images. Default: it is detected by its name, such as `images` or `image`."""
+
     fetch_images: Annotated[bool, Trait.FREE] = False
-    """Download the images that rows give as URLs."""
+    """Allow the run to download images that the rows give as URLs."""
+
     system_prompt: Text | None = None
-    """The system message of each prompt that has none."""
+    """A system message for every prompt that does not have its own."""
+
     template: Text | None = None
-    """The user's text, with {prompt} and any other {column} filled in."""
+    """A template for the user's message, such as `"Solve this: {prompt}"`.
+
+    `{prompt}` stands for the row's prompt, and `{NAME}` for any other column. Default: the prompt as it is.
+    """
+
     deduplicate: bool = False
-    """Keep only the first of the rows that have the same prompt."""
+    """If several rows have the same prompt, keep only the first."""
+
     shuffle: bool = True
-    """Take the rows in a new, seeded order each epoch."""
+    """Shuffle the rows anew for each epoch, with `run.seed`. With `false`, the rows are taken in the file's order."""
+
     max_prompt_tokens: Count | None = None
-    """Skip longer prompts; when null, only those that don't fit the model's context."""
+    """Skip prompts that have more tokens than this.
+
+    A prompt is never truncated. Default: skip only a prompt that leaves too little of the model's context for the
+    longest completion.
+    """
+
     use_chat_template: bool = True
-    """Wrap a text prompt as one user message, where the tokenizer has a chat template."""
+    """Send a text prompt as a user's message, through the tokenizer's chat template.
+
+    With `false`, or if the tokenizer has no template, the model continues the raw text.
+    """
+
     chat_template_args: dict[str, Any] = {}
-    """Passed to the chat template, as in {enable_thinking: false}."""
+    """Extra arguments for the chat template, such as `{enable_thinking: false}`."""
+
     continue_final_message: bool | None = None
-    """Have the model continue a chat's final assistant's message. When null, it does if the messages are unfinished."""
+    """What to do with a chat that ends in an assistant's message.
+
+    With `true` the model continues that message. With `false` the message is a reference answer, and the model does not
+    see it. Default: the first 500 rows decide.
+    """
+
     ignore_columns: Annotated[list[Text], Trait.FREE] = []
-    """Columns to keep from the model, such as `system`, `options`, `context` or `image`."""
+    """Columns that must not go into the prompt, such as `[context, image]`. Rewards still receive them."""

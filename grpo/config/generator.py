@@ -30,29 +30,64 @@ class GeneratorConfig(Section):
     """Says what samples the completions, and how vLLM's servers are started or found."""
 
     backend: Literal["auto", "vllm", "transformers"] = "auto"
-    """auto is vllm where it is installed or `urls` is set, else transformers."""
+    """What samples the completions.
+
+    `vllm` uses vLLM servers. `transformers` samples inside the training process. `auto` uses vLLM if it is installed or
+    if `generator.urls` or `generator.nodes` is set, and transformers otherwise.
+    """
+
     command: Annotated[Words, Field(min_length=1), Trait.SECRET] = ["vllm", "serve"]
-    """How to start a vLLM server."""
+    """The command that starts a vLLM server.
+
+    If vLLM is in another virtual environment, give its path, as in `[/opt/vllm/bin/vllm, serve]`.
+    """
+
     args: Annotated[Words, Trait.SECRET] = []
-    """More flags for that command."""
+    """Extra flags for that command, such as `[--max-num-seqs, 64]`. A flag that the run sets itself is refused."""
+
     replicas: Count = 1
-    """vLLM servers to start."""
+    """The number of vLLM servers to start on a node. Each has a whole copy of the model."""
+
     tensor_parallel: Count = 1
-    """GPUs for each of them."""
+    """The number of GPUs for each vLLM server."""
+
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The generator's share of a GPU's memory; when null, 0.9, or 0.3 beside the learner."""
+    """The share of each GPU's memory that the generator may use.
+
+    Default: 0.9 on a GPU of its own, and 0.3 on a GPU that it shares with the learner.
+    """
+
     urls: list[str] = []
-    """Attach to these running vLLM servers instead of starting any."""
+    """The addresses of vLLM servers that you have started yourself. The run uses them, and starts none."""
+
     nodes: Annotated[int, Field(ge=0)] = 0
-    """Attach to the servers of this many `grpo generator` commands, which are found through run.dir."""
+    """The number of nodes on which you run `grpo generator`.
+
+    The run finds their servers through `run.dir`, and starts none itself.
+    """
+
     host: Text = "127.0.0.1"
-    """Where the servers of `grpo generator` listen; 0.0.0.0 lets a learner on another node reach them."""
+    """The address on which the servers of `grpo generator` listen.
+
+    Set it to `0.0.0.0` if the learner is on another node.
+    """
+
     linger: Seconds = 300
-    """How long `grpo generator` waits for a learner that was lost, and a run for servers that are all cut off."""
+    """How many seconds each side waits after losing the other.
+
+    `grpo generator` waits this long for the learner to come back. A run that can reach none of its servers waits this
+    long for one of them.
+    """
+
     weight_sync: Literal["auto", "files", "broadcast"] = "auto"
-    """How weights reach vLLM; auto is broadcast between GPUs of their own, else files."""
+    """How new weights reach vLLM after each step.
+
+    `broadcast` sends them over NCCL, or over gloo where NCCL can't be used. `files` writes them to shared memory or to
+    `run.dir`. `auto` broadcasts if the learner and each server have GPUs of their own, and uses files otherwise.
+    """
+
     max_restarts: Annotated[int, Field(ge=0)] = 3
-    """Times that each server may die and come back."""
+    """How many times each vLLM server may crash and come back. One more crash ends the run."""
 
     @field_validator("urls")
     @classmethod

@@ -1,6 +1,6 @@
-"""Declares the settings of the model and of how it learns: the objective, the optimizer, a warm start, a teacher."""
+"""Declares the settings of how the model learns: the objective, the optimizer, a warm start, a teacher."""
 
-# ruff: noqa: RUF012 (pydantic copies a default)
+# ruff: noqa: RUF001, RUF012 (the descriptions use the multiplication sign; pydantic copies a default)
 import math
 from typing import Annotated, Any, Literal, Self
 
@@ -28,60 +28,38 @@ def lr_factor(step: int, steps: int, warmup_steps: int, schedule: str) -> float:
     return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[schedule]
 
 
-class LoraConfig(Section):
-    """Describes the low-rank adapters that are trained in place of all weights."""
-
-    rank: Count = 16
-    """The rank of each adapter."""
-    alpha: Count = 32
-    """An adapter's product is scaled by alpha / rank."""
-    targets: list[Text] = []
-    """The linear layers and stacks of experts to adapt, as in [q_proj, v_proj]; if empty, all but the output layer."""
-
-
-class VisionConfig(Section):
-    """Says how a multimodal model prepares images, and whether its vision tower is trained."""
-
-    train: bool = False
-    """Also train the vision tower and its projection; with model.lora, their linear layers get adapters too."""
-    processor: dict[str, Any] = {}
-    """Changes to the model's image processor, as in {max_pixels: 200000} or {do_image_splitting: false}."""
-
-
-class ModelConfig(Section):
-    """Names the model to train, and says how it is loaded."""
-
-    name: Annotated[Text, Trait.MODEL]
-    """A Hub name or a folder, of a model or of a PEFT adapter."""
-    chat_template: Annotated[Text | None, Trait.FILE] = None
-    """A file with a chat template, in place of the tokenizer's."""
-    dtype: Annotated[Literal["auto", "bfloat16", "float32"], Trait.FREE] = "auto"
-    """The compute type; auto is bfloat16 where the hardware has it. Master weights are float32."""
-    head_dtype: Annotated[Literal["auto", "float32", "model"], Trait.FREE] = "auto"
-    """The type of the logits; auto is float32 on a GPU, and on a CPU the model's compute type."""
-    lora: LoraConfig | None = None
-    """Train low-rank adapters in place of all weights."""
-    vision: VisionConfig | None = None
-    """How images are treated. Data with images needs no setting here."""
-
-
 class WarmStartConfig(Section):
     """Describes the supervised fine-tuning that comes before the first step of GRPO."""
 
     data: Annotated[Text | None, Trait.DATA] = None
-    """Demonstrations, as `messages`, or as `prompt` and `completion`: a file, folder, glob or Hub data set."""
+    """The demonstrations to learn from: a file, a folder, a glob or a data set on the Hub.
+
+    Each row has `messages`, or `prompt` and `completion`.
+    """
+
     from_answers: bool = False
-    """Without `data`, learn from the training rows, with each gold value as the whole reply."""
+    """Learn from the rows of `data.train`, with each gold answer as the whole reply.
+
+    It is ignored if `warm_start.data` is set.
+    """
+
     steps: Count = 20
-    """Supervised steps before step 1."""
+    """The number of supervised steps."""
+
     batch_size: Count = 16
-    """Demonstrations in each."""
+    """The number of demonstrations in each step."""
+
     lr: Annotated[float, Field(gt=0)] | None = None
-    """Their peak learning rate; when null, learner.lr."""
+    """The peak learning rate of the supervised steps. Default: `learner.lr`."""
+
     warmup_steps: Annotated[int, Field(ge=0)] = 0
-    """Steps over which the learning rate rises to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
+
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How it falls towards 0 afterwards."""
+    """The learning rate after the warm-up.
+
+    `constant` keeps it at the peak. `linear` and `cosine` lower it towards 0 at the last supervised step.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -102,13 +80,23 @@ class TeacherConfig(Section):
     """Names the teacher model for on-policy distillation, and says how much it counts."""
 
     name: Annotated[Text | None, Trait.MODEL] = None
-    """A Hub name or a folder, of a model with the policy's vocabulary. It is loaded beside the learner."""
+    """The teacher, as a name on the Hub or a folder.
+
+    It is loaded beside the learner, and must have the same vocabulary as `model.name`. Set either this or
+    `teacher.url`.
+    """
+
     url: Annotated[Annotated[str, Field(pattern="^https?://")] | None, Trait.FREE, Trait.SECRET] = None
-    """Or else a vLLM server that serves such a model."""
+    """The address of a vLLM server that serves the teacher. Set either this or `teacher.name`."""
+
     api_key_env: Annotated[Text | None, Trait.FREE] = None
-    """The environment variable that holds that server's key."""
+    """The name of the environment variable that holds that server's API key."""
+
     weight: Annotated[float, Field(gt=0)] = 1.0
-    """The factor of the teacher's log-probability less the policy's, in each token's advantage."""
+    """How much the teacher counts.
+
+    Each token's advantage gains `weight` × (the teacher's log-probability of the token minus the policy's).
+    """
 
     @model_validator(mode="after")
     def _local_or_served(self) -> Self:
@@ -121,63 +109,158 @@ class LearnerConfig(Section):
     """Sets the length of the training, the objective, the optimizer and the use of memory."""
 
     steps: Annotated[Count, Trait.FREE] = 100
-    """Steps, each on a new batch. Raise it to continue a finished run."""
+    """The number of training steps.
+
+    Each step trains on a new batch. To continue a finished run, raise it and run the same command again.
+    """
+
     epochs: Annotated[Annotated[float, Field(gt=0)] | None, Trait.FREE] = None
-    """Passes over the data, in place of `steps`."""
+    """Train for this many passes over the data, such as `2` or `0.5`. If it is set, `learner.steps` is ignored."""
+
     groups_per_step: Count = 16
-    """Groups in each step's batch."""
+    """The batch size, in prompts.
+
+    A step trains on `learner.groups_per_step` × `rollout.group_size` episodes, which is 128 by default.
+    """
+
     updates_per_step: Count = 1
-    """Optimizer updates in a step, each on its own part of the groups. Staleness still counts steps."""
+    """The number of optimizer updates in a step.
+
+    The batch is split into this many mini-batches, and each is used once. Staleness and the learning-rate schedule
+    count steps, not updates.
+    """
+
     lr: Annotated[float, Field(gt=0)] = 1e-6
-    """AdamW's peak learning rate; with LoRA the default is 1e-5."""
+    """AdamW's peak learning rate. With `model.lora`, the default is 1e-5."""
+
     warmup_steps: Annotated[int, Field(ge=0)] = 0
-    """Steps over which the learning rate rises to its peak."""
+    """The number of steps over which the learning rate rises linearly to its peak."""
+
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How it falls towards 0 afterwards."""
+    """The learning rate after the warm-up.
+
+    `constant` keeps it at the peak. `linear` and `cosine` lower it towards 0 at the last step.
+    """
+
     betas: Annotated[list[Share], Field(min_length=2, max_length=2), Trait.DECIDES_WARM_START] = [0.9, 0.999]
-    """AdamW's decay rates."""
+    """AdamW's β1 and β2."""
+
     weight_decay: Annotated[float, Field(ge=0), Trait.DECIDES_WARM_START] = 0.0
     """AdamW's weight decay."""
+
     max_grad_norm: Annotated[Annotated[float, Field(gt=0)] | None, Trait.DECIDES_WARM_START] = 1.0
-    """Scale a longer gradient down to this norm; null turns that off."""
+    """Clip the gradient to this norm. `null` turns clipping off."""
+
     max_rollbacks: Annotated[Annotated[int, Field(ge=0)] | None, Trait.FREE] = None
-    """Times to go back to a checkpoint after a collapse; when null, 3, but never for a falling reward alone."""
+    """How many times the run may recover from a collapse, by going back to a checkpoint and lowering the learning rate.
+
+    `0` turns rollbacks off. Default: 3, but only for a bad update or repeated NaNs. If you set a number, a reward that
+    falls by half causes a rollback too.
+    """
+
     loss: Annotated[Text, Trait.CODE] = "dapo"
-    """The objective: grpo, dapo, dr_grpo, gspo, cispo, or `file.py:function`. It sets the defaults of its paper."""
+    """The objective: `grpo`, `dapo`, `dr_grpo`, `gspo`, `cispo`, or your own as `file.py:function`.
+
+    A built-in objective sets the defaults of `clip_low`, `clip_high`, `normalization` and `advantage_scaling` to those
+    of its paper. The defaults shown here are DAPO's.
+    """
+
     clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """The probability ratio is clipped at 1 minus this."""
+    """PPO's lower clip range. The probability ratio is clipped at 1 - `clip_low`."""
+
     clip_high: Annotated[float, Field(ge=0)] = 0.28
-    """The probability ratio is clipped at 1 plus this."""
+    """PPO's upper clip range.
+
+    The probability ratio is clipped at 1 + `clip_high`. A value above `clip_low` is DAPO's "clip-higher".
+    """
+
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
-    """The most that the probability ratio counts for a token with a negative advantage; null turns this off."""
+    """Dual-clip PPO.
+
+    For a token with a negative advantage, the probability ratio is capped at this value, so that one stale token can't
+    dominate the batch. `null` turns the cap off.
+    """
+
     advantage_scaling: Literal["std", "none"] = "std"
-    """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
+    """With `std`, an advantage is the reward minus the group's mean, divided by the group's standard deviation.
+
+    With `none`, it is not divided.
+    """
+
     advantage: Annotated[Text | None, Trait.CODE] = None
-    """Your own `file.py:function` from a group's rewards to its advantages, in place of that distance."""
+    """Your own function from a group's rewards to its advantages, as `file.py:function`.
+
+    Default: the advantage that `learner.advantage_scaling` describes.
+    """
+
     normalization: Literal["token", "episode", "constant"] = "token"
-    """The loss is a mean over tokens, a mean of episodes' means, or a sum over the most tokens there could be."""
+    """How the tokens' losses are averaged.
+
+    `token` takes the mean over all tokens of the batch. `episode` takes the mean within each episode, and then over the
+    episodes. `constant` divides the sum by the number of episodes × the most tokens that an episode may have, as Dr.
+    GRPO does.
+    """
+
     importance_cap: Annotated[float, Field(ge=1)] | None = None
-    """Truncated importance sampling: weigh each token by its ratio at the step's start, up to this."""
+    """Turns on truncated importance sampling (TIS), with this cap, such as `2`.
+
+    Each token's loss is weighted by its probability at the start of the step, divided by its probability when it was
+    sampled. Default: no importance weights.
+    """
+
     importance_mask: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2, max_length=2)] | None = None
-    """Masked importance sampling: the same weight, but 0 outside of this range, as in [0.5, 5]."""
+    """Turns on masked importance sampling, with this range, such as `[0.5, 5]`.
+
+    Tokens get the same weight as with `learner.importance_cap`, and a token whose weight is outside the range gets 0.
+    Default: no mask.
+    """
+
     kl_coef: Annotated[float, Field(ge=0)] = 0.0
-    """The weight of the KL term against the starting model; at 0 no reference model is loaded."""
+    """The weight of the KL penalty against the starting model, often called β. At 0, no reference model is loaded."""
+
     replay_experts: Annotated[bool, Trait.FREE] = True
-    """In a mixture of experts, train each token through the experts that the generator chose for it."""
+    """Routing replay, for a mixture of experts.
+
+    The learner sends each token through the experts that the generator chose for it. Dense models ignore this setting.
+    """
+
     micro_batch_tokens: Annotated[Count, Trait.FREE] = 4096
-    """Tokens in one forward pass: memory only, never the result. It is halved if memory runs out."""
+    """How many tokens go through one forward and backward pass on each rank.
+
+    Gradients are accumulated, so this changes memory use and speed, but not the result. The run halves it if memory
+    runs out.
+    """
+
     activation_checkpointing: Annotated[bool, Trait.FREE] = False
-    """Compute each layer again in the backward pass, to save memory. It comes on if one episode needs it."""
+    """Gradient checkpointing: save memory by computing each layer again in the backward pass.
+
+    The run turns it on by itself if a single episode does not fit without it.
+    """
+
     offload_activations: Annotated[bool, Trait.FREE] = False
-    """Keep the activations in the host's memory between the forward and the backward pass."""
+    """Save GPU memory by keeping the activations in CPU memory between the forward and the backward pass."""
+
     offload_optimizer: Annotated[bool, Trait.FREE] = False
-    """Keep the float32 master weights and AdamW's state in the host's memory, and update them there."""
+    """Save GPU memory by keeping the float32 master weights and AdamW's state in CPU memory, and updating them there.
+
+    That moves 12 bytes for each trained parameter.
+    """
+
     compile: Annotated[bool, Trait.FREE] = False
-    """Run each layer through torch.compile; the first steps then take a minute or more."""
+    """Compile each layer with `torch.compile`. The first steps then take a minute or more."""
+
     sharding: Annotated[Literal["auto", "hybrid", "full"], Trait.FREE] = "auto"
-    """On several nodes, hybrid shards the model within each, and full over all ranks. auto is hybrid if that fits."""
+    """How FSDP2 shards the model when the learner has several nodes.
+
+    `hybrid` shards it within each node, and gives every node a whole copy. `full` shards it over all ranks. `auto` is
+    `hybrid` if that fits in memory, and `full` otherwise.
+    """
+
     context_parallel: Annotated[Count, Trait.FREE] = 1
-    """Ranks that share each micro-batch along its length. It must divide the ranks and the attention heads."""
+    """Split each sequence along its length over this many ranks, for episodes that are too long for one GPU.
+
+    It must divide both the number of ranks and the number of attention heads.
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -24,15 +24,19 @@ class OpenEnvArgs(Section):
     """Names an OpenEnv server, and says how its episodes are played."""
 
     url: Text | None = None
-    """The address of a server that runs already."""
+    """The address of an OpenEnv server that is already running. Set either this or `command`."""
+
     command: Words = []
-    """Or else the command that starts one, with {port} for the port at which it is to listen."""
+    """The command that starts the server. Write `{port}` where it takes the port to listen on."""
+
     sessions: Count | None = None
-    """Episodes at once. Default: the server's limit, up to 64."""
+    """The most episodes that are played at once. Default: the server's own limit, up to 64."""
+
     reset: dict[str, Any] = {}
-    """More arguments of the server's `reset`."""
+    """Extra arguments for the server's `reset`."""
+
     show: list[Text] = []
-    """The fields of an observation that the model reads. Default: all but `metadata`."""
+    """The fields of an observation that the model reads. Default: all except `metadata`."""
 
     @model_validator(mode="after")
     def _url_or_command(self) -> Self:
@@ -49,15 +53,19 @@ class VerifiersArgs(Section):
     """Names an environment of the library `verifiers`, and the Python that it is installed in."""
 
     name: Text
-    """Its package or module."""
+    """It names the environment's package or module."""
+
     python: Text
-    """The Python of the virtual environment that has it."""
+    """It is the path of the Python interpreter in which the environment is installed."""
+
     settings: dict[str, Any] = {}
-    """Its taskset's settings, or the arguments of its `load_environment`."""
+    """The settings of the environment's taskset, or the arguments of its `load_environment`."""
+
     env: dict[str, Any] = {}
-    """The rest of the library's block `env`, such as {agent: {harness: {id: bash}}}."""
+    """The other keys of the library's `env` block, such as `{agent: {harness: {id: bash}}}`."""
+
     size: Count | None = None
-    """Take only this many of its first tasks. Default: all, or 2,000 if they never end."""
+    """Use only this many of the environment's tasks. Default: all, or 2,000 if it makes tasks without end."""
 
 
 def arguments(section: type[S], given: dict[str, Any]) -> S:

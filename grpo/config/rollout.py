@@ -1,6 +1,6 @@
 """Declares the settings of sampling."""
 
-# ruff: noqa: RUF012 (pydantic copies a default)
+# ruff: noqa: RUF001, RUF012 (the descriptions use the multiplication sign; pydantic copies a default)
 import json
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -48,34 +48,85 @@ class RolloutConfig(Section):
     """Says how groups are sampled, how stale they may get, and which of them are trained on."""
 
     group_size: Annotated[int, Field(ge=2)] = 8
-    """Completions of each prompt; their rewards are compared with each other."""
+    """The number of completions that are sampled for each prompt.
+
+    Together they are a group, and each one's advantage is relative to that group.
+    """
+
     max_new_tokens: Count = 512
-    """The longest completion, or with an environment or an agent the longest turn."""
+    """The most tokens in one completion. With an environment or an agent, this is the limit for each turn."""
+
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """The temperature of sampling, and of the learner's log-probabilities."""
+    """The sampling temperature. The learner computes its log-probabilities at the same temperature."""
+
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only among the likeliest tokens that together have this probability. With vLLM, set top_k too."""
+    """Nucleus sampling in training: sample only from the likeliest tokens whose probabilities add up to this.
+
+    1.0 turns it off. With vLLM, a lower value needs `rollout.top_k` too.
+    """
+
     top_k: Count | None = None
-    """Sample only among this many likeliest tokens. Default: all of them."""
+    """Top-k sampling in training: sample only from this many of the likeliest tokens. Default: no limit."""
+
     max_staleness: Annotated[int, Field(ge=0), Trait.WHOLE_RUN] = 2
-    """Steps that sampling may run ahead of the learner; 0 is synchronous GRPO."""
+    """How many steps sampling may run ahead of training.
+
+    At 2, a step trains on episodes from weights that are about 2 steps old. 0 is synchronous, on-policy GRPO.
+    """
+
     on_stale: Annotated[Literal["wait", "drop", "keep"], Trait.FREE, Trait.WHOLE_RUN] = "keep"
-    """For a group that would miss its last step: train it late, wait for it, or drop it once and sample again."""
+    """What happens to a group that is too slow to be trained within `rollout.max_staleness`.
+
+    `keep` trains on it when it arrives. `wait` makes the learner wait for it. `drop` discards it and samples the prompt
+    again, and then waits if the second try is slow too.
+    """
+
     max_inflight: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
-    """Episodes being sampled or scored at once; when null, as many as max_staleness allows."""
+    """The most episodes that are being sampled or scored at once.
+
+    Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, which is 384 by default.
+    """
+
     drop_flat_groups: bool = True
-    """Drop a group whose rewards are all equal, and sample another prompt in its place."""
+    """Drop a flat group, and sample another prompt in its place.
+
+    A group is flat if all of its rewards are equal, so that every advantage is 0. This is DAPO's dynamic sampling.
+    """
+
     max_dropped_groups: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
-    """Replace at most this many dropped groups a step; when null, 8 steps' worth, and at least 64."""
+    """The most dropped groups that one step replaces.
+
+    After that, the step trains on the groups that it has. If it has none, the run ends. Default: 8 ×
+    `learner.groups_per_step`, and at least 64.
+    """
+
     truncated: Annotated[Literal["keep", "penalize", "mask", "drop_group"], Trait.DECIDES_SCORE] = "keep"
-    """What happens to a completion that max_new_tokens cut."""
+    """What happens to an episode that a limit such as `rollout.max_new_tokens` cut short.
+
+    `keep` trains on it as usual. `penalize` replaces its reward with `rollout.truncated_reward`. `mask` counts its
+    reward in the group's mean, but does not train on it. `drop_group` drops its whole group.
+    """
+
     truncated_reward: Annotated[float, Trait.DECIDES_SCORE] = 0.0
-    """The reward that `penalize` gives."""
+    """The reward of a truncated episode, if `rollout.truncated` is `penalize`."""
+
     stop: list[Text] = []
-    """Strings that end a completion; they stay in its text."""
+    """Stop strings, such as `["</answer>"]`. A completion ends at the first one, which stays in its text."""
+
     choices: Annotated[list[Text] | None, BeforeValidator(_as_texts)] = None
-    """A list of strings. Each completion is exactly one of them, after any thinking."""
+    """Constrain each completion to be exactly one of these strings, such as `["yes", "no"]`.
+
+    A reasoning model may still think first. Default: no constraint.
+    """
+
     json_schema: Annotated[dict[str, Any] | None, BeforeValidator(_from_its_file), Trait.FILE] = None
-    """Or else a JSON schema, or a file with one. Each completion is JSON that fits it, after any thinking."""
+    """Constrain each completion to be JSON that fits this schema.
+
+    Give the schema itself, or the path of a JSON file. A reasoning model may still think first. Default: no constraint.
+    """
+
     curriculum: Annotated[bool, Trait.FREE] = False
-    """Put off a prompt whose group was flat for 3 epochs, and for longer each time that it is flat again."""
+    """After a prompt's group was flat, skip that prompt for the next 3 epochs.
+
+    If it is flat again, skip it for 7 epochs, then 15, and then 31.
+    """

@@ -13,56 +13,91 @@ class EvalConfig(Section):
     """Says when the model is evaluated, and how an evaluation samples and scores."""
 
     every: Count | None = None
-    """Steps between evaluations; there is always one before training and one at the end."""
+    """Evaluate every this many steps. Default: only before the first step and after the last, which always happens."""
+
     patience: Count | None = None
-    """Finish the run after this many evaluations in a row that don't beat the best one."""
+    """Early stopping: finish the run after this many evaluations in a row that do not beat the best one.
+
+    It needs `eval.every`. Default: never stop early.
+    """
+
     samples: Count = 1
-    """Completions of each prompt; pass@k is given for k up to this."""
+    """The number of completions for each prompt. pass@k is reported for k up to this number."""
+
     temperature: Annotated[float, Field(ge=0.01)] | None = None
-    """The temperature of sampling; when null, rollout.temperature. 0.01 is as good as greedy."""
+    """The sampling temperature in evaluations.
+
+    For greedy decoding, use the lowest value, 0.01. Default: `rollout.temperature`.
+    """
+
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only among the likeliest tokens that together have this probability."""
+    """Nucleus sampling in evaluations. 1.0 turns it off. `rollout.top_p` does not apply to evaluations."""
+
     top_k: Count | None = None
-    """Sample only among this many of the likeliest tokens."""
+    """Top-k sampling in evaluations. `rollout.top_k` does not apply to evaluations. Default: no limit."""
+
     metric: Text | None = None
-    """The reward that pass@k and the best step go by; when null, the rewards that judge the answer, not its form."""
+    """The name of the reward that decides pass@k, the best step and early stopping.
+
+    Default: the weighted mean of the rewards that judge the answer, which leaves out format rewards and penalties.
+    """
+
     pass_reward: float = 1.0
-    """The least score with which a completion passes."""
+    """The lowest score that counts as a pass in pass@k."""
 
 
 class CheckpointConfig(Section):
     """Says how often checkpoints are saved, and which of them are kept."""
 
     every: Count | None = 50
-    """Steps between checkpoints, or null."""
+    """Save a checkpoint every this many steps. `null` turns saving by steps off."""
+
     every_minutes: Annotated[float, Field(gt=0)] | None = 30
-    """A number of minutes between checkpoints, or null; whichever of the two comes first counts."""
+    """Also save a checkpoint when this many minutes have passed since the last one. `null` turns saving by time off."""
+
     keep: Count = 2
-    """How many of the newest to keep. That of the best evaluation is kept too."""
+    """How many of the newest checkpoints to keep. The checkpoint with the best evaluation is kept as well."""
 
 
 class SupervisorConfig(Section):
     """Sets the time-outs that end a run which is stuck."""
 
     stall_timeout: Seconds = 900
-    """End the run when nothing has moved for this long, or when one step takes ten times as long."""
+    """End the run if it makes no progress for this many seconds.
+
+    Sampled tokens and finished micro-batches count as progress. The run also ends if one step takes ten times as long.
+    """
+
     startup_timeout: Seconds = 1800
-    """The longest that start-up, or the restart of the only server, may take."""
+    """The most seconds that start-up may take, including the download and loading of the model.
+
+    The same limit applies when the run's only vLLM server restarts.
+    """
+
     save_timeout: Seconds = 900
-    """The longest that writing a checkpoint or the model may take. One of over 50 GB gets this for each 50 GB."""
+    """The most seconds that saving a checkpoint or the final model may take.
+
+    Above 50 GB the limit grows in proportion, so 100 GB get twice as long.
+    """
 
 
 class SandboxConfig(Section):
     """Opens more to agents, environments and tools. A program under test gets none of it."""
 
     env: list[Text] = []
-    """Variables to pass on although they look like secrets, by name."""
+    """The names of environment variables to pass on although they look like secrets, such as `[SEARCH_API_KEY]`."""
+
     read: Annotated[list[Text], Trait.PLACE] = []
-    """More files and folders that they may read. A data file stays hidden unless it is listed itself."""
+    """Extra files and folders that the code may read. A data file stays hidden unless you list the file itself."""
+
     write: Annotated[list[Text], Trait.PLACE] = []
-    """More files, folders, devices and sockets that they may read and write, with all that is in them."""
+    """Extra files, folders, devices and sockets that the code may read and write.
+
+    A folder includes all that is in it.
+    """
+
     enabled: bool = True
-    """With false they run unconfined, with all your files and secrets."""
+    """With `false`, agents, environments and tools run unconfined, with access to all your files and secrets."""
 
 
 def _of_a_cluster(address: str) -> str:
@@ -75,44 +110,83 @@ class WorkersConfig(Section):
     """Says where rewards, environments and agents run: on this machine, or on a Ray cluster."""
 
     ray: Annotated[str, AfterValidator(_of_a_cluster)] | None = None
-    """The HOST:PORT of a Ray cluster's head, or `auto` for the cluster that this machine is in: they then run there."""
+    """Run rewards, environments and agents on a Ray cluster.
+
+    Give the `HOST:PORT` of its head, or `auto` for the cluster that this machine belongs to. Default: run them on this
+    machine.
+    """
+
     env: list[Text] = []
-    """Variables to send to the nodes, by name, besides those of `sandbox.env` and of a reward's `api_key_env`."""
+    """The names of environment variables to send to the Ray nodes.
+
+    Those in `sandbox.env` and in a reward's `api_key_env` are sent anyway.
+    """
+
     node_timeout: Annotated[Seconds, Field(ge=5)] = 30
-    """A node that is silent for this long is lost, and its work is done again elsewhere."""
+    """A Ray node that is silent for this many seconds counts as lost. Its work is done again on other nodes."""
+
     wait_for_a_node: Seconds = 300
-    """End the run when it has had no node for this long."""
+    """End the run if it has had no Ray node for this many seconds."""
 
 
 class ServiceConfig(Section):
     """Says where the dashboard and the API listen, and where else metrics and warnings are sent."""
 
     host: Text = "127.0.0.1"
-    """Where the dashboard and the API listen. All but /healthz needs a token."""
+    """The address on which the dashboard and the HTTP API listen.
+
+    The default accepts connections from this machine only. Every route except `/healthz` needs a token.
+    """
+
     port: Annotated[int, Field(ge=0, le=65535)] = 0
-    """0 picks a free one."""
+    """The port of the dashboard and the HTTP API. 0 picks a free port, which the run prints."""
+
     tensorboard: bool = False
-    """Also write the metrics to tensorboard/ in the run folder."""
+    """Also write the metrics for TensorBoard, to `tensorboard/` in the run folder."""
+
     wandb: Text | None = None
-    """Also send the metrics to this Weights & Biases project."""
+    """Also send the metrics to the Weights & Biases project of this name."""
+
     webhook: Annotated[Text | None, Trait.SECRET] = None
-    """A URL that is told of the run's end and of each warning, or the environment variable that holds one."""
+    """A URL that gets a POST request at each warning, at each rollback and at the end of the run.
+
+    You may also give the name of an environment variable that holds the URL.
+    """
 
 
 class RunConfig(Section):
     """Sets the run's folder, its seed and its time limit, and how it resumes or forks."""
 
     dir: Annotated[Text, Trait.FREE] = "runs/run"
-    """The run folder; for a config file the default is runs/ and the file's name."""
+    """The folder for the run's checkpoints, metrics, episodes and final model.
+
+    If it already has a checkpoint, the run resumes. For a config file `NAME.yaml`, the default is `runs/NAME`.
+    """
+
     seed: Annotated[int, Field(ge=0, lt=2**63), Trait.ORDERS_DATA, Trait.DECIDES_WARM_START] = 0
-    """It seeds the data's order, the sampling and the rewards' `random`."""
+    """The random seed. It decides the order of the data, the sampling, and the state of `random` in your rewards."""
+
     save_tokens: Annotated[bool, Trait.FREE] = False
-    """Also write each episode's token ids and log-probabilities."""
+    """Also store each episode's token ids and log-probabilities in `episodes/`."""
+
     time_limit: Annotated[Seconds | None, Trait.FREE] = None
-    """Save and exit with code 75 before this much time has passed."""
+    """Save a checkpoint and exit with code 75 shortly before this much time has passed.
+
+    Set it to the time limit of a Slurm job, such as `4h`. Default: no limit.
+    """
+
     allow_changes: Annotated[list[str], Trait.FREE] = []
-    """Keys or sections that may differ from the checkpoint's on resume."""
+    """Keys or whole sections that may differ from the checkpoint's when the run resumes, such as
+    `[learner.lr, rewards]`.
+
+    Without it, a change to what the run learns is refused.
+    """
+
     fork: Annotated[Text | None, Trait.FREE] = None
-    """Another run's folder, or one of its checkpoints: go on from that step in run.dir, with these settings."""
+    """Start from another run's checkpoint, and go on from its step with this config.
+
+    Give the checkpoint's folder, or the other run's folder for its newest checkpoint. The new run goes into `run.dir`.
+    """
+
     profile_step: Annotated[Count | None, Trait.FREE] = None
-    """Write a torch profiler trace of this step's forward and backward passes to logs/."""
+    """Profile the forward and backward passes of this step with torch's profiler, and write the trace to `logs/`."""

@@ -18,25 +18,47 @@ class RewardConfig(Section):
     """Names one reward function, and says how it is called and weighted."""
 
     use: Annotated[Text, Trait.CODE]
-    """A built-in reward, `file.py:function` or `package.module:function`. A reward may be just this text."""
+    """The reward function: the name of a built-in reward, `file.py:function` or `package.module:function`."""
+
     name: Annotated[str, Trait.FREE] = ""
-    """Its name in metrics and overrides; the function's when empty."""
+    """The reward's name in metrics and in overrides. Default: the name of the function."""
+
     weight: float = 1.0
-    """Its factor in the sum of rewards."""
+    """The reward's weight in the episode's total. With 0, its scores are recorded but not trained on."""
+
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
-    """More keyword arguments for each call."""
+    """Extra keyword arguments for the function."""
+
     as_text: bool = False
-    """Give it each prompt and completion as one string, not as a list of messages."""
+    """Pass each prompt and each completion to the function as one string.
+
+    By default, those of a chat are lists of messages.
+    """
+
     per: Annotated[Literal["group", "episode"], Trait.FREE] = "group"
-    """Call it once a group, or once an episode, so that a failure costs one episode only."""
+    """With `group`, the function is called once with all of a group's completions.
+
+    With `episode`, it is called for each completion, so that a call which fails loses only that episode.
+    """
+
     timeout: Annotated[Seconds, Trait.FREE] = 30
-    """The longest that one call may take; 300 for `llm_judge` and `group_judge`."""
+    """The most seconds that one call may take. For `llm_judge` and `group_judge`, the default is 300."""
+
     on_timeout: float | None = None
-    """The score of a call that overruns; when null, its episodes fail."""
+    """The score to give when a call times out, such as `0`.
+
+    Default: the call's episodes get no score, and are dropped.
+    """
+
     max_failure_share: Annotated[Share, Trait.FREE] = 0.1
-    """End the run when it failed on more than this share of the last 100 groups."""
+    """The run ends if the reward fails on more than this share of the episodes in the last 100 groups."""
+
     workers: Annotated[Count | None, Trait.FREE] = None
-    """Processes, shared by the rewards with this number. Default: a quarter of the cores, from 2 to 8."""
+    """The number of processes that run the reward.
+
+    Rewards with the same value share those processes. Default: a quarter of the CPU cores, but at least 2 and at most
+    8. A `reward_model` that is loaded locally gets 1.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -63,14 +85,26 @@ class TaskConfig(Section):
     """Holds what one task of a mix sets in place of the config's top level."""
 
     weight: Annotated[float, Field(gt=0)] = 1.0
-    """Its share of the trained groups, against the other tasks' weights."""
+    """The task's share of the groups that are trained on, relative to the other tasks.
+
+    Weights of 3 and 1 give 75% and 25%.
+    """
+
     data: DataConfig = DataConfig()
-    """Keys of `data`; the others come from the top level."""
+    """The task's keys of `data`. A key that you leave out comes from the top level's `data`."""
+
     rewards: list[RewardConfig] = []
-    """Its rewards, in place of the top level's."""
+    """The task's rewards. They replace the whole top-level list. Default: the top level's rewards."""
+
     environment: EnvironmentConfig | None = None
-    """Its environment, in place of the top level's environment or agent."""
+    """The task's environment. It replaces the top level's `environment` or `agent`."""
+
     agent: AgentConfig | None = None
-    """Its agent, in place of the top level's environment or agent."""
+    """The task's agent. It replaces the top level's `environment` or `agent`."""
+
     rollout: RolloutConfig = RolloutConfig()
-    """Keys of `rollout`, but for max_staleness, on_stale, max_inflight and max_dropped_groups."""
+    """The task's keys of `rollout`.
+
+    A key that you leave out comes from the top level's `rollout`. `max_staleness`, `on_stale`, `max_inflight` and
+    `max_dropped_groups` can be set only at the top level.
+    """

@@ -36,7 +36,7 @@ def test_a_pages_links_paths_and_settings_exist(page):
     for path in re.findall(r"`((?:configs|examples|launch|scripts|tests)/[\w./-]*)`", text):
         assert (ROOT / path).exists(), path
     if page.stem != "from-trl-or-verl":
-        keys = {row[0].strip("`") for row in reference.settings()}
+        keys = {key for key, _ in reference.settings()}
         named = re.findall(r"`((?:data|agent|environment|rollout|generator|learner|eval|run)\.\w+)[`=:]", text)
         removed = REMOVED_SETTINGS.keys() if page.name == "CHANGELOG.md" else set()
         assert {key for key in named if not key.endswith((".jsonl", ".log", ".py"))} - keys - removed == set()
