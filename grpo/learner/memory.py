@@ -14,7 +14,7 @@ import torch
 from grpo.config import LearnerConfig, RolloutConfig
 from grpo.errors import InputError
 from grpo.learner.activations import Activations, Pass
-from grpo.learner.distributed.context import not_for_teams
+from grpo.learner.distributed.context import not_for_teams, why_not_for_teams
 from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
@@ -57,6 +57,7 @@ class _Model:
         self.rest = _Weights(outside_layers)
         self.trained_in_rest = _Weights(parameter for parameter in outside_layers if parameter.requires_grad)
         self.activations = Activations(root, settings, group_size, dtype)
+        self.why_not_for_teams = why_not_for_teams(source, self.activations.why_not_packed)
 
 
 class Memory:
@@ -95,8 +96,8 @@ class Memory:
 
     def can_share(self, ranks: int) -> bool:
         """Says whether so many ranks can share a micro-batch along its length."""
-        are_packed = not any(model.activations.why_not_packed for model in self._models)
-        return ranks == 1 or (are_packed and all(model.heads % ranks == 0 for model in self._models))
+        are_suited = not any(model.why_not_for_teams for model in self._models)
+        return ranks == 1 or (are_suited and all(model.heads % ranks == 0 for model in self._models))
 
     def check_context_parallel(self) -> None:
         """Refuses a learner.context_parallel that the policy or the teacher does not allow."""
@@ -104,8 +105,8 @@ class Memory:
         if self.can_share(size):
             return
         for model in self._models:
-            if model.activations.why_not_packed:
-                raise not_for_teams(model.source, model.activations.why_not_packed)
+            if model.why_not_for_teams:
+                raise not_for_teams(model.source, model.why_not_for_teams)
         model = next(model for model in self._models if model.heads % size)
         allowed = ", ".join(str(ranks) for ranks in range(1, model.heads + 1) if self.can_share(ranks))
         raise InputError(

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from grpo.media import Media, ModelInput
 from grpo.model.attention import Blocks
+from grpo.model.forks import Forks
 from grpo.types import TrainingSample, shared_length, zeros_of
 
 Samples = list[TrainingSample]
@@ -182,11 +183,13 @@ class Packed(Packer):
                 pairs += len(own) * (shared + len(own) / 2)
             places[id(sample)] = path
         row = ModelInput.joined(branches)
-        blocks = Blocks([len(branch) for branch in branches], prefixes, self.device, self.dtype)
+        lengths = [len(branch) for branch in branches]
+        blocks = Blocks(lengths, prefixes, self.device, self.dtype)
         inputs = {
             "input_ids": torch.tensor([row.token_ids]).to(self.device, non_blocking=True),
             "position_ids": blocks.positions[None],
             "grpo_attention": blocks,
+            "grpo_recurrence": Forks(lengths, prefixes, self.device),
         }
         return Layout(inputs, row.media, width, pairs, [places[id(sample)] for sample in samples])
 

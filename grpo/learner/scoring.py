@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.learner.distributed.context import Team, not_for_teams
+from grpo.learner.distributed.context import Team, not_for_teams, why_not_for_teams
 from grpo.learner.logprobs import Logprobs
 from grpo.learner.packing import MicroBatch, Packed, Packer, Padded
 from grpo.learner.policy import LearnerSettings, Policy, Root
@@ -49,9 +49,10 @@ class Scoring:
         self._team = team
         replays = settings.config.replay_experts and source is not settings.teacher
         self._routing = root(_routing_to_replay) if replays else None
-        why_not_packed = root(partial(use_packed_attention, context=settings.context))
-        if why_not_packed and team.size > 1:  # its config did not tell, but a trial with its weights has
-            raise not_for_teams(source, why_not_packed)
+        why_not_packed = root(partial(use_packed_attention, context=settings.context, forks=True))
+        why_not_shared = team.size > 1 and why_not_for_teams(source, why_not_packed)
+        if why_not_shared:  # its config did not tell, but a trial with its weights has
+            raise not_for_teams(source, why_not_shared)
         if why_not_packed:
             log.info("The %s computes each episode's prompt anew, which is slower: %s.", title, why_not_packed)
         self.packer: Packer = Padded(device, dtype) if why_not_packed else Packed(device, dtype)

@@ -1,7 +1,8 @@
 """Switches a model to packs, if they give its own results.
 
 transformers then calls `_attend` in each layer, and passes on the `grpo_attention` argument of the model's
-call. That object knows the pack's layout, so the model builds no mask.
+call. That object knows the pack's layout, so the model builds no mask. A hybrid model's other layers follow the
+`grpo_recurrence` argument in the same way (see mixers.py).
 """
 
 import contextlib
@@ -12,8 +13,10 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
+from grpo.model import mixers
 from grpo.model.attention import Blocks, Scoring
-from grpo.model.shape import attention_shapes
+from grpo.model.forks import Forks
+from grpo.model.shape import attention_shapes, is_hybrid, layers_with_state
 
 # Takes query, key and value as [batch, heads, tokens, size]; gives [batch, tokens, heads, size].
 Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
@@ -21,6 +24,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 IMPLEMENTATION = "grpo_packed"
 _TRIALS = 4
 _PROBE_TOKENS = 12  # in a trial's prompt, and in each of its two completions
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]  # each pack has shapes of its own
@@ -58,6 +62,8 @@ def set_attention(model: PreTrainedModel, implementation: str) -> None:
         model.set_attn_implementation(dict.fromkeys(["", *text_parts], implementation))
     else:
         model.set_attn_implementation(implementation)
+    if implementation == IMPLEMENTATION and is_hybrid(config):
+        mixers.open_mixers(model)
 
 
 @contextlib.contextmanager
@@ -71,8 +77,13 @@ def own_attention(model: PreTrainedModel) -> Iterator[None]:
         set_attention(model, now)
 
 
-def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
-    """Switches the model to packs, or leaves it as it is and says why packs would get it wrong."""
+def use_packed_attention(model: PreTrainedModel, context: int, forks: bool = False) -> str | None:
+    """Switches the model to packs, or leaves it as it is and says why packs would get it wrong.
+
+    A hybrid model is switched only for a caller that `forks`: one that gives it a `grpo_recurrence`.
+    """
+    if not forks and is_hybrid(model.config):
+        return f"it has {min(layers_with_state(model.config))} layers"
     return why_unsuited(model, context) or _switch_if_equal(model, context)
 
 
@@ -84,10 +95,14 @@ def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
         return f"it attends within chunks of {chunk} tokens"
     if getattr(config, "attn_temperature_tuning", None):
         return "it scales its attention by a token's place in the batch"
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if other := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
-        return f"it has {min(other)} layers"
-    if not model.is_backend_compatible() or not (model._supports_sdpa or model._supports_flash_attn):
+    other_kinds = set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS
+    if mixers.are_known(model):
+        other_kinds -= set(layers_with_state(config))
+    if other_kinds:
+        return f"it has {min(other_kinds)} layers of an unknown kind"
+    # Most hybrid models pass their arguments on to their attention, but don't declare that they do.
+    passes_arguments = model.is_backend_compatible() or is_hybrid(config)
+    if not passes_arguments or not (model._supports_sdpa or model._supports_flash_attn):
         return "its attention is of its own kind"
     return None
 
@@ -112,8 +127,9 @@ def _switch_if_equal(model: PreTrainedModel, context: int) -> str | None:
 def _why_trials_fail(model: PreTrainedModel, context: int, trials: Tensor, expected: Tensor) -> str | None:
     """Runs each trial as a pack. `expected` has the second completions' logits, as [trials, tokens, vocabulary]."""
     try:
-        results = [_trial_pack(model, ids) for ids in trials]
-    except (TypeError, ValueError, RuntimeError) as error:
+        with _comparing_mixers(model) as mixers_errors:
+            results = [_trial_pack(model, ids) for ids in trials]
+    except (TypeError, ValueError, RuntimeError, KeyError, AssertionError) as error:
         return f"a trial pack raised {type(error).__name__}: {error}"
     logits = torch.stack([logits for logits, _ in results])
     errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)  # [trials, tokens]
@@ -125,10 +141,34 @@ def _why_trials_fail(model: PreTrainedModel, context: int, trials: Tensor, expec
     declared = [shape.window for shape in attention_shapes(model.config)]
     if _shorter_than(context, windows) != _shorter_than(context, declared):
         return "its layers do not pass on the sliding window that its config has"
-    tolerance = 16 * max(torch.finfo(model.dtype).eps, 1e-5)
-    if logits.isfinite().all() and error_of_best_trial <= tolerance:
+    rounding = max(torch.finfo(model.dtype).eps, 1e-5)
+    if not all(torch.stack(errors).mean() <= 4 * rounding for errors in mixers_errors.values()):
+        return "in a trial pack, its recurrent layers did not go on from the prompt's state"
+    if logits.isfinite().all() and error_of_best_trial <= 16 * rounding:
         return None
     return "a trial pack gave other logits than its own attention"
+
+
+@contextlib.contextmanager
+def _comparing_mixers(model: PreTrainedModel) -> Iterator[dict[torch.nn.Module, list[Tensor]]]:
+    """Yields each mixer's errors on the trials' second completions, against its own way with the same inputs.
+
+    In bfloat16, a state that is lost at the fork could pass for rounding in the logits.
+    """
+    n = _PROBE_TOKENS
+    errors: dict[torch.nn.Module, list[Tensor]] = {}
+
+    def compare(mixer: torch.nn.Module, arguments: Any, named: dict[str, Any], output: Tensor) -> None:
+        inputs = arguments[0] if arguments else named["hidden_states"]
+        unpacked = torch.cat([inputs[:, :n], inputs[:, 2 * n :]], dim=1)
+        expected = mixers.own_output(mixer, unpacked)[:, n:].float()
+        error = (output[:, 2 * n :] - expected).norm() / expected.norm().clamp(min=1e-30)
+        errors.setdefault(mixer, []).append(error)
+
+    with contextlib.ExitStack() as hooks:
+        for mixer in mixers.mixers_of(model) if is_hybrid(model.config) else ():
+            hooks.enter_context(mixer.register_forward_hook(compare, with_kwargs=True))
+        yield errors
 
 
 def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int | None]]:
@@ -139,6 +179,7 @@ def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int |
     n = _PROBE_TOKENS
     windows = []
     blocks = Blocks([n, n, n], [0, n, n], model.device, model.dtype)
+    forks = Forks([n, n, n], [0, n, n], model.device, shortest_shared=n)
 
     def poison(_module: Any, _inputs: Any, embeddings: Tensor) -> None:
         embeddings[..., n : 2 * n, :] = torch.nan
@@ -147,8 +188,9 @@ def _trial_pack(model: PreTrainedModel, ids: Tensor) -> tuple[Tensor, list[int |
         windows.append(scoring.window)
         return blocks(query, key, value, scoring)
 
+    layout = {"position_ids": blocks.positions[None], "grpo_attention": attention, "grpo_recurrence": forks}
     with model.get_input_embeddings().register_forward_hook(poison):
-        output = model(ids.view(1, -1), position_ids=blocks.positions[None], use_cache=False, grpo_attention=attention)
+        output = model(ids.view(1, -1), **layout, use_cache=False)
     return output.logits[0, 2 * n :].float(), windows
 
 

@@ -66,7 +66,7 @@ class RecurrentShape:
 def recurrent_shape(config: PreTrainedConfig) -> RecurrentShape:
     """Reads gated delta nets and Mamba 2. A convolution keeps only its last few inputs, which are left out."""
     text = config.get_text_config()
-    layers = sum(kind in _WITH_STATE for kind in getattr(text, "layer_types", None) or ())
+    layers = len(layers_with_state(config))
     heads = size_in(text, "linear_num_value_heads", "mamba_n_heads", "mamba_num_heads")
     rows = size_in(text, "linear_value_head_dim", "mamba_d_head", "mamba_head_dim")
     columns = size_in(text, "linear_key_head_dim", "mamba_d_state", "ssm_state_size")
@@ -87,10 +87,14 @@ def size_in(config: PreTrainedConfig, *names: str) -> int:
     return next((size for size in sizes if isinstance(size, int) and size > 0), 0)
 
 
-def is_hybrid(config: PreTrainedConfig) -> bool:
-    """Returns whether some layers keep a recurrent or convolutional state in place of a KV cache."""
+def layers_with_state(config: PreTrainedConfig) -> list[str]:
+    """Returns the type of each layer that keeps a recurrent or convolutional state, in order."""
     kinds = getattr(config.get_text_config(), "layer_types", None) or ()
-    return not _WITH_STATE.isdisjoint(kinds)
+    return [kind for kind in kinds if kind in _WITH_STATE]
+
+
+def is_hybrid(config: PreTrainedConfig) -> bool:
+    return bool(layers_with_state(config))
 
 
 def longrope_threshold(config: PreTrainedConfig) -> int | None:

@@ -95,7 +95,7 @@ def test_gradient_is_the_naive_one_whatever_the_micro_batches(tiny_model, micro_
         ("phi", {"tie_word_embeddings": False}, None),
         ("gemma2", {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, None),
         ("llama", {"sliding_window": 8}, "do not pass on the sliding window"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, None),
         ("bloom", {}, "of its own kind"),
     ],
 )
@@ -108,7 +108,7 @@ def test_gradient_of_other_architectures(tmp_path, caplog, kind, changes, why_pl
     learner.backward(groups)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert_same_gradient(learner, model)
-    assert why_plain in caplog.text if why_plain else "slower" not in caplog.text
+    assert why_plain in caplog.text if why_plain else "which is slower" not in caplog.text
     assert "full logits" not in caplog.text
 
 
@@ -120,7 +120,7 @@ def test_gradient_of_each_family(tmp_path, caplog, name):
     learner.backward(groups)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert_same_gradient(learner, model, 1e-4)
-    assert ("slower" not in caplog.text) == families.FAMILIES[name].is_packed
+    assert ("which is slower" not in caplog.text) == families.FAMILIES[name].is_packed
     assert "full logits" not in caplog.text
 
 
@@ -206,7 +206,7 @@ def test_gradient_in_each_compute_type(tmp_path, caplog, device, dtype, toleranc
     learner.backward(groups)
     naive.dapo_loss(model, groups, TEMPERATURE).backward()
     assert_same_gradient(learner, model, tolerance)
-    assert "slower" not in caplog.text
+    assert "which is slower" not in caplog.text
 
 
 @pytest.mark.parametrize("scaling", [logprobs.Scaling(1, None, 1), logprobs.Scaling(0.5, 1.5, 0.7)])

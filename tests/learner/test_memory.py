@@ -47,7 +47,7 @@ def measured_peak(source, settings):
     return added + sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in weights)  # with two moments
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_5"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3", "qwen3_moe", "deepseek_v3", "qwen3_5", "falcon_h1"])
 @pytest.mark.parametrize(("lora", "checkpointing"), [(None, False), (None, True), (LoraConfig(), False)])
 def test_the_estimate_is_within_a_tenth_of_a_real_step(tmp_path, cpus_chunks, name, lora, checkpointing):
     source = Source.open(str(families.save(tmp_path, name, **WIDER)))

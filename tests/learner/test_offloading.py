@@ -22,7 +22,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
         ("llama", {"activation_checkpointing": True}),
         ("llama", {"activation_checkpointing": True, "compile": True}),
         ("deepseek_v2", {}),  # experts, and complex rotations
-        ("lfm2", {}),  # it takes the padded layout
+        ("llama4_text", {}),  # it takes the padded layout
+        ("qwen3_next", {}),
     ],
 )
 def test_the_gradient_is_the_naive_one(tmp_path, device, family, settings):

@@ -89,7 +89,8 @@ def with_lengths(model, lengths):
         (3, 3, "llama", {"offload_activations": True}),
         (3, 3, "qwen3_moe", {}),  # the last rank gets none of its four experts
         (4, 2, "llama", {"activation_checkpointing": True, "offload_activations": True}),
-        (2, 1, "lfm2", {"loss": "gspo"}),  # it takes the padded layout
+        (2, 1, "llama4_text", {"loss": "gspo"}),  # it takes the padded layout
+        (2, 2, "falcon_h1", {"activation_checkpointing": True}),
         (2, 2, "gemma4", {}),  # its vision tower is frozen, and its layers share keys
     ],
 )

@@ -20,7 +20,7 @@ class Family:
 
     @property
     def is_packed(self):
-        return "hybrid" not in self.kind and "chunked" not in self.kind
+        return "chunked" not in self.kind
 
 
 _UNTIED = {"tie_word_embeddings": False}

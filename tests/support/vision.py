@@ -55,7 +55,7 @@ KINDS = {
         {"processor_class": "Qwen3VLProcessor"},
         _QWEN_TOKEN,
     ),
-    "qwen3_5": (  # hybrid, so it takes padded batches
+    "qwen3_5": (
         {"model_type": "qwen3_5_text"} | families.FAMILIES["qwen3_5"].text,
         _QWEN_IDS | {"vision_config": _QWEN_TOWER | {"num_position_embeddings": 16}},
         _QWEN_PIXELS,

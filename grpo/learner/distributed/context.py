@@ -22,6 +22,7 @@ from grpo.errors import InputError
 from grpo.learner.packing import MicroBatch
 from grpo.model.attention import Scoring
 from grpo.model.packs import Attention
+from grpo.model.shape import layers_with_state
 from grpo.model.source import Source
 
 # Sends each rank of the team its entry of [ranks, ...], and returns the entries that they have sent to this one.
@@ -29,11 +30,16 @@ AllToAll = Callable[[Tensor], Tensor]
 Scores = tuple[Tensor, ...]  # each has a number for each trained token
 
 
-def not_for_teams(source: Source, why_not_packed: str) -> InputError:
-    """Refuses a model that takes no packs. Its tokens may reach each other outside of the attention that is shared."""
+def why_not_for_teams(source: Source, why_not_packed: str | None) -> str | None:
+    """Says why a model's tokens may reach each other outside of the attention that a team shares."""
+    with_state = layers_with_state(source.config)
+    return f"it has {min(with_state)} layers" if with_state else why_not_packed
+
+
+def not_for_teams(source: Source, why_not: str) -> InputError:
     return InputError(
         f"learner.context_parallel: can't serve {source.name}, a {source.config.model_type} model, as "
-        f"{why_not_packed}. Set it to 1. learner.activation_checkpointing and learner.offload_activations save "
+        f"{why_not}. Set it to 1. learner.activation_checkpointing and learner.offload_activations save "
         "activations too."
     )
 
