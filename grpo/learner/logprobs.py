@@ -1,4 +1,4 @@
-"""Computes the log-probabilities and entropies of the trained tokens, without ever holding the full logits.
+"""Computes the log-probabilities and entropies of the trained tokens, without holding all the logits of a large batch.
 
 Where the generator chose among some tokens only, both are those of the softmax over these tokens.
 """
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # Logits held at once: what a CPU's cache takes, or enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 26, "meta": 1 << 26}
+# The logits that are kept for the backward pass, which computes the others again. On a GPU they are the last chunk.
+_KEPT_ELEMENTS = 1 << 26
 _MIN_CHUNK_WIDTH = 256
 _FORBIDDEN = -1e30  # a forbidden token's logit; -inf would give NaN in a chunk that has no allowed token
 
@@ -77,7 +79,7 @@ def _below_their_peak(product: Tensor, part: slice, scaling: Scaling, masks: Mas
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
-    """Keeps only each token's normaliser, and computes the logits again for the backward pass."""
+    """Keeps each token's normaliser and a bounded part of the logits. The backward pass computes the rest again."""
 
     @staticmethod
     def forward(
@@ -88,6 +90,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         targets: Tensor,
         scaling: Scaling,
         masks: Masks | None,
+        keeps_logits: bool,
     ) -> tuple[Tensor, Tensor]:
         # Hidden is [tokens, size], weight is [vocabulary, size], and targets is [tokens].
         # Each target's product starts as NaN, so that a target outside the vocabulary can't pass for a number.
@@ -96,8 +99,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
         # For each chunk and token: the log-sum-exp of the chunk's logits, and their mean under the chunk's softmax.
         # These are made at once, since small results that outlive their chunks keep the heap from reusing those.
         normalisers, means = torch.empty(2, len(parts), len(hidden), device=hidden.device)
+        first_kept = len(weight) - _KEPT_ELEMENTS // len(hidden) if keeps_logits else len(weight)
+        ctx.kept = {}  # products, by their chunk's first column
         for index, part in enumerate(parts):
             product = _product(hidden, weight, bias, part, scaling)
+            if part.start >= first_kept:
+                ctx.kept[part.start] = product
             columns, here = _targets_in(part, product, targets)
             chosen = torch.where(here, product.gather(1, columns), chosen)
             logits, peak = _below_their_peak(product, part, scaling, masks)
@@ -121,8 +128,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for part in _parts(hidden, weight):
-            product = _product(hidden, weight, bias, part, scaling)
+        for part in reversed(_parts(hidden, weight)):  # those that were kept come first, and are freed
+            product = ctx.kept.pop(part.start, None)
+            if product is None:
+                product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
             gradient = scaling.less(product, normaliser).exp_()  # so far, each token's probability
             if ctx.masks:
@@ -140,7 +149,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 torch.mm(gradient.T, hidden, out=for_weight[part])
             if for_bias is not None:
                 for_bias[part] = gradient.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None
+        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None, None
 
 
 def chunked_logprobs(
@@ -160,7 +169,8 @@ def chunked_logprobs(
     if vocabulary:
         weight = weight[:vocabulary]
         bias = None if bias is None else bias[:vocabulary]
-    logprobs, entropy = _ChunkedLogprobs.apply(hidden, weight, bias, targets, scaling, masks)  # type: ignore[no-untyped-call]
+    keeps_logits = torch.is_grad_enabled()
+    logprobs, entropy = _ChunkedLogprobs.apply(hidden, weight, bias, targets, scaling, masks, keeps_logits)  # type: ignore[no-untyped-call]
     if masks:  # rounding would leave a forced token a trace of a gradient
         logprobs = logprobs.masked_fill(masks.is_forced, 0)
     return logprobs, entropy
