@@ -25,7 +25,7 @@ docs: .venv/installed-dev
 	$(BIN)/zensical build --clean --strict
 
 bench: .venv/installed-dev
-	PYTHON=$(PYTHON) benchmarks/run-all $(GSM8K)
+	PYTHON=$(PYTHON) benchmarks/run-all "$(GSM8K)" "$(SNIPS)"
 
 # Run where there is a network. The kit is for the node's Python, which is 3.12 unless ARGS="--python 3.13".
 gpu-kit: .venv/installed-dev

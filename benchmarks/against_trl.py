@@ -1,122 +1,181 @@
-"""Our command and TRL's GRPOTrainer, one after the other, on the same cores and the same allocator."""
+"""Compares our command, with its defaults, with TRL's GRPOTrainer at its best settings.
+
+`reference` gives the trained tokens a second, and a step's time by part beside that of its matrix products alone.
+`snips` gives the time of training until the held-out accuracy is 0.8, at each trainer's best learning rate.
+"""
 
 import argparse
-import contextlib
 import ctypes.util
-import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
-import time
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
 import psutil
+import torch
+import transformers
 
-HERE = Path(__file__).parent
-# What our command sets for itself (supervisor/process.py), as glibc's variables, so that TRL has it too.
-ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+from benchmarks import matrix_products, trainers
+from benchmarks.trainers import HERE, MODEL
+from grpo.model.hardware import compute_dtype
+from grpo.supervisor.process import keep_freed_memory
+
 CYCLE = 3  # on a CPU we sample three steps' groups at once, so only whole cycles are measured
-MAX_LEARNING_STEPS = 40
+ROUNDS = 3
+DTYPE = compute_dtype("auto", torch.device("cpu"))
 
-
-def observe(command, steps_file, enough):
-    """Runs the command until `enough` of its steps. Returns them, and the peak memory of all its processes."""
-    with tempfile.TemporaryDirectory() as folder, (output := Path(folder, "output")).open("w") as file:
-        command = [str(word).replace("FOLDER", folder) for word in command]
-        process = psutil.Popen(command, env=os.environ | ALLOCATOR, stdout=file, stderr=subprocess.STDOUT)
-        steps, peak, deadline = [], 0, time.monotonic() + 3600
-        while not enough(steps):
-            if process.poll() is not None or time.monotonic() > deadline:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-                sys.exit(output.read_text()[-3000:])
-            time.sleep(0.2)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-            lines = path.read_text().split("\n")[:-1] if (path := Path(folder, steps_file)).exists() else []
-            steps = [json.loads(line.removeprefix("STEP")) for line in lines if line.startswith(('{"', "STEP"))]
-        process.kill()
-        process.wait()
-    return steps, peak / 1e9
-
-
-def ours(config, enough, *overrides):
-    command = [sys.executable, "-m", "grpo.main", "--config", config, "run.dir=FOLDER/run", "learner.steps=1000"]
-    return observe([*command, "generator.backend=transformers", *overrides], "run/metrics.jsonl", enough)
-
-
-def trl(options, data, variant, seed, enough):
-    return observe(
-        [options.trl_python, "-u", HERE / "trl_peer.py", options.work, data, variant, seed], "output", enough
-    )
-
-
-def speed(name, steps, peak):
-    rate = sum(step["trained_tokens"] for step in steps) / sum(step["step_seconds"] for step in steps)
-    seconds = fmean(step["step_seconds"] for step in steps)
-    print(f"{name}: {rate:.0f} tokens/s, {seconds:.1f} s a step over {len(steps)} steps, peak {peak:.1f} GB")
-    return rate
+TARGET = 0.8
+HELD_OUT = 100  # the first rows of validate.csv
+EVERY = 2  # steps between evaluations
+MOST_STEPS = 40
+# The untouched model never gives a label alone, so RL has no signal. A few supervised steps teach it the form.
+WARM_START = ["warm_start.from_answers=true", "warm_start.steps=3", "warm_start.lr=1e-4", "warm_start.warmup_steps=2"]
 
 
 def reference(options):
-    steps, peak = ours(HERE / "reference.yaml", lambda steps: len(steps) >= 3 * CYCLE, f"data.train={options.gsm8k}")
-    rate, theirs = speed("grpo", steps := steps[CYCLE : 3 * CYCLE], peak), []
-    print(f"  of which the learner {fmean(step['step_seconds'] - step['wait_seconds'] for step in steps):.1f} s")
+    rounds = [reference_round(options) for _ in range(ROUNDS)]
+    print(f"Medians of {ROUNDS} rounds:")
+    for name in rounds[0]:
+        print(f"  {name}: {median(figures[name] for figures in rounds):.2f}")
+
+
+def reference_round(options):
+    train = f"data.train={options.gsm8k}"
+    run = trainers.ours(HERE / "reference.yaml", lambda seen: len(seen.steps) >= 2 * CYCLE, train)
+    steps = run.steps[CYCLE : 2 * CYCLE]
+    figures = {"grpo, tokens/s": tokens_a_second(steps), "grpo, GB": run.peak_gb}
+    figures |= accounted(steps, [run.prompts[step["step"]] for step in steps])
+
+    theirs = []
     for variant in options.variants:
-        steps, peak = trl(options, options.gsm8k, variant, 0, lambda steps: len(steps) >= 4)
-        theirs.append(speed(f"TRL {variant}", steps[1:4], peak))
-    print(f"grpo trains {rate / max(theirs):.2f} times TRL's best tokens a second")
+        run = trainers.trl(options.trl_python, lambda seen: len(seen.steps) >= 3, "reference", options.gsm8k, variant)
+        theirs.append((tokens_a_second(run.steps[1:3]), run.peak_gb))
+        print(f"TRL {variant}: {theirs[-1][0]:.1f} tokens/s, {run.peak_gb:.1f} GB")
+    figures["TRL, tokens/s"], figures["TRL, GB"] = max(theirs)
+    figures["times TRL's tokens a second"] = figures["grpo, tokens/s"] / figures["TRL, tokens/s"]
+    print("; ".join(f"{name}: {value:.2f}" for name, value in figures.items()))
+    return figures
 
 
-def reached(steps):
-    """The steps up to the first whose reward is 0.8 or more."""
-    return next((steps[: index + 1] for index, step in enumerate(steps) if step["reward"] >= 0.8), None)
+def tokens_a_second(steps):
+    return sum(step["trained_tokens"] for step in steps) / sum(step["step_seconds"] for step in steps)
 
 
-def learning_time(name, run):
-    times = []
-    for seed in range(3):
-        steps, _ = run(seed, lambda steps: reached(steps) or len(steps) >= MAX_LEARNING_STEPS)
-        taken = reached(steps) or steps
-        seconds = sum(step["step_seconds"] for step in taken)
-        times.append(seconds if reached(steps) else float("inf"))
-        print(f"{name}, seed {seed}: reward {taken[-1]['reward']:.2f} at step {len(taken)}, after {seconds:.0f} s")
+def accounted(steps, prompts_by_step):
+    """Returns the seconds of each part of a mean step, and those of its matrix products alone."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
+    prompts = [render(chat) for chats in prompts_by_step for chat in chats]
+    groups = len(prompts) / len(steps)
+    mean_prompt = fmean(map(len, prompts))
+    work = matrix_products.Work(
+        prompt_tokens=groups * mean_prompt - (groups - 1) * len(os.path.commonprefix(prompts)),
+        mean_prompt=mean_prompt,
+        completion_tokens=fmean(step["trained_tokens"] for step in steps),
+        episodes=round(8 * groups),
+        steps_sampled_at_once=CYCLE,
+    )
+    alone = matrix_products.seconds_by_part(work, DTYPE)
+    alone["step"] = sum(alone.values())
+    figures = {}
+    for part, seconds in alone.items():
+        key = "wait_seconds" if part == "sampling" else f"{part}_seconds"
+        figures[f"{part}, s"] = fmean(step[key] for step in steps)
+        figures[f"{part}, its products alone"] = seconds
+    return figures | {"share of what the products allow": alone["step"] / figures["step, s"]}
+
+
+def snips(options):
+    with tempfile.TemporaryDirectory() as folder:
+        start = options.start or warm_started(options.snips, Path(folder, "start"))
+        seconds = time_at_the_best_rate("grpo", partial(our_time, options, start), options.rates)
+        theirs = time_at_the_best_rate("TRL", partial(trl_time, options, start), options.rates)
+    print(f"grpo reaches {TARGET} in {seconds / theirs:.2f} of TRL's time: {seconds:.0f} s and {theirs:.0f} s, medians")
+
+
+def warm_started(data, run):
+    """Returns the model that both trainers start from. Its one step of RL is too small to change it."""
+    command = [sys.executable, "-m", "grpo.main", "--config", HERE / "snips.yaml", f"data.train={data / 'train.csv'}"]
+    subprocess.run([*command, *WARM_START, "learner.steps=1", "learner.lr=1e-12", f"run.dir={run}"], check=True)
+    return run / "model"
+
+
+def time_at_the_best_rate(name, time_of, rates):
+    """Chooses the rate with the first seed. A run ends once it has taken more steps than that of the best rate."""
+    most_steps = MOST_STEPS
+    by_rate = {}
+    for rate in rates:
+        by_rate[rate], steps = time_of(rate, 0, most_steps)
+        most_steps = min(steps, most_steps)
+    best = min(by_rate, key=by_rate.get)
+    times = [by_rate[best], *(time_of(best, seed, MOST_STEPS)[0] for seed in range(1, ROUNDS))]
+    print(f"{name} at its best rate, {best:g}: {', '.join(f'{seconds:.0f} s' for seconds in times)}")
     return median(times)
 
 
-def quickstart(options):
-    """Both sides take the learning rate of trl_peer.py."""
-    data = HERE.parent / "configs" / "addition.jsonl"
-    seconds = learning_time(
-        "grpo", lambda seed, enough: ours("quickstart", enough, f"run.seed={seed}", "learner.lr=1e-5")
-    )
-    theirs = min(
-        learning_time(f"TRL {variant}", lambda seed, enough, variant=variant: trl(options, data, variant, seed, enough))
-        for variant in options.variants
-    )
-    print(f"grpo reaches 0.8 in {seconds / theirs:.2f} of TRL's time ({seconds:.0f} s and {theirs:.0f} s, medians)")
+def our_time(options, start, rate, seed, most_steps):
+    """One run finds the step, and another is timed. An evaluation would hide the sampling that goes on beside it."""
+    config = HERE / "snips.yaml"
+    settings = [f"data.train={options.snips / 'train.csv'}", f"model.name={start}"]
+    settings += [f"learner.lr={rate}", f"run.seed={seed}"]
+    held_out = f"data.eval={{held_out: {{path: {options.snips / 'validate.csv'}, limit: {HELD_OUT}}}}}"
+    evaluation = [held_out, f"eval.every={EVERY}", "eval.temperature=0.01"]
+    evaluated = trainers.ours(config, partial(has_ended, most_steps), *settings, *evaluation)
+    step = first_good_step(evaluated)
+    timed = trainers.ours(config, lambda seen: len(seen.steps) >= step, *settings) if step else evaluated
+    return reported(f"grpo, rate {rate:g}, seed {seed}", evaluated, timed)
+
+
+def trl_time(options, start, rate, seed, most_steps):
+    arguments = ["snips", options.snips, options.variants[0], f"--model={start}", f"--lr={rate}", f"--seed={seed}"]
+    arguments += [f"--held-out={HELD_OUT}", f"--every={EVERY}"]
+    run = trainers.trl(options.trl_python, partial(has_ended, most_steps), *arguments)
+    return reported(f"TRL, rate {rate:g}, seed {seed}", run, run)
+
+
+def first_good_step(run):
+    return next((step for step, score in run.scores.items() if score >= TARGET), None)
+
+
+def has_ended(most_steps, run):
+    return first_good_step(run) is not None or max(run.scores, default=0) >= most_steps
+
+
+def reported(name, evaluated, timed):
+    """Returns the seconds and the steps until the target, which are infinite if it was not reached."""
+    step = first_good_step(evaluated)
+    if step == 0:
+        sys.exit(f"The start has a score of {evaluated.scores[0]:.2f} already. Take one that has more to learn.")
+    seconds = sum(line["step_seconds"] for line in timed.steps[:step]) if step else math.inf
+    curve = ", ".join(f"{score:.2f} at {at}" for at, score in evaluated.scores.items())
+    print(f"{name}: {seconds:.0f} s; {curve}")
+    return seconds, step or math.inf
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", choices=["reference", "quickstart"])
+    parser.add_argument("work", choices=["reference", "snips"])
     parser.add_argument("--trl-python", required=True, help="the Python of an environment that has TRL")
     parser.add_argument("--gsm8k", type=Path, help="a JSONL file of GSM8K, for the reference work")
-    parser.add_argument(
-        "--variants", nargs="+", help="of TRL, as DTYPE:MICRO_BATCH; the default is its best on this CPU"
-    )
+    parser.add_argument("--snips", type=Path, help="a folder with SNIPS' train.csv and validate.csv: text and intent")
+    parser.add_argument("--start", type=Path, help="for snips, another model to start from")
+    parser.add_argument("--rates", nargs="+", type=float, default=[2e-5, 4e-5, 1e-5], help="for snips")
+    parser.add_argument("--variants", nargs="+", help="of TRL, as in trl_peer.py; the default is its best on this CPU")
     parser.add_argument("--tcmalloc", action="store_true", help="preload it for both, in place of tuned glibc")
     options = parser.parse_args()
     if options.tcmalloc:
         library = ctypes.util.find_library("tcmalloc_minimal") or parser.error("install libtcmalloc-minimal4")
-        ALLOCATOR = {"LD_PRELOAD": library, "TCMALLOC_RELEASE_RATE": "0"}
-    if options.work == "reference" and not options.gsm8k:
-        parser.error("the reference work needs --gsm8k")
-    info = dict(line.partition(":")[::2] for line in Path("/proc/cpuinfo").read_text().replace("\t", "").splitlines())
-    bfloat16 = "with" if "avx512_bf16" in info["flags"] else "without"
+        trainers.ALLOCATOR = {"LD_PRELOAD": library, "TCMALLOC_RELEASE_RATE": "0"}
+    data = "gsm8k" if options.work == "reference" else "snips"
+    if not getattr(options, data):
+        parser.error(f"{options.work} needs --{data}")
+    setattr(options, data, getattr(options, data).resolve())
     # Emulated, TRL's bfloat16 is several times slower than its float32.
-    options.variants = options.variants or ["bfloat16:8" if bfloat16 == "with" else "float32:8"]
-    print(f"{info['model name'].strip()}, {len(os.sched_getaffinity(0))} cores, {bfloat16} bfloat16 instructions")
-    {"reference": reference, "quickstart": quickstart}[options.work](options)
+    options.variants = options.variants or ["bfloat16:8" if torch.bfloat16 == DTYPE else "float32:8"]
+    keep_freed_memory()
+    print(f"{len(psutil.Process().cpu_affinity())} cores that compute in {DTYPE}")
+    {"reference": reference, "snips": snips}[options.work](options)

@@ -1,52 +1,82 @@
 """TRL's GRPOTrainer on the same work as ours. It runs in TRL's own environment, and prints a JSON line a step."""
 
 import argparse
+import csv
 import json
-import re
+import os
 import tempfile
 import time
 from pathlib import Path
+from statistics import fmean
 
+import torch
+import yaml
 from datasets import Dataset
-from dense_reward import dense
+from peer_rewards import dense, is_the_label
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-EOS = 2  # SmolLM2's
-
-
-def right_and_in_time(completions, completion_ids, answer, **_):
-    numbers = [re.findall(r"-?\d+(?:\.\d+)?", completion[0]["content"]) for completion in completions]
-    return [
-        float(ids[-1] == EOS and bool(found) and float(found[-1]) == float(gold))
-        for found, ids, gold in zip(numbers, completion_ids, answer, strict=True)
-    ]
+EPISODES = 32  # in a step
 
 
 class Report(TrainerCallback):
+    """Prints each step's time, which leaves out that of the evaluations."""
+
     def on_train_begin(self, *_, **__):
         self.last = time.monotonic()
 
-    def on_log(self, *_, logs, **__):
-        if "reward" in logs:
-            seconds, self.last = time.monotonic() - self.last, time.monotonic()
-            tokens = 32 * logs["completions/mean_length"]
-            print("STEP", json.dumps({"step_seconds": seconds, "reward": logs["reward"], "trained_tokens": tokens}))
+    def on_log(self, _, state, __, *, logs, model, processing_class, **___):
+        if "reward" not in logs:
+            return
+        line = {"step": state.global_step, "step_seconds": time.monotonic() - self.last}
+        line["trained_tokens"] = EPISODES * logs["completions/mean_length"]
+        if options.work == "snips" and state.global_step % options.every == 0:
+            line["score"] = accuracy(model, processing_class, snips_rows("validate.csv")[: options.held_out])
+        print("\nSTEP", json.dumps(line))
+        self.last = time.monotonic()
+
+
+@torch.no_grad()
+def accuracy(model, tokenizer, rows):
+    """Greedy decoding gives a label if each of the label's tokens is the likeliest. That takes one forward pass."""
+    render = tokenizer.apply_chat_template
+    prompts = [render(row["prompt"], add_generation_prompt=True, return_dict=False) for row in rows]
+    labels = [[*tokenizer.encode(row["intent"], add_special_tokens=False), tokenizer.eos_token_id] for row in rows]
+    shared = os.path.commonprefix(prompts)
+    cache = model.model(torch.tensor([shared]), use_cache=True).past_key_values
+    cache.batch_repeat_interleave(len(rows))
+    rests = [torch.tensor(prompt[len(shared) :] + label[:-1]) for prompt, label in zip(prompts, labels, strict=True)]
+    padded = torch.nn.utils.rnn.pad_sequence(rests, batch_first=True)
+    states = model.model(padded, past_key_values=cache, use_cache=True).last_hidden_state
+    predictors = [row[: len(rest)][-len(label) :] for row, rest, label in zip(states, rests, labels, strict=True)]
+    likeliest = model.lm_head(torch.cat(predictors)).argmax(1).split([len(label) for label in labels])
+    return fmean(tokens.tolist() == label for tokens, label in zip(likeliest, labels, strict=True))
+
+
+def snips_rows(name):
+    system = {"role": "system", "content": ours["data"]["system_prompt"]}
+    with (options.data / name).open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    return [{"prompt": [system, {"role": "user", "content": row["text"]}], "intent": row["intent"]} for row in rows]
+
+
+def gsm8k_rows():
+    rows = [json.loads(line) for line in options.data.read_text().splitlines()]
+    return [{"prompt": [{"role": "user", "content": row["question"]}]} for row in rows]
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("work", choices=["reference", "quickstart"])
+parser.add_argument("work", choices=["reference", "snips"])
 parser.add_argument("data", type=Path)
-parser.add_argument("variant", help="DTYPE:MICRO_BATCH, where DTYPE is bfloat16, autocast or float32")
-parser.add_argument("seed", type=int)
+parser.add_argument("variant", help="DTYPE:MICRO_BATCH[:vllm], where DTYPE is bfloat16, autocast or float32")
+parser.add_argument("--model")
+parser.add_argument("--lr", type=float, default=1e-6)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--held-out", type=int)
+parser.add_argument("--every", type=int)
 options = parser.parse_args()
-dtype, micro_batch = options.variant.split(":")
-reference = options.work == "reference"
-rows = [json.loads(line) for line in options.data.read_text().splitlines()]
-chats = [
-    {"prompt": [{"role": "user", "content": row["question" if reference else "prompt"]}], "answer": row["answer"]}
-    for row in rows
-]
+ours = yaml.safe_load(Path(__file__).with_name(f"{options.work}.yaml").read_text())
+dtype, micro_batch, *with_vllm = options.variant.split(":")
 with tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(
         folder,
@@ -55,10 +85,13 @@ with tempfile.TemporaryDirectory() as folder:
         model_init_kwargs={"dtype": "bfloat16" if dtype == "bfloat16" else "float32"},
         gradient_checkpointing=False,
         per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=32 // int(micro_batch),
-        num_generations=8,
-        max_completion_length=64 if reference else 16,
-        learning_rate=1e-6 if reference else 1e-5,
+        gradient_accumulation_steps=EPISODES // int(micro_batch),
+        num_generations=ours["rollout"]["group_size"],
+        max_completion_length=ours["rollout"]["max_new_tokens"],
+        use_vllm=bool(with_vllm),
+        vllm_mode="colocate",
+        vllm_max_model_length=512,
+        learning_rate=options.lr,
         lr_scheduler_type="constant",
         epsilon_high=0.28,
         beta=0,
@@ -70,9 +103,9 @@ with tempfile.TemporaryDirectory() as folder:
         logging_steps=1,
     )
     GRPOTrainer(
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        reward_funcs=dense if reference else right_and_in_time,
+        options.model or ours["model"]["name"],
+        reward_funcs=dense if options.work == "reference" else is_the_label,
         args=config,
-        train_dataset=Dataset.from_list(chats),
+        train_dataset=Dataset.from_list(gsm8k_rows() if options.work == "reference" else snips_rows("train.csv")),
         callbacks=[Report()],
     ).train()
