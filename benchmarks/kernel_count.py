@@ -18,7 +18,7 @@ from benchmarks.shapes import SHAPES, random_model
 from grpo.learner import logprobs, packing
 from grpo.learner.flops import FlopCount
 from grpo.learner.optimizer import TrainedWeight
-from grpo.model import fused, packs
+from grpo.model import fused, norms, packs
 
 # An H100 SXM: its peak, and what good kernels are assumed to reach.
 PEAK, PRODUCTS, ATTENTION, BYTES_PER_SECOND, LAUNCH_SECONDS = 989e12, 700e12, 300e12, 2.8e12, 4e-6
@@ -31,14 +31,16 @@ class Count(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result, packet = operation(*args, **(kwargs or {})), operation.overloadpacket
-        inputs, outputs = ([t for t in tree_leaves(part) if torch.is_tensor(t)] for part in ((args, kwargs), result))
+        read = args, [value for key, value in (kwargs or {}).items() if key != "out"]
+        inputs, outputs = ([t for t in tree_leaves(part) if torch.is_tensor(t)] for part in (read, result))
         name = packet.__name__
         if operation.is_view or "empty" in name or name == "_unsafe_view" or not any(t.is_meta for t in outputs):
             return result
         if name in ("gather", "index", "index_select", "embedding"):  # these read only what they return
             inputs = outputs
         moved = 0 if name.startswith("scatter") else sum(map(size, inputs + outputs))
-        flops = flop_registry[packet](*args, out_val=result) if name in ("mm", "addmm") else 0
+        factors = [t for t in args if torch.is_tensor(t)]
+        flops = flop_registry[packet](*factors, out_val=result) if name in ("mm", "addmm") else 0
         self.kernels[name] += 1
         self.bytes[name] += moved
         self.seconds[name] += max(LAUNCH_SECONDS, moved / BYTES_PER_SECOND, flops / PRODUCTS)
@@ -54,7 +56,7 @@ def size(tensor):
 
 
 class OneKernelNorm(torch.autograd.Function):
-    """Stands for CUDA's RMSNorm, which torch would take apart on the meta device: one kernel forward, and two back."""
+    """Stands for CUDA's RMSNorm, which the meta device lacks: one kernel forward, and two back."""
 
     @staticmethod
     def forward(ctx, inputs, weight):
@@ -74,13 +76,14 @@ def count(options, fuse):
     model.set_attn_implementation(packs.IMPLEMENTATION)
     if fuse:
         fused.fuse_norms(model)
-        torch.nn.functional.rms_norm = lambda inputs, _, weight, eps: OneKernelNorm.apply(inputs, weight)
+        norms.rms_norm = lambda inputs, weight, eps: OneKernelNorm.apply(inputs, weight)
     samples = [sample for group in make_groups(options) for sample in group]
     batch = packing.Packed(torch.device("meta"), torch.bfloat16).micro_batch(samples)
+    scaling = logprobs.Scaling(1, None, 1, float32_head=options.head_dtype == "float32")
     for _ in range(2):  # the second adds to the gradient, as most of a step's do
         with Count() as counted:
             hidden, head = logprobs.hidden_states(model, batch), model.get_output_embeddings()
-            logprobs.chunked_logprobs(hidden, head, batch.targets, logprobs.Scaling(1, None, 1))[0].sum().backward()
+            logprobs.chunked_logprobs(hidden, head, batch.targets, scaling)[0].sum().backward()
     assert all(weight.gradient is not None for weight in weights)
     flops = FlopCount(model, options.prompt + options.completion)
     attention = flops(SimpleNamespace(targets=[], layout=SimpleNamespace(tokens=0, pairs=batch.layout.pairs)))
@@ -91,10 +94,11 @@ def count(options, fuse):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-0.6b")
+    parser.add_argument("--head-dtype", choices=["float32", "bfloat16"], default="float32", help="a GPU's is float32")
     for flag, default in {"groups": 2, "prompt": 512, "completion": 1024}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     options = parser.parse_args()
-    for name, fuse in {"transformers' RMSNorm": False, "fused RMSNorm": True}.items():
+    for name, fuse in {"transformers' layers": False, "our layers": True}.items():
         counted, mfu, tokens = count(options, fuse)
         print(f"{name}: {counted.kernels.total():,} kernels and {counted.bytes.total() / 1e9:,.0f} GB ", end="")
         print(f"for {tokens:,} tokens; estimated MFU {mfu:.1%}")

@@ -1,18 +1,18 @@
 """Computes attention for a pack: one row of tokens, with no padding, in which samples share their prefixes."""
 
-import inspect
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
+
+from grpo.model import flash
 
 # The most scores, for one head of one block, that a mask or plain matrix products may hold for the backward pass.
 _MAX_KEPT_SCORES = 1100**2
@@ -20,9 +20,9 @@ _STRIP = 256  # the queries that a larger block computes at once
 _MAX_PADDING = 1.5  # of a bundle's scores, over those that its blocks need
 _KEY_STEP = 16  # a bundle has a multiple of so many keys, since a CPU's kernel is slow on a part of a vector
 _MAX_KEPT_KEYS = 2  # for each token of a pack
-_MAX_FLASH_HEAD_SIZE = 256
-# torch 2.11 lacks this option, and needs a copy of the keys for each query head.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+# A smaller pack keeps torch's own kernel. The newer ones read whole tiles of values, past a block's end, so the NaN by
+# which packs.py tries a small pack for leaks could reach the other blocks.
+_MIN_TOKENS_FOR_NEWER_KERNELS = 256
 
 
 @dataclass(frozen=True)
@@ -92,16 +92,6 @@ class _Bundle:
     lengths: list[tuple[int, int]]  # for each block, of its prefix and of all that it sees
 
 
-class _FlashLayout(NamedTuple):
-    """Describes the blocks in the terms of the flash attention kernel."""
-
-    key_places: Tensor  # in the pack, of the tokens that each block sees, one block after the other
-    query_starts: Tensor  # [blocks + 1]
-    key_starts: Tensor  # [blocks + 1]
-    longest_query: int
-    longest_key: int
-
-
 class Blocks:
     """Splits a pack into blocks of tokens, each of which attends to its prefix, if it has one, and causally to itself.
 
@@ -146,41 +136,37 @@ class Blocks:
         """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size], as transformers does."""
         # The backward pass of `part[0]` would copy the gradient.
         query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-        size = query.shape[-1]
-        fits = scoring.fits_fused_kernels and size % 8 == 0 and value.shape[-1] <= size <= _MAX_FLASH_HEAD_SIZE
-        if self._flash and fits:
-            return self._by_flash(query, key, value, scoring)[None]
+        kernel = self._flash_kernel(query, value, scoring)
+        if kernel:
+            return self._by_flash(kernel, query, key, value, scoring)[None]
         return self._by_bundles(query, key, value, scoring)[None]
 
-    def _by_flash(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        """Attends in one call of the GPU's kernel. It takes and returns [tokens, heads, size]."""
-        seen = self._flash_layout.key_places
-        layout = self._flash_layout[1:]  # the kernel's next arguments, in its order
-        window = self._window(scoring)
-        tokens_to_the_left = window - 1 if window else -1  # -1 stands for all
-        options = {"scale": scoring.scale, "window_size": (tokens_to_the_left, 0), **_GROUPED_HEADS}
+    def _flash_kernel(self, query: Tensor, value: Tensor, scoring: Scoring) -> flash.Kernel | None:
+        if not self._flash:
+            return None
+        tokens, heads, size = query.shape
+        _, key_heads, value_size = value.shape
+        traits = (bool(scoring.window), bool(scoring.cap), scoring.sinks is not None)
+        layer = flash.LayerKind(heads, key_heads, size, value_size, *traits)
+        if tokens < _MIN_TOKENS_FOR_NEWER_KERNELS:
+            return flash.built_in_kernel(layer)
+        return flash.best_kernel(layer, query.device)
 
-        def flash(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            size = value.shape[-1]
-            if size < key.shape[-1]:  # MLA's values are narrower than its keys, and the kernel takes one size
-                value = pad(value, (0, key.shape[-1] - size))
+    def _by_flash(self, kernel: flash.Kernel, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """Attends in one call of the GPU's kernel. It takes and returns [tokens, heads, size]."""
+        seen, spans = self._flash_layout
+        options = flash.Options(scoring.scale, self._window(scoring), scoring.cap, scoring.sinks)
+
+        def attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             if len(seen) > len(key):  # the kernel needs a copy of a prefix for each block that sees it
                 key = key[seen]
                 value = value[seen]
-            else:
-                key = key.contiguous()
-                value = value.contiguous()
-            if not _GROUPED_HEADS:
-                heads_for_each = query.shape[1] // key.shape[1]
-                key = key.repeat_interleave(heads_for_each, 1)
-                value = value.repeat_interleave(heads_for_each, 1)
-            # Flash attention aligns its causal mask and its window to the end of the keys, as a prefix needs.
-            return varlen_attn(query.contiguous(), key, value, *layout, **options)[..., :size]  # type: ignore[arg-type,call-overload]
+            return kernel(query.contiguous(), key.contiguous(), value.contiguous(), spans, options)
 
         if len(seen) <= _MAX_KEPT_KEYS * len(query):
-            return flash(query, key, value)
+            return attention(query, key, value)
         # The kernel would keep each completion's copy of a long prompt for the backward pass, in every layer.
-        return checkpoint(flash, query, key, value, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
+        return checkpoint(attention, query, key, value, use_reentrant=False, preserve_rng_state=False)  # type: ignore[no-any-return]
 
     def _by_bundles(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attends in a masked batch for each bundle. It takes and returns [tokens, heads, size]."""
@@ -257,12 +243,13 @@ class Blocks:
         return additive_mask(allowed, self._dtype)
 
     @cached_property
-    def _flash_layout(self) -> _FlashLayout:
+    def _flash_layout(self) -> tuple[Tensor, flash.Spans]:
+        """Returns the places in the pack of the tokens that each block sees, and the blocks in the kernel's terms."""
         own = [len(block) for block in self._own]
         seen = [len(block) for block in self._seen]
         query_starts = self._starts(own)
         key_starts = self._starts(seen)
-        return _FlashLayout(self.whole_blocks, query_starts, key_starts, max(own), max(seen))
+        return self.whole_blocks, flash.Spans(query_starts, key_starts, max(own), max(seen))
 
     def _starts(self, lengths: list[int]) -> Tensor:
         starts = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

@@ -37,7 +37,7 @@ def _subclass(kind: Any) -> Any:
         has_a_tried_width = cos.shape[-1] == q.shape[-1] or rotates_a_part
         if torch.compiler.is_compiling() or not (is_as_tried and has_a_tried_width and q.dtype == k.dtype == cos.dtype):
             return own(q, k, cos, sin, *more, **options)
-        return _rotate(q, cos, sin), _rotate(k, cos, sin)
+        return _rotate(q, k, cos, sin)
 
     # The same code gets its own copy of the file's names, so that other models in the process stay as they are.
     names = forward.__globals__ | {_NAME: apply}
@@ -56,39 +56,41 @@ def _agrees(own: Callable[..., Any], width: int) -> bool:
         results = own(query, key, cos, sin)
     except (RuntimeError, TypeError, ValueError, IndexError):  # it takes other shapes or more arguments
         return False
-    expected = [_rotate(part, cos, sin) for part in (query, key)]
-    pairs = zip(results, expected, strict=False)
+    pairs = zip(results, _rotate(query, key, cos, sin), strict=False)
     return all(theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5) for theirs, ours in pairs)
 
 
-def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Takes heads as [batch, heads, tokens, size], and cos and sin as [batch, tokens, width]."""
-    return _Rotation.apply(heads, cos[:, None], sin[:, None])  # type: ignore[no-any-return]
+def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Takes query and key as [batch, heads, tokens, size], and cos and sin as [batch, tokens, width]."""
+    factors = (cos.unsqueeze(1), *sin.unsqueeze(1).chunk(2, -1))
+    # In decoding, autograd's bookkeeping would take longer than the kernels.
+    turn = _Rotation.apply if torch.is_grad_enabled() else _turned
+    return turn(query, *factors), turn(key, *factors)
 
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        first_sin, second_sin = sin.chunk(2, -1)
-        return _turned(heads, cos, first_sin, second_sin, direction=1)
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, first_sin, second_sin)
+        return _turned(heads, cos, first_sin, second_sin)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        first_sin, second_sin = sin.chunk(2, -1)
-        return _turned(outer[0], cos, second_sin, first_sin, direction=-1), None, None
+        cos, first_sin, second_sin = ctx.saved_tensors
+        return _turned(outer[0], cos, second_sin, first_sin, direction=-1), None, None, None
 
 
-def _turned(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int) -> Tensor:
+def _turned(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, direction: int = 1) -> Tensor:
     """Returns a tensor that lies in memory as `heads` does, token by token, so that attention need not copy it."""
     width = cos.shape[-1]
-    result = torch.empty_like(heads)
     if width < heads.shape[-1]:
-        result[..., width:] = heads[..., width:]
-    torch.mul(heads[..., :width], cos, out=result[..., :width])
-    first, second = heads[..., :width].chunk(2, -1)
-    new_first, new_second = result[..., :width].chunk(2, -1)
+        result = heads.clone()
+        heads = heads[..., :width]
+        turned = result[..., :width].mul_(cos)
+    else:
+        result = turned = heads * cos
+    first, second = heads.chunk(2, -1)
+    new_first, new_second = turned.chunk(2, -1)
     new_first.addcmul_(second, first_sin, value=-direction)
     new_second.addcmul_(first, second_sin, value=direction)
     return result

@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
-from grpo.model import attention
+from grpo.model import attention, flash
 
 
 def plain_varlen(query, key, value, query_starts, key_starts, longest_query, longest_key, **options):
@@ -33,16 +33,16 @@ def plain_varlen(query, key, value, query_starts, key_starts, longest_query, lon
 
 @pytest.mark.parametrize(("window", "value_size"), [(None, 8), (4, 8), (45, 8), (None, 6)])
 def test_the_flash_layout_gives_what_the_bundles_give(monkeypatch, window, value_size):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    monkeypatch.setattr(flash, "varlen_attn", plain_varlen)
     blocks = attention.Blocks([5, 3, 40, 2, 1], [0, 5, 4, 0, 2], torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
     parts = torch.randn(51, 6, 8), torch.randn(51, 2, 8), torch.randn(51, 2, value_size)
     scoring = attention.Scoring(0.3, window)
-    torch.testing.assert_close(blocks._by_flash(*parts, scoring), blocks._by_bundles(*parts, scoring))
+    torch.testing.assert_close(blocks._by_flash(flash._flash_2, *parts, scoring), blocks._by_bundles(*parts, scoring))
 
 
 def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass(monkeypatch):
-    monkeypatch.setattr(attention, "varlen_attn", plain_varlen)
+    monkeypatch.setattr(flash, "varlen_attn", plain_varlen)
     blocks = attention.Blocks([40, *[2] * 8], [0, *[40] * 8], torch.device("cpu"), torch.float32)
     torch.manual_seed(0)
     parts = [torch.randn(56, heads, 8, requires_grad=True) for heads in (6, 2, 2)]
@@ -53,7 +53,7 @@ def test_the_flash_layout_keeps_no_copies_of_a_long_prompt_for_the_backward_pass
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        output = blocks._by_flash(*parts, attention.Scoring(0.3))
+        output = blocks._by_flash(flash._flash_2, *parts, attention.Scoring(0.3))
     assert sum(tensor.numel() for tensor in kept) == sum(part.numel() for part in parts)
     expected = blocks._by_bundles(*parts, attention.Scoring(0.3))
     ours = torch.autograd.grad(output.square().sum(), parts)

@@ -87,7 +87,7 @@ def test_the_norms_gradient_is_its_slope(is_trained):
 
 @pytest.mark.parametrize("width", [8, 4])
 def test_the_rotations_gradient_is_its_slope(width):
-    heads = torch.randn(2, 3, 2, 8, dtype=torch.float64).transpose(1, 2).requires_grad_()
+    query, key = (torch.randn(2, 3, heads, 8).double().transpose(1, 2).requires_grad_() for heads in (2, 1))
     cos, sin = torch.randn(2, 1, 3, width, dtype=torch.float64)
-    assert torch.autograd.gradcheck(rotary._rotate, (heads, cos, sin))
-    assert rotary._rotate(heads, cos, sin).stride() == heads.stride()
+    assert torch.autograd.gradcheck(rotary._rotate, (query, key, cos, sin))
+    assert rotary._rotate(query, key, cos, sin)[0].stride() == query.stride()
