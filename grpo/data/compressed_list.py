@@ -1,21 +1,24 @@
-"""Defines a list that holds millions of rows in about as much memory as their compressed file takes on disk."""
+"""Defines a list that holds millions of rows in little memory: compressed, and if they are many on the disk."""
 
 import bisect
-import functools
 import pickle
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
+from grpo.data.spill import Place, Spill
+
 T = TypeVar("T")
 
-_BLOCK_BYTES = 1 << 16  # decompressed in well under a millisecond, since the event loop looks rows up
+_BLOCK_BYTES = 1 << 16  # decompressed in well under a millisecond
 
 
 class CompressedList(Generic[T]):
     """Holds values in compressed blocks. Each look-up returns a copy, so that no caller can change the data."""
 
-    def __init__(self) -> None:
-        self._blocks: list[tuple[bytes, int]] = []  # each with its size before compression
+    def __init__(self, spill: Spill) -> None:
+        self._spill = spill
+        self._blocks: list[tuple[bytes | Place, int]] = []  # each with its size before compression
+        self._last_read: tuple[int, list[bytes]] = (-1, [])  # so that reading in order decompresses each block once
         self._starts = [0]  # the index of the first value of each block, then of the tail
         self._tail: list[bytes] = []
         self._tail_bytes = 0
@@ -31,7 +34,8 @@ class CompressedList(Generic[T]):
         import pyarrow as pa  # here, so that a small file needn't wait for the import
 
         block = pickle.dumps(self._tail)
-        self._blocks.append((pa.compress(block, "zstd").to_pybytes(), len(block)))
+        compressed = pa.compress(block, "zstd").to_pybytes()
+        self._blocks.append((self._spill.keep(compressed), len(block)))
         self._starts.append(len(self))
         self._tail = []
         self._tail_bytes = 0
@@ -41,16 +45,19 @@ class CompressedList(Generic[T]):
 
     def __getitem__(self, index: int) -> T:
         block = bisect.bisect_right(self._starts, index) - 1
-        values = self._tail if block == len(self._blocks) else _decompress(*self._blocks[block])
+        values = self._tail if block == len(self._blocks) else self._decompressed(block)
         value: T = pickle.loads(values[index - self._starts[block]])
         return value
 
     def __iter__(self) -> Iterator[T]:
         return map(self.__getitem__, range(len(self)))
 
+    def _decompressed(self, block: int) -> list[bytes]:
+        import pyarrow as pa
 
-@functools.lru_cache(maxsize=1)  # so that reading in order decompresses each block once
-def _decompress(block: bytes, size: int) -> list[bytes]:
-    import pyarrow as pa
-
-    return list(pickle.loads(pa.decompress(block, size, "zstd")))
+        last_block, values = self._last_read
+        if block != last_block:
+            kept, size = self._blocks[block]
+            values = pickle.loads(pa.decompress(self._spill.read(kept), size, "zstd"))
+            self._last_read = (block, values)
+        return values

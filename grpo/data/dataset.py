@@ -26,6 +26,7 @@ from grpo.data.parquet_files import StoredCell
 from grpo.data.parts import Parts
 from grpo.data.record import MAX_SIZE, TOO_LARGE, BadRow, Record, normalize_name
 from grpo.data.sources import DataSource, find_files
+from grpo.data.stored_cells import RowStore
 from grpo.data.table import Table
 from grpo.errors import InputError, shorten
 from grpo.images import images_in
@@ -48,14 +49,17 @@ class _Hashes(NamedTuple):
 class Dataset:
     """Holds all rows of one source, read and checked."""
 
-    def __init__(self, source: DataSource, config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt) -> None:
+    def __init__(
+        self, source: DataSource, config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt, store: RowStore
+    ) -> None:
         self.table: Table
         if is_made_by_a_library(source.path):
-            self.table = LibraryTable(source, config)
+            self.table = LibraryTable(source, config, store)
             self.name = self.table.name
         else:
             paths, self.name = find_files(source)
-            self.table = Table(paths, expected_names(source, config), source.limit, candidates(config), can_see)
+            expected = expected_names(source, config)
+            self.table = Table(paths, expected, source.limit, candidates(config), can_see, store)
         if not self.table.records:
             raise InputError(f"{self.name}: has no rows. Give it at least one, with a `prompt`.")
         self.images = RowImages(self.table, config, self.name, can_see, source.is_training, on_doubt)
@@ -69,7 +73,7 @@ class Dataset:
         self.extras = Extras(config, free, on_doubt)
         question = self.table.spellings.get("question") if "question" in self.layout.columns_in_use else None
         self.parts = Parts(free, question, self._first_gold_value())
-        self.contents: CompressedList[tuple[Any, ...]] = CompressedList()  # `Shown` itself is slow to pickle
+        self.contents: CompressedList[tuple[Any, ...]] = CompressedList(store.spill)  # `Shown` is slow to pickle
         self.subset_column = _subset_column(self.table.names)
         self.subsets: list[str] = []  # of each row, if a column names them
         self._unanswered: list[int] = []

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 from grpo.config import DataConfig
@@ -14,6 +14,7 @@ from grpo.data.parquet_files import StoredCell
 from grpo.data.record import BadRow, Record, parse_cell, without_nulls
 from grpo.data.rendering import Encoder, one_bos, render, with_system
 from grpo.data.sources import DataSource, find_files
+from grpo.data.stored_cells import RowStore
 from grpo.data.table import Table
 from grpo.data.tool_messages import wrapped
 from grpo.errors import InputError
@@ -46,11 +47,12 @@ class Demonstrations:
         config: DataConfig | None = None,
         can_see: Callable[[], bool] = lambda: True,
         is_evaluated: Callable[[Chat], bool] = lambda _: False,
+        store: RowStore | None = None,
     ) -> None:
         """Reads and checks the rows. This needs no tokenizer, so its errors come at once."""
         config = config or DataConfig()
         paths, self.name = find_files(DataSource("warm_start", path, None, None))
-        self._table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see)
+        self._table = Table(paths, {*_CHATS, *_PROMPTS, *_COMPLETIONS}, None, candidates(config), can_see, store)
         self._images = RowImages(self._table, config, self.name, can_see)
         self.has_images = bool(self._images.column)
         self._names = self._table.spellings
@@ -111,6 +113,10 @@ class Demonstrations:
 
     def location(self, row: int) -> str:
         return self._table.location(row)
+
+    def stored_cells(self) -> Iterator[StoredCell]:
+        """Yields the images that were left in Parquet files."""
+        return self._table.stored_cells(range(len(self)))
 
     def samples(self, row: int, encoder: Encoder, config: DataConfig) -> list[TrainingSample]:
         """Returns a row's samples: one, unless the chat template rewrites earlier turns."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_ROWS = 32  # of those whose images are in a large Parquet file or behind URLs
+SAMPLED_ROWS = 32  # of those whose images are in a large Parquet file or behind URLs
 _USUAL_SIZE = (1024, 1024)
 _SLACK = 8  # tokens that the estimate for one image may be short by
 
@@ -38,12 +38,12 @@ class ImageTokens:
                 else:
                     self.known[index] = sum(vision.estimate_tokens(size) - 1 for size in sizes)
                     self.reserve = max(self.reserve, _SLACK * len(sizes))
-            for prompt_id in unread[:_SAMPLED_ROWS]:
+            for prompt_id in unread[:SAMPLED_ROWS]:
                 sizes = [size_of(io.BytesIO(image.data)) for image in images_in(rows[prompt_id].content)]
                 tokens = sum(map(vision.estimate_tokens, sizes or [_USUAL_SIZE]))
                 self.reserve = max(self.reserve, 2 * tokens + _SLACK)
         except (BadRow, BadImage) as problem:
             raise InputError(f"{rows.location(prompt_id)}: {problem}.") from None
-        if len(unread) > _SAMPLED_ROWS:
+        if len(unread) > SAMPLED_ROWS:
             message = "%s: the images of %s rows are read only when their turn comes. `grpo check` reads them all."
-            log.info(message, rows.name, f"{len(unread) - _SAMPLED_ROWS:,}")
+            log.info(message, rows.name, f"{len(unread) - SAMPLED_ROWS:,}")

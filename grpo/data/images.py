@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 from grpo.config import DataConfig
 from grpo.data.chats import IMAGE_KEYS
 from grpo.data.doubts import OnDoubt, refuse
-from grpo.data.parquet_files import AFTER_A_CHANGE, StoredCell, StoredCells
+from grpo.data.parquet_files import AFTER_A_CHANGE, StoredCell
 from grpo.data.record import BadRow, Record, is_empty, normalize_name, parse_cell
 from grpo.data.table import Table
 from grpo.errors import InputError, RunError, did_you_mean, shorten
@@ -82,7 +82,7 @@ class RowImages:
         """Chooses the column. `can_see` says whether the model takes images, and is called only if that matters."""
         self._table = table
         self._may_fetch = config.fetch_images
-        self._cells = StoredCells()
+        self._cells = table.store.cells
         self._pixels_left = _DECODED_PIXELS
         self._on_doubt = on_doubt
         self._has_doubted = False

@@ -20,6 +20,20 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class Evaluated:
+    """Finds the few evaluation sets that may repeat a task's rows, so that a large mix need not compare every pair."""
+
+    def __init__(self, evals: dict[str, "Rows"]) -> None:
+        self._sets = list(evals.items())
+        wordings = [rows.wordings for rows in evals.values()]
+        self._wordings = np.concatenate([np.zeros(0, np.uint64), *wordings])
+        self._set_of_each = np.repeat(np.arange(len(wordings)), [len(of_set) for of_set in wordings])
+
+    def sets_with_a_wording_of(self, train: "Rows") -> dict[str, "Rows"]:
+        numbers = np.unique(self._set_of_each[np.isin(self._wordings, train.wordings)])
+        return dict(self._sets[number] for number in numbers.tolist())
+
+
 def without_evaluated(train: "Rows", evals: dict[str, "Rows"]) -> "Rows":
     """Withholds each training row that has the text and the images of a row in one of the evaluation sets."""
     kept = train

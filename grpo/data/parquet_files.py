@@ -1,13 +1,12 @@
 """Reads Parquet, a batch at a time, as plain Python values."""
 
+import bisect
 import contextlib
 import itertools
-import logging
 import os
-import threading
 import zlib
 from collections import Counter
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,52 +15,75 @@ import msgspec
 from grpo.data.record import MAX_DEPTH, MAX_SIZE, TOO_DEEP, TOO_LARGE, Record, normalize_name
 from grpo.errors import InputError, RunError, shorten
 
-log = logging.getLogger(__name__)
-
 _BATCH_BYTES = 1 << 20
 _HELD_BYTES = 32 << 20  # of a table's images; more are left on the disk
-_SLOW_GROUP_BYTES = 1 << 30
+_LARGE_PAGE_BYTES = 16 << 20
+_IMAGES_IN_A_BATCH = 8
 _STAMPED_BYTES = 1 << 16  # at a file's end, where Parquet describes its contents
-_MOST_SKIPPED_ROWS = 100  # to stream on to a later row; beyond that, its row group is looked up
 AFTER_A_CHANGE = "Leave the data alone while a run reads it. Put the old file back and resume, or start a new run."
+
+
+class StoredColumn(NamedTuple):
+    """Names a column whose values were left in their file."""
+
+    path: Path
+    name: str
+    rows: int
+    stamp: int  # of the file, as the run first read it
 
 
 class StoredCell(NamedTuple):
     """Stands for a value that was left in its file."""
 
-    path: Path
-    column: str
+    column: StoredColumn
     row: int
-    stamp: int  # of the file, as the run first read it
 
 
-class StoredCells:
-    """Reads values that were left in their files, and streams on from the last one if a row soon after is wanted."""
+class RowGroup(NamedTuple):
+    """Describes one column's part of a row group."""
 
-    def __init__(self) -> None:
-        self._next: StoredCell | None = None
+    first: int
+    rows: int
+    size: int  # in bytes, without compression
+
+
+class ColumnReader:
+    """Reads a column's values. Reading them in their order, with or without gaps, decodes the file only once."""
+
+    def __init__(self, column: StoredColumn) -> None:
+        self.column = column
+        self._firsts = [group.first for group in row_groups_of(column)]
+        self._stack = contextlib.ExitStack()
+        self._file = self._stack.enter_context(_opened(column.path))
         self._values: Iterator[Any] = iter(())
-        self._lock = threading.Lock()
+        self._ahead = range(0)  # the rows that `_values` has yet to give
 
-    def read(self, cell: StoredCell) -> Any:
-        """Raises RunError if the file has changed, since its values may then belong to other rows."""
-        with self._lock:
-            _check_stamp(cell)
-            to_skip = self._rows_before(cell)
-            self._next = None  # so that a stream which fails is not used again
-            if to_skip is None:
-                self._values = _values_from(cell)
-            value = next(itertools.islice(self._values, to_skip, None), None)
-            _check_stamp(cell)
-            self._next = cell._replace(row=cell.row + 1)
-            return value
+    def read(self, row: int) -> Any:
+        ahead = self._ahead
+        self._ahead = range(0)  # so that a stream which fails is not used again
+        with _reading(self.column.path):
+            if row not in ahead:
+                group = bisect.bisect_right(self._firsts, row) - 1
+                first = self._firsts[group]
+                ahead = range(first, first + self._file.metadata.row_group(group).num_rows)
+                self._values = _values_of(self._file, group, self.column.name)
+            value = next(itertools.islice(self._values, row - ahead.start, None)).as_py()
+        self._ahead = range(row + 1, ahead.stop)
+        return value
 
-    def _rows_before(self, cell: StoredCell) -> int | None:
-        """Returns how many values the open stream has before that cell, or None if the stream does not lead there."""
-        if not self._next or self._next._replace(row=cell.row) != cell:
-            return None
-        rows = cell.row - self._next.row
-        return rows if 0 <= rows <= _MOST_SKIPPED_ROWS else None
+    def close(self) -> None:
+        self._values = iter(())
+        self._stack.close()
+
+
+def row_groups_of(column: StoredColumn) -> list[RowGroup]:
+    groups = []
+    first = 0
+    with _opened(column.path) as file:
+        for group in map(file.metadata.row_group, range(file.num_row_groups)):
+            groups.append(RowGroup(first, group.num_rows, _bytes_of(group, [column.name])))
+            first += group.num_rows
+    return groups
 
 
 def _stamp(path: Path) -> int:
@@ -71,33 +93,25 @@ def _stamp(path: Path) -> int:
         return zlib.crc32(b"%d %d " % (status.st_size, status.st_mtime_ns) + file.read())
 
 
-def _check_stamp(cell: StoredCell) -> None:
+def check_is_unchanged(column: StoredColumn) -> None:
     try:
-        stamp = _stamp(cell.path)
+        stamp = _stamp(column.path)
     except OSError as error:
-        raise RunError(f"{cell.path} can no longer be read ({error.strerror}). {AFTER_A_CHANGE}") from None
-    if stamp != cell.stamp:
-        raise RunError(f"{cell.path} has changed since the run read its rows. {AFTER_A_CHANGE}")
+        raise RunError(f"{column.path} can no longer be read ({error.strerror}). {AFTER_A_CHANGE}") from None
+    if stamp != column.stamp:
+        raise RunError(f"{column.path} has changed since the run read its rows. {AFTER_A_CHANGE}")
 
 
 def heavy_columns(paths: list[Path], names: Collection[str]) -> set[str]:
     """Returns those of the named columns, in lower case, that hold too many raw bytes to keep in memory."""
     sizes = Counter[str]()
-    largest = 0
     for path in paths:
         with _opened(path) as file:
             for index, leaf in enumerate(file.schema):
                 name = normalize_name(leaf.path.partition(".")[0])
                 if name in names and leaf.physical_type == "BYTE_ARRAY" and leaf.logical_type.type == "NONE":
                     groups = map(file.metadata.row_group, range(file.num_row_groups))
-                    chunks = [group.column(index).total_uncompressed_size for group in groups]
-                    sizes[name] += sum(chunks)
-                    largest = max([largest, *chunks])
-    if largest > _SLOW_GROUP_BYTES:
-        message = (
-            "%s has %.1f GB of images in one row group, so each is slow to find. Write it with row_group_size=100."
-        )
-        log.warning(message, paths[0], largest / 1e9)
+                    sizes[name] += sum(group.column(index).total_uncompressed_size for group in groups)
     return {name for name, size in sizes.items() if size > _HELD_BYTES}
 
 
@@ -109,43 +123,67 @@ def read_parquet(path: Path, left_on_disk: Collection[str] = ()) -> Iterator[tup
         to_convert = [field.name for field in fields if _needs_conversion(field.type, 1, path)]
         size = _batch_size(file.metadata, path, left)
         names = [field.name for field in fields] if left else None
+        stored = [StoredColumn(path, name, file.metadata.num_rows, stamp) for name in left]
         number = 0
-        for batch in file.iter_batches(size, columns=names, use_threads=False):
+        for batch in _batches(file, size, names):
             # maps_as_pydicts makes this several times slower, so it is set only if needed.
             for record in batch.to_pylist(maps_as_pydicts="lossy" if to_convert else None):
                 for name in to_convert:
                     record[name] = _to_builtins(record[name])
-                for name in left:
-                    record[name] = StoredCell(path, name, number, stamp)
+                for column in stored:
+                    record[column.name] = StoredCell(column, number)
                 yield number, record
                 number += 1
 
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
+    # With these options, a row group is streamed a page at a time, however large it is.
+    with _reading(path), pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
+        yield file
+    _release_memory()
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
     try:
-        # With these options, a row group is streamed, however large it is.
-        with pq.ParquetFile(path, buffer_size=_BATCH_BYTES, pre_buffer=False) as file:
-            yield file
+        yield
     except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError) as error:
         cause = shorten(" ".join(str(error).split()), 200)
         raise InputError(f"{path}: can't be read as Parquet. Write or download it again. {cause}") from None
 
 
-def _values_from(cell: StoredCell) -> Generator[Any, None, None]:
-    with _opened(cell.path) as file:
-        to_skip = cell.row
-        for group in range(file.num_row_groups):
-            rows = file.metadata.row_group(group).num_rows
-            if to_skip >= rows:
-                to_skip -= rows
-                continue
-            for batch in file.iter_batches(8, [group], [cell.column], use_threads=False):
-                yield from batch.column(0)[to_skip:].to_pylist()
-                to_skip = max(to_skip - len(batch), 0)
+def _release_memory() -> None:
+    """Gives back what Arrow's allocator would keep. pyarrow writes pages of 1,024 values, however large those are."""
+    import pyarrow as pa
+
+    pa.default_memory_pool().release_unused()
+
+
+def _batches(file: Any, size: int, columns: list[str] | None, groups: list[int] | None = None) -> Iterator[Any]:
+    import pyarrow as pa
+
+    allocated = 0
+    for batch in file.iter_batches(size, groups, columns, use_threads=False):
+        if abs(pa.total_allocated_bytes() - allocated) > _LARGE_PAGE_BYTES:  # so a large buffer has been replaced
+            allocated = pa.total_allocated_bytes()
+            _release_memory()
+        yield batch
+
+
+def _values_of(file: Any, group: int, column: str) -> Iterator[Any]:
+    """Yields Arrow's scalars, which cost little to skip."""
+    for batch in _batches(file, _IMAGES_IN_A_BATCH, [column], [group]):
+        yield from batch.column(0)
+
+
+def _bytes_of(group: Any, columns: list[str]) -> int:
+    chunks = map(group.column, range(group.num_columns)) if columns else ()
+    return sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns)
 
 
 def _needs_conversion(kind: Any, depth: int, path: Path) -> bool:
@@ -167,8 +205,7 @@ def _batch_size(metadata: Any, path: Path, left_out: list[str]) -> int:
     widest = 1
     first = 0
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        chunks = map(group.column, range(group.num_columns)) if left_out else ()
-        unread = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.partition(".")[0] in left_out)
+        unread = _bytes_of(group, left_out)
         widest = max(widest, (group.total_byte_size - unread) // max(group.num_rows, 1))
         if widest > MAX_SIZE:  # refused before anything is decompressed
             raise InputError(f"{path}, row {first} (from 0) or one after it: {TOO_LARGE}. Shorten it.")

@@ -20,6 +20,7 @@ from grpo.data.parquet_files import StoredCell
 from grpo.data.record import BadRow, normalize_name
 from grpo.data.selection import hashes_to_hold_out_by, hold_out, ids_in_use
 from grpo.data.sources import DataSource
+from grpo.data.stored_cells import RowStore
 from grpo.errors import InputError
 from grpo.images import images_in
 from grpo.types import Chat
@@ -168,6 +169,11 @@ class Rows:
         if self.has_images:
             self._dataset.table.check_rows(lambda row, _: self.shown(row), self.ids.tolist())
 
+    def stored_cells(self, first: int | None = None) -> Iterator[StoredCell]:
+        """Yields the images that were left in Parquet files: of all rows that have a place, or of the first few."""
+        if self.has_images:
+            yield from self._dataset.table.stored_cells(self.with_withheld.ids[:first].tolist())
+
     def shown(self, prompt_id: int) -> Shown:
         """Returns what the model is shown of the row, with a checked reference to each image."""
         shown = Shown(*self._dataset.contents[prompt_id])
@@ -235,13 +241,18 @@ class Data:
         return any(rows.has_images for rows in (self.train, *self.evals.values()))
 
 
-def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True, on_doubt: OnDoubt = refuse) -> Data:
+def read_data(
+    config: DataConfig,
+    can_see: Callable[[], bool] = lambda: True,
+    on_doubt: OnDoubt = refuse,
+    store: RowStore | None = None,
+) -> Data:
     """Reads all sets. `can_see` says whether the model takes images."""
     if not config.train:
         log.info("Data: none, so each group gets a new seed to make its problem from.")
         held_out = _BlankRows(range(_BLANK_ROWS, _BLANK_ROWS + (config.holdout or 0)))
         return Data(_BlankRows(range(_BLANK_ROWS)), {"holdout": held_out} if config.holdout else {}, [])
-    datasets = _read_datasets(config, can_see, on_doubt)
+    datasets = _read_datasets(config, can_see, on_doubt, store or RowStore())
     train, *others = datasets
     columns = list(dict.fromkeys(name for dataset in datasets for name in dataset.column_names))
     ids = ids_in_use(train, config.deduplicate)
@@ -264,7 +275,9 @@ def read_data(config: DataConfig, can_see: Callable[[], bool] = lambda: True, on
     return Data(without_evaluated(Rows(train, ids, columns), evals), evals, columns)
 
 
-def _read_datasets(config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt) -> list[Dataset]:
+def _read_datasets(
+    config: DataConfig, can_see: Callable[[], bool], on_doubt: OnDoubt, store: RowStore
+) -> list[Dataset]:
     """Returns the training set, then those of data.eval. One error lists the problems of them all."""
     train = config.train or ""
     sources = [DataSource("data", train, config.subset, config.split, config.prompt, config.answer, None, config.args)]
@@ -279,7 +292,7 @@ def _read_datasets(config: DataConfig, can_see: Callable[[], bool], on_doubt: On
     problems = []
     for source in sources:
         try:
-            datasets.append(Dataset(source, config, can_see, on_doubt))
+            datasets.append(Dataset(source, config, can_see, on_doubt, store))
         except InputError as error:
             problems.append(str(error))
     if problems:

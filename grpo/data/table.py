@@ -9,7 +9,9 @@ from pathlib import Path, PurePath
 
 from grpo.data import csv_files, json_files, parquet_files
 from grpo.data.compressed_list import CompressedList
+from grpo.data.parquet_files import StoredCell
 from grpo.data.record import BadRow, Record, normalize_name
+from grpo.data.stored_cells import RowStore
 from grpo.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,12 +32,14 @@ class Table:
         limit: int | None,
         images: Collection[str] = (),
         can_see: Callable[[], bool] = lambda: True,
+        store: RowStore | None = None,
     ) -> None:
         """Reads up to `limit` records. The `expected` column names, in lower case, help to find a header.
 
         A Parquet column that `images` names is left on the disk if it is large, and the model `can_see`.
         """
-        self.records: CompressedList[Record] = CompressedList()
+        self.store = store or RowStore()
+        self.records: CompressedList[Record] = CompressedList(self.store.spill)
         self.names: list[str] = []
         self._paths = paths
         self._parquet = [suffix_of(path) == ".parquet" for path in paths]
@@ -69,6 +73,11 @@ class Table:
                     break
         if problems:
             raise InputError("\n".join(problems))
+
+    def stored_cells(self, rows: Iterable[int]) -> Iterator[StoredCell]:
+        """Yields the values of these rows that were left in their files."""
+        for row in rows if self._left_on_disk else ():
+            yield from (value for value in self.records[row].values() if type(value) is StoredCell)
 
     def is_parquet(self, row: int) -> bool:
         return self._parquet[bisect.bisect_right(self._first_rows, row) - 1]

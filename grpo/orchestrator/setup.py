@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from grpo.config.root import Config
 from grpo.generator.protocol import Generator
 from grpo.orchestrator.bounds import bounds_of
-from grpo.orchestrator.inputs import Inputs
+from grpo.orchestrator.inputs import Inputs, make_quick_to_read
 from grpo.orchestrator.limits import check_workers
 from grpo.orchestrator.tasks import PreparedTask, open_environments, users_code
 from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
@@ -71,6 +71,7 @@ async def set_up(
     bounds = await thread.call(bounds_of, config)
     executor = await thread.call(Executor, users_code(config, inputs), bounds, supervisor, paths)
     await stack.enter_async_context(executor)
+    await make_quick_to_read(inputs.stored_cells(), inputs.store, thread)
     await thread.call(importlib.import_module, "grpo.orchestrator.engines")  # and torch, while the workers load
     from grpo.generator.vllm.memory import check_tensor_parallel
     from grpo.orchestrator.model_setup import ModelSetup

@@ -13,6 +13,7 @@ from grpo.config import DataConfig
 from grpo.data.compressed_list import CompressedList
 from grpo.data.demonstrations import Demonstrations
 from grpo.data.rows import read_data
+from grpo.data.spill import Spill
 from tests.data.samples import pairs, save
 
 TYPED = ["007", "1.10", "1e5", "NA", "null", "nan", "TRUE", "2024-01-02", "1/2", "1,000", "9" * 30]
@@ -187,7 +188,7 @@ def test_a_row_over_the_limit_is_refused(read, kind, place):
 
 def test_a_compressed_list_finds_each_value_in_its_blocks_and_its_tail():
     values = [{"n": n, "text": os.urandom(n % 2000).hex()} for n in range(1500)]
-    store = CompressedList()
+    store = CompressedList(Spill())
     for value in values:
         store.append(value)
     assert list(store) == values

@@ -16,7 +16,7 @@ from grpo.commands.forecast import forecast
 from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
 from grpo.monitor.console import Console
-from grpo.orchestrator.inputs import Inputs
+from grpo.orchestrator.inputs import Inputs, store_for
 from grpo.orchestrator.limits import check_workers
 from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
@@ -32,7 +32,7 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
     paths = RunPaths(folder)
     paths.logs.mkdir()
     thread = await stack.enter_async_context(Thread("learner"))
-    bench = Bench(config, thread, paths)
+    bench = Bench(config, thread, paths, store_for(config))
 
     tasks: dict[str, TriedTask] = {}
     for name, task in config.by_task.items():
@@ -48,7 +48,8 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         log.info("")
         here = sampling_here(config).beside_the_run(str(folder))
         data = {name: tried.data for name, tried in tasks.items() if tried.data}
-        await forecast(here, supervisor, stack, thread, Inputs(data, {}, run.demonstrations), run.can_train)
+        inputs = Inputs(data, {}, bench.store, run.demonstrations)
+        await forecast(here, supervisor, stack, thread, inputs, run.can_train)
     elif any(task.agent or task.environment for task in config.by_task.values()):
         log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
     more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."

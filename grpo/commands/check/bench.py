@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from grpo.config import TaskSettings
 from grpo.config.root import Config
+from grpo.data.stored_cells import RowStore
 from grpo.errors import InputError, RunError
 from grpo.orchestrator.bounds import bounds_of
 from grpo.storage.paths import RunPaths
@@ -25,6 +26,7 @@ class Bench:
     config: Config
     thread: Thread
     paths: RunPaths
+    store: RowStore
     problems: list[str] = field(default_factory=list)
     about: Callable[[str], str] = str  # adds to a problem which task it is about
 

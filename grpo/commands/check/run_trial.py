@@ -17,7 +17,7 @@ from grpo.learner import objective
 from grpo.model import hardware
 from grpo.model.placement import Devices, Kind, Placement
 from grpo.model.source import Source
-from grpo.orchestrator.inputs import read_demonstrations
+from grpo.orchestrator.inputs import make_quick_to_read, read_demonstrations
 from grpo.orchestrator.limits import check_agents_context
 from grpo.orchestrator.model_setup import find_placement
 from grpo.orchestrator.warm_start_batches import Batches, demonstration_batches, gold_batches
@@ -81,10 +81,12 @@ async def _try_warm_start(tasks: list[TriedTask], bench: Bench) -> tuple[Demonst
         prompts = tasks[0].prompts
         if not (prompts and source):
             return None, None
+        await make_quick_to_read(prompts.rows.stored_cells(), bench.store, bench.thread)
         return None, await bench.attempt(gold_batches, config, prompts, source)
-    demonstrations = await bench.attempt(read_demonstrations, config)
+    demonstrations = await bench.attempt(read_demonstrations, config, bench.store)
     if not (demonstrations and source):
         return demonstrations, None
+    await make_quick_to_read(demonstrations.stored_cells(), bench.store, bench.thread)
     of_tasks = [task.data_settings for task in tasks]
     return demonstrations, await bench.attempt(demonstration_batches, config, demonstrations, source, of_tasks)
 

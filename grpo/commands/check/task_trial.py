@@ -11,6 +11,7 @@ from grpo.commands.check.reward_trial import try_reward
 from grpo.commands.check.token_text import readable
 from grpo.config import DataConfig, TaskSettings
 from grpo.config.root import Config
+from grpo.data.doubts import refuse
 from grpo.data.prompts import Prompts
 from grpo.data.rows import Data, read_data
 from grpo.envs.environment import Environment
@@ -39,7 +40,7 @@ class TriedTask:
 
 
 async def try_task(task: TaskSettings, bench: Bench) -> TriedTask:
-    data = await bench.attempt(read_data, task.data, partial(can_see, bench.config))
+    data = await bench.attempt(read_data, task.data, partial(can_see, bench.config), refuse, bench.store)
     source = await _try_model(data, bench)
     if data:
         for rows in (data.train, *data.evals.values()):
@@ -53,6 +54,7 @@ async def try_task(task: TaskSettings, bench: Bench) -> TriedTask:
     rewards_read_state = environment and environment.shows_state
     can_make_up_episodes = task.data.train and not rewards_read_state
     await _try_rewards(task, data, source, prompts if can_make_up_episodes else None, bench)
+    await bench.thread.call(bench.store.cells.close_the_file)
 
     longest_prompt = task.data.max_prompt_tokens or (prompts.longest if prompts else 0)
     context = task.context(longest_prompt, source.context if source else None)

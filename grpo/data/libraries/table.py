@@ -15,6 +15,7 @@ from grpo.config.libraries import REASONING_GYM, VERIFIERS, VerifiersArgs, argum
 from grpo.data.libraries import launch
 from grpo.data.record import Record
 from grpo.data.sources import DataSource
+from grpo.data.stored_cells import RowStore
 from grpo.data.table import Table
 from grpo.errors import InputError, did_you_mean, how_it_ended
 from grpo.supervisor.masking import masked
@@ -31,7 +32,7 @@ _INSTRUCTION = "Give your final answer between <answer> and </answer>, in the fo
 class LibraryTable(Table):
     """Holds the rows that reasoning-gym or an environment of `verifiers` has made."""
 
-    def __init__(self, source: DataSource, config: DataConfig) -> None:
+    def __init__(self, source: DataSource, config: DataConfig, store: RowStore) -> None:
         self._source = source
         if source.path == VERIFIERS:
             self._job = _job_for_verifiers(source, config)
@@ -43,7 +44,7 @@ class LibraryTable(Table):
             self._command = launch.command(sys.executable, "grpo_gym")
             self._key = source.key
             self.name = source.path
-        super().__init__([Path(source.path)], (), source.limit)
+        super().__init__([Path(source.path)], (), source.limit, store=store)
 
     def location(self, row: int) -> str:
         return f"{self.name}, problem {row}"
