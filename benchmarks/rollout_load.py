@@ -6,6 +6,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import torch
 
@@ -29,6 +30,7 @@ from tests.support.parts import environments_of, executor_of
 from tests.support.project import Project, reward
 
 TOKENIZER, VOCABULARY, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152, 256, 10
+ROUNDS = 3
 
 
 class Unsynced:
@@ -70,10 +72,14 @@ async def measure(project, url, groups):
         rollout = Rollout([task], mix_at(DataState(), [task], config), generator, batching(config), 0, supervisor)
         await stack.enter_async_context(supervisor.service("rollout", rollout.run()))
         await supervisor.run("warm-up", drain(rollout, generator, 3))
-        result = await supervisor.run("measure", drain(rollout, generator, SECONDS))
+        rounds = [await supervisor.run("measure", drain(rollout, generator, SECONDS)) for _ in range(ROUNDS)]
     if supervisor.failure:
         raise supervisor.failure.error
-    print(f"{8 * groups:,} episodes in flight: {result[0]:,.0f} tokens/s, {result[1] * 1e6:.0f} µs of CPU an episode")
+    rates, costs = zip(*rounds, strict=True)
+    print(
+        f"{8 * groups:,} episodes in flight: {median(rates):,.0f} tokens/s ({min(rates):,.0f} to {max(rates):,.0f}), "
+        f"{median(costs) * 1e6:.0f} µs of CPU an episode"
+    )
 
 
 if __name__ == "__main__":

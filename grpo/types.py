@@ -339,8 +339,18 @@ class Group:
         is_blank = not content[-1]["content"]  # as it is without a data file
         return (content[:-1] if is_blank else content) + episode.opening
 
+    def completion_ids(self, episode: Episode) -> list[int]:
+        """Returns the tokens of `completion_row`, without the cost of its arrays."""
+        token_ids: list[int] = []
+        for completion in episode.completions:
+            if not completion.continues:
+                token_ids = []
+            token_ids += completion.prompt_ids
+            token_ids += completion.token_ids
+        return token_ids[len(self.prompt.token_ids) :]
+
     def completion_row(self, episode: Episode) -> TrainingSample:
-        """Returns the episode's last row without the group's prompt, as rewards and the run folder get it."""
+        """Returns the episode's last row without the group's prompt, as the run folder gets it."""
         rows = episode.training_samples() or [TrainingSample([], [], {"logprobs": []})]
         return rows[-1].after(len(self.prompt.token_ids))
 

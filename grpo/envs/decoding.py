@@ -1,14 +1,18 @@
 """Turns a completion's tokens into the text that rewards, environments and people read."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
+from grpo.envs.token_bytes import TokenBytes, is_byte_level
 from grpo.rewards.thinking import MARKERS
 from grpo.types import Completion, Tokenizer
 
 _KEPT = [marker for pair in MARKERS for marker in pair] + ["<answer>", "</answer>"]
 TAIL_TOKENS = 24  # of a context: enough for any opening marker, even as a token for each byte
+_QUICK_TOKENS = 8192  # which a table decodes in about half a millisecond
 _LONGEST_CHARACTER = 4  # bytes
 _BAD_BYTES = "\N{REPLACEMENT CHARACTER}"  # what half of a character is decoded as
 
@@ -21,7 +25,11 @@ class Decoder:
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: frozenset[int]) -> None:
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
-        self._backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        self._decode: Callable[[list[int]], str] = partial(backend.decode, skip_special_tokens=False)
+        self._has_a_table = is_byte_level(backend)
+        if self._has_a_table:
+            self._decode = TokenBytes(backend).decode
         self._stop_ids = stop_ids
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {number: text for number, text in special.items() if not any(text in kept for kept in _KEPT)}
@@ -35,11 +43,15 @@ class Decoder:
             reply_start = reply_start.rstrip()
         return reply_start + self.after(completion.prompt_ids, token_ids)
 
+    def is_quick_for(self, completions: list[Completion]) -> bool:
+        """Says whether decoding these costs the event loop no more than handing them to a thread."""
+        return self._has_a_table and sum(len(completion.token_ids) for completion in completions) <= _QUICK_TOKENS
+
     def shown(self, token_ids: list[int]) -> list[int]:
         """Returns the sampled tokens that are part of the text."""
         if token_ids[-1] in self._stop_ids:  # not every stop token is marked as special
             token_ids = token_ids[:-1]
-        return [token for token in token_ids if token not in self._hidden]
+        return list(itertools.filterfalse(self._hidden.__contains__, token_ids))
 
     def after(self, context_ids: list[int], token_ids: list[int]) -> str:
         """Returns the text that the tokens add to a context. Decoded alone, SentencePiece would drop a first space."""
@@ -74,9 +86,6 @@ class Decoder:
             if not self._decode(tail_ids[start:]).startswith(_BAD_BYTES):
                 return tail_ids[start:]
         return tail_ids
-
-    def _decode(self, token_ids: list[int]) -> str:
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
 
 class GrowingText:

@@ -35,6 +35,11 @@ class Shared:
         """Is one for all tasks, since it reads the whole vocabulary for its first grammar."""
         return Grammars(self.encoder)
 
+    @functools.cached_property
+    def decoder(self) -> Decoder:
+        """Is one for all tasks, since it keeps a table of the vocabulary."""
+        return Decoder(self.encoder.tokenizer, self.encoder.stop_ids)
+
 
 class Environment:
     """Turns a prompt into episodes. A subclass defines `play`, and its constructor refuses a model that can't play."""
@@ -46,7 +51,7 @@ class Environment:
     def __init__(self, task: TaskSettings, shared: Shared) -> None:
         self.data_settings = task.data  # to render its prompts with
         self.tokenizer_thread = shared.tokenizer_thread
-        self._decode = Decoder(shared.encoder.tokenizer, shared.encoder.stop_ids)
+        self._decode = shared.decoder
         self._grammars = shared.grammars
         self._form = form_of(task, shared.encoder, self._grammars)  # that each completion must have
 
@@ -96,9 +101,11 @@ class SingleTurn(Environment):
 
     async def play(self, group: Group, request: Request, generator: Generator) -> None:
         completions = await generator.generate(request)
-        texts = await self.tokenizer_thread.call(
-            lambda: [self._decode(c, group.prompt.reply_start) for c in completions]
-        )
+
+        def decode() -> list[str]:
+            return [self._decode(completion, group.prompt.reply_start) for completion in completions]
+
+        texts = decode() if self._decode.is_quick_for(completions) else await self.tokenizer_thread.call(decode)
         group.episodes = [
             Episode([completion], text, cut_by=MAX_NEW_TOKENS if completion.finish_reason == "length" else None)
             for completion, text in zip(completions, texts, strict=True)

@@ -54,8 +54,7 @@ class Buffer:
         """Takes in a group that has its advantages."""
         self._mix.sources[group.ref.task].note_rewards(group)
         if group.trainable:
-            self.ready.append(group)
-            self._drop_stale()
+            self._keep_unless_stale(group)
         else:
             self.dropped.append(group)
             self._dropped_for_good += 1
@@ -77,9 +76,11 @@ class Buffer:
     def start_step(self, batch: list[Group]) -> None:
         """Starts the next step, on what `next_batch` has just returned."""
         self.batch = batch
-        self.ready = self.ready[len(batch) :]
         self.step += 1
-        self._drop_stale()
+        left = self.ready[len(batch) :]
+        self.ready = []
+        for group in left:
+            self._keep_unless_stale(group)
 
     def finish_step(self) -> tuple[list[Group], DataState]:
         """Marks the batch as trained. Returns all groups that got a fate in this step, and where the data stands."""
@@ -107,12 +108,12 @@ class Buffer:
         """Allows one drop for a prompt in an epoch. Else one that is always slow would be sampled again without end."""
         return self._batching.on_stale == "drop" and not group.ref.attempt
 
-    def _drop_stale(self) -> None:
-        """Drops the groups whose last step has begun. `next_batch` has left room for those that it must keep."""
-        for group in self.ready:
-            if self._batching.last_step_for(group.policy_version) <= self.step:
-                for episode in group.episodes:
-                    episode.fate = Fate.STALE
-                self.dropped.append(group)
-                self._mix.sources[group.ref.task].retry(group.id)
-        self.ready = [group for group in self.ready if group.trainable]
+    def _keep_unless_stale(self, group: Group) -> None:
+        """Drops a group whose last step has begun. `next_batch` has left room for those that it must keep."""
+        if self._batching.last_step_for(group.policy_version) > self.step:
+            self.ready.append(group)
+            return
+        for episode in group.episodes:
+            episode.fate = Fate.STALE
+        self.dropped.append(group)
+        self._mix.sources[group.ref.task].retry(group.id)

@@ -234,7 +234,7 @@ def _inputs(group: Group, episodes: list[Episode], state: TrainerState) -> dict[
         **{name: [value] * len(episodes) for name, value in group.prompt.columns.items()},
         "prompts": [group.prompt_of(episode) for episode in episodes],
         "completions": [_completion(group, episode) for episode in episodes],
-        "completion_ids": [group.completion_row(episode).token_ids for episode in episodes],
+        "completion_ids": [group.completion_ids(episode) for episode in episodes],
         "trainer_state": state,
     }
     if episodes[0].environment is not None:

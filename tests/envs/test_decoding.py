@@ -1,8 +1,11 @@
+import random
+
 import pytest
 import tokenizers
 import transformers
 
 from grpo.envs.decoding import Decoder
+from grpo.envs.token_bytes import TokenBytes, is_byte_level
 from grpo.rewards import math_answer
 from grpo.rewards.thinking import MARKERS
 from grpo.types import Completion
@@ -47,3 +50,16 @@ def test_a_continued_reply_keeps_the_space_that_sentencepiece_drops():
     backend.decoder = tokenizers.decoders.Metaspace()
     decoder = Decoder(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), frozenset())
     assert decoder(Completion([0, 1], [2], [0.0], "length", 0), "Step 1") == "Step 1 2"
+
+
+def test_the_table_of_bytes_decodes_any_tokens_as_the_tokenizer_does():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["ĠcafÃ©", "two words", "é", "<思考>", "\n\n"])
+    backend = tokenizer.backend_tokenizer
+    assert is_byte_level(backend)
+    table = TokenBytes(backend)
+    chance = random.Random(0)
+    texts = [tokenizer.encode("naïve 思考 🙂\t\x00\xad")]
+    with_broken_characters = [chance.choices(range(len(tokenizer) + 3), k=40) for _ in range(500)]
+    for token_ids in texts + with_broken_characters:
+        assert table.decode(token_ids) == backend.decode(token_ids, skip_special_tokens=False)

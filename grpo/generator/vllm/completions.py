@@ -1,6 +1,5 @@
 """Says in vLLM's terms what to sample, and reads the completions in its replies. A malformed one raises ValueError."""
 
-from dataclasses import replace
 from typing import Any, cast
 
 import msgspec
@@ -25,7 +24,7 @@ class _Token(msgspec.Struct):
 
 class _Logprobs(msgspec.Struct):
     token_logprobs: list[float | None] = []
-    top_logprobs: list[msgspec.Raw] = []
+    top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")  # most requests have no use for it
     content: list[_Token] = []  # the route for images gives this in place of the other two
 
 
@@ -80,19 +79,35 @@ def piece_of(choice: Choice, request: Request, policy_version: int, with_alterna
         raise Unavailable(f"the server ended a request with {choice.finish_reason!r}")
     if not len(token_ids) == len(given) <= request.max_new_tokens:
         raise ValueError(f"{len(token_ids)} tokens with {len(given)} log-probabilities")
-    if None in given:  # JSON has no other way to say NaN
+    if _has_a_null(given):  # JSON has no other way to say NaN
         raise ValueError("a null or non-finite log-probability, as when the model's logits are NaN")
     arrays: Arrays = {}
     if with_alternatives:
-        arrays[ALTERNATIVES] = found.top_logprobs or [token.top_logprobs for token in found.content]
+        listed = msgspec.json.decode(found.top_logprobs, type=list[msgspec.Raw])
+        arrays[ALTERNATIVES] = listed or [token.top_logprobs for token in found.content]
         if len(arrays[ALTERNATIVES]) != len(token_ids):
             raise ValueError(f"{len(token_ids)} tokens without the top log-probabilities of each")
     at_stop_string = bool(request.stop) and choice.finish_reason == "stop"
     stopped = at_stop_string or not request.stop_ids.isdisjoint(token_ids[-1:])
     reason: FinishReason = "stop" if stopped else "length"
-    logprobs = cast(list[float], given)
-    piece = Completion(request.prompt_ids, token_ids, logprobs, reason, policy_version, media=request.media)
-    return replace(piece, arrays=arrays, input_arrays=_input_arrays(choice, request))
+    return Completion(
+        prompt_ids=request.prompt_ids,
+        token_ids=token_ids,
+        logprobs=cast(list[float], given),
+        finish_reason=reason,
+        policy_version=policy_version,
+        arrays=arrays,
+        media=request.media,
+        input_arrays=_input_arrays(choice, request),
+    )
+
+
+def _has_a_null(numbers: list[Any]) -> bool:
+    try:
+        sum(numbers)  # which is many times as fast as comparing each with None
+    except TypeError:
+        return True
+    return False
 
 
 def _input_arrays(choice: Choice, request: Request) -> InputArrays:
