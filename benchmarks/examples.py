@@ -31,8 +31,9 @@ def score(name, line):
 
 def curves(name, metrics):
     """Returns what to draw of one run, by title."""
-    if len(tasks := metrics[0]["tasks"]) > 1:
-        return {f"reward: {task}": [line["tasks"][task]["reward"] for line in metrics] for task in tasks}
+    tasks = dict.fromkeys(task for line in metrics for task in line["tasks"])
+    if len(tasks) > 1:
+        return {f"reward: {task}": [line["tasks"].get(task, {}).get("reward") for line in metrics] for task in tasks}
     found = {METRICS.get(name, "reward"): [score(name, line) for line in metrics]}
     return found | ({"teacher_kl": [line["teacher_kl"] for line in metrics]} if "teacher_kl" in metrics[0] else {})
 

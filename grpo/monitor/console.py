@@ -21,6 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from grpo.images import as_words
+from grpo.monitor.repeats import FEW_TASKS, Repeats
 from grpo.monitor.timing import RECENT_STEPS, seconds_per_step
 from grpo.supervisor.masking import masked
 from grpo.types import Fate, Group
@@ -28,6 +29,8 @@ from grpo.types import Fate, Group
 log = logging.getLogger("grpo")
 
 ONLY_ON_THE_CONSOLE = "only_on_the_console"  # names, in a record's `extra`, an end of its line that no log file gets
+_LOWEST_TASKS = 3  # that a step's line names, if it has more than a few
+_QUIET_STEPS = 20  # for which a line that many tasks repeat is held back
 # Control characters and text-direction overrides, with which a completion could drive the terminal.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -46,13 +49,18 @@ def _progress(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {value:.3f}" for name, value in figures.items() if value is not None)
 
 
+def _rewards_of_tasks(tasks: dict[str, dict[str, Any]]) -> str:
+    """Returns the reward of each task in a step of a mix, or of many tasks the lowest."""
+    rewards = {name: task["reward"] for name, task in tasks.items() if task["share"] < 1 and task["reward"] is not None}
+    if len(rewards) <= FEW_TASKS:
+        return "".join(f"  {name} {reward:.2f}" for name, reward in rewards.items())
+    lowest = sorted(rewards, key=rewards.__getitem__)[:_LOWEST_TASKS]
+    return f"  lowest of {len(rewards)} tasks: " + ", ".join(f"{name} {rewards[name]:.2f}" for name in lowest)
+
+
 def _step_suffix(metrics: dict[str, Any]) -> str:
-    """Returns the end of a step's line: each task's reward in a mix, and the penalised and dropped episodes."""
-    parts = []
-    if len(metrics["tasks"]) > 1:
-        for name, task in metrics["tasks"].items():
-            if task["reward"] is not None:
-                parts.append(f"  {name} {task['reward']:.2f}")
+    """Returns the end of a step's line: the tasks' rewards in a mix, and the penalised and dropped episodes."""
+    parts = [_rewards_of_tasks(metrics["tasks"])]
     if metrics.get("penalized_share"):
         parts.append(f"  penalised {metrics['penalized_share']:.0%}")
     dropped = [f"{count} {fate}" for fate, count in metrics["fates"].items() if count and fate != Fate.TRAINED]
@@ -107,8 +115,11 @@ class _LogFile(logging.FileHandler):
 class Console(logging.Handler):
     """Prints the package's log inside `showing_log`, except for errors, which the caller reports."""
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: int = 1) -> None:
         super().__init__(logging.INFO)
+        self._repeats = Repeats()
+        if tasks > FEW_TASKS:
+            self.addFilter(self._repeats)
         self.setFormatter(_Printable("%(label)s%(message)s"))
         self._terminal = rich.console.Console(force_jupyter=False)
         self._live: Live | None = None
@@ -139,7 +150,16 @@ class Console(logging.Handler):
             try:
                 yield
             finally:
+                self.point_to_the_rest()
                 log.removeHandler(handler)
+
+    def point_to_the_rest(self) -> None:
+        """Says how many of the tasks' lines the console has left out since the last call."""
+        held_back = self._repeats.start_again()
+        if held_back[logging.INFO]:
+            log.info("Of other tasks' lines like these, logs/run.log has %s more.", f"{held_back[logging.INFO]:,}")
+        if held_back[logging.WARNING]:
+            log.warning("Of warnings like these, logs/run.log has %s more.", f"{held_back[logging.WARNING]:,}")
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
@@ -165,6 +185,8 @@ class Console(logging.Handler):
             f"length {metrics['completion_tokens']:.0f}  {gap}  "
             f"{self._rate():,.0f} tokens/s  {self._time_left()} left{_step_suffix(metrics)}"
         )
+        if metrics["step"] % _QUIET_STEPS == 0:
+            self.point_to_the_rest()
 
     async def show_progress(self) -> None:
         """Updates the progress display on a terminal. With or without one, it runs until it is cancelled."""

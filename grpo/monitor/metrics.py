@@ -14,11 +14,21 @@ _LOOP_TOKENS = 200  # at the end of a completion, which are searched for a loop
 def line_of(step: int, groups: list[Group], measured: dict[str, Any], peak_flops: float | None) -> dict[str, Any]:
     """Returns a step's line of metrics.jsonl."""
     line = of_groups(step, groups) | measured
-    line["tasks"] = by_task(groups, measured["tasks"])
+    line["tasks"] = by_task(groups, _of_those_that_took_part(groups, measured["tasks"]))
     flops = line.pop("flops")
     seconds = seconds_per_step([measured])
     mfu = flops / seconds / peak_flops if peak_flops else None
     return line | {"tokens_per_second": measured["trained_tokens"] / seconds, "mfu": mfu}
+
+
+def _of_those_that_took_part(groups: list[Group], counts: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Leaves out the tasks of which the step has measured nothing, which in a large mix are nearly all."""
+    with_a_group = {group.ref.task for group in groups}
+
+    def has_a_count(name: str) -> bool:  # as when a reward has failed on a group that is still on its way
+        return any(count for key, count in counts[name].items() if key != "share")
+
+    return {name: own for name, own in counts.items() if name in with_a_group or has_a_count(name)}
 
 
 def of_groups(step: int, groups: list[Group]) -> dict[str, Any]:

@@ -1,13 +1,18 @@
 """Words a run's result: each held-out score beside its controls, and how much of the gain is only form."""
 
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 from grpo.storage.lines import Line
 
+log = logging.getLogger(__name__)
+
 _SIGMAS = 2
+_FEW_SETS = 5  # of so many, the console has every table
 
 
 @dataclass(frozen=True)
@@ -71,14 +76,49 @@ class Result:
                 yield f"The result does not clearly beat {control.title}."
 
 
+def log_results(lines: list[Line], untouched: list[Line] | None) -> None:
+    """Logs a table for each set. Of many sets, only the log file gets those, and the console gets an overview."""
+    trained = _trained_sets(lines)
+    are_many = len(trained) > _FEW_SETS
+    for table in results_by_set(lines, untouched):
+        log.log(logging.DEBUG if are_many else logging.INFO, "%s", table)
+    if are_many:
+        log.info("%s", _overview({name: Result.of(by_step, untouched) for name, by_step in trained.items()}))
+
+
 def results_by_set(lines: list[Line], untouched: list[Line] | None) -> list[str]:
     """Returns a table for each set. Takes the comparable evaluations, and any from before a warm start."""
-    tables = []
-    for name in dict.fromkeys(line["set"] for line in lines):
-        by_step = {line["step"]: line for line in lines if line["set"] == name and line["score"] is not None}
-        if any(step > 0 for step in by_step):  # a trained step has a score
-            tables.append(_table(Result.of(by_step, untouched), by_step[max(by_step)]))
-    return tables
+    return [_table(Result.of(by_step, untouched), by_step[max(by_step)]) for by_step in _trained_sets(lines).values()]
+
+
+def _trained_sets(lines: list[Line]) -> dict[str, dict[int, Line]]:
+    """Returns the lines that have a score, by set and by step, for each set in which a trained step has one."""
+    by_set: dict[str, dict[int, Line]] = {}
+    for line in lines:
+        if line["score"] is not None:
+            by_set.setdefault(line["set"], {})[line["step"]] = line
+    return {name: by_step for name, by_step in by_set.items() if max(by_step) > 0}
+
+
+def _overview(results: dict[str, Result]) -> str:
+    """Returns the mean score of many sets, and the few that have gained least."""
+    finals = {name: result.final for name, result in results.items() if result.final}
+    starts = {name: result.untouched for name, result in results.items() if result.untouched}
+    text = [f"Results on {len(finals):,} sets: the mean score is {fmean(one.value for one in finals.values()):.3f}."]
+    if starts:
+        gains = {name: finals[name].value - start.value for name, start in starts.items()}
+        clear = [gain for name, gain in gains.items() if _differ(finals[name], starts[name])]
+        text.append(
+            f"The mean gain over the untouched model is {fmean(gains.values()):+.3f}. Sets that have clearly risen: "
+            f"{sum(gain > 0 for gain in clear):,}; clearly fallen: {sum(gain < 0 for gain in clear):,}. Least gain:"
+        )
+        rows = {name: f"{starts[name]} to {finals[name]}" for name in sorted(gains, key=gains.__getitem__)[:_FEW_SETS]}
+    else:
+        text.append("The lowest:")
+        rows = {name: str(finals[name]) for name in sorted(finals, key=lambda name: finals[name].value)[:_FEW_SETS]}
+    width = max(map(len, rows))
+    text += [f"  {name:<{width}}  {row}" for name, row in rows.items()]
+    return "\n".join([*text, "logs/run.log has each set's table, with its controls."])
 
 
 def _table(result: Result, last: Line) -> str:

@@ -15,7 +15,7 @@ from grpo.orchestrator.context import RunContext
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.saver import Saver
 from grpo.rollout.evaluation import Evaluation, Scores
-from grpo.rollout.figures import describe
+from grpo.rollout.figures import log_evaluation
 from grpo.rollout.loop import Rollout
 from grpo.supervisor import Gate
 
@@ -77,9 +77,9 @@ class BetweenSteps:
 
     async def _record(self, step: int, sets: list[Scores]) -> None:
         """Writes the scores. A best step is saved first, so after a kill between the two it is evaluated again."""
-        for of_set in sets:
-            log.info("eval at step %d  %s", step, describe(of_set.line))
-        scores = self._recorder.scores.adding(step, [of_set.line for of_set in sets])
+        lines = [of_set.line for of_set in sets]
+        log_evaluation(lines, f"eval at step {step}  ")
+        scores = self._recorder.scores.adding(step, lines)
         if scores.best_step == step:
             await self._saver.save()
         await self._recorder.record_evaluation(sets, scores)

@@ -94,7 +94,7 @@ class Run:
         self._began = time.monotonic() - age
         self._folder = RunFolder(Path(config.run.dir).absolute(), config.run.save_tokens)
         self.supervisor = Supervisor(config.supervisor, self._folder.paths, give_up)
-        self._console = Console()
+        self._console = Console(len(config.by_task))
         self._webhook = Webhook(config.service.webhook, self._folder.path)
         self._has_sent_ending = False
         self._on_step = on_step
@@ -218,6 +218,7 @@ class Run:
         )
         with self.supervisor.starting("Start-up"):
             training = await build(run)
+        self._console.point_to_the_rest()
         if not training:
             self._finish_reason = self._folder.previous_status["stop_reason"]
         return training
@@ -233,6 +234,7 @@ class Run:
             await asyncio.sleep(0.2)
 
     def _log_ending(self) -> None:
+        self._console.point_to_the_rest()
         if failure := self.failure:
             self._log_failure(failure)
             return
@@ -279,7 +281,8 @@ class Run:
             log.info("This run has finished already, at step %d. Raise learner.%s to continue it.", result.step, key)
         elif result.stop_reason == "mastered":
             sources = self._training.reinforcement.rollout.mix.sources.values()
-            bests = " or ".join(f"{source.best_reward or 0:g}" for source in sources)
+            rewards = sorted({source.best_reward or 0 for source in sources})
+            bests = f"{rewards[0]:g}" if len(rewards) == 1 else f"{rewards[0]:g} to {rewards[-1]:g}"
             log.info(
                 "Finished at step %d: nearly every group now gets %s throughout, the best reward seen, so "
                 "the task is mastered. If that is too good to be true, check the rewards.",
@@ -293,8 +296,7 @@ class Run:
     def _log_results(self, result: Result) -> None:
         folder = self._folder
         if self._training:
-            for table in self._training.reinforcement.recorder.results():
-                log.info("%s", table)
+            self._training.reinforcement.recorder.log_results()
         best = folder.status.get("best_step")
         if best and best != result.step:
             log.info("Step %d evaluated best: `grpo export %s --step best` makes a model of it.", best, folder.path)

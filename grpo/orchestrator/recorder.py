@@ -8,7 +8,7 @@ from grpo.monitor.collapse import Health
 from grpo.monitor.headline import Headline
 from grpo.monitor.metrics import line_of
 from grpo.monitor.notices import Notice
-from grpo.monitor.results import results_by_set
+from grpo.monitor.results import log_results
 from grpo.monitor.scoreboard import Scoreboard
 from grpo.monitor.timing import TimeBreakdown
 from grpo.orchestrator.context import RunContext
@@ -51,7 +51,7 @@ class Recorder:
         self._alarms.go_on_with(warnings_up_to(state.step, self._folder.status), state.step)
         steps = self._alarms.recalling(all_lines(metrics_file), self.scores.comparable)
         self.health = Health(config.learner.rollbacks_allowed > 0, steps, bool(config.learner.max_rollbacks))
-        self._headline = Headline(all_lines(metrics_file) if len(config.by_task) > 1 else ())
+        self._headline = Headline(config.task_shares, all_lines(metrics_file) if len(config.by_task) > 1 else ())
         evaluated = max((line["step"] for line in evaluations), default=None)
         self._folder.update_status(
             state="running", eval_step=evaluated, best_step=self.scores.best_step, warnings=self._alarms.active
@@ -92,12 +92,12 @@ class Recorder:
         lines = self.scores.stamped([of_set.line for of_set in sets])
         await self._run.on_disk(self._folder.write_untouched_evaluation, lines, _groups_by_set(sets))
 
-    def results(self) -> list[str]:
-        """Returns a table for each evaluation set, of its last score beside its controls. It reads the disk."""
+    def log_results(self) -> None:
+        """Logs each evaluation set's last score beside its controls. It reads the disk."""
         untouched = None
         if self._run.config.warm_start:
             untouched = replace(self.scores, lines=list(all_lines(self._folder.paths.untouched_scores))).comparable
-        return results_by_set(self.scores.comparable, untouched)
+        log_results(self.scores.comparable, untouched)
 
     async def _show_warnings(self, news: list[Notice]) -> None:
         step = self.state.step

@@ -17,7 +17,7 @@ from grpo.orchestrator.loop import Batch
 from grpo.orchestrator.recorder import Recorder
 from grpo.orchestrator.resume import Start
 from grpo.orchestrator.setup import Setup
-from grpo.rollout.figures import describe
+from grpo.rollout.figures import log_evaluation
 from grpo.storage import disk
 from grpo.storage.checkpoints import Checkpoints, Manifest, is_due
 from grpo.storage.lines import all_lines, as_text
@@ -142,8 +142,7 @@ class WarmStart:
         await self._run.set_status(evaluating=True)
         with self._engines.generator_may_run.opened():
             sets = await self._evaluation.run(UNWARMED)
-        for of_set in sets:
-            log.info("eval before the warm start  %s", describe(of_set.line))
+        log_evaluation([of_set.line for of_set in sets], "eval before the warm start  ")
         await self._recorder.record_untouched_evaluation(sets)
         await self._run.set_status(evaluating=False)
 

@@ -5,6 +5,7 @@ form and penalties, so that neither passes for accuracy. An episode that got no 
 set's lowest if that is lower.
 """
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,11 @@ from statistics import fmean, stdev
 from typing import Any
 
 from grpo.types import Episode, Group, mean
+
+log = logging.getLogger(__name__)
+
+_FEW_SETS = 10  # of so many, the console has every line
+_LOWEST_SETS = 3
 
 Values = Sequence[Sequence[float | None]]  # by prompt, and then by sample
 
@@ -100,6 +106,23 @@ def _passes(groups: list[Group], score: Score, pass_reward: float) -> dict[str, 
     powers_of_two = {2**power for power in range(samples.bit_length())}
     ks = sorted(powers_of_two | {samples})
     return {f"pass@{k}": fmean(pass_at(k, samples, count) for count in passed) for k in ks}
+
+
+def log_evaluation(lines: list[dict[str, Any]], start: str = "") -> None:
+    """Logs a line for each set. Of many sets, only the log file gets those, and the console gets the lowest."""
+    are_many = len(lines) > _FEW_SETS
+    for line in lines:
+        log.log(logging.DEBUG if are_many else logging.INFO, "%s%s", start, describe(line))
+    if are_many:
+        log.info("%s%s", start, _describe_many(lines))
+
+
+def _describe_many(lines: list[dict[str, Any]]) -> str:
+    score = mean(line["score"] for line in lines)
+    overall = "no reward gave a score" if score is None else f"mean score {score:.3f}"
+    by_score = sorted(lines, key=lambda line: -math.inf if line["score"] is None else line["score"])
+    lowest = "".join(f"\n  {describe(line)}" for line in by_score[:_LOWEST_SETS])
+    return f"{len(lines):,} sets: {overall}. logs/run.log has each. The lowest:{lowest}"
 
 
 def describe(line: dict[str, Any]) -> str:

@@ -22,6 +22,7 @@ from grpo.supervisor import Condition, Supervisor
 from grpo.types import Fate, Group, Prompt
 
 _DROPPED_IN_VAIN = 64  # groups
+_EXPLAINED_TASKS = 3  # those with the most dropped groups
 
 
 class Rollout:
@@ -98,10 +99,13 @@ class Rollout:
 
     def _explain(self, dropped: list[Group]) -> str:
         parts = []
-        for name, groups in _by_task(dropped).items():
+        by_task = sorted(_by_task(dropped).items(), key=lambda of_task: -len(of_task[1]))
+        for name, groups in by_task[:_EXPLAINED_TASKS]:
             if len(self.tasks) > 1:
                 parts.append(f"\nIn the task {name}, ")
             parts.append(drops.explain(groups, self.tasks[name].settings))
+        if len(by_task) > _EXPLAINED_TASKS:
+            parts.append(f"\nIn all, {len(by_task)} tasks have had groups dropped.")
         return "".join(parts)
 
     def pop_metrics(self) -> dict[str, Any]:

@@ -45,7 +45,10 @@ def test_a_mix_keeps_its_weights_and_settles_each_prompt_once_through_kills(mix)
         process.kill()
         mix.expect(-signal.SIGKILL)
     mix.train({"checkpoint.every": None})
-    trained = {name: sum(line["tasks"][name]["groups"] for line in mix.metrics) for name in ("agent", "slow", "flat")}
+    trained = dict.fromkeys(("agent", "slow", "flat"), 0)
+    for line in mix.metrics:
+        for name, task in line["tasks"].items():
+            trained[name] += task["groups"]
     assert trained == pytest.approx({"agent": 0.8 * steps, "slow": 0.4 * steps, "flat": 0.8 * steps}, rel=0.05)
     for name, size in {"agent": 4, "slow": 4, "flat": 3}.items():
         settled = Counter((e["epoch"], e["prompt_id"]) for e in mix.episodes if e["task"] == name)

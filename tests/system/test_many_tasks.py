@@ -1,0 +1,37 @@
+"""A mix of many more tasks than a step has groups."""
+
+import json
+
+import pytest
+
+from tests.support.project import reward
+
+TASKS = 30
+
+
+def test_a_line_and_the_console_stay_short_and_the_log_has_the_rest(project, capsys):
+    tasks = {}
+    for number in range(TASKS):
+        rows = (json.dumps({"prompt": f"Task {number}, row {row}."}) for row in range(4))
+        (project.folder / f"{number}.jsonl").write_text("\n".join(rows))
+        tasks[f"t{number}"] = {"data": {"train": f"{number}.jsonl", "holdout": 2}}
+    settings = {"data.train": None, "tasks": tasks, "rewards": [reward("low_ids")], "rollout.max_new_tokens": 2}
+    project.train(settings | {"learner.steps": 3, "learner.groups_per_step": 6, "rollout.drop_flat_groups": False})
+
+    latest = {}
+    for line in project.metrics:
+        episodes = [episode for episode in project.episodes if episode["step"] == line["step"]]
+        assert line["tasks"].keys() == {episode["task"] for episode in episodes}
+        latest |= {name: task["reward"] for name, task in line["tasks"].items()}
+        assert line["reward"] == pytest.approx(sum(latest.values()) / len(latest))
+
+    printed = "".join(capsys.readouterr())
+    assert len(printed.splitlines()) < 45
+    assert "lowest of 6 tasks" in printed
+    last = {line["set"]: line["score"] for line in project.evaluations if line["step"] == 3}
+    assert f"{TASKS} sets: mean score {sum(last.values()) / TASKS:.3f}" in printed
+    assert f"  {min(last, key=last.get)}: reward" in printed
+    assert f"Results on {TASKS} sets" in printed
+    logged = (project.run_dir / "logs" / "run.log").read_text()
+    for start in ("Data: 4 rows", "eval at step 3  t", "Results on the 2 prompts"):
+        assert logged.count(start) == TASKS
