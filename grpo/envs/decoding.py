@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from grpo.envs.token_bytes import TokenBytes, is_byte_level
 from grpo.rewards.thinking import MARKERS
@@ -25,7 +26,7 @@ class Decoder:
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: frozenset[int]) -> None:
         # transformers' wrapper is slow on small inputs, loops over ids in Python, and may tidy a completion's spaces.
-        backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        backend: Any = getattr(tokenizer, "backend_tokenizer", tokenizer)
         self._decode: Callable[[list[int]], str] = partial(backend.decode, skip_special_tokens=False)
         self._has_a_table = is_byte_level(backend)
         if self._has_a_table:

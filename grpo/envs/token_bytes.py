@@ -12,7 +12,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(256 + place): byte for 
 
 
 def is_byte_level(backend: Any) -> bool:
-    from tokenizers.decoders import ByteLevel  # type: ignore[import-untyped]
+    from tokenizers.decoders import ByteLevel
 
     return isinstance(getattr(backend, "decoder", None), ByteLevel)
 
