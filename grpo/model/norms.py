@@ -33,36 +33,34 @@ def _subclass(kind: Any, eps: float, offset: int) -> Any:
     def forward(module: Any, inputs: Tensor) -> Any:
         if inputs.dtype != module.weight.dtype:  # then the type of the result is the class's to choose
             return kind.forward(module, inputs)
-        # In bfloat16, adding 1 would round a small weight away.
-        weight = module.weight.float() + offset if offset else module.weight
-        return rms_norm(inputs.to(weight.dtype), weight, eps).to(inputs.dtype)
+        if offset:  # in bfloat16, adding 1 would round a small weight away
+            return rms_norm(inputs.float(), module.weight.float() + offset, eps).to(inputs.dtype)
+        return rms_norm(inputs, module.weight, eps)
 
     return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-    if inputs.is_cuda or torch.compiler.is_compiling():
+    if inputs.is_cuda or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
     return _RMSNorm.apply(inputs, weight, eps)  # type: ignore[no-any-return]
 
 
 class _RMSNorm(torch.autograd.Function):
-    """Keeps only its inputs, as the GPU's kernel does. On a CPU, torch's own is a chain of small operations."""
+    """Keeps only its inputs, as the GPU's kernel does. On a CPU, torch's backward pass is a chain of kernels."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
-        exact = _at_least_float32(inputs)
-        squares = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_()
-        inverse_rms = squares.div_(len(weight)).add_(eps).rsqrt_()  # [..., 1]
-        ctx.save_for_backward(inputs, weight, inverse_rms)
-        return (exact * inverse_rms).mul_(weight).to(inputs.dtype)
+        ctx.save_for_backward(inputs, weight)
+        ctx.eps = eps
+        return torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight, inverse_rms = ctx.saved_tensors
+        inputs, weight = map(_at_least_float32, ctx.saved_tensors)
         gradient = _at_least_float32(outer[0]).contiguous()
-        inputs = _at_least_float32(inputs)
-        weight = _at_least_float32(weight)
+        squares = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True).square_()
+        inverse_rms = squares.div_(len(weight)).add_(ctx.eps).rsqrt_()  # [..., 1]
         # LayerNorm has a kernel on a CPU. With means of 0, it differs only by centring the inputs' gradient.
         means = torch.zeros_like(inverse_rms)
         wanted = [True, ctx.needs_input_grad[1], False]
