@@ -68,10 +68,10 @@ class AgentConfig(Section):
     """
 
     workers: Annotated[Count | None, Trait.FREE] = None
-    """The most episodes that run at once on a machine.
+    """The most episodes that run at once.
 
-    Agents with the same value share the limit. Default: one episode for each 200 MB of memory, or for each 2 MB if the
-    agent is an `async def`.
+    Agents with the same value share the limit. Default: on each machine, one episode for every 200 MB of memory, or for
+    every 2 MB if the agent is an `async def`.
     """
 
     @model_validator(mode="after")

@@ -79,7 +79,8 @@ class DataConfig(Section):
     """The evaluation sets.
 
     Give one path, such as `test.jsonl`, for a single set named `eval`. Or give several sets by name, such as
-    `{easy: easy.jsonl, hard: hard.jsonl}`. In place of its path, a set may have the keys below.
+    `{easy: easy.jsonl, hard: hard.jsonl}`. For more control, give a set the keys below, as in
+    `{easy: {path: easy.jsonl, limit: 100}}`.
     """
 
     holdout: Count | None = None

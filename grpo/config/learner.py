@@ -95,7 +95,7 @@ class TeacherConfig(Section):
     weight: Annotated[float, Field(gt=0)] = 1.0
     """How much the teacher counts.
 
-    Each token's advantage gains `weight` × (the teacher's log-probability of the token minus the policy's).
+    Each token's advantage gains `weight` × (the teacher's log-probability - the policy's log-probability).
     """
 
     @model_validator(mode="after")
@@ -131,7 +131,11 @@ class LearnerConfig(Section):
     """
 
     lr: Annotated[float, Field(gt=0)] = 1e-6
-    """AdamW's peak learning rate. With `model.lora`, the default is 1e-5."""
+    """AdamW's peak learning rate.
+
+    The default suits a long run of a large model, and a small model or a short run needs more, such as 2e-5. With
+    `model.lora`, the default is 1e-5.
+    """
 
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     """The number of steps over which the learning rate rises linearly to its peak."""
@@ -154,8 +158,8 @@ class LearnerConfig(Section):
     max_rollbacks: Annotated[Annotated[int, Field(ge=0)] | None, Trait.FREE] = None
     """How many times the run may recover from a collapse, by going back to a checkpoint and lowering the learning rate.
 
-    `0` turns rollbacks off. Default: 3, but only for a bad update or repeated NaNs. If you set a number, a reward that
-    falls by half causes a rollback too.
+    `0` turns rollbacks off. Default: 3, but a falling reward does not by itself count as a collapse. If you set a
+    number, a reward that falls by half does count.
     """
 
     loss: Annotated[Text, Trait.CODE] = "dapo"
@@ -204,15 +208,15 @@ class LearnerConfig(Section):
     importance_cap: Annotated[float, Field(ge=1)] | None = None
     """Turns on truncated importance sampling (TIS), with this cap, such as `2`.
 
-    Each token's loss is weighted by its probability at the start of the step, divided by its probability when it was
-    sampled. Default: no importance weights.
+    Each token's loss is multiplied by an importance weight: the token's probability at the start of the step, divided
+    by its probability when it was sampled. Default: no importance weights.
     """
 
     importance_mask: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=2, max_length=2)] | None = None
     """Turns on masked importance sampling, with this range, such as `[0.5, 5]`.
 
-    Tokens get the same weight as with `learner.importance_cap`, and a token whose weight is outside the range gets 0.
-    Default: no mask.
+    Each token gets the importance weight that `learner.importance_cap` describes, but a weight outside the range
+    becomes 0. Default: no mask.
     """
 
     kl_coef: Annotated[float, Field(ge=0)] = 0.0

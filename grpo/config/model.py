@@ -18,7 +18,7 @@ class LoraConfig(Section):
     targets: list[Text] = []
     """The names of the layers that get adapters, such as `[q_proj, v_proj]`.
 
-    Default: all linear layers except the output layer, and the experts of a mixture of experts.
+    Default: every linear layer except the output layer. In a mixture of experts, that default covers the experts too.
     """
 
 
@@ -68,4 +68,4 @@ class ModelConfig(Section):
     """Train LoRA adapters, with the keys below. Write `lora: {}` for their defaults. Default: train all weights."""
 
     vision: VisionConfig | None = None
-    """How images are handled, with the keys below. Data with images trains without it."""
+    """How images are handled, with the keys below. You need not set it to train on images."""

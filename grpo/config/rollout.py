@@ -84,7 +84,8 @@ class RolloutConfig(Section):
     max_inflight: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
     """The most episodes that are being sampled or scored at once.
 
-    Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, which is 384 by default.
+    Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, or 384 if you set none of
+    those. A higher value than that adds no episodes in training.
     """
 
     drop_flat_groups: bool = True

@@ -13,7 +13,10 @@ class EvalConfig(Section):
     """Says when the model is evaluated, and how an evaluation samples and scores."""
 
     every: Count | None = None
-    """Evaluate every this many steps. Default: only before the first step and after the last, which always happens."""
+    """The number of steps between evaluations.
+
+    The run always evaluates before its first step and after its last. Default: no evaluations in between.
+    """
 
     patience: Count | None = None
     """Early stopping: finish the run after this many evaluations in a row that do not beat the best one.
@@ -50,10 +53,13 @@ class CheckpointConfig(Section):
     """Says how often checkpoints are saved, and which of them are kept."""
 
     every: Count | None = 50
-    """Save a checkpoint every this many steps. `null` turns saving by steps off."""
+    """The number of steps between checkpoints. With `null`, only `checkpoint.every_minutes` counts."""
 
     every_minutes: Annotated[float, Field(gt=0)] | None = 30
-    """Also save a checkpoint when this many minutes have passed since the last one. `null` turns saving by time off."""
+    """Also save a checkpoint when this many minutes have passed since the last one.
+
+    With `null`, only `checkpoint.every` counts.
+    """
 
     keep: Count = 2
     """How many of the newest checkpoints to keep. The checkpoint with the best evaluation is kept as well."""

@@ -1,6 +1,7 @@
 """Proves a load by its effect: the weights are filled with NaN beforehand, and none may be left afterwards.
 
 Names can't prove it, since vLLM fuses and derives weights, and a checksum covers only what was offered.
+vLLM's own checks of a reload are not used, as they miss packed copies and the layerwise reload.
 """
 
 import contextlib
