@@ -23,6 +23,9 @@ from grpo.types import TrainingSample, shared_length, zeros_of
 
 Samples = list[TrainingSample]
 
+_ENOUGH_FOR_A_CPU = 1408  # tokens in a micro-batch; more take more memory, and no less time
+_TOKENS_FOR_EACH_OF_THE_TRUNK = 8
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -159,6 +162,8 @@ class Packed(Packer):
         # A sample that is over the limit has a micro-batch to itself.
         pieces = [_Piece(min(piece.size, room), piece.samples) for piece in pieces]
         pieces.sort(key=lambda piece: -piece.size)
+        if self.device.type == "cpu":  # a group still stays whole, and a long trunk is seldom computed again
+            room = min(room, max(pieces[0].size, _ENOUGH_FOR_A_CPU, _TOKENS_FOR_EACH_OF_THE_TRUNK * trunk))
         fewest_rounds = math.ceil(sum(piece.size for piece in pieces) / (room * ranks))
         for rounds in itertools.count(fewest_rounds):
             batches = _dealt(pieces, rounds * ranks)

@@ -255,3 +255,12 @@ def test_a_system_prompt_that_all_groups_have_counts_once_in_a_micro_batch():
     groups = [[sample([1] * 1000 + [g], [e] * 10, [0.0] * 10, 1) for e in range(4)] for g in range(20)]
     [batch] = packing.Packed(torch.device("cpu"), torch.float32).plan(groups, 1740, 1)
     assert inputs_in_a_tree(batch) == 1740
+
+
+@pytest.mark.parametrize(
+    ("device", "completion", "sizes"), [("cpu", 60, [16, 16]), ("cpu", 250, [8] * 4), ("meta", 60, [32])]
+)
+def test_a_cpu_joins_groups_only_while_that_is_faster_and_keeps_each_whole(device, completion, sizes):
+    groups = [[sample([g] * 100, [e] * completion, [0.0] * completion, 1) for e in range(8)] for g in range(4)]
+    plan = packing.Packed(torch.device(device), torch.float32).plan(groups, 4096, 1)
+    assert list(map(len, plan)) == sizes
