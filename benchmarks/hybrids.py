@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import copy
 import os
 import random
 import time
@@ -85,7 +86,7 @@ def source_of(name, narrower):
 
     def load(dtype):
         torch.manual_seed(0)
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype).eval()
 
     tokenizer = SimpleNamespace(decode=str)  # only stop strings need one
     vision = Vision(name, None, None, None)

@@ -49,7 +49,7 @@ class Scoring:
         self._team = team
         replays = settings.config.replay_experts and source is not settings.teacher
         self._routing = root(_routing_to_replay) if replays else None
-        why_not_packed = root(partial(use_packed_attention, context=settings.context, forks=True))
+        why_not_packed = root(partial(use_packed_attention, context=settings.context))
         why_not_shared = team.size > 1 and why_not_for_teams(source, why_not_packed)
         if why_not_shared:  # its config did not tell, but a trial with its weights has
             raise not_for_teams(source, why_not_shared)

@@ -83,21 +83,7 @@ class Forks:
         row = inputs.squeeze(0).index_select(0, spread.places).index_fill_(0, spread.empty, 0)
         return convolution(row[None]).squeeze(0).index_select(0, spread.outputs)[None]
 
-    def tails(self, inputs: Tensor, tail: int) -> Tensor:
-        """Returns what a convolution would read before a token that followed each block: [blocks, tail, channels]."""
-        places = self._on_device(self._up_to(np.array(self._ends), tail))
-        return inputs[0, places].masked_fill_(places[..., None] == _NOWHERE, 0)
-
     def scan(self, scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
-        return self._scan(scan, inputs, wants_all_states=False)[0]
-
-    def scan_with_states(self, scan: Scan, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Also returns the state after each block, as [blocks, ...]. No block may be the whole prefix of another."""
-        outputs, states = self._scan(scan, inputs, wants_all_states=True)
-        return outputs, torch.stack([states[end] for end in self._ends])
-
-    def _scan(self, scan: Scan, inputs: Sequence[Tensor], wants_all_states: bool) -> tuple[Tensor, dict[int, Tensor]]:
-        """Returns the outputs, and the states by the place that they follow."""
         if scan.can_resume not in self._plans:
             self._plans[scan.can_resume] = self._plan(scan.can_resume)
         plan = self._plans[scan.can_resume]
@@ -109,16 +95,16 @@ class Forks:
         by_batch = zip(*(part.split(sizes) for part in gathered), strict=True)
 
         outputs = []
-        states: dict[int, Tensor] = {}
+        states: dict[int, Tensor] = {}  # by the place that they follow
         for batch, parts in zip(plan.batches, by_batch, strict=True):
             rows = [part.unflatten(0, (len(batch), -1)) for part in parts]
             before = torch.stack([states[stretch.after] for stretch in batch]) if batch[0].level else None
-            wants_state = wants_all_states or any(stretch.is_forked for stretch in batch)
+            wants_state = any(stretch.is_forked for stretch in batch)
             output, after = scan.run(rows, before, wants_state)
             outputs.append(output.flatten(0, 1))
             if after is not None:
                 states.update(zip((stretch.end for stretch in batch), after, strict=True))
-        return torch.cat(outputs).index_select(0, plan.outputs)[None], states
+        return torch.cat(outputs).index_select(0, plan.outputs)[None]
 
     @cached_property
     def _previous(self) -> Places:

@@ -5,8 +5,10 @@ families. There is no registry for those, as there is for attention. So a mixer 
 names bound to the `grpo_recurrence` argument of the model's call. Without that argument it runs as it always did.
 """
 
+import contextlib
 import importlib.util
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from types import FunctionType
@@ -23,6 +25,7 @@ from grpo.model.shape import layers_with_state
 
 _CONVOLUTION = "causal_conv1d_fn"
 _SCANS = ("torch_chunk_gated_delta_rule", "mamba2_chunk_scan", "mamba_selective_scan")
+_SMALL_CHUNK = 16
 
 
 def mixers_of(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -49,6 +52,21 @@ def open_mixers(model: PreTrainedModel) -> None:
 def own_output(mixer: Any, hidden_states: Tensor) -> Tensor:
     """Runs an opened mixer as transformers does, with a sequence in each row."""
     return mixer.grpo_own_forward(hidden_states)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def in_small_chunks(model: PreTrainedModel) -> Iterator[None]:
+    """Lets transformers' reference for Mamba 2 run on a few tokens. Padded to a real chunk, they take gigabytes."""
+    on_kernels = has_kernels("mamba_ssm", next(model.parameters()))
+    chunked: list[Any] = [mixer for mixer in mixers_of(model) if hasattr(mixer, "chunk_size") and not on_kernels]
+    sizes = {mixer: mixer.chunk_size for mixer in chunked}
+    try:
+        for mixer in chunked:
+            mixer.chunk_size = _SMALL_CHUNK
+        yield
+    finally:
+        for mixer, size in sizes.items():
+            mixer.chunk_size = size
 
 
 def _layers(model: PreTrainedModel) -> list[torch.nn.Module]:

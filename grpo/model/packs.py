@@ -24,6 +24,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 IMPLEMENTATION = "grpo_packed"
 _TRIALS = 4
 _PROBE_TOKENS = 12  # in a trial's prompt, and in each of its two completions
+_TINY = 1e-30  # a padding token may give only zeros, and then has no error
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
 
 
@@ -77,14 +78,10 @@ def own_attention(model: PreTrainedModel) -> Iterator[None]:
         set_attention(model, now)
 
 
-def use_packed_attention(model: PreTrainedModel, context: int, forks: bool = False) -> str | None:
-    """Switches the model to packs, or leaves it as it is and says why packs would get it wrong.
-
-    A hybrid model is switched only for a caller that `forks`: one that gives it a `grpo_recurrence`.
-    """
-    if not forks and is_hybrid(model.config):
-        return f"it has {min(layers_with_state(model.config))} layers"
-    return why_unsuited(model, context) or _switch_if_equal(model, context)
+def use_packed_attention(model: PreTrainedModel, context: int) -> str | None:
+    """Switches the model to packs, or leaves it as it is and says why packs would get it wrong."""
+    with mixers.in_small_chunks(model):
+        return why_unsuited(model, context) or _switch_if_equal(model, context)
 
 
 def why_unsuited(model: PreTrainedModel, context: int) -> str | None:
@@ -132,7 +129,7 @@ def _why_trials_fail(model: PreTrainedModel, context: int, trials: Tensor, expec
     except (TypeError, ValueError, RuntimeError, KeyError, AssertionError) as error:
         return f"a trial pack raised {type(error).__name__}: {error}"
     logits = torch.stack([logits for logits, _ in results])
-    errors = (logits - expected).norm(dim=2) / expected.norm(dim=2)  # [trials, tokens]
+    errors = (logits - expected).norm(dim=2) / expected.norm(dim=2).clamp(min=_TINY)  # [trials, tokens]
     # A fault shows in every trial. Rounding may spoil one, by sending a token of an MoE model to other experts.
     error_of_best_trial = errors.median(1).values.min()
 
@@ -162,7 +159,7 @@ def _comparing_mixers(model: PreTrainedModel) -> Iterator[dict[torch.nn.Module, 
         inputs = arguments[0] if arguments else named["hidden_states"]
         unpacked = torch.cat([inputs[:, :n], inputs[:, 2 * n :]], dim=1)
         expected = mixers.own_output(mixer, unpacked)[:, n:].float()
-        error = (output[:, 2 * n :] - expected).norm() / expected.norm().clamp(min=1e-30)
+        error = (output[:, 2 * n :] - expected).norm() / expected.norm().clamp(min=_TINY)
         errors.setdefault(mixer, []).append(error)
 
     with contextlib.ExitStack() as hooks:

@@ -57,7 +57,7 @@ class Scan(Protocol):
 
     @property
     def can_resume(self) -> bool:
-        """Says whether `run` can start from a state."""
+        """Says whether `run` is as fast from a state as from zeros, and its last state has a gradient."""
 
     def run(self, inputs: Sequence[Tensor], state: Tensor | None, wants_state: bool) -> Scanned:
         """Scans from a state for each row, or from zeros."""
@@ -149,7 +149,7 @@ class Mamba1:
         return not self.kernels  # `selective_scan_fn` takes no state, and the one that it gives has no gradient
 
     def run(self, inputs: Sequence[Tensor], state: Tensor | None, wants_state: bool) -> Scanned:
-        if self.kernels:
+        if self.kernels and state is None:
             query, key, value, rate = (part.float().mT for part in inputs)
             scan = self.kernels["mamba_selective_scan"]
             outputs, state = scan(value, rate, self.log_decay, key, query, return_last_state=True)
@@ -162,7 +162,7 @@ class Mamba1:
         return torch.cat(read, dim=1), state
 
     def step(self, inputs: Sequence[Tensor], state: Tensor) -> Tensor:
-        output, after = Mamba1(self.log_decay, None).run(inputs, state, wants_state=True)
+        output, after = self.run(inputs, state, wants_state=True)
         assert after is not None
         state.copy_(after)
         return output

@@ -29,11 +29,12 @@ from tests.support.narrowed import CHOICES, SCHEMA, STOPS, after_a_choice, allow
 
 REQUEST = Request([tiny.BOS, 40, 41, 42], samples=4, max_new_tokens=12, temperature=1.0, stop_ids=frozenset(), seed=7)
 ROUNDING = 2e-3
-OTHERS = {"padded": "lfm2", "windowed": "gemma2"}
+OTHERS = {"padded": "llama4_text", "hybrid": "lfm2", "windowed": "gemma2"}
 KINDS = [
     "continuous",
     "padded",
     "windowed",
+    "hybrid",
     "scripted",
     pytest.param("vllm", marks=real_vllm.MARKS),
     pytest.param("cuda", marks=pytest.mark.cuda),

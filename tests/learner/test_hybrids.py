@@ -79,7 +79,7 @@ def test_compiled_layers_follow_each_pack(tmp_path):
 
 def test_a_shared_prompt_is_scanned_once(monkeypatch):
     model = hybrids.model("qwen3_5")
-    assert use_packed_attention(model, 128, forks=True) is None
+    assert use_packed_attention(model, 128) is None
     shapes = []
     run = scans.DeltaRule.run
     monkeypatch.setattr(scans.DeltaRule, "run", lambda *given: shapes.append(given[1][0].shape[:2]) or run(*given))
@@ -90,9 +90,7 @@ def test_a_shared_prompt_is_scanned_once(monkeypatch):
 
 @pytest.mark.parametrize("name", hybrids.NAMES)
 def test_no_hybrid_fails_the_trial_by_rounding_in_bfloat16(name):
-    assert [use_packed_attention(hybrids.model(name, seed).bfloat16(), 64, forks=True) for seed in range(2)] == [
-        None
-    ] * 2
+    assert [use_packed_attention(hybrids.model(name, seed).bfloat16(), 64) for seed in range(2)] == [None] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -101,7 +99,7 @@ def test_the_trial_finds_a_kernel_that_ignores_the_state_that_it_is_given(monkey
     run = getattr(scans, scan).run
     monkeypatch.setattr(getattr(scans, scan), "run", lambda self, inputs, _, wants: run(self, inputs, None, wants))
     model = hybrids.model(name).to(dtype)
-    assert "prompt's state" in use_packed_attention(model, 64, forks=True)
+    assert "prompt's state" in use_packed_attention(model, 64)
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -110,7 +108,7 @@ def test_the_trial_finds_a_convolution_that_reads_the_neighbouring_completion(mo
         return convolution(torch.nn.functional.pad(inputs, (0, 0, convolution.tail, 0)))
 
     monkeypatch.setattr(forks.Forks, "convolve", along_the_row)
-    assert "prompt's state" in use_packed_attention(hybrids.model("lfm2"), 64, forks=True)
+    assert "prompt's state" in use_packed_attention(hybrids.model("lfm2"), 64)
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ def test_a_plan_has_each_sample_once_and_as_many_micro_batches_for_each_rank(row
 def test_ranks_get_like_shares_of_the_tokens():
     lengths = enumerate((400, 100, 100, 100, 100))
     groups = [[sample([g] * 10, [e] * n, [0.0] * n, 1) for e in range(4)] for g, n in lengths]
-    plan = packing.Packed(torch.device("cpu"), torch.float32).plan(groups, 10_000, 2)
+    plan = packing.Packed(torch.device("meta"), torch.float32).plan(groups, 10_000, 2)
     first, second = (sum(sum(s.loss_mask) for s in batch) for batch in plan)
     assert first == second
 

@@ -16,7 +16,7 @@ from grpo.generator.vllm.memory import Served, ServerMemory, tensor_parallel_siz
 from grpo.learner.memory import Memory
 from grpo.model import hardware
 from grpo.model.placement import ALONE, Devices, Kind, Placement
-from grpo.model.shape import cached_per_token
+from grpo.model.shape import cached_per_token, recurrent_shape
 from grpo.model.source import Source
 from grpo.orchestrator.limits import context_parallel_needs
 from grpo.orchestrator.model_setup import learner_settings
@@ -51,7 +51,9 @@ def show_memory(config: Config, source: Source, context: int, kind: Kind, placem
     if _has_an_agent_of_any_length(config):
         log.info(f"  That is for calls of {context:,} tokens. If the agent's are shorter, set agent.max_context.")
     log.info("  To plan for other hardware, add --gpus, as in --gpus 16xH100.")
-    episode_cache = dtype_here.itemsize * cached_per_token(source.config) * context
+    recurrent = recurrent_shape(source.config)
+    episode_state = torch.float32.itemsize * recurrent.layers * recurrent.heads * recurrent.head_size
+    episode_cache = dtype_here.itemsize * cached_per_token(source.config) * context + episode_state
     needed = _needed_by_one_rank(here, config, episode_cache, kind, placement)
     return _show_fit(here, needed, config, context, placement)
 

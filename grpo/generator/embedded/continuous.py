@@ -1,6 +1,7 @@
 """Samples with continuous batching: groups join at any time, and a finished sequence leaves at once.
 
 This file runs the model. kv_cache.py says where its keys and values are, and prefill.py and decoding.py read them.
+states.py adds the recurrent states of a hybrid model.
 """
 
 import itertools
@@ -93,8 +94,9 @@ class ContinuousBatch:
         inputs = {"input_ids": torch.tensor([pack.token_ids]).to(model.device), "position_ids": positions[None]}
         ends = (lengths.cumsum(0) - 1).to(model.device)  # each prompt's last place in the pack
         recording = Recording(self._routing)
+        layout = {"grpo_attention": attention, "grpo_recurrence": self.cache.prefilling(placements)}
         with self._tower.showing(model, pack.media, inputs | recording.arguments, attention) as shown:
-            logits = model(**shown, logits_to_keep=ends, use_cache=False, grpo_attention=attention).logits[0]
+            logits = model(**shown, **layout, logits_to_keep=ends, use_cache=False).logits[0]
 
         entries = iter(recording.entries())
         for placement, length in zip(placements, attention.lengths, strict=True):
@@ -115,7 +117,8 @@ class ContinuousBatch:
             return
         step = DecodingStep(self.cache, going, self._model.dtype)
         recording = Recording(self._routing)
-        output = self._model(**step.inputs, **recording.arguments, use_cache=False, grpo_attention=step)
+        layout = {"grpo_attention": step, "grpo_recurrence": self.cache.decoding(step.going)}
+        output = self._model(**step.inputs, **layout, **recording.arguments, use_cache=False)
         for sequence, entry in zip(step.going, recording.entries(), strict=False):
             sequence.experts.append(entry)
         extend(step.going, output.logits[:, 0])

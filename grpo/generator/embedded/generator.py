@@ -22,6 +22,7 @@ from grpo.generator.embedded.kv_cache import KVCache
 from grpo.generator.embedded.linear import copy_weights, prepack
 from grpo.generator.embedded.padded import PaddedBatch, recurrent_state_bytes
 from grpo.generator.embedded.sampling import Sequence
+from grpo.generator.embedded.states import HybridCache, state_bytes
 from grpo.generator.grammars import Grammars
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.model.expert_choices import RoutingShape
@@ -31,7 +32,7 @@ from grpo.model.head import has_float32_head, use_float32_head
 from grpo.model.packs import use_packed_attention
 from grpo.model.placement import Devices
 from grpo.model.routing import open_routers
-from grpo.model.shape import cached_per_token
+from grpo.model.shape import cached_per_token, is_hybrid
 from grpo.model.source import Source
 from grpo.model.tower import Tower
 from grpo.model.weights import WeightStream
@@ -243,17 +244,25 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     routing = RoutingShape.of(model.config) if capacity.records_experts else None
     if routing and open_routers(model, routing):  # the learner warns, with this reason
         routing = None
-    weights = model.get_memory_footprint()
     if reason := use_packed_attention(model, context):
         log.info("The generator samples in padded batches, which is slower: %s.", reason)
         row_bytes = recurrent_state_bytes(model) + token_bytes * context
-        slots = slot_count(devices, weights, capacity, capacity.width * row_bytes)
+        slots = slot_count(devices, model.get_memory_footprint(), capacity, capacity.width * row_bytes)
         return model, PaddedBatch(model, Tower(source, model), slots, routing)
-    length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
-    slot_bytes = token_bytes * length
-    slots = slot_count(devices, weights, capacity, slot_bytes)
-    kept = kept_tokens(devices, weights, capacity, slots * slot_bytes, token_bytes)
-    cache = KVCache(slots, length, kept, model.device)
+    cache = _new_cache(model, devices, capacity, token_bytes)
     batch = ContinuousBatch(model, Tower(source, model), cache, capacity.reuses_prefixes, routing)
     prepack(model)
     return model, batch
+
+
+def _new_cache(model: PreTrainedModel, devices: Devices, capacity: Capacity, token_bytes: int) -> KVCache:
+    weights = model.get_memory_footprint()
+    length = capacity.prompt_tokens + capacity.width * capacity.new_tokens
+    slot_bytes = token_bytes * length
+    if is_hybrid(model.config):
+        # Each sequence has a state, and a free slot may keep one.
+        slots = slot_count(devices, weights, capacity, slot_bytes + (capacity.width + 1) * state_bytes(model))
+        return HybridCache(slots, capacity.width, length, model.device)
+    slots = slot_count(devices, weights, capacity, slot_bytes)
+    kept = kept_tokens(devices, weights, capacity, slots * slot_bytes, token_bytes)
+    return KVCache(slots, length, kept, model.device)

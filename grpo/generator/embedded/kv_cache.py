@@ -18,6 +18,7 @@ from grpo.generator.embedded.prefix_tree import Parts, PrefixTree, Stretch, Toke
 from grpo.generator.embedded.sampling import Sequence
 from grpo.generator.protocol import Session
 from grpo.media import Media
+from grpo.model.scans import Recurrence
 
 # The owner of an entry is a sequence's index in its group, or one of these two.
 PROMPT = -1
@@ -139,6 +140,14 @@ class KVCache:
             self._parts[number] = pad(part, (0, 0, 0, columns - self._columns, 0, 0, 0, rows - self._rows))
         self._rows = rows
         self._columns = columns
+
+    def prefilling(self, placements: list[Placement]) -> Recurrence | None:
+        """Returns what a hybrid model's other layers follow in the prefill of these groups."""
+        return None
+
+    def decoding(self, going: list[Sequence]) -> Recurrence | None:
+        """Returns what a hybrid model's other layers follow in a step of these sequences, which are all that go on."""
+        return None
 
     def copy_known(self, placement: Placement, layer: int) -> None:
         """Copies one layer of the known entries that are not in place."""

@@ -1,0 +1,117 @@
+"""A hybrid model in the embedded generator's continuous batch, against the naive reference."""
+
+import random
+
+import pytest
+import torch
+
+from grpo.generator.embedded.budget import Capacity
+from grpo.generator.embedded.continuous import ContinuousBatch
+from grpo.generator.embedded.generator import _prepare
+from grpo.generator.embedded.linear import copy_weights
+from grpo.generator.embedded.sampling import Sequence
+from grpo.generator.embedded.states import state_bytes
+from grpo.generator.protocol import Request, Session
+from grpo.model.placement import Devices
+from grpo.model.source import Source
+from grpo.model.weights import WeightStream
+from tests.support import families, hybrids, naive
+from tests.support.hybrids import kernels  # noqa: F401
+
+
+class Served:
+    """Drives the batch as the generator's thread does, and notes how many tokens each pass reads."""
+
+    def __init__(self, folder, slots=3):
+        self.reference = naive.load(folder)
+        self.model, self.batch = _prepare(
+            Source.open(str(folder)), torch.float32, Devices(), Capacity(100, 9, 3, slots)
+        )
+        assert isinstance(self.batch, ContinuousBatch)
+        self.read = []
+        embeddings = self.model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, given: self.read.append(given[0].numel()))
+
+    @torch.inference_mode()
+    def advance(self, *joining):
+        self.batch.advance(list(joining))
+
+    def finish(self, *joining):
+        self.advance(*joining)
+        while self.batch.busy:
+            self.advance()
+
+    def assert_right(self, *groups):
+        for sequence in (one for group in groups for one in group):
+            expected = naive.logprobs(self.reference, sequence.request.prompt_ids, sequence.token_ids)
+            assert sequence.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def tokens(count):
+    return random.Random(count).choices(range(4, 250), k=count)
+
+
+def group(prompt, new_tokens, session=None):
+    """Returns a sequence for each entry of `new_tokens`."""
+    requests = [Request(prompt, 1, count, 1.0, frozenset(), seed=0, session=session) for count in new_tokens]
+    return [Sequence(request, random.Random(seed), str) for seed, request in enumerate(requests)]
+
+
+def next_prompt(sequence):
+    return sequence.request.prompt_ids + sequence.token_ids + tokens(2)
+
+
+@hybrids.WITH_AND_WITHOUT_KERNELS
+def test_groups_join_and_leave_at_any_time_and_each_prompt_is_read_once(tmp_path, name, kernels):  # noqa: F811
+    served = Served(hybrids.save(tmp_path, name))
+    session = Session()
+    first = group(tokens(70), [9, 2, 5])
+    short = group(tokens(1), [3, 1])
+    late = group(tokens(70)[:40], [4, 7, 6])
+    turn = group(tokens(5), [3], session)
+    served.advance(first, short)
+    served.advance()
+    served.advance(late)
+    served.advance()
+    late[1].abandoned = True
+    served.finish(turn)
+    assert served.read[:5] == [71, 4, 40, 6, 5]
+
+    served.read.clear()
+    next_turn = group(next_prompt(turn[0]), [3, 2], session)
+    served.finish(group(tokens(4), [2]), next_turn)
+    assert served.read[0] == 4 + 3  # the last sampled token, and the two new ones
+    served.assert_right(first, short, late, turn, next_turn)
+
+
+@pytest.mark.parametrize("change", ["an earlier token", "a shorter history", "weights", "the slot", "a group"])
+def test_a_turn_starts_anew_unless_the_very_state_before_it_is_there(tmp_path, change):
+    served = Served(hybrids.save(tmp_path, "qwen3_5"), slots=1)
+    session = Session()
+    turn = group(tokens(6), [4, 4] if change == "a group" else [4], session)
+    served.finish(turn)
+    prompt = next_prompt(turn[0])
+    if change == "an earlier token":
+        prompt[7] = 3
+    if change == "a shorter history":
+        del prompt[9:]
+    if change == "weights":
+        served.reference = hybrids.model("qwen3_5", seed=1)
+        copy_weights(WeightStream.of(served.reference), served.model)
+        served.batch.cache.forget()
+    if change == "the slot":
+        served.finish(group(tokens(9), [1], Session()))
+    served.read.clear()
+    next_turn = group(prompt, [3], session)
+    served.finish(next_turn)
+    assert served.read[0] == len(prompt)
+    served.assert_right(next_turn)
+
+
+def test_a_model_with_no_attention_samples_and_its_state_is_counted(tmp_path):
+    served = Served(families.save(tmp_path, "granitemoehybrid", layer_types=["mamba"] * 2))
+    sampled = group(tokens(6), [4, 2])
+    served.finish(sampled)
+    served.assert_right(sampled)
+    tail = 3 * (128 + 2 * 16)
+    assert state_bytes(served.model) == 2 * 4 * (tail + 4 * 32 * 16)
