@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from grpo.config.root import Config
     from grpo.orchestrator.lifecycle import Result, train, train_async
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Config", "InputError", "Result", "RunError", "__version__", "load_config", "train", "train_async"]
 
 
