@@ -1,6 +1,7 @@
 """Writes other people's data sets as a user would have them, for benchmarks/real_tasks.py.
 
-It needs `pip install codespell reasoning-gym if-verifiable`, and downloads the source of probablepeople with pip.
+`names`, which the first tutorial uses, needs only pip, with which it downloads the source of probablepeople. The others
+need `pip install codespell reasoning-gym if-verifiable`.
 """
 
 import argparse
@@ -67,15 +68,25 @@ def instructions():
     return rows
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    (folder := parser.parse_args().folder).mkdir(parents=True, exist_ok=True)
-    for make in (spelling, sums):
-        with (folder / f"{make.__name__}.csv").open("w", newline="", encoding="utf-8") as file:
-            rows = make()
+FILES = {"spelling.csv": spelling, "sums.csv": sums, "names.jsonl": names, "instructions.jsonl": instructions}
+
+
+def write(rows, path):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        if path.suffix == ".csv":
             writer = csv.DictWriter(file, rows[0].keys())
             writer.writeheader()
             writer.writerows(rows)
-    for make in (names, instructions):
-        (folder / f"{make.__name__}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in make()))
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("only", nargs="?", choices=[Path(name).stem for name in FILES], help="by default, all")
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name, make in FILES.items():
+        if options.only in (None, Path(name).stem):
+            write(make(), options.folder / name)

@@ -8,7 +8,10 @@ import tomllib
 from pathlib import Path
 
 import grpo
+from benchmarks import public_data
 from grpo import main
+from grpo.config.files import load_settings
+from tests.manual.pages import sections
 from tests.support.forked import Forked
 from tests.support.libraries import python_of
 from tests.support.project import ROOT
@@ -17,6 +20,7 @@ DOCS = ROOT / "docs"
 HUB_MODEL = re.compile(r"(?:HuggingFaceTB|Qwen)/[\w.-]+")
 # A random model earns nothing, so flat groups are kept.
 SHORT = [
+    "learner.steps=2",
     "learner.groups_per_step=2",
     "rollout.group_size=2",
     "rollout.max_new_tokens=4",
@@ -26,62 +30,112 @@ SHORT = [
 ]
 
 
-def blocks(page):
-    """Returns each block's language, the file that it is to be saved as, and its text."""
-    found = re.findall(r'^```(\w*)(?: title="(.*?)")?\n(.*?)^```', page.read_text(), re.MULTILINE | re.DOTALL)
-    return [
-        (language, title or "".join(re.findall(r"\A# (\S+\.\w+)\n", text)), text) for language, title, text in found
-    ]
-
-
 class Reader:
+    """Starts in an empty folder, so a page must bring every file that it needs."""
+
     def __init__(self, project, models, judge_url):
-        self.judge_url = judge_url
-        self.project, self.folder, self.models = project, project.folder, models
+        self.project = project
+        self.folder = project.folder
+        self.models = models
+        self.overrides = list(SHORT)
+        self.edits = {  # to the files of a page
+            "http://127.0.0.1:8001/v1": judge_url,
+            "trl-lib/ultrafeedback-prompt": "chats",
+            "on_step=": f"{SHORT}, on_step=",
+        }
+        self._printed = ""  # by the last block of commands
 
     def tiny(self, name):
         return str(self.models["vision" if "VL" in name else "text"])
 
     def with_tiny_models(self, text):
-        text = text.replace("http://127.0.0.1:8001/v1", self.judge_url)
         return HUB_MODEL.sub(lambda match: self.tiny(match[0]), text)
 
-    def save_files(self, page):
-        for _, name, text in blocks(page):
-            if name:
-                (self.folder / name).write_text(self.with_tiny_models(text))
-
     def follow(self, page):
-        self.save_files(page)
-        for language, name, text in blocks(page):
-            if language == "sh":
-                for line in text.replace("\\\n", "").splitlines():
-                    words = shlex.split(self.with_tiny_models(line), comments=True)
-                    self.command([word for word in words if not re.fullmatch(r"GRPO_\w+=\d+", word)])
-            elif not name:
-                assert language == "python", f"nothing runs this block:\n{text}"
-                self.script(text)
+        """Runs all of a tutorial. Of a how-to, it runs the first example, and each later one that has its own files.
 
-    def command(self, words):
-        """Runs grpo's commands. Those that need a cluster, a GPU or a new environment are only checked."""
+        A how-to's other commands are variations, of which only the arguments and the configs are checked.
+        """
+        of_the_page = sections(page)
+        assert of_the_page, "the page has no example"
+        for blocks in of_the_page:
+            is_an_example = blocks is of_the_page[0] or any(block.file for block in blocks)
+            for block in blocks:
+                self._read(block, runs=is_an_example or page.parent.name != "how-to")
+
+    def _read(self, block, runs):
+        if block.file:
+            self._save(block)
+        elif block.language == "sh":
+            self._printed = ""
+            for line in block.text.replace("\\\n", "").splitlines():
+                words = shlex.split(self.with_tiny_models(line), comments=True)
+                words = [word for word in words if not re.fullmatch(r"GRPO_\w+=\d+", word)]
+                if words and not (runs and self._has_run(words)):
+                    self._check(words)
+        elif block.title == "It prints":
+            assert block.lines_missing_from(self._printed) == [], self._printed
+        else:
+            assert block.title, f"this block is no file, no command and no output:\n{block.text}"
+
+    def _save(self, block):
+        text = self.with_tiny_models(block.text)
+        for old, new in self.edits.items():
+            text = text.replace(old, new)
+        (self.folder / block.file).write_text(text)
+        if block.language == "python":
+            compile(text, block.file, "exec")
+
+    def _has_run(self, words):
+        """Runs the command, unless it needs a cluster, a GPU, a download or a new environment."""
         match words:
-            case ["grpo", "train", "--config", config, "workers.ray=auto"]:
-                grpo.load_config(self.folder / config, ["workers.ray=auto"])
-            case ["launch/ray.sh", "head" | "join", address]:
-                grpo.load_config(self.folder / "task.yaml", [f"workers.ray={address}"])
-            case ["ray", "get-auth-token", "--generate"]:
-                assert " ".join(words) in (ROOT / "launch/ray.sh").read_text()
+            case ["grpo", *arguments] if "workers.ray=auto" in arguments or "--gpus" in arguments:
+                return False  # other tests start a Ray cluster, and tests/plan/ makes the manual's plans
             case ["grpo", "dashboard", *arguments]:
                 self.project.grpo("dashboard", *arguments)
                 self.project.wait_for(lambda: "Ctrl-C ends it" in self.project.output)
                 self.project.process.send_signal(signal.SIGINT)
                 self.project.expect(130)
             case ["grpo", command, "--sample", "--config", config]:
-                self.grpo(command, "--sample", "--config", config, *self.shortened(config, []))
+                self._grpo(command, "--sample", "--config", config, *self.shortened(config, []))
             case ["grpo", command, "--config", config, *overrides]:
-                self.grpo(command, "--config", config, *self.shortened(config, overrides))
+                self._grpo(command, "--config", config, *self.shortened(config, overrides))
             case ["grpo", *arguments]:
-                self.grpo(*arguments)
+                self._grpo(*arguments)
+            case ["python", script]:
+                offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(self.folder)}
+                self.project.process = Forked([script], self.folder, self.folder / "output", offline)
+                self.project.expect(0, hard_exit=True)  # a fork does not run Python's exit handlers
+            case _:
+                return False
+        self._printed += self.project.output
+        return True
+
+    def _grpo(self, *arguments):
+        self.project.grpo(*arguments)
+        self.project.expect(0)
+        assert "Traceback" not in self.project.output
+
+    def shortened(self, config, overrides):
+        is_bundled = not config.endswith(".yaml")
+        model = [f"model.name={self.tiny(grpo.load_config(config).model.name)}"] if is_bundled else []
+        data = ["data.train=gsm8k", "data.eval.test.path=gsm8k"] if config == "gsm8k" else []
+        return [*model, *data, *overrides, *self.overrides]
+
+    def _check(self, words):
+        """Checks a command that is not run. Where later commands need its result, this puts a stand-in in place."""
+        match words:
+            case ["grpo", *arguments]:
+                _, options = main._parse(arguments)
+                if "config" in options:
+                    self._load(options.config, options.overrides)
+            case ["python", "benchmarks/public_data.py", ".", "names"]:
+                assert "names.jsonl" in public_data.FILES
+                self._write_names()
+            case ["launch/ray.sh", "head" | "join", address]:
+                self._load("quickstart", [f"workers.ray={address}"])
+            case ["ray", "get-auth-token", "--generate"]:
+                assert " ".join(words) in (ROOT / "launch/ray.sh").read_text()
             case ["pip", "install", *arguments]:
                 project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
                 extras = project["optional-dependencies"]
@@ -99,34 +153,25 @@ class Reader:
                 assert (self.folder / model / "model.safetensors").exists()
             case ["sbatch", *rest]:
                 of_slurm = r"--(nodes|gpus-per-node)=\d+|--partition=\w+|--exclusive|--no-kill|:"
-                self.command([word for word in rest if not re.fullmatch(of_slurm, word)])
+                self._check([word for word in rest if not re.fullmatch(of_slurm, word)])
             case [script, config, *overrides] if script.startswith("launch/"):
                 assert (ROOT / script).is_file()
-                grpo.load_config(self.folder / config, overrides)
+                self._load(config, overrides)
             case ["docker", "build", "-t", "grpo", "."]:
                 assert (ROOT / "Dockerfile").is_file()
             case ["docker", "run", *rest]:
                 _, options = main._parse(rest[rest.index("grpo") + 1 :])
                 assert f"$PWD:/work/{Path(options.config).parent}:ro" in rest
-                grpo.load_config(self.folder / Path(options.config).name)
             case _:
                 raise AssertionError(f"nothing runs or checks {words}")
 
-    def grpo(self, *arguments):
-        self.project.grpo(*arguments)
-        self.project.expect(0)
-        assert "Traceback" not in self.project.output
+    def _load(self, config, overrides):
+        load_settings(self.folder / config if config.endswith(".yaml") else config, overrides)
 
-    def shortened(self, config, overrides):
-        """Returns the overrides for two steps, or for three where the page goes on with a run."""
-        goes_on = "learner.steps=20" in overrides
-        model = [] if config.endswith(".yaml") else [f"model.name={self.tiny(grpo.load_config(config).model.name)}"]
-        data = ["data.train=gsm8k", "data.eval.test.path=gsm8k"] * (config == "gsm8k")
-        return [*model, *data, *overrides, *SHORT, f"learner.steps={2 + goes_on}"]
-
-    def script(self, text):
-        text = self.with_tiny_models(text).replace("trl-lib/ultrafeedback-prompt", "chats")
-        (self.folder / "script.py").write_text(text.replace("on_step=", f"{[*SHORT, 'learner.steps=2']}, on_step="))
-        offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(self.folder)}
-        self.project.process = Forked(["script.py"], self.folder, self.folder / "output", offline)
-        self.project.expect(0, "{'step': 2, 'reward': ")
+    def _write_names(self):
+        names = [(given, surname) for given in ("Ada", "Kurt", "Emmy", "Alan") for surname in ("Rice", "Wu", "Bell")]
+        rows = [
+            {"name": f"{given} {surname}", "parts": {"GivenName": given, "Surname": surname}}
+            for given, surname in names
+        ]
+        public_data.write(rows, self.folder / "names.jsonl")

@@ -1,20 +1,17 @@
-"""Every block of the tutorials and how-to pages runs, and so does every example."""
+"""The examples of the tutorials and the how-to pages run, and so does each folder of examples/."""
 
-import contextlib
 import json
 import re
 
 import pytest
-from PIL import Image
 
 import grpo
-from grpo.commands.init import init
-from tests.manual.reader import DOCS, SHORT, Reader, blocks
+from tests.manual.reader import DOCS, Reader
 from tests.support import judge, templates, tiny, vision
 from tests.support.project import ROOT, read_lines
 
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("tutorials/*.md")), *sorted(DOCS.glob("how-to/*.md"))]
-FIRST_RUN = DOCS / "tutorials" / "first-run.md"
+SHELL_AGENT = DOCS / "how-to" / "shell-agent.md"
 DOCUMENTED = set(re.findall(r"`(\w+|pass@\d)`", (DOCS / "reference" / "metrics.md").read_text()))
 
 
@@ -29,13 +26,12 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def reader(project, models):
-    """It has stand-ins for the Hub's data sets and for a judge, and the reader's own picture."""
+    """It has stand-ins for the Hub's data sets and for a judge."""
     sum_ = {"question": "What is 1 + 1?", "answer": "So.\n#### 2"}
     chat = {"prompt": [{"role": "user", "content": "Hi"}]}
     for name, row in {"gsm8k/main/train": sum_, "gsm8k/main/test": sum_, "chats/train": chat}.items():
         (file := project.folder / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(row))
-    Image.new("RGB", (40, 40)).save(project.folder / "three.png")
     with judge.serving() as (judge_url, _):
         yield Reader(project, models, judge_url)
 
@@ -49,18 +45,27 @@ def assert_metrics_are_documented(folder):
 
 
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != SHELL_AGENT], ids=lambda page: page.stem)
 def test_a_page_runs_from_top_to_bottom(reader, page):
-    if page.parent.name == "how-to":  # its reader has been through the first run
-        reader.save_files(FIRST_RUN)
-        reader.save_files(DOCS / "how-to" / "environment.md")
-        with contextlib.chdir(reader.folder):
-            init("train.csv", "task", [f"model.name={reader.tiny('')}"])
-            if "runs/task" in page.read_text():
-                grpo.train("task.yaml", [*SHORT, "learner.steps=2"])
-    assert blocks(page)
     reader.follow(page)
     assert_metrics_are_documented(reader.folder)
+
+
+@pytest.mark.timeout(400)
+def test_the_shell_agent_runs_a_command_and_is_paid_for_the_right_number(reader):
+    """The schemas leave a random model only one command and one number, which is right for the first row."""
+    reader.edits['{"type": "string"}'] = '{"enum": ["wc -l < numbers.txt"]}'
+    reader.edits['{"type": "integer"}'] = '{"enum": [3]}'
+    reader.overrides += ["learner.steps=1", "rollout.max_new_tokens=160", "data.shuffle=false"]
+    reader.overrides += ["agent.max_context=4096", "rollout.max_staleness=0"]  # it has a token for each byte
+    reader.follow(SHELL_AGENT)
+
+    episodes = read_lines(reader.folder / "runs/shell/episodes/step-000001.jsonl")
+    results = set()
+    for episode in episodes:
+        output = next(message["content"] for message in episode["completion"] if message["role"] == "tool")
+        results.add((episode["prompt_id"], output.strip(), episode["reward"]))
+    assert results == {(0, "3", 1), (1, "4", 0)}
 
 
 @pytest.mark.parametrize("folder", sorted(ROOT.glob("examples/*/")), ids=lambda folder: folder.name)

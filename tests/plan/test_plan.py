@@ -14,6 +14,7 @@ from grpo.commands.plan.workload import Workload
 from grpo.commands.split import split
 from grpo.config.files import load_settings
 from grpo.model.placement import place
+from tests.manual.pages import sections
 from tests.support import families, published, tiny
 from tests.support.project import ROOT
 
@@ -83,15 +84,19 @@ def test_a_recipe_fits_its_gpus_at_32768_tokens_with_its_generators(recipe, gpus
     )
 
 
-def test_the_manuals_plan_is_what_the_command_prints(capsys, tmp_path):
-    plan("8xH100", "qwen3-8b", [f"model.name={SMALL}"])
-    printed = capsys.readouterr().out.replace(f"{tmp_path}/", "").replace(f" model.name={SMALL}", "")
-    shown = re.search(r'```text title="It prints"\n(.*?)```', (ROOT / "docs/how-to/plan.md").read_text(), re.DOTALL)[1]
+def test_the_manuals_plan_and_refusal_are_what_the_command_prints(capsys, tmp_path):
+    page = sections(ROOT / "docs/how-to/plan.md")
+    shown = {block.file or block.title: block.text for blocks in page for block in blocks}
+    (tmp_path / "large.yaml").write_text(shown["large.yaml"])
 
-    def without_estimates(text):  # which move a little with each release of torch and transformers
-        return re.sub(r"~[\d,.]+", "~", text)
+    def comparable(text):  # the estimates move a little with each release of torch and transformers
+        return re.sub(r"(~|estimated )[\d,.]+", "~", text.replace(f"{tmp_path}/", "")).split()
 
-    assert without_estimates(printed) == without_estimates(shown)
+    plan("32xH100", "large.yaml", [])
+    assert comparable(capsys.readouterr().out) == comparable(shown["The plan"])
+    with pytest.raises(InputError) as refusal:
+        plan("4xH100", "large.yaml", [])
+    assert comparable(f"Error: {refusal.value}") == comparable(shown["The refusal"])
 
 
 def test_the_command_needs_no_data_or_tokenizer_and_exits_with_2_if_nothing_fits(project, tmp_path, monkeypatch):
