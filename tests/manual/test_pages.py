@@ -63,7 +63,7 @@ def test_the_shell_agent_runs_a_command_and_is_paid_for_the_right_number(reader)
     episodes = read_lines(reader.folder / "runs/shell/episodes/step-000001.jsonl")
     results = set()
     for episode in episodes:
-        output = next(message["content"] for message in episode["completion"] if message["role"] == "tool")
+        output = next(message["content"] for message in episode["turns"] if message["role"] == "tool")
         results.add((episode["prompt_id"], output.strip(), episode["reward"]))
     assert results == {(0, "3", 1), (1, "4", 0)}
 
