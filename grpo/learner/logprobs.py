@@ -39,7 +39,7 @@ class Scaling:
         logits = product.float()
         if self.cap:
             return logits.mul(self.scale / self.cap).tanh_().mul_(self.cap / self.temperature)
-        return logits * (self.scale / self.temperature)
+        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
 
     def less(self, product: Tensor, offsets: Tensor) -> Tensor:
         """Returns the logits less each row's offset, in float32. Without a cap, that is one pass over them."""
@@ -68,14 +68,12 @@ def _targets_in(part: slice, logits: Tensor, targets: Tensor) -> tuple[Tensor, T
     return columns[:, None], (columns == offsets)[:, None]
 
 
-def _below_their_peak(product: Tensor, part: slice, scaling: Scaling, masks: Masks | None) -> tuple[Tensor, Tensor]:
-    """Returns a chunk's logits less each row's largest allowed one, as [tokens, chunk], and that one, as [tokens]."""
-    if not masks:
-        peak = scaling(product.amax(1))
-        return scaling.less(product, peak), peak
-    logits = scaling(product).masked_fill_(masks.forbidden(part.start, product.shape[1]), _FORBIDDEN)
-    peak = logits.amax(1)
-    return logits.sub_(peak[:, None]), peak
+def _normaliser_and_mean(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each row's log-sum-exp, and its mean under its softmax. It writes one tensor of their size."""
+    probabilities = logits.softmax(1)
+    normaliser = logits.amax(1) - probabilities.amax(1).log()
+    mean = probabilities[:, None] @ logits[:, None].mT  # [tokens, 1, 1]
+    return normaliser, mean.flatten()
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -107,13 +105,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 ctx.kept[part.start] = product
             columns, here = _targets_in(part, product, targets)
             chosen = torch.where(here, product.gather(1, columns), chosen)
-            logits, peak = _below_their_peak(product, part, scaling, masks)
-            masses = logits.exp()
-            total = masses.sum(1)
-            normalisers[index] = peak + total.log()
-            means[index] = peak + masses.mul_(logits).sum(1) / total
+            logits = scaling(product)
+            if masks:
+                logits = logits.masked_fill(masks.forbidden(part.start, product.shape[1]), _FORBIDDEN)
+            normalisers[index], means[index] = _normaliser_and_mean(logits)
         normaliser = normalisers.logsumexp(0)  # [tokens]
-        entropy = normaliser - (normalisers.softmax(0) * means).sum(0)
+        entropy = (normaliser - (normalisers.softmax(0) * means).sum(0)).clamp(min=0)
         ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
         ctx.scaling = scaling
         ctx.masks = masks
@@ -124,7 +121,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser = ctx.saved_tensors
         scaling: Scaling = ctx.scaling
-        factor = outer[0][:, None] * (scaling.scale / scaling.temperature)  # [tokens, 1]
+        # Each token's factor goes into the small tensors, which spares a pass over the logits.
+        factor = outer[0][:, None] * -(scaling.scale / scaling.temperature)  # [tokens, 1]
+        scaled_hidden = (hidden * factor).to(hidden.dtype)
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
@@ -133,23 +132,23 @@ class _ChunkedLogprobs(torch.autograd.Function):
             if product is None:
                 product = _product(hidden, weight, bias, part, scaling)
             columns, here = _targets_in(part, product, targets)
-            gradient = scaling.less(product, normaliser).exp_()  # so far, each token's probability
+            logprobs = scaling.less(product, normaliser)
             if ctx.masks:
-                gradient.masked_fill_(ctx.masks.forbidden(part.start, product.shape[1]), 0)
-            # d logprob / d logit is 1 at the target, less each token's probability. This is its negative.
-            gradient.scatter_add_(1, columns, -here.float())
+                logprobs.masked_fill_(ctx.masks.forbidden(part.start, product.shape[1]), _FORBIDDEN)
+            # d logprob / d logit is 1 at the target, less each token's probability. This is its negative, in the
+            # compute type. The 1 is taken off before the rounding, as the target's probability may be close to it.
+            at_targets = logprobs.gather(1, columns).exp() - here.float()
+            rounded = logprobs if hidden.dtype == logprobs.dtype else torch.empty_like(logprobs, dtype=hidden.dtype)
+            gradient = torch.exp(logprobs, out=rounded).scatter_(1, columns, at_targets.to(hidden.dtype))
             if scaling.cap:
                 # The derivative of tanh is 1 - tanh².
                 gradient.mul_(1 - (scaling(product) * (scaling.temperature / scaling.cap)).square_())
-            # The gradient is rounded to the compute type, in the product's memory if that has this type.
-            rounded = product if product.dtype == hidden.dtype else torch.empty_like(product, dtype=hidden.dtype)
-            gradient = torch.mul(gradient, -factor, out=rounded)
             for_hidden += gradient @ weight[part]
             if for_weight is not None:
-                torch.mm(gradient.T, hidden, out=for_weight[part])
+                torch.mm(gradient.T, scaled_hidden, out=for_weight[part])
             if for_bias is not None:
-                for_bias[part] = gradient.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None, None
+                for_bias[part] = factor[:, 0].to(hidden.dtype) @ gradient
+        return for_hidden.mul_(factor).to(hidden.dtype), for_weight, for_bias, None, None, None, None
 
 
 def chunked_logprobs(

@@ -20,7 +20,7 @@ def test_the_gradient_is_the_same_however_many_logits_are_kept(monkeypatch, kept
     total = logprobs.chunked_logprobs(hidden, head, targets, logprobs.Scaling(1, None, 1))[0].sum()
     with torch.profiler.profile() as profile:
         first = torch.autograd.grad(total, inputs, retain_graph=True)
-    second = torch.autograd.grad(total, inputs)  # the first has written over what was kept
+    second = torch.autograd.grad(total, inputs)  # the first has freed what was kept
 
     torch.testing.assert_close((first, second), (expected, expected), atol=1e-4, rtol=1e-4)
     assert [event.name for event in profile.events()].count("aten::linear") == computed_again

@@ -71,8 +71,9 @@ class Sequence:
 def extend(sequences: list[Sequence], logits: Tensor) -> None:
     """Draws each sequence's next token from its row of logits [sequences, vocabulary], with one random number a row."""
     draws = [(sequence.request.temperature, sequence.rng.random() * _BELOW_ONE) for sequence in sequences]
-    temperatures, uniforms = torch.tensor(draws).to(logits.device).split(1, dim=1)  # each [sequences, 1]
-    logits = logits.to(torch.float32, copy=True).mul_(temperatures.reciprocal())
+    on_device = torch.tensor(draws).to(logits.device, non_blocking=True)
+    temperatures, uniforms = on_device.split(1, dim=1)  # each [sequences, 1]
+    logits = logits * temperatures.reciprocal()  # a new tensor, in float32
     allowed = _narrow(logits, sequences)
     probabilities = logits.softmax(1)
     cumulative = probabilities.cumsum(1)
