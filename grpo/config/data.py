@@ -17,7 +17,7 @@ class EvalSet(Section):
     args: Annotated[dict[str, Any], Trait.SECRET] = {}
     """Arguments for a data set that a library generates.
 
-    If `path` is the same as `data.train`, they are added to `data.args`, but the set has its own `size` and `seed`.
+    If `path` is the same as `data.train`, the set also inherits `data.args`, except for `size` and `seed`.
     """
 
     subset: Text | None = None
@@ -146,7 +146,7 @@ class DataConfig(Section):
     """What to do with a chat that ends in an assistant's message.
 
     With `true` the model continues that message. With `false` the message is a reference answer, and the model does not
-    see it. Default: the first 500 rows decide.
+    see it. Default: the run tells which it is from the first 500 rows.
     """
 
     ignore_columns: Annotated[list[Text], Trait.FREE] = []

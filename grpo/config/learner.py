@@ -133,7 +133,7 @@ class LearnerConfig(Section):
     lr: Annotated[float, Field(gt=0)] = 1e-6
     """AdamW's peak learning rate.
 
-    The default suits a long run of a large model, and a small model or a short run needs more, such as 2e-5. With
+    The default suits a long run of a large model. A small model or a short run needs more, such as 2e-5. With
     `model.lora`, the default is 1e-5.
     """
 
@@ -158,8 +158,8 @@ class LearnerConfig(Section):
     max_rollbacks: Annotated[Annotated[int, Field(ge=0)] | None, Trait.FREE] = None
     """How many times the run may recover from a collapse, by going back to a checkpoint and lowering the learning rate.
 
-    `0` turns rollbacks off. Default: 3, but a falling reward does not by itself count as a collapse. If you set a
-    number, a reward that falls by half does count.
+    Default: 3. `0` turns rollbacks off. Setting any other number, even 3, also adds a sign of a collapse: a mean reward
+    that falls to half of its best.
     """
 
     loss: Annotated[Text, Trait.CODE] = "dapo"

@@ -84,14 +84,15 @@ class RolloutConfig(Section):
     max_inflight: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
     """The most episodes that are being sampled or scored at once.
 
-    Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, or 384 if you set none of
-    those. A higher value than that adds no episodes in training.
+    Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, which is 384 with their
+    defaults. Training never starts more episodes than that product, so a higher value affects only evaluations.
     """
 
     drop_flat_groups: bool = True
     """Drop a flat group, and sample another prompt in its place.
 
     A group is flat if all of its rewards are equal, so that every advantage is 0. This is DAPO's dynamic sampling.
+    With a teacher, flat groups are always kept.
     """
 
     max_dropped_groups: Annotated[Count | None, Trait.FREE, Trait.WHOLE_RUN] = None
