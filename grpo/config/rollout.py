@@ -85,7 +85,7 @@ class RolloutConfig(Section):
     """The most episodes that are being sampled or scored at once.
 
     Default: (`rollout.max_staleness` + 1) × `learner.groups_per_step` × `rollout.group_size`, which is 384 with their
-    defaults. Training never starts more episodes than that product, so a higher value affects only evaluations.
+    defaults. Training never starts more episodes than that product. To run more at once, raise one of those three.
     """
 
     drop_flat_groups: bool = True
