@@ -92,7 +92,9 @@ class History:
         calls = []
         last: Chat = []
         for turn in self.turns:
-            kept = shared_length(list(map(message_key, last)), list(map(message_key, turn.messages[:-1])))
+            sent = turn.messages[:-1]
+            kept = shared_length(last, sent)  # most are the very same objects, which need no keys
+            kept += shared_length(list(map(message_key, last[kept:])), list(map(message_key, sent[kept:])))
             parent = self.turns.index(turn.parent) if turn.parent else None
             calls.append({"continues": parent, "kept": kept, "messages": turn.messages[kept:]})
             last = turn.messages
