@@ -7,6 +7,11 @@ from transformers import PreTrainedModel
 from grpo.model.weights import WeightStream
 
 _USUAL_ROWS = 32
+# The projections that every decoder calls as modules. Other layers may be read by their `weight`.
+_OF_ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
+_OF_RECURRENT_LAYERS = {"in_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj"}
+_OF_MLPS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "input_linear", "output_linear"}
+_PREPACKED = _OF_ATTENTION | _OF_RECURRENT_LAYERS | _OF_MLPS | {"lm_head"}
 
 
 class _PrepackedLinear(torch.nn.Module):
@@ -28,14 +33,13 @@ class _PrepackedLinear(torch.nn.Module):
 
 
 def prepack(model: PreTrainedModel) -> None:
-    """Prepacks the projections that every decoder calls as modules. Other layers may be read by their `weight`."""
+    """Prepacks a CPU model's usual projections."""
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return
     if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
-    usual = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "lm_head"}
     for name, module in list(model.named_modules()):
-        if type(module) is torch.nn.Linear and name.rpartition(".")[2] in usual:
+        if type(module) is torch.nn.Linear and name.rpartition(".")[2] in _PREPACKED:
             model.set_submodule(name, _PrepackedLinear(module))
     for parameter in model.parameters():  # any that is left in the mapped file keeps all of that in memory
         parameter.data = parameter.data.clone()
