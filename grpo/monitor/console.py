@@ -157,9 +157,9 @@ class Console(logging.Handler):
         """Says how many of the tasks' lines the console has left out since the last call."""
         held_back = self._repeats.start_again()
         if held_back[logging.INFO]:
-            log.info("Of other tasks' lines like these, logs/run.log has %s more.", f"{held_back[logging.INFO]:,}")
+            log.info("logs/run.log has %s more such lines, about the other tasks.", f"{held_back[logging.INFO]:,}")
         if held_back[logging.WARNING]:
-            log.warning("Of warnings like these, logs/run.log has %s more.", f"{held_back[logging.WARNING]:,}")
+            log.warning("logs/run.log has %s more warnings of the kinds above.", f"{held_back[logging.WARNING]:,}")
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:

@@ -80,8 +80,9 @@ class Reinforcement:
             async with run.supervisor.service("rollout", self.rollout.run()):
                 yield
         if self._finish_reason == "steps":
-            for task in self.rollout.tasks.values():
-                task.scorer.check_each_has_worked()
+            for name, task in self.rollout.tasks.items():
+                if self.rollout.mix.sources[name].drawn:  # in a large mix, a task's turn may never have come
+                    task.scorer.check_each_has_worked()
 
     async def next_batch(self) -> Batch:
         while True:

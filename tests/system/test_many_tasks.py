@@ -35,3 +35,12 @@ def test_a_line_and_the_console_stay_short_and_the_log_has_the_rest(project, cap
     logged = (project.run_dir / "logs" / "run.log").read_text()
     for start in ("Data: 4 rows", "eval at step 3  t", "Results on the 2 prompts"):
         assert logged.count(start) == TASKS
+
+
+def test_one_failed_prompt_of_a_task_that_was_only_evaluated_does_not_fail_the_run(project):
+    (project.folder / "own.py").write_text("def broken(completions, **_):\n    raise ValueError('no')\n")
+    (project.folder / "rare.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}')
+    rare = {"weight": 0.001, "data": {"train": "rare.jsonl", "holdout": 1}, "rewards": ["own.py:broken"]}
+    tasks = {"usual": {"data": {"train": "train.jsonl"}}, "rare": rare}
+    assert project.train({"data.train": None, "tasks": tasks, "learner.steps": 1}).state == "finished"
+    assert project.evaluations[-1]["unscored"]
