@@ -21,7 +21,7 @@ from tests.support import tiny, vision
 from tests.support.project import ENDLESS, Project
 
 ROUNDS = 3
-STEPS = 6  # in a round
+STEPS = 20  # in a round
 FIGURES = {"start-up": "{:.1f} s", "step": "{:.3f} s", "memory": "{:,.0f} MB", "peak": "{:,.0f} MB"}
 
 

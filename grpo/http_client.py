@@ -12,9 +12,9 @@ import logging
 import re
 import socket
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from urllib.parse import urljoin
 
 import aiohttp
@@ -26,6 +26,7 @@ from grpo.storage.secret import is_loopback
 from grpo.supervisor import clock
 from grpo.supervisor.masking import masked
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 10
@@ -77,6 +78,23 @@ def retrying(patience: float, may_help: Callable[[Unavailable], bool] = lambda _
         before_sleep=tenacity.before_sleep_log(log, logging.DEBUG),
         reraise=True,
     )
+
+
+async def retried(
+    call: Callable[[], Awaitable[T]], patience: float, may_help: Callable[[Unavailable], bool] = lambda _: True
+) -> T:
+    """Repeats the call as `retrying` does, but costs nothing until it fails. That matters for sampling's requests."""
+    try:
+        return await call()
+    except Unavailable as error:
+        unreported = [error]
+
+    async def again() -> T:
+        if unreported:
+            raise unreported.pop()
+        return await call()
+
+    return await retrying(patience, may_help)(again)
 
 
 class WebSocket:
@@ -204,17 +222,21 @@ class HttpClient:
         proxy = None if self._direct else _proxy_for(address)
         request = self._session.request(method, address, headers=headers, json=json, proxy=proxy, allow_redirects=False)
         async with request as response:
-            body = bytearray()
+            pieces: list[bytes] = []
+            length = 0
             async for piece in response.content.iter_any():
-                body += piece
-                if on_line and response.status == 200:
-                    *lines, body = body.split(b"\n")
+                pieces.append(piece)
+                length += len(piece)
+                if on_line and response.status == 200 and b"\n" in piece:
+                    *lines, rest = b"".join(pieces).split(b"\n")
+                    pieces = [rest]
+                    length = len(rest)
                     for line in lines:
-                        on_line(bytes(line))
-                if len(body) > self._most_bytes:
+                        on_line(line)
+                if length > self._most_bytes:
                     raise HttpError(f"{name} sent over the limit of {self._most_bytes / 2**20:g} MiB")
         location = response.headers.get("Location") if 300 <= response.status < 400 else None
-        return Reply(response.status, bytes(body), urljoin(url, location) if location else None)
+        return Reply(response.status, b"".join(pieces), urljoin(url, location) if location else None)
 
     def _shown(self, text: str) -> str:
         if self._key:  # some servers repeat a wrong one

@@ -1,7 +1,6 @@
 """Turns a completion's tokens into the text that rewards, environments and people read."""
 
 import bisect
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,6 +33,7 @@ class Decoder:
         self._stop_ids = stop_ids
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {number: text for number, text in special.items() if not any(text in kept for kept in _KEPT)}
+        self._hidden_ids = frozenset(self._hidden)
 
     def __call__(self, completion: Completion, reply_start: str = "") -> str:
         """Returns the whole reply, with its `reply_start`, or with the marker if the prompt opened the thinking."""
@@ -52,7 +52,9 @@ class Decoder:
         """Returns the sampled tokens that are part of the text."""
         if token_ids[-1] in self._stop_ids:  # not every stop token is marked as special
             token_ids = token_ids[:-1]
-        return list(itertools.filterfalse(self._hidden.__contains__, token_ids))
+        if self._hidden_ids.isdisjoint(token_ids):  # as is usual
+            return token_ids.copy()
+        return [token for token in token_ids if token not in self._hidden_ids]
 
     def after(self, context_ids: list[int], token_ids: list[int]) -> str:
         """Returns the text that the tokens add to a context. Decoded alone, SentencePiece would drop a first space."""

@@ -1,4 +1,4 @@
-"""Decodes the tokens of a byte-level tokenizer from a table, which is ten times as fast as the tokenizer itself.
+"""Decodes the tokens of a byte-level tokenizer from a table, which is several times as fast as the tokenizer itself.
 
 Most models have such a tokenizer: GPT-2's kind, in which each character of a token's name stands for one byte.
 """
@@ -17,21 +17,34 @@ def is_byte_level(backend: Any) -> bool:
     return isinstance(getattr(backend, "decoder", None), ByteLevel)
 
 
-class TokenBytes(dict[int, bytes]):
+class TokenBytes:
     """Holds the bytes of each token that has occurred so far."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
+        self._table: list[Any] = []  # by token: its bytes, or None until it occurs
 
     def decode(self, token_ids: list[int]) -> str:
         """Returns what the tokenizer's own `decode` does, with the special tokens."""
-        return b"".join(map(self.__getitem__, token_ids)).decode(errors="replace")
-
-    def __missing__(self, token: int) -> bytes:
-        name: str = self._backend.id_to_token(token) or ""  # a model may have more tokens than its tokenizer
+        table = self._table
         try:
-            spelled = bytes(map(_BYTE_OF.__getitem__, name))
-        except KeyError:  # an added token, whose name is its text
-            spelled = name.encode()
-        self[token] = spelled
+            spelled = b"".join([table[token] for token in token_ids])
+        except (IndexError, TypeError):  # one of them is new
+            spelled = b"".join(map(self._learn, token_ids))
+        return spelled.decode(errors="replace")
+
+    def _learn(self, token: int) -> bytes:
+        if token >= len(self._table):
+            self._table.extend([None] * (token + 1 - len(self._table)))
+        spelled: bytes | None = self._table[token]
+        if spelled is None:
+            spelled = _bytes_of(self._backend.id_to_token(token) or "")  # a model may have more than its tokenizer
+            self._table[token] = spelled
         return spelled
+
+
+def _bytes_of(name: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, name))
+    except KeyError:  # an added token, whose name is its text
+        return name.encode()

@@ -19,9 +19,11 @@ from grpo.rollout.dispatcher import Dispatcher
 from grpo.rollout.mix import Mix
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
+from grpo.supervisor.process import rare_full_collections
 from grpo.types import Fate, Group, Prompt
 
 _DROPPED_IN_VAIN = 64  # groups
+_WAVE = 16  # groups
 _EXPLAINED_TASKS = 3  # those with the most dropped groups
 
 
@@ -42,19 +44,30 @@ class Rollout:
         self._pauses = 0
 
     async def run(self) -> None:
+        with rare_full_collections():
+            await self._keep_starting_groups()
+
+    async def _keep_starting_groups(self) -> None:
         running: set[asyncio.Task[None]] = set()
         try:
             while True:
                 await self._changed.until(lambda: self._dispatcher.free_slots > 0 and not self._pauses)
                 requests = self._dispatcher.start_groups()
-                prompts = await self._tokenize(requests)
                 self._changed.notify()  # the epochs may have ended
-                for request in requests:
-                    rollout = self._supervisor.spawn("rollout", self._roll_out(request, prompts[request]))
-                    running.add(rollout)
-                    rollout.add_done_callback(running.discard)
+                for wave in self._in_waves(requests):
+                    prompts = await self._tokenize(wave)
+                    for request in wave:
+                        rollout = self._supervisor.spawn("rollout", self._roll_out(request, prompts[request]))
+                        running.add(rollout)
+                        rollout.add_done_callback(running.discard)
         finally:
             await self._supervisor.cancel(*running)
+
+    def _in_waves(self, requests: list[RolloutRequest]) -> list[list[RolloutRequest]]:
+        """Lets the generator begin on the first groups while later ones are tokenised, unless timing must not count."""
+        if self._batching.in_lockstep:
+            return [requests]
+        return [requests[first : first + _WAVE] for first in range(0, len(requests), _WAVE)]
 
     async def _tokenize(self, requests: list[RolloutRequest]) -> dict[RolloutRequest, Prompt]:
         prompts: dict[RolloutRequest, Prompt] = {}

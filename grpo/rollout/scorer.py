@@ -169,7 +169,10 @@ class Scorer:
         subset_name, subset_size = subset
         runner.budget.begin(subset_name)
         calls = [runner.call(_inputs(group, part, state), seed + index) for index, part in enumerate(parts)]
-        outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
+        if len(calls) == 1:  # it needs no task of its own
+            outcomes = [await calls[0]]
+        else:
+            outcomes = await asyncio.gather(*(self._supervisor.spawn(f"reward {config.name}", call) for call in calls))
         failed: list[Episode] = []
         last_failure = None
         in_training = group.ref.epoch != EVALUATION_EPOCH  # else it is no part of a step's metrics

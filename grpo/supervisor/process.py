@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -25,6 +26,10 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
+
+# For the garbage collector's two older generations: the searches of the one below that come before each of its own.
+_MIDDLE_THRESHOLD = 100
+_OLD_THRESHOLD = 30
 
 _PR_SET_PDEATHSIG = 1
 PARENT = "GRPO_PARENT"  # a variable in which our launchers give their process id
@@ -68,6 +73,21 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+@contextlib.contextmanager
+def rare_full_collections() -> Iterator[None]:
+    """Has Python search its older objects for garbage less often. New objects are searched as often as ever.
+
+    torch and transformers bring a million objects, so a full search stops the event loop for a third of a second.
+    Episodes live just long enough to set one off every few thousand of them, though they hold no cycles.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, max(middle, _MIDDLE_THRESHOLD), max(old, _OLD_THRESHOLD))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 def release_freed_memory() -> None:

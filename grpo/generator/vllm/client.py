@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ from grpo.generator.vllm.completions import Choices, check_ending, check_input_a
 from grpo.generator.vllm.constraints import alternatives_for
 from grpo.generator.vllm.images import ImagePrompt
 from grpo.generator.vllm.plugin.grpo_wire import OTHER_ENGINE, fault_in
-from grpo.http_client import CutOff, HttpClient, HttpError, Reply, Unavailable, retrying
+from grpo.http_client import CutOff, HttpClient, HttpError, Reply, Unavailable, retried
 from grpo.storage.secret import is_loopback
 from grpo.types import Completion, shared_length
 
@@ -317,8 +318,8 @@ class Client:
     async def _send(self, method: str, route: str, seconds: float | None = None, **options: Any) -> Reply:
         if seconds:
             return await self._send_once(method, route, seconds, **options)
-        through_a_cut = retrying(_RECONNECT_SECONDS, lambda error: isinstance(error, CutOff))
-        return await through_a_cut(self._send_once, method, route, None, **options)
+        send = partial(self._send_once, method, route, None, **options)
+        return await retried(send, _RECONNECT_SECONDS, lambda error: isinstance(error, CutOff))
 
     async def _send_once(self, method: str, route: str, seconds: float | None, **options: Any) -> Reply:
         if self.closed:

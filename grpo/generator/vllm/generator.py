@@ -26,7 +26,7 @@ from grpo.generator.vllm.plugin.grpo_wire import gpu_of
 from grpo.generator.vllm.replica import PoolState, Replica
 from grpo.generator.vllm.server import VllmSettings, new_server
 from grpo.generator.vllm.streams import Diverged, Stream
-from grpo.http_client import Unavailable, retrying
+from grpo.http_client import Unavailable, retried
 from grpo.model.placement import Devices
 from grpo.model.weights import WeightStream
 from grpo.storage.scratch import local_scratch, scratch_folder
@@ -132,7 +132,7 @@ class VllmGenerator:
     async def _patiently(self, attempt: Callable[..., Awaitable[T]], *arguments: object) -> T:
         patience = min(self._pool.settings.limits.stall_timeout / 4, _MOST_RETRY_SECONDS)
         try:
-            return await retrying(patience)(attempt, *arguments)
+            return await retried(partial(attempt, *arguments), patience)
         except Unavailable as error:
             raise RunError(
                 f"A request to the generator failed again and again for {patience:g} s; the last time: {error}. "
