@@ -11,7 +11,10 @@ from aiohttp import web
 
 _STATIC = Path(__file__).with_name("static")
 _STYLES = ("vendor/uPlot.min.css", "style.css")
-_OURS = ("common", "server", "overview", "pipeline", "curves", "chart", "messages", "search", "episodes", "main")
+_OURS = (
+    *("common", "server", "overview", "warnings", "tasks", "scores", "comparison", "pipeline"),
+    *("curves", "chart", "messages", "search", "groups", "episodes", "main"),
+)
 _SCRIPTS = ("vendor/uPlot.iife.min.js", *(f"{name}.js" for name in _OURS))
 
 

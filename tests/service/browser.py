@@ -11,6 +11,7 @@ from tests.support.project import leave_out
 expect.set_options(timeout=30_000)
 # What the console says of a server that has ended. Which of Chromium's network errors it names depends on the moment.
 GONE = "Failed to load resource: net::ERR_"
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -70,3 +71,32 @@ async def drawn(page, title="Reward"):
     legend = await chart(page, title).locator(".step").inner_text()
     step = int(legend.removeprefix("step ").replace(",", ""))
     return step, pixels
+
+
+async def press(page, name):
+    await page.get_by_role("button", name=name, exact=True).first.click()
+
+
+async def spot(page, title, step, steps=30, height=0.5):
+    plot = chart(page, title).locator(".overlay")
+    await plot.scroll_into_view_if_needed()
+    box = await plot.bounding_box()
+    return box["x"] + box["width"] * step / steps, box["y"] + box["height"] * height
+
+
+# WCAG's contrast of each text against the backgrounds under it, which a canvas mixes.
+FAINT_TEXTS = """() => {
+    const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+    const paint = (colour, alpha = 1) => {
+        Object.assign(canvas, {fillStyle: colour, globalAlpha: alpha}).fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((c) => ((c / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const styles = (element) => (element ? [...styles(element.parentElement), getComputedStyle(element)] : []);
+    return [...document.querySelectorAll("body *")].filter((element) => {
+        if (!element.checkVisibility() || ![...element.childNodes].some((node) => node.data?.trim())) return false;
+        const all = styles(element), back = all.map((style) => paint(style.backgroundColor)).at(-1);
+        const ratio = back / paint(all.at(-1).color, all.reduce((alpha, style) => alpha * style.opacity, 1));
+        return Math.max(ratio, 1 / ratio) < 4.5;
+    }).map((element) => element.outerHTML);
+}"""

@@ -16,6 +16,8 @@ JPEG = base64.b64decode(  # a grey square of 8 pixels a side
     "/9j/2wBDAAEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQH/wAALCAAIAAgBAREA/8QA"
     "FAABAAAAAAAAAAAAAAAAAAAAAP/EABQQAQAAAAAAAAAAAAAAAAAAAAD/2gAIAQEAAD8AP//Z"
 )
+COMMONEST = {"commonest_answer": "4", "commonest_score": 0.5, "commonest_score_stderr": 0.5}
+UNTOUCHED = {"step": -1, "score": 0.01, "score_stderr": 0.02, "lenient_score": 0.2, "lenient_score_stderr": 0.1}
 COMPLETION = Completion([1], [1, 2, 3], [-1.0] * 3, "stop", 0)
 
 
@@ -68,7 +70,9 @@ def showcase(path):
         run.folder.paths.warm_start_metrics.write_text("".join(json.dumps(line) + "\n" for line in losses))
         for step in range(1, 31):
             _add_step(run, step)
-        run.folder.write_eval_scores([_evaluate(run, step) for step in (0, 10, 20, 30)])
+        evaluations = [_evaluate(run, step) | COMMONEST for step in (0, 10, 20, 30)]
+        run.folder.write_eval_scores(evaluations)
+        run.folder.write_untouched_evaluation([evaluations[0] | UNTOUCHED], {})
         warning = {"name": "all_cut", "message": "Many are cut.", "task": "sums", "step": 8}
         run.folder.update_status(
             warnings=[warning | {"episodes": [{"step": 7, "group_id": 14}]}],

@@ -16,7 +16,7 @@ from grpo.config import RolloutConfig
 from grpo.errors import RunError
 from grpo.monitor.timing import TimeBreakdown
 from grpo.supervisor import Stop
-from tests.service.browser import GONE, chart, chromium, drawn, opened
+from tests.service.browser import FAINT_TEXTS, GONE, PHONE, chart, chromium, drawn, opened, press, spot
 from tests.service.showcase import showcase
 from tests.service.staged import HOSTILE, Staged, dashboard_of
 from tests.support.project import ROOT, read_lines
@@ -26,7 +26,6 @@ pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.xdist_group(
 
 SHOWN = HOSTILE.partition(" \x1b")[0]
 NO_IMAGE = "404"
-PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -67,17 +66,6 @@ in_both = pytest.mark.parametrize("page", ["dashboard", "report"], indirect=True
 
 async def shows(page, *steps):
     await expect(page.locator("#groups[aria-busy=false] h3")).to_have_text(list(steps))
-
-
-async def press(page, name):
-    await page.get_by_role("button", name=name, exact=True).first.click()
-
-
-async def spot(page, title, step, steps=30, height=0.5):
-    plot = chart(page, title).locator(".overlay")
-    await plot.scroll_into_view_if_needed()
-    box = await plot.bounding_box()
-    return box["x"] + box["width"] * step / steps, box["y"] + box["height"] * height
 
 
 async def drag(page, start, end):
@@ -129,6 +117,22 @@ async def test_the_page_outlasts_a_stop_and_a_resume(browser, tmp_path):
             await expect(chart(page, "Reward")).to_have_text(re.compile(r"step 6\s*0$"))
 
 
+async def test_the_episodes_of_steps_that_a_resume_or_a_rollback_takes_back_go(browser, tmp_path):
+    run = Staged(tmp_path)
+    async with contextlib.AsyncExitStack() as service:
+        await service.enter_async_context(run.served())
+        run.add_steps(8)
+        async with opened(browser, run.link, GONE) as page:
+            await shows(page, "Step 8", "Step 8", "Step 7", "Step 7")
+            run.step = 6
+            run.folder.update_status(step=6, rollbacks=[{"from_step": 8, "to_step": 6, "lr": 1e-7}])
+            run.rewind()
+            await shows(page, "Step 6", "Step 6", "Step 5", "Step 5")
+            await service.aclose()
+            await service.enter_async_context(run.served(step=3))
+            await shows(page, "Step 3", "Step 3", "Step 2", "Step 2")
+
+
 async def test_a_failure_leads_to_its_episodes_after_the_server_has_gone(browser, tmp_path):
     async with contextlib.AsyncExitStack() as service:
         run = await service.enter_async_context(Staged(tmp_path).served())
@@ -150,15 +154,16 @@ async def test_a_failure_leads_to_its_episodes_after_the_server_has_gone(browser
 async def test_the_focus_outlasts_updates_and_without_its_link_the_page_asks_for_the_token(browser, tmp_path):
     async with Staged(tmp_path / "private").served() as run, opened(browser, run.url, "401") as page:
         run.add_steps(2)
-        warning = {"name": "entropy", "message": "It is 0.2.", "episodes": [{"step": 1, "group_id": 1}]}
+        warning = {"kind": "entropy", "message": "It is 0.2.", "episodes": [{"step": 1, "group_id": 1}]}
         run.folder.update_status(warnings=[warning])
         for token, sign in [("guess", "That was not this run's token."), (f"{run.token} ", "private")]:
             await page.get_by_label("Token", exact=True).fill(token)
             await page.keyboard.press("Enter")
             await expect(page.get_by_text(sign, exact=True)).to_be_visible()
+        await page.get_by_text("It is 0.2.").press("Enter")
         link = page.get_by_role("button", name="Read group 1 of step 1")
         await link.focus()
-        new = {"name": "new", "message": HOSTILE, "episodes": []}
+        new = {"kind": "new", "message": HOSTILE, "episodes": []}
         run.folder.update_status(warnings=[new, warning | {"message": "It is 0.1."}])
         await expect(page.locator(".alert.warn")).to_contain_text([SHOWN, "It is 0.1."])
         await expect(link).to_be_focused()
@@ -223,6 +228,18 @@ async def test_an_evaluation_shows_its_error_its_best_step_and_its_own_completio
 
 
 @in_both
+async def test_the_best_step_has_its_score_beside_the_controls(page):
+    await expect(page.locator(".figure", has_text="Best step")).to_contain_text("20 score 0.75")
+    heads = ["The commonest answer", "Untouched", "Untouched, read leniently", "After the warm start"]
+    await expect(page.locator("#scores th")).to_have_text(["Set", *heads, "Best step, 20", "Latest, step 30"])
+    scores = ["0.5 ± 0.5", "0.01 ± 0.02", "0.2 ± 0.1", "0 ± 0", "0.75 ± 0.25", re.compile("0.375 ± 0.3[78]")]
+    await expect(page.locator("#scores td + td")).to_have_text(scores)
+    await expect(page.locator("#scores")).to_contain_text("does not clearly beat always '4', the commonest answer")
+    await press(page, "0.75 ± 0.25")
+    await shows(page, "Step 20", "Step 20")
+
+
+@in_both
 async def test_episodes_are_sorted_searched_and_filtered(page):
     matching = page.locator(".episode:not(.unmatched) > .text")
     await press(page, "Show more")
@@ -251,9 +268,10 @@ async def test_episodes_are_sorted_searched_and_filtered(page):
 
 
 async def test_a_warning_a_rollback_and_a_skipped_step_are_shown_with_their_episodes(page):
-    alerts = ["Warning: all cut in sums, at step 8.", "Rolled back from step 19 to step 15.", "not finite"]
+    alerts = [re.compile("Warning: all cut.*sums.*since step 8"), "Rolled back from step 19 to step 15.", "not finite"]
     await expect(page.locator("#alerts .alert")).to_contain_text(alerts)
     await expect(page.locator(".mark span")).to_have_text(["rollback", "best", "skipped", "rollback"])
+    await page.get_by_text("Many are cut.").click()
     await press(page, "Read group 14 of step 7")
     await shows(page, "Step 7")
     await expect(page.locator(".episode", has_text="cut")).to_be_in_viewport()
@@ -341,24 +359,6 @@ async def test_the_view_is_in_the_url(page):
     await page.go_back()
     await shows(page, "Step 30", "Step 30", "Step 20", "Step 20")
     await expect(page.get_by_label("Text")).to_be_empty()
-
-
-# WCAG's contrast of each text against the backgrounds under it, which a canvas mixes.
-FAINT_TEXTS = """() => {
-    const canvas = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
-    const paint = (colour, alpha = 1) => {
-        Object.assign(canvas, {fillStyle: colour, globalAlpha: alpha}).fillRect(0, 0, 1, 1);
-        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((c) => ((c / 255 + 0.055) / 1.055) ** 2.4);
-        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
-    };
-    const styles = (element) => (element ? [...styles(element.parentElement), getComputedStyle(element)] : []);
-    return [...document.querySelectorAll("body *")].filter((element) => {
-        if (!element.checkVisibility() || ![...element.childNodes].some((node) => node.data?.trim())) return false;
-        const all = styles(element), back = all.map((style) => paint(style.backgroundColor)).at(-1);
-        const ratio = back / paint(all.at(-1).color, all.reduce((alpha, style) => alpha * style.opacity, 1));
-        return Math.max(ratio, 1 / ratio) < 4.5;
-    }).map((element) => element.outerHTML);
-}"""
 
 
 async def test_a_phone_can_read_tap_and_zoom(browser, urls):

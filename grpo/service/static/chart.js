@@ -2,7 +2,7 @@
 
 const DRAG_PIXELS = 8; // less is a click by an unsteady hand
 
-// The step that the charts of one axis all show, and the height of the pointer in the chart that it is over.
+// The step that the charts of one axis all show. In the chart that it is over, its height or else a label picks a line.
 let pointer = null;
 
 function pointAt(wanted) {
@@ -12,12 +12,17 @@ function pointAt(wanted) {
 
 const cssColour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 
+// The URL has each hidden line as its chart's title and its label.
+const hiddenLines = () => place().hide?.split("\n") ?? [];
+
 class Chart {
   constructor(spec) {
     this.spec = spec;
     this.format = spec.format ?? number;
     [this.legend, this.step, this.overlay] = ["legend", "step dim", "overlay"].map((name) => make("div", name));
     this.box = Object.assign(make("div", "plot"), { tabIndex: 0, role: "group", ariaLabel: spec.title });
+    this.box.setAttribute("aria-describedby", "chart-keys");
+    this.spoken = Object.assign(make("div", "spoken"), { ariaLive: "polite" });
     const title = Object.assign(make("h3", "", spec.title), { title: spec.help });
     this.card = make(
       "div",
@@ -25,6 +30,7 @@ class Chart {
       make("div", "line", title, this.step),
       this.legend,
       this.box,
+      this.spoken,
     );
     this.resizing = new ResizeObserver(() => {
       this.legend.style.minHeight = `${this.legend.offsetHeight}px`; // or the charts would jump under the pointer
@@ -57,23 +63,71 @@ class Chart {
       const dragged = this.dragged(),
         isClick = this.pressed && !dragged;
       this.pressed = null;
-      if (dragged) go({ zoom: `${Math.floor(dragged[0])}-${Math.ceil(dragged[1])}` });
+      if (dragged) zoomTo(...dragged);
       // A finger can't hover, so its tap shows the values, and the button with the step leads on.
       else if (isClick && event.pointerType !== "touch") this.open();
     };
     overlay.onpointercancel = () => pointAt((this.pressed = null));
     overlay.onpointerleave = (event) => event.pointerType === "touch" || pointAt(null);
-    box.onkeydown = (event) => {
-      if (event.key === "Enter") return this.open();
-      const way = { ArrowLeft: -1, ArrowRight: 1 }[event.key],
-        now = this.nearest()?.step;
-      if (!way) return;
-      event.preventDefault();
-      const ahead = this.lines
-        .flatMap((line) => line.points.map(({ step }) => way * step))
-        .filter((s) => s > way * now);
-      if (ahead.length) pointAt({ kind: spec.kind, step: way * Math.min(...ahead) });
-    };
+    box.onkeydown = (event) => this.press(event);
+    box.onblur = () => pointer?.chart === this && pointer.value == null && pointAt(null);
+  }
+
+  press(event) {
+    const [first, last] = this.range;
+    const page = Math.max((last - first) / 10, 1);
+    const action = {
+      Enter: () => this.open(),
+      ArrowLeft: () => this.move(-1),
+      ArrowRight: () => this.move(1),
+      PageUp: () => this.move(-page),
+      PageDown: () => this.move(page),
+      Home: () => this.move(first - last),
+      End: () => this.move(last - first),
+      ArrowUp: () => this.chooseLine(-1),
+      ArrowDown: () => this.chooseLine(1),
+      "+": () => this.zoom(1 / 2),
+      "=": () => this.zoom(1 / 2),
+      "-": () => this.zoom(2),
+      0: () => go({ zoom: null }),
+    }[event.key];
+    const isForScrolling = ["ArrowUp", "ArrowDown"].includes(event.key) && this.lines.length < 2;
+    if (!action || isForScrolling || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    action();
+    const point = this.nearest();
+    fill(this.spoken, point && `${point.line.label} ${this.format(point.value)} at step ${number(point.step)}`);
+  }
+
+  pointTo(step, label) {
+    pointAt({ kind: this.spec.kind, chart: this, step, label });
+  }
+
+  // Goes to the point that is nearest to so many steps away, on the chosen line if there is one.
+  move(steps) {
+    const now = this.nearest()?.step;
+    const label = pointer?.chart === this ? pointer.label : undefined;
+    const lines = this.lines.filter((line) => label === undefined || line.label === label);
+    const ahead = lines.flatMap((line) => this.inRange(line.points)).filter(({ step }) => (step - now) * steps > 0);
+    if (ahead.length) this.pointTo(least(ahead, ({ step }) => Math.abs(step - now - steps)).step, label);
+  }
+
+  chooseLine(way) {
+    const { step, line } = this.nearest() ?? {};
+    const inView = this.lines.filter((each) => this.inRange(each.points).length);
+    const next = inView.at((inView.indexOf(line) + way) % inView.length);
+    if (!next) return;
+    this.pointTo(least(this.inRange(next.points), (point) => Math.abs(point.step - step)).step, next.label);
+  }
+
+  // The chosen step stays where it is.
+  zoom(factor) {
+    const [first, last] = this.range;
+    const middle = this.nearest()?.step ?? last;
+    const [, end] = allSteps("training");
+    const width = Math.min(Math.max(Math.round((last - first) * factor), 2), end);
+    const from = Math.max(Math.min(Math.round(middle - (middle - first) * factor), end - width), 0);
+    if (!this.spec.kind) zoomTo(from, from + width);
   }
 
   dragged() {
@@ -153,9 +207,28 @@ class Chart {
     ctx.restore();
   }
 
-  draw(lines, marks, range) {
+  keyOf({ label }) {
+    return `${this.spec.title}: ${label}`;
+  }
+
+  // Hiding the last line that is left shows all again.
+  toggle(line) {
+    const own = this.allLines.map((each) => this.keyOf(each));
+    const others = hiddenLines().filter((key) => !own.includes(key));
+    const hidden = this.allLines.filter((each) => this.isShown(each) === (each.label === line.label));
+    const keys = hidden.length < own.length ? hidden.map((each) => this.keyOf(each)) : [];
+    go({ hide: [...others, ...keys].join("\n") || null }, "replaceState");
+  }
+
+  isShown(line) {
+    return this.lines.includes(line);
+  }
+
+  draw(allLines, marks, range) {
+    const wanted = allLines.filter((line) => !hiddenLines().includes(this.keyOf(line)));
+    const lines = wanted.length ? wanted : allLines;
     const shape = JSON.stringify(lines.map((line) => [line.colour, line.smooth]));
-    Object.assign(this, { lines, marks, range });
+    Object.assign(this, { allLines, lines, marks, range });
     const data = uPlot.join(
       lines.map(({ steps, values, smooth }) => [steps, values, ...(smooth ? [smoothed(values)] : [])]),
     );
@@ -184,7 +257,10 @@ class Chart {
   nearest() {
     const picked = this.picked().filter(Boolean),
       step = least(picked, (point) => point.away)?.step;
-    const above = (point) => (pointer?.chart === this ? Math.abs(point.value - pointer.value) : 0);
+    const isPointed = pointer?.chart === this;
+    const ofTheLine = isPointed && picked.find((point) => point.line.label === pointer.label);
+    if (ofTheLine) return ofTheLine;
+    const above = (point) => (isPointed && pointer.value != null ? Math.abs(point.value - pointer.value) : 0);
     return least(
       picked.filter((point) => point.step === step),
       above,
@@ -199,17 +275,24 @@ class Chart {
   }
 
   showValues() {
-    const step = this.nearest()?.step,
-      [first, last] = this.range;
-    const entry = (point, index) => {
-      const { colour, label } = this.lines[index];
-      const more = [
+    const { step, line: nearestLine } = this.nearest() ?? {};
+    const [first, last] = this.range;
+    const picked = this.picked();
+    const entry = (line) => {
+      const point = picked[this.lines.indexOf(line)];
+      const value = this.isShown(line) && [
+        make("b", "", this.format(point?.value)),
         point?.error > 0 && ` ${plusMinus(point.error)}`,
         point && point.step !== step && ` at step ${number(point.step)}`,
       ];
-      return make("span", "", dot(colour), label && `${label} `, make("b", "", this.format(point?.value)), more);
+      const name = [dot(line.colour), line.label];
+      if (this.allLines.length < 2) return make("span", "", name, line.label && " ", value);
+      const toggle = button("link switch", name, () => this.toggle(line));
+      Object.assign(toggle, { ariaPressed: this.isShown(line), title: "Show or hide this line" });
+      return make("span", line === nearestLine ? "nearest" : "", toggle, " ", value);
     };
-    fill(this.legend, this.picked().map(entry));
+    fill(this.legend, this.allLines.map(entry));
+    this.card.classList.toggle("pointed", pointer?.chart === this);
     const text = `step ${number(step)}`;
     fill(this.step, step != null && (this.spec.kind ? text : button("link", text, () => this.open())));
     const band = (classes, from, to = from, label = "") => {

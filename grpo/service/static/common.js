@@ -31,22 +31,30 @@ function dot(colour) {
 const notice = (tone, title, ...text) =>
   Object.assign(make("div", `alert ${tone}`, make("b", "", title), ...text), { key: title });
 
-function table(heads, rows) {
-  const row = (tag, cells) =>
-    make(
-      "tr",
-      "",
-      cells.map((cell) => make(tag, "", cell)),
-    );
-  return make(
-    "table",
-    "",
-    row("th", heads),
-    rows.map((cells) => row("td", cells)),
-  );
+// With the class "stacking", a phone shows each row as a block, in which a cell has its column's label over it.
+function table(heads, rows, classes = "", labels = heads) {
+  const cell = (content, column) => {
+    const element = make("td", "", content);
+    element.dataset.label = printable(labels[column]);
+    return element;
+  };
+  const head = make("tr", "", heads.map((content) => make("th", "", content)));
+  return make("table", classes, head, rows.map((cells) => make("tr", "", cells.map(cell))));
 }
 
-const fill = (parent, ...children) => patch(parent, make("div", "", ...children));
+// Names a control that an update may move, so that it gets the focus back.
+function focusable(name, element) {
+  element.dataset.focus = name;
+  return element;
+}
+
+function fill(parent, ...children) {
+  const focused = parent.contains(document.activeElement) && document.activeElement.dataset.focus;
+  patch(parent, make("div", "", ...children));
+  if (focused && document.activeElement.dataset.focus !== focused) {
+    parent.querySelector(`[data-focus="${CSS.escape(focused)}"]`)?.focus({ preventScroll: true });
+  }
+}
 
 // Changes the nodes that are there, so that the focus, a selection and a scroll position outlast an update.
 function patch(parent, wanted) {
@@ -109,6 +117,7 @@ function number(value) {
   return value.toLocaleString("en", size >= 100 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
 }
 
+const signed = (value) => `${value > 0 ? "+" : ""}${number(value)}`;
 const plusMinus = (error) => `± ${number(Number(error.toPrecision(2)))}`;
 const percent = (share) => (share == null ? "–" : `${+(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`);
 
@@ -128,11 +137,20 @@ function namesUnder(curves, prefix) {
     .map((name) => name.slice(prefix.length));
 }
 
-function evaluationSets(run) {
-  return namesUnder(run.evaluation, "eval/").flatMap((name) => name.match(/^(.*)\/samples$/)?.[1] ?? []);
+// Each update brings new objects for the runs, so nothing that is remembered here outlasts one.
+function onceForEach(compute) {
+  const known = new WeakMap();
+  return (run) => (known.has(run) ? known : known.set(run, compute(run))).get(run);
 }
 
-const tasksOf = (run) => [...new Set(namesUnder(run.training, "tasks/").map((name) => name.split("/")[0]))];
+const evaluationSets = onceForEach((run) =>
+  namesUnder(run.evaluation, "eval/").flatMap((name) => name.match(/^(.*)\/samples$/)?.[1] ?? []),
+);
+const tasksOf = onceForEach((run) => [
+  ...new Set(namesUnder(run.training, "tasks/").map((name) => name.split("/")[0])),
+]);
+const isMix = (run) => tasksOf(run).length > 1;
+const inAnyRun = (namesOf) => [...new Set(runs.flatMap(namesOf))];
 
 // Whether the run itself serves this page, and not `grpo dashboard` or a report.
 const isOwnPage = (run) => "can_evaluate" in run;

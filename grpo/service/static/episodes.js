@@ -1,9 +1,9 @@
-// The episode browser. It never changes under the reader: newer steps wait behind a button.
+// The episode browser. Newer steps wait behind a button, so it changes under the reader only if steps are taken back.
 
 const MOST_SORTED = 100; // groups, which is the server's limit
 const UNFINISHED = "?"; // in the menu of sources, where a set has "/" before its name
 
-const browser = { found: { groups: [] }, search: 0, shownFor: null, shownAt: 0, isBroken: false };
+const browser = { found: { groups: [] }, search: 0, shownFor: null, past: null, shownAt: 0, isBroken: false };
 const filters = () => [...byId("filters").elements].filter((field) => field.name);
 const noFilters = () =>
   Object.fromEntries(["set", "unfinished", ...filters().map((f) => f.name)].map((key) => [key, null]));
@@ -60,6 +60,15 @@ function showEpisodes(run) {
   const newest = (inUrl.set ? eval_step : step) ?? 0;
   showMenus(run, inUrl);
   fill(byId("episodes-note"), noteOf(run));
+  fill(byId("task-warnings"), warningsOfTheTask(run, inUrl.task));
+  // After a resume or a rollback, a step may have other episodes than it had, or none.
+  const past = JSON.stringify([run.name, run.edition, run.status.start_id, run.status.rollbacks.length]);
+  const isOutdated = past !== browser.past;
+  browser.past = past;
+  if (isOutdated) {
+    browser.found = { groups: [] };
+    showGroups([], run, {});
+  }
   const isNew = shownFor !== browser.shownFor;
   // A link with a filter is about the episodes, which are below charts that are yet to be drawn.
   if (browser.search === 0 && Object.keys(noFilters()).some((key) => key in inUrl)) {
@@ -73,7 +82,7 @@ function showEpisodes(run) {
     }
   }
   const isBack = browser.isBroken && !run.lost && run.heard > browser.isBroken;
-  if (isNew || isBack || (newest && !browser.shownAt && !browser.found.groups.length)) {
+  if (isNew || isOutdated || isBack || (newest && !browser.shownAt && !browser.found.groups.length)) {
     Object.assign(browser, { shownFor, shownAt: newest });
     search(true);
   }
@@ -101,6 +110,7 @@ async function search(anew) {
     const hasMore = wanted.order ? groups.length === count && count + page <= MOST_SORTED : next;
     const none = run.status.step ? "No episode matches." : "They come with the first step.";
     fill(byId("search"), !hasMore && (groups.length ? `That is all ${number(groups.length)}.` : none));
+    if (!hasMore && document.activeElement === byId("more")) byId("search").focus({ preventScroll: true });
     byId("more").hidden = !hasMore;
   } catch (error) {
     if (id !== browser.search) return;
@@ -133,7 +143,7 @@ function answersOf(groups) {
     const answers = tally(episodes.map((episode) => episode.completion.trim()));
     const answer = ([text, count]) => make("div", "answer", make("span", "dim", `${count}× `), ending(text));
     return [
-      button("link", number(step), () => card.scrollIntoView()),
+      button("link", number(step), () => card.focus()),
       number(mean(episodes.map((episode) => episode.reward))),
       [answers.slice(0, 2).map(answer), answers.length > 2 && make("div", "dim", `and ${answers.length - 2} more`)],
     ];
@@ -146,72 +156,12 @@ function answersOf(groups) {
   );
 }
 
-function groupCard(group, order, reading) {
-  const { step, set, unfinished, task, prompt_id, group_id, epoch, policy_version } = group;
-  const way = order === "worst" ? 1 : -1,
-    sorted = group.episodes.toSorted((a, b) => way * ((a.reward ?? WORST) - (b.reward ?? WORST)));
-  const age = unfinished ? "" : ` · staleness ${Math.max(step - 1 - policy_version, 0)}`;
-  const ofPrompt = { prompt_id, set, task: task === "train" && tasksOf(reading.run).length < 2 ? null : task };
-  const heading = make(
-    "div",
-    "line",
-    make("h3", "", unfinished ? "After the last step" : `Step ${number(step)}`),
-    set ? make("span", "badge info", `evaluation: ${set}`) : task !== "train" && make("span", "badge", task),
-    make("span", "dim", `prompt ${prompt_id}`, !set && ` · epoch ${epoch}${age} · group ${group_id}`),
-    button("link", "This prompt over the run", () => readEpisodes(ofPrompt)),
-  );
-  const prompt = typeof group.prompt === "string" ? [{ role: "prompt", content: group.prompt }] : group.prompt;
-  const cards = sorted.map((episode) => episodeCard(episode, !set, reading));
-  return make(
-    "article",
-    "card group",
-    heading,
-    make("div", "prompt", textOf(prompt, reading)),
-    make("div", "completions", cards),
-  );
-}
-
-function episodeCard(episode, inTraining, reading) {
-  const { reward, advantage, fate, extra } = episode,
-    parts = Object.entries(episode.rewards);
-  const explained = parts.length > 1 || parts[0]?.[1] !== reward ? parts : [];
-  return make(
-    "div",
-    `episode ${advantage > 0 ? "good" : advantage < 0 ? "bad" : ""} ${episode.matches ? "" : "unmatched"}`,
-    make(
-      "div",
-      "line",
-      make("span", "dim", "reward"),
-      make("b", "", number(reward)),
-      inTraining && make("span", "advantage", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
-    ),
-    make(
-      "div",
-      "line dim",
-      fate && make("span", "fate", dot(FATES[fate] ?? "--grey"), fate),
-      episode.finish_reason === "length" && make("span", "badge warn", "cut"),
-      episode.penalized && make("span", "badge bad", "penalised"),
-      explained.map(([name, value]) => make("span", "", `${name} ${number(value)}`)),
-    ),
-    episode.prompt && make("div", "prompt", textOf(episode.prompt, reading)),
-    textOf(episode.turns ?? episode.completion, reading),
-    episode.error && make("div", "alert bad", make("div", "message", episode.error)),
-    episode.transcript && callsOf(episode.transcript, reading),
-    extra &&
-      make(
-        "details",
-        "",
-        make("summary", "dim", "The rewards' notes"),
-        textOf(JSON.stringify(extra, null, 1), reading),
-      ),
-  );
-}
-
 function startBrowser() {
   const form = byId("filters");
   const apply = (how) => form.reportValidity() && go({ ...noFilters(), ...wantedGroups() }, how);
   let typing;
-  form.elements.fate.append(...Object.keys(FATES).map((fate) => make("option", "", fate)));
+  const label = (fate) => (fate === "trained" ? fate : `dropped: ${fate}`);
+  form.elements.fate.append(...Object.keys(FATES).map((fate) => new Option(label(fate), fate)));
   form.onchange = () => apply();
   form.elements.text.oninput = () => {
     clearTimeout(typing);

@@ -14,12 +14,14 @@ function show() {
   document.querySelector("main").hidden = false;
   showCommands(chosen);
   showOverview(chosen);
-  showComparison(runs, chosen);
+  showTasks(chosen);
+  showScores(chosen);
+  showComparison();
   showEpisodes(chosen);
   // Later, so that the next request is out first: it is how the page hears of the run's end.
   cancelAnimationFrame(drawing);
   drawing = requestAnimationFrame(() => {
-    showCharts(runs);
+    showCharts();
     showPipeline(chosen, zoomed());
   });
 }
@@ -85,7 +87,7 @@ async function follow() {
     }
     runs = known.slice(0, count).filter(Boolean);
     fill(byId("trouble"), troubles.slice(0, count));
-    const news = JSON.stringify(runs.map((run) => ({ ...run, heard: null })));
+    const news = JSON.stringify(runs.map((run) => [run.news, run.lost]));
     if (news !== shown) show();
     shown = news;
     const [first] = known;
@@ -95,9 +97,10 @@ async function follow() {
 }
 
 window.onpopstate = show;
-byId("unzoom").onclick = () => go({ zoom: null });
+byId("tasks").open = !NARROW.matches; // a phone's first screen has room for its summary alone
 byId("smooth").onchange = (event) => go({ smooth: event.target.checked ? null : "no" });
 matchMedia("(prefers-color-scheme: dark)").onchange = show;
+startZoom();
 startBrowser();
 if (runs.length) show();
 else follow();

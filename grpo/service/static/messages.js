@@ -1,5 +1,8 @@
 // Prompts, conversations, images, and the tree of an agent's calls. `reading` is the run and the text searched for.
 
+const UNFOLDED_CHARACTERS = 300;
+const UNFOLDED_LINES = 4;
+
 function highlighted(text, { search }) {
   if (!search) return text;
   const parts = text.split(
@@ -48,6 +51,21 @@ function textOf(content, reading) {
   if (!content?.length) return make("div", "text", make("i", "dim", "empty"));
   const turns = Array.isArray(content) && content.map((message) => turnOf(message, reading));
   return make("div", "text", turns || highlighted(content, reading));
+}
+
+// A long system message or a list of examples is folded, or it would push the question out of sight.
+function promptOf(messages, reading) {
+  const isSystem = ({ role }) => role === "system" || role === "developer";
+  const question = messages.findLastIndex(({ role }) => role === "user");
+  const isBefore = (message, index) => index < question && (isSystem(message) || message.role === "assistant");
+  const earlier = messages.slice(0, messages.findLastIndex(isBefore) + 1);
+  const text = textsOf(earlier).join("\n");
+  const isShort = text.length <= UNFOLDED_CHARACTERS && text.split("\n").length <= UNFOLDED_LINES;
+  if (isShort) return make("div", "prompt", textOf(messages, reading));
+  const title = earlier.every(isSystem) ? "The system message" : `${earlier.length} earlier messages`;
+  const folded = make("details", "", make("summary", "dim", title), textOf(earlier, reading));
+  folded.open = Boolean(reading.search) && text.toLowerCase().includes(reading.search.toLowerCase());
+  return make("div", "prompt", folded, textOf(messages.slice(earlier.length), reading));
 }
 
 // The record has each call without the messages of the call before it. A reader wants it without its parent's.

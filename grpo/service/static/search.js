@@ -8,6 +8,25 @@ function textsOf(value) {
   return said.flatMap(([, item]) => textsOf(item));
 }
 
+// A reward is shown rounded. So a bound that looks like one moves out to the last value that is shown as it.
+function widened(bound, way) {
+  const isShownAsIt = (value) => Number(number(value).replaceAll(",", "")) === bound;
+  let inside = bound;
+  let outside = bound + way * Math.abs(bound);
+  for (let halvings = 0; halvings < 64 && isShownAsIt(bound); halvings++) {
+    const middle = (inside + outside) / 2;
+    if (isShownAsIt(middle)) inside = middle;
+    else outside = middle;
+  }
+  return inside;
+}
+
+function withRewardsAsShown({ min_reward, max_reward, ...wanted }) {
+  if (min_reward != null) wanted.min_reward = widened(min_reward, -1);
+  if (max_reward != null) wanted.max_reward = widened(max_reward, 1);
+  return wanted;
+}
+
 function passes(group, episode, wanted) {
   const { prompt, completion, turns, transcript, extra, error, reward, ...fields } = { ...group, ...episode };
   const says = (text) => text.toLowerCase().includes(wanted.text.toLowerCase());
@@ -15,6 +34,8 @@ function passes(group, episode, wanted) {
     ["fate", "finish_reason", "prompt_id", "group_id", "task"].every(
       (key) => (wanted[key] ?? fields[key]) === fields[key],
     ) &&
+    (!wanted.flat || group.flat) &&
+    (!wanted.penalized || Boolean(episode.penalized)) &&
     (wanted.min_reward == null || (reward ?? NaN) >= wanted.min_reward) &&
     (wanted.max_reward == null || (reward ?? NaN) <= wanted.max_reward) &&
     (!wanted.text || textsOf([prompt, completion, turns, transcript, extra, error]).some(says))
@@ -49,7 +70,7 @@ function findAmong(groups, { step = Infinity, first_step = 0, offset = 0, limit,
 // rare episode takes many requests, and an order by reward takes all of them.
 async function* searching(run, wanted, count, { groups, next }) {
   while (next && (wanted.order || groups.length < count)) {
-    const query = { ...wanted, ...next, limit: wanted.order ? count : count - groups.length };
+    const query = { ...withRewardsAsShown(wanted), ...next, limit: wanted.order ? count : count - groups.length };
     const page = run.groups
       ? findAmong(run.groups, query)
       : await request("api/episodes", { ...query, run: run.index });

@@ -65,6 +65,7 @@ async function updated(index, old, wait) {
   }
   const view = await request("view", query);
   if (old && view.edition !== old.edition) return updated(index, null, 0); // a resume or a rollback took steps back
+  const news = JSON.stringify(view);
   for (const kind in CURVE_PREFIXES) view[kind] = joined(old?.[kind], view[kind]);
-  return { ...view, index, heard: new Date() };
+  return { ...view, index, news, heard: new Date() };
 }
