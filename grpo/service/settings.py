@@ -49,7 +49,7 @@ def shown_settings(paths: RunPaths, checkpoint_step: int | None) -> dict[str, An
 def _digests_of_rows(paths: RunPaths, checkpoint_step: int, has_tasks: bool) -> dict[str, str]:
     """Returns what stands for each task's rows, since a file may have changed between two runs under the same name."""
     try:
-        trained = Checkpoints(paths.checkpoints).settings_of(checkpoint_step)
+        trained = Checkpoints(paths.checkpoints).manifest_of(checkpoint_step).settings
     except (OSError, ValueError):  # checkpoints are often left out of a copy, and the page does without
         return {}
     digests = {}

@@ -78,10 +78,6 @@ class Checkpoints:
         """Returns what a checkpoint says of itself. It neither reads nor checks the weights."""
         return _read_manifest(self._folder(step))
 
-    def settings_of(self, step: int) -> dict[str, Any]:
-        """Returns the settings that a checkpoint was trained with."""
-        return self.manifest_of(step).settings
-
     def open(self, step: int) -> Checkpoint:
         try:
             return _load_verified(self._folder(step))

@@ -110,7 +110,7 @@ async def test_a_reward_is_found_as_it_is_shown(page):
 
 async def test_the_tasks_are_listed_with_the_sickest_first_and_can_be_sorted(page):
     await expect(column(page, 2)).to_have_text(["failing", "no signal", "no signal", "not rising", "learning"])
-    await expect(column(page, 1)).to_have_text(["broken", "stuck", LONG_NAME, "cut", "well"])
+    await expect(column(page, 1)).to_have_text(["broken", LONG_NAME, "stuck", "cut", "well"])
     await expect(column(page, 4).last).to_have_text("+0.667")  # from the mean of steps 1 to 10 to that of 21 to 30
     await page.locator("#tasks").get_by_role("button", name="Cut", exact=True).press("Enter")
     await expect(column(page, 1).first).to_have_text("cut")
@@ -184,7 +184,8 @@ OVERFLOWING = """() => [...document.querySelectorAll("#comparison *, .chart *")]
 async def test_a_phone_shows_a_mix_and_compares_two_with_all_names(browser, few, tmp_path):
     other = staged_mix(tmp_path / "other", ["well", "stuck", "new"])
     async with opened(browser, (write_report([few], tmp_path)).as_uri(), **PHONE) as page:
-        await expect(page.locator("#tasks-note")).to_contain_text("4 of 5 need a look: broken, stuck")
+        await expect(page.locator("#tasks-note")).to_contain_text("4 of 5 not doing well: broken, ")
+        await expect(page.locator("#warnings-note")).to_contain_text("flat groups")
         await expect(chart(page, "Reward").locator("canvas")).to_be_in_viewport()
     async with opened(browser, write_report([few, other], tmp_path).as_uri(), **PHONE) as page:
 
@@ -196,7 +197,8 @@ async def test_a_phone_shows_a_mix_and_compares_two_with_all_names(browser, few,
         await expect(page.locator("#comparison code", has_text="tasks.new")).to_have_text(["tasks.new.data.train"])
         legend = chart(page, "Flat groups by task, stuck").locator(".legend > span")
         await expect(legend).to_have_text(["few 100%", "other 100%"])
-        await page.locator("#tasks summary").tap()
+        for summary in await page.locator("#health > * > summary").all():
+            await summary.tap()
         assert await page.evaluate(OVERFLOWING) == []
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
         for scheme in ("light", "dark"):

@@ -32,10 +32,14 @@ class Chart {
       this.box,
       this.spoken,
     );
-    this.resizing = new ResizeObserver(() => {
-      this.legend.style.minHeight = `${this.legend.offsetHeight}px`; // or the charts would jump under the pointer
+    const fit = () => {
+      // At one width a legend only grows, or the charts would jump under the pointer.
+      if (this.width !== this.box.clientWidth) this.legend.style.minHeight = "";
+      this.width = this.box.clientWidth;
+      this.legend.style.minHeight = `${this.legend.offsetHeight}px`;
       this.plot?.setSize(this.size());
-    });
+    };
+    this.resizing = new ResizeObserver(() => requestAnimationFrame(() => this.card.isConnected && fit()));
     this.resizing.observe(this.legend);
     this.resizing.observe(this.box);
     this.listen();
@@ -236,6 +240,7 @@ class Chart {
       this.plot.setData(data);
     } else {
       this.plot?.destroy();
+      this.legend.style.minHeight = "";
       Object.assign(this, { shape, plot: new uPlot({ ...this.optionsFor(lines), ...this.size() }, data, this.box) });
       this.plot.over.append(this.overlay);
     }

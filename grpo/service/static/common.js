@@ -130,6 +130,13 @@ function duration(seconds) {
   return minutes ? `${minutes} min ${Math.floor(seconds % 60)} s` : `${Math.round(seconds)} s`;
 }
 
+// With its date, unless that is today.
+function timeOfDay(text) {
+  const time = new Date(text);
+  const isToday = time.toDateString() === new Date().toDateString();
+  return time.toLocaleString([], { dateStyle: isToday ? undefined : "medium", timeStyle: "short" });
+}
+
 // The names after a prefix, as the rewards after "rewards/".
 function namesUnder(curves, prefix) {
   return Object.keys(curves.series)

@@ -1,6 +1,7 @@
 // Starts the page: as a report on the runs inside it, or else as the dashboard of those that its server has.
 
 const RETRY_MS = 2000;
+const NARROW = matchMedia("(max-width: 560px)");
 const UNDER_WAY = { pause: "Pausing…", checkpoint: "Saving…", eval: "Evaluating…", stop: "Stopping…" };
 
 let runs = JSON.parse(byId("runs").textContent) ?? [],
@@ -14,6 +15,7 @@ function show() {
   document.querySelector("main").hidden = false;
   showCommands(chosen);
   showOverview(chosen);
+  showWarnings(chosen);
   showTasks(chosen);
   showScores(chosen);
   showComparison();
@@ -96,8 +98,14 @@ async function follow() {
   }
 }
 
+// A phone's first screen has room only for the summaries.
+function foldOnAPhone() {
+  for (const id of ["tasks", "warnings"]) byId(id).open = !NARROW.matches;
+}
+
 window.onpopstate = show;
-byId("tasks").open = !NARROW.matches; // a phone's first screen has room for its summary alone
+NARROW.onchange = foldOnAPhone;
+foldOnAPhone();
 byId("smooth").onchange = (event) => go({ smooth: event.target.checked ? null : "no" });
 matchMedia("(prefers-color-scheme: dark)").onchange = show;
 startZoom();

@@ -35,8 +35,6 @@ function showOverview(run) {
   fill(byId("state"), stateOf(run));
   Object.assign(byId("state"), { hidden: false, className: toneOf(run) });
   Object.assign(byId("progress"), { max: status.steps, value: status.step });
-  fill(byId("ending"), endingOf(run));
-  fill(byId("alerts"), alertsOf(run));
   fill(byId("figures"), figuresOf(run));
 }
 

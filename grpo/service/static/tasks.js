@@ -4,7 +4,6 @@ const MOST_DRAWN = 8; // tasks, as there are so many colours
 const LEAST_POINTS = 9; // to tell a trend by
 const MOST_COMPARED = 20; // points at each end of a curve
 const SIGMAS = 3; // as for the warnings
-const NARROW = matchMedia("(max-width: 560px)");
 
 // From the sickest on. Each has its tone, and what it means.
 const STATES = {
@@ -17,6 +16,9 @@ const STATES = {
   learning: ["good", "Its reward has risen by over three standard errors."],
   mastered: ["good", "Nearly every group gets the best reward."],
 };
+
+const NAMES = new Intl.Collator("en", { numeric: true });
+const compare = (a, b) => (typeof a === "string" ? NAMES.compare(a, b) : a - b || 0);
 
 function levelOf(values) {
   const middle = mean(values);
@@ -55,15 +57,14 @@ function healthOf(run, task, warnings) {
     kinds: warnings.map((warning) => warning.kind),
   };
   const state = stateOfATask(health, "teacher_kl" in run.training.series);
-  const isSick = state !== "mastered" && (warnings.length > 0 || ["bad", "warn"].includes(STATES[state][0]));
-  return { ...health, state, isSick };
+  return { ...health, state, isSick: ["bad", "warn"].includes(STATES[state][0]) };
 }
 
 const healthOfTasks = onceForEach((run) => {
   const warnings = Map.groupBy(run.status.warnings, (warning) => warning.task);
   const all = tasksOf(run).map((task) => healthOf(run, task, warnings.get(task) ?? []));
   const rank = ({ state }) => Object.keys(STATES).indexOf(state);
-  all.sort((a, b) => b.isSick - a.isSick || rank(a) - rank(b) || b.kinds.length - a.kinds.length);
+  all.sort((a, b) => rank(a) - rank(b) || b.kinds.length - a.kinds.length || compare(a.task, b.task));
   return all.map((health, place) => ({ ...health, place }));
 });
 
@@ -110,7 +111,6 @@ function sorting() {
 function sortedTasks(run) {
   const { key, isReversed } = sorting();
   const { order } = TASK_COLUMNS[key];
-  const compare = (a, b) => (typeof a === "string" ? a.localeCompare(b, "en", { numeric: true }) : a - b || 0);
   return healthOfTasks(run).toSorted((a, b) => compare(order(a), order(b)) * (isReversed ? -1 : 1));
 }
 
@@ -151,6 +151,13 @@ function headOfTasks() {
   return Object.assign(make("tr", "", heads), { key: "/heads" });
 }
 
+function verdictOn(tasks) {
+  const sick = tasks.filter((health) => health.isSick).map(({ task }) => task);
+  const learning = tasks.filter(({ state }) => state === "learning");
+  if (!sick.length) return `${learning.length} of ${tasks.length} clearly learning`;
+  return `${sick.length} of ${tasks.length} not doing well: ${sick.slice(0, 3).join(", ")}${sick.length > 3 ? ", …" : ""}`;
+}
+
 function showTasks(run) {
   byId("tasks").hidden = !isMix(run);
   if (!isMix(run)) return;
@@ -165,11 +172,7 @@ function showTasks(run) {
     return Object.assign(make("tr", "", cells), { key: health.task });
   };
   const listed = tasks.filter(({ task }, index) => showsAll || index < MOST_DRAWN || drawn.includes(task));
-  const sick = healthOfTasks(run).filter((health) => health.isSick);
-  const names = sick.slice(0, 3).map(({ task }) => task);
-  const needs = sick.length === 1 ? "needs" : "need";
-  const verdict = `${sick.length} of ${tasks.length} ${needs} a look: ${names.join(", ")}${sick.length > 3 ? ", …" : ""}`;
-  fill(byId("tasks-note"), sick.length ? verdict : `none of the ${tasks.length} shows a fault`);
+  fill(byId("tasks-note"), verdictOn(healthOfTasks(run)));
   const more = showsAll ? "List fewer" : `List all ${tasks.length} tasks`;
   fill(
     byId("tasks-table"),

@@ -1,6 +1,6 @@
 // What is wrong with a run: its failure, its warnings with each kind once, and what it has logged.
 
-const TASKS_IN_A_LINE = 5; // the others are named when the warning is opened
+const TASKS_IN_A_LINE = 4; // the others are named when the warning is opened
 const TASKS_IN_FULL = 8; // of more, an opened warning has only the names
 const RECENT_MS = 15 * 60e3;
 
@@ -13,7 +13,6 @@ const EVIDENCE = {
 };
 
 const kindName = (kind) => kind.replaceAll("_", " ");
-const timeOfDay = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 const warningsByKind = (run) => [...Map.groupBy(run.status.warnings, (warning) => warning.kind)];
 const skippedSteps = ({ training }) => training.steps.filter((_, index) => training.series.skipped?.[index]);
 
@@ -137,6 +136,15 @@ function alertsOf(run) {
       ),
     logOf(run),
   ];
+}
+
+function showWarnings(run) {
+  const kinds = warningsByKind(run).map(([kind]) => kindName(kind));
+  fill(byId("ending"), endingOf(run));
+  fill(byId("alerts"), alertsOf(run));
+  fill(byId("warnings-note"), kinds.join(", ") || "none, but there are notes");
+  byId("warnings").className = kinds.length ? "warn" : "";
+  byId("warnings").hidden = !byId("alerts").hasChildNodes();
 }
 
 // Above one task's episodes, all that is known to be wrong with it.
