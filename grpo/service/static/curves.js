@@ -5,8 +5,8 @@ const PENALISED_HELP = "Share of episodes on which the agent or the environment 
 
 const charts = new Map(); // by title
 
-// Each has series as [name, label, filter, colour], where the filter finds the episodes behind a point. Among several runs
-// only the first series is drawn, or with `each`, a chart for each.
+// Each has series as [name, label, filter, colour], where the filter finds the episodes behind a point.
+// Among several runs only the first series is drawn, or with `each`, a chart for each.
 function chartsFor() {
   const sets = drawnSets();
   const tasks = drawnTasks();
@@ -147,7 +147,9 @@ const allSteps = (kind) => [0, Math.max(2, ...runs.map((run) => run[kind].steps.
 // A range that has all steps is no zoom, so that the charts go on following the run.
 function zoomTo(first, last) {
   const [, end] = allSteps("training");
-  go({ zoom: first <= 0 && last >= end ? null : `${Math.max(Math.floor(first), 0)}-${Math.min(Math.ceil(last), end)}` });
+  const from = Math.max(Math.floor(first), 0);
+  const to = Math.min(Math.ceil(last), end);
+  go({ zoom: from === 0 && to === end ? null : `${from}-${to}` });
 }
 
 function startZoom() {
@@ -191,7 +193,7 @@ function showCharts() {
   }
   const means = width > 1 ? `A point is the mean of ${width} steps. ` : "";
   const count = inAnyRun(tasksOf).length;
-  const some = count > MOST_DRAWN ? `${drawnTasks().length} of ${count} tasks are drawn: choose them in the table. ` : "";
+  const some = count > MOST_DRAWN ? `${drawnTasks().length} of ${count} tasks are drawn; the table picks them. ` : "";
   const how = matchMedia("(pointer: coarse)").matches ? "tap a point, and then its step," : "click a point";
   fill(
     byId("curves-note"),

@@ -12,7 +12,7 @@ const TONES = {
 };
 
 function figure(label, value, ...notes) {
-  const note = notes.filter(Boolean).map((text) => ` ${text}`);
+  const note = make("span", "", notes.filter(Boolean).map((text) => ` ${text}`));
   return Object.assign(make("div", "figure dim", make("div", "", label), make("b", "", value), note), { key: label });
 }
 

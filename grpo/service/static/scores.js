@@ -7,7 +7,10 @@ const CONTROLS = {
   warmed: "After the warm start",
 };
 
-const withError = (score) => (score ? [number(score.value), score.error != null && ` ${plusMinus(score.error)}`] : "–");
+function withError(score) {
+  if (!score) return "–";
+  return [number(score.value), score.error != null && ` ${plusMinus(score.error)}`];
+}
 
 // A resume says its step before it has chosen the best of those that are left.
 const bestStep = ({ status }) => (status.best_step <= status.step ? status.best_step : null);

@@ -155,7 +155,8 @@ function verdictOn(tasks) {
   const sick = tasks.filter((health) => health.isSick).map(({ task }) => task);
   const learning = tasks.filter(({ state }) => state === "learning");
   if (!sick.length) return `${learning.length} of ${tasks.length} clearly learning`;
-  return `${sick.length} of ${tasks.length} not doing well: ${sick.slice(0, 3).join(", ")}${sick.length > 3 ? ", …" : ""}`;
+  const names = sick.length > 3 ? [...sick.slice(0, 3), "…"] : sick;
+  return `${sick.length} of ${tasks.length} not doing well: ${names.join(", ")}`;
 }
 
 function showTasks(run) {

@@ -73,7 +73,9 @@ function examplesOf({ episodes }) {
   return links(...episodes.map(lead));
 }
 
-const inFull = (warning) => make("div", "case", make("div", "", warning.message, " ", sinceOf(warning)), examplesOf(warning));
+function inFull(warning) {
+  return make("div", "case", make("div", "", warning.message, " ", sinceOf(warning)), examplesOf(warning));
+}
 
 // A line that names the tasks, over the first message. Opened, it has each task's own message and groups.
 function kindOfWarning(run, kind, warnings) {
