@@ -61,9 +61,9 @@ SHAPES = {
     "mamba-2": Shape(  # Granite 4.0 H 350M: 4 of 32 layers, and one of them attends where it has one in 8
         "granitemoehybrid",
         {"hidden_size": 768, "shared_intermediate_size": 2048, "vocab_size": 100352 // 8}
-        | {"num_attention_heads": 12, "num_key_value_heads": 4, "mamba_n_heads": 48},
+        | {"num_attention_heads": 12, "num_key_value_heads": 4, "mamba_n_heads": 48, "mamba_d_state": 128},
         {"layer_types": ["mamba"] * 3 + ["attention"], "num_local_experts": 0}
-        | {"mamba_d_head": 32, "mamba_d_state": 128, "mamba_chunk_size": 256},
+        | {"mamba_d_head": 32, "mamba_chunk_size": 64},  # with the real 256, a padded step takes minutes on a CPU
     ),
     "lfm2": Shape(  # LFM2-350M: 5 of 16 layers
         "lfm2",
@@ -149,7 +149,7 @@ async def stepper(supervisor, source, is_padded):
 
 
 async def compare(supervisor, name, options):
-    source = source_of(name, options.narrower or DEFAULT_NARROWER[name])
+    source = source_of(name, options.narrower)
     async with stepper(supervisor, source, True) as padded, stepper(supervisor, source, False) as packed:
         rounds = [(await padded.step(), await packed.step()) for _ in range(options.rounds)]
     print(f"{name}, hidden size {source.config.hidden_size}:")
@@ -160,13 +160,14 @@ async def compare(supervisor, name, options):
         print(f"  {part}: {slow:.2f} s padded, {fast:.2f} s packed, {ratio:.2f} times as fast", flush=True)
 
 
-DEFAULT_NARROWER = {"qwen3.5": 4, "mamba-2": 12, "lfm2": 4}
+async def compare_all(supervisor, options):
+    for name in options.shapes:
+        await compare(supervisor, name, options)
 
 
 async def main(options):
     async with Supervisor(SupervisorConfig()) as supervisor:
-        for name in options.shapes:
-            await supervisor.run("benchmark", compare(supervisor, name, options))
+        await supervisor.run("benchmark", compare_all(supervisor, options))
     if supervisor.failure:
         raise supervisor.failure.error
 
@@ -174,7 +175,7 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--narrower", type=int, help="divides the widths; 1 gives the real ones")
+    parser.add_argument("--narrower", type=int, default=4, help="divides the widths; 1 gives the real ones")
     parser.add_argument("--rounds", type=int, default=3)
     transformers.logging.set_verbosity_error()
     asyncio.run(main(parser.parse_args()))
