@@ -49,13 +49,14 @@ class DecodingStep:
         self._cache = cache
         self._dtype = dtype
         self._layers = itertools.count()
-        self._views: dict[tuple[_Run, int | None], tuple[slice, Tensor]] = {}  # by run and window
+        self._views: dict[tuple[_Run, int | None, int], tuple[slice, Tensor]] = {}  # by run, window and heads
         self.going: list[Sequence] = []
         self._table: list[tuple[int, ...]] = []  # a row about each of those
         runs = self._joined([self._claim_entries(slot, owners) for slot, owners in going.items()])
 
         # One copy to the device gives six tensors, each [going].
-        tokens, positions, shifts, slots, owners, columns = torch.tensor(self._table).to(cache.owners.device).T
+        table = torch.tensor(self._table).to(cache.owners.device, non_blocking=True)
+        tokens, positions, shifts, slots, owners, columns = table.T
         cache.owners[slots, columns] = owners
         cache.positions[slots, columns] = positions
         self.inputs = {"input_ids": tokens[:, None], "position_ids": (positions + shifts)[:, None]}
@@ -105,9 +106,11 @@ class DecodingStep:
         return torch.cat([self._attend(run, own, keys, values, scoring) for run, own in pairs])
 
     def _attend(self, run: _Run, query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        kind = (run, scoring.window)
-        if kind not in self._views:
-            self._views[kind] = self._seen_by(*kind)
+        heads_for_each = query.shape[1] // keys.shape[1]
+        kind = (run, scoring.window, heads_for_each)
+        if kind not in self._views:  # with a copy of the mask for each head, which each layer would otherwise make
+            seen, mask = self._seen_by(run, scoring.window)
+            self._views[kind] = (seen, mask.expand(-1, -1, heads_for_each, -1, -1).contiguous())
         seen, mask = self._views[kind]
         slots = slice(run.slots.start, run.slots.stop)
         all_rows = len(run.slots) * run.width
