@@ -1,6 +1,7 @@
 """The learner's step alone, on a random model. It uses any GPU."""
 
 import argparse
+import logging
 import os
 import random
 import resource
@@ -80,6 +81,8 @@ if __name__ == "__main__":
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--unshared", action="store_true", help="also with a copy of the prompt for each completion")
     options = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("grpo.model.flash").setLevel(logging.INFO)  # it names the attention kernel
     trainer = make_learner(options, torch.device("cuda" if on_gpu else "cpu"))
     groups = make_groups(options)
     print(torch.cuda.get_device_name() if on_gpu else "CPU", trainer.learner.policy.root.model.dtype, vars(options))

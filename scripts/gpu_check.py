@@ -138,7 +138,7 @@ class Check:
     def _benchmark(self, name):
         small = [] if self.has_gpu else ["--shape=tiny", "--groups=2", "--prompt=32", "--completion=16"]
         lines = self._run("-m", f"benchmarks.{name}", *small).splitlines()
-        figures = [line for line in lines if "tokens/s" in line or line.startswith("peak memory")]
+        figures = [line for line in lines if "tokens/s" in line or line.startswith(("peak memory", "Attention:"))]
         return f"{'Qwen3-0.6B' if self.has_gpu else 'a tiny'} shape: {'; '.join(figures)}"
 
     def _train(self, name, *overrides):
