@@ -46,4 +46,8 @@ def sections(page):
             found.append([])
         else:
             found[-1].append(Block(match[1], match[2] or "", match[3]))
-    return [blocks for blocks in found if blocks]
+    return [section for section in found if section]
+
+
+def blocks(page):
+    return [block for section in sections(page) for block in section]

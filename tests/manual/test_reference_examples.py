@@ -22,7 +22,8 @@ from grpo.monitor import diagnoses
 from grpo.service.routes import Routes, _EpisodesQuery, _MetricsQuery
 from grpo.types import Fate
 from scripts import reference
-from tests.manual.reader import DOCS, blocks
+from tests.manual.pages import blocks
+from tests.manual.reader import DOCS
 
 PAGES = [page for page in reference.PAGES if page.stem != "benchmarks"]
 
@@ -32,7 +33,7 @@ def text_of(name):
 
 
 def examples(name, language):
-    return [text for found, _, text in blocks(DOCS / "reference" / f"{name}.md") if found == language]
+    return [block.text for block in blocks(DOCS / "reference" / f"{name}.md") if block.language == language]
 
 
 def defined_in(name):
@@ -117,7 +118,7 @@ def test_every_warning_and_fate_has_a_row():
 
 
 def test_the_examples_of_data_are_read(tmp_path):
-    files = [(name, text) for _, name, text in blocks(DOCS / "reference" / "data.md") if name]
+    files = [(block.file, block.text) for block in blocks(DOCS / "reference" / "data.md") if block.file]
     assert files
     for name, text in files:
         (tmp_path / name).write_text(text)

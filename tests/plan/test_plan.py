@@ -14,7 +14,7 @@ from grpo.commands.plan.workload import Workload
 from grpo.commands.split import split
 from grpo.config.files import load_settings
 from grpo.model.placement import place
-from tests.manual.pages import sections
+from tests.manual.pages import blocks
 from tests.support import families, published, tiny
 from tests.support.project import ROOT
 
@@ -85,8 +85,7 @@ def test_a_recipe_fits_its_gpus_at_32768_tokens_with_its_generators(recipe, gpus
 
 
 def test_the_manuals_plan_and_refusal_are_what_the_command_prints(capsys, tmp_path):
-    page = sections(ROOT / "docs/how-to/plan.md")
-    shown = {block.file or block.title: block.text for blocks in page for block in blocks}
+    shown = {block.file or block.title: block.text for block in blocks(ROOT / "docs/how-to/plan.md")}
     (tmp_path / "large.yaml").write_text(shown["large.yaml"])
 
     def comparable(text):  # the estimates move a little with each release of torch and transformers
