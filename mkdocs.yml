@@ -8,23 +8,27 @@ nav:
   - index.md
   - Tutorials: [tutorials/first-run.md, tutorials/gsm8k.md]
   - How to:
+      - how-to/csv.md
       - how-to/data-and-reward.md
+      - how-to/programs.md
+      - how-to/judge.md
       - how-to/agent.md
+      - how-to/shell-agent.md
       - how-to/environment.md
       - how-to/libraries.md
-      - how-to/judge.md
+      - how-to/images.md
       - how-to/constrain.md
       - how-to/mix.md
       - how-to/warm-start.md
       - how-to/teacher.md
-      - how-to/images.md
       - how-to/evaluate.md
+      - how-to/dashboard.md
+      - how-to/not-learning.md
       - how-to/plan.md
       - how-to/memory.md
       - how-to/cluster.md
       - how-to/ray.md
       - how-to/from-trl-or-verl.md
-      - how-to/not-learning.md
   - Reference:
       - reference/settings.md
       - reference/commands.md
