@@ -124,7 +124,8 @@ def _reward_code(name: str, kind: Kind, columns: list[str], is_chat: bool) -> st
 
 def _log_what_to_check(config: Config, kind: Kind, rows: Rows) -> None:
     if system := config.data.system_prompt:
-        log.info("The system prompt is %r. With an agent, move it from the config into the agent.", system)
+        for_an_agent = " Move it from the config into the agent." if config.agent else ""
+        log.info("The system prompt is %r.%s", system, for_an_agent)
     if config.warm_start and config.warm_start.from_answers:
         log.info("%d supervised steps on the gold values come before RL.", config.warm_start.steps)
     if kind.is_graded:

@@ -265,7 +265,8 @@ def read_data(
         held = hold_out(hashes, config.holdout, train.name)
         ids = ids[~np.isin(hashes[ids], hashes[held])]
         evals["holdout"] = Rows(train, held, columns, is_evaluated=True)
-        log.info("Holding out %s prompts, which leaves %s rows for training.", f"{len(held):,}", f"{len(ids):,}")
+        counts = (f"{len(held):,}", f"{len(ids):,}")
+        log.info("Holding out %s of the prompts, which leaves %s of the rows for training.", *counts)
     for name, dataset in zip(config.eval, others, strict=True):
         if dataset.has_answers and not train.has_answers:
             log.warning(

@@ -146,7 +146,7 @@ def test_check_shows_a_prompt_and_tries_the_rewards_without_a_run(project):
     project.expect(0, "<s>user: Say 0.<|end|><|assistant|>", "24 prompts of 15 to 25 tokens", scores, "here it needs")
     assert "Warning" not in project.output
     project.grpo("check", "--sample", "--config", "tiny.yaml", "rollout.max_new_tokens=1", "data.template=Hi {prompt}")
-    project.expect(0, "of the completions are cut short", "groups (0%) have a signal")
+    project.expect(0, "of the completions are cut short", "groups (0%) have a signal", "would teach it anything")
     assert not project.run_dir.exists()
 
 

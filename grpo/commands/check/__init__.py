@@ -49,7 +49,10 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         here = sampling_here(config).beside_the_run(str(folder))
         data = {name: tried.data for name, tried in tasks.items() if tried.data}
         inputs = Inputs(data, {}, bench.store, run.demonstrations)
-        await forecast(here, supervisor, stack, thread, inputs, run.can_train)
+        has_a_signal = await forecast(here, supervisor, stack, thread, inputs, run.can_train)
+        if not has_a_signal:
+            log.info("\nThe run would start, but no group of this sample would teach it anything.")
+            return
     elif any(task.agent or task.environment for task in config.by_task.values()):
         log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
     more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."

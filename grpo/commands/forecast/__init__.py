@@ -21,8 +21,11 @@ log = logging.getLogger(__name__)
 
 async def forecast(
     config: Config, supervisor: Supervisor, stack: AsyncExitStack, thread: Thread, inputs: Inputs, can_train: bool
-) -> None:
-    """Samples with the starting model. If `can_train`, the learner fits this machine, and is timed too."""
+) -> bool:
+    """Samples with the starting model, and returns whether the run would have anything to learn from.
+
+    If `can_train`, the learner fits this machine, and is timed too.
+    """
     began = time.monotonic()
     with supervisor.starting("Start-up"):
         setup = await set_up(config, inputs, supervisor, stack, thread, learners=int(can_train))
@@ -51,3 +54,4 @@ async def forecast(
     overrides = [override for sample in samples for override in suggested_overrides(sample, config, context)]
     if overrides:
         log.info("\nWhat to change: add this to the command, and check again.\n  %s", " ".join(overrides))
+    return bool(config.warm_start or config.teacher) or any(sample.signal for sample in samples)
