@@ -43,7 +43,7 @@ def _subclass(kind: Any, eps: float, offset: int) -> Any:
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     if inputs.is_cuda or not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
-    return _RMSNorm.apply(inputs, weight, eps)  # type: ignore[no-any-return]
+    return _RMSNorm.apply(inputs, weight, eps)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _RMSNorm(torch.autograd.Function):

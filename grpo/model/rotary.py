@@ -64,7 +64,7 @@ def _rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
     """Takes query and key as [batch, heads, tokens, size], and cos and sin as [batch, tokens, width]."""
     factors = (cos.unsqueeze(1), *sin.unsqueeze(1).chunk(2, -1))
     # In decoding, autograd's bookkeeping would take longer than the kernels.
-    turn = _Rotation.apply if torch.is_grad_enabled() else _turned
+    turn: Callable[..., Tensor] = _Rotation.apply if torch.is_grad_enabled() else _turned
     return turn(query, *factors), turn(key, *factors)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 _PARTS = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
@@ -36,8 +35,8 @@ def _forward(module: Any, inputs: Tensor) -> Any:
     gate = module.gate_proj(inputs)
     up = module.up_proj(inputs)
     if gate.requires_grad and not torch.compiler.is_compiling():
-        return module.down_proj(_Gating.apply(gate, up))
-    return module.down_proj(silu(gate) * up)
+        return module.down_proj(_Gating.apply(gate, up))  # type: ignore[no-untyped-call]
+    return module.down_proj(torch.nn.functional.silu(gate) * up)
 
 
 class _Gating(torch.autograd.Function):
@@ -45,7 +44,7 @@ class _Gating(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        activation = silu(gate)
+        activation = torch.nn.functional.silu(gate)
         by_gate = torch.ops.aten.silu_backward(up, gate)
         ctx.save_for_backward(by_gate, activation)
         return activation * up
