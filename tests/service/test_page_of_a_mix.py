@@ -213,11 +213,12 @@ async def reads_the_real_mix(page):
     await expect(page.locator("#tasks tr", has_text="no signal").locator("td").first).to_have_text("flat")
     await warning(page, "flat groups").get_by_role("button", name="flat", exact=True).click()
     await shows_tasks(page, *["flat"] * 4)
-    await page.get_by_role("button", name="Penalised in agent").click()
-    await shows_tasks(page, *["agent"] * 4)
-    group = page.locator(".group").first
-    await expect(group.locator("> .prompt").get_by_text(re.compile(r"What is \d and 1"))).to_be_in_viewport(ratio=1)
+    await page.locator("#tasks").get_by_role("button", name="agent", exact=True).click()
+    await page.get_by_label("Only penalised").check()
+    group = page.locator("#groups[aria-busy=false] .group").first
     await expect(group.locator(".cause").first).to_contain_text("ValueError: the reply has no number")
+    await group.focus()
+    await expect(group.locator("> .prompt").get_by_text(re.compile(r"What is \d and 1"))).to_be_in_viewport(ratio=1)
     await press(page, "Clear")
 
 
