@@ -44,6 +44,7 @@ class Shape:
     kind: str
     widths: dict  # which --narrower divides
     others: dict
+    narrower: int = 4  # by default
 
 
 SHAPES = {
@@ -64,6 +65,7 @@ SHAPES = {
         | {"num_attention_heads": 12, "num_key_value_heads": 4, "mamba_n_heads": 48, "mamba_d_state": 128},
         {"layer_types": ["mamba"] * 3 + ["attention"], "num_local_experts": 0}
         | {"mamba_d_head": 32, "mamba_chunk_size": 64},  # with the real 256, a padded step takes minutes on a CPU
+        narrower=8,
     ),
     "lfm2": Shape(  # LFM2-350M: 5 of 16 layers
         "lfm2",
@@ -149,7 +151,7 @@ async def stepper(supervisor, source, is_padded):
 
 
 async def compare(supervisor, name, options):
-    source = source_of(name, options.narrower)
+    source = source_of(name, options.narrower or SHAPES[name].narrower)
     async with stepper(supervisor, source, True) as padded, stepper(supervisor, source, False) as packed:
         rounds = [(await padded.step(), await packed.step()) for _ in range(options.rounds)]
     print(f"{name}, hidden size {source.config.hidden_size}:")
@@ -175,7 +177,7 @@ async def main(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--narrower", type=int, default=4, help="divides the widths; 1 gives the real ones")
+    parser.add_argument("--narrower", type=int, help="divides the widths; 1 gives the real ones")
     parser.add_argument("--rounds", type=int, default=3)
     transformers.logging.set_verbosity_error()
     asyncio.run(main(parser.parse_args()))
