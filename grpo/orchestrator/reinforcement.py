@@ -73,8 +73,7 @@ class Reinforcement:
     async def running(self) -> AsyncIterator[None]:
         run = self._run
         run.timer.restart()
-        run.jobs.writing.start(self.saver.save_the_start())
-        await run.jobs.writing.result()
+        run.jobs.writing.start(self.saver.save_the_start())  # the first update waits for it
         with run.supervisor.watch.minding(self.rollout), run.controls.showing_pipeline(self.rollout.groups_by_stage):
             await self._evaluate_and_serve_controls()
             async with run.supervisor.service("rollout", self.rollout.run()):
