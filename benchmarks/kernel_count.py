@@ -75,7 +75,7 @@ def count(options, fuse):
     weights = [TrainedWeight(parameter, torch.bfloat16, False) for parameter in model.parameters()]
     model.set_attn_implementation(packs.IMPLEMENTATION)
     if fuse:
-        fused.fuse_norms(model)
+        fused.fuse_layers(model)
         norms.rms_norm = lambda inputs, weight, eps: OneKernelNorm.apply(inputs, weight)
     samples = [sample for group in make_groups(options) for sample in group]
     batch = packing.Packed(torch.device("meta"), torch.bfloat16).micro_batch(samples)

@@ -22,7 +22,7 @@ from grpo.learner.distributed.context import Team
 from grpo.learner.distributed.ranks import Ranks
 from grpo.learner.optimizer import TrainedWeight
 from grpo.model import adapters, packs
-from grpo.model.fused import fuse_norms
+from grpo.model.fused import fuse_layers
 from grpo.model.saving import save_model, save_tokenizer
 from grpo.model.source import Source
 from grpo.model.unloaded import UnloadedModel
@@ -58,7 +58,7 @@ class Root(torch.nn.Module):
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
-        fuse_norms(model)
+        fuse_layers(model)
 
     def forward(self, work: Callable[[PreTrainedModel], T]) -> T:
         return work(self.model)

@@ -10,7 +10,7 @@ import torch
 from grpo.model import norms, rotary, swiglu
 
 
-def fuse_norms(model: torch.nn.Module) -> None:
+def fuse_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
         subclass = norms.faster_class(module) or rotary.faster_class(module) or swiglu.faster_class(module)
         if subclass:

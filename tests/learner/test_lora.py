@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 from grpo import InputError
 from grpo.generator.vllm.plugin.grpo_wire import ADAPTER_FILE, merging
-from grpo.model.fused import fuse_norms
+from grpo.model.fused import fuse_layers
 from tests.generator.test_gathering import unstacked, weight_files
 from tests.learner.test_gradient import TEMPERATURE, make_groups, make_learner, weights_of
 from tests.support import families, naive, tiny
@@ -47,7 +47,7 @@ def test_the_base_stays_bit_identical_and_generators_get_the_very_policy(tiny_mo
     tokens = torch.arange(20)[None]
     (sampled_from := naive.load(tiny_model, dtype)).load_state_dict(weights_of(learner))
     sampled_from.set_attn_implementation("sdpa")
-    fuse_norms(sampled_from)  # as the embedded generator does
+    fuse_layers(sampled_from)  # as the embedded generator does
     assert torch.equal(live(tokens).logits, sampled_from(tokens).logits)
     assert (live(tokens).logits - start(tokens).logits).abs().mean() > 0.03
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from grpo.model import norms, rotary
-from grpo.model.fused import fuse_norms
+from grpo.model.fused import fuse_layers
 from tests.support import families
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -53,7 +53,7 @@ def error(ours, exact):
 def test_each_family_keeps_its_logits_and_gradients(name):
     model = families.model(name)
     other = copy.deepcopy(model)
-    fuse_norms(model)
+    fuse_layers(model)
     logits, gradients = logits_and_gradients(model)
     own_logits, own_gradients = logits_and_gradients(other)
     assert error(logits, own_logits) < 1e-5
@@ -70,7 +70,7 @@ def test_bfloat16_is_as_close_to_float32_as_before(device, name):
     model = families.model(name).to(device, torch.bfloat16)
     exact = logits_and_gradients(copy.deepcopy(model).float())
     before = logits_and_gradients(model)
-    fuse_norms(model)
+    fuse_layers(model)
     after = logits_and_gradients(model)
     for ours, theirs, expected in zip(after, before, exact, strict=True):
         assert error(ours, expected) < 1.3 * error(theirs, expected)

@@ -26,7 +26,7 @@ from grpo.generator.embedded.states import HybridCache, state_bytes
 from grpo.generator.grammars import Grammars
 from grpo.generator.protocol import REQUESTS_OPEN, Request
 from grpo.model.expert_choices import RoutingShape
-from grpo.model.fused import fuse_norms
+from grpo.model.fused import fuse_layers
 from grpo.model.hardware import expect_changing_shapes
 from grpo.model.head import has_float32_head, use_float32_head
 from grpo.model.packs import use_packed_attention
@@ -236,7 +236,7 @@ def _prepare(source: Source, dtype: torch.dtype, devices: Devices, capacity: Cap
     if devices.gpus:  # this thread's own stream, or each token would wait behind the learner's backward pass
         torch.cuda.set_stream(torch.cuda.Stream(devices.device, priority=-1))
     model = source.load(dtype).to(devices.device).requires_grad_(False)
-    fuse_norms(model)
+    fuse_layers(model)
     if has_float32_head(source.head_dtype, bool(devices.gpus)):
         use_float32_head(model)
     context = capacity.prompt_tokens + capacity.new_tokens
