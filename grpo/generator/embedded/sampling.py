@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from grpo.errors import RunError
 from grpo.generator.grammars import Matcher
@@ -18,6 +19,7 @@ from grpo.model.token_sets import ALLOWED, EVERY_TOKEN, TokenSet
 from grpo.types import Completion, FinishReason
 
 _BELOW_ONE = 1 - 2**-23  # in float32
+_BLOCK = 128  # tokens
 
 
 @dataclass(eq=False)
@@ -76,10 +78,7 @@ def extend(sequences: list[Sequence], logits: Tensor) -> None:
     logits = logits * temperatures.reciprocal()  # a new tensor, in float32
     allowed = _narrow(logits, sequences)
     probabilities = logits.softmax(1)
-    cumulative = probabilities.cumsum(1)
-    # `right` steps over tokens of probability 0.
-    tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
-    tokens.clamp_(max=logits.shape[1] - 1)
+    tokens = _drawn(probabilities, uniforms)
     if any(allowed):  # a GPU sums in parallel, so its rounding can give a forbidden token a sliver of the sum
         tokens = tokens.where(probabilities.gather(1, tokens) > 0, probabilities.argmax(1, keepdim=True))
     logprobs = probabilities.gather(1, tokens).log()
@@ -92,6 +91,28 @@ def extend(sequences: list[Sequence], logits: Tensor) -> None:
                 "if not, check model.name's weights, or set model.dtype=float32."
             )
         sequence.add(token, logprob, among)
+
+
+def _drawn(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """Returns the token at which each row's running sum passes its uniform number, as [sequences, 1].
+
+    A running sum over the whole vocabulary is slow. So it finds the block of tokens first, and then the token in that.
+    """
+    size = math.gcd(probabilities.shape[1], _BLOCK)
+    by_block = probabilities.unflatten(1, (-1, size))  # [sequences, blocks, size]
+    sums = by_block.sum(2).cumsum(1)
+    thresholds = uniforms * sums[:, -1:]
+    blocks = _first_above(sums, thresholds)
+    before_the_block = pad(sums, (1, 0)).gather(1, blocks)
+    sums_within = by_block.take_along_dim(blocks[:, :, None], 1)[:, 0].cumsum(1)
+    # Rounding must not carry the rest beyond the block's last possible token.
+    rests = torch.minimum(thresholds - before_the_block, _BELOW_ONE * sums_within[:, -1:])
+    return blocks * size + _first_above(sums_within, rests)
+
+
+def _first_above(sums: Tensor, thresholds: Tensor) -> Tensor:
+    # `right` steps over entries of probability 0.
+    return torch.searchsorted(sums, thresholds, right=True).clamp_(max=sums.shape[1] - 1)
 
 
 def _narrow(logits: Tensor, sequences: list[Sequence]) -> list[TokenSet]:
