@@ -15,6 +15,7 @@ from grpo.config import LearnerConfig, RolloutConfig
 from grpo.errors import InputError
 from grpo.learner.activations import Activations, Pass
 from grpo.learner.distributed.context import not_for_teams, why_not_for_teams
+from grpo.learner.packing import room_on_a_cpu
 from grpo.learner.policy import LearnerSettings, Root, adapted
 from grpo.model.shape import attention_shapes
 from grpo.model.source import Source
@@ -69,6 +70,7 @@ class Memory:
     def __init__(self, source: Source, settings: LearnerSettings, group_size: int, dtype: torch.dtype) -> None:
         self._settings = settings
         self._config = settings.config
+        self._group_size = group_size
         self._width = dtype.itemsize
         self._policy = _Model(source, Root(adapted(source.skeleton(dtype), settings)), settings, group_size, dtype)
         self._teacher = None
@@ -93,6 +95,16 @@ class Memory:
         other = copy.copy(self)
         other._config = config
         return other
+
+    def on_a_cpu(self) -> Self:
+        """Returns the estimate for a CPU, whose packs may be smaller than learner.micro_batch_tokens."""
+        if any(model.activations.why_not_packed for model in self._models):
+            return self
+        episode = self._settings.max_episode_tokens
+        prompt = max(self._settings.context - episode, 1)
+        largest_pack = prompt + room_on_a_cpu(self._group_size * episode, trunk=prompt)
+        tokens = min(self._config.micro_batch_tokens, largest_pack)
+        return self.using(self._config.model_copy(update={"micro_batch_tokens": tokens}))
 
     def can_share(self, ranks: int) -> bool:
         """Says whether so many ranks can share a micro-batch along its length."""

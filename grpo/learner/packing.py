@@ -162,8 +162,8 @@ class Packed(Packer):
         # A sample that is over the limit has a micro-batch to itself.
         pieces = [_Piece(min(piece.size, room), piece.samples) for piece in pieces]
         pieces.sort(key=lambda piece: -piece.size)
-        if self.device.type == "cpu":  # a group still stays whole, and a long trunk is seldom computed again
-            room = min(room, max(pieces[0].size, _ENOUGH_FOR_A_CPU, _TOKENS_FOR_EACH_OF_THE_TRUNK * trunk))
+        if self.device.type == "cpu":
+            room = min(room, room_on_a_cpu(pieces[0].size, trunk))
         fewest_rounds = math.ceil(sum(piece.size for piece in pieces) / (room * ranks))
         for rounds in itertools.count(fewest_rounds):
             batches = _dealt(pieces, rounds * ranks)
@@ -197,6 +197,14 @@ class Packed(Packer):
             "grpo_recurrence": Forks(lengths, prefixes, self.device),
         }
         return Layout(inputs, row.media, width, pairs, [places[id(sample)] for sample in samples])
+
+
+def room_on_a_cpu(largest_group: int, trunk: int) -> int:
+    """Returns the most tokens beyond the trunk that are worth packing together on a CPU.
+
+    A group still stays whole, and a long trunk is seldom computed again.
+    """
+    return max(largest_group, _ENOUGH_FOR_A_CPU, _TOKENS_FOR_EACH_OF_THE_TRUNK * trunk)
 
 
 class Padded(Packer):

@@ -57,6 +57,13 @@ def test_the_estimate_is_within_a_tenth_of_a_real_step(tmp_path, cpus_chunks, na
     assert estimate == pytest.approx(measured_peak(source, settings), rel=0.1)
 
 
+def test_the_estimate_for_a_cpu_counts_its_smaller_packs(tmp_path, cpus_chunks):
+    source = Source.open(str(families.save(tmp_path, "llama", **WIDER)))
+    settings = LearnerSettings(LearnerConfig(groups_per_step=4), PROMPT + COMPLETION, COMPLETION)
+    estimate = Memory(source, settings, 8, torch.float32)
+    assert measured_peak(source, settings) < estimate.on_a_cpu().tensors(1) < estimate.tensors(1) / 2
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_a_deep_model_with_an_episode_over_the_micro_batch_is_within_a_tenth(tmp_path, cpus_chunks, checkpointing):
     source = Source.open(str(families.save(tmp_path, "qwen3", num_hidden_layers=5)))

@@ -38,6 +38,8 @@ def show_memory(config: Config, source: Source, context: int, kind: Kind, placem
         log.warning("%s", context_parallel_needs(config.learner.context_parallel))
     dtype_here = hardware.compute_dtype(config.model.dtype, torch.device(placement.learner.device))
     here = on_gpus if dtype_here == gpu_dtype else estimate(dtype_here)
+    if not placement.learner.gpus:
+        here = here.on_a_cpu()
     try:
         learner = _learner_on_gpus(on_gpus, config)
     except RuntimeError as error:
