@@ -28,7 +28,7 @@ class TokenBytes:
         """Returns what the tokenizer's own `decode` does, with the special tokens."""
         table = self._table
         try:
-            spelled = b"".join([table[token] for token in token_ids])
+            spelled = b"".join(map(table.__getitem__, token_ids))
         except (IndexError, TypeError):  # one of them is new
             spelled = b"".join(map(self._learn, token_ids))
         return spelled.decode(errors="replace")

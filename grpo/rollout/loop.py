@@ -19,7 +19,7 @@ from grpo.rollout.dispatcher import Dispatcher
 from grpo.rollout.mix import Mix
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Condition, Supervisor
-from grpo.supervisor.process import rare_full_collections
+from grpo.supervisor.process import rare_collections
 from grpo.types import Fate, Group, Prompt
 
 _DROPPED_IN_VAIN = 64  # groups
@@ -44,7 +44,7 @@ class Rollout:
         self._pauses = 0
 
     async def run(self) -> None:
-        with rare_full_collections():
+        with rare_collections():
             await self._keep_starting_groups()
 
     async def _keep_starting_groups(self) -> None:

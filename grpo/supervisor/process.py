@@ -27,9 +27,9 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 _M_ARENA_MAX = -8
 
-# For the garbage collector's two older generations: the searches of the one below that come before each of its own.
-_MIDDLE_THRESHOLD = 100
-_OLD_THRESHOLD = 30
+# For the garbage collector: the new objects before a search, and then for each older generation, the searches of the
+# one below that come before one of its own.
+_THRESHOLDS = (20_000, 10, 30)
 
 _PR_SET_PDEATHSIG = 1
 PARENT = "GRPO_PARENT"  # a variable in which our launchers give their process id
@@ -76,18 +76,18 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def rare_full_collections() -> Iterator[None]:
-    """Has Python search its older objects for garbage less often. New objects are searched as often as ever.
+def rare_collections() -> Iterator[None]:
+    """Has Python search for cycles of garbage less often. Each search also walks the episodes' lists of tokens.
 
     torch and transformers bring a million objects, so a full search stops the event loop for a third of a second.
     Episodes live just long enough to set one off every few thousand of them, though they hold no cycles.
     """
-    young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, max(middle, _MIDDLE_THRESHOLD), max(old, _OLD_THRESHOLD))
+    usual = gc.get_threshold()
+    gc.set_threshold(*map(max, usual, _THRESHOLDS))
     try:
         yield
     finally:
-        gc.set_threshold(young, middle, old)
+        gc.set_threshold(*usual)
 
 
 def release_freed_memory() -> None:
