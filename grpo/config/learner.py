@@ -232,7 +232,7 @@ class LearnerConfig(Section):
     """How many tokens go through one forward and backward pass on each rank.
 
     Gradients are accumulated, so this changes memory use and speed, but not the result. The run halves it if memory
-    runs out.
+    runs out. On a CPU, where large passes are no faster, groups are packed together only up to about 1,400 tokens.
     """
 
     activation_checkpointing: Annotated[bool, Trait.FREE] = False
