@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from grpo.generator.embedded.budget import Capacity
 from grpo.generator.embedded.continuous import ContinuousBatch
@@ -115,3 +116,13 @@ def test_a_model_with_no_attention_samples_and_its_state_is_counted(tmp_path):
     served.assert_right(sampled)
     tail = 3 * (128 + 2 * 16)
     assert state_bytes(served.model) == 2 * 4 * (tail + 4 * 32 * 16)
+
+
+def test_the_memory_of_the_states_is_given_back_for_the_learners_turn(tmp_path):
+    served = Served(hybrids.save(tmp_path, "qwen3_5"))
+    served.finish(group(tokens(6), [3, 2]))
+    cache = served.batch.cache
+    storages = [StorageWeakRef(table.untyped_storage()) for table in cache._tables]
+    assert storages
+    cache.release()
+    assert all(storage.expired() for storage in storages)

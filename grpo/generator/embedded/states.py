@@ -6,7 +6,7 @@ an episode's next call does, and only until another group takes that slot.
 """
 
 import itertools
-from collections import abc
+from collections import abc, deque
 from dataclasses import dataclass
 from functools import partial
 
@@ -157,17 +157,19 @@ class _Step:
 
     def __init__(self, tables: list[Tensor], order: list[int], device: torch.device) -> None:
         """`order` has, for each row of the tables, its row in the input. The input is moved, as it is far smaller."""
-        self._tables = iter(tables)
+        # A table is dropped once it is used, since the mixers hold this object until the model is called again.
+        self._tables = deque(tables)
         self._order = None if order == sorted(order) else torch.tensor(order).to(device, non_blocking=True)
 
     def convolve(self, convolution: Convolution, inputs: Tensor) -> Tensor:
-        tails = next(self._tables)
+        tails = self._tables.popleft()
         with_tail = torch.cat([tails, self._as_the_tables(inputs)], dim=1)
         tails.copy_(with_tail[:, 1:])
         return self._as_the_input(convolution(with_tail))
 
     def scan(self, scan: Scan, inputs: abc.Sequence[Tensor]) -> Tensor:
-        return self._as_the_input(scan.step([self._as_the_tables(part) for part in inputs], next(self._tables)))
+        states = self._tables.popleft()
+        return self._as_the_input(scan.step([self._as_the_tables(part) for part in inputs], states))
 
     def _as_the_tables(self, rows: Tensor) -> Tensor:
         return rows if self._order is None else rows.index_select(0, self._order)
