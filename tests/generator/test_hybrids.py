@@ -23,11 +23,9 @@ from tests.support.hybrids import kernels  # noqa: F401
 class Served:
     """Drives the batch as the generator's thread does, and notes how many tokens each pass reads."""
 
-    def __init__(self, folder, slots=3):
+    def __init__(self, folder, slots=3, dtype=torch.float32):
         self.reference = naive.load(folder)
-        self.model, self.batch = _prepare(
-            Source.open(str(folder)), torch.float32, Devices(), Capacity(100, 9, 3, slots)
-        )
+        self.model, self.batch = _prepare(Source.open(str(folder)), dtype, Devices(), Capacity(100, 9, 3, slots))
         assert isinstance(self.batch, ContinuousBatch)
         self.read = []
         embeddings = self.model.get_input_embeddings()
@@ -126,3 +124,15 @@ def test_the_memory_of_the_states_is_given_back_for_the_learners_turn(tmp_path):
     assert storages
     cache.release()
     assert all(storage.expired() for storage in storages)
+
+
+@pytest.mark.parametrize("name", hybrids.OF_EACH_KIND)
+def test_in_bfloat16_an_episode_is_sampled_as_in_float32_but_for_rounding(tmp_path, name):
+    served = Served(hybrids.save(tmp_path, name), dtype=torch.bfloat16)
+    session = Session()
+    turn = group(tokens(20), [6], session)
+    served.finish(turn)
+    prompt = next_prompt(turn[0])
+    next_turn = group(prompt, [9, 4, 7], session)
+    served.finish(next_turn)
+    assert naive.gap(served.reference, prompt, next_turn) < 0.1
