@@ -26,8 +26,12 @@ SWITCHED = {
 }
 
 
-def logits_and_gradients(model):
-    logits = model(torch.arange(20, device=model.device).view(2, 10), use_cache=False).logits
+def logits_of(model, rows):
+    return model(torch.arange(10 * rows, device=model.device).view(rows, 10), use_cache=False).logits
+
+
+def logits_and_gradients(model, rows=2):
+    logits = logits_of(model, rows)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(logits.float().square().mean(), trained, allow_unused=True, retain_graph=True)
     return logits, torch.cat([gradient.flatten() for gradient in gradients if gradient is not None])
@@ -68,14 +72,15 @@ def test_each_family_keeps_its_logits_and_gradients(name):
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
 def test_bfloat16_is_as_close_to_float32_as_before(device, name):
     model = families.model(name).to(device, torch.bfloat16)
-    exact = logits_and_gradients(copy.deepcopy(model).float())
-    before = logits_and_gradients(model)
+    rows = 20  # each CPU rounds in its own way, and over so many tokens that evens out
+    exact = logits_and_gradients(copy.deepcopy(model).float(), rows)
+    before = logits_and_gradients(model, rows)
     fuse_layers(model)
-    after = logits_and_gradients(model)
+    after = logits_and_gradients(model, rows)
     for ours, theirs, expected in zip(after, before, exact, strict=True):
         assert error(ours, expected) < 1.3 * error(theirs, expected)
     with torch.no_grad():  # as the reference is run, whose KL term starts at 0
-        assert torch.equal(model(torch.arange(20, device=device).view(2, 10), use_cache=False).logits, after[0])
+        assert torch.equal(logits_of(model, rows), after[0])
 
 
 @pytest.mark.parametrize("is_trained", [True, False])
