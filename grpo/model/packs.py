@@ -139,7 +139,7 @@ def _why_trials_fail(model: PreTrainedModel, context: int, trials: Tensor, expec
     if _shorter_than(context, windows) != _shorter_than(context, declared):
         return "its layers do not pass on the sliding window that its config has"
     rounding = max(torch.finfo(model.dtype).eps, 1e-5)
-    if not all(torch.stack(errors).mean() <= 4 * rounding for errors in mixers_errors.values()):
+    if not all(torch.stack(by_trial).mean() <= 4 * rounding for by_trial in mixers_errors.values()):
         return "in a trial pack, its recurrent layers did not go on from the prompt's state"
     if logits.isfinite().all() and error_of_best_trial <= 16 * rounding:
         return None

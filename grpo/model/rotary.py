@@ -88,7 +88,8 @@ def _turned(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, d
         heads = heads[..., :width]
         turned = result[..., :width].mul_(cos)
     else:
-        result = turned = heads * cos
+        result = heads * cos
+        turned = result
     first, second = heads.chunk(2, -1)
     new_first, new_second = turned.chunk(2, -1)
     new_first.addcmul_(second, first_sin, value=-direction)

@@ -22,7 +22,9 @@ def tree_of_samples(model):
     def tokens(count):
         return chance.choices(range(4, 250), k=count)
 
-    system, opening, turn = tokens(33), tokens(2), tokens(9)
+    system = tokens(33)
+    opening = tokens(2)
+    turn = tokens(9)
     tree = [
         (system + tokens(67), [tokens(20), opening + tokens(15), opening + tokens(17), tokens(1)]),
         (system + tokens(34), [turn, turn + tokens(5), turn, tokens(3)]),
