@@ -193,6 +193,10 @@ class Scorer:
                 for episode in episodes:
                     episode.fate = Fate.FAILED
                     episode.error = runner.budget.describe(outcome)
+            if score is not None:
+                note = f"The reward {config.name} timed out after {config.timeout:g} s, so on_timeout gave {score:g}."
+                for episode in episodes:
+                    episode.error = episode.error or note  # a failure that costs the episode says more
             if in_training and score is None:
                 self._counts["reward_failures"] += 1
             if in_training and timed_out:

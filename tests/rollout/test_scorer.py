@@ -136,8 +136,11 @@ async def test_a_failed_call_costs_its_episodes_and_the_worker_is_replaced(score
 )
 async def test_on_timeout_gives_a_score(scorer, function, text):
     touchy = await scorer({"use": f"FILE:{function}", "timeout": 1.5, "on_timeout": -1}, code=TOUCHY)
-    assert await scored(touchy, text) == [-1]
-    assert await scored(touchy, "ok") == [1]
+    [slow] = await episodes_of(touchy, text)
+    assert (slow.reward, slow.fate) == (-1, None)
+    assert f"{function} timed out after 1.5 s" in slow.error
+    [quick] = await episodes_of(touchy, "ok")
+    assert (quick.reward, quick.error) == (1, "")
     assert touchy.pop_metrics() == {"reward_failures": 0, "reward_timeouts": 1}
 
 
