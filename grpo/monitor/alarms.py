@@ -63,6 +63,8 @@ class Alarms:
 
     def go_on_with(self, warnings: list[Line], step: int) -> None:
         """Takes over the warnings from before a resume or a rollback to this step, so that they keep their dates."""
+        if self._penalties:  # a resume may have removed a sick task
+            warnings = [warning for warning in warnings if warning["task"] in (None, *self._penalties)]
         self._active = {_Key(warning["name"], warning["task"]): warning for warning in warnings}
         for notice in by_kind(warnings):
             self._note_as_told(notice, step)

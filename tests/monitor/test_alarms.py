@@ -137,6 +137,16 @@ def test_a_task_that_a_resume_has_removed_loses_its_warning():
     assert list(fed(alarms, mix(21, 21, 2, 2))) == ["task t0", "task t1"]
 
 
+def test_a_resume_does_not_repeat_the_warning_of_a_task_that_it_has_removed(caplog):
+    before = Alarms()
+    fed(before, mix(1, 20, 3, 3))
+    caplog.clear()
+    after = Alarms({"t0": [], "t1": []})
+    after.go_on_with(before.active, 20)
+    assert [warning["task"] for warning in after.active] == ["t0", "t1"]
+    assert set(re.findall(r"\bt\d+", caplog.messages[0])) == {"t0", "t1"}
+
+
 def test_a_warning_keeps_its_date_through_a_resume_and_is_not_sent_again():
     lines = list(mix(1, 50, 3, 3))
     before = Alarms()
