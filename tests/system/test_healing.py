@@ -11,7 +11,7 @@ import pytest
 
 import grpo
 from grpo.commands.report import write_report
-from tests.support.project import reward
+from tests.support.project import reward, wait_until
 from tests.support.scripted_server import ScriptedServer
 
 ONE_SLOW_STEP = {"supervisor.stall_timeout": 2, "learner.steps": 1, "rollout.max_new_tokens": 31}
@@ -157,6 +157,22 @@ def test_a_webhook_gets_each_warning_once_and_the_end(project, monkeypatch):
     [end] = [event for event in events if event["event"] != "warning"]
     assert (end["event"], end["step"], end["text"]) == ("finished", 12, "tiny: Finished after step 12 (steps).")
     assert url not in (project.run_dir / "config.yaml").read_text()
+
+
+def test_a_webhook_gets_one_warning_that_names_all_of_its_tasks(project):
+    well = {"data": {"train": "train.jsonl"}}
+    ill = well | {"rewards": [reward("low_ids"), reward("constant", args={"value": 0})]}
+    project.settings |= {"data.train": None, "tasks": {"a": ill, "b": ill, "well": well}, "learner.groups_per_step": 3}
+    project.settings |= {"rollout.max_staleness": 0, "rollout.drop_flat_groups": False}  # so each step has each task
+
+    def of_the_constant():
+        return [event for event in events if event.get("warning", {}).get("kind") == "constant_reward"]
+
+    with listening() as (url, events):
+        project.train({"learner.steps": 12, "service.webhook": url})
+        [event] = wait_until(of_the_constant)
+    assert event["tasks"] == ["a", "b"]
+    assert event["warning"]["task"] == "a"
 
 
 def test_a_webhook_that_never_answers_does_not_keep_the_run(project):
