@@ -66,7 +66,7 @@ match HOW:
         before(torch, "searchsorted", lambda: dawdle(0.2))
     case "backward is slow":
         before(torch.Tensor, "backward", lambda: dawdle(0.45))
-    case "save holds":  # the first save is that of the starting weights
+    case "save holds":  # if the run may roll back, the first save is that of the starting weights
         before(os, "fsync", hold, when=saving)
     case "tensors' save holds":  # likewise
         before(torch.distributed.checkpoint, "save", hold)

@@ -20,6 +20,8 @@ from tests.support.project import ENDLESS, command_line, leave_out, read_lines, 
 from tests.support.scripted_server import COMPLETE, LOAD, Fault, ScriptedServer
 
 STALL = {"supervisor.stall_timeout": 4}
+# Without rollbacks the starting weights are not saved. Beside the first batch, a busy machine could take 2 s for that.
+QUICK_SAVES = {"supervisor.save_timeout": 2, "learner.max_rollbacks": 0}
 
 
 @dataclass
@@ -117,12 +119,10 @@ CASES = {
     "a save sticks": Case(
         1,
         ["Saving step 2 took over 2 s", "save_timeout"],
-        {"supervisor.save_timeout": 2, "checkpoint.every": 2},
-        sabotage=("save holds", 2),
+        QUICK_SAVES | {"checkpoint.every": 2},
+        sabotage=("save holds", 1),
     ),
-    "the last save sticks": Case(
-        1, ["Saving step 6 took over 2 s"], {"supervisor.save_timeout": 2}, sabotage=("save holds", 2)
-    ),
+    "the last save sticks": Case(1, ["Saving step 6 took over 2 s"], QUICK_SAVES, sabotage=("save holds", 1)),
     "a server always answers 500": Case(
         1, ["failed again and again", "answered 500"], STALL, server=Fault(COMPLETE, "500")
     ),
