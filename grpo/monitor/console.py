@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -152,6 +152,21 @@ class Console(logging.Handler):
             finally:
                 self.point_to_the_rest()
                 log.removeHandler(handler)
+
+    @contextlib.contextmanager
+    def only_warnings(self, reworded: Callable[[str], str]) -> Iterator[None]:
+        """Leaves out all other lines. `reworded` adds to a warning what those lines would have said of it."""
+
+        def is_shown(record: logging.LogRecord) -> bool:
+            record.msg = reworded(record.getMessage())
+            record.args = None
+            return record.levelno >= logging.WARNING
+
+        self.addFilter(is_shown)
+        try:
+            yield
+        finally:
+            self.removeFilter(is_shown)
 
     def point_to_the_rest(self) -> None:
         """Says how many of the tasks' lines the console has left out since the last call."""

@@ -44,3 +44,13 @@ def test_one_failed_prompt_of_a_task_that_was_only_evaluated_does_not_fail_the_r
     tasks = {"usual": {"data": {"train": "train.jsonl"}}, "rare": rare}
     assert project.train({"data.train": None, "tasks": tasks, "learner.steps": 1}).state == "finished"
     assert project.evaluations[-1]["unscored"]
+
+
+def test_a_check_shows_the_first_tasks_in_full_and_the_warnings_of_the_others(project):
+    tasks = {f"t{number:02}": {"data": {"train": "train.jsonl"}} for number in range(11)}
+    settings = {"data.train": None, "tasks": tasks, "rewards": [reward("constant", args={"value": 0})]}
+    project.grpo("check", "--config", project.configure(settings))
+    project.expect(0, "The task t09:", "Warning: tasks.t10: constant gives the gold value no more", seconds=300)
+    assert "The task t10:" not in project.output
+    assert project.output.count("The model reads row") == 10
+    assert "Nothing stops the run" in project.output

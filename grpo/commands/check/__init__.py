@@ -23,10 +23,13 @@ from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)
 
+_TASKS_IN_FULL = 10
+
 
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
     """Raises an InputError that lists every problem. If there is none, `sample` asks for a forecast too."""
-    stack.enter_context(Console().showing_log())
+    console = Console()
+    stack.enter_context(console.showing_log())
     check_workers(config)  # before any of them starts
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
     paths = RunPaths(folder)
@@ -34,12 +37,7 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
     thread = await stack.enter_async_context(Thread("learner"))
     bench = Bench(config, thread, paths, store_for(config))
 
-    tasks: dict[str, TriedTask] = {}
-    for name, task in config.by_task.items():
-        if task.is_listed:
-            log.info("\nThe task %s:", name)
-        with supervisor.starting("Checking"):
-            tasks[name] = await try_task(task, bench.for_task(task))
+    tasks = await _try_tasks(bench, supervisor, console)
     with supervisor.starting("Checking"):
         run = await try_run(list(tasks.values()), bench)
     bench.raise_if_there_are_problems()
@@ -57,3 +55,21 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
     more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."
     log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
+
+
+async def _try_tasks(bench: Bench, supervisor: Supervisor, console: Console) -> dict[str, TriedTask]:
+    """Tries every task. Of a large mix, only the first tasks get a section each."""
+    settings = list(bench.config.by_task.values())
+    tried = {}
+    for task in settings[:_TASKS_IN_FULL]:
+        if task.is_listed:
+            log.info("\nThe task %s:", task.name)
+        with supervisor.starting("Checking"):
+            tried[task.name] = await try_task(task, bench.for_task(task))
+    others = settings[_TASKS_IN_FULL:]
+    if others:
+        log.info("\nChecking the rest of the %d tasks. Only their warnings and problems are shown.", len(settings))
+    for task in others:
+        with supervisor.starting("Checking"), console.only_warnings(task.about):
+            tried[task.name] = await try_task(task, bench.for_task(task))
+    return tried
