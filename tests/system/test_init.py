@@ -126,6 +126,9 @@ TEXT = "This is text {n}."
     [
         (table(text=TEXT, intent="kind{k}"), "This is text 1.", "kind1", True),
         (table(id="{n}", Team="team{k}", Ticket=TEXT), "This is text 1.", "team1", True),
+        (table(No="{n}", Said=TEXT, Team="team{k}", Logged="1{k}.03.2026"), "This is text 1.", "team1", True),
+        (table(No="{n}", Said=TEXT, Logged="2026-03-1{k} 09:00", Team="team{k}"), "This is text 1.", "team1", True),
+        (table(No="{n}", Said=TEXT, Due="3/1{k}/26"), "This is text 1.", "3/11/26", True),
         (table(text=TEXT, label="{k}", label_text="kind{k}"), "This is text 1.", "kind1", True),
         (table(review=TEXT, stars="{k}"), "This is text 1.", "1", True),
         (table(wrong="wrod{n}", right="word{n}"), "wrod1", "word1", True),

@@ -31,6 +31,8 @@ _BOOKKEEPING = re.compile(
     r"|unnamed: \d+|system|system_prompt|tools|images?|chat_template_kwargs|metadata|extra_info"
     r"|context|passage|options|choices|explanation|rationale|reasoning"
 )
+# A date, such as 2026-03-01, 01.03.2026 or 3/1/26, with or without a time of day.
+DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?([./])\d\d?\1(?:\d{4}|\d\d)(?: \d\d?:.*)?")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class _Column:
     @property
     def holds_labels(self) -> bool:
         return bool(labels_among(count_answers(self.values)))
+
+    @property
+    def holds_dates(self) -> bool:
+        return all(DATE.fullmatch(str(value)) for value in self.values)
 
     @property
     def holds_messages(self) -> bool:
@@ -128,6 +134,8 @@ def _guess_answer(others: list[_Column], prompt: _Column | None) -> _Column | No
     if named := _named(free, OTHER_LABEL_COLUMNS):
         return named
     with_labels = [column for column in others if column.holds_labels and column.key not in _NEVER_GOLD]
+    if without_dates := [column for column in with_labels if not column.holds_dates]:  # days repeat as labels do
+        with_labels = without_dates
     if len(_free(with_labels)) == 1:
         return _free(with_labels)[0]
     if len(with_labels) == 1 and (not prompt or not free):  # such as `language`, or `Class Index`

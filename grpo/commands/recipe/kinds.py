@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from grpo.commands.recipe.columns import ANSWER_COLUMNS, LABEL_COLUMNS, OTHER_LABEL_COLUMNS, holds_tests
+from grpo.commands.recipe.columns import ANSWER_COLUMNS, DATE, LABEL_COLUMNS, OTHER_LABEL_COLUMNS, holds_tests
 from grpo.commands.recipe.sample import Sample
 from grpo.data.layout import DETECTED_ANSWERS
 from grpo.data.record import normalize_name
@@ -20,7 +20,6 @@ from grpo.rewards.json_values import as_json
 
 _MATHS = re.compile(r"(?s)\(?[A-J]\)?|.*\\[a-z]+.*|(?=.*\d)(?:[\W\d]|[A-Za-z](?![A-Za-z]))+")
 _LIST_OF_NUMBERS = re.compile(r"\[[-\d.,\s\[\]]+\]")  # such as an interval or a matrix
-_DATE = re.compile(r"\d{4}-\d\d-\d\d.*|\d\d?([./])\d\d?\1\d{4}")
 _SHORT_ANSWER = 60  # characters
 _MOST_NUMBERED_LABELS = 12  # in a column whose name says nothing
 _LONGEST_LIST = 2000  # characters, of the labels or keys in a prompt
@@ -69,7 +68,7 @@ def _most(golds: list[str], test: Callable[[str], object]) -> bool:
 
 
 def _are_maths(golds: list[str]) -> bool:
-    return _most(golds, lambda gold: _MATHS.fullmatch(gold) and not _DATE.fullmatch(gold))
+    return _most(golds, lambda gold: _MATHS.fullmatch(gold) and not DATE.fullmatch(gold))
 
 
 def _has_labels(sample: Sample) -> bool:
