@@ -34,5 +34,5 @@ def scores_of(paths: RunPaths, evaluations: dict[str, list[Line]], best_step: in
 
 
 def _are_comparable(a: Line, b: Line) -> bool:
-    """Says whether two lines of one set are of the same rows, under the same rewards."""
-    return all(a.get(key) == b.get(key) for key in ("fingerprint", "scoring"))
+    """Says whether two lines of one set are of the same rows, under the same rewards and the same eval.metric."""
+    return all(a.get(key) == b.get(key) for key in ("fingerprint", "scoring", "scored_by"))

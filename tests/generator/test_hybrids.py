@@ -19,13 +19,15 @@ from grpo.model.weights import WeightStream
 from tests.support import families, hybrids, naive
 from tests.support.hybrids import kernels  # noqa: F401
 
+ON_THE_CPU = Devices()
+
 
 class Served:
     """Drives the batch as the generator's thread does, and notes how many tokens each pass reads."""
 
-    def __init__(self, folder, slots=3, dtype=torch.float32):
+    def __init__(self, folder, slots=3, dtype=torch.float32, devices=ON_THE_CPU):
         self.reference = naive.load(folder)
-        self.model, self.batch = _prepare(Source.open(str(folder)), dtype, Devices(), Capacity(100, 9, 3, slots))
+        self.model, self.batch = _prepare(Source.open(str(folder)), dtype, devices, Capacity(100, 9, 3, slots))
         assert isinstance(self.batch, ContinuousBatch)
         self.read = []
         embeddings = self.model.get_input_embeddings()
@@ -40,10 +42,10 @@ class Served:
         while self.batch.busy:
             self.advance()
 
-    def assert_right(self, *groups):
+    def assert_right(self, *groups, tolerance=2e-4):
         for sequence in (one for group in groups for one in group):
             expected = naive.logprobs(self.reference, sequence.request.prompt_ids, sequence.token_ids)
-            assert sequence.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+            assert sequence.logprobs == pytest.approx(expected.tolist(), abs=tolerance)
 
 
 def tokens(count):
@@ -136,3 +138,14 @@ def test_in_bfloat16_an_episode_is_sampled_as_in_float32_but_for_rounding(tmp_pa
     next_turn = group(prompt, [9, 4, 7], session)
     served.finish(next_turn)
     assert naive.gap(served.reference, prompt, next_turn) < 0.1
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["qwen3_5", "falcon_h1", "lfm2"])
+def test_on_a_gpu_a_forked_state_gives_the_references_logprobs(tmp_path, name):
+    """It runs whichever of the models' fast kernels are installed."""
+    with torch.cuda.stream(torch.cuda.current_stream()):  # the generator takes a stream of its own
+        served = Served(hybrids.save(tmp_path, name), devices=Devices(("0",), "cuda:0", 0.3))
+        groups = [group(tokens(70), [9, 2, 5]), group(tokens(5), [3, 7])]
+        served.finish(*groups)
+    served.assert_right(*groups, tolerance=0.01)

@@ -45,10 +45,10 @@ def counting_tokens(model):
 class Bench:
     """Drives a batch by hand, and compares each completion with transformers' own forward pass."""
 
-    def __init__(self, family="llama", slots=4, kept_tokens=1000, reuses_prefixes=True, length=200):
+    def __init__(self, family="llama", slots=4, kept_tokens=1000, reuses_prefixes=True, length=200, device="cpu"):
         self.plain = families.model(family)
         self.plain.set_attn_implementation("eager")
-        self.model = copy.deepcopy(self.plain)
+        self.model = copy.deepcopy(self.plain).to(device)
         self.routing = RoutingShape.of(self.model.config)
         assert not (self.routing and open_routers(self.model, self.routing))
         assert not use_packed_attention(self.model, length)
@@ -102,8 +102,9 @@ def test_an_episodes_call_computes_its_new_tokens_and_copies_none(monkeypatch):
     assert not bench.cache.tree.size
 
 
-def test_more_episodes_than_slots_take_turns_and_their_system_prompt_is_held_once():
-    bench = Bench(slots=1)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_more_episodes_than_slots_take_turns_and_their_system_prompt_is_held_once(device):
+    bench = Bench(slots=1, device=device)
     histories = [bench.call([*SYSTEM, token])[1][0] for token in (5, 6, 7)]
     for index in [0, 1, 2] * 3:
         computed, [histories[index]] = bench.call([*histories[index], 8])
