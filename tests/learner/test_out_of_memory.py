@@ -71,7 +71,7 @@ def test_the_weights_are_those_of_a_step_that_had_the_final_settings_all_along(t
 
 @pytest.mark.parametrize(
     ("most_bytes", "settings"),
-    [(620_000, "micro_batch_tokens=24."), (150_000, "micro_batch_tokens=24 learner.activation_checkpointing=true.")],
+    [(460_000, "micro_batch_tokens=24."), (150_000, "micro_batch_tokens=24 learner.activation_checkpointing=true.")],
 )
 def test_it_halves_the_micro_batch_then_checkpoints_and_keeps_that(tiny_model, caplog, most_bytes, settings):
     model = naive.load(tiny_model)

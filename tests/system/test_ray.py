@@ -135,7 +135,9 @@ def processes_with(word, host):
 
 def left_on(host):
     """Returns all but Ray's own."""
-    processes = [process for word in ("grpo.", "keeper.py", "600") for process in processes_with(word, host)]
+    processes = [process for word in ("grpo.", "keeper.py") for process in processes_with(word, host)]
+    # A sleeper's 600 is a whole word. The random id in a Ray process's arguments may have those digits too.
+    processes += [process for process in host.processes() if "600" in command_line(process)]
     not_rays = [words for words in map(command_line, processes) if not any("ray-" in word for word in words)]
     return not_rays + list(host.temporary.glob("grpo-*"))
 
