@@ -15,6 +15,7 @@ from grpo.commands.recipe.sample import Sample
 from grpo.commands.recipe.settings import Recipe
 from grpo.config.files import apply_override, config_from
 from grpo.config.root import Config
+from grpo.data.record import normalize_name
 from grpo.data.rows import Rows, read_data
 from grpo.errors import InputError
 from grpo.monitor.console import Console
@@ -37,6 +38,11 @@ _REWARD_FILE = """\
 def score(completions, {arguments}**columns):
     \"""Gives {gives}\"""
 {body}
+"""
+_REFUSAL = """
+
+# Remove this line once `score` has your own scoring. Until then, a run would only teach the model to say nothing.
+raise NotImplementedError("`score` is still a placeholder. Write your own scoring in it, and remove this line.")
 """
 
 
@@ -111,15 +117,22 @@ def _reward_code(name: str, kind: Kind, columns: list[str], is_chat: bool) -> st
     code = _REWARD_FILE.format(
         name=name,
         imports=f"{kind.imports}\n\n" if kind.imports else "",
-        columns=columns,
+        columns=_each_once(columns),
         arguments="answer, " if re.search(r"\banswer\b", kind.body) else "",
         gives=kind.gives,
         body=textwrap.indent(kind.body, "    "),
     )
+    if not kind.is_graded:
+        code += _REFUSAL
     if is_chat:
         return code
     as_text = code.replace('a list of messages, and\n# `completion[-1]["content"]` is its text.', "its text.\n#")
     return as_text.replace('[-1]["content"]', "")
+
+
+def _each_once(columns: list[str]) -> list[str]:
+    """Rewards get a column under the file's name for it, and in lower case. This keeps the name in lower case."""
+    return [name for name in columns if name == normalize_name(name) or normalize_name(name) not in columns]
 
 
 def _log_what_to_check(config: Config, kind: Kind, rows: Rows) -> None:

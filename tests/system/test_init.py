@@ -27,7 +27,11 @@ def default_model(tiny_model, monkeypatch):
 def start(folder, rows, *overrides):
     (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     init("rows.jsonl", "task", list(overrides))
-    return grpo.load_config("task.yaml"), runpy.run_path("task_reward.py")["score"]
+    return grpo.load_config("task.yaml"), score
+
+
+def score(*arguments, **columns):
+    return runpy.run_path("task_reward.py")["score"](*arguments, **columns)
 
 
 def replies(*texts):
@@ -46,7 +50,6 @@ def replies(*texts):
         ([{"city": "Rome"}, {"town": "Bath"}], '{"city": "Rome"}', '{"city": "Bath"}', "keys may be: city, town."),
         ([json.dumps({"x": "Zoë\n"}), '{"y": 2}'], '{"x": "Zoë\\n"}', '{"x": "Zoe"}', "keys may be: x, y."),
         ([ESSAY], "The Moon pulls the water of the sea.", "No idea.", None),
-        ([None], "Yes.", "Well, I should think so.", None),
     ],
 )
 def test_the_reward_suits_the_answers(tmp_path, answers, better, worse, asks):
@@ -63,9 +66,26 @@ def test_the_reward_suits_the_answers(tmp_path, answers, better, worse, asks):
     [{"test_list": ["assert f() == 1"]}, {"input_output": '{"fn_name": "f", "inputs": [[]], "outputs": [1]}'}],
 )
 def test_programs_are_graded_by_the_column_that_holds_their_tests(tmp_path, tests):
-    _, score = start(tmp_path, [{"prompt": "Write f.", **tests}])
+    config, score = start(tmp_path, [{"prompt": "Write f.", **tests}])
+    assert [reward.per for reward in config.rewards] == ["episode", "group"]
     columns = {name: [value] * 2 for name, value in tests.items()}
     assert score(replies("def f(): return 1", "def f(): return 2"), **columns) == [1, 0]
+
+
+def test_a_placeholder_is_refused_until_its_last_line_is_removed(project):
+    start(project.folder, [{"question": f"Row {n}?", "answer": None} for n in range(40)])
+    project.grpo("check", "--config", "task.yaml")
+    project.expect(2, "1 problem:", "rewards.score", "still a placeholder")
+    with pytest.raises(grpo.InputError, match="still a placeholder"):
+        grpo.train("task.yaml", ["generator.backend=transformers"])
+    file = project.folder / "task_reward.py"
+    file.write_text("\n".join(file.read_text().splitlines()[:-1]))
+    assert score(replies("Yes.", "Well, yes.")) == [1 / 2, 1 / 3]
+
+
+def test_the_rewards_comment_lists_each_column_once(tmp_path):
+    start(tmp_path, table(Ticket=TEXT, Team="team{k}"))
+    assert "# ['ticket', 'team', 'answer']\n" in (tmp_path / "task_reward.py").read_text()
 
 
 @pytest.mark.parametrize("problem", ["question_content", "description"])

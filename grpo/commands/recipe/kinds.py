@@ -40,6 +40,7 @@ class Kind:
     labels: list[str] = field(default_factory=list)
     needs_its_instruction: bool = False  # it is added even to prompts that have instructions of their own
     is_graded: bool = True  # else `score` is a placeholder
+    is_scored_per_episode: bool = False  # as a whole group could take longer than the reward's time-out
     least_tokens: int = 0  # that a reply needs, where the gold values don't tell
 
 
@@ -118,6 +119,7 @@ def _code(column: str) -> Kind:
         instruction="Give your whole program in one block of Python code.",
         partial_credit=_credit_for("```python.+```"),
         why_partial_credit="`matches_format` pays a little for a whole block of code.",
+        is_scored_per_episode=True,
         least_tokens=512,
     )
 
@@ -217,7 +219,7 @@ return [evaluate_instructions(reply, names, arguments, prompt, checkers)[1].part
 )
 _UNKNOWN = Kind(
     title="prompts without gold values",
-    gives="more to shorter replies. No column of answers was found, so put your own scoring in its place.",
+    gives="more to shorter replies. It is a placeholder, as no column of answers was found: write your own.",
     body='return [1 / (1 + len(completion[-1]["content"].split())) for completion in completions]',
     is_graded=False,
     least_tokens=256,

@@ -102,10 +102,12 @@ class Recipe:
         return [Choice("data.holdout", self._held_out, why)] if self._held_out else []
 
     def _rewards(self) -> list[Choice]:
-        rewards = [{"use": self.reward, "weight": 1}]
-        if self.kind.partial_credit:
-            rewards.append(self.kind.partial_credit)
+        score = {"use": self.reward, "weight": 1}
         why = f"An episode's reward is the weighted sum of these. `score` gives {self.kind.gives}"
+        if self.kind.is_scored_per_episode:
+            score["per"] = "episode"
+            why += " With `per: episode`, each reply has its own time-out, and a slow one costs no other its score."
+        rewards = [score, self.kind.partial_credit] if self.kind.partial_credit else [score]
         return [Choice("rewards", rewards, f"{why} {self.kind.why_partial_credit}")]
 
     def _warm_start(self) -> list[Choice]:
