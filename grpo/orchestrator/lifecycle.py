@@ -46,7 +46,7 @@ class Result:
 
 
 def train(config: Settings, overrides: Sequence[str] = (), *, on_step: OnStep | None = None) -> Result:
-    """Trains, or resumes, and raises whatever made a background task fail. It works in a notebook too.
+    """Trains, or resumes, and raises whatever made the run fail. It works in a notebook too.
 
     The config is a file, or a dict, which may hold rows and functions themselves. `on_step` gets each step's metrics.
     On the main thread, SIGINT and SIGTERM save and stop the run; their handlers are put back afterwards.
@@ -127,7 +127,7 @@ class Run:
         if explanation := disk.explain(failure.error, self._folder.path):
             error = RunError(explanation)
             error.__cause__ = failure.error
-            return Failure(failure.task, error)
+            return Failure(failure.part, error)
         return failure
 
     @property
@@ -138,7 +138,7 @@ class Run:
 
     def result(self) -> Result:
         if failure := self.failure:
-            failure.error.add_note(f"It ended the run in grpo's task {failure.task!r}.")
+            failure.error.add_note(f"It ended the run in grpo's part {failure.part!r}.")
             raise failure.error
         folder = self._folder
         step = self._latest_status.get("step", 0)

@@ -27,9 +27,9 @@ _WATCH = "stall watch"
 
 @dataclass(frozen=True)
 class Failure:
-    """Holds the error that ended a run, and the name of the task that raised it."""
+    """Holds the error that ended a run, and the name of the run's part that raised it, such as `learner`."""
 
-    task: str
+    part: str
     error: BaseException
 
     @property
@@ -40,16 +40,14 @@ class Failure:
     def summary(self) -> dict[str, str]:
         """Returns the failure as status.json records it."""
         kind = "" if isinstance(self.error, InputError | RunError) else f"{type(self.error).__name__}: "
-        return {"task": self.task, "message": masked(f"{kind}{self.error}")}
+        return {"task": self.part, "message": masked(f"{kind}{self.error}")}
 
     def report(self) -> str:
         """Returns the message for the user, with a traceback only if the error was unexpected."""
-        if isinstance(self.error, InputError):
+        if isinstance(self.error, InputError | RunError):
             return str(self.error)
-        if isinstance(self.error, RunError):
-            return f"The task {self.task!r} failed. {self.error}"
         trace = "".join(traceback.format_exception(self.error)).rstrip()
-        return f"The task {self.task!r} failed.\n{trace}"
+        return f"grpo has met an unexpected error in its part {self.part!r}.\n{trace}"
 
 
 @dataclass(frozen=True)
@@ -100,15 +98,15 @@ class Supervisor:
 
     @property
     def stalled(self) -> bool:
-        return self.failure is not None and self.failure.task == _WATCH
+        return self.failure is not None and self.failure.part == _WATCH
 
-    def fail(self, task: str, error: BaseException) -> None:
+    def fail(self, part: str, error: BaseException) -> None:
         """Records the run's first failure. Later ones mostly follow from it, so they are only logged."""
         if self.failure is None:
-            self.failure = Failure(task, error)
+            self.failure = Failure(part, error)
             self._wake()
         elif error is not self.failure.error:
-            log.debug("The task %r failed too.", task, exc_info=error)
+            log.debug("The part %r failed too.", part, exc_info=error)
 
     def request_stop(self, stop: Stop) -> None:
         self.stop = self.stop or stop
@@ -193,7 +191,7 @@ class Supervisor:
         for task in running:
             task.cancel()
         for task in await clock.still_running(running, _CANCEL_SECONDS):
-            log.warning("The task %r did not end when it was cancelled.", task.get_name())
+            log.warning("grpo's part %r did not end when it was cancelled.", task.get_name())
 
     def _start(
         self, name: str, work: Coroutine[Any, Any, T], done: Callable[[asyncio.Task[T]], None]
@@ -212,7 +210,7 @@ class Supervisor:
         name = task.get_name()
         error = _error_of(task)
         if error and self.stop:  # Slurm signals the children too, and saving needs no service
-            log.debug("The task %r failed while the run was stopping.", name, exc_info=error)
+            log.debug("The part %r failed while the run was stopping.", name, exc_info=error)
         elif error:
             self.fail(name, error)
         elif not task.cancelling():  # it returned, or a CancelledError leaked out of something that it awaited
@@ -226,7 +224,8 @@ class Supervisor:
     def _closing_timed_out(self) -> None:
         if not self._all_saved:
             if not self.aborted:
-                self.fail("closing", RunError("It did not end in time; logs/stacks-at-exit.txt shows where it stood."))
+                late = RunError("Closing did not end in time; logs/stacks-at-exit.txt shows where it stood.")
+                self.fail("closing", late)
             self.abort()
         self._give_up()
 
@@ -241,7 +240,7 @@ def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
 
 
 def _ended_early(name: str) -> RuntimeError:
-    return RuntimeError(f"the task {name!r} ended early, without an error")
+    return RuntimeError(f"the part {name!r} ended early, without an error")
 
 
 class Background:

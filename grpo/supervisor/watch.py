@@ -214,7 +214,7 @@ class Watch:
         if self._stack_files:
             file = self._stack_files.stacks
             self._write_stacks(file)
-            message += f" Every task's and thread's stack is in {file}."
+            message += f"\nThe stack of every thread and coroutine is in {file}."
         self._fail(RunError(message))
 
     def _closing_timed_out(self) -> None:
@@ -278,7 +278,7 @@ def _stacks(loop: asyncio.AbstractEventLoop) -> str:
         stack = "".join(traceback.format_stack(frame))
         parts.append(f"Thread {names.get(ident, ident)}:\n{stack}")
     for task in asyncio.all_tasks(loop):
-        parts.append(f"Task {task.get_name()}:\n{stack_of(task)}")
+        parts.append(f"Coroutine {task.get_name()}:\n{stack_of(task)}")
     return "\n".join(parts)
 
 

@@ -29,7 +29,7 @@ async def test_the_first_exception_ends_the_rest(supervisor):
     first = ValueError("first")
     async with supervisor.service("one", crash(first)), supervisor.service("two", crash(KeyError())):
         assert await supervisor.run("main", forever()) is None
-    assert (supervisor.failure.task, supervisor.failure.error) == ("one", first)
+    assert (supervisor.failure.part, supervisor.failure.error) == ("one", first)
 
 
 async def test_a_service_that_dies_of_the_same_signal_does_not_turn_a_stop_into_a_failure(supervisor):

@@ -31,7 +31,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     sabotage: tuple = None
     server: Fault = None  # of an attached, scripted server
-    task: str = None
+    part: str = None
     saved: int = None  # the step of the checkpoint that the failure leaves
 
 
@@ -48,7 +48,7 @@ CASES = {
         1,
         ["first 4 groups", 'task.py", line', "1 / 0", "ZeroDivisionError", "Its input was row", "completions: ["],
         misbehaving("raise"),
-        task="reward misbehaving",
+        part="reward misbehaving",
     ),
     "a reward starts raising": Case(
         1,
@@ -83,30 +83,30 @@ CASES = {
         {"rollout.max_new_tokens": 1, "rollout.truncated": "drop_group"},
     ),
     "the rollout loop raises": Case(
-        1, ["Traceback", "in _roll_out", "OverflowError"], server=Fault(COMPLETE, "huge id", 8), task="rollout"
+        1, ["Traceback", "in _roll_out", "OverflowError"], server=Fault(COMPLETE, "huge id", 8), part="rollout"
     ),
     "the embedded generator raises": Case(
         1,
         ["Traceback", "in extend", "FloatingPointError: sabotaged"],
         sabotage=("sampling raises", 9),
-        task="generator",
+        part="generator",
     ),
     "the learner raises": Case(
         1,
         ["Traceback", "in _backward_on_rank", "FloatingPointError"],
         sabotage=("backward raises", 3),
-        task="learner",
+        part="learner",
         saved=2,
     ),
     "the optimizer raises": Case(  # it may have changed half of the weights, so they must not be saved
-        1, ["FloatingPointError"], {"checkpoint.every": 2}, sabotage=("update raises", 4), task="learner", saved=2
+        1, ["FloatingPointError"], {"checkpoint.every": 2}, sabotage=("update raises", 4), part="learner", saved=2
     ),
     "the learner sticks": Case(
         1,
         ["Warning: No step has finished", "stuck in step 3", "stacks.txt"],
         STALL,
         sabotage=("backward holds", 3),
-        task="stall watch",
+        part="stall watch",
         saved=2,
     ),
     "the loss is not finite": Case(
@@ -136,13 +136,13 @@ CASES = {
         1,
         ["code 1", "while starting", "no such kernel"],
         {"generator.command": [sys.executable, "-c", "raise SystemExit('no such kernel')"]},
-        task="generator",
+        part="generator",
     ),
     "a server is too old for a flag": Case(
         1,
         ["unrecognized arguments", "that it is vLLM 0.31 to"],
         {"generator.command": [sys.executable, "-c", "import argparse; argparse.ArgumentParser().parse_args()"]},
-        task="generator",
+        part="generator",
     ),
     "a server never starts": Case(
         1,
@@ -169,14 +169,16 @@ def test_fault(project, tiny_model, case):
         assert not case.server or not server.paused
     assert project.status["state"] == ("failed" if case.code else "finished")
     assert case.code != 2 or "Traceback" not in project.output
-    if case.task:
-        assert project.status["error"]["task"] == case.task
-        assert f"The task {case.task!r} failed" in project.output
+    if case.part:
+        assert project.status["error"]["task"] == case.part
+    if case.part and "Traceback" in case.phrases:
+        assert f"in its part {case.part!r}" in project.output
+    assert "he task " not in project.output  # which a user would take for a task of a mix
     if case.saved:
         assert project.checkpoints == [f"step-{case.saved:06d}"]
-    if case.task == "stall watch":
+    if case.part == "stall watch":
         stacks = (project.run_dir / "logs" / "stacks.txt").read_text()
-        assert all(part in stacks for part in ("Thread grpo learner", "in hold", "Task rollout", "in _train"))
+        assert all(part in stacks for part in ("Thread grpo learner", "in hold", "Coroutine rollout", "in _train"))
 
 
 @pytest.mark.parametrize("fault", [Fault(COMPLETE, "die", 5), Fault(LOAD, "die", 3)], ids=["generating", "loading"])

@@ -80,7 +80,7 @@ def _details(run_dir: Path, status: Status, sets: dict[str, SetScores]) -> Itera
     for warning in status["recent_warnings"]:
         yield "logged", f"{warning['time']} {warning['message']}"
     if error := status.get("error"):
-        yield "error", f"The task {error['task']!r} failed. {error['message']}".rstrip()
+        yield "error", f"The run failed in its part {error['task']!r}. {error['message']}".rstrip()
 
 
 def _evaluation(sets: dict[str, SetScores]) -> str:
