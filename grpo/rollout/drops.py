@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from grpo.config import RolloutConfig
 from grpo.envs.environment import MAX_NEW_TOKENS
@@ -9,10 +10,20 @@ from grpo.monitor.mastery import Outcome, is_mastered, same_reward
 from grpo.rollout.baselines import states_the_gold_value
 from grpo.types import Episode, Fate, Group, gold_texts
 
-_FLAT_CURE = (
-    "Completions of one prompt must differ in reward: check `rewards` against what the model wrote, give partial "
-    "credit, or raise rollout.temperature, rollout.group_size or rollout.max_dropped_groups."
+_CURES_OF_FLAT_GROUPS = (
+    "Check `rewards` against what the model wrote: completions of one prompt must differ in reward.",
+    "Give partial credit.",
+    "Raise rollout.temperature, rollout.group_size or rollout.max_dropped_groups.",
 )
+_IF_IT_IS_SOLVED = "If no reward could be higher, take the model with `grpo export`."
+_WARM_START = "If a reply should be just the gold value, set warm_start.from_answers=true."
+
+
+class _Finding(NamedTuple):
+    """Holds why groups were dropped, and what to do about it."""
+
+    cause: str
+    cures: list[str]  # the likeliest first
 
 
 def mastered(groups: Sequence[Group], best: float | None, worst: float | None, weights: dict[str, float]) -> bool:
@@ -36,57 +47,65 @@ def _outcome(group: Group, weights: dict[str, float]) -> Outcome:
 
 
 def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
-    """Returns a sentence on why these groups were dropped, then the cure and the counts by fate."""
+    """Returns a line on why these groups were dropped, one with the counts by fate, and then one for each cure."""
     episodes = [episode for group in groups for episode in group.episodes]
     fates = Counter(episode.fate for episode in episodes)
-    cut = sum(episode.finish_reason == "length" for episode in episodes)
-    commonest, count = fates.most_common(1)[0]
-    errors = [episode.error for episode in episodes if episode.error]
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
+    by_fate = f"Episodes by fate: {counts}."
 
+    errors = [episode.error for episode in episodes if episode.error]
     if len(errors) > len(episodes) / 2:
-        cause = f"{len(errors)} of the last {len(episodes)} episodes failed. Episodes by fate: {counts}"
-        return f"{cause}. The last error:\n{errors[-1]}"
+        return f"{len(errors)} of the last {len(episodes)} episodes failed.\n{by_fate} The last error:\n{errors[-1]}"
+    cause, cures = _finding(groups, episodes, rollout)
+    listed = "".join(f"\n- {cure}" for cure in cures)
+    return f"{cause}.\n{by_fate}\nWhat to try:{listed}"
+
+
+def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig) -> _Finding:
+    [(commonest, count)] = Counter(episode.fate for episode in episodes).most_common(1)
+    those = f"{count} of the last {len(episodes)} episodes"
     if commonest is Fate.FAILED:
-        cause = f"{count} of the last {len(episodes)} episodes got no score: their rewards gave None or failed"
-        cure = "Make at least one of `rewards` return a number for them."
-    elif commonest is Fate.STALE:
-        cause = f"{count} of the last {len(episodes)} episodes were too stale to train on"
+        cause = f"{those} got no score: their rewards gave None or failed"
+        return _Finding(cause, ["Make at least one of `rewards` return a number for them."])
+    if commonest is Fate.STALE:
         cure = "Raise rollout.max_staleness, or set rollout.on_stale=keep."
-    elif commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
-        cause, cure = _cause_and_cure_of_cuts(groups, episodes, rollout)
+        return _Finding(f"{those} were too stale to train on", [cure])
+
+    cut = sum(episode.finish_reason == "length" for episode in episodes)
+    cold_start = _of_a_cold_start(groups) if commonest is Fate.FLAT else None
+    if commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
+        cause, cures = _of_cuts(groups, episodes, rollout)
+    elif cold_start:
+        cause, cures = _Finding(_flat(groups), [*_CURES_OF_FLAT_GROUPS])
     else:
-        cause = _flat(groups)
-        cure = f"{_FLAT_CURE} If no reward could be higher, `grpo export` gives the model."
-    for_a_cold_start = _cure_of_a_cold_start(groups) if commonest is Fate.FLAT else None
-    if for_a_cold_start:
-        cure = f"{for_a_cold_start} {cure}"
-    return f"{cause}. {cure} Episodes by fate: {counts}."
+        cause, cures = _Finding(_flat(groups), [*_CURES_OF_FLAT_GROUPS, _IF_IT_IS_SOLVED])
+    if cold_start:
+        return _Finding(f"{cause}.\n{cold_start.cause}", [*cold_start.cures, *cures])
+    return _Finding(cause, cures)
 
 
-def _cause_and_cure_of_cuts(
-    groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig
-) -> tuple[str, str]:
+def _of_cuts(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig) -> _Finding:
     limits = Counter(episode.cut_by for episode in episodes if episode.cut_by)
     [(limit, _)] = limits.most_common(1)
     cut = limits.total()
     which = "every completion was" if cut == len(episodes) else f"{cut} of {len(episodes)} completions were"
     how = f"cut at {rollout.max_new_tokens} tokens" if limit == MAX_NEW_TOKENS else "cut short"
     if rollout.truncated == "keep":
-        return f"{_flat(groups)}, and {which} {how}", f"Raise {limit}. {_FLAT_CURE}"
-    return f"{which} {how}", f"Raise {limit}, or set rollout.truncated=keep."
+        return _Finding(f"{_flat(groups)}, and {which} {how}", [f"Raise {limit}.", *_CURES_OF_FLAT_GROUPS])
+    return _Finding(f"{which} {how}", [f"Raise {limit}, or set rollout.truncated=keep."])
 
 
-def _cure_of_a_cold_start(groups: Sequence[Group]) -> str | None:
+def _of_a_cold_start(groups: Sequence[Group]) -> _Finding | None:
     """Says how to get a first signal, if the rows have gold values and no episode has earned anything."""
     pairs = [(group, episode) for group in groups for episode in group.episodes]
     has_gold = any(gold_texts(group.prompt.columns.get("answer")) for group in groups)
     if not has_gold or any((episode.reward or 0) > 0 for _, episode in pairs):
         return None
-    warm_start = "If a reply should be just the gold value, set warm_start.from_answers=true."
     if right := sum(states_the_gold_value(group, episode) for group, episode in pairs):
-        return f"{right} completions give the gold value in another form: add the reward stated_answer. {warm_start}"
-    return f"No completion gives the gold value in any form. {warm_start} Else take easier prompts or a larger model."
+        cause = f"{right} completions give the gold value in another form"
+        return _Finding(cause, ["Add the reward stated_answer.", _WARM_START])
+    cause = "No completion gives the gold value in any form"
+    return _Finding(cause, [_WARM_START, "Take easier prompts or a larger model."])
 
 
 def _flat(groups: Sequence[Group]) -> str:

@@ -89,8 +89,14 @@ def test_a_warm_start_that_cannot_work_is_refused(labelled, settings, message):
 
 
 def test_a_run_with_no_signal_ends_at_once_with_the_cure(labelled):
-    with pytest.raises(grpo.RunError, match=r"No completion gives the gold value.*warm_start\.from_answers=true"):
+    with pytest.raises(grpo.RunError) as failure:
         labelled.train()
+    cause, cures = str(failure.value).split("\nWhat to try:\n")
+    assert "were flat" in cause.splitlines()[0]
+    assert "No completion gives the gold value" in cause
+    assert "warm_start.from_answers=true" in cures.splitlines()[0]
+    assert all(cure.startswith("- ") and len(cure) < 100 for cure in cures.splitlines())
+    assert "grpo export" not in cures
     assert labelled.metrics == []
 
 
