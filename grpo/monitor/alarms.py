@@ -81,6 +81,10 @@ class Alarms:
         self._add_evaluation(lines)
         return self._update(lines[0]["step"])
 
+    def tell_the_rest(self, step: int) -> list[Notice]:
+        """Logs the warnings that are held back as their kind was logged lately, and returns them. The run is ending."""
+        return self._tell(by_kind(self._active.values()), step)
+
     def _task(self, name: str) -> TaskHistory:
         if name not in self._tasks:
             self._tasks[name] = TaskHistory(self._penalties.get(name, ()))
@@ -137,11 +141,16 @@ class Alarms:
         for kind in self._told.keys() - {notice.kind for notice in active}:
             if step + 1 >= self._told[kind].quiet_until:  # if it comes back, that is news
                 del self._told[kind]
+        due = [notice for notice in active if step >= self._told.get(notice.kind, _Told()).quiet_until]
+        return self._tell(due, step)
+
+    def _tell(self, notices: list[Notice], step: int) -> list[Notice]:
+        """Logs each notice for those of its tasks that it has not been logged for. Returns what it has logged."""
         logged = []
-        for notice in active:
+        for notice in notices:
             told = self._told.get(notice.kind, _Told())
             news = Notice([warning for warning in notice.warnings if warning["task"] not in told.tasks])
-            if news.warnings and step >= told.quiet_until:
+            if news.warnings:
                 self._note_as_told(news, step)
                 log.warning("Step %d: %s", step, news.text)
                 logged.append(news)

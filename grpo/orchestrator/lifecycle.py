@@ -196,6 +196,7 @@ class Run:
                 if self._training:
                     await stack.enter_async_context(supervisor.service("console", self._console.show_progress()))
                     await self._training.loop.run()
+                    self._training.reinforcement.recorder.tell_held_back_warnings()
                     self._finish_reason = self._training.reinforcement.finish_reason
                 supervisor.begin_shutdown()
         except Exception as error:  # noqa: BLE001 (`result` raises it)

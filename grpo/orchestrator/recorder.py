@@ -99,13 +99,20 @@ class Recorder:
             untouched = replace(self.scores, lines=list(all_lines(self._folder.paths.untouched_scores))).comparable
         log_results(self.scores.comparable, untouched)
 
+    def tell_held_back_warnings(self) -> None:
+        """Logs and sends the warnings that were waiting for a later step, which will not come."""
+        self._send_warnings(self._alarms.tell_the_rest(self.state.step))
+
     async def _show_warnings(self, news: list[Notice]) -> None:
+        self._send_warnings(news)
+        if self._alarms.active != self._folder.status["warnings"]:
+            await self._run.set_status(warnings=self._alarms.active)
+
+    def _send_warnings(self, news: list[Notice]) -> None:
         step = self.state.step
         for notice in news:
             text = f"Step {step}: {notice.text}"
             self._run.webhook.send("warning", step, text, warning=notice.warnings[0], tasks=notice.tasks)
-        if self._alarms.active != self._folder.status["warnings"]:
-            await self._run.set_status(warnings=self._alarms.active)
 
 
 def _groups_by_set(sets: list[Scores]) -> dict[str, list[Group]]:

@@ -131,6 +131,17 @@ def test_a_kind_of_warning_is_told_once_for_all_of_its_tasks(caplog, count, at_o
     assert {warning["name"] for warning in alarms.active} == {f"task t{n}" for n in range(count)}
 
 
+def test_tasks_that_fall_sick_in_the_last_steps_are_told_of_at_the_end():
+    alarms = Alarms()
+    lines = mix(1, 90, 300, 20)
+    first = next(notices[0] for notices in map(alarms.check, lines) if notices)
+    line = next(lines)
+    assert alarms.check(line) == []
+    [rest] = alarms.tell_the_rest(line["step"])
+    assert sorted(first.tasks + rest.tasks) == sorted(warning["task"] for warning in alarms.active)
+    assert alarms.tell_the_rest(line["step"]) == []
+
+
 def test_a_task_that_a_resume_has_removed_loses_its_warning():
     alarms = Alarms({"t0": [], "t1": []})
     list(alarms.recalling(mix(1, 20, 3, 3), []))
