@@ -218,6 +218,25 @@ def test_a_signal_saves_and_stops(project, number, moment):
     assert project.checkpoints == [f"step-{step:06d}" for step in saved]
 
 
+def test_a_stop_while_the_start_is_being_saved_loses_nothing(project):
+    process = project.start({"rollout.max_staleness": 0, "learner.steps": 3}, ("save holds", 1))
+    project.wait_for((project.folder / "held").exists)
+    process.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(1.5)
+    (project.folder / "released").touch()
+    project.expect(143, "Stopped by SIGTERM after step 0")
+    assert (project.status["state"], project.status["checkpoint_step"]) == ("stopped", None)
+    assert project.checkpoints == []  # neither a half-written one, nor the weights that the model's folder has
+
+    project.start()
+    project.expect(0, "Finished 3 steps")
+    resumed = project.episodes, project.weights()
+    project.run_dir = project.folder / "whole"
+    project.train({"run.dir": str(project.run_dir)})
+    assert resumed == (project.episodes, project.weights())
+
+
 def test_a_second_sigint_aborts_a_save(project):
     process = project.start(ENDLESS, ("save holds", 2))
     project.wait_for_step(1)
