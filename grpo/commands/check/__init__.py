@@ -9,12 +9,13 @@ import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from grpo.commands.check.bench import Bench
+from grpo.commands.check.bench import TEMPORARY_FILES, Bench
 from grpo.commands.check.run_trial import try_run
 from grpo.commands.check.task_trial import TriedTask, try_task
 from grpo.commands.forecast import forecast
 from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
+from grpo.errors import InputError
 from grpo.monitor.console import Console
 from grpo.orchestrator.inputs import Inputs, store_for
 from grpo.orchestrator.limits import check_workers
@@ -31,20 +32,19 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
     console = Console()
     stack.enter_context(console.showing_log())
     check_workers(config)  # before any of them starts
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-")))
-    paths = RunPaths(folder)
-    paths.logs.mkdir()
+    paths = _temporary_run_folder(stack)
     thread = await stack.enter_async_context(Thread("learner"))
     bench = Bench(config, thread, paths, store_for(config))
 
-    tasks = await _try_tasks(bench, supervisor, console)
-    with supervisor.starting("Checking"):
-        run = await try_run(list(tasks.values()), bench)
+    with bench.keeping_the_list():
+        tasks = await _try_tasks(bench, supervisor, console)
+        with supervisor.starting("Checking"):
+            run = await try_run(list(tasks.values()), bench)
     bench.raise_if_there_are_problems()
 
     if sample:
         log.info("")
-        here = sampling_here(config).beside_the_run(str(folder))
+        here = sampling_here(config).beside_the_run(str(paths.root))
         data = {name: tried.data for name, tried in tasks.items() if tried.data}
         inputs = Inputs(data, {}, bench.store, run.demonstrations)
         has_a_signal = await forecast(here, supervisor, stack, thread, inputs, run.can_train)
@@ -55,6 +55,16 @@ async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, s
         log.info("\nNo episode was played, so the agent or environment was only loaded. --sample plays some.")
     more = "" if sample else " With --sample, it also says whether the model will learn, and how long that takes."
     log.info("\nNothing stops the run from starting, but read any warning above.%s", more)
+
+
+def _temporary_run_folder(stack: AsyncExitStack) -> RunPaths:
+    try:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-check-"))
+        paths = RunPaths(Path(folder))
+        paths.logs.mkdir()
+    except OSError as error:
+        raise InputError(f"{error.strerror}. {TEMPORARY_FILES}") from error
+    return paths
 
 
 async def _try_tasks(bench: Bench, supervisor: Supervisor, console: Console) -> dict[str, TriedTask]:

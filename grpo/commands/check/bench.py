@@ -1,7 +1,8 @@
 """Tries one part of a run at a time, and notes its problem where a run would end with it."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import errno
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -17,6 +18,8 @@ from grpo.workers.executor import Executor
 from grpo.workers.job import Job
 
 T = TypeVar("T")
+
+TEMPORARY_FILES = "`grpo check` needs room for temporary files. Free space, or set TMPDIR to a folder on another disk."
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,24 @@ class Bench:
         return replace(self, about=task.about)
 
     async def attempt(self, function: Callable[..., T], *arguments: Any) -> T | None:
-        """Calls a function that blocks. If it refuses its input, the problem is noted, and the result is None."""
+        """Calls a function that blocks. If a run would end with its error, that is noted, and the result is None."""
         try:
             return await self.thread.call(function, *arguments)
-        except InputError as error:
+        except (InputError, RunError) as error:
             self._note(str(error))
             return None
+
+    @contextlib.contextmanager
+    def keeping_the_list(self) -> Iterator[None]:
+        """Notes a problem that ends the trials, such as a full disk, so that it hides none of the earlier ones."""
+        try:
+            yield
+        except (InputError, RunError) as error:
+            self._end_with(str(error))
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            self._end_with(f"{error.filename or self.paths.root}: {error.strerror}. {TEMPORARY_FILES}")
 
     @contextlib.asynccontextmanager
     async def isolated(self, knows_columns: bool) -> AsyncIterator[tuple[Supervisor, AsyncExitStack]]:
@@ -69,6 +84,10 @@ class Bench:
             noun = "problem" if len(problems) == 1 else "problems"
             listed = "".join(f"\n{number}. {problem}" for number, problem in enumerate(problems, start=1))
             raise InputError(f"{len(problems)} {noun}:{listed}")
+
+    def _end_with(self, problem: str) -> None:
+        self._note(f"{problem} The check could go no further.")
+        self.raise_if_there_are_problems()
 
     def _note(self, problem: str) -> None:
         is_named_already = problem.startswith(("model.", "tasks."))
