@@ -55,6 +55,18 @@ def test_an_environment_that_makes_its_own_problems_needs_no_data(terse):
     ] == [3, 3]
 
 
+def test_a_check_lets_every_episode_fail_only_before_a_warm_start(terse):
+    (terse.folder / "own.py").write_text(
+        "class Strict:\n    def reset(self): pass\n    def step(self, text): raise ValueError('that is no move')\n"
+    )
+    (terse.folder / "demos.jsonl").write_text('{"prompt": "Move.", "completion": "north"}')
+    settings = {"environment.use": "own.py:Strict", "rollout.max_new_tokens": 20, "rollout.group_size": 8}
+    terse.grpo("check", "--sample", "--config", terse.configure(settings))
+    terse.expect(1, "The environment failed on", "that is no move")
+    terse.grpo("check", "--sample", "--config", terse.configure({"warm_start": {"data": "demos.jsonl", "steps": 2}}))
+    terse.expect(0, "that is no move", "Warning: Every episode failed", "for the warm start")
+
+
 def test_a_run_that_is_killed_closes_its_episodes(terse, tmp_path):
     (folder := tmp_path / "instances").mkdir()
     (tmp_path / "slow.py").write_text(

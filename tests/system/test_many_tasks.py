@@ -54,3 +54,17 @@ def test_a_check_shows_the_first_tasks_in_full_and_the_warnings_of_the_others(pr
     assert "The task t10:" not in project.output
     assert project.output.count("The model reads row") == 10
     assert "Nothing stops the run" in project.output
+
+
+def test_a_forecast_has_a_section_for_the_first_tasks_and_sums_up_the_others(project):
+    well = {"data": {"train": "train.jsonl"}}
+    ill = well | {"rewards": [reward("constant", args={"value": 0})]}
+    tasks = {f"t{number:02}": well if number < 11 else ill for number in range(14)}
+    settings = {"data.train": None, "tasks": tasks, "rollout.max_new_tokens": 2, "rollout.group_size": 2}
+    project.grpo("check", "--sample", "--config", project.configure(settings))
+    project.expect(0, "1 of 4 tasks have a group with a signal", "flat in t11, t12, t13.", "How long?", seconds=300)
+    assert project.output.count("Will the task") == 10
+    assert project.output.count("is always 0") == 1
+    assert "The same goes for t12, t13." in project.output
+    assert project.output.count("tasks.t10.rollout.max_new_tokens=4") == 1
+    assert "tasks.t11.rollout.max_new_tokens" not in project.output

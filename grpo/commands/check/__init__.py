@@ -12,7 +12,7 @@ from pathlib import Path
 from grpo.commands.check.bench import TEMPORARY_FILES, Bench
 from grpo.commands.check.run_trial import try_run
 from grpo.commands.check.task_trial import TriedTask, try_task
-from grpo.commands.forecast import forecast
+from grpo.commands.forecast import TASKS_IN_FULL, forecast
 from grpo.commands.own_generator import sampling_here
 from grpo.config.root import Config
 from grpo.errors import InputError
@@ -23,8 +23,6 @@ from grpo.storage.paths import RunPaths
 from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)
-
-_TASKS_IN_FULL = 10
 
 
 async def check(config: Config, supervisor: Supervisor, stack: AsyncExitStack, sample: bool) -> None:
@@ -71,12 +69,12 @@ async def _try_tasks(bench: Bench, supervisor: Supervisor, console: Console) -> 
     """Tries every task. Of a large mix, only the first tasks get a section each."""
     settings = list(bench.config.by_task.values())
     tried = {}
-    for task in settings[:_TASKS_IN_FULL]:
+    for task in settings[:TASKS_IN_FULL]:
         if task.is_listed:
             log.info("\nThe task %s:", task.name)
         with supervisor.starting("Checking"):
             tried[task.name] = await try_task(task, bench.for_task(task))
-    others = settings[_TASKS_IN_FULL:]
+    others = settings[TASKS_IN_FULL:]
     if others:
         log.info("\nChecking the rest of the %d tasks. Only their warnings and problems are shown.", len(settings))
     for task in others:

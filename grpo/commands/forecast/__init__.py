@@ -1,6 +1,7 @@
 """Runs `grpo check --sample`: says from a sample whether each task will learn, for how long, and what to change.
 
 sample.py samples each task. learning.py judges the sample and suggests settings, and duration.py estimates the time.
+summary.py sums up the tasks of a large mix that get no forecast of their own.
 """
 
 import logging
@@ -9,14 +10,18 @@ from contextlib import AsyncExitStack, nullcontext
 
 from grpo.commands.forecast.duration import report_duration, report_sampling_alone, time_the_learner
 from grpo.commands.forecast.learning import report_learning, suggested_overrides
-from grpo.commands.forecast.sample import take_sample
+from grpo.commands.forecast.sample import Sample, take_sample
+from grpo.commands.forecast.summary import report_in_sum
 from grpo.config.root import Config
 from grpo.orchestrator.engines import start_engines, start_generator
 from grpo.orchestrator.inputs import Inputs
 from grpo.orchestrator.setup import set_up
+from grpo.rollout.task import Task
 from grpo.supervisor import Supervisor, Thread
 
 log = logging.getLogger(__name__)
+
+TASKS_IN_FULL = 10
 
 
 async def forecast(
@@ -37,12 +42,22 @@ async def forecast(
             generator = await start_generator(setup, supervisor, stack, thread)
     start_up_seconds = time.monotonic() - began
 
-    samples = []
-    for task in setup.tasks:
+    async def sample_of(task: Task) -> Sample:
         with engines.generator_may_run.opened() if engines else nullcontext():
-            sample = await take_sample(task, generator, config.max_groups_in_flight, supervisor)
+            return await take_sample(task, generator, config, supervisor)
+
+    context = setup.model.source.context
+    samples = []
+    overrides = []
+    for task in setup.tasks[:TASKS_IN_FULL]:
+        sample = await sample_of(task)
         report_learning(sample, config)
         samples.append(sample)
+        overrides += map(config.by_task[task.name].key, suggested_overrides(sample, config, context))
+    if others := setup.tasks[TASKS_IN_FULL:]:
+        log.info("\nSampling the rest of the %d tasks. They are reported together.", len(setup.tasks))
+        samples += [await sample_of(task) for task in others]
+        report_in_sum(samples[TASKS_IN_FULL:], config, context)
 
     if engines:
         learner_times = await time_the_learner(samples, engines, thread, config, supervisor)
@@ -50,8 +65,6 @@ async def forecast(
     else:
         report_sampling_alone(samples, config)
 
-    context = setup.model.source.context
-    overrides = [override for sample in samples for override in suggested_overrides(sample, config, context)]
     if overrides:
         log.info("\nWhat to change: add this to the command, and check again.\n  %s", " ".join(overrides))
     return bool(config.warm_start or config.teacher) or any(sample.signal for sample in samples)

@@ -5,10 +5,11 @@ import time
 from dataclasses import dataclass
 from statistics import fmean
 
+from grpo.config.root import Config
 from grpo.generator.protocol import Generator
 from grpo.rollout.task import RolloutRequest, Task
 from grpo.supervisor import Supervisor
-from grpo.types import Group, PromptRef
+from grpo.types import EVALUATION_EPOCH, Episode, Group, PromptRef
 
 FIRST_GROUPS = 4
 SECONDS_FOR_A_TASK = 60  # a round that has begun is finished all the same
@@ -33,6 +34,10 @@ class Sample:
     rounds: list[Round]
 
     @property
+    def episodes(self) -> list[Episode]:
+        return [episode for group in self.groups for episode in group.episodes]
+
+    @property
     def signal(self) -> float:
         """Returns the share of the groups in which some episode has an advantage."""
         return fmean(any(episode.advantage for episode in group.episodes) for group in self.groups)
@@ -45,8 +50,13 @@ class Sample:
         return [one.seconds / one.width for one in rounds if one.width == widest]
 
 
-async def take_sample(task: Task, generator: Generator, most_at_once: int, supervisor: Supervisor) -> Sample:
-    """Samples in rounds, each as wide as the run's own if the time allows."""
+async def take_sample(task: Task, generator: Generator, config: Config, supervisor: Supervisor) -> Sample:
+    """Samples in rounds, each as wide as the run's own if the time allows.
+
+    Before a warm start every episode may fail, so it then samples as the run's evaluation of that model does.
+    """
+    is_before_a_warm_start = config.warm_start is not None
+    most_at_once = config.max_groups_in_flight
     usable_ids = task.prompts.usable_ids
     prompt_ids = random.Random(0).sample(usable_ids, min(len(usable_ids), _ENOUGH_GROUPS + 2 * most_at_once))
     groups: list[Group] = []
@@ -54,15 +64,20 @@ async def take_sample(task: Task, generator: Generator, most_at_once: int, super
     width = min(FIRST_GROUPS, most_at_once)
     while width:
         began = time.monotonic()
-        requests = [_request(task, prompt_ids, number) for number in range(len(groups), len(groups) + width)]
+        numbers = range(len(groups), len(groups) + width)
+        requests = [_request(task, prompt_ids, number, is_before_a_warm_start) for number in numbers]
         groups += await _roll_out(task, requests, generator, supervisor)
         rounds.append(Round(width, time.monotonic() - began))
         width = _next_width(rounds, most_at_once)
+    if not is_before_a_warm_start:
+        task.scorer.check_each_has_worked()
     return Sample(task, groups, rounds)
 
 
-def _request(task: Task, prompt_ids: list[int], number: int) -> RolloutRequest:
+def _request(task: Task, prompt_ids: list[int], number: int, as_an_evaluation: bool) -> RolloutRequest:
     epoch, index = divmod(number, len(prompt_ids))
+    if as_an_evaluation:
+        epoch = EVALUATION_EPOCH
     return RolloutRequest(number, PromptRef(epoch, prompt_ids[index], task=task.name), 0)
 
 
