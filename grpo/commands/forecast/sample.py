@@ -2,7 +2,7 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from grpo.config.root import Config
@@ -76,9 +76,10 @@ async def take_sample(task: Task, generator: Generator, config: Config, supervis
 
 def _request(task: Task, prompt_ids: list[int], number: int, as_an_evaluation: bool) -> RolloutRequest:
     epoch, index = divmod(number, len(prompt_ids))
-    if as_an_evaluation:
-        epoch = EVALUATION_EPOCH
-    return RolloutRequest(number, PromptRef(epoch, prompt_ids[index], task=task.name), 0)
+    ref = PromptRef(epoch, prompt_ids[index], task=task.name)
+    if as_an_evaluation:  # the attempt gives a prompt that comes again another seed
+        ref = replace(ref, epoch=EVALUATION_EPOCH, attempt=epoch)
+    return RolloutRequest(number, ref, 0)
 
 
 async def _roll_out(
