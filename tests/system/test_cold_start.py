@@ -124,6 +124,14 @@ def test_the_two_commands_train_on_a_plain_file(project):
     assert "by score, with standard errors" in project.output  # and not by the partial credit
 
 
+def test_the_check_does_not_pass_a_placeholder(project):
+    (project.folder / "plain.csv").write_text("\n".join(["prompt", *(f"Text {n}" for n in range(40))]))
+    project.grpo("init", "plain.csv", f"model.name={project.settings['model.name']}")
+    project.expect(0, "It is a placeholder")
+    project.grpo("check", "--config", "task.yaml")
+    project.expect(2, "1 problem:", "rewards.score", "still a placeholder")
+
+
 def test_the_lenient_reader_takes_a_sum_that_repeats_its_terms_for_right():
     baselines = Baselines.of([a + b for a in range(10) for b in range(10)])
     group = Group(0, PromptRef(0, 0), Prompt("", [], {"answer": 12}), 0)

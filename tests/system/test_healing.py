@@ -177,24 +177,24 @@ def test_a_webhook_gets_one_warning_that_names_all_of_its_tasks(project):
 
 def test_a_task_that_falls_sick_in_the_last_steps_reaches_the_log_and_the_webhook(project):
     (project.folder / "own.py").write_text(
-        "def silent(completions, trainer_state, after):\n"
-        "    return [None if trainer_state.global_step >= after else 0.5] * len(completions)\n"
+        "def dying(completions, trainer_state, after):\n"
+        "    return [place * (trainer_state.global_step < after) for place in range(len(completions))]\n"
     )
 
-    def falling_silent(after):
-        silent = {"use": "own.py:silent", "args": {"after": after}, "workers": 1}
-        return {"data": {"train": "train.jsonl"}, "rewards": [reward("low_ids"), silent]}
+    def falling_sick(after):
+        dying = {"use": "own.py:dying", "args": {"after": after}, "workers": 1}
+        return {"data": {"train": "train.jsonl"}, "rewards": [reward("low_ids"), dying]}
 
     def told():
-        return [event["tasks"] for event in events if event.get("warning", {}).get("kind") == "silent_reward"]
+        return [event["tasks"] for event in events if event.get("warning", {}).get("kind") == "constant_reward"]
 
-    project.settings |= {"data.train": None, "tasks": {"early": falling_silent(0), "late": falling_silent(3)}}
+    project.settings |= {"data.train": None, "tasks": {"early": falling_sick(0), "late": falling_sick(3)}}
     project.settings |= {"rollout.max_staleness": 0, "rollout.drop_flat_groups": False}  # so each step has each task
     with listening() as (url, events):
         project.train({"learner.steps": 15, "service.webhook": url})
         wait_until(lambda: len(told()) == 2, 30)
     assert sorted(told()) == [["early"], ["late"]]
-    assert "Step 15: In the task late: The reward silent" in (project.run_dir / "logs" / "run.log").read_text()
+    assert "Step 15: In the task late: The reward dying" in (project.run_dir / "logs" / "run.log").read_text()
 
 
 def test_a_webhook_that_never_answers_does_not_keep_the_run(project):

@@ -72,13 +72,11 @@ def test_programs_are_graded_by_the_column_that_holds_their_tests(tmp_path, test
     assert score(replies("def f(): return 1", "def f(): return 2"), **columns) == [1, 0]
 
 
-def test_a_placeholder_is_refused_until_its_last_line_is_removed(project):
-    start(project.folder, [{"question": f"Row {n}?", "answer": None} for n in range(40)])
-    project.grpo("check", "--config", "task.yaml")
-    project.expect(2, "1 problem:", "rewards.score", "still a placeholder")
+def test_a_placeholder_is_refused_until_its_last_line_is_removed(tmp_path):
+    start(tmp_path, [{"question": f"Row {n}?", "answer": None} for n in range(40)])
     with pytest.raises(grpo.InputError, match="still a placeholder"):
         grpo.train("task.yaml", ["generator.backend=transformers"])
-    file = project.folder / "task_reward.py"
+    file = tmp_path / "task_reward.py"
     file.write_text("\n".join(file.read_text().splitlines()[:-1]))
     assert score(replies("Yes.", "Well, yes.")) == [1 / 2, 1 / 3]
 
