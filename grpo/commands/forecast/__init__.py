@@ -48,7 +48,7 @@ async def forecast(
 
     context = setup.model.source.context
     samples = []
-    overrides = []
+    overrides: list[str] = []
     for task in setup.tasks[:TASKS_IN_FULL]:
         sample = await sample_of(task)
         report_learning(sample, config)
