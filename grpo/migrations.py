@@ -104,6 +104,8 @@ def config_as_trained(stored: Record) -> Record:
     for player in ("agent", "environment"):
         if upgraded.get(player):
             upgraded[player] = {"on_error": "drop"} | upgraded[player]
+    if upgraded.get("warm_start"):
+        upgraded["warm_start"] = _WARM_START | upgraded["warm_start"]
     upgraded["rewards"] = [
         {"as_text": False} | reward if isinstance(reward, dict) else reward for reward in upgraded.get("rewards", [])
     ]
@@ -166,7 +168,8 @@ def _warning(stored: Record) -> Record:
     if task == stored["name"]:
         return upgraded
     # Such a warning counted as one of the whole run, and so its episodes may be those of any task.
-    kind = "dropped_groups" if "can't have its weight" in stored["message"] else "flat_groups"
+    of_the_dropped = re.search(r"were dropped \((\d+)% flat\)", stored["message"])
+    kind = "dropped_groups" if of_the_dropped and int(of_the_dropped[1]) <= 50 else "flat_groups"
     return upgraded | {"task": task, "kind": kind, "episodes": []}
 
 

@@ -106,6 +106,10 @@ def test_after_a_change_of_the_metric_earlier_steps_are_scored_by_the_new_one(tm
     ("line", "sections", "cause"),
     [
         ({"fingerprint": "other rows"}, {}, "evaluation prompts"),
+        ({"prompts": 120}, {}, "evaluation prompts"),
+        ({}, {"rollout": {"max_new_tokens": 2}}, "sampling"),
+        ({}, {"rollout": {"choices": ["yes", "no"]}}, "sampling"),
+        ({}, {"rollout": {"json_schema": {"type": "object"}}}, "sampling"),
         ({"scoring": "other rewards"}, {}, "rewards"),
         ({"scored_by": ["brief"]}, {}, "rewards"),
         ({}, {"rollout": {"temperature": 0.5}}, "sampling"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
+from grpo.monitor.scoreboard import rescored
 from grpo.storage.lines import Line
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ class Result:
         if untouched is not None:
             warmed = first
             first = next((line for line in untouched if line["set"] == last["set"]), None)
+        first = first and rescored(first, like=last)
+        warmed = warmed and rescored(warmed, like=last)
         return cls(
             commonest=_figure(
                 f"always {last.get('commonest_answer')!r}, the commonest answer", last, "commonest_score"

@@ -7,7 +7,6 @@ from typing import Self
 
 from grpo.config import EvalConfig
 from grpo.storage.lines import Line
-from grpo.types import mean
 
 
 @dataclass(frozen=True)
@@ -60,18 +59,27 @@ class Scoreboard:
     def _scores(self) -> dict[int, float]:
         """Returns the mean score of each step that was scored on all of the current sets."""
         rewards: dict[int, list[float]] = {}
-        scored_by = {line["set"]: line["scored_by"] for line in self.comparable}  # the latest of each set
+        latest = {line["set"]: line for line in self.comparable}
         for line in self.comparable:
-            own = score_of(line, scored_by[line["set"]])
+            own = rescored(line, like=latest[line["set"]])["score"]
             score = line["rewards"].get(self.config.metric, own)  # in a mix, not every task has that reward
             if score is not None:
                 rewards.setdefault(line["step"], []).append(score)
         return {step: fmean(scores) for step, scores in rewards.items() if len(scores) == len(self.fingerprints)}
 
 
-def score_of(line: Line, scored_by: list[str]) -> float | None:
-    """Returns a line's score by these rewards. It may have been scored by others, as before a change of eval.metric."""
-    if line["scored_by"] == scored_by:
-        score: float | None = line["score"]
-        return score
-    return mean(map(line["rewards"].get, scored_by)) if scored_by else line["reward"]
+def rescored(line: Line, like: Line) -> Line:
+    """Returns the line, scored by the same rewards as another. They differ after a change of eval.metric."""
+    names = like["scored_by"]
+    if line["scored_by"] == names:
+        return line
+    if names:
+        weights = like.get("score_weights") or dict.fromkeys(names, 1)
+        means = {name: line["rewards"][name] for name in names if line["rewards"].get(name) is not None}
+        score = fmean(means.values(), [weights[name] for name in means]) if means else None
+        error = line["rewards_stderr"].get(names[0]) if len(names) == 1 else None
+    else:
+        score = line["reward"]
+        error = line["reward_stderr"]
+    controls = {"lenient_score": None, "commonest_score": None}  # which were measured by the other rewards
+    return line | controls | {"scored_by": names, "score": score, "score_stderr": error}

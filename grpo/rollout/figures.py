@@ -59,6 +59,7 @@ def summarize(groups: list[Group], pass_reward: float, score: Score) -> dict[str
         "score": mean_score,
         "score_stderr": score_error,
         "scored_by": list(score.weights),
+        "score_weights": score.weights,
         **_passes(groups, score, pass_reward),
         "passes": {name: _passes(groups, Score({name: 1.0}), pass_reward) for name in names},
         "prompts": len(groups),

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo.monitor.results import Result
+from grpo.monitor.scoreboard import rescored
 from grpo.storage.lines import Line, all_lines
 from grpo.storage.paths import RunPaths
 
@@ -15,7 +16,8 @@ def scores_of(paths: RunPaths, evaluations: dict[str, list[Line]], best_step: in
     rows = []
     for name, lines in evaluations.items():
         last = lines[-1]
-        by_step = {line["step"]: line for line in lines if _are_comparable(line, last) and line["score"] is not None}
+        comparable = [rescored(line, like=last) for line in lines if _are_comparable(line, last)]
+        by_step = {line["step"]: line for line in comparable if line["score"] is not None}
         if not by_step:
             continue
         before = [untouched[name]] if name in untouched and _are_comparable(untouched[name], last) else []
@@ -34,5 +36,5 @@ def scores_of(paths: RunPaths, evaluations: dict[str, list[Line]], best_step: in
 
 
 def _are_comparable(a: Line, b: Line) -> bool:
-    """Says whether two lines of one set are of the same rows, under the same rewards and the same eval.metric."""
-    return all(a.get(key) == b.get(key) for key in ("fingerprint", "scoring", "scored_by"))
+    """Says whether two lines of one set are of the same rows, under the same rewards."""
+    return all(a.get(key) == b.get(key) for key in ("fingerprint", "scoring"))

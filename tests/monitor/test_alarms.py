@@ -171,7 +171,15 @@ def test_a_warning_keeps_its_date_through_a_resume_and_is_not_sent_again():
     assert warnings_up_to(9, {"warnings": stored}) == []
 
 
-def test_a_stored_warning_about_a_task_gets_its_task_and_loses_the_groups_of_others():
-    stored = {"name": "task hard", "task": None, "message": "Flat.", "episodes": [{"step": 1, "group_id": 0}]}
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [
+        ("90% of the groups of the task hard are flat, and teach nothing.", "flat_groups"),
+        ("The task hard can't have its weight: ..., as 40 were dropped (95% flat).", "flat_groups"),
+        ("The task hard can't have its weight: ..., as 40 were dropped (5% flat).", "dropped_groups"),
+    ],
+)
+def test_a_stored_warning_about_a_task_gets_its_task_and_loses_the_groups_of_others(message, kind):
+    stored = {"name": "task hard", "task": None, "message": message, "episodes": [{"step": 1, "group_id": 0}]}
     [warning] = migrations.status({"warnings": [stored]})["warnings"]
-    assert (warning["task"], warning["kind"], warning["episodes"]) == ("hard", "flat_groups", [])
+    assert (warning["task"], warning["kind"], warning["episodes"]) == ("hard", kind, [])

@@ -34,3 +34,11 @@ def test_a_gain_that_is_all_form_is_called_that():
 def test_a_warmed_model_never_stands_in_for_the_untouched_one():
     [table] = results_by_set([line(0, 0.8, 0.8), line(9, 0.9, 0.9)], untouched=[])
     assert "untouched" not in table
+
+
+def test_a_control_that_was_scored_by_the_whole_reward_is_scored_again_like_the_result():
+    start = line(0, 1.4, 1.6) | {"scored_by": [], "rewards": {"f": 0.2, "g": 0.8}}
+    last = line(9, 0.7, 0.7) | {"scored_by": ["f", "g"], "score_weights": {"f": 3, "g": 1}}
+    [table] = results_by_set([start, last], untouched=None)
+    assert re.search(r"the untouched model +0.350\n", table)
+    assert "leniently" not in table

@@ -7,6 +7,8 @@ from typing import Any
 from grpo.commands.status.evaluation import SetScores
 from grpo.storage.checkpoints import Manifest
 
+_BOUNDS_OF_A_REPLY = ("max_new_tokens", "stop", "choices", "json_schema")
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -28,8 +30,8 @@ class Comparability:
 
 def comparability(measurements: list[Measurement]) -> Comparability:
     """Takes several runs' measurements on sets of one name."""
-    aspects = {
-        "evaluation prompts": [one.scores.fingerprint for one in measurements],
+    aspects: dict[str, list[Any]] = {
+        "evaluation prompts": [(one.scores.fingerprint, one.scores.prompts) for one in measurements],
         "rewards or environment": _graders(measurements),
         "sampling in evaluations": list(map(_sampling, measurements)),
     }
@@ -72,6 +74,10 @@ def _deciding_settings(measurement: Measurement) -> dict[str, Any] | None:
 
 def _sampling(measurement: Measurement) -> str:
     settings = measurement.settings
-    of_the_task = settings.get(f"tasks.{measurement.scores.task}.rollout.temperature")
-    temperature = settings.get("eval.temperature") or of_the_task or settings.get("rollout.temperature")
-    return json.dumps([temperature, settings.get("eval.top_p"), settings.get("eval.top_k")])
+
+    def of_the_rollout(key: str) -> Any:
+        return settings.get(f"tasks.{measurement.scores.task}.rollout.{key}") or settings.get(f"rollout.{key}") or None
+
+    temperature = settings.get("eval.temperature") or of_the_rollout("temperature")
+    bounds = list(map(of_the_rollout, _BOUNDS_OF_A_REPLY))
+    return json.dumps([temperature, settings.get("eval.top_p"), settings.get("eval.top_k"), *bounds], sort_keys=True)

@@ -6,7 +6,7 @@ from typing import Any
 from grpo import migrations
 from grpo.config import EvalConfig
 from grpo.errors import InputError
-from grpo.monitor.scoreboard import Scoreboard, score_of
+from grpo.monitor.scoreboard import Scoreboard, rescored
 from grpo.storage.checkpoints import Checkpoints, Manifest
 from grpo.storage.lines import Line, all_lines
 from grpo.storage.paths import RunPaths
@@ -79,7 +79,7 @@ def _scores_by_set(lines: list[Line], has_warm_start: bool) -> dict[str, SetScor
     by_set = {}
     for last in latest:
         of_the_set = [line for line in comparable if line["set"] == last["set"]]
-        by_step = {line["step"]: _score(line, last["scored_by"]) for line in of_the_set}
+        by_step = {line["step"]: _score(rescored(line, like=last)) for line in of_the_set}
         at_step_0 = by_step.get(0)
         by_set[last["set"]] = SetScores(
             task=last["task"],
@@ -95,14 +95,5 @@ def _scores_by_set(lines: list[Line], has_warm_start: bool) -> dict[str, SetScor
     return by_set
 
 
-def _score(line: Line, scored_by: list[str]) -> Score | None:
-    """Returns the line's score by these rewards. It was scored by others if eval.metric has changed since."""
-    value = score_of(line, scored_by)
-    if value is None:
-        return None
-    error = None
-    if line["scored_by"] == scored_by:
-        error = line["score_stderr"]
-    elif len(scored_by) == 1:
-        error = line["rewards_stderr"].get(scored_by[0])
-    return Score(line["step"], value, error)
+def _score(line: Line) -> Score | None:
+    return None if line["score"] is None else Score(line["step"], line["score"], line["score_stderr"])

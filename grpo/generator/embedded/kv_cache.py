@@ -57,7 +57,7 @@ class Placement:
 
 
 class KVCache:
-    """Gives each group a slot, and finds what is known of its prompt. It takes memory only as the slots need it."""
+    """Gives each group a slot, and finds what is known of its prompt. On a CPU it takes memory only as needed."""
 
     def __init__(self, slots: int, length: int, kept_tokens: int, device: torch.device) -> None:
         """Allows for `slots` groups of `length` tokens, and for `kept_tokens` more in the prefix tree."""
@@ -134,6 +134,8 @@ class KVCache:
         longest = max(len(request.prompt_ids) + count * request.max_new_tokens for request, count in requests)
         rows = _grown(self._rows, busy[-1].index + 1, len(self.slots))
         columns = whole_spans(_grown(self._columns, longest, self.owners.shape[1]))
+        if not self.owners.is_cpu:  # all at once, or the learner may settle on memory that a later prompt needs
+            rows, columns = self.owners.shape
         if (rows, columns) == (self._rows, self._columns):
             return
         for number, part in enumerate(self._parts):
