@@ -33,6 +33,7 @@ _PROCESSOR_FILES = (
     "video_preprocessor_config.json",
     _PROCESSORS_TEMPLATE,
 )
+_CHECK_THE_NAME = "Check the name, the network, and HF_TOKEN for a gated model"
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Source:
     @classmethod
     def without_tokenizer(cls, name: str, vision: VisionConfig | None = None) -> "Source":
         """Reads only the config, which is enough for the model's shape and its skeleton. The tokenizer is empty."""
-        with _as_input_error(name):
+        with _as_input_error(name, f"{_CHECK_THE_NAME}. For a plan, a folder with only its config.json is enough"):
             name, _ = _base_and_adapter(name)
             config = transformers.AutoConfig.from_pretrained(name)
         _check_trainable(name, config)
@@ -312,9 +313,7 @@ def _fetch(name: str, file: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _as_input_error(
-    name: str, cure: str = "Check the name, the network, and HF_TOKEN for a gated model"
-) -> Iterator[None]:
+def _as_input_error(name: str, cure: str = _CHECK_THE_NAME) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the Hub, the parsers and safetensors each have errors of their own

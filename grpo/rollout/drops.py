@@ -11,12 +11,13 @@ from grpo.rollout.baselines import states_the_gold_value
 from grpo.types import Episode, Fate, Group, gold_texts
 
 _CURES_OF_FLAT_GROUPS = (
-    "Check `rewards` against what the model wrote: completions of one prompt must differ in reward.",
+    "Check the rewards against what the model wrote: completions of one prompt must differ in reward.",
     "Give partial credit.",
     "Raise rollout.temperature, rollout.group_size or rollout.max_dropped_groups.",
 )
 _IF_IT_IS_SOLVED = "If no reward could be higher, take the model with `grpo export`."
-_WARM_START = "If a reply should be just the gold value, set warm_start.from_answers=true."
+_FROM_ANSWERS = "If a reply should be just the gold value, set warm_start.from_answers=true."
+_FROM_DEMONSTRATIONS = "Show the model some good episodes first, with warm_start.data."
 
 
 class _Finding(NamedTuple):
@@ -46,8 +47,11 @@ def _outcome(group: Group, weights: dict[str, float]) -> Outcome:
     return solved[0] if len(solved) > 1 else Outcome(flat_share=0, reward=0, scores=[])
 
 
-def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
-    """Returns a line on why these groups were dropped, one with the counts by fate, and then one for each cure."""
+def explain(groups: Sequence[Group], rollout: RolloutConfig, is_plain: bool) -> str:
+    """Returns a line on why these groups were dropped, one with the counts by fate, and then one for each cure.
+
+    A plain task is its run's only one, and has neither an environment nor an agent.
+    """
     episodes = [episode for group in groups for episode in group.episodes]
     fates = Counter(episode.fate for episode in episodes)
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
@@ -56,12 +60,12 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig) -> str:
     errors = [episode.error for episode in episodes if episode.error]
     if len(errors) > len(episodes) / 2:
         return f"{len(errors)} of the last {len(episodes)} episodes failed.\n{by_fate} The last error:\n{errors[-1]}"
-    cause, cures = _finding(groups, episodes, rollout)
+    cause, cures = _finding(groups, episodes, rollout, is_plain)
     listed = "".join(f"\n- {cure}" for cure in cures)
     return f"{cause}.\n{by_fate}\nWhat to try:{listed}"
 
 
-def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig) -> _Finding:
+def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig, is_plain: bool) -> _Finding:
     [(commonest, count)] = Counter(episode.fate for episode in episodes).most_common(1)
     those = f"{count} of the last {len(episodes)} episodes"
     if commonest is Fate.FAILED:
@@ -72,7 +76,7 @@ def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutC
         return _Finding(f"{those} were too stale to train on", [cure])
 
     cut = sum(episode.finish_reason == "length" for episode in episodes)
-    cold_start = _of_a_cold_start(groups) if commonest is Fate.FLAT else None
+    cold_start = _of_a_cold_start(groups, is_plain) if commonest is Fate.FLAT else None
     if commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
         cause, cures = _of_cuts(groups, episodes, rollout)
     elif cold_start:
@@ -95,17 +99,18 @@ def _of_cuts(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutC
     return _Finding(f"{which} {how}", [f"Raise {limit}, or set rollout.truncated=keep."])
 
 
-def _of_a_cold_start(groups: Sequence[Group]) -> _Finding | None:
+def _of_a_cold_start(groups: Sequence[Group], is_plain: bool) -> _Finding | None:
     """Says how to get a first signal, if the rows have gold values and no episode has earned anything."""
     pairs = [(group, episode) for group in groups for episode in group.episodes]
     has_gold = any(gold_texts(group.prompt.columns.get("answer")) for group in groups)
     if not has_gold or any((episode.reward or 0) > 0 for _, episode in pairs):
         return None
+    warm_start = _FROM_ANSWERS if is_plain else _FROM_DEMONSTRATIONS
     if right := sum(states_the_gold_value(group, episode) for group, episode in pairs):
         cause = f"{right} completions give the gold value in another form"
-        return _Finding(cause, ["Add the reward stated_answer.", _WARM_START])
+        return _Finding(cause, ["Add the reward stated_answer.", warm_start])
     cause = "No completion gives the gold value in any form"
-    return _Finding(cause, [_WARM_START, "Take easier prompts or a larger model."])
+    return _Finding(cause, [warm_start, "Take easier prompts or a larger model."])
 
 
 def _flat(groups: Sequence[Group]) -> str:

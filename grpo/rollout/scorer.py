@@ -64,7 +64,7 @@ class Scorer:
             del self._weights["environment"]
         self._agent_weights = task.agent.weights if task.agent else {}
         self._penalties = task.penalties
-        self._has_several_turns = bool(task.environment or task.agent)
+        self.has_several_turns = bool(task.environment or task.agent)
         self._group_numbers = itertools.count()
         self._last_penalty = Penalty()  # of the last group in training that the rewards have scored
         self.has_scored = False  # an episode; until then the names of an agent's rewards are not known
@@ -218,7 +218,7 @@ class Scorer:
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
         if scored.took_messages_for_text:
             problem = "treats a completion as a string, but with chat prompts it is a list of messages"
-            if not self._has_several_turns:
+            if not self.has_several_turns:
                 raise InputError(f"rewards.{reward}: {problem}, so its scores would be wrong. {CURE}")
             self._warn_once(f"Unless it means to count turns, the reward %s {problem}. {CURE}", reward)
         for episode, score in zip(episodes, scored.scores, strict=True):

@@ -15,6 +15,9 @@ def main(payload: tuple[list[str], dict[str, bytes]]) -> int:
         Path(name).chmod(0o700)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
+    if any("\0" in word for word in words):
+        os.write(2, b"Can't run a command that has a null character.\n")
+        return _NOT_FOUND
     try:
         os.execvp(words[0], words)
     except OSError as error:

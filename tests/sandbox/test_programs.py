@@ -195,6 +195,13 @@ def test_bad_arguments_are_refused(arguments):
         run(**({"command": "true"} | arguments))
 
 
+def test_a_command_with_a_null_character_fails_in_a_line():
+    finished = run("echo \0")
+    assert finished.returncode == 127
+    [line] = finished.stderr.splitlines()
+    assert "null character" in line
+
+
 def test_a_missing_program_is_named():
     finished = run(["no-such-program"])
     assert finished.returncode == 127

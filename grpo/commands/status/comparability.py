@@ -74,10 +74,9 @@ def _deciding_settings(measurement: Measurement) -> dict[str, Any] | None:
 
 def _sampling(measurement: Measurement) -> str:
     settings = measurement.settings
-
-    def of_the_rollout(key: str) -> Any:
-        return settings.get(f"tasks.{measurement.scores.task}.rollout.{key}") or settings.get(f"rollout.{key}") or None
-
-    temperature = settings.get("eval.temperature") or of_the_rollout("temperature")
-    bounds = list(map(of_the_rollout, _BOUNDS_OF_A_REPLY))
-    return json.dumps([temperature, settings.get("eval.top_p"), settings.get("eval.top_k"), *bounds], sort_keys=True)
+    rollout: dict[str, Any] = {}
+    for section in ("rollout.", f"tasks.{measurement.scores.task}.rollout."):  # a task's own keys count
+        rollout |= {key.removeprefix(section): value for key, value in settings.items() if key.startswith(section)}
+    temperature = settings.get("eval.temperature") or rollout.get("temperature")
+    bounds = {key: value for key, value in rollout.items() if value and key.startswith(_BOUNDS_OF_A_REPLY)}
+    return json.dumps([temperature, settings.get("eval.top_p"), settings.get("eval.top_k"), bounds], sort_keys=True)

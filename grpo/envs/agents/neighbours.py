@@ -121,7 +121,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     elif event == "socket.connect":
         connection = arguments[0]
         if connection.getblocking() and connection.type != socket.SOCK_DGRAM and _holds_up_the_loop():
-            _evict(neighbour, "calls a blocking client, where an async one or `asyncio.to_thread` would do")
+            _evict(neighbour, "calls a blocking client or `grpo.sandbox.run` without `asyncio.to_thread`")
     elif not _is_importing():
         _evict(neighbour, "starts a program")
 

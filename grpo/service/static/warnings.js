@@ -33,7 +33,7 @@ function failureOf(run) {
   const { error, step } = run.status;
   return notice(
     "bad",
-    `The task "${error.task}" failed.`,
+    `The run failed in its part "${error.task}".`,
     make("div", "message", error.message),
     links(
       run.has_unfinished && ["Read the episodes that were dropped after the last step", { unfinished: true }],
