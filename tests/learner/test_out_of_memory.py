@@ -100,7 +100,7 @@ def test_another_error_is_not_taken_for_a_lack_of_memory(tiny_model):
 
 
 def under_a_real_limit(folder, device):
-    """The whole step would keep about 2 GB on a GPU and half of that on a CPU, and gets 0.7."""
+    """A micro-batch would keep about 2 GB on a GPU, and gets 0.7. A CPU's would keep over 0.5 GB, and gets 0.35."""
     model = naive.load(folder)
     groups = with_lengths(model, [250] * (16 if device == "cuda" else 8))
     learner = make_learner(folder, device=device)
@@ -108,7 +108,7 @@ def under_a_real_limit(folder, device):
     if device == "cuda":
         torch.cuda.set_per_process_memory_fraction(0.7e9 / torch.cuda.get_device_properties().total_memory)
     else:
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(0.7e9), -1))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + int(0.35e9), -1))
     learner.backward(groups)
     assert_same_gradient(learner, model, 1e-3)
     return learner._passes.memory.micro_batch_tokens

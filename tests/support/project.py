@@ -131,7 +131,8 @@ class Project:
             assert phrase in self.output, self.output
         if code < 0 or hard_exit:  # then the keepers clean up afterwards; otherwise the command waited for them
             wait_until(lambda: not self.survivors(), 10)
-        assert [command_line(process) for process in self.survivors()] == []
+        left = [command_line(process) for process in self.survivors()]
+        assert not left, left
         assert list(self.run_dir.glob("grpo-weights-*")) == []
 
     def survivors(self):

@@ -248,7 +248,8 @@ def test_a_run_trains_through_the_loss_of_a_host_and_leaves_nothing_on_either(cl
     on_ray.start(settings, prefix=one.prefix(on_ray.folder), env=OF_THE_RUN)
     on_ray.wait_for(lambda: "is held" in logs_of(on_ray, "agent") and "is held" in logs_of(on_ray, "environment"), 300)
     two.is_cut = True
-    on_ray.expect(0, "two (10.77.0.2) is lost", seconds=200)
+    # The command waits only a few seconds for its nodes, and a slow one cleans up by itself.
+    on_ray.expect(0, "two (10.77.0.2) is lost", seconds=200, hard_exit=True)
 
     episodes = on_ray.episodes
     fates = Counter((episode["task"], episode["prompt_id"], episode["fate"]) for episode in episodes)
@@ -256,8 +257,7 @@ def test_a_run_trains_through_the_loss_of_a_host_and_leaves_nothing_on_either(cl
     assert [episode for episode in episodes if episode.get("error")] == []
     assert {episode["rewards"]["on_two"] for episode in episodes if episode["task"] == "agent"} == {0, 1}
     assert logs_of(on_ray, "environment").count("On the node one") == 2  # the second took the lost one's place
-    assert left_on(one) == []
-    wait_until(lambda: not left_on(two), 60)  # which is still cut off
+    wait_until(lambda: not left_on(one) and not left_on(two), 60)  # the second is still cut off
 
 
 def test_a_run_on_one_machine_imports_no_ray(project):
