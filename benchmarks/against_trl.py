@@ -27,11 +27,17 @@ from grpo.supervisor.process import keep_freed_memory
 CYCLE = 3  # on a CPU we sample three steps' groups at once, so only whole cycles are measured
 ROUNDS = 3
 DTYPE = compute_dtype("auto", torch.device("cpu"))
+# TRL's variants, as trl_peer.py reads them. Emulated, bfloat16 is several times slower than float32.
+if torch.bfloat16 == DTYPE:
+    VARIANTS = {"reference": ["bfloat16:8:eager", "bfloat16:8:sdpa"], "snips": ["autocast:8:eager", "bfloat16:8:eager"]}
+else:
+    VARIANTS = dict.fromkeys(["reference", "snips"], ["float32:8:sdpa", "float32:8:eager"])
 
 TARGET = 0.8
 HELD_OUT = 100  # the first rows of validate.csv
 EVERY = 2  # steps between evaluations
 MOST_STEPS = 40
+RATES_IN_BFLOAT16 = 5  # times as high, for weights that have no float32 copy and so round a small update away
 # The untouched model never gives a label alone, so RL has no signal. A few supervised steps teach it the form.
 WARM_START = ["warm_start.from_answers=true", "warm_start.steps=3", "warm_start.lr=1e-4", "warm_start.warmup_steps=2"]
 
@@ -54,9 +60,10 @@ def reference_round(options):
     for variant in options.variants:
         run = trainers.trl(options.trl_python, lambda seen: len(seen.steps) >= 3, "reference", options.gsm8k, variant)
         theirs.append((tokens_a_second(run.steps[1:3]), run.peak_gb))
+        figures[f"times TRL's {variant}"] = figures["grpo, tokens/s"] / theirs[-1][0]
         print(f"TRL {variant}: {theirs[-1][0]:.1f} tokens/s, {run.peak_gb:.1f} GB")
     figures["TRL, tokens/s"], figures["TRL, GB"] = max(theirs)
-    figures["times TRL's tokens a second"] = figures["grpo, tokens/s"] / figures["TRL, tokens/s"]
+    figures["times TRL's best"] = figures["grpo, tokens/s"] / figures["TRL, tokens/s"]
     print("; ".join(f"{name}: {value:.2f}" for name, value in figures.items()))
     return figures
 
@@ -92,9 +99,22 @@ def accounted(steps, prompts_by_step):
 def snips(options):
     with tempfile.TemporaryDirectory() as folder:
         start = options.start or warm_started(options.snips, Path(folder, "start"))
-        seconds = time_at_the_best_rate("grpo", partial(our_time, options, start), options.rates)
-        theirs = time_at_the_best_rate("TRL", partial(trl_time, options, start), options.rates)
-    print(f"grpo reaches {TARGET} in {seconds / theirs:.2f} of TRL's time: {seconds:.0f} s and {theirs:.0f} s, medians")
+        ours = {f"grpo at {rate:g}": partial(our_runs, options, start, rate) for rate in options.rates}
+        theirs = {}
+        for given_rate in options.rates:
+            for variant in options.variants:
+                rate = given_rate * RATES_IN_BFLOAT16 if variant.startswith("bfloat16") else given_rate
+                theirs[f"TRL {variant} at {rate:g}"] = partial(trl_runs, options, start, variant, rate)
+        our_best, our_first = fastest(ours)
+        their_best, their_first = fastest(theirs)
+        our_times = [our_first]
+        their_times = [their_first]
+        for seed in range(1, ROUNDS):  # by turns, as the machine's speed drifts
+            our_times.append(time_to_the_target(our_best, ours[our_best], seed, MOST_STEPS)[0])
+            their_times.append(time_to_the_target(their_best, theirs[their_best], seed, MOST_STEPS)[0])
+    for name, times in [(our_best, our_times), (their_best, their_times)]:
+        print(f"{name}: {median(times):.0f} s, the median of {', '.join(f'{seconds:.0f}' for seconds in times)}")
+    print(f"grpo reaches {TARGET} in {median(our_times) / median(their_times):.2f} of TRL's time")
 
 
 def warm_started(data, run):
@@ -104,20 +124,18 @@ def warm_started(data, run):
     return run / "model"
 
 
-def time_at_the_best_rate(name, time_of, rates):
-    """Chooses the rate with the first seed. A run ends once it has taken more steps than that of the best rate."""
+def fastest(candidates):
+    """Returns the fastest with the first seed, and its seconds. None runs for more steps than an earlier one needed."""
     most_steps = MOST_STEPS
-    by_rate = {}
-    for rate in rates:
-        by_rate[rate], steps = time_of(rate, 0, most_steps)
+    times = {}
+    for name, runs in candidates.items():
+        times[name], steps = time_to_the_target(name, runs, 0, most_steps)
         most_steps = min(steps, most_steps)
-    best = min(by_rate, key=by_rate.get)
-    times = [by_rate[best], *(time_of(best, seed, MOST_STEPS)[0] for seed in range(1, ROUNDS))]
-    print(f"{name} at its best rate, {best:g}: {', '.join(f'{seconds:.0f} s' for seconds in times)}")
-    return median(times)
+    best = min(times, key=times.get)
+    return best, times[best]
 
 
-def our_time(options, start, rate, seed, most_steps):
+def our_runs(options, start, rate, seed, most_steps):
     """One run finds the step, and another is timed. An evaluation would hide the sampling that goes on beside it."""
     config = HERE / "snips.yaml"
     settings = [f"data.train={options.snips / 'train.csv'}", f"model.name={start}"]
@@ -127,14 +145,15 @@ def our_time(options, start, rate, seed, most_steps):
     evaluated = trainers.ours(config, partial(has_ended, most_steps), *settings, *evaluation)
     step = first_good_step(evaluated)
     timed = trainers.ours(config, lambda seen: len(seen.steps) >= step, *settings) if step else evaluated
-    return reported(f"grpo, rate {rate:g}, seed {seed}", evaluated, timed)
+    return evaluated, timed
 
 
-def trl_time(options, start, rate, seed, most_steps):
-    arguments = ["snips", options.snips, options.variants[0], f"--model={start}", f"--lr={rate}", f"--seed={seed}"]
+def trl_runs(options, start, variant, rate, seed, most_steps):
+    """One run is both evaluated and timed."""
+    arguments = ["snips", options.snips, variant, f"--model={start}", f"--lr={rate}", f"--seed={seed}"]
     arguments += [f"--held-out={HELD_OUT}", f"--every={EVERY}"]
     run = trainers.trl(options.trl_python, partial(has_ended, most_steps), *arguments)
-    return reported(f"TRL, rate {rate:g}, seed {seed}", run, run)
+    return run, run
 
 
 def first_good_step(run):
@@ -145,14 +164,15 @@ def has_ended(most_steps, run):
     return first_good_step(run) is not None or max(run.scores, default=0) >= most_steps
 
 
-def reported(name, evaluated, timed):
+def time_to_the_target(name, runs, seed, most_steps):
     """Returns the seconds and the steps until the target, which are infinite if it was not reached."""
+    evaluated, timed = runs(seed, most_steps)
     step = first_good_step(evaluated)
     if step == 0:
         sys.exit(f"The start has a score of {evaluated.scores[0]:.2f} already. Take one that has more to learn.")
     seconds = sum(line["step_seconds"] for line in timed.steps[:step]) if step else math.inf
     curve = ", ".join(f"{score:.2f} at {at}" for at, score in evaluated.scores.items())
-    print(f"{name}: {seconds:.0f} s; {curve}")
+    print(f"{name}, seed {seed}: {seconds:.0f} s; {curve}")
     return seconds, step or math.inf
 
 
@@ -164,18 +184,15 @@ if __name__ == "__main__":
     parser.add_argument("--snips", type=Path, help="a folder with SNIPS' train.csv and validate.csv: text and intent")
     parser.add_argument("--start", type=Path, help="for snips, another model to start from")
     parser.add_argument("--rates", nargs="+", type=float, default=[2e-5, 4e-5, 1e-5], help="for snips")
-    parser.add_argument("--variants", nargs="+", help="of TRL, as in trl_peer.py; the default is its best on this CPU")
-    parser.add_argument("--tcmalloc", action="store_true", help="preload it for both, in place of tuned glibc")
+    parser.add_argument("--variants", nargs="+", help="of TRL, as in trl_peer.py; the best of them counts")
     options = parser.parse_args()
-    if options.tcmalloc:
-        library = ctypes.util.find_library("tcmalloc_minimal") or parser.error("install libtcmalloc-minimal4")
-        trainers.ALLOCATOR = {"LD_PRELOAD": library, "TCMALLOC_RELEASE_RATE": "0"}
+    if not ctypes.util.find_library("tcmalloc_minimal"):
+        parser.error("TRL's best settings need tcmalloc: install libtcmalloc-minimal4")
     data = "gsm8k" if options.work == "reference" else "snips"
     if not getattr(options, data):
         parser.error(f"{options.work} needs --{data}")
     setattr(options, data, getattr(options, data).resolve())
-    # Emulated, TRL's bfloat16 is several times slower than its float32.
-    options.variants = options.variants or ["bfloat16:8" if torch.bfloat16 == DTYPE else "float32:8"]
+    options.variants = options.variants or VARIANTS[options.work]
     keep_freed_memory()
     print(f"{len(psutil.Process().cpu_affinity())} cores that compute in {DTYPE}")
     {"reference": reference, "snips": snips}[options.work](options)

@@ -7,7 +7,6 @@ Nothing that is computed twice counts, and neither does padding.
 
 import time
 from dataclasses import dataclass
-from statistics import median
 
 import torch
 
@@ -90,9 +89,10 @@ def _rows_for(weights, count):
 
 
 def _seconds(work):
+    """Returns the least of a few times, since this is to be a limit."""
     times = []
     for _ in range(3):
         began = time.perf_counter()
         work()
         times.append(time.perf_counter() - began)
-    return median(times)
+    return min(times)

@@ -1,4 +1,4 @@
-"""Runs our command or TRL's GRPOTrainer until it has taken enough steps, with the same cores and the same allocator."""
+"""Runs our command or TRL's GRPOTrainer until it has taken enough steps, and watches its memory."""
 
 import contextlib
 import json
@@ -14,8 +14,8 @@ import psutil
 
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What our command sets for itself (supervisor/process.py), as glibc's variables, so that TRL has it too.
-ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+# TRL is fastest with tcmalloc. Our command runs as users get it, and tunes glibc's allocator by itself.
+TCMALLOC = {"LD_PRELOAD": "libtcmalloc_minimal.so.4", "TCMALLOC_RELEASE_RATE": "0"}
 MOST_SECONDS = 3600
 
 
@@ -38,7 +38,7 @@ def ours(config, enough, *overrides):
             return Observed(_lines(run / "metrics.jsonl"), scores)
 
         command = [sys.executable, "-m", "grpo.main", "--config", config, f"run.dir={run}", "learner.steps=1000"]
-        observed = _observe([*command, *overrides], Path(folder, "output"), read, enough)
+        observed = _observe([*command, *overrides], {}, Path(folder, "output"), read, enough)
         observed.prompts = {line["step"]: _trained_prompts(run, line["step"]) for line in observed.steps}
     return observed
 
@@ -52,11 +52,11 @@ def trl(python, enough, *arguments):
             steps = _lines(output, marked="STEP")
             return Observed(steps, {step["step"]: step["score"] for step in steps if "score" in step})
 
-        return _observe([python, "-u", HERE / "trl_peer.py", *arguments], output, read, enough)
+        return _observe([python, "-u", HERE / "trl_peer.py", *arguments], TCMALLOC, output, read, enough)
 
 
-def _observe(command, output, read, enough):
-    environment = os.environ | ALLOCATOR | {"HF_HUB_DISABLE_TELEMETRY": "1"}
+def _observe(command, variables, output, read, enough):
+    environment = os.environ | variables | {"HF_HUB_DISABLE_TELEMETRY": "1"}
     deadline = time.monotonic() + MOST_SECONDS
     peak = 0
     with output.open("w") as file:

@@ -68,7 +68,7 @@ def gsm8k_rows():
 parser = argparse.ArgumentParser()
 parser.add_argument("work", choices=["reference", "snips"])
 parser.add_argument("data", type=Path)
-parser.add_argument("variant", help="DTYPE:MICRO_BATCH[:eager][:vllm], where DTYPE is bfloat16, autocast or float32")
+parser.add_argument("variant", help="DTYPE:MICRO_BATCH:ATTENTION, as in bfloat16:8:eager; autocast is a DTYPE too")
 parser.add_argument("--model")
 parser.add_argument("--lr", type=float, default=1e-6)
 parser.add_argument("--seed", type=int, default=0)
@@ -76,7 +76,7 @@ parser.add_argument("--held-out", type=int)
 parser.add_argument("--every", type=int)
 options = parser.parse_args()
 ours = yaml.safe_load(Path(__file__).with_name(f"{options.work}.yaml").read_text())
-dtype, micro_batch, *switches = options.variant.split(":")
+dtype, micro_batch, attention = options.variant.split(":")
 with tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(
         folder,
@@ -84,16 +84,13 @@ with tempfile.TemporaryDirectory() as folder:
         bf16=dtype == "autocast",
         model_init_kwargs={
             "dtype": "bfloat16" if dtype == "bfloat16" else "float32",
-            "attn_implementation": "eager" if "eager" in switches else "sdpa",
+            "attn_implementation": attention,
         },
         gradient_checkpointing=False,
         per_device_train_batch_size=int(micro_batch),
         gradient_accumulation_steps=EPISODES // int(micro_batch),
         num_generations=ours["rollout"]["group_size"],
         max_completion_length=ours["rollout"]["max_new_tokens"],
-        use_vllm="vllm" in switches,
-        vllm_mode="colocate",
-        vllm_max_model_length=512,
         learning_rate=options.lr,
         lr_scheduler_type="constant",
         epsilon_high=0.28,

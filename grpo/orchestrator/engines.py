@@ -130,12 +130,15 @@ def _capacity(setup: Setup) -> Capacity:
         prompt_tokens.append(max(context - new_tokens[-1], 0))
         samples.append(one.task.environment.usual_samples(rollout.group_size))
         requests.append(one.task.environment.max_requests(rollout.group_size))
+    groups = setup.config.max_groups_in_flight * max(requests)
+    if setup.config.has_evaluation:  # its groups are smaller, and more of them are open at once
+        groups = max(groups, setup.config.evaluation_episodes_in_flight // setup.config.eval.samples)
     has_turns = any(task.has_turns for task in setup.config.by_task.values())
     return Capacity(
         max(prompt_tokens),
         max(new_tokens),
         max(samples),
-        setup.config.max_groups_in_flight * max(requests),
+        groups,
         # A synchronous run must give the same weights whether or not it was resumed. With turns it can't, as the order
         # in which they arrive changes the rounding.
         reuses_prefixes=setup.config.rollout.max_staleness > 0 or has_turns,
