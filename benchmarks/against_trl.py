@@ -31,7 +31,7 @@ DTYPE = compute_dtype("auto", torch.device("cpu"))
 if torch.bfloat16 == DTYPE:
     VARIANTS = {"reference": ["bfloat16:8:eager", "bfloat16:8:sdpa"], "snips": ["autocast:8:eager", "bfloat16:8:eager"]}
 else:
-    VARIANTS = dict.fromkeys(["reference", "snips"], ["float32:8:sdpa", "float32:8:eager"])
+    VARIANTS = {work: ["float32:8:sdpa", "float32:8:eager"] for work in ("reference", "snips")}
 
 TARGET = 0.8
 HELD_OUT = 100  # the first rows of validate.csv
