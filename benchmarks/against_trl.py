@@ -114,7 +114,11 @@ def snips(options):
             their_times.append(time_to_the_target(their_best, theirs[their_best], seed, MOST_STEPS)[0])
     for name, times in [(our_best, our_times), (their_best, their_times)]:
         print(f"{name}: {median(times):.0f} s, the median of {', '.join(f'{seconds:.0f}' for seconds in times)}")
-    print(f"grpo reaches {TARGET} in {median(our_times) / median(their_times):.2f} of TRL's time")
+    ratio = median(our_times) / median(their_times)
+    if 0 < ratio < math.inf:
+        print(f"grpo reaches {TARGET} in {ratio:.2f} of TRL's time")
+    else:
+        print(f"There is no ratio, as a trainer did not reach {TARGET} within {MOST_STEPS} steps")
 
 
 def warm_started(data, run):
@@ -172,7 +176,8 @@ def time_to_the_target(name, runs, seed, most_steps):
         sys.exit(f"The start has a score of {evaluated.scores[0]:.2f} already. Take one that has more to learn.")
     seconds = sum(line["step_seconds"] for line in timed.steps[:step]) if step else math.inf
     curve = ", ".join(f"{score:.2f} at {at}" for at, score in evaluated.scores.items())
-    print(f"{name}, seed {seed}: {seconds:.0f} s; {curve}")
+    pace = fmean(line["step_seconds"] for line in timed.steps)
+    print(f"{name}, seed {seed}: {seconds:.0f} s, at {pace:.1f} s a step; {curve}")
     return seconds, step or math.inf
 
 

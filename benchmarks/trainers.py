@@ -50,7 +50,8 @@ def trl(python, enough, *arguments):
 
         def read():
             steps = _lines(output, marked="STEP")
-            return Observed(steps, {step["step"]: step["score"] for step in steps if "score" in step})
+            lines = [*_lines(output, marked="START"), *steps]
+            return Observed(steps, {line["step"]: line["score"] for line in lines if "score" in line})
 
         return _observe([python, "-u", HERE / "trl_peer.py", *arguments], TCMALLOC, output, read, enough)
 

@@ -22,7 +22,9 @@ EPISODES = 32  # in a step
 class Report(TrainerCallback):
     """Prints each step's time, which leaves out that of the evaluations."""
 
-    def on_train_begin(self, *_, **__):
+    def on_train_begin(self, *_, model, processing_class, **__):
+        if options.work == "snips":  # it should equal our own evaluation of the start
+            print("\nSTART", json.dumps({"step": 0, "score": held_out_accuracy(model, processing_class)}))
         self.last = time.monotonic()
 
     def on_log(self, _, state, __, *, logs, model, processing_class, **___):
@@ -31,14 +33,15 @@ class Report(TrainerCallback):
         line = {"step": state.global_step, "step_seconds": time.monotonic() - self.last}
         line["trained_tokens"] = EPISODES * logs["completions/mean_length"]
         if options.work == "snips" and state.global_step % options.every == 0:
-            line["score"] = accuracy(model, processing_class, snips_rows("validate.csv")[: options.held_out])
+            line["score"] = held_out_accuracy(model, processing_class)
         print("\nSTEP", json.dumps(line))
         self.last = time.monotonic()
 
 
 @torch.no_grad()
-def accuracy(model, tokenizer, rows):
+def held_out_accuracy(model, tokenizer):
     """Greedy decoding gives a label if each of the label's tokens is the likeliest. That takes one forward pass."""
+    rows = snips_rows("validate.csv")[: options.held_out]
     render = tokenizer.apply_chat_template
     prompts = [render(row["prompt"], add_generation_prompt=True, return_dict=False) for row in rows]
     labels = [[*tokenizer.encode(row["intent"], add_special_tokens=False), tokenizer.eos_token_id] for row in rows]
