@@ -30,7 +30,7 @@ def test_a_background_exception_is_raised_in_the_caller(project, tiny_model):
         project.train({"generator.urls": [server.url]})
     shown = "".join(traceback.format_exception(caught.value))
     assert "in _roll_out" in shown
-    assert "task 'rollout'" in shown
+    assert "part 'rollout'" in shown
     assert handlers() == before
 
 
