@@ -67,7 +67,8 @@ class Config(sections.Section):
                     raise ValueError(f"tasks.{name}.rollout.{key}: holds for the whole run. Move it to `rollout`")
         for settings in self.by_task.values():
             settings.check()
-        if self.warm_start and self.warm_start.from_answers and (self.tasks or self.environment or self.agent):
+        can_start_from_answers = all(task.can_start_from_answers for task in self.by_task.values())
+        if self.warm_start and self.warm_start.from_answers and not can_start_from_answers:
             raise ValueError(
                 "warm_start.from_answers: is for one task whose whole reply is the gold value, and not for `tasks`, "
                 "an environment or an agent. Give demonstrations in warm_start.data"

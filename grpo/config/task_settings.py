@@ -103,6 +103,11 @@ class TaskSettings:
         return bool(self.environment or self.agent)
 
     @property
+    def can_start_from_answers(self) -> bool:
+        """Says whether warm_start.from_answers suits it: it is the run's only task, and an episode is one reply."""
+        return not self.is_listed and not self.has_turns
+
+    @property
     def max_episode_tokens(self) -> int:
         """Returns the most tokens that may follow a prompt."""
         if not self.environment:

@@ -1,6 +1,7 @@
 """Loads the weights: into the generator, which samples, and into the learner, which trains."""
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -132,7 +133,8 @@ def _capacity(setup: Setup) -> Capacity:
         requests.append(one.task.environment.max_requests(rollout.group_size))
     groups = setup.config.max_groups_in_flight * max(requests)
     if setup.config.has_evaluation:  # its groups are smaller, and more of them are open at once
-        groups = max(groups, setup.config.evaluation_episodes_in_flight // setup.config.eval.samples)
+        evaluated_groups = math.ceil(setup.config.evaluation_episodes_in_flight / setup.config.eval.samples)
+        groups = max(groups, evaluated_groups)
     has_turns = any(task.has_turns for task in setup.config.by_task.values())
     return Capacity(
         max(prompt_tokens),

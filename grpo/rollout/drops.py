@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from grpo.config import RolloutConfig
+from grpo.config import RolloutConfig, TaskSettings
 from grpo.envs.environment import MAX_NEW_TOKENS
 from grpo.monitor.mastery import Outcome, is_mastered, same_reward
 from grpo.rollout.baselines import states_the_gold_value
@@ -47,11 +47,8 @@ def _outcome(group: Group, weights: dict[str, float]) -> Outcome:
     return solved[0] if len(solved) > 1 else Outcome(flat_share=0, reward=0, scores=[])
 
 
-def explain(groups: Sequence[Group], rollout: RolloutConfig, is_plain: bool) -> str:
-    """Returns a line on why these groups were dropped, one with the counts by fate, and then one for each cure.
-
-    A plain task is its run's only one, and has neither an environment nor an agent.
-    """
+def explain(groups: Sequence[Group], task: TaskSettings) -> str:
+    """Returns a line on why these groups were dropped, one with the counts by fate, and then one for each cure."""
     episodes = [episode for group in groups for episode in group.episodes]
     fates = Counter(episode.fate for episode in episodes)
     counts = ", ".join(f"{fates[fate]} {fate}" for fate in Fate if fates[fate])
@@ -60,12 +57,12 @@ def explain(groups: Sequence[Group], rollout: RolloutConfig, is_plain: bool) -> 
     errors = [episode.error for episode in episodes if episode.error]
     if len(errors) > len(episodes) / 2:
         return f"{len(errors)} of the last {len(episodes)} episodes failed.\n{by_fate} The last error:\n{errors[-1]}"
-    cause, cures = _finding(groups, episodes, rollout, is_plain)
+    cause, cures = _finding(groups, episodes, task)
     listed = "".join(f"\n- {cure}" for cure in cures)
     return f"{cause}.\n{by_fate}\nWhat to try:{listed}"
 
 
-def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutConfig, is_plain: bool) -> _Finding:
+def _finding(groups: Sequence[Group], episodes: list[Episode], task: TaskSettings) -> _Finding:
     [(commonest, count)] = Counter(episode.fate for episode in episodes).most_common(1)
     those = f"{count} of the last {len(episodes)} episodes"
     if commonest is Fate.FAILED:
@@ -76,9 +73,9 @@ def _finding(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutC
         return _Finding(f"{those} were too stale to train on", [cure])
 
     cut = sum(episode.finish_reason == "length" for episode in episodes)
-    cold_start = _of_a_cold_start(groups, is_plain) if commonest is Fate.FLAT else None
+    cold_start = _of_a_cold_start(groups, task) if commonest is Fate.FLAT else None
     if commonest is Fate.TRUNCATED or cut > len(episodes) / 2:
-        cause, cures = _of_cuts(groups, episodes, rollout)
+        cause, cures = _of_cuts(groups, episodes, task.rollout)
     elif cold_start:
         cause, cures = _Finding(_flat(groups), [*_CURES_OF_FLAT_GROUPS])
     else:
@@ -99,13 +96,13 @@ def _of_cuts(groups: Sequence[Group], episodes: list[Episode], rollout: RolloutC
     return _Finding(f"{which} {how}", [f"Raise {limit}, or set rollout.truncated=keep."])
 
 
-def _of_a_cold_start(groups: Sequence[Group], is_plain: bool) -> _Finding | None:
+def _of_a_cold_start(groups: Sequence[Group], task: TaskSettings) -> _Finding | None:
     """Says how to get a first signal, if the rows have gold values and no episode has earned anything."""
     pairs = [(group, episode) for group in groups for episode in group.episodes]
     has_gold = any(gold_texts(group.prompt.columns.get("answer")) for group in groups)
     if not has_gold or any((episode.reward or 0) > 0 for _, episode in pairs):
         return None
-    warm_start = _FROM_ANSWERS if is_plain else _FROM_DEMONSTRATIONS
+    warm_start = _FROM_ANSWERS if task.can_start_from_answers else _FROM_DEMONSTRATIONS
     if right := sum(states_the_gold_value(group, episode) for group, episode in pairs):
         cause = f"{right} completions give the gold value in another form"
         return _Finding(cause, ["Add the reward stated_answer.", warm_start])

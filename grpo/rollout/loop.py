@@ -116,9 +116,7 @@ class Rollout:
         for name, groups in by_task[:_EXPLAINED_TASKS]:
             if len(self.tasks) > 1:
                 parts.append(f"\nIn the task {name}, ")
-            task = self.tasks[name]
-            is_plain = len(self.tasks) == 1 and not task.scorer.has_several_turns
-            parts.append(drops.explain(groups, task.settings, is_plain))
+            parts.append(drops.explain(groups, self.tasks[name].scorer.task_settings))
         if len(by_task) > _EXPLAINED_TASKS:
             parts.append(f"\nIn all, {len(by_task)} tasks have had groups dropped.")
         return "".join(parts)

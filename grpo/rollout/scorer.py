@@ -53,7 +53,7 @@ class Scorer:
         total_steps: int = 1,
         environment_gives_reward: bool = True,
     ) -> None:
-        self._task = task
+        self.task_settings = task
         self._configs = task.rewards
         self._executor = executor
         self._supervisor = supervisor
@@ -64,7 +64,6 @@ class Scorer:
             del self._weights["environment"]
         self._agent_weights = task.agent.weights if task.agent else {}
         self._penalties = task.penalties
-        self.has_several_turns = bool(task.environment or task.agent)
         self._group_numbers = itertools.count()
         self._last_penalty = Penalty()  # of the last group in training that the rewards have scored
         self.has_scored = False  # an episode; until then the names of an agent's rewards are not known
@@ -122,10 +121,10 @@ class Scorer:
         penalized = penalty.penalized(group.episodes)
         scored = penalty.scored(group.episodes)
         no_reward_applies = any(episode.fate is None and not episode.is_penalized for episode in group.episodes)
-        has_only_a_teacher = self._task.has_teacher and not any(self._weights.values())
+        has_only_a_teacher = self.task_settings.has_teacher and not any(self._weights.values())
         if scored:
             self.has_scored = True
-            of_the_group = Penalty.among(scored, self._weights, self._task.rollout)
+            of_the_group = Penalty.among(scored, self._weights, self.task_settings.rollout)
             of_the_group.give_to(penalized, self._weights)
             if group.ref.epoch != EVALUATION_EPOCH:
                 self._last_penalty = of_the_group
@@ -138,7 +137,7 @@ class Scorer:
     def penalize_within(self, groups: list[Group]) -> None:
         """Gives the lowest reward of an evaluation's set to its penalised episodes that have none beside them."""
         episodes = [episode for group in groups for episode in group.episodes]
-        of_the_set = Penalty.among(penalty.scored(episodes), self._weights, self._task.rollout)
+        of_the_set = Penalty.among(penalty.scored(episodes), self._weights, self.task_settings.rollout)
         for group in groups:
             if not penalty.scored(group.episodes):
                 of_the_set.for_every_reward(self._weights).give_to(penalty.penalized(group.episodes), self._weights)
@@ -208,7 +207,7 @@ class Scorer:
 
     def check_each_has_worked(self) -> None:
         """Raises if a reward, the agent or the environment has failed on every group so far."""
-        task = self._task
+        task = self.task_settings
         runners = list(self._runners.values())
         if task.agent or task.environment:
             runners.append(self._executor[task.key("agent" if task.agent else "environment")])
@@ -218,7 +217,7 @@ class Scorer:
     def _take(self, scored: Scored, reward: str, episodes: list[Episode]) -> None:
         if scored.took_messages_for_text:
             problem = "treats a completion as a string, but with chat prompts it is a list of messages"
-            if not self.has_several_turns:
+            if not self.task_settings.has_turns:
                 raise InputError(f"rewards.{reward}: {problem}, so its scores would be wrong. {CURE}")
             self._warn_once(f"Unless it means to count turns, the reward %s {problem}. {CURE}", reward)
         for episode, score in zip(episodes, scored.scores, strict=True):

@@ -41,7 +41,7 @@ async def test_it_gets_the_lowest_reward_of_its_group_or_0_and_no_reward_sees_it
     assert await played.rewards(["raise"], ["raise"]) == [-4, -4]
     compute_advantages(played.group.episodes, played.task.settings)
     assert [episode.fate for episode in played.group.episodes] == ["flat"] * 2
-    assert "KeyError: 'as told'" in drops.explain([played.group], played.task.settings, is_plain=False)
+    assert "KeyError: 'as told'" in drops.explain([played.group], played.task.scorer.task_settings)
 
 
 async def test_in_an_evaluation_a_lone_failure_gets_the_lowest_of_the_set_and_never_passes(world):

@@ -100,6 +100,13 @@ def test_a_run_with_no_signal_ends_at_once_with_the_cure(labelled):
     assert labelled.metrics == []
 
 
+def test_a_listed_task_with_no_signal_is_not_told_a_cure_that_the_config_refuses(labelled):
+    with pytest.raises(grpo.RunError) as failure:
+        labelled.train({"tasks": {"only": {}}})
+    assert "warm_start.data" in str(failure.value)
+    assert "from_answers" not in str(failure.value)
+
+
 def test_the_lenient_score_counts_a_right_answer_in_another_form(project):
     """A random model's six bytes often hold the letter e as a word, and never only that."""
     (project.folder / "train.jsonl").write_text("\n".join(f'{{"prompt": "{n}", "answer": "e"}}' for n in range(20)))
