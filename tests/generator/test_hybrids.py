@@ -16,6 +16,7 @@ from grpo.generator.protocol import Request, Session
 from grpo.model.placement import Devices
 from grpo.model.source import Source
 from grpo.model.weights import WeightStream
+from tests.generator.test_kv_cache import BRANCHES_IN_EACH_STEP, parting_group
 from tests.support import families, hybrids, naive
 from tests.support.hybrids import kernels  # noqa: F401
 
@@ -25,9 +26,9 @@ ON_THE_CPU = Devices()
 class Served:
     """Drives the batch as the generator's thread does, and notes how many tokens each pass reads."""
 
-    def __init__(self, folder, slots=3, dtype=torch.float32, devices=ON_THE_CPU):
+    def __init__(self, folder, slots=3, dtype=torch.float32, devices=ON_THE_CPU, width=3):
         self.reference = naive.load(folder)
-        self.model, self.batch = _prepare(Source.open(str(folder)), dtype, devices, Capacity(100, 9, 3, slots))
+        self.model, self.batch = _prepare(Source.open(str(folder)), dtype, devices, Capacity(100, 9, width, slots))
         assert isinstance(self.batch, ContinuousBatch)
         self.read = []
         embeddings = self.model.get_input_embeddings()
@@ -83,6 +84,15 @@ def test_groups_join_and_leave_at_any_time_and_each_prompt_is_read_once(tmp_path
     served.finish(group(tokens(4), [2]), next_turn)
     assert served.read[0] == 4 + 3  # the last sampled token, and the two new ones
     served.assert_right(first, short, late, turn, next_turn)
+
+
+@hybrids.WITH_AND_WITHOUT_KERNELS
+def test_sequences_share_a_state_until_they_part(tmp_path, name, kernels):  # noqa: F811
+    served = Served(hybrids.save(tmp_path, name), width=4)
+    groups = [parting_group(tokens(20)), parting_group(tokens(7))]
+    served.finish(*groups)
+    assert served.read[1:] == [2 * branches for branches in BRANCHES_IN_EACH_STEP]
+    served.assert_right(*groups)
 
 
 @pytest.mark.parametrize("change", ["an earlier token", "a shorter history", "weights", "the slot", "a group"])

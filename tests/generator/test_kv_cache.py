@@ -119,6 +119,42 @@ def test_each_reply_of_a_group_is_kept_for_its_own_episode():
     assert computed == 3 * 2
 
 
+# Four sequences' random numbers. The first ends early, and leaves its branch to the second. The last two part later.
+PARTING = [[0.5, 0.5, 0.5], [0.5] * 6, [0.5, 0.2, 0.2, 0.1, 0.5, 0.5], [0.5, 0.2, 0.2, 0.9, 0.5, 0.5]]
+BRANCHES_IN_EACH_STEP = [1, 2, 2, 3, 3]
+
+
+def parting_group(prompt, session=None):
+    group = []
+    for draws in PARTING:
+        request = replace(REQUEST, prompt_ids=prompt, max_new_tokens=len(draws), session=session)
+        group.append(Sequence(request, SimpleNamespace(random=iter(draws).__next__), str))
+    return group
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_sequences_are_computed_once_until_they_part(family, device):
+    bench = Bench(family, device=device)
+    groups = [parting_group([*SYSTEM, token], bench.session) for token in (5, 6)]
+    bench.advance(*groups)
+    bench.finish()
+    assert bench.passes[1:] == [2 * branches for branches in BRANCHES_IN_EACH_STEP]
+    histories = [bench.checked(sequence) for group in groups for sequence in group]
+    assert bench.call(*([*history, 7] for history in histories[1:4]))[0] == 3 * 2
+
+
+def test_sequences_that_end_in_the_same_token_after_different_ones_stay_apart():
+    bench = Bench()
+    group = bench.group(SYSTEM, samples=2)
+    bench.advance(group)
+    bench.advance()
+    assert group[0].token_ids[0] != group[1].token_ids[0]
+    group[1].token_ids[-1] = group[0].token_ids[-1]
+    bench.finish()
+    assert bench.passes[1:] == [2, 2, 2]
+
+
 def test_a_rewritten_history_is_computed_from_where_it_differs_and_the_old_one_is_kept():
     bench = Bench(slots=1)
     _, [history] = bench.call([*SYSTEM, *range(10, 30)])

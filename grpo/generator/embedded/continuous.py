@@ -7,10 +7,11 @@ states.py adds the recurrent states of a hybrid model.
 import itertools
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo.generator.embedded.decoding import DecodingStep
-from grpo.generator.embedded.kv_cache import KVCache, Placement, Slot
+from grpo.generator.embedded.kv_cache import KVCache, Placement
 from grpo.generator.embedded.prefill import Prefill
 from grpo.generator.embedded.sampling import Sequence, extend
 from grpo.media import ModelInput
@@ -103,22 +104,27 @@ class ContinuousBatch:
             experts = self.cache.note_experts(placement, list(itertools.islice(entries, length)))
             for sequence in placement.slot.sequences:
                 sequence.experts = list(experts)
-        group_of_each_sequence = [index for index, group in enumerate(groups) for _ in group]
-        extend(list(itertools.chain(*groups)), logits[group_of_each_sequence])
+        _extend_each(groups, logits)
 
     def _decode(self) -> None:
         """Samples the next token of each unfinished sequence."""
-        going: dict[Slot, list[int]] = {}
-        for slot in self.cache.busy_slots:
-            for owner, sequence in enumerate(slot.sequences):
-                if not sequence.over:
-                    going.setdefault(slot, []).append(owner)
+        going = [branch for slot in self.cache.busy_slots for branch in slot.branches()]
         if not going:
             return
         step = DecodingStep(self.cache, going, self._model.dtype)
         recording = Recording(self._routing)
-        layout = {"grpo_attention": step, "grpo_recurrence": self.cache.decoding(step.going)}
+        layout = {"grpo_attention": step, "grpo_recurrence": self.cache.decoding(going)}
         output = self._model(**step.inputs, **layout, **recording.arguments, use_cache=False)
-        for sequence, entry in zip(step.going, recording.entries(), strict=False):
-            sequence.experts.append(entry)
-        extend(step.going, output.logits[:, 0])
+        for branch, entry in zip(going, recording.entries(), strict=False):
+            for sequence in branch.sequences:
+                sequence.experts.append(entry)
+        _extend_each([branch.sequences for branch in going], output.logits[:, 0])
+
+
+def _extend_each(by_row: list[list[Sequence]], logits: Tensor) -> None:
+    """Takes the sequences that share each row of the logits, and draws a token for each of them."""
+    sequences = list(itertools.chain(*by_row))
+    if len(sequences) > len(by_row):
+        rows = torch.tensor([row for row, sharing in enumerate(by_row) for _ in sharing])
+        logits = logits.index_select(0, rows.to(logits.device, non_blocking=True))
+    extend(sequences, logits)

@@ -1,6 +1,6 @@
-"""Computes attention for the newest token of each unfinished sequence.
+"""Computes attention for the newest token of each branch of unfinished sequences.
 
-A group's sequences attend to its slot together, under a mask. That computes scores which the mask discards, but
+A group's branches attend to its slot together, under a mask. That computes scores which the mask discards, but
 decoding is bound by reading the cache, and this reads each entry once. Neighbouring slots attend in one call, as a run,
 unless the padding and the free slots between them would cost more than another call.
 """
@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo.generator.embedded.kv_cache import PROMPT, SPAN_STEP, KVCache, Slot, whole_spans
-from grpo.generator.embedded.sampling import Sequence
+from grpo.generator.embedded.kv_cache import SPAN_STEP, Branch, KVCache, Slot, whole_spans
 from grpo.model.attention import Scoring, additive_mask, attend
 
 # About how many numbers of the cache a device reads in the time that one more call of attention takes.
@@ -23,12 +22,12 @@ _ROWS_FOR_A_READ = 4  # so many more sequences in a slot cost as much as reading
 
 @dataclass(frozen=True)
 class _Run:
-    """Covers neighbouring slots, with `width` rows of queries for each, whether or not a sequence is going in each."""
+    """Covers neighbouring slots, with `width` rows of queries for each. A branch has its first sequence's row."""
 
     slots: range
     width: int
     span: int  # the entries of each slot that are read
-    going: range  # its sequences, among those of the step
+    going: range  # its branches, among those of the step
 
     @property
     def cost(self) -> float:
@@ -44,43 +43,44 @@ class _Run:
 class DecodingStep:
     """Is the attention of one pass over the newest tokens. Making it gives each of them an entry in its slot."""
 
-    def __init__(self, cache: KVCache, going: dict[Slot, list[int]], dtype: torch.dtype) -> None:
-        """Takes the slots in their order, each with the indices of its unfinished sequences."""
+    def __init__(self, cache: KVCache, going: list[Branch], dtype: torch.dtype) -> None:
+        """Takes the branches in the order of their slots."""
         self._cache = cache
         self._dtype = dtype
         self._layers = itertools.count()
         self._views: dict[tuple[_Run, int | None, int], tuple[slice, Tensor]] = {}  # by run, window and heads
-        self.going: list[Sequence] = []
-        self._table: list[tuple[int, ...]] = []  # a row about each of those
-        runs = self._joined([self._claim_entries(slot, owners) for slot, owners in going.items()])
+        self._table: list[tuple[int, ...]] = []  # a row about each branch
+        by_slot = itertools.groupby(going, lambda branch: branch.slot)
+        runs = self._joined([self._claim_entries(slot, list(branches)) for slot, branches in by_slot])
 
-        # One copy to the device gives six tensors, each [going].
+        # One copy to the device gives seven tensors, each [going].
         table = torch.tensor(self._table).to(cache.owners.device, non_blocking=True)
-        tokens, positions, shifts, slots, owners, columns = table.T
+        tokens, positions, shifts, slots, first_owners, owners, columns = table.T
         cache.owners[slots, columns] = owners
         cache.positions[slots, columns] = positions
         self.inputs = {"input_ids": tokens[:, None], "position_ids": (positions + shifts)[:, None]}
         self._positions = positions
         self._slots = slots
         self._columns = columns
-        self._rows: dict[_Run, Tensor] = {}  # of each run's sequences, among its rows of queries
+        self._rows: dict[_Run, Tensor] = {}  # of each run's branches, among its rows of queries
         for run in runs:
             own = slice(run.going.start, run.going.stop)
-            self._rows[run] = (slots[own] - run.slots.start) * run.width + owners[own]
+            self._rows[run] = (slots[own] - run.slots.start) * run.width + first_owners[own]
 
-    def _claim_entries(self, slot: Slot, owners: list[int]) -> _Run:
+    def _claim_entries(self, slot: Slot, branches: list[Branch]) -> _Run:
         """Returns a run of this slot alone."""
-        first = len(self.going)
-        for owner in owners:
-            sequence = slot.sequences[owner]
+        first = len(self._table)
+        for branch in branches:
+            sequence = branch.sequences[0]
+            token = sequence.token_ids[-1]
             position = len(sequence.request.prompt_ids) + len(sequence.token_ids) - 1
-            self.going.append(sequence)
-            self._table.append(
-                (sequence.token_ids[-1], position, sequence.position_shift, slot.index, owner, slot.used)
-            )
-            slot.columns[owner].append(slot.used)
+            bits = sum(1 << owner for owner in branch.owners)
+            column = slot.used
+            self._table.append((token, position, sequence.position_shift, slot.index, branch.owners[0], bits, column))
+            for owner in branch.owners:
+                slot.columns[owner].append(column)
             slot.used += 1
-        going = range(first, len(self.going))
+        going = range(first, len(self._table))
         return _Run(range(slot.index, slot.index + 1), len(slot.sequences), whole_spans(slot.used), going)
 
     def _joined(self, singles: list[_Run]) -> list[_Run]:
@@ -126,7 +126,7 @@ class DecodingStep:
     def _seen_by(self, run: _Run, window: int | None) -> tuple[slice, Tensor]:
         """Returns the entries of each slot that a run reads, and its mask over them.
 
-        A row without a sequence may see nothing. Its output is then NaN, and is left out.
+        A row without a branch may see nothing. Its output is then NaN, and is left out.
         """
         going = slice(run.going.start, run.going.stop)
         earliest = 0
@@ -135,8 +135,8 @@ class DecodingStep:
         seen = slice(earliest - earliest % SPAN_STEP, run.span)
         slots = slice(run.slots.start, run.slots.stop)
         entry_owners = self._cache.owners[slots, None, seen]  # [slots, 1, entries]
-        row_owners = torch.arange(run.width, device=entry_owners.device)[:, None]  # [width, 1]
-        allowed = (entry_owners == PROMPT) | (entry_owners == row_owners)  # [slots, width, entries]
+        row_bits = 1 << torch.arange(run.width, device=entry_owners.device)[:, None]  # [width, 1]
+        allowed = (entry_owners & row_bits) != 0  # [slots, width, entries]
         if window:
             newest = self._positions.new_zeros(len(run.slots) * run.width)
             newest.index_copy_(0, self._rows[run], self._positions[going])

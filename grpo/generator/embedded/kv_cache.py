@@ -1,8 +1,10 @@
 """Holds the keys and values of the groups that are being sampled, and keeps them for later calls.
 
-A group has one slot. That holds its prompt, once, and then its sequences' tokens as they come. A group never moves, and
-its entries stay when it has finished. So an episode's next call usually finds its history in place, and copies nothing.
-When another group needs the slot first, the history goes to the prefix tree.
+A group has one slot. That holds its prompt, once, and then its sequences' tokens as they come. Sequences that have
+sampled the same tokens so far share a branch, and their tokens stand in the slot once too.
+
+A group never moves, and its entries stay when it has finished. So an episode's next call usually finds its history in
+place, and copies nothing. When another group needs the slot first, the history goes to the prefix tree.
 """
 
 import math
@@ -20,9 +22,9 @@ from grpo.generator.protocol import Session
 from grpo.media import Media
 from grpo.model.scans import Recurrence
 
-# The owner of an entry is a sequence's index in its group, or one of these two.
-PROMPT = -1
-EMPTY = -2
+# The owners of an entry are the sequences that see it. They are stored as a bit for each, by its index in its group.
+_EVERYONE = -1
+_NOBODY = 0
 SPAN_STEP = 32  # attention reads a multiple of so many entries, since a CPU compiles a kernel for each shape
 _GROWTH = 1.5
 
@@ -42,6 +44,25 @@ class Slot:
     def open_session(self) -> Session | None:
         """Returns its session, if that may call again."""
         return self.session if self.session and not self.session.is_over else None
+
+    def branches(self) -> list["Branch"]:
+        """Sorts its unfinished sequences by the tokens that they have sampled."""
+        alike: dict[tuple[int, ...], list[int]] = {}
+        for owner, sequence in enumerate(self.sequences):
+            if not sequence.over:
+                # Two sequences that share their last entry share all before it. The newest token has no entry yet.
+                ending = (*self.columns[owner][-1:], sequence.token_ids[-1])
+                alike.setdefault(ending, []).append(owner)
+        return [Branch(self, owners, [self.sequences[owner] for owner in owners]) for owners in alike.values()]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Holds those sequences of a group that have sampled the same tokens so far. The model runs once for them all."""
+
+    slot: Slot
+    owners: list[int]  # their indices in the group
+    sequences: list[Sequence]
 
 
 @dataclass(frozen=True)
@@ -63,8 +84,8 @@ class KVCache:
         """Allows for `slots` groups of `length` tokens, and for `kept_tokens` more in the prefix tree."""
         self.slots = [Slot(index) for index in range(slots)]
         self.tree = PrefixTree(kept_tokens)
-        # [slots, length]: the owner of each entry, and its position in its own sequence.
-        self.owners = torch.full((slots, whole_spans(length)), EMPTY, device=device)
+        # [slots, length]: the owners of each entry, and its position in its own sequence.
+        self.owners = torch.full((slots, whole_spans(length)), _NOBODY, device=device)
         self.positions = torch.zeros_like(self.owners)
         self._parts: list[Tensor] = []  # keys and values by turns, each as [rows, heads, columns, size]
         self._rows = 0
@@ -123,8 +144,8 @@ class KVCache:
         slot.sequences = group
         slot.columns = [[] for _ in group]
         slot.used = len(prompt)
-        self.owners[slot.index, : slot.used] = PROMPT
-        self.owners[slot.index, slot.used :] = EMPTY
+        self.owners[slot.index, : slot.used] = _EVERYONE
+        self.owners[slot.index, slot.used :] = _NOBODY
         self.positions[slot.index, : slot.used] = torch.arange(slot.used, device=self.positions.device)
 
     def make_room(self) -> None:
@@ -147,8 +168,8 @@ class KVCache:
         """Returns what a hybrid model's other layers follow in the prefill of these groups."""
         return None
 
-    def decoding(self, going: list[Sequence]) -> Recurrence | None:
-        """Returns what a hybrid model's other layers follow in a step of these sequences, which are all that go on."""
+    def decoding(self, going: list[Branch]) -> Recurrence | None:
+        """Returns what a hybrid model's other layers follow in a step of these branches, which are all that go on."""
         return None
 
     def copy_known(self, placement: Placement, layer: int) -> None:

@@ -1,8 +1,9 @@
 """Holds a hybrid model's recurrent states beside its keys and values.
 
-A group's prompt is computed once, and each of its sequences gets a copy of the state after it. A state can't be taken
-back to an earlier token. So a prompt uses the cache only where it goes on from the very end of a finished sequence, as
-an episode's next call does, and only until another group takes that slot.
+A group begins with one state, that after its prompt. Where its sequences part, each new branch gets a copy.
+
+A state can't be taken back to an earlier token. So a prompt uses the cache only where it goes on from the very end of a
+finished sequence, as an episode's next call does, and only until another group takes that slot.
 """
 
 import itertools
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo.generator.embedded.kv_cache import KVCache, Placement, Slot
+from grpo.generator.embedded.kv_cache import Branch, KVCache, Placement, Slot
 from grpo.generator.embedded.prefix_tree import Tokens
 from grpo.generator.embedded.sampling import Sequence
 from grpo.media import Media
@@ -35,13 +36,13 @@ class _Kept:
 
 
 class HybridCache(KVCache):
-    """Adds a row of state for each unfinished sequence. The rows have no gaps, so a step changes them in place."""
+    """Adds a row of state for each unfinished branch. The rows have no gaps, so a step changes them in place."""
 
     def __init__(self, slots: int, width: int, length: int, device: torch.device) -> None:
         super().__init__(slots, length, 0, device)
         self._most_sequences = slots * width
         self._tables: list[Tensor] = []  # each part of the state, as [most sequences, ...]
-        self._holders: list[tuple[Sequence, Slot]] = []  # of each row that is in use
+        self._holders: list[Branch] = []  # of each row that is in use
         self._kept: dict[Slot, _Kept] = {}
 
     @property
@@ -62,41 +63,60 @@ class HybridCache(KVCache):
 
     def prefilling(self, placements: list[Placement]) -> Recurrence:
         befores = []
-        rows = []
+        first_row = len(self._holders)
         for placement in placements:
             slot = placement.slot
             kept = self._kept.pop(slot, None)
             befores.append(kept.state if kept and placement.known else None)
-            rows.append(slice(len(self._holders), len(self._holders) + len(slot.sequences)))
-            self._holders += [(sequence, slot) for sequence in slot.sequences]
+            self._holders.append(Branch(slot, list(range(len(slot.sequences))), slot.sequences))
         lengths = [placement.slot.used - placement.known for placement in placements]
-        return _Prompts(lengths, befores, partial(self._fork, rows))
+        return _Prompts(lengths, befores, partial(self._store, first_row))
 
-    def _fork(self, rows: list[slice], part: int, afters: list[Tensor]) -> None:
-        """Copies one part of each prompt's state to the rows of its sequences."""
+    def _store(self, first_row: int, part: int, afters: list[Tensor]) -> None:
+        """Copies one part of each prompt's state to its row."""
         if part == len(self._tables):
             self._tables.append(afters[0].new_empty(self._most_sequences, *afters[0].shape[1:]))
-        for own, after in zip(rows, afters, strict=True):
-            self._tables[part][own] = after
+        for row, after in enumerate(afters, first_row):
+            self._tables[part][row : row + 1] = after
 
-    def decoding(self, going: list[Sequence]) -> Recurrence:
-        self._keep_only(set(going))
-        places = {sequence: place for place, sequence in enumerate(going)}
-        order = [places[sequence] for sequence, _ in self._holders]
+    def decoding(self, going: list[Branch]) -> Recurrence:
+        self._keep_only({sequence for branch in going for sequence in branch.sequences})
+        rows = {sequence: row for row, holder in enumerate(self._holders) for sequence in holder.sequences}
+        heirs: dict[int, int] = {}  # by row, the place in `going` of the first branch that goes on from it
+        forks: dict[int, int] = {}  # by the place of each other branch, the row that it goes on from
+        for place, branch in enumerate(going):
+            row = rows[branch.sequences[0]]
+            if row in heirs:
+                forks[place] = row
+            else:
+                heirs[row] = place
+        self._append_copies(list(forks.values()))
+        order = [heirs[row] for row in range(len(self._holders))] + list(forks)
+        self._holders = [going[place] for place in order]
         return _Step([table[: len(going)] for table in self._tables], order, self.owners.device)
+
+    def _append_copies(self, rows: list[int]) -> None:
+        """Copies these rows to the first ones that are free."""
+        if not rows:
+            return
+        originals = torch.tensor(rows).to(self.owners.device, non_blocking=True)
+        copies = slice(len(self._holders), len(self._holders) + len(rows))
+        for table in self._tables:
+            table[copies] = table.index_select(0, originals)
 
     def free_finished(self) -> None:
         super().free_finished()
-        self._keep_only({sequence for sequence, _ in self._holders if not sequence.over})
+        self._keep_only({sequence for holder in self._holders for sequence in holder.sequences if not sequence.over})
 
     def _keep_only(self, going: set[Sequence]) -> None:
-        """Frees the rows of all other sequences, and moves the last rows into the gaps."""
+        """Frees the rows that none of these sequences holds, and moves the last rows into the gaps."""
         for row in reversed(range(len(self._holders))):
-            sequence, slot = self._holders[row]
-            if sequence in going:
+            holder = self._holders[row]
+            if not going.isdisjoint(holder.sequences):
                 continue
+            slot = holder.slot
             if slot.open_session and len(slot.columns) == 1:
-                tokens = len(sequence.request.prompt_ids) + len(slot.columns[0])
+                tokens = len(holder.sequences[0].request.prompt_ids) + len(slot.columns[0])
                 self._kept[slot] = _Kept(tokens, [table[row : row + 1].clone() for table in self._tables])
             last = self._holders.pop()
             if row < len(self._holders):
