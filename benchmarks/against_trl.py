@@ -54,7 +54,7 @@ def reference_round(options):
     run = trainers.ours(HERE / "reference.yaml", lambda seen: len(seen.steps) >= 2 * CYCLE, train)
     steps = run.steps[CYCLE : 2 * CYCLE]
     figures = {"grpo, tokens/s": tokens_a_second(steps), "grpo, GB": run.peak_gb}
-    figures |= accounted(steps, [run.prompts[step["step"]] for step in steps])
+    figures |= accounted(steps, [group for step in steps for group in run.groups[step["step"]]])
 
     theirs = []
     for variant in options.variants:
@@ -72,17 +72,19 @@ def tokens_a_second(steps):
     return sum(step["trained_tokens"] for step in steps) / sum(step["step_seconds"] for step in steps)
 
 
-def accounted(steps, prompts_by_step):
+def accounted(steps, trained_groups):
     """Returns the seconds of each part of a mean step, and those of its matrix products alone."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     render = partial(tokenizer.apply_chat_template, add_generation_prompt=True, return_dict=False)
-    prompts = [render(chat) for chats in prompts_by_step for chat in chats]
+    prompts = [render(group[0]["prompt"]) for group in trained_groups]
+    repeated = sum(repeated_tokens(group, tokenizer) for group in trained_groups)
     groups = len(prompts) / len(steps)
     mean_prompt = fmean(map(len, prompts))
     work = matrix_products.Work(
         prompt_tokens=groups * mean_prompt - (groups - 1) * len(os.path.commonprefix(prompts)),
         mean_prompt=mean_prompt,
         completion_tokens=fmean(step["trained_tokens"] for step in steps),
+        repeated_tokens=repeated / len(steps),
         episodes=round(8 * groups),
         steps_sampled_at_once=CYCLE,
     )
@@ -94,6 +96,13 @@ def accounted(steps, prompts_by_step):
         figures[f"{part}, s"] = fmean(step[key] for step in steps)
         figures[f"{part}, its products alone"] = seconds
     return figures | {"share of what the products allow": alone["step"] / figures["step, s"]}
+
+
+def repeated_tokens(group, tokenizer):
+    """Counts the tokens with which a completion begins just as an earlier one of its group does."""
+    completions = [tokenizer.encode(episode["completion"], add_special_tokens=False) for episode in group]
+    beginnings = [tuple(ids[:length]) for ids in completions for length in range(1, len(ids) + 1)]
+    return len(beginnings) - len(set(beginnings))
 
 
 def snips(options):

@@ -16,7 +16,7 @@ VOCABULARY = 49152
 LAYER_SHAPES = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
 HEAD_CHUNK = 2048  # a wider product is slower
 NEW_TOKENS = 64
-TIMED_ROWS = 600  # of the learner's products, which are no faster with more
+TIMED_ROWS = 1200  # of the learner's products, which are no faster with more
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Work:
     prompt_tokens: float  # each prompt once, and what they all begin with once
     mean_prompt: float
     completion_tokens: float
+    repeated_tokens: float  # those of them that need no computing, as another completion begins the same
     episodes: int
     steps_sampled_at_once: int
 
@@ -35,19 +36,20 @@ def seconds_by_part(work, dtype):
     body = [torch.randn(shape).to(dtype) for shape in LAYER_SHAPES * LAYERS]
     head = list(torch.randn(VOCABULARY, WIDTH).to(dtype).split(HEAD_CHUNK))
     mean_completion = work.completion_tokens / work.episodes
-    read_tokens = work.prompt_tokens + work.completion_tokens - work.episodes  # no model reads a last token
+    distinct_tokens = work.completion_tokens - work.repeated_tokens
+    read_tokens = work.prompt_tokens + distinct_tokens - work.episodes  # no model reads a last token
 
     body_forward, body_backward = _seconds_a_token(body)
     head_forward, head_backward = _seconds_a_token(head)
     seconds_a_flop = body_forward / sum(2 * weight.numel() for weight in body)
     prompt_pairs = work.prompt_tokens * work.mean_prompt / 2
-    completion_pairs = work.completion_tokens * (work.mean_prompt + mean_completion / 2)
+    completion_pairs = distinct_tokens * (work.mean_prompt + mean_completion / 2)
     attention_forward = (prompt_pairs + completion_pairs) * 4 * WIDTH * LAYERS * seconds_a_flop
 
-    rows = round(work.completion_tokens * work.steps_sampled_at_once / NEW_TOKENS)
+    rows = round(distinct_tokens * work.steps_sampled_at_once / NEW_TOKENS)
     decoding = _seconds_of_decoding([*body, torch.cat(head)], rows) * (NEW_TOKENS - 1) / work.steps_sampled_at_once
     layers = read_tokens * (body_forward + body_backward)
-    output_layer = work.completion_tokens * (head_forward + head_backward)
+    output_layer = distinct_tokens * (head_forward + head_backward)
     return {
         "sampling": work.prompt_tokens * body_forward + decoding + attention_forward,
         "backward": layers + output_layer + 3 * attention_forward,

@@ -26,7 +26,7 @@ class Observed:
     steps: list[dict]
     scores: dict[int, float]  # on held-out prompts, by step
     peak_gb: float = 0.0  # of all its processes
-    prompts: dict[int, list] | None = None  # of our trained groups, by step
+    groups: dict[int, list[list[dict]]] | None = None  # the episodes that we have trained on, by step and group
 
 
 def ours(config, enough, *overrides):
@@ -39,7 +39,7 @@ def ours(config, enough, *overrides):
 
         command = [sys.executable, "-m", "grpo.main", "--config", config, f"run.dir={run}", "learner.steps=1000"]
         observed = _observe([*command, *overrides], {}, Path(folder, "output"), read, enough)
-        observed.prompts = {line["step"]: _trained_prompts(run, line["step"]) for line in observed.steps}
+        observed.groups = {line["step"]: _trained_groups(run, line["step"]) for line in observed.steps}
     return observed
 
 
@@ -82,7 +82,9 @@ def _lines(file, marked=""):
     return [json.loads(line.removeprefix(marked)) for line in whole_lines if line.startswith(marked)]
 
 
-def _trained_prompts(run, step):
-    episodes = _lines(run / "episodes" / f"step-{step:06}.jsonl")
-    by_group = {episode["group_id"]: episode["prompt"] for episode in episodes if episode["fate"] == "trained"}
+def _trained_groups(run, step):
+    by_group = {}
+    for episode in _lines(run / "episodes" / f"step-{step:06}.jsonl"):
+        if episode["fate"] == "trained":
+            by_group.setdefault(episode["group_id"], []).append(episode)
     return list(by_group.values())
