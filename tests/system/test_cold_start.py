@@ -101,8 +101,9 @@ def test_a_run_with_no_signal_ends_at_once_with_the_cure(labelled):
 
 
 def test_a_listed_task_with_no_signal_is_not_told_a_cure_that_the_config_refuses(labelled):
+    del labelled.settings["data.train"], labelled.settings["data.holdout"]
     with pytest.raises(grpo.RunError) as failure:
-        labelled.train({"tasks": {"only": {}}})
+        labelled.train({"tasks": {"only": {"data": {"train": "train.jsonl"}}}})
     assert "warm_start.data" in str(failure.value)
     assert "from_answers" not in str(failure.value)
 
