@@ -10,6 +10,8 @@ from grpo.errors import InputError, shorten
 
 log = logging.getLogger(__name__)
 
+_KEPT_CPU_KERNELS = 96  # enough for the shapes of one pass, so that its layers share their kernels
+
 
 def gpu_count() -> int:
     """Returns the number of visible GPUs, and refuses to pass over any that torch can't use."""
@@ -31,6 +33,11 @@ def gpu_count() -> int:
 
 def expect_changing_shapes(device: torch.device) -> None:
     """Sets torch up, for the whole process, for batches of which hardly two have the same shape."""
+    if device.type == "cpu":
+        # oneDNN and torch's wrapper of it each keep the kernels of 1,024 shapes, which come to a gigabyte.
+        # They read these variables at the first matrix product.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, str(_KEPT_CPU_KERNELS))
     if device.type != "cuda":
         return
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN builds a plan for each new shape
