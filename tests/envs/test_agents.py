@@ -225,6 +225,23 @@ async def test_an_agent_that_never_reaches_the_model_is_told_so(agent):
             await play()
 
 
+async def test_an_agent_that_hangs_up_before_its_answer_is_told_so(agent, monkeypatch):
+    """A slow answer's headers come first, and urlopen returns with them."""
+    monkeypatch.setattr("grpo.envs.agents.exchange._KEEP_ALIVE_SECONDS", 0.02)
+    code = """
+    import urllib.request
+    def run(base_url, api_key):
+        headers = {"Authorization": f"Bearer {api_key}"}
+        urllib.request.urlopen(urllib.request.Request(f"{base_url}/responses", b'{"input": "Go."}', headers))
+        return 1
+    """
+    play = await agent(code)
+    play.sampler.generate = lambda request: asyncio.Event().wait()
+    with pytest.raises(RunError, match="It hung up"):  # noqa: PT012
+        for _ in range(4):
+            await play()
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [

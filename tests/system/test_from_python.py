@@ -63,9 +63,8 @@ def test_a_local_class_and_agent_run_in_workers(terse):
         import urllib.request
 
         body = json.dumps({"input": "Go."}).encode()
-        urllib.request.urlopen(
-            urllib.request.Request(f"{base_url}/responses", body, {"Authorization": f"Bearer {api_key}"})
-        )
+        request = urllib.request.Request(f"{base_url}/responses", body, {"Authorization": f"Bearer {api_key}"})
+        urllib.request.urlopen(request).read()
         return 5
 
     grpo.train(

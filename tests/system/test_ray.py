@@ -46,7 +46,8 @@ def hold(who, answer):
 def agent(base_url, api_key, prompt, answer):
     body = {"model": "m", "messages": [{"role": "user", "content": str(prompt)}]}
     headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
-    urllib.request.urlopen(urllib.request.Request(f"{base_url}/chat/completions", json.dumps(body).encode(), headers))
+    request = urllib.request.Request(f"{base_url}/chat/completions", json.dumps(body).encode(), headers)
+    urllib.request.urlopen(request).read()
     hold("agent", answer)
     return {"on_two": float(socket.gethostname() == "two")}
 

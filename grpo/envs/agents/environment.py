@@ -188,8 +188,7 @@ class AgentEnvironment(Environment):
 
     def _checked(self, outcome: Outcome, session: AgentSession) -> Outcome:
         if not session.history.turns:
-            cause = session.last_refusal or "Give its client the `base_url` and the `api_key` that it gets."
-            return Outcome("raised", detail=f"It ended without an answer from the model. {cause}")
+            return Outcome("raised", detail=f"It ended without an answer from the model. {session.why_unanswered()}")
         self._names |= outcome.value.keys()
         if twins := self._names.intersection(self._rewards):
             return Outcome("bad result", detail=f"returned a reward {twins.pop()}, as `rewards` has. Rename one.")

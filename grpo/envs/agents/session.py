@@ -139,6 +139,14 @@ class AgentSession:
         self.last_refusal = str(error)
         self._shared.say_once(error.code, logging.WARNING, f"For the first time, an agent's call was refused: {error}")
 
+    def why_unanswered(self) -> str:
+        """Returns the cause, or the cure, for an episode that has ended without an answer."""
+        if self.last_refusal:
+            return self.last_refusal
+        if self._calls:
+            return "It hung up while its answer was being sampled. Have it wait for the whole response."
+        return "Give its client the `base_url` and the `api_key` that it gets."
+
     async def admit(self, call: Call) -> Admitted:
         """Tokenises the call and sets its tokens aside, or raises ApiError if it is beyond a limit."""
         if call.ignored:
